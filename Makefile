@@ -1,0 +1,32 @@
+# uv manages the environment. Where it is missing, it is installed under .tools/.
+UV := $(shell command -v uv || echo .tools/bin/uv)
+RUN := $(UV) run --quiet --all-extras
+
+.PHONY: demo test test-long lint format wheel-check
+
+demo: | $(UV)
+	$(UV) run --quiet --no-dev covey demo
+
+# Most tests wait on processes and timers, so more workers than cores pays.
+test: | $(UV)
+	$(RUN) pytest -q -n 4 --dist worksteal
+
+test-long: | $(UV)
+	$(RUN) pytest -q -m long
+
+lint: | $(UV)
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+format: | $(UV)
+	$(RUN) ruff check --fix-only
+	$(RUN) ruff format
+
+wheel-check: | $(UV)
+	UV=$(UV) bash .ci/wheel-check
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

@@ -1,0 +1,41 @@
+"""The command table. A command's module loads only when it runs, so `--help` stays quick."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+import click
+
+COMMANDS: dict[str, tuple[str, str]] = {}
+
+BENCHMARKS: dict[str, tuple[str, str]] = {}
+
+
+class LazyGroup(click.Group):
+    """Commands given as name: ("module:attribute" under covey.cli, one line of help)."""
+
+    def __init__(self, name: str, table: Mapping[str, tuple[str, str]], **options: Any) -> None:
+        listed = [click.Command(command, help=summary) for command, (_, summary) in table.items()]
+        super().__init__(name, listed, **options)
+        self._table = table
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name in self._table:
+            command = resolve_name(f"covey.cli.{self._table[name][0]}")
+        return name, command, rest
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from covey.protocol import CoveyError
+
+        try:
+            return super().invoke(ctx)
+        except CoveyError as error:
+            raise click.ClickException(str(error)) from error
+
+
+main = LazyGroup("covey", COMMANDS, help="Run and operate fleets of agents.")
+main.add_command(LazyGroup("bench", BENCHMARKS, help="Measure covey, and its peers beside it."))
+click.version_option(package_name="covey")(main)

@@ -1,0 +1,1 @@
+"""Agents, fleets and the launcher."""

@@ -1,0 +1,1 @@
+"""Members in, routes out. No I/O."""

@@ -1,0 +1,1 @@
+"""State graphs, task DAGs and vertex programs."""
