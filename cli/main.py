@@ -23,7 +23,7 @@ class LazyGroup(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
-        if name in self._table:
+        if name and name in self._table:
             command = resolve_name(f"covey.cli.{self._table[name][0]}")
         return name, command, rest
 
