@@ -1,5 +1,68 @@
 """What travels between agents: envelopes, names, limits and errors. No I/O."""
 
-from covey.protocol.errors import CoveyError
+from covey.protocol.envelope import (
+    Envelope,
+    Failure,
+    decode_envelopes,
+    encode_envelopes,
+    json_schema,
+)
+from covey.protocol.errors import (
+    BusError,
+    CallTimeout,
+    ConfigError,
+    Conflict,
+    CoveyError,
+    CrashLimit,
+    Deadlock,
+    InvalidEnvelope,
+    InvalidName,
+    InvalidPayload,
+    LaunchError,
+    LimitExceeded,
+    OutcomeUnknown,
+    RemoteError,
+    StorageFull,
+    StreamInterrupted,
+    UnknownMethod,
+    UnknownTarget,
+    suggest,
+)
+from covey.protocol.members import Member, Method
+from covey.protocol.names import Subjects, check_name, key_token
+from covey.protocol.payloads import decode, decoder, encode
 
-__all__ = ["CoveyError"]
+__all__ = [
+    "BusError",
+    "CallTimeout",
+    "ConfigError",
+    "Conflict",
+    "CoveyError",
+    "CrashLimit",
+    "Deadlock",
+    "Envelope",
+    "Failure",
+    "InvalidEnvelope",
+    "InvalidName",
+    "InvalidPayload",
+    "LaunchError",
+    "LimitExceeded",
+    "Member",
+    "Method",
+    "OutcomeUnknown",
+    "RemoteError",
+    "StorageFull",
+    "StreamInterrupted",
+    "Subjects",
+    "UnknownMethod",
+    "UnknownTarget",
+    "check_name",
+    "decode",
+    "decode_envelopes",
+    "decoder",
+    "encode",
+    "encode_envelopes",
+    "json_schema",
+    "key_token",
+    "suggest",
+]

@@ -1,5 +1,105 @@
 """Every error that covey raises. Each says what happened, then what to do."""
 
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the likeliest of `known` in place of `name`, and lists them."""
+    names = sorted(known)
+    folded = {candidate.lower(): candidate for candidate in names}
+    guess = get_close_matches(name.lower(), folded, n=1)
+    hint = f"Did you mean {folded[guess[0]]!r}? " if guess else ""
+    return f"{hint}Known: {', '.join(names) or 'none'}."
+
 
 class CoveyError(Exception):
     """The base of every covey error."""
+
+
+class ConfigError(CoveyError):
+    """A fleet file, an agent's definition or an option is wrong."""
+
+
+class InvalidName(CoveyError, ValueError):
+    """A name that cannot be part of a subject."""
+
+
+class InvalidPayload(CoveyError, ValueError):
+    """A value that is not JSON, or does not fit the declared type."""
+
+
+class InvalidEnvelope(CoveyError):
+    """A peer sent something that is not an envelope."""
+
+
+class LimitExceeded(CoveyError):
+    def __init__(self, what: str, *, size: int, limit: int, remedy: str) -> None:
+        self.size, self.limit = size, limit
+        super().__init__(f"{what} is {size:,}; the limit is {limit:,}. {remedy}")
+
+
+class BusError(CoveyError):
+    """The NATS server is unreachable, unsuitable, or refused an operation."""
+
+
+class StorageFull(BusError):
+    """JetStream has no room for a write."""
+
+
+class Conflict(CoveyError):
+    """A compare-and-set write lost to another writer."""
+
+
+class LaunchError(CoveyError):
+    """An agent or the private server did not start."""
+
+
+class UnknownTarget(CoveyError, LookupError):
+    def __init__(self, target: str, known: Iterable[str]) -> None:
+        self.target, self.known = target, sorted(known)
+        super().__init__(f"No role or member is named {target!r}. {suggest(target, self.known)}")
+
+
+class UnknownMethod(CoveyError, LookupError):
+    def __init__(
+        self, target: str, method: str, known: Iterable[str], what: str = "method"
+    ) -> None:
+        self.target, self.method, self.known = target, method, sorted(known)
+        super().__init__(f"{target} has no {what} {method!r}. {suggest(method, self.known)}")
+
+
+class RemoteError(CoveyError):
+    """A handler raised. `type_name`, `message` and `traceback` describe the original."""
+
+    def __init__(self, *, member: str, type_name: str, message: str, traceback: str = "") -> None:
+        self.member, self.type_name = member, type_name
+        self.message, self.traceback = message, traceback
+        super().__init__(f"{member} raised {type_name}: {message}")
+        if traceback:
+            self.add_note(f"\nOn {member}:\n{traceback.rstrip()}")
+
+
+class CallTimeout(CoveyError, TimeoutError):
+    """No answer came within the time limit."""
+
+
+class OutcomeUnknown(CoveyError):
+    """An at-most-once handler may or may not have run."""
+
+
+class StreamInterrupted(CoveyError):
+    """A stream's producer was lost after some chunks had arrived."""
+
+
+class CrashLimit(CoveyError):
+    def __init__(self, work: str, members: Sequence[str]) -> None:
+        self.members = list(members)
+        super().__init__(
+            f"{work} was running on {len(members)} agents as they died ({', '.join(members)}), "
+            "so it is not tried again. Look in their logs for what this input does to them."
+        )
+
+
+class Deadlock(CoveyError):
+    """Agents wait on each other, and none has a free slot."""

@@ -1,0 +1,136 @@
+"""The envelope, and messages of envelopes as JSON Lines. docs/protocol.md is the reference."""
+
+import itertools
+import secrets
+import traceback
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from covey.protocol import errors
+from covey.protocol.errors import CoveyError, InvalidEnvelope, RemoteError
+from covey.protocol.limits import MAX_ENVELOPE
+
+VERSION = 1
+
+Kind = Literal["request", "response", "broadcast", "heartbeat"]
+Action = Literal["call", "stream", "gather", "poll", "credit", "cancel"]
+Status = Literal["ok", "error", "chunk", "end", "started", "busy", "unknown", "partial"]
+
+
+class Envelope(Struct, omit_defaults=True, gc=False):
+    """One request, response, broadcast or heartbeat. Unknown fields are ignored."""
+
+    sender: str
+    receiver: str
+    type: Kind
+    payload: Raw
+    timestamp: float
+    correlation_id: str
+    method: str = ""
+    time_left: float | None = None
+    attempt: int = 1
+    action: Action = "call"
+    status: Status = "ok"
+    load: int = 0
+    max_load: int | None = None
+    seq: int = 0
+    crashes: int = 0
+    incarnation: str = ""
+    resent: bool = False
+    chain: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    reduce: str = ""
+    hops: int = 0
+    trace: str = ""
+    version: int = VERSION
+
+
+# Errors of the runtime itself, which reach the caller as what they are.
+_PASSED_ON = (
+    errors.CallTimeout,
+    errors.Deadlock,
+    errors.InvalidPayload,
+    errors.OutcomeUnknown,
+)
+_LONGEST_TEXT = 16_000
+
+
+class Failure(Struct, omit_defaults=True):
+    """The payload of a response whose status is "error"."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
+        """`raised` marks an exception out of a handler, which travels with its traceback."""
+        trace = "".join(traceback.format_exception(error)) if raised else ""
+        return cls(
+            type(error).__name__,
+            _printable(str(error)[:_LONGEST_TEXT]),
+            _printable(trace[-_LONGEST_TEXT:]),
+        )
+
+    def error(self, member: str) -> CoveyError:
+        for kind in _PASSED_ON:
+            if kind.__name__ == self.type and not self.traceback:
+                return kind(self.message)
+        return RemoteError(
+            member=member, type_name=self.type, message=self.message, traceback=self.traceback
+        )
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+class CorrelationIds:
+    """Globally unique ids: a random prefix, then a count."""
+
+    def __init__(self) -> None:
+        self.next = map(f"{secrets.token_hex(10)}-".__add__, map(str, itertools.count())).__next__
+
+
+encode_envelopes = msgspec.json.Encoder().encode_lines
+_decoder = msgspec.json.Decoder(Envelope)
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def decode_envelope(line: bytes) -> Envelope:
+    if len(line) > MAX_ENVELOPE:
+        raise InvalidEnvelope(
+            f"An envelope has {len(line):,} bytes; the limit is {MAX_ENVELOPE:,}."
+        )
+    try:
+        return _decoder.decode(line)
+    except _UNREADABLE as error:
+        raise InvalidEnvelope(f"Not an envelope: {error}. Send one JSON object a line.") from None
+
+
+def decode_envelopes(data: bytes) -> tuple[list[Envelope], list[InvalidEnvelope]]:
+    """The envelopes of a message, and what was wrong with each line that is not one."""
+    if len(data) <= MAX_ENVELOPE:
+        try:
+            return _decoder.decode_lines(data), []
+        except _UNREADABLE:
+            pass
+    envelopes, refused = [], []
+    for line in filter(bytes.strip, data.split(b"\n")):
+        try:
+            envelopes.append(decode_envelope(line))
+        except InvalidEnvelope as error:
+            refused.append(error)
+    return envelopes, refused
+
+
+def json_schema() -> dict[str, Any]:
+    """JSON Schema for an envelope, with an error's payload under `$defs`."""
+    (envelope, _), definitions = msgspec.json.schema_components([Envelope, Failure])
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **envelope,
+        "$defs": definitions,
+    }

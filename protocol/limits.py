@@ -1,0 +1,12 @@
+"""The limits that every part of a fleet enforces."""
+
+MIB = 1 << 20
+
+MAX_PAYLOAD = 64 * MIB
+MAX_ENVELOPE = MAX_PAYLOAD + MIB
+MAX_NESTING = 200
+MAX_NAME = 64
+MAX_CALL_DEPTH = 64
+
+# Seconds. Long enough for a model to think, short enough that nothing waits for ever.
+DEFAULT_TIMEOUT = 600.0

@@ -1,0 +1,36 @@
+"""What a fleet knows about each of its members."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+State = Literal["starting", "ready", "draining", "dead", "stopped"]
+
+
+class Method(Struct, frozen=True, omit_defaults=True):
+    streams: bool = False
+    at_most_once: bool = False
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    """One replica of a role. The id outlives restarts; the incarnation is new at each."""
+
+    id: str
+    role: str
+    state: State
+    incarnation: str
+    host: str = ""
+    pid: int = 0
+    launcher: str = ""
+    concurrency: int = 1
+    weight: float = 1.0
+    methods: dict[str, Method] = {}
+    topics: tuple[str, ...] = ()
+    reducers: tuple[str, ...] = ()
+    labels: dict[str, Any] = {}
+    code_version: str = ""
+    cause: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return self.state in ("starting", "ready", "draining")

@@ -1,0 +1,135 @@
+"""Values to JSON and back: JSON values, dataclasses, msgspec structs and pydantic models."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from covey.protocol.errors import InvalidPayload, LimitExceeded
+from covey.protocol.limits import MAX_NESTING, MAX_PAYLOAD
+
+Decode = Callable[[bytes | Raw], Any]
+
+NULL = Raw(b"null")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+
+
+def _is_pydantic(kind: object) -> bool:
+    # By attribute, so that an agent that does not use pydantic never imports it.
+    return hasattr(kind, "__pydantic_validator__")
+
+
+def _dump_foreign(value: Any) -> Any:
+    if _is_pydantic(type(value)):
+        return Raw(value.__pydantic_serializer__.to_json(value, by_alias=True))
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _load_foreign(kind: Any, value: Any) -> Any:
+    if _is_pydantic(kind):
+        return kind.__pydantic_validator__.validate_json(msgspec.json.encode(value))
+    if isinstance(value, kind):
+        return value
+    raise TypeError(f"{kind.__name__} cannot be read from JSON")
+
+
+_dump = msgspec.json.Encoder(enc_hook=_dump_foreign).encode
+_pack = msgspec.msgpack.Encoder(enc_hook=lambda _: None).encode
+
+
+def encode(value: Any) -> bytes:
+    """`value` as JSON, within the limits on size and nesting."""
+    try:
+        data = _dump(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidPayload(
+            f"The payload cannot be sent: {error}. Use JSON values, dataclasses, msgspec structs "
+            f"or pydantic models, nested at most {MAX_NESTING} deep."
+        ) from error
+    if data[0] != ord('"') and b"null" in data:
+        _refuse_non_finite(value)
+    if len(data) > 2 * MAX_NESTING:
+        check_limits(data)
+    return data
+
+
+def check_limits(data: bytes) -> None:
+    if len(data) > MAX_PAYLOAD:
+        raise LimitExceeded(
+            "The payload's size in bytes",
+            size=len(data),
+            limit=MAX_PAYLOAD,
+            remedy="Send it in pieces, or send a reference to it.",
+        )
+    if data[0] != ord('"') and _too_deep(data):
+        raise InvalidPayload(f"The payload is nested more than {MAX_NESTING} deep. Flatten it.")
+
+
+def _too_deep(data: bytes) -> bool:
+    marks = data.translate(_SQUARE, _NOT_STRUCTURE)
+    if marks.count(b"[") <= MAX_NESTING:
+        return False
+    if b'\\"' in data:
+        marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_SQUARE, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if b"[" * (MAX_NESTING + 1) in brackets:
+        return True
+    for _ in range(MAX_NESTING):
+        brackets = brackets.replace(b"[]", b"")  # peels off the innermost level
+        if not brackets:
+            return False
+    return True
+
+
+def _refuse_non_finite(value: Any) -> None:
+    """JSON would turn NaN and infinity into null. MessagePack keeps them, and is a quick sieve."""
+    try:
+        if not _PACKED_NON_FINITE.search(_pack(value)):
+            return
+    except OverflowError:  # an integer past 64 bits: no sieve, so look at everything
+        pass
+    stack = [msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=lambda _: None)]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, dict):
+            stack.extend(item.values())
+        elif isinstance(item, list | tuple):
+            stack.extend(item)
+        elif isinstance(item, float) and not math.isfinite(item):
+            raise InvalidPayload(
+                f"The payload holds {item}, which JSON cannot carry. Send None or a string instead."
+            )
+
+
+@lru_cache(maxsize=1024)
+def decoder(kind: Any = Any) -> Decode:
+    """A function that reads JSON as `kind`, or raises InvalidPayload naming the field."""
+    load: Decode
+    if isinstance(kind, type) and _is_pydantic(kind):
+        validate = kind.__pydantic_validator__.validate_json  # type: ignore[attr-defined]
+        load = lambda data: validate(bytes(data))  # noqa: E731
+    else:
+        try:
+            load = msgspec.json.Decoder(kind, dec_hook=_load_foreign).decode
+        except (TypeError, NameError) as error:
+            raise InvalidPayload(f"{kind} cannot describe a payload: {error}") from error
+    expected = kind.__name__ if isinstance(kind, type) else kind
+
+    def decode(data: bytes | Raw) -> Any:
+        try:
+            return load(data)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise InvalidPayload(f"The payload is not a valid {expected}: {error}") from None
+
+    return decode
+
+
+def decode(data: bytes | Raw, kind: Any = Any) -> Any:
+    return decoder(kind)(data)
