@@ -1,0 +1,112 @@
+import io
+
+import pytest
+
+from covey.runtime.tables import Row, TableError, read_json_lines, read_rows, write_csv
+
+CLEAN = [{"doc_id": "1", "text": "a, b"}, {"doc_id": "2", "text": "c"}]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(text, name="table.csv"):
+        path = tmp_path / name
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("required", [(), ("doc_id", "text")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'doc_id,text\n1,"a, b"\n2,c',
+        '\ufeffdoc_id,text\r\n1,"a, b"\r\n2,c\r\n',
+        'doc_id,text\r1,"a, b"\r2,c\r',
+        ',doc_id,text\n0,1,"a, b"\n1,2,c',
+        "doc_id;text\n1;a, b\n2;c\n",
+        "sep=;\ndoc_id;text\n1;a, b\n2;c\n",
+        "doc_id\ttext\n1\ta, b\n2\tc\n",
+        ' Doc ID , TEXT\n1, "a, b"\n2 , c \n',
+        '\n\ndoc_id,text\n\n1,"a, b"\n,\n2,c\n\n',
+        'Documents\nMarch\n\ndoc_id,text\n1,"a, b"\n2,c\n',
+        'Documents,\ndoc_id,text\n1,"a, b"\n2,c\n',
+        'doc_id,text,,\n1,"a, b",,\ndoc_id,text,,\n2,c,,\n',
+        '\ufeff{"doc_id": "1", "text": "a, b"}\r\n\r\n{"doc_id": "2", "text": "c"}',
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(save, text, required):
+    assert [row.cells for row in read_rows(save(text), required)] == CLEAN
+
+
+def test_known_names_find_the_header_under_any_title(save):
+    path = save("Documents, as of March\nDOC-ID;Text\n1;a\n")
+    (row,) = read_rows(path, ["docId"], ["text"])
+    assert (row.line, row.cells) == (3, {"docId": "1", "text": "a"})
+
+
+def test_one_column_keeps_its_punctuation(save):
+    rows = read_rows(save("question\nthis; or that\nhere; or there\n"))
+    assert [row.text("question") for row in rows] == ["this; or that", "here; or there"]
+
+
+@pytest.mark.parametrize(
+    ("text", "required", "message"),
+    [
+        ("a,b\n1,2\n", ["c"], "line 1: found a, b, but no c"),
+        ("a,A\n1,2\n", [], "line 1: 'a' appears twice"),
+        ('a,b\n"x\ny",2\n1,2,3\n', [], "line 4: a cell has no column"),
+        ("question\nthis, or that\nhere, or there\n", [], "line 2: a cell has no column"),
+        ('a,b\n1,"open\n2,3\n', [], "line 2: .*quotation marks"),
+        ('{"a": 1}\n{"a": NaN}\n', [], "line 2: JSON is malformed"),
+        ('{"a": 1}\n[1]\n', [], "line 2: this is not an object"),
+        ('{"A": 1}\n{"b": 1}\n', ["a"], "line 2: found b, but no a"),
+        ("a\né\n".encode("utf-16"), [], "not UTF-8"),
+    ],
+)
+def test_errors_name_the_file_the_line_and_the_cause(save, text, required, message):
+    with pytest.raises(TableError, match=f"table.csv.*{message}"):
+        list(read_rows(save(text), required))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(TableError, match=r"absent\.csv: No such file"):
+        list(read_rows(tmp_path / "absent.csv"))
+
+
+def test_rows_come_before_the_rest_of_the_file_is_parsed(save):
+    rows = read_rows(save("a,b\n" + "1,2\n" * 100 + '"broken'), ["a"])
+    assert next(rows).cells == {"a": "1", "b": "2"}
+
+
+def test_a_long_cell_is_read_whole(save):
+    (row,) = read_rows(save("a,b\n1," + "x" * 500_000))
+    assert len(row.text("b")) == 500_000
+
+
+def test_json_lines_may_hold_any_value(save):
+    assert list(read_json_lines(save('1\n\n"two"\n'))) == [(1, 1), (3, "two")]
+
+
+@pytest.mark.parametrize("cell", ["0.5", "0,5", "50%", "5E-1", 0.5])
+def test_numbers_are_read_as_people_write_them(cell):
+    assert Row("f", 1, {"x": cell}).number("x") == 0.5
+
+
+@pytest.mark.parametrize("cell", ["1,234", "nan", "high"])
+def test_an_unclear_number_is_refused(cell):
+    with pytest.raises(TableError, match=f"line 7: x is '{cell}'"):
+        Row("f", 7, {"x": cell}).number("x")
+
+
+def test_written_text_cannot_run_as_a_formula():
+    file = io.StringIO()
+    write_csv(file, ["=a", "b"], [["@SUM(1)", -2], ["\t+1", {"k": 1}], [None, "plain"]])
+    assert file.getvalue().split("\r\n") == [
+        "'=a,b",
+        "'@SUM(1),-2",
+        '\'\t+1,"{""k"":1}"',
+        ",plain",
+        "",
+    ]
