@@ -1,0 +1,18 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from covey.workflows.log.splice import splice
+
+texts = st.text("ab", max_size=8).map(lambda text: text.encode() * 20)
+
+
+@given(texts, texts, texts, texts)
+def test_a_splice_holds_only_what_changed_and_can_be_undone(head, was, now, tail):
+    old, new = head + was + tail, head + now + tail
+    data, change = bytearray(old), splice(old, new)
+    undo = change.inverse(data)
+    change.apply(data)
+    assert data == new
+    assert len(change.middle) <= max(len(now), 128)
+    undo.apply(data)
+    assert data == old

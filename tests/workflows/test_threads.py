@@ -1,0 +1,392 @@
+"""Checkpoints, pauses and queues. Most run on both savers."""
+
+import asyncio
+import operator
+from collections import Counter
+from dataclasses import dataclass, make_dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypedDict
+
+import pydantic
+import pytest
+
+from covey.workflows import (
+    END,
+    START,
+    Command,
+    GraphMismatch,
+    InMemorySaver,
+    InvalidAnswer,
+    InvalidValue,
+    MessagesState,
+    RunCancelled,
+    Send,
+    StateGraph,
+    Superseded,
+    UnknownThread,
+    interrupt,
+    task,
+)
+from covey.workflows.log import retention
+from tests.workflows.graphs import Log, chain, collect, note, side_by_side, thread
+
+
+def ask(question):
+    return lambda state: {"log": [interrupt(question)]}
+
+
+@dataclass
+class Point:
+    x: int
+    at: datetime
+
+
+class Note(pydantic.BaseModel):
+    text: str
+
+
+class Rich(TypedDict):
+    points: Annotated[list[Point], operator.add]
+    notes: Annotated[list[Note], lambda notes, one: [*notes, one]]
+    pair: tuple[int, str]
+    tags: set[str]
+    by_number: dict[int, bytes]
+    anything: Any
+
+
+POINT = Point(1, datetime(2020, 1, 2, tzinfo=UTC))
+
+
+async def test_values_pending_writes_and_sends_come_back_with_their_types(saver):
+    def fan(state):
+        return [Send("sent", {"points": [POINT]}), Send("typed", POINT), "write"]
+
+    def sent(state):
+        interrupt("go on?")
+        return {"points": state["points"]}
+
+    def typed(point: Point):
+        interrupt("go on?")
+        return {"points": [point]}
+
+    given = {"pair": (1, "a"), "tags": {"x"}, "by_number": {1: b"\xff"}}
+    builder = StateGraph(Rich).add_node(sent).add_node(typed).add_conditional_edges(START, fan)
+    graph = builder.add_node("write", lambda _: {"notes": Note(text="n")}).compile(saver)
+    pauses = (await graph.ainvoke(given, thread()))["__interrupt__"]
+    result = await graph.ainvoke(Command(resume={pause.id: True for pause in pauses}), thread())
+    assert result == {**given, "points": [POINT, POINT], "notes": [Note(text="n")]}
+    assert (await graph.aget_state(thread())).values == result
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        {"anything": POINT},
+        {"anything": {1: "key would turn into text"}},
+        {"anything": object()},
+        {"anything": float("nan")},
+        {"pair": "text"},
+        {"points": [{"x": "one"}]},
+    ],
+)
+def test_a_value_that_would_not_come_back_is_refused_by_name(update):
+    graph = chain(state=Rich, a=lambda _: update).compile(InMemorySaver())
+    with pytest.raises(InvalidValue, match=repr(next(iter(update)))):
+        graph.invoke({"tags": {"kept"}}, thread())
+    assert graph.get_state(thread()).values["tags"] == {"kept"}
+
+
+def test_a_live_run_sees_the_types_that_a_resumed_one_would():
+    graph = chain(state=Rich, a=lambda state: {"anything": state["points"][0].x})
+    given = {"points": [{"x": 4, "at": "2020-01-02T00:00:00Z"}]}
+    assert graph.compile(InMemorySaver()).invoke(given, thread())["anything"] == 4
+
+
+async def test_history_has_nodes_times_and_durations_and_filters_by_time(saver):
+    async def slow(state):
+        await asyncio.sleep(0.01)
+
+    graph = chain(a=note("a"), slow=slow, c=note("c")).compile(saver)
+    await graph.ainvoke({}, thread())
+    history = await collect(graph.aget_state_history(thread()))
+    assert [s.metadata["nodes"] for s in history] == [["c"], ["slow"], ["a"], [START]]
+    assert [s.values["log"] for s in history] == [["a", "c"], ["a"], ["a"], []]
+    assert [s.parent_config for s in history] == [*(s.config for s in history[1:]), None]
+    assert history[1].metadata["duration"] >= history[2].tasks[0].duration > 0.005
+    assert history[3].tasks[0].result == {"log": ["a"]}
+
+    async def select(**filters):
+        return await collect(graph.aget_state_history(thread(), **filters))
+
+    moment = datetime.fromisoformat(history[1].created_at)
+    assert await select(since=moment) == history[:2]
+    assert await select(until=moment, limit=2) == history[1:3]
+    assert await select(before=history[1].config, filter={"source": "input"}) == history[3:]
+    assert await graph.aget_state(history[2].config) == history[2]
+
+
+async def test_a_fork_leaves_the_first_branch_in_the_history(saver):
+    graph = chain(a=note("a"), b=note("b")).compile(saver)
+    await graph.ainvoke({}, thread())
+    end, after_a, _ = await collect(graph.aget_state_history(thread()))
+    fork = await graph.aupdate_state(after_a.config, {"log": ["edit"]})
+    assert await graph.ainvoke(None, fork) == {"log": ["a", "edit", "b"]}
+    assert (await graph.aget_state(fork)).parent_config == after_a.config
+    assert (await graph.aget_state(end.config)).values == {"log": ["a", "b"]}
+    with pytest.raises(UnknownThread, match="no checkpoint '99'"):
+        await graph.ainvoke(None, thread(checkpoint_id="99"))
+
+
+async def test_a_stored_result_is_not_rerun_and_a_failed_node_keeps_its_key(saver):
+    keys = []
+
+    def succeed(state, runtime):
+        keys.append(("good", runtime.idempotency_key))
+        return {"log": ["good"]}
+
+    def fail_once(state, runtime):
+        keys.append(("bad", runtime.idempotency_key))
+        if keys.count(keys[-1]) == 1:
+            raise OSError("once")
+
+    graph = side_by_side(good=succeed, bad=fail_once).compile(saver)
+    with pytest.raises(OSError, match="once"):
+        await graph.ainvoke({}, thread())
+    assert await graph.ainvoke(None, thread()) == {"log": ["good"]}
+    assert sorted((name, n) for (name, _), n in Counter(keys).items()) == [("bad", 2), ("good", 1)]
+    assert len({key for _, key in keys}) == 2
+
+
+async def test_durable_calls_are_made_once_however_often_their_node_reruns(saver):
+    calls = []
+
+    @task
+    def charge(x: int) -> Point:
+        calls.append(x)
+        return Point(x, POINT.at)
+
+    @task(key=str)
+    async def confirm(x: int) -> str:
+        calls.append(x)
+        return interrupt(x) if x == 4 else "fine"
+
+    def plain(state):
+        points = [future.result() for future in [charge(1), charge(2)]]
+        return {"log": [interrupt("?"), *(str(point.x) for point in points)]}
+
+    async def waiting(state):
+        order = (3, 4) if 3 not in calls else (4, 3)
+        return {"log": sorted(await asyncio.gather(*map(confirm, order)))}
+
+    graph = chain(plain=plain, waiting=waiting).compile(saver)
+    await graph.ainvoke({}, thread())
+    await graph.ainvoke(Command(resume="a"), thread())
+    assert await graph.ainvoke(Command(resume="b"), thread()) == {"log": [*"a12b", "fine"]}
+    assert Counter(calls) == {1: 1, 2: 1, 3: 1, 4: 2}
+
+
+def test_durable_calls_and_subgraphs_work_from_blocking_code():
+    calls = []
+    record = task(lambda text: calls.append(text) or text)
+    inner = chain(first=lambda _: {"log": [record("inner").result()]}, ask=ask("?")).compile()
+    graph = chain(outer=lambda _: inner.invoke({"log": [record("outer").result()]}))
+    graph = graph.compile(InMemorySaver())
+    graph.invoke({}, thread())
+    assert graph.invoke(Command(resume="yes"), thread()) == {"log": ["outer", "inner", "yes"]}
+    assert calls == ["outer", "inner"]
+
+
+async def test_each_pause_has_its_own_id_and_each_answer_is_used_once(saver):
+    graph = side_by_side(a=ask("a?"), b=ask("b?")).compile(saver)
+    a, b = (await graph.ainvoke({}, thread()))["__interrupt__"]
+    assert (await graph.aget_state(thread())).interrupts == (a, b)
+    with pytest.raises(InvalidAnswer, match=f"{a.id}, {b.id}") as refusal:
+        await graph.ainvoke(Command(resume="which?"), thread())
+    assert refusal.value.pauses == [a.id, b.id]
+    assert (await graph.ainvoke(Command(resume={b.id: "B"}), thread()))["__interrupt__"] == [a]
+    with pytest.raises(InvalidAnswer, match="already answered"):
+        await graph.ainvoke(Command(resume={b.id: "again"}), thread())
+    assert await graph.ainvoke(Command(resume="A"), thread()) == {"log": ["A", "B"]}
+    with pytest.raises(InvalidAnswer, match="nothing to answer"):
+        await graph.ainvoke(Command(resume="late"), thread())
+
+
+async def test_an_answer_sent_twice_at_once_never_reaches_the_next_pause(saver):
+    async def first(state):
+        answer = interrupt("first?")
+        await asyncio.sleep(0.05)
+        return {"log": [answer]}
+
+    graph = chain(first=first, second=ask("second?")).compile(saver)
+    await graph.ainvoke({}, thread())
+    answers = (graph.ainvoke(Command(resume="yes"), thread()) for _ in range(2))
+    _, repeat = await asyncio.gather(*answers, return_exceptions=True)
+    assert isinstance(repeat, InvalidAnswer)
+    assert [pause.value for pause in (await graph.aget_state(thread())).interrupts] == ["second?"]
+
+
+def test_an_answer_of_the_wrong_type_leaves_its_pause_open():
+    graph = chain(a=lambda _: {"log": [interrupt("?", response_schema=Note).text]})
+    graph = graph.compile(InMemorySaver())
+    graph.invoke({}, thread())
+    with pytest.raises(InvalidAnswer, match="not a valid Note"):
+        graph.invoke(Command(resume=5), thread())
+    assert graph.invoke(Command(resume=Note(text="ok")), thread()) == {"log": ["ok"]}
+
+
+def test_editing_the_state_keeps_an_open_pause():
+    graph = chain(a=ask("?")).compile(InMemorySaver())
+    [pause] = graph.invoke({}, thread())["__interrupt__"]
+    graph.update_state(thread(), {"log": ["edit"]})
+    assert graph.invoke(Command(resume={pause.id: "yes"}), thread()) == {"log": ["edit", "yes"]}
+
+
+def test_editing_the_state_keeps_where_a_command_was_going():
+    builder = chain(a=lambda _: Command(goto="b")).add_node("b", note("b"))
+    graph = builder.compile(InMemorySaver(), interrupt_before=["b"])
+    graph.invoke({}, thread())
+    graph.update_state(thread(), {"log": ["edit"]})
+    assert graph.invoke(None, thread()) == {"log": ["edit", "b"]}
+
+
+async def test_a_breakpoint_inside_a_subgraph_pauses_the_parent(saver):
+    calls = []
+    inner = chain(a=lambda _: calls.append("a"), b=note("b")).compile(interrupt_before=["b"])
+    graph = chain(inner=inner, after=note("after")).compile(saver)
+    assert await graph.ainvoke({}, thread()) == {"log": []}
+    assert await graph.ainvoke(None, thread()) == {"log": ["b", "after"]}
+    assert calls == ["a"]
+
+
+def fields(*more):
+    return make_dataclass("State", [("count", int), *more])
+
+
+def test_a_changed_graph_may_add_nodes_and_defaulted_fields():
+    saver = InMemorySaver()
+    chain(state=fields(), a=lambda _: interrupt("?")).compile(saver).invoke({"count": 1}, thread())
+    grown = chain(
+        state=fields(("step", int, 10)),
+        a=lambda _: interrupt("?") and None,
+        added=lambda state: {"count": state.count + state.step},
+    )
+    assert grown.compile(saver).invoke(Command(resume=True), thread()) == {"count": 11}
+
+
+@pytest.mark.parametrize(
+    ("state", "node", "problem"),
+    [
+        (fields(), "renamed", "the node 'a', which is gone"),
+        (fields(("new", int)), "a", "'new' is new and has no default"),
+        (Log, "a", "the field 'count', which the state no longer has"),
+        (make_dataclass("State", [("count", str)]), "a", "'count' does not fit"),
+    ],
+)
+def test_any_other_change_is_named_and_leaves_the_thread_intact(state, node, problem):
+    saver = InMemorySaver()
+    original = chain(state=fields(), a=lambda _: {"count": interrupt("?")}).compile(saver)
+    original.invoke({"count": 1}, thread())
+    before = original.get_state(thread())
+    with pytest.raises(GraphMismatch, match=problem):
+        chain(state=state, **{node: note("")}).compile(saver).invoke(Command(resume=2), thread())
+    assert original.get_state(thread()) == before
+    assert original.invoke(Command(resume=3), thread()) == {"count": 3}
+
+
+async def test_input_to_a_busy_thread_queues_in_order(saver):
+    async def echo(state):
+        await asyncio.sleep(0.001)
+        return {"log": [f"saw {state['log'][-1]}"]}
+
+    graph = chain(echo=echo).compile(saver)
+    runs = [asyncio.create_task(graph.ainvoke({"log": [str(n)]}, thread())) for n in range(12)]
+    await runs[-1]
+    assert runs[-1].result()["log"] == [text for n in range(12) for text in (str(n), f"saw {n}")]
+
+
+async def test_blocking_callers_in_many_threads_lose_no_input(saver):
+    graph = chain(a=note("a"), b=note("b")).compile(saver)
+    await asyncio.gather(*(asyncio.to_thread(graph.invoke, {}, thread()) for _ in range(6)))
+    assert (await graph.aget_state(thread())).values["log"] == ["a", "b"] * 6
+
+
+async def test_queued_input_does_not_sweep_away_a_pause_that_nobody_has_seen(saver):
+    async def slow_ask(state):
+        await asyncio.sleep(0.2)
+        interrupt("?")
+
+    graph = chain(a=slow_ask).compile(saver)
+    runs = (graph.ainvoke({"log": [text]}, thread()) for text in "12")
+    first, second = await asyncio.gather(*runs, return_exceptions=True)
+    assert second.pauses == [first["__interrupt__"][0].id]
+
+
+async def test_deleting_a_thread_stops_its_run_and_erases_it(saver):
+    started = asyncio.Event()
+
+    async def wait(state):
+        if state["log"] == ["first"]:
+            started.set()
+            await asyncio.Event().wait()
+
+    graph = chain(wait=wait).compile(saver)
+    run = asyncio.create_task(graph.ainvoke({"log": ["first"]}, thread()))
+    await started.wait()
+    await saver.adelete_thread("t")
+    with pytest.raises((Superseded, RunCancelled)):
+        await run
+    assert (await saver.last("t"), await saver.thread_ids()) == (None, [])
+    assert await graph.ainvoke({"log": ["second"]}, thread()) == {"log": ["second"]}
+
+
+async def test_idle_threads_expire_but_paused_ones_never_do(saver):
+    builder = chain(a=lambda state: interrupt("?") if state["log"] else None, b=note("b"))
+    graph = builder.compile(saver)
+    await graph.ainvoke({}, thread("no ttl"))
+    saver.ttl = 3600
+    await graph.ainvoke({}, thread("done"))
+    await graph.ainvoke({"log": ["ask"]}, thread("asking"))
+    await graph.ainvoke({}, thread("held"), interrupt_before=["b"])
+    now = await saver.now()
+    assert await retention.expire(saver, now=now + 3000) == []
+    assert await retention.expire(saver, now=now + 31 * 86400) == ["done"]
+    assert await saver.thread_ids() == ["no ttl", "asking", "held"]
+
+
+async def test_a_saver_with_a_ttl_sweeps_by_itself():
+    graph = chain(a=note("a")).compile(InMemorySaver(ttl=0.01))
+    await graph.ainvoke({}, thread())
+    await asyncio.sleep(0.02)
+    assert (await graph.aget_state(thread())).values == {}
+
+
+class Whole(TypedDict):
+    log: list[str]
+
+
+class Merged(TypedDict):
+    log: Annotated[list[str], lambda log, more: log + more]
+
+
+@pytest.mark.parametrize(
+    ("state", "key", "add"),
+    [
+        (Log, "log", lambda log, text: [text]),
+        (Merged, "log", lambda log, text: [text]),
+        (Whole, "log", lambda log, text: [*log, text]),
+        (MessagesState, "messages", lambda log, text: [text]),
+    ],
+)
+async def test_a_thousand_steps_that_each_append_a_kilobyte_store_under_five_megabytes(
+    state, key, add
+):
+    async def append(state):
+        return {key: add(state[key], f"{len(state[key]):1024}")}
+
+    saver, builder = InMemorySaver(), chain(state=state, append=append)
+    builder.add_conditional_edges("append", lambda s: "append" if len(s[key]) < 1000 else END)
+    graph = builder.compile(saver)
+    result = await graph.ainvoke({key: []}, thread())
+    assert sum([len(entry.value) async for entry in saver.read("t", 0)]) < 5_000_000
+    assert (await graph.aget_state(thread())).values == result
+    assert (await graph.aget_state(thread(checkpoint_id="401"))).values[key] == result[key][:400]

@@ -1,0 +1,260 @@
+"""A graph that is ready to run. Each blocking method wraps its async twin."""
+
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from covey.protocol import suggest
+from covey.workflows import snapshots
+from covey.workflows.codec import attributes_of
+from covey.workflows.control import RunnableConfig, Send
+from covey.workflows.engine import session
+from covey.workflows.engine.options import Options, configurable, merged
+from covey.workflows.engine.run import Run
+from covey.workflows.engine.runtime import current
+from covey.workflows.engine.streams import AsyncStream, Stream
+from covey.workflows.errors import GraphInterrupt, InvalidGraph
+from covey.workflows.graph.drawing import Drawing, draw
+from covey.workflows.graph.plan import Graph, names_of
+from covey.workflows.graph.schema import ROOT, Field, to_update
+from covey.workflows.log import retention
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.savers import Saver
+from covey.workflows.log.thread import Frame
+from covey.workflows.loops import block, block_each, drive, each_on, on, running_loop
+from covey.workflows.snapshots import StateSnapshot
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class RunSettings(TypedDict, total=False):
+    context: Any
+    interrupt_before: str | Collection[str] | None
+    interrupt_after: str | Collection[str] | None
+    durability: str  # accepted and ignored: every checkpoint is stored before the next step
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CompiledStateGraph:
+    graph: Graph
+    checkpointer: Saver | None = None
+    interrupt_before: frozenset[str] = frozenset()
+    interrupt_after: frozenset[str] = frozenset()
+    context_schema: Any = None
+
+    def __post_init__(self) -> None:
+        if self.checkpointer is not None and not isinstance(self.checkpointer, Saver):
+            raise InvalidGraph(
+                f"The checkpointer is {self.checkpointer!r:.80}. Use covey's InMemorySaver or "
+                "JetStreamSaver. A subgraph needs none: it shares its parent's."
+            )
+
+    @property
+    def name(self) -> str:
+        return self.graph.name
+
+    def get_graph(self) -> Drawing:
+        return self.graph.drawing() if self.graph.drawing else draw(self.graph)
+
+    async def ainvoke(
+        self, input: Any, config: RunnableConfig | None = None, **settings: Unpack[RunSettings]
+    ) -> Any:
+        """Run to the end or a pause. With None or a `Command` as input, resume the thread."""
+        return await self._run(input, config, None, settings)
+
+    def invoke(
+        self, input: Any, config: RunnableConfig | None = None, **settings: Unpack[RunSettings]
+    ) -> Any:
+        return block(self._run(input, config, None, settings), self._outer_loop())
+
+    def astream(
+        self,
+        input: Any,
+        config: RunnableConfig | None = None,
+        *,
+        stream_mode: str | Sequence[str] = "updates",
+        subgraphs: bool = False,
+        **settings: Unpack[RunSettings],
+    ) -> AsyncIterator[Any]:
+        """Run, yielding events. The run stays a step behind its reader, and stops if it leaves."""
+        stream = AsyncStream(stream_mode, subgraphs)
+        return stream.read(lambda: self._run(input, config, stream, settings))
+
+    def stream(
+        self,
+        input: Any,
+        config: RunnableConfig | None = None,
+        *,
+        stream_mode: str | Sequence[str] = "updates",
+        subgraphs: bool = False,
+        **settings: Unpack[RunSettings],
+    ) -> Iterator[Any]:
+        stream = Stream(stream_mode, subgraphs)
+        run = self._run(input, config, stream, settings)
+        yield from drive(run, self._outer_loop(), stream.events)
+
+    async def astep(
+        self,
+        state: Any,
+        *tasks: str | Send,
+        config: RunnableConfig | None = None,
+        context: Any = None,
+    ) -> StateSnapshot:
+        """Run one step of `tasks` on exactly `state`, with no checkpoint. It is meant for tests."""
+        run = Run(self.graph, self.options(config or {}, {"context": context}))
+        run.state.values |= to_update(state, self.graph.fields, "step")
+        run.tasks = self.graph.targets("step", tasks)
+        try:
+            await run.take_step()
+        except GraphInterrupt:
+            run.apply_finished()
+        values = run.state.values
+        return StateSnapshot(
+            values.get(ROOT, values), names_of(run.tasks), interrupts=tuple(run.interrupts)
+        )
+
+    def step(self, state: Any, *tasks: str | Send, **settings: Any) -> StateSnapshot:
+        return block(self.astep(state, *tasks, **settings))
+
+    async def aget_state(self, config: RunnableConfig) -> StateSnapshot:
+        saver, thread_id = self._thread(config)
+        if not saver.loop:
+            await retention.sweep_if_due(saver)
+        load, load_latest = (self._loader(saver, thread_id, latest) for latest in (False, True))
+        checkpoint_id = configurable(config, "checkpoint_id")
+        return await on(
+            saver.loop, snapshots.state_of(saver, thread_id, checkpoint_id, load, load_latest)
+        )
+
+    def get_state(self, config: RunnableConfig) -> StateSnapshot:
+        return block(self.aget_state(config), self._thread(config)[0].loop)
+
+    def aget_state_history(
+        self, config: RunnableConfig, **filters: Any
+    ) -> AsyncIterator[StateSnapshot]:
+        """Checkpoints, newest first. Filters: `since`, `until`, `before`, `filter`, `limit`."""
+        saver, thread_id = self._thread(config)
+        load = self._loader(saver, thread_id, latest=False)
+        return each_on(saver.loop, snapshots.history_of(saver, thread_id, load, **filters))
+
+    def get_state_history(self, config: RunnableConfig, **filters: Any) -> Iterator[StateSnapshot]:
+        return block_each(self.aget_state_history(config, **filters), self._thread(config)[0].loop)
+
+    async def aupdate_state(
+        self, config: RunnableConfig, values: Any, as_node: str | None = None
+    ) -> RunnableConfig:
+        """Write `values` as a node would. On an earlier checkpoint, this forks the thread."""
+        saver, thread_id = self._thread(config)
+        if self._is_inside(saver, thread_id):
+            raise InvalidGraph("A node cannot edit its own thread. Return the update instead.")
+        options = self.options(config, {})
+        stored = await session.update_state(self.graph, options, saver, thread_id, values, as_node)
+        return snapshots.config_of(thread_id, stored)
+
+    def update_state(
+        self, config: RunnableConfig, values: Any, as_node: str | None = None
+    ) -> RunnableConfig:
+        return block(self.aupdate_state(config, values, as_node), self._thread(config)[0].loop)
+
+    def as_node(self, fields: Mapping[str, Field]) -> Callable[[Any], Awaitable[Any]]:
+        """As a node of a graph with these fields: those the two share go in and come out."""
+        own = self.graph.input
+
+        async def subgraph(state: Any) -> Any:
+            if not own.is_root:
+                state = own.select(attributes_of(state) or state)
+            output = await self.ainvoke(state)
+            if self.graph.output.is_root:
+                return output
+            return {key: value for key, value in output.items() if key in fields}
+
+        subgraph.in_place = True  # type: ignore[attr-defined]
+        return subgraph
+
+    def options(
+        self, config: RunnableConfig, settings: RunSettings, stream: Stream | None = None
+    ) -> Options:
+        for unknown in settings.keys() - RunSettings.__optional_keys__:
+            known = suggest(unknown, RunSettings.__optional_keys__)
+            raise InvalidGraph(f"A run has no setting {unknown!r}. {known}")
+        context = settings.get("context")
+        before, after = settings.get("interrupt_before"), settings.get("interrupt_after")
+        if type(context) is dict and self.context_schema:
+            context = self.context_schema(**context)
+        return Options(
+            config,
+            context,
+            self.interrupt_before if before is None else self.graph.breakpoints(before),
+            self.interrupt_after if after is None else self.graph.breakpoints(after),
+            stream,
+            running_loop(),
+        )
+
+    async def _run(
+        self,
+        given: Any,
+        config: RunnableConfig | None,
+        stream: Stream | None,
+        settings: RunSettings,
+    ) -> Any:
+        parent, saver = current.get(), self.checkpointer
+        thread_id = configurable(config, "thread_id")
+        # Inside a node it is a subgraph, unless it has a checkpointer and thread of its own.
+        if (
+            parent
+            and not parent.closed
+            and (saver is None or thread_id is None or self._is_inside(saver, thread_id))
+        ):
+            settings = {"context": parent.context, **settings}
+            options = self.options(merged(parent.run.config, config), settings, stream)
+            return await session.run_without_thread(self.graph, options, parent, given)
+        options = self.options(config or {}, settings, stream)
+        if saver is None:
+            return await session.run_without_thread(self.graph, options, None, given)
+        return await session.run_on_thread(self.graph, options, *self._thread(config), given)
+
+    def _thread(self, config: RunnableConfig | None) -> tuple[Saver, str]:
+        if self.checkpointer is None:
+            raise InvalidGraph("This graph keeps no threads. Compile it with a checkpointer.")
+        if not (thread_id := configurable(config, "thread_id")):
+            raise InvalidGraph(
+                'A checkpointed graph needs a thread: pass {"configurable": {"thread_id": ...}}.'
+            )
+        return self.checkpointer, thread_id
+
+    @staticmethod
+    def _is_inside(saver: Saver, thread_id: str) -> bool:
+        parent = current.get()
+        if not (parent and not parent.closed and parent.run.recorder):
+            return False
+        journal = parent.run.recorder.journal
+        return journal.thread_id == thread_id and (journal.saver is saver or bool(saver.loop))
+
+    def _outer_loop(self) -> "asyncio.AbstractEventLoop | None":
+        """A subgraph's steps are stored from its parent's loop, beside the parent's own."""
+        parent = current.get()
+        if parent and not parent.closed and parent.run.recorder:
+            return parent.run.loop
+        if self.checkpointer and running_loop():
+            return self.checkpointer.loop
+        return None
+
+    def _loader(self, saver: Saver, thread_id: str, latest: bool) -> snapshots.Load:
+        def load(frame: Frame) -> Any:
+            run = Run(self.graph, Options({}), Journal(saver, thread_id))
+            run.restore(frame, work=False)
+            if latest:
+                run.finished = run.recorder.outcomes(frame)  # type: ignore[union-attr]
+                run.apply_finished()
+            return run.state.values.get(ROOT, run.state.values)
+
+        return load

@@ -1,0 +1,124 @@
+"""The values with which nodes steer a run."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from msgspec import Struct
+
+from covey.protocol import CoveyError, RemoteError
+from covey.workflows.errors import InvalidGraph
+
+START = "__start__"
+END = "__end__"
+EDIT = "__edit__"  # the writer of an update that comes from outside the graph
+INTERRUPT = "__interrupt__"
+
+RunnableConfig = dict[str, Any]
+StreamWriter = Callable[[Any], None]
+
+Destination = TypeVar("Destination")
+
+
+class Send(Struct, frozen=True):
+    """Runs `node` in the next step with `arg` in place of the state."""
+
+    node: str
+    arg: Any
+
+
+class Command(
+    Struct,
+    Generic[Destination],
+    frozen=True,
+    kw_only=True,
+    omit_defaults=True,
+    tag_field="__covey__",
+    tag="Command",
+):
+    """From a node: an update and where to go next. As input: an answer to a pause."""
+
+    PARENT: ClassVar[str] = "__parent__"
+
+    update: Any = None
+    goto: str | Send | Sequence[str | Send] = ()
+    resume: Any = None
+    graph: str | None = None
+
+
+class Interrupt(Struct, frozen=True):
+    """An open pause: what `interrupt()` was given, and the id by which to answer it."""
+
+    value: Any
+    id: str
+
+
+class NodeError(Struct, frozen=True):
+    """What the target of an error edge receives."""
+
+    node: str
+    error: BaseException
+
+
+class Recovery(Struct, frozen=True):
+    """Runs `node` in the next step because another failed."""
+
+    node: str
+    cause: NodeError
+
+
+# One unit of a step. A bare name runs that node on the state.
+Task = str | Send | Recovery
+
+
+def node_of(task: Task) -> str:
+    return task if isinstance(task, str) else task.node
+
+
+_MISTAKES = (
+    ArithmeticError,
+    CoveyError,
+    ImportError,
+    LookupError,
+    NameError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether trying again could help. Errors that point at the program itself will not pass."""
+    if isinstance(error, RemoteError):
+        return error.type_name not in ("KeyError", *(kind.__name__ for kind in _MISTAKES))
+    return isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, _MISTAKES)
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    initial_interval: float = 0.5
+    backoff_factor: float = 2.0
+    max_interval: float = 128.0
+    max_attempts: int = 3
+    jitter: bool = True
+    retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = may_pass
+
+    def __post_init__(self) -> None:
+        if self.max_attempts < 1:
+            raise InvalidGraph(f"max_attempts is {self.max_attempts}. Use 1 or more.")
+
+    def covers(self, error: Exception) -> bool:
+        if isinstance(self.retry_on, type):
+            return isinstance(error, self.retry_on)
+        if isinstance(self.retry_on, Sequence):
+            return isinstance(error, tuple(self.retry_on))
+        return self.retry_on(error)
+
+    def delay(self, attempt: int) -> float:
+        """Seconds to wait after failed attempt number `attempt`."""
+        growth = self.backoff_factor ** min(attempt - 1, 64)
+        wait = min(self.max_interval, self.initial_interval * growth)
+        return wait * random.uniform(1, 1.5) if self.jitter else wait

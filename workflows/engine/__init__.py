@@ -1,0 +1,1 @@
+"""Runs a graph: steps, nodes, threads and streams."""

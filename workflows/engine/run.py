@@ -1,0 +1,386 @@
+"""The superstep loop: run the step's tasks, apply their writes in order, plan, checkpoint."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from covey.protocol import encode
+from covey.workflows.codec import Codec
+from covey.workflows.control import (
+    EDIT,
+    INTERRUPT,
+    Command,
+    Interrupt,
+    NodeError,
+    Recovery,
+    Send,
+    Task,
+    node_of,
+)
+from covey.workflows.engine.options import Options
+from covey.workflows.engine.recorder import Recorder
+from covey.workflows.engine.runtime import Runtime
+from covey.workflows.engine.workers import Workers
+from covey.workflows.errors import ConflictingWrites, GraphInterrupt, GraphRecursionError
+from covey.workflows.graph.nodes import Action, Node
+from covey.workflows.graph.plan import Graph, Outcome, ParentCommand, Waiting, names_of
+from covey.workflows.graph.schema import ROOT, Values
+from covey.workflows.graph.state import State
+from covey.workflows.log.events import shown_updates
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import TOP, Emitted, Paused, Record, Source, Step
+from covey.workflows.log.thread import Frame, path_of
+from covey.workflows.loops import background_loop, breath, on
+
+if TYPE_CHECKING:
+    from typing import Any as Fleet  # TEMP
+
+# Steps that never wait would otherwise keep the event loop to themselves.
+_STEPS_PER_BREATH = 32
+
+_PAUSE_VALUE = Codec("The value given to interrupt()")
+
+
+class Run:
+    """One graph, from an input or a checkpoint to its end or a pause."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        journal: Journal | None = None,
+        parent: Runtime[Any] | None = None,
+    ) -> None:
+        self.graph, self.options, self.parent = graph, options, parent
+        self.config, self.context = options.config, options.context
+        self.max_concurrency = options.max_concurrency
+        self.frame: str = parent.subgraph_frame() if parent else TOP
+        self.recorder = journal and Recorder(graph, journal, self.frame)
+        self._saver = journal and journal.saver
+        self._stores_events = bool(self._saver and self._saver.loop)
+        self.fleet: Fleet | None = self.config.get("fleet") or (self._saver and self._saver.fleet)
+
+        # Everything that some reader wants from this graph or those above it.
+        self._modes: frozenset[str] = options.stream.modes if options.stream else frozenset()
+        self._modes |= parent.run._modes if parent else frozenset()
+        self.streams_live = not self._modes.isdisjoint(("custom", "messages"))
+        self._streamed: set[str] = set()  # the ids of this step's messages
+
+        self.state = State(graph.fields, graph.empty_values())
+        self.tasks: list[Task] = []
+        self.waiting: Waiting = {}
+        self.finished: dict[int, Outcome] = {}
+        self.step, self.epoch, self.held = -1, 0, False
+        self.forked_from = 0  # a checkpoint other than the latest, until the next is stored
+        self._pauses: dict[int, list[Interrupt]] = {}
+        self._unstored_pauses: list[Record] = []
+
+    @cached_property
+    def salt(self) -> str:
+        if self.recorder:
+            return self.recorder.journal.thread.salt
+        return f"{self.parent.run.salt}{self.frame}" if self.parent else os.urandom(16).hex()
+
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Where this run's concurrent work happens."""
+        if self.parent:
+            return self.parent.run.loop
+        return self.options.loop or (self._saver and self._saver.loop) or background_loop()
+
+    @cached_property
+    def workers(self) -> Workers:
+        return Workers(self.max_concurrency)
+
+    @property
+    def interrupts(self) -> list[Interrupt]:
+        return [pause for index in sorted(self._pauses) for pause in self._pauses[index]]
+
+    def restore(self, frame: Frame, *, work: bool = True) -> None:
+        assert self.recorder
+        self.state = State(self.graph.fields, self.recorder.values(frame))
+        self.waiting = dict(frame.checkpoint.waiting)
+        self.step, self.epoch, self.held = frame.checkpoint.step, frame.epoch, frame.held
+        if work:
+            self.tasks, self.finished = self.recorder.work(frame)
+
+    async def write_as(self, name: str, given: Any, *, is_input: bool = False) -> None:
+        """Act as if a node had returned `given`, in place of the step that was due."""
+        runtime: Runtime[Any] = Runtime(self, name, -1)
+        schema = self.graph.input if is_input else None
+        outcome = self.graph.outcome(name, schema.receive(given) if schema else given, schema)
+        self.state.apply(name, outcome.updates)
+        await self._route(self.graph.node(name), outcome, self.state.values, runtime)
+        self.tasks, self.finished = self.graph.plan([outcome], self.waiting), {}
+
+    def amend(self, command: Command[Any]) -> None:
+        """Write to the state and add to the step that is due, keeping what it has done."""
+        outcome = self.graph.outcome(EDIT, command)
+        self.state.apply(EDIT, outcome.updates)
+        self.tasks += [t for t in outcome.goto if not isinstance(t, str) or t not in self.tasks]
+
+    async def advance(self, steps: int) -> None:
+        """Run until nothing is due. Raises GraphInterrupt at a pause."""
+        stream = self.options.stream
+        for taken in range(1, steps + 1):
+            if stream:
+                await stream.caught_up()
+            if not taken % _STEPS_PER_BREATH:
+                await breath
+            if self.held:
+                raise GraphInterrupt
+            if not self.tasks:
+                return
+            await self.take_step()
+        raise GraphRecursionError(self.options.recursion_limit, names_of(self.tasks))
+
+    async def take_step(self) -> None:
+        began, recorder = perf_counter(), self.recorder
+        results: list[Record] = []
+        alone = len(self.tasks) == 1 and not self.finished
+        if alone:
+            # Its result and the checkpoint are stored together, in one append.
+            outcomes = [await self._perform(0, alone=True)]
+            if recorder:
+                results.append(recorder.result(0, outcomes[0], pending=False))
+        else:
+            await on(self.loop, self._perform_together())
+            outcomes = [self.finished[index] for index in range(len(self.tasks))]
+            self.finished = {}
+            for outcome in outcomes:
+                self.state.apply(outcome.node, outcome.updates)
+        self.tasks = self.graph.plan(outcomes, self.waiting)
+        ran = [outcome.node for outcome in outcomes]
+        written = await self.checkpoint("loop", ran, results, perf_counter() - began)
+        self._streamed.clear()
+        if self._modes:
+            if alone:
+                self._announce(outcomes[0])
+            if written:
+                self.announce_values()
+
+    async def checkpoint(
+        self,
+        source: Source,
+        ran: list[str],
+        alongside: Sequence[Record] = (),
+        duration: float = 0.0,
+        *,
+        amends: bool = False,
+    ) -> bool:
+        """Pass a barrier. Says whether anything was written."""
+        self.step += 1
+        before, after = self.options.interrupt_before, self.options.interrupt_after
+        if (before or after) and source in ("input", "loop"):
+            self.held = not (before.isdisjoint(names_of(self.tasks)) and after.isdisjoint(ran))
+        self.held = self.held and bool(self.tasks)
+        if recorder := self.recorder:
+            step = Step(
+                self.frame,
+                source,
+                self.step,
+                recorder.changes(self.state, whole=bool(self.forked_from)),
+                recorder.pack_tasks(self.tasks),
+                dict(self.waiting),
+                ran if len(ran) < 2 else list(dict.fromkeys(ran)),
+                duration,
+                self.held,
+                amends and not self.forked_from,
+                self.forked_from,
+            )
+            await self.commit(*alongside, step)
+            self.epoch, self.forked_from = recorder.stored.epoch, 0
+        else:
+            self.epoch += 1
+        return self.state.settle()
+
+    async def _perform_together(self) -> None:
+        """After a failure no new task starts, but those under way finish and are kept."""
+        due = (index for index in range(len(self.tasks)) if index not in self.finished)
+        raised: dict[int, BaseException] = {}
+        failed = False
+
+        async def work() -> None:
+            nonlocal failed
+            for index in due:
+                try:
+                    outcome = await self._perform(index, alone=False)
+                    if recorder := self.recorder:
+                        await self.commit(recorder.result(index, outcome, pending=True))
+                except (Exception, GraphInterrupt, ParentCommand) as error:
+                    raised[index] = error
+                    failed = failed or not isinstance(error, GraphInterrupt)
+                else:
+                    self.finished[index] = outcome
+                    if self._modes:
+                        self._announce(outcome)
+                if failed or not self.max_concurrency:
+                    return
+
+        count = len(self.tasks) - len(self.finished)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(count, self.max_concurrency or count)):
+                group.create_task(work())
+        if raised:
+            raise raised[min(raised, key=lambda at: (isinstance(raised[at], GraphInterrupt), at))]
+        if len(self.finished) < len(self.tasks):
+            raise asyncio.CancelledError  # a node let one escape
+
+    async def _perform(self, index: int, *, alone: bool) -> Outcome:
+        """Run a task and its routers. One that is `alone` writes straight to the state."""
+        task, state = self.tasks[index], self.state
+        node = self.graph.nodes[node_of(task)]
+        began = perf_counter()
+        runtime: Runtime[Any] = Runtime(self, node.name, index)
+        while True:
+            if isinstance(task, Recovery):
+                runtime.error = task.cause
+            try:
+                try:
+                    result = await runtime.call(
+                        node.action,
+                        task.arg if isinstance(task, Send) else node.schema.view(state.values),
+                    )
+                except ParentCommand as raised:
+                    result = raised.command
+                outcome = self.graph.outcome(node.name, result)
+                if self.streams_live or self._stores_events:
+                    self._publish_messages(outcome, runtime)
+                if alone:
+                    state.apply(node.name, outcome.updates)
+                if node.branches:
+                    values = state.values if alone else state.preview(node.name, outcome.updates)
+                    await self._route(node, outcome, values, runtime)
+                break
+            except BaseException as error:
+                if alone:
+                    state.undo()
+                runtime.closed = True
+                await self._store_pauses()
+                if _is_pause(error):
+                    raise GraphInterrupt from None
+                if index in self._pauses or not isinstance(error, Exception):
+                    raise
+                if await self.wait_to_retry(node.action, error, runtime):
+                    attempt, runtime = runtime.attempt, Runtime(self, node.name, index)
+                    runtime.attempt = attempt + 1
+                    continue
+                if node.error_edge is None or self._cannot_store:
+                    error.add_note(f"In node {node.name!r}, step {self.step + 1}.")
+                    raise
+                recovery = Recovery(node.error_edge, NodeError(node.name, error))
+                outcome = Outcome(node.name, [], [recovery], failed=True)
+                break
+        runtime.closed = True
+        outcome.duration = perf_counter() - began
+        return outcome
+
+    async def _route(
+        self, node: Node, outcome: Outcome, values: Values, runtime: Runtime[Any]
+    ) -> None:
+        for branch in node.branches:
+            chosen = await runtime.call(branch.router, branch.schema.view(values))
+            outcome.goto += self.graph.targets(node.name, chosen, branch)
+
+    @property
+    def _cannot_store(self) -> bool:
+        return bool(self.recorder and self.recorder.journal.broken)
+
+    async def wait_to_retry(self, action: Action, error: Exception, failed: Runtime[Any]) -> bool:
+        delay = action.retry_delay(error, failed.attempt)
+        if delay is None or self._cannot_store:
+            return False
+        await on(self.loop, asyncio.sleep(delay))
+        return True
+
+    def pause(self, runtime: Runtime[Any], pause: Interrupt) -> None:
+        if self.recorder:
+            value = _PAUSE_VALUE.encode(pause.value)
+            record = Paused(self.frame, runtime.index, runtime.node, pause.id, value)
+            self._unstored_pauses.append(record)
+        inner: Runtime[Any] | None = runtime
+        while inner:
+            inner.run._pauses.setdefault(inner.index, []).append(pause)
+            inner = inner.run.parent
+
+    async def _store_pauses(self) -> None:
+        while self._unstored_pauses:
+            await self.commit(self._unstored_pauses.pop(0))
+
+    def commit(self, *records: Record) -> Awaitable[None]:
+        assert self.recorder
+        outer = self.parent
+        while outer:
+            outer.check_open()
+            outer = outer.run.parent
+        return self.recorder.journal.commit(*records)
+
+    def emit(self, mode: str, data: Any) -> None:
+        """Offer an event to the reader of this graph, and of each that it runs inside."""
+        run, path = self, path_of(self.frame)
+        while True:
+            if run.options.stream:
+                run.options.stream.offer(mode, data, path[len(path_of(run.frame)) :])
+            if not run.parent:
+                return
+            run = run.parent.run
+
+    def publish(self, mode: str, data: Any, runtime: Runtime[Any]) -> None:
+        if runtime.closed:
+            return
+        if self._stores_events and self.recorder:
+            record = Emitted(self.frame, runtime.node, runtime.attempt, mode, encode(data))
+            self.recorder.journal.note(record)
+        if mode in self._modes:
+            self.emit(mode, data)
+
+    def mark_streamed(self, id: str) -> None:
+        self._streamed.add(id)
+        # A reader who does not see into subgraphs learns of their messages from their output.
+        if (outer := self.parent and self.parent.run) and not (
+            outer.options.stream and not outer.options.stream.subgraphs
+        ):
+            outer.mark_streamed(id)
+
+    def _publish_messages(self, outcome: Outcome, runtime: Runtime[Any]) -> None:
+        for message in self.state.new_messages(outcome.updates):
+            if message["id"] not in self._streamed:
+                runtime.stream_message(message)
+
+    def _announce(self, outcome: Outcome) -> None:
+        if "updates" in self._modes and self.graph.nodes[outcome.node].announces:
+            updates = [update.get(ROOT, update) for update in outcome.updates if update]
+            self.emit("updates", {outcome.node: shown_updates(updates)})
+
+    def announce_values(self) -> None:
+        if "values" in self._modes:
+            self.emit("values", self.output())
+
+    def announce_pause(self) -> Any:
+        """The output of a paused run: what its finished tasks wrote, and its open pauses."""
+        self.apply_finished()
+        output = self.output()
+        self.emit("updates", {INTERRUPT: tuple(self.interrupts)})
+        if self.interrupts and not self.graph.output.is_root:
+            self.emit("values", {**output, INTERRUPT: tuple(self.interrupts)})
+            output[INTERRUPT] = self.interrupts
+        return output
+
+    def apply_finished(self) -> None:
+        """Look ahead to the barrier, where any conflict will be reported."""
+        with suppress(ConflictingWrites):
+            for index in sorted(self.finished):
+                self.state.apply(self.finished[index].node, self.finished[index].updates)
+
+    def output(self) -> Any:
+        return self.graph.output.pick(self.state.values)
+
+
+def _is_pause(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_pause, error.exceptions))
+    return isinstance(error, GraphInterrupt)

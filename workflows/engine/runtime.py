@@ -1,0 +1,307 @@
+"""What a running node can do besides return: pause, stream, and make durable calls."""
+
+import asyncio
+import concurrent.futures
+import hashlib
+from collections.abc import Awaitable, Callable, Generator
+from contextvars import ContextVar
+from functools import partial, wraps
+from itertools import count
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from covey.workflows.codec import Codec
+from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
+from covey.workflows.engine.workers import Workers
+from covey.workflows.errors import (
+    GraphInterrupt,
+    InvalidAnswer,
+    InvalidGraph,
+    InvalidValue,
+    NodeTimeoutError,
+    WorkflowError,
+)
+from covey.workflows.graph.nodes import Action, Retry, Timeout, name_of
+from covey.workflows.log.records import Memo
+from covey.workflows.log.thread import call_name
+from covey.workflows.loops import on, refuse_to_block, running_loop
+
+if TYPE_CHECKING:
+    from typing import Any as Fleet  # TEMP
+
+    from covey.workflows.engine.run import Run
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Context = TypeVar("Context")
+
+current: ContextVar["Runtime[Any] | None"] = ContextVar("covey_runtime", default=None)
+
+
+class Runtime(Generic[Context]):
+    """One attempt at a node, or at a durable call inside one."""
+
+    # Most nodes use none of these, so they cost nothing until they are set.
+    attempt = 1
+    error: NodeError | None = None
+    closed = False
+    added: list[Any] | None = None  # in a DAG's task: the tasks it has spawned
+    _call = ""
+    _counts: dict[str, int] | None = None
+    _started: "list[TaskFuture[Any]] | None" = None
+    _workers: Workers | None = None
+
+    def __init__(self, run: "Run", node: str, index: int) -> None:
+        self.run, self.node, self.index, self._epoch = run, node, index, run.epoch
+
+    @property
+    def context(self) -> Context:
+        return self.run.context  # type: ignore[no-any-return]
+
+    @property
+    def config(self) -> RunnableConfig:
+        place = {"langgraph_node": self.node, "langgraph_step": self.run.step + 1}
+        config = self.run.config
+        return {"configurable": {}, **config, "metadata": {**config.get("metadata", {}), **place}}
+
+    @property
+    def fleet(self) -> "Fleet":
+        if self.run.fleet is None:
+            raise InvalidGraph(
+                f"{self.node!r} needs a fleet. Compile with a JetStreamSaver, serve the graph "
+                'with as_agent(), or pass {"fleet": fleet} in the config.'
+            )
+        return self.run.fleet
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt at this work, in any process; different for all other work."""
+        return self._digest("")
+
+    def _digest(self, part: str) -> str:
+        place = f"{self.run.salt}/{self._epoch}/{self.index}{self._call}/{part}"
+        return hashlib.blake2b(place.encode(errors="replace"), digest_size=16).hexdigest()
+
+    def check_open(self) -> None:
+        """A thread cannot be stopped, so one that overran its time limit is refused instead."""
+        if self.closed:
+            raise WorkflowError(f"This attempt at {self.node!r} is over; its work is not kept.")
+
+    def _next(self, name: str) -> str:
+        """Names a call by how many like it came before, which a rerun will repeat."""
+        self.check_open()
+        counts = self._counts = self._counts or {}
+        counts[name] = counts.get(name, 0) + 1
+        return f"{name}#{counts[name]}"
+
+    def subgraph_frame(self) -> str:
+        call = self._digest(self._next("<graph>"))[:16]
+        return call_name(self.run.frame, self.node, self.index, call)
+
+    def stream_writer(self, data: Any) -> None:
+        """Send `data` to the `custom` stream."""
+        self.run.publish("custom", data, self)
+
+    def stream_message(self, message: Any, **metadata: Any) -> None:
+        """Send a token or message to the `messages` stream.
+
+        If it has an `id`, a message with that id in the node's update is not sent again.
+        """
+        if isinstance(message, dict) and "id" in message:
+            self.run.mark_streamed(message["id"])
+        self.run.publish("messages", (message, {**self.config["metadata"], **metadata}), self)
+
+    def interrupt(self, value: Any, response_schema: Any) -> Any:
+        id = self._digest(self._next("<pause>"))
+        recorder = self.run.recorder
+        answer = recorder.stored.answers.get(id) if recorder else None
+        unwind: BaseException = GraphInterrupt()
+        if answer is not None:
+            try:
+                return Codec("The answer", response_schema or Any).load(answer)
+            except InvalidValue as error:
+                unwind = InvalidAnswer(f"{error}.", [id])
+        self.run.pause(self, Interrupt(value, id))
+        raise unwind
+
+    async def call(self, action: Action, /, *args: Any, **kwargs: Any) -> Any:
+        """One attempt at a function, with this as its runtime."""
+        for parameter, extra in action.extras.items():
+            kwargs[parameter] = self._extra(extra)
+        token = current.set(self)
+        try:
+            if action.timeout is None:
+                if action.is_async:
+                    if running_loop() or action.in_place:
+                        return await action.function(*args, **kwargs)
+                elif action.in_place or not (running_loop() or self.run.streams_live):
+                    return action.function(*args, **kwargs)
+            return await on(self.run.loop, self._call_on_loop(action, args, kwargs))
+        except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt):
+            self.closed = True
+            raise
+        finally:
+            current.reset(token)
+            if self._started:
+                await on(self.run.loop, self._finish_started(self._started))
+
+    def _extra(self, name: str) -> Any:
+        if name == "runtime":
+            return self
+        return self.stream_writer if name == "writer" else getattr(self, name)
+
+    async def _call_on_loop(self, action: Action, args: Any, kwargs: Any) -> Any:
+        call = partial(action.function, *args, **kwargs)
+        work = call() if action.is_async else (self._workers or self.run.workers).call(call)
+        if action.timeout is None:
+            return await work
+        try:
+            async with asyncio.timeout(action.timeout) as limit:
+                return await work
+        except TimeoutError:
+            if limit.expired():
+                raise NodeTimeoutError(action.name, action.timeout) from None
+            raise
+
+    async def _finish_started(self, started: "list[TaskFuture[Any]]") -> None:
+        """No durable call outlives its node. They finish, so that their results are kept."""
+        unfinished = [asyncio.wrap_future(call.future) for call in started if not call.done()]
+        ending = asyncio.gather(*unfinished, return_exceptions=True)
+        if self.closed:
+            ending.cancel()
+        await asyncio.wait([ending])
+
+    def recall(self, key: str) -> bytes | None:
+        """What an earlier attempt at this node stored under `key`."""
+        recorder = self.run.recorder
+        return recorder.stored.memos.get(f"{self.index}{self._call}/{key}") if recorder else None
+
+    async def remember(self, key: str, data: bytes) -> None:
+        await self.run.commit(Memo(self.run.frame, f"{self.index}{self._call}/{key}", data))
+
+    async def call_within(
+        self,
+        key: str,
+        action: Action,
+        workers: Workers,
+        args: Any,
+        kwargs: Any,
+        *,
+        may_spawn: bool = False,
+    ) -> "tuple[Any, Runtime[Any]]":
+        """Call a function, with its retries and a runtime of its own. Gives that too."""
+        for attempt in count(1):
+            inner: Runtime[Any] = Runtime(self.run, self.node, self.index)
+            inner._epoch, inner._call = self._epoch, f"{self._call}/{key}"
+            inner.attempt, inner._workers = attempt, workers
+            inner.added = [] if may_spawn else None
+            try:
+                return await inner.call(action, *args, **kwargs), inner
+            except Exception as error:
+                if not await self.run.wait_to_retry(action, error, inner):
+                    raise
+        raise AssertionError
+
+    async def _durably(self, key: str, action: Action, codec: Codec, args: Any, kwargs: Any) -> Any:
+        if stored := self.recall(key):
+            return codec.load(stored)
+        value, _ = await self.call_within(key, action, self._task_workers, args, kwargs)
+        if self.run.recorder:
+            data, value = codec.dump(value)
+            await self.remember(key, data)
+        return value
+
+    def start(
+        self, key: str | None, action: Action, codec: Codec, args: Any, kwargs: Any
+    ) -> "TaskFuture[Any]":
+        counted = self._next(action.name if key is None else f"{action.name}={key}")
+        if self._started is None:
+            self._started, self._task_workers = [], Workers(self.run.max_concurrency)
+        work = self._durably(counted, action, codec, args, kwargs)
+        self._started.append(TaskFuture(work, self.run.loop))
+        return self._started[-1]
+
+
+class TaskFuture(Generic[T]):
+    """A durable call under way. Await it, or from a plain function ask for its `result()`."""
+
+    def __init__(self, work: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self.future: concurrent.futures.Future[T] = asyncio.run_coroutine_threadsafe(work, loop)
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        if not self.done():
+            refuse_to_block(self._loop)
+        return self.future.result(timeout)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self.future).__await__()
+
+
+def get_runtime(context_schema: Any = None) -> Runtime[Any]:
+    if (runtime := current.get()) is None:
+        raise WorkflowError("This works only inside a node. Call it from one, in a running graph.")
+    return runtime
+
+
+def in_run() -> bool:
+    """Whether the caller is inside a node."""
+    return current.get() is not None
+
+
+def get_config() -> RunnableConfig:
+    return get_runtime().config
+
+
+def get_stream_writer() -> StreamWriter:
+    return get_runtime().stream_writer
+
+
+def interrupt(value: Any, *, response_schema: Any = None) -> Any:
+    """Pause the run and show `value`. When it is answered, the node reruns and gets the answer."""
+    return get_runtime().interrupt(value, response_schema)
+
+
+class Durable(Generic[P, T]):
+    """A function whose calls, inside a node, are each checkpointed. See `task`."""
+
+    def __init__(self, action: Action, returns: Any, key: Callable[..., str] | None) -> None:
+        self._action, self._key = action, key
+        self._codec = Codec(f"The result of {action.name!r}", returns or action.returns)
+        action.extras = {}  # a task's arguments are all its caller's
+        wraps(action.function)(self)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
+        key = self._key(*args, **kwargs) if self._key else None
+        return get_runtime().start(key, self._action, self._codec, args, kwargs)
+
+
+@overload
+def task(function: Callable[P, Awaitable[T]], /, **options: Any) -> Durable[P, T]: ...
+@overload
+def task(function: Callable[P, T], /, **options: Any) -> Durable[P, T]: ...
+@overload
+def task(**options: Any) -> Callable[[Callable[P, Any]], Durable[P, Any]]: ...
+def task(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    key: Callable[..., str] | None = None,
+    returns: Any = None,
+    retry_policy: Retry = None,
+    timeout: Timeout = None,
+) -> Any:
+    """Make a function durable: when its node reruns, finished calls give their stored results.
+
+    Calls are matched by name and order. Where the order can vary, give `key`, a function of the
+    arguments. Results come back as `returns`, or else as the return annotation.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Durable[Any, Any]:
+        action = Action(name or name_of(function), function, retry_policy, timeout)
+        return Durable(action, returns, key)
+
+    return decorate if function is None else decorate(function)

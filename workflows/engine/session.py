@@ -1,0 +1,274 @@
+"""A run on a thread: queue for it, accept the input, advance, and record how it ended."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import msgspec
+
+from covey.protocol import BusError, CoveyError
+from covey.workflows.codec import Codec
+from covey.workflows.control import START, Command
+from covey.workflows.engine.options import Options, configurable
+from covey.workflows.engine.run import Run
+from covey.workflows.engine.runtime import Runtime
+from covey.workflows.errors import (
+    GraphInterrupt,
+    InvalidAnswer,
+    InvalidGraph,
+    RunCancelled,
+    UnknownThread,
+)
+from covey.workflows.graph.plan import Graph, ParentCommand, names_of
+from covey.workflows.log import retention, turns
+from covey.workflows.log.history import frame_at
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import Answered, Began, Ending, Failure, Record, Requested
+from covey.workflows.log.savers import Driver, Saver
+from covey.workflows.log.thread import Thread
+from covey.workflows.loops import background_loop, on, running_loop
+
+_PAUSE_ID = re.compile(r"[0-9a-f]{32}")
+_ANSWER = Codec("The answer")
+
+
+def addressed(given: Any, thread: Thread) -> Any:
+    """Tie an answer to the pause that is open as it arrives, so that it can reach no later one."""
+    if not isinstance(given, Command) or given.resume is None:
+        return given
+    answers, open_ids = given.resume, [pause.id for pause in thread.pauses]
+    by_id = isinstance(answers, dict) and answers
+    if not (by_id and all(isinstance(key, str) and _PAUSE_ID.fullmatch(key) for key in answers)):
+        if len(open_ids) > 1:
+            raise InvalidAnswer("The answer does not say which pause it is for.", open_ids)
+        if not thread.is_paused:
+            raise InvalidAnswer("There is nothing to answer, or it was already answered.", [])
+        # A breakpoint asks nothing, so any answer just lifts it.
+        answers = dict.fromkeys(open_ids, answers) or None
+    for id in answers or ():
+        if id not in open_ids:
+            raise InvalidAnswer(f"Pause {id} is unknown, or was already answered.", open_ids)
+    return msgspec.structs.replace(given, resume=answers)
+
+
+@asynccontextmanager
+async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
+    """Read the thread, and keep this process's other requests back until this one has joined."""
+    saver = journal.saver
+    if not saver.loop:
+        await retention.sweep_if_due(saver)
+    door = saver.doors.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
+    async with door or nullcontext():
+        await journal.refresh()
+        yield journal.thread
+
+
+async def _request(journal: Journal, given: Any) -> Any:
+    async with at_the_door(journal) as thread:
+        given = addressed(given, thread)
+        await turns.join_queue(journal, Requested(journal.run, journal.driver, journal.saver.ttl))
+    return given
+
+
+@contextmanager
+def _stoppable(journal: Journal, driver: Driver) -> Iterator[None]:
+    """Let a cancel from elsewhere interrupt the node that is running."""
+    loop, stopped = running_loop(), False
+    task = asyncio.current_task() if loop else None
+
+    def stop() -> None:
+        nonlocal stopped
+        if task and not stopped:
+            stopped = task.cancel()
+
+    if loop:
+        driver.stop = lambda: loop.call_soon_threadsafe(stop)
+    try:
+        yield
+    except asyncio.CancelledError:
+        if stopped and task and not task.uncancel():
+            raise RunCancelled(journal.thread_id) from None
+        raise
+    finally:
+        task = None
+
+
+@asynccontextmanager
+async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
+    """Wait for the run's turn at its thread, and record its end on the way out."""
+    loop = journal.saver.loop
+    try:
+        with _stoppable(journal, driver):
+            if journal.ticket is not journal.thread.head:
+                await on(loop or _any_loop(), turns.wait_for_turn(journal))
+            if journal.ticket.cancelled:
+                raise RunCancelled(journal.thread_id)
+            yield
+    except BaseException as error:
+        ticket = journal.thread.queue.get(journal.run)
+        stopped = not isinstance(error, Exception)
+        # A role's run outlives its driver: one that is stopped or cut off leaves it to another.
+        if not (ticket and ticket.request.role and (stopped or _is_cut_off(journal))):
+            cancelled = stopped or isinstance(error, RunCancelled)
+            failure = None if cancelled else Failure.of(error)
+            with suppress(CoveyError):
+                await on(loop, turns.end(journal, "cancelled" if cancelled else "failed", failure))
+        raise
+    status: Ending = "paused" if journal.thread.is_paused else "done"
+    await on(loop, turns.end(journal, status, None))
+
+
+def _any_loop() -> asyncio.AbstractEventLoop:
+    return running_loop() or background_loop()
+
+
+def _is_cut_off(journal: Journal) -> bool:
+    return isinstance(journal.broken, BusError)
+
+
+async def _restore(run: Run, journal: Journal, *, work: bool) -> list[str]:
+    """Load the checkpoint that the config names, or the latest. Gives the nodes that wrote it."""
+    frame = journal.thread.top
+    wanted = configurable(run.config, "checkpoint_id")
+    if wanted not in (None, str(frame.checkpoint.id)):
+        frame = await on(journal.saver.loop, frame_at(journal.saver, journal.thread_id, wanted))
+        frame.results, run.forked_from = {}, frame.checkpoint.id
+    run.restore(frame, work=work)
+    return frame.checkpoint.nodes
+
+
+def _began(run: Run, journal: Journal) -> Began:
+    assert run.recorder
+    run.recorder.check_new_fields(run.state.values)
+    return Began(journal.run, list(run.graph.fields))
+
+
+async def _accept(run: Run, journal: Journal, given: Any) -> None:
+    """Store the input with the mark that it was accepted. Until then the thread is untouched."""
+    thread = journal.thread
+    if _is_input(given):
+        if journal.ticket.waited and thread.is_paused:
+            raise InvalidAnswer(
+                "The run before this one paused, so this input was not used. Send it again.",
+                [pause.id for pause in thread.pauses],
+            )
+        await _restore(run, journal, work=False)
+        await run.write_as(START, given, is_input=True)
+        run.held = False
+        await run.checkpoint("input", [START], [_began(run, journal)])
+        return
+
+    command = addressed(given or Command(), thread)
+    edits = command.update is not None or command.goto
+    if not (thread.checkpoints or edits):
+        raise UnknownThread(
+            f"Thread {journal.thread_id!r} has nothing to resume. Give it an input."
+        )
+    ran = await _restore(run, journal, work=True)
+    run.held = False
+    run.amend(Command(update=command.update, goto=command.goto))
+    records: list[Record] = [_began(run, journal)]
+    for pause in thread.pauses:
+        if pause.id in (command.resume or ()):
+            if run.forked_from:
+                raise InvalidAnswer("An earlier checkpoint has no pause. Replay it first.", [])
+            records.append(
+                Answered(pause.frame, pause.id, _ANSWER.encode(command.resume[pause.id]))
+            )
+    if edits or run.forked_from:
+        await run.checkpoint("fork" if run.forked_from else "update", ran, records, amends=True)
+    else:
+        await run.commit(*records)
+
+
+def _is_input(given: Any) -> bool:
+    return given is not None and not isinstance(given, Command)
+
+
+async def _advance(run: Run, *, resumed: bool) -> Any:
+    try:
+        run.announce_values()
+        # Taking in the input counts as a step.
+        await run.advance(run.options.recursion_limit + resumed)
+    except GraphInterrupt:
+        if run.parent:
+            raise
+        return run.announce_pause()
+    except ParentCommand:
+        if run.parent:
+            raise
+        raise InvalidGraph("Command.PARENT was used outside a subgraph. Leave it out.") from None
+    return run.output()
+
+
+async def carry_out(graph: Graph, options: Options, journal: Journal, given: Any) -> Any:
+    """Drive a run that holds its thread, from its start or from where another driver left it."""
+    run = Run(graph, options, journal)
+    if begun := journal.ticket.begun:
+        run.restore(journal.thread.top)
+    else:
+        await _accept(run, journal, given)
+    return await _advance(run, resumed=begun or not _is_input(given))
+
+
+@asynccontextmanager
+async def _turn(saver: Saver, thread_id: str, given: Any) -> AsyncIterator[tuple[Journal, Any]]:
+    with saver.driving() as driver:
+        journal = Journal(saver, thread_id, os.urandom(8).hex(), driver.token)
+        given = await on(saver.loop, _request(journal, given))
+        async with holding(journal, driver):
+            yield journal, given
+
+
+async def run_on_thread(
+    graph: Graph, options: Options, saver: Saver, thread_id: str, given: Any
+) -> Any:
+    async with _turn(saver, thread_id, given) as (journal, given):
+        return await carry_out(graph, options, journal, given)
+
+
+async def run_without_thread(
+    graph: Graph, options: Options, parent: Runtime[Any] | None, given: Any
+) -> Any:
+    """Run with no checkpoints, or inside a node, where they go to that node's thread."""
+    recorder = parent.run.recorder if parent else None
+    run = Run(graph, options, recorder.journal if recorder else None, parent)
+    if run.recorder and run.recorder.stored.checkpoint.id:
+        run.restore(run.recorder.stored)
+        return await _advance(run, resumed=True)
+    if given is None or (isinstance(given, Command) and given.resume is not None):
+        raise InvalidGraph("There is nothing to resume. Give an input, or use a checkpointer.")
+    await run.write_as(START, given, is_input=True)
+    await run.checkpoint("input", [START])
+    return await _advance(run, resumed=False)
+
+
+def _routes_by_edges(graph: Graph, name: str, run: Run) -> bool:
+    """Whether routing again from a node would lose nothing: a Command's choice is not repeated."""
+    if (node := graph.nodes.get(name)) is None or node.joins:
+        return False
+    return bool(node.branches) or {*node.edges} == {*names_of(run.tasks)} or not run.epoch
+
+
+async def update_state(
+    graph: Graph, options: Options, saver: Saver, thread_id: str, values: Any, as_node: str | None
+) -> int:
+    """Store a checkpoint with `values` written to it, and give its id."""
+    async with _turn(saver, thread_id, None) as (journal, _):
+        run, thread = Run(graph, options, journal), journal.thread
+        ran = await _restore(run, journal, work=as_node is None)
+        # With no node named, work in progress is kept. Otherwise the last node routes again.
+        busy = thread.top.has_work and not run.forked_from
+        last, *others = ran or [START]
+        if as_node is None and not busy and not others and _routes_by_edges(graph, last, run):
+            as_node = last
+        if as_node is None:
+            run.amend(Command(update=values))
+        else:
+            await run.write_as(graph.node(as_node).name, values)
+            run.held = thread.is_paused
+        await run.checkpoint("update", [as_node] if as_node else ran, amends=as_node is None)
+        return journal.thread.checkpoints

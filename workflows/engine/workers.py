@@ -1,0 +1,83 @@
+"""Threads for plain functions, shaped for many short calls at once."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+DEFAULT_THREADS = 64
+
+# It only keeps idle threads for reuse. Limits are set per `Workers`, so that a node which waits
+# for a subgraph can never hold the last thread that the subgraph needs.
+_threads = ThreadPoolExecutor(max_workers=100_000, thread_name_prefix="covey-node")
+
+_Call = tuple[asyncio.Future[Any], contextvars.Context, Callable[[], Any]]
+
+
+class Workers:
+    """Runs calls in up to `limit` threads.
+
+    A thread takes call after call, and one spare is always on its way in case a call blocks.
+    So a thousand quick calls cost a few thread switches, and slow ones still run side by side.
+    """
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._room = limit or DEFAULT_THREADS
+        self._lock = threading.Lock()
+        self._calls: deque[_Call] = deque()
+        self._results: list[tuple[asyncio.Future[Any], Any, BaseException | None]] = []
+        self._spare = False
+
+    def call(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        with self._lock:
+            self._calls.append((future, contextvars.copy_context(), function))
+            self._send_spare()
+        return future
+
+    def _send_spare(self) -> None:
+        if self._calls and self._room and not self._spare:
+            self._room -= 1
+            self._spare = True
+            _threads.submit(self._work)
+
+    def _work(self) -> None:
+        arriving = True
+        while True:
+            with self._lock:
+                if arriving:
+                    self._spare = arriving = False
+                if not self._calls:
+                    self._room += 1
+                    return
+                call = self._calls.popleft()
+                self._send_spare()
+            self._run(*call)
+
+    def _run(
+        self, future: asyncio.Future[Any], context: contextvars.Context, function: Callable[[], Any]
+    ) -> None:
+        if future.cancelled():
+            return
+        value, error = None, None
+        try:
+            value = context.run(function)
+        except StopIteration as stop:  # which a future cannot carry
+            error = RuntimeError(f"The function raised {stop!r}.")
+        except BaseException as raised:
+            error = raised  # type: ignore[assignment]
+        with self._lock:
+            self._results.append((future, value, error))
+            first = len(self._results) == 1
+        if first and not future.get_loop().is_closed():
+            future.get_loop().call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        with self._lock:
+            results, self._results = self._results, []
+        for future, value, error in results:
+            if not future.done():
+                future.set_exception(error) if error else future.set_result(value)

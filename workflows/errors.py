@@ -1,0 +1,116 @@
+"""What can go wrong in a workflow."""
+
+from collections.abc import Mapping, Sequence
+
+from covey.protocol import CoveyError
+
+
+class WorkflowError(CoveyError):
+    """The base of every workflow error."""
+
+
+class InvalidGraph(WorkflowError, ValueError):
+    """A graph, or the way it is being run, is put together wrongly."""
+
+
+class CycleError(InvalidGraph):
+    def __init__(self, cycle: Sequence[str]) -> None:
+        self.cycle = list(cycle)
+        shown = cycle if len(cycle) <= 40 else [*cycle[:20], "…", *cycle[-20:]]
+        super().__init__(
+            f"This edge would close the cycle {' -> '.join(shown)}. "
+            "Leave it out, or use a StateGraph, which may loop."
+        )
+
+
+class InvalidUpdateError(WorkflowError):
+    """An input, or what a node returned, cannot be applied to the state."""
+
+
+class ConflictingWrites(InvalidUpdateError):
+    def __init__(self, key: str, first: str, second: str) -> None:
+        self.key, self.nodes = key, (first, second)
+        super().__init__(
+            f"{first!r} and {second!r} both wrote {key!r} in one step. "
+            "Give it a reducer, as in Annotated[list, operator.add], or write it from one node."
+        )
+
+
+class InvalidValue(WorkflowError, ValueError):
+    """A value cannot be checkpointed, or read back, as its declared type."""
+
+
+class GraphRecursionError(WorkflowError, RecursionError):
+    def __init__(self, limit: int, pending: Sequence[str]) -> None:
+        self.limit, self.pending = limit, list(pending)
+        super().__init__(
+            f"The run reached its limit of {limit:,} steps (next: {', '.join(pending) or 'END'}). "
+            "Look for a loop that never ends, or raise `recursion_limit` in the config."
+        )
+
+
+class NodeTimeoutError(WorkflowError, TimeoutError):
+    def __init__(self, node: str, timeout: float) -> None:
+        self.node, self.timeout = node, timeout
+        super().__init__(f"{node!r} ran for more than {timeout:g} s. Raise its `timeout`.")
+
+
+class GraphMismatch(WorkflowError):
+    def __init__(self, thread_id: str, problem: str) -> None:
+        self.thread_id, self.problem = thread_id, problem
+        super().__init__(
+            f"Thread {thread_id!r} does not fit this graph: {problem} The thread is unchanged. "
+            "Run it on the graph that wrote it, or start another thread."
+        )
+
+
+class InvalidAnswer(WorkflowError):
+    """An answer fits no open pause. `pauses` holds the ids of those that are open."""
+
+    def __init__(self, problem: str, pauses: Sequence[str]) -> None:
+        self.pauses = list(pauses)
+        remedy = (
+            f"Open pauses: {', '.join(pauses)}. Answer by id: Command(resume={{id: answer}})."
+            if pauses
+            else "No pause is open."
+        )
+        super().__init__(f"{problem} {remedy}")
+
+
+class UnknownThread(WorkflowError, LookupError):
+    """There is no such thread, run or checkpoint."""
+
+
+class RunCancelled(WorkflowError):
+    def __init__(self, thread_id: str) -> None:
+        self.thread_id = thread_id
+        super().__init__(f"The run on thread {thread_id!r} was cancelled. Resume it to go on.")
+
+
+class Superseded(WorkflowError):
+    def __init__(self, thread_id: str) -> None:
+        self.thread_id = thread_id
+        super().__init__(
+            f"Thread {thread_id!r} was taken over by another driver, or deleted, so this one "
+            "stopped. Read the thread's state to see where it stands."
+        )
+
+
+class RunFailed(WorkflowError):
+    """Stands for an exception that was raised in another process, or before a restart."""
+
+    def __init__(self, type_name: str, message: str) -> None:
+        self.type_name, self.message = type_name, message
+        super().__init__(f"{type_name}: {message}")
+
+
+class TaskFailed(WorkflowError):
+    """A DAG's task raised `error`. `outputs` holds what the finished tasks gave."""
+
+    def __init__(self, task: str, error: BaseException, outputs: Mapping[str, object]) -> None:
+        self.task, self.error, self.outputs = task, error, outputs
+        super().__init__(f"Task {task!r} raised {type(error).__name__}: {error}")
+
+
+class GraphInterrupt(BaseException):
+    """Unwinds a node that paused. Like a cancellation, it passes through `except Exception`."""

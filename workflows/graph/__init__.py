@@ -1,0 +1,1 @@
+"""State graphs as data: schemas, nodes and edges, and what runs next. No I/O."""

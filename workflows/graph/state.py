@@ -1,0 +1,107 @@
+"""The live values of a run, and the writes made to them since the last barrier."""
+
+from collections.abc import Mapping
+from copy import copy
+from sys import getrefcount
+from typing import Any
+
+from covey.workflows.errors import ConflictingWrites
+from covey.workflows.graph.schema import Field, Values
+
+_ABSENT: Any = object()
+
+
+def _count_sole_references() -> int:
+    values: Values = {"": []}
+    current = values.get("")
+    return getrefcount(current)
+
+
+# What `getrefcount` says of a list that only the state holds.
+_SOLE = _count_sole_references()
+
+
+class State:
+    def __init__(self, fields: Mapping[str, Field], values: Values) -> None:
+        self._fields = fields
+        self.values = values
+        # Since the last barrier: lists that only grew, with their earlier lengths, and
+        # every other field written, with its earlier value.
+        self.grown: dict[str, int] = {}
+        self.replaced: Values = {}
+        self._writers: dict[str, str] = {}
+        self._message_ids: dict[str, set[str]] = {}
+
+    def apply(self, writer: str, updates: list[Values]) -> None:
+        values = self.values
+        for update in updates:
+            for key, value in update.items():
+                field = self._fields[key]
+                current = values.get(key, _ABSENT)
+                if field.reducer is None:
+                    if key in self._writers:
+                        raise ConflictingWrites(key, self._writers[key], writer)
+                    self._writers[key] = writer
+                    self.replaced[key], values[key] = current, value
+                elif type(current) is list and self._only_appends(field, value):
+                    if key not in self.replaced:
+                        self.grown.setdefault(key, len(current))
+                    # Nobody can see a change to a list that only the state holds. Growing that in
+                    # place keeps the cost of a step from rising with the length of the run.
+                    if getrefcount(current) == _SOLE:
+                        current += value
+                    else:
+                        values[key] = current + value
+                else:
+                    earlier = current[: self.grown.pop(key)] if key in self.grown else current
+                    self.replaced.setdefault(key, earlier)
+                    if isinstance(current, list | dict | set):
+                        current = copy(current)  # the reducer may work in place
+                    values[key] = value if current is _ABSENT else field.reducer(current, value)
+
+    def _only_appends(self, field: Field, value: Any) -> bool:
+        if not field.holds_messages:
+            return field.concatenates and type(value) is list
+        seen = self._ids_in(field.name)
+        expected = len(seen) + len(value)
+        seen.update(message["id"] for message in value)
+        return len(seen) == expected and all(message["role"] != "remove" for message in value)
+
+    def _ids_in(self, key: str) -> set[str]:
+        """The id of every message that a field holds, and perhaps of some that it once held."""
+        if key not in self._message_ids:
+            self._message_ids[key] = {message["id"] for message in self.values.get(key, ())}
+        return self._message_ids[key]
+
+    def new_messages(self, updates: list[Values]) -> list[Any]:
+        return [
+            message
+            for update in updates
+            for key in update
+            if self._fields[key].holds_messages
+            for message in update[key]
+            if message["id"] not in self._ids_in(key) and message["role"] != "remove"
+        ]
+
+    def preview(self, writer: str, updates: list[Values]) -> Values:
+        """The values as one writer would leave them, for its routers to read."""
+        trial = State(self._fields, dict(self.values))
+        trial.apply(writer, updates)
+        return trial.values
+
+    def undo(self) -> None:
+        """Go back to the last barrier."""
+        for key, length in self.grown.items():
+            self.values[key] = self.values[key][:length]
+        for key, earlier in self.replaced.items():
+            if earlier is _ABSENT:
+                del self.values[key]
+            else:
+                self.values[key] = earlier
+        self.settle()
+
+    def settle(self) -> bool:
+        """Pass the barrier. Says whether anything was written."""
+        written = bool(self.grown or self.replaced)
+        self.grown, self.replaced, self._writers = {}, {}, {}
+        return written

@@ -1,0 +1,1 @@
+"""Threads as append-only logs: their records, who may write them, and reading them back."""

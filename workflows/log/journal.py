@@ -1,0 +1,181 @@
+"""One reader or writer of one thread's log."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from msgspec import Raw
+
+from covey.protocol import Conflict, LimitExceeded
+from covey.protocol.limits import MAX_PAYLOAD, MIB
+from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
+from covey.workflows.log.records import FORMAT, Batch, Record, pack, unpack
+from covey.workflows.log.savers import Saver
+from covey.workflows.log.thread import Thread, Ticket, snapshot_in
+from covey.workflows.loops import on, running_loop
+
+# A snapshot is taken once reading the entries since the last would cost four times as much as
+# reading that one did. So snapshots take a fixed share of the log, however long it grows.
+_ENTRY_COST = 1024
+_LEAST_COST = 32 * _ENTRY_COST
+_SNAPSHOT_RATIO = 4
+
+MAX_BATCH = 4096  # records
+
+
+class Journal:
+    """Keeps `thread` in step with the log. Records count only once they are stored."""
+
+    def __init__(self, saver: Saver, thread_id: str, run: str = "", driver: str = "") -> None:
+        self.saver, self.thread_id, self.run, self.driver = saver, thread_id, run, driver
+        # Once a write has failed, so do all later ones: nothing is stored after a gap.
+        self.broken: Exception | None = None
+        self._waiting: deque[tuple[Sequence[Record], asyncio.Future[None] | None]] = deque()
+        self._flusher: asyncio.Task[None] | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self.thread = Thread()
+        self.revision = self._base = self._cost = self._snapshot_size = 0
+
+    @property
+    def ticket(self) -> Ticket:
+        ticket = self.thread.queue.get(self.run)
+        if ticket is None or ticket.driver != self.driver:
+            raise Superseded(self.thread_id)
+        return ticket
+
+    async def refresh(self) -> None:
+        """Catch up with the log, skipping to its latest snapshot."""
+        last = await self.saver.last(self.thread_id)
+        if last is None:
+            return self._forget()
+        if last.revision == self.revision:
+            return None
+        batch = unpack(last.value)
+        start = last.revision if batch.has_snapshot else batch.base
+        if start > self.revision:
+            self._forget()
+        if start == last.revision:
+            self.thread = snapshot_in(batch)
+            return self._absorb(batch, last.revision, len(last.value))
+        async for entry in self.saver.read(self.thread_id, max(self.revision, start - 1)):
+            batch = unpack(entry.value)
+            if batch.has_snapshot or not self.revision:
+                self.thread = snapshot_in(batch)
+            self._absorb(batch, entry.revision, len(entry.value))
+        return None
+
+    def _absorb(self, batch: Batch, revision: int, size: int) -> None:
+        if batch.has_snapshot:
+            self._snapshot_size = len(batch.snapshot)
+            self._base, self._cost = revision, -self._snapshot_size
+        self._cost += size + _ENTRY_COST
+        self.revision = revision
+        for record in batch.records:
+            self.thread.apply(record, revision=revision, time=batch.time)
+
+    async def attempt(self, *records: Record) -> bool:
+        """Append, unless the log has moved on; in that case catch up."""
+        # The first entry has an empty snapshot, so nothing before a deletion is ever mixed in.
+        due = self._cost > _LEAST_COST + _SNAPSHOT_RATIO * self._snapshot_size or not self.revision
+        batch = Batch(FORMAT, time.time(), self._base, list(records))
+        data = pack(batch)
+        if len(data) > MAX_PAYLOAD:
+            raise LimitExceeded(
+                "What one step writes, in bytes,",
+                size=len(data),
+                limit=MAX_PAYLOAD,
+                remedy="Keep large values elsewhere, and put a reference in the state.",
+            )
+        if due:
+            snapshot = pack(self.thread)
+            if len(data) + len(snapshot) < MAX_PAYLOAD:
+                batch.snapshot = Raw(snapshot)
+                data = pack(batch)
+            else:
+                self._cost, self._snapshot_size = 0, len(snapshot)
+        try:
+            revision = await self.saver.append(self.thread_id, data, self.revision)
+        except Conflict:
+            await self.refresh()
+            return False
+        self._absorb(batch, revision, len(data))
+        return True
+
+    async def post(self, *records: Record) -> int:
+        """Append records that are valid wherever they land, so a busy driver cannot starve them."""
+        batch = Batch(FORMAT, time.time(), self._base, list(records))
+        revision = await self.saver.append(self.thread_id, pack(batch), None)
+        await self.refresh()
+        return revision
+
+    async def write(self, records: Sequence[Record]) -> None:
+        """Append as the run's driver. This is the fence: one that was replaced cannot write."""
+        while self.ticket and not await self.attempt(*records):
+            pass
+
+    async def commit(self, *records: Record) -> None:
+        """Store a run's work. Concurrent commits share an append."""
+        if self.broken:
+            raise self.broken
+        if self.saver.loop:
+            await on(self.saver.loop, self._commit_together(records))
+        else:
+            try:
+                await self.write(records)
+            except WorkflowError as error:
+                self.broken = error
+                raise
+        if self.ticket.cancelled:
+            self.broken = RunCancelled(self.thread_id)
+            raise self.broken
+
+    def note(self, record: Record) -> None:
+        """Store a record soon, in order with the commits. Any thread may call this."""
+        assert self.saver.loop
+        if running_loop() is self.saver.loop:
+            self._enqueue((record,), None)
+        else:
+            self.saver.loop.call_soon_threadsafe(self._enqueue, (record,), None)
+
+    async def drain(self) -> None:
+        if self._flusher:
+            await asyncio.shield(self._flusher)
+
+    async def _commit_together(self, records: Sequence[Record]) -> None:
+        stored = asyncio.get_running_loop().create_future()
+        self._enqueue(records, stored)
+        await stored
+
+    def _enqueue(self, records: Sequence[Record], stored: asyncio.Future[None] | None) -> None:
+        self._waiting.append((records, stored))
+        # Appends have a task of their own, so cancelling a node never leaves one in doubt.
+        self._flusher = self._flusher or asyncio.create_task(self._flush())
+
+    async def _flush(self) -> None:
+        while self._waiting:
+            records, futures = self._take_batch()
+            try:
+                if not self.broken:
+                    await self.write(records)
+            except Exception as error:
+                self.broken = error
+            for future in futures:
+                if future and not future.done():
+                    future.set_exception(self.broken) if self.broken else future.set_result(None)
+        self._flusher = None
+
+    def _take_batch(self) -> tuple[list[Record], list[asyncio.Future[None] | None]]:
+        first, future = self._waiting.popleft()
+        records, futures = list(first), [future]
+        size = len(pack(first)) if self._waiting else 0
+        while self._waiting and len(records) + len(self._waiting[0][0]) <= MAX_BATCH:
+            size += len(pack(self._waiting[0][0]))
+            if size > MIB // 2:
+                break
+            more, future = self._waiting.popleft()
+            records += more
+            futures.append(future)
+        return records, futures

@@ -1,0 +1,199 @@
+"""The stored form of a thread: batches of records, in MessagePack, with values as JSON inside.
+
+A thread is the fold of its records. Values are stored as differences between their JSON texts,
+so a thread can be read without its graph, and no reducer is ever run twice.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from covey.workflows.errors import WorkflowError
+from covey.workflows.log.splice import Splice
+
+FORMAT = 1
+
+# A thread's own graph runs in the frame with this name. Each subgraph call gets another.
+TOP = ""
+
+Source = Literal["input", "loop", "update", "fork"]
+Ending = Literal["done", "paused", "failed", "cancelled"]
+
+
+class Stored(Struct, array_like=True):
+    """Stored by position. Later formats may add fields with defaults, at the end."""
+
+
+class Failure(Stored):
+    type_name: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """An error that already stands for another is stored as that one."""
+        if isinstance(name := getattr(error, "type_name", None), str):
+            return cls(name, str(getattr(error, "message", error)))
+        return cls(
+            type(error).__name__,
+            str(error).encode(errors="replace")[:10_000].decode(errors="ignore"),
+        )
+
+
+class Sent(Stored, tag=0):
+    node: str
+    arg: bytes | dict[str, bytes]
+
+
+class Recovering(Stored, tag=1):
+    node: str
+    failed: str
+    failure: Failure
+
+
+StoredTask = str | Sent | Recovering
+
+
+class Requested(Stored, tag=0):
+    """A run joins the thread's queue. One served by a role carries all it needs to be adopted."""
+
+    run: str
+    driver: str
+    ttl: float | None = None
+    role: str = ""
+    input: bytes = b""
+    config: bytes = b""
+    metadata: bytes = b""
+
+
+class Adopted(Stored, tag=1):
+    run: str
+    driver: str
+
+
+class Began(Stored, tag=2):
+    """The run's input has been accepted. It lifts any breakpoint."""
+
+    run: str
+    fields: list[str]
+
+
+class Ended(Stored, tag=3):
+    run: str
+    status: Ending
+    failure: Failure | None = None
+
+
+class Cancelled(Stored, tag=4):
+    """A request to stop one run, or with no name every run and pause of the thread."""
+
+    run: str = ""
+
+
+class Deleted(Stored, tag=5):
+    """The thread starts again from nothing."""
+
+
+class Step(Stored, tag=6):
+    """A checkpoint. One that `amends` edits the values and keeps the step's unfinished work."""
+
+    frame: str
+    source: Source
+    step: int
+    changes: dict[str, Splice]
+    next: list[StoredTask]
+    waiting: dict[str, list[str]]
+    nodes: list[str]
+    duration: float = 0.0
+    held: bool = False
+    amends: bool = False
+    parent: int = 0
+
+
+class Result(Stored, tag=7):
+    """One task of the current step has finished. A splice is against the field's value."""
+
+    frame: str
+    index: int
+    node: str
+    updates: list[dict[str, bytes | Splice]]
+    goto: list[StoredTask]
+    duration: float
+    failed: bool
+
+
+class Memo(Stored, tag=8):
+    """A durable call inside a node has finished."""
+
+    frame: str
+    key: str
+    value: bytes
+
+
+class Paused(Stored, tag=9):
+    frame: str
+    index: int
+    node: str
+    id: str
+    value: bytes
+
+
+class Answered(Stored, tag=10):
+    frame: str
+    id: str
+    value: bytes
+
+
+class Emitted(Stored, tag=11):
+    frame: str
+    node: str
+    attempt: int
+    mode: str
+    data: bytes
+
+
+Record = (
+    Requested
+    | Adopted
+    | Began
+    | Ended
+    | Cancelled
+    | Deleted
+    | Step
+    | Result
+    | Memo
+    | Paused
+    | Answered
+    | Emitted
+)
+
+
+class Batch(Stored):
+    """One append. Reading can start at revision `base`, or here if there is a `snapshot`."""
+
+    format: int
+    time: float
+    base: int
+    records: list[Record]
+    snapshot: Raw = field(default_factory=lambda: Raw(b"\xc0"))  # of the thread before `records`
+
+    @property
+    def has_snapshot(self) -> bool:
+        return len(self.snapshot) > 1
+
+
+class _Versioned(Stored):
+    format: int
+
+
+pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Batch).decode
+_version = msgspec.msgpack.Decoder(_Versioned).decode
+
+
+def unpack(data: bytes) -> Batch:
+    if (version := _version(data).format) != FORMAT:
+        raise WorkflowError(
+            f"This thread is stored in format {version}; this covey reads {FORMAT}. Upgrade covey."
+        )
+    return _unpack(data)

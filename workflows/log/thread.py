@@ -1,0 +1,256 @@
+"""What a thread's records add up to. No I/O."""
+
+# ruff: noqa: RUF012 (a struct copies its empty defaults)
+
+from typing import Literal
+
+import msgspec
+from msgspec import field
+
+from covey.workflows.log.records import (
+    TOP,
+    Adopted,
+    Answered,
+    Batch,
+    Began,
+    Cancelled,
+    Deleted,
+    Emitted,
+    Ended,
+    Ending,
+    Failure,
+    Memo,
+    Paused,
+    Record,
+    Requested,
+    Result,
+    Source,
+    Step,
+    Stored,
+    StoredTask,
+)
+from covey.workflows.log.splice import Splice, apply_changes
+
+Status = Literal["empty", "running"] | Ending
+
+# A request that is sent twice is recognised while its run is among this many latest.
+REMEMBERED_RUNS = 100
+
+# Frames are named by the calls that lead to them. No node name is mistaken for a separator,
+# because `call_name` replaces it.
+_SEPARATOR = "|"
+
+
+def call_name(frame: str, node: str, index: int, call: str) -> str:
+    return f"{frame}{_SEPARATOR}{node.replace(_SEPARATOR, '_')}:{index}-{call}"
+
+
+def call_index(frame: str, index: int) -> int:
+    """Which task of the top graph a task of `frame` runs inside."""
+    return int(path_of(frame)[0].rpartition(":")[2].partition("-")[0]) if frame else index
+
+
+def path_of(frame: str) -> tuple[str, ...]:
+    return tuple(frame.split(_SEPARATOR)[1:])
+
+
+class Checkpoint(Stored):
+    id: int = 0
+    parent: int = 0
+    source: Source = "input"
+    step: int = -1
+    time: float = 0.0
+    duration: float = 0.0
+    nodes: list[str] = []
+    run: str = ""
+    next: list[StoredTask] = []
+    waiting: dict[str, list[str]] = {}
+
+
+class Frame(Stored):
+    """Where one graph stands: its latest checkpoint, and the work done since."""
+
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    values: dict[str, bytearray] = {}
+    epoch: int = 0  # the checkpoint that planned this step; amendments leave it alone
+    held: bool = False
+    results: dict[int, Result] = {}
+    memos: dict[str, bytes] = {}
+    pauses: dict[str, Paused] = {}
+    answers: dict[str, bytes] = {}
+    children: list[str] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.results or self.memos or self.pauses or self.answers or self.children)
+
+    def expand(self, key: str, write: bytes | Splice) -> bytes:
+        if isinstance(write, bytes):
+            return write
+        value = bytearray(self.values[key])
+        write.apply(value)
+        return bytes(value)
+
+
+class Ticket(Stored):
+    """A run's place in the queue."""
+
+    request: Requested
+    driver: str
+    since: int  # the revision that holds the request
+    waited: bool
+    begun: bool = False
+    cancelled: bool = False
+    adoptions: int = 0  # since it last stored any work
+
+
+class Thread(Stored):
+    salt: str = ""  # keeps keys apart from those of a deleted thread with the same id
+    role: str = ""
+    metadata: bytes = b""
+    ttl: float | None = None
+    created: float = 0.0
+    updated: float = 0.0
+    fields: list[str] = []
+    checkpoints: int = 0
+    frames: dict[str, Frame] = field(default_factory=lambda: {TOP: Frame()})
+    queue: dict[str, Ticket] = {}
+    finished: dict[str, int] = {}  # run: the revision that holds its request
+    ending: Ending | None = None
+    failure: Failure | None = None
+
+    @property
+    def top(self) -> Frame:
+        return self.frames[TOP]
+
+    @property
+    def head(self) -> Ticket | None:
+        return next(iter(self.queue.values()), None)
+
+    @property
+    def pauses(self) -> list[Paused]:
+        pauses = [pause for frame in self.frames.values() for pause in frame.pauses.values()]
+        return sorted(pauses, key=lambda pause: (pause.frame, pause.index))
+
+    @property
+    def is_paused(self) -> bool:
+        return any(frame.held or frame.pauses for frame in self.frames.values())
+
+    @property
+    def status(self) -> Status:
+        if self.queue:
+            return "running"
+        return "paused" if self.is_paused else self.ending or "empty"
+
+    def apply(self, record: Record, *, revision: int, time: float) -> None:
+        self.updated = time
+        match record:
+            case Result():
+                frame = self.frames[record.frame]
+                frame.results[record.index] = record
+                for update in record.updates:
+                    for key, write in update.items():
+                        update[key] = frame.expand(key, write)
+                self._progress()
+            case Step():
+                self._step(record, time)
+                self._progress()
+            case Memo():
+                self.frames[record.frame].memos[record.key] = record.value
+                self._progress()
+            case Emitted():
+                pass
+            case Paused():
+                self.frames[record.frame].pauses[record.id] = record
+                self.frames[record.frame].answers.pop(record.id, None)
+            case Answered():
+                self.frames[record.frame].answers[record.id] = record.value
+                self.frames[record.frame].pauses.pop(record.id, None)
+            case Requested():
+                self._request(record, revision, time)
+            case Adopted():
+                self.queue[record.run].driver = record.driver
+                self.queue[record.run].adoptions += 1
+            case Began():
+                self.queue[record.run].begun, self.fields = True, record.fields
+                for frame in self.frames.values():
+                    frame.held = False
+            case Ended():
+                self._end(record)
+            case Cancelled():
+                self._cancel(record)
+            case Deleted():
+                for name, value in msgspec.structs.asdict(Thread()).items():
+                    setattr(self, name, value)
+
+    def _progress(self) -> None:
+        for ticket in self.queue.values():
+            ticket.adoptions = 0
+            break
+
+    def _step(self, step: Step, time: float) -> None:
+        if (frame := self.frames.get(step.frame)) is None:
+            frame = self.frames[step.frame] = Frame()
+            self.frames[step.frame.rpartition(_SEPARATOR)[0]].children.append(step.frame)
+        apply_changes(frame.values, step.changes)
+        self.checkpoints += 1
+        frame.checkpoint = Checkpoint(
+            self.checkpoints,
+            step.parent or frame.checkpoint.id,
+            step.source,
+            step.step,
+            time,
+            step.duration,
+            step.nodes,
+            next(iter(self.queue), ""),
+            step.next,
+            step.waiting,
+        )
+        frame.held = step.held
+        if not step.amends:
+            self._drop(frame.children)
+            frame.epoch, frame.children = self.checkpoints, []
+            frame.results, frame.memos, frame.pauses, frame.answers = {}, {}, {}, {}
+
+    def _drop(self, names: list[str]) -> None:
+        for name in names:
+            self._drop(self.frames.pop(name).children)
+
+    def _request(self, request: Requested, revision: int, time: float) -> None:
+        if request.run in self.queue or request.run in self.finished:
+            return
+        if not self.salt:
+            self.salt, self.metadata, self.created = request.driver, request.metadata, time
+        self.role, self.ttl = self.role or request.role, request.ttl
+        self.queue[request.run] = Ticket(request, request.driver, revision, bool(self.queue))
+
+    def _end(self, ended: Ended) -> None:
+        if (ticket := self.queue.pop(ended.run, None)) is None:
+            return
+        self.finished[ended.run] = ticket.since
+        if len(self.finished) > REMEMBERED_RUNS:
+            del self.finished[next(iter(self.finished))]
+        # A run whose input was refused leaves the thread as it found it.
+        if ticket.begun:
+            self.ending, self.failure = ended.status, ended.failure
+            if ticket.cancelled and ended.status != "done":
+                self._withdraw_pauses()
+
+    def _cancel(self, cancelled: Cancelled) -> None:
+        for run, ticket in self.queue.items():
+            ticket.cancelled |= cancelled.run in ("", run)
+        if not cancelled.run and self.is_paused:
+            self._withdraw_pauses()
+
+    def _withdraw_pauses(self) -> None:
+        self.ending = "cancelled"
+        for frame in self.frames.values():
+            frame.held, frame.pauses = False, {}
+
+
+_read_snapshot = msgspec.msgpack.Decoder(Thread).decode
+
+
+def snapshot_in(batch: Batch) -> Thread:
+    """The thread as it stood before the batch at which reading starts."""
+    return _read_snapshot(batch.snapshot) if batch.has_snapshot else Thread()

@@ -1,0 +1,86 @@
+"""A thread carries out one run at a time, in the order they were requested."""
+
+import asyncio
+
+from covey.protocol import LimitExceeded
+from covey.workflows.errors import InvalidGraph, RunCancelled, Superseded
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import Adopted, Ended, Ending, Failure, Requested
+from covey.workflows.log.thread import Ticket
+
+MAX_QUEUE = 1000
+
+# Seconds between looks at a run that waits for a replica to adopt it.
+_ADOPTION_POLL = 0.1
+
+
+async def join_queue(journal: Journal, request: Requested) -> None:
+    thread = journal.thread
+    if request.role and thread.role not in ("", request.role):
+        raise InvalidGraph(
+            f"Thread {journal.thread_id!r} belongs to the role {thread.role!r}, "
+            f"not {request.role!r}. Choose another thread id."
+        )
+    if len(thread.queue) >= MAX_QUEUE:
+        raise LimitExceeded(
+            f"The queue of thread {journal.thread_id!r}",
+            size=len(thread.queue) + 1,
+            limit=MAX_QUEUE,
+            remedy="Wait for its runs to finish, or spread the input over more threads.",
+        )
+    if thread.queue or not await journal.attempt(request):
+        await journal.post(request)
+
+
+def _ahead_of(journal: Journal) -> Ticket | None:
+    ahead = None
+    for run, ticket in journal.thread.queue.items():
+        if run == journal.run:
+            if ticket.cancelled and ahead:
+                raise RunCancelled(journal.thread_id)
+            return ahead
+        ahead = ticket
+    raise Superseded(journal.thread_id)
+
+
+async def wait_for_turn(journal: Journal) -> None:
+    """Each run watches only the one before it, so a long queue stays cheap."""
+    while ahead := _ahead_of(journal):
+        run, driver = ahead.request.run, ahead.driver
+        await journal.saver.outlive(driver)
+        await journal.refresh()
+        if (still := journal.thread.queue.get(run)) is None or still.driver != driver:
+            continue
+        if still.request.role and not still.cancelled:
+            await asyncio.sleep(_ADOPTION_POLL)
+        else:
+            await abandon(journal, still)
+
+
+async def abandon(journal: Journal, ticket: Ticket) -> None:
+    """End a run whose driver is gone. Its work is kept, and can be resumed."""
+    if ticket.cancelled:
+        await journal.post(Ended(ticket.request.run, "cancelled"))
+    else:
+        failure = Failure("DriverLost", "The process that drove this run is gone.")
+        await journal.post(Ended(ticket.request.run, "failed", failure))
+
+
+async def adopt(journal: Journal) -> bool:
+    """Take over the journal's run when its turn comes, if nobody is driving it."""
+    await wait_for_turn(journal)
+    while ticket := journal.thread.queue.get(journal.run):
+        if await journal.saver.reach(ticket.driver):
+            return False
+        if await journal.attempt(Adopted(journal.run, journal.driver)):
+            return True
+    return False
+
+
+async def end(journal: Journal, status: Ending, failure: Failure | None) -> None:
+    await journal.drain()
+    ended = Ended(journal.run, status, failure)
+    if journal.ticket is journal.thread.head:
+        await journal.write([ended])
+    else:
+        await journal.post(ended)

@@ -1,0 +1,87 @@
+"""Chat messages as state: a list that is merged by id."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, TypedDict
+
+from covey.workflows.errors import InvalidUpdateError
+
+REMOVE_ALL_MESSAGES = "__remove_all__"
+
+_ROLES = {"human": "user", "ai": "assistant"}
+_TYPES = {role: kind for kind, role in _ROLES.items()}
+
+
+class Message(dict[str, Any]):
+    """A dict with `role`, `content` and `id`, as chat APIs take. Keys read as attributes too."""
+
+    __slots__ = ()
+
+    def __getattr__(self, key: str) -> Any:
+        if key in self:
+            return self[key]
+        if key == "type":
+            return _TYPES.get(self["role"], self["role"])
+        if key == "tool_calls":
+            return []
+        if key in ("id", "name"):
+            return None
+        raise AttributeError(f"This message has no {key!r}.")
+
+
+class RemoveMessage(Message):
+    """Deletes the message with this id, or all before it if given REMOVE_ALL_MESSAGES."""
+
+    __slots__ = ()
+
+    def __init__(self, id: str) -> None:
+        super().__init__(role="remove", id=id)
+
+
+def to_message(given: Any) -> Message:
+    """From text, a (role, text) pair, a dict, or a pydantic message such as LangChain's."""
+    match given:
+        case Message() if "role" in given and given.get("id") is not None:
+            return given
+        case str():
+            message = Message(role="user", content=given)
+        case (str(role), content):
+            message = Message(role=role, content=content)
+        case Mapping() if "role" in given or "type" in given:
+            message = Message(given)
+        case _ if hasattr(given, "model_dump"):
+            dumped = given.model_dump(mode="json").items()
+            return to_message({key: value for key, value in dumped if value or key == "content"})
+        case _:
+            raise InvalidUpdateError(
+                f"{given!r:.80} is not a message. Use text, a (role, text) pair, "
+                'or a dict with "role" and "content".'
+            )
+    role = message.get("role") or message.pop("type")
+    message["role"] = _ROLES.get(role, role)
+    if message.get("id") is None:
+        message["id"] = os.urandom(16).hex()
+    return message
+
+
+def to_messages(given: Any) -> list[Message]:
+    return [to_message(item) for item in (given if isinstance(given, list) else [given])]
+
+
+def add_messages(left: Any, right: Any) -> list[Message]:
+    """A reducer: appends new messages, replaces those whose id is known, and applies removals."""
+    merged: dict[str, Message | None] = {message["id"]: message for message in to_messages(left)}
+    for message in to_messages(right):
+        if message["role"] != "remove":
+            merged[message["id"]] = message
+        elif message["id"] == REMOVE_ALL_MESSAGES:
+            merged.clear()
+        elif message["id"] in merged:
+            merged[message["id"]] = None
+        else:
+            raise InvalidUpdateError(f"No message has the id {message['id']!r} to remove.")
+    return [message for message in merged.values() if message is not None]
+
+
+class MessagesState(TypedDict):
+    messages: Annotated[list[Message], add_messages]

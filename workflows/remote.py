@@ -1,0 +1,78 @@
+"""Nodes and tasks that run on a fleet role."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import msgspec
+
+from covey.workflows.control import Command
+from covey.workflows.engine.runtime import Runtime, get_runtime
+from covey.workflows.errors import InvalidUpdateError
+from covey.workflows.graph.schema import ROOT, Field
+
+
+def from_json(plain: Any, fields: Mapping[str, Field]) -> Any:
+    """An update or a Command that came over the bus, with its values as the state declares them."""
+    if isinstance(plain, dict) and "__covey__" in plain:
+        try:
+            command = msgspec.convert(plain, Command[Any])
+        except msgspec.ValidationError as error:
+            raise InvalidUpdateError(f"This is not a valid Command: {error}.") from None
+        return msgspec.structs.replace(command, update=from_json(command.update, fields))
+    if ROOT in fields:
+        return fields[ROOT].convert(plain)
+    if not isinstance(plain, dict):
+        return plain
+    return {key: fields[key].convert(v) if key in fields else v for key, v in plain.items()}
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A role's handler, to use in place of a function.
+
+    As a node it is sent the state, and returns an update or a Command. As a DAG task it is sent
+    its one input; or, if `takes` maps names to types, an object with those names.
+    """
+
+    role: str
+    method: str
+    _: KW_ONLY
+    takes: Any = Any
+    returns: Any = Any
+    timeout: float | None = None
+
+    async def _call(self, payload: Any, returns: Any) -> Any:
+        runtime: Runtime[Any] = get_runtime()
+        return await runtime.fleet.call(
+            self.role,
+            self.method,
+            payload,
+            returns=returns,
+            idempotency_key=runtime.idempotency_key,
+            **({"timeout": self.timeout} if self.timeout else {}),
+        )
+
+    @property
+    def name(self) -> str:
+        return self.method
+
+    def as_node(self, fields: Mapping[str, Field]) -> Callable[[Any], Awaitable[Any]]:
+        async def node(state: Any) -> Any:
+            return from_json(await self._call(state, Any), fields)
+
+        node.__annotations__ = {"state": self.takes, "return": self.returns}
+        return node
+
+    def as_task(self) -> Callable[..., Awaitable[Any]]:
+        named = isinstance(self.takes, Mapping)
+        types = dict(self.takes) if named else {"payload": self.takes}
+
+        async def task(**arguments: Any) -> Any:
+            return await self._call(arguments if named else arguments["payload"], self.returns)
+
+        task.__annotations__ = {**types, "return": self.returns}
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in types]
+        task.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return task

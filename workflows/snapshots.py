@@ -1,0 +1,125 @@
+"""A thread at one checkpoint, as its readers see it."""
+
+from collections.abc import AsyncIterator, Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct
+
+from covey.protocol import decode
+from covey.workflows.control import Interrupt, RunnableConfig
+from covey.workflows.engine.options import configurable
+from covey.workflows.log import history
+from covey.workflows.log.events import plain, shown_updates, stored_names
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.savers import Saver
+from covey.workflows.log.thread import Frame, Thread, call_index
+
+# Gives a frame's values, as declared or as plain JSON.
+Load = Callable[[Frame], Any]
+Moment = datetime | float | None
+
+
+class PregelTask(Struct, frozen=True):
+    """One task of the step after a checkpoint. `result` is its update, as JSON values."""
+
+    name: str
+    interrupts: tuple[Interrupt, ...] = ()
+    result: Any = None
+    duration: float | None = None
+
+
+class StateSnapshot(Struct, frozen=True):
+    values: Any
+    next: tuple[str, ...]
+    config: RunnableConfig = {}
+    metadata: dict[str, Any] = {}
+    created_at: str | None = None
+    parent_config: RunnableConfig | None = None
+    tasks: tuple[PregelTask, ...] = ()
+    interrupts: tuple[Interrupt, ...] = ()
+
+
+def load_plain(frame: Frame) -> Any:
+    return plain(frame.values)
+
+
+def config_of(thread_id: str, checkpoint: int) -> RunnableConfig:
+    at = {"checkpoint_id": str(checkpoint)} if checkpoint else {}
+    return {"configurable": {"thread_id": thread_id, **at}}
+
+
+def _snapshot(thread_id: str, frame: Frame, load: Load, latest: Thread | None) -> StateSnapshot:
+    checkpoint = frame.checkpoint
+    if not checkpoint.id:
+        return StateSnapshot({}, (), config_of(thread_id, 0))
+    pauses: dict[int, list[Interrupt]] = {}
+    for pause in latest.pauses if latest else ():
+        interrupt = Interrupt(decode(pause.value), pause.id)
+        pauses.setdefault(call_index(pause.frame, pause.index), []).append(interrupt)
+    tasks = []
+    for index, name in enumerate(stored_names(checkpoint.next)):
+        if result := frame.results.get(index):
+            update = shown_updates([plain(update) for update in result.updates])
+            tasks.append(PregelTask(name, (), update, result.duration))
+        else:
+            tasks.append(PregelTask(name, tuple(pauses.get(index, ()))))
+    due = [task.name for task in tasks if not latest or task.duration is None]
+    return StateSnapshot(
+        load(frame),
+        # A step whose tasks have all finished is still due: it has its barrier to pass.
+        tuple(due or (task.name for task in tasks)),
+        config_of(thread_id, checkpoint.id),
+        {
+            "source": checkpoint.source,
+            "step": checkpoint.step,
+            "nodes": checkpoint.nodes,
+            "duration": checkpoint.duration,
+            "run_id": checkpoint.run,
+        },
+        datetime.fromtimestamp(checkpoint.time, UTC).isoformat(),
+        config_of(thread_id, checkpoint.parent) if checkpoint.parent else None,
+        tuple(tasks),
+        tuple(interrupt for task in tasks for interrupt in task.interrupts),
+    )
+
+
+async def state_of(
+    saver: Saver, thread_id: str, checkpoint_id: str | None, load: Load, load_latest: Load
+) -> StateSnapshot:
+    journal = Journal(saver, thread_id)
+    await journal.refresh()
+    thread = journal.thread
+    if checkpoint_id in (None, str(thread.top.checkpoint.id)):
+        return _snapshot(thread_id, thread.top, load_latest, thread)
+    return _snapshot(thread_id, await history.frame_at(saver, thread_id, checkpoint_id), load, None)
+
+
+def _seconds(moment: Moment, default: float) -> float:
+    if isinstance(moment, datetime):
+        return moment.timestamp()
+    return default if moment is None else moment
+
+
+async def history_of(
+    saver: Saver,
+    thread_id: str,
+    load: Load,
+    *,
+    since: Moment = None,
+    until: Moment = None,
+    before: RunnableConfig | None = None,
+    filter: dict[str, Any] | None = None,
+    limit: int | None = None,
+) -> AsyncIterator[StateSnapshot]:
+    earliest, latest = _seconds(since, 0), _seconds(until, float("inf"))
+    below = float(configurable(before, "checkpoint_id") or "inf")
+    async for frame, thread in history.frames(saver, thread_id):
+        if limit == 0:
+            return
+        # `created_at` has microseconds, and must select its own checkpoint.
+        if earliest <= round(frame.checkpoint.time, 6) <= latest and frame.checkpoint.id < below:
+            snapshot = _snapshot(thread_id, frame, load, thread)
+            if all(snapshot.metadata.get(key) == value for key, value in (filter or {}).items()):
+                limit = limit and limit - 1
+                yield snapshot

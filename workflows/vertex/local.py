@@ -1,0 +1,31 @@
+"""A vertex program in this process, with no bus."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from covey.workflows.errors import GraphRecursionError
+from covey.workflows.vertex.program import Edges, Id, Partition, Program, Round, adjacency_of
+
+MAX_SUPERSTEPS = 10_000
+
+
+def run_vertices(
+    program: Program,
+    edges: Edges,
+    *,
+    values: Mapping[Id, Any] | None = None,
+    parameters: Any = None,
+    directed: bool = True,
+    recursion_limit: int = MAX_SUPERSTEPS,
+) -> dict[Id, Any]:
+    """Each vertex's final value. `values` gives first values, and vertices that have no edge."""
+    adjacency = adjacency_of(edges, values or (), directed=directed)
+    partition = Partition(program, adjacency, dict(values or {}), list(adjacency))
+    outbox: dict[Id, Any] = {}
+    aggregated: dict[str, Any] = {}
+    for superstep in range(recursion_limit):
+        round = Round(superstep, len(adjacency), parameters, aggregated)
+        outbox, aggregated = partition.step(round, [outbox])
+        if not (outbox or partition.awake):
+            return partition.values
+    raise GraphRecursionError(recursion_limit, [program.__name__])
