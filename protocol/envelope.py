@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import traceback
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -16,7 +17,7 @@ VERSION = 1
 
 Kind = Literal["request", "response", "broadcast", "heartbeat"]
 Action = Literal["call", "stream", "gather", "poll", "credit", "cancel"]
-Status = Literal["ok", "error", "chunk", "end", "started", "busy", "unknown", "partial"]
+Status = Literal["ok", "error", "chunk", "end", "started", "busy", "unknown"]
 
 
 class Envelope(Struct, omit_defaults=True, gc=False):
@@ -39,6 +40,7 @@ class Envelope(Struct, omit_defaults=True, gc=False):
     crashes: int = 0
     incarnation: str = ""
     resent: bool = False
+    idempotency_key: str = ""
     chain: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     reduce: str = ""
@@ -87,11 +89,9 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class CorrelationIds:
+def correlation_ids() -> Iterator[str]:
     """Globally unique ids: a random prefix, then a count."""
-
-    def __init__(self) -> None:
-        self.next = map(f"{secrets.token_hex(10)}-".__add__, map(str, itertools.count())).__next__
+    return map(f"{secrets.token_hex(10)}-{{}}".format, itertools.count())
 
 
 encode_envelopes = msgspec.json.Encoder().encode_lines

@@ -6,6 +6,7 @@ MAX_PAYLOAD = 64 * MIB
 MAX_ENVELOPE = MAX_PAYLOAD + MIB
 MAX_NESTING = 200
 MAX_NAME = 64
+MAX_KEY = 1024
 MAX_CALL_DEPTH = 64
 
 # Seconds. Long enough for a model to think, short enough that nothing waits for ever.

@@ -1,10 +1,14 @@
 """What a fleet knows about each of its members."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 State = Literal["starting", "ready", "draining", "dead", "stopped"]
+
+# Listeners and reducers are handlers too, under these prefixes.
+TOPIC = "on:"
+REDUCER = "reduce:"
 
 
 class Method(Struct, frozen=True, omit_defaults=True):
@@ -27,10 +31,16 @@ class Member(Struct, frozen=True, kw_only=True):
     methods: dict[str, Method] = {}
     topics: tuple[str, ...] = ()
     reducers: tuple[str, ...] = ()
-    labels: dict[str, Any] = {}
     code_version: str = ""
     cause: str = ""
 
     @property
     def alive(self) -> bool:
         return self.state in ("starting", "ready", "draining")
+
+    def offers(self, method: str) -> bool:
+        if method.startswith(TOPIC):
+            return method.removeprefix(TOPIC) in self.topics
+        if method.startswith(REDUCER):
+            return method.removeprefix(REDUCER) in self.reducers
+        return method in self.methods

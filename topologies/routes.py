@@ -103,13 +103,13 @@ class Graph(Routes):
         for a, b in edges:
             self._link(a, b)
         self.bridged: list[str] = []
-        reached = set(self._search(members[0]))
+        reached = set(self._distances(members[0]))
         for member in members:
             if member not in reached:
-                reached.update(self._search(member))
+                reached.update(self._distances(member))
                 self._link(members[0], member)
                 self.bridged.append(member)
-        self._toward: dict[str, dict[str, str]] = {}
+        self._toward: dict[str, dict[str, int]] = {}
 
     def neighbours(self, member: str) -> Sequence[str]:
         return list(self._neighbours[member])
@@ -118,18 +118,18 @@ class Graph(Routes):
         if a != b:
             self._neighbours[a][b] = self._neighbours[b][a] = None
 
-    def _search(self, target: str) -> dict[str, str]:
-        """For each member that can reach `target`, its next hop."""
-        toward, frontier = {target: target}, deque([target])
+    def _distances(self, target: str) -> dict[str, int]:
+        distances, frontier = {target: 0}, deque([target])
         while frontier:
             nearer = frontier.popleft()
             for member in self._neighbours[nearer]:
-                if member not in toward:
-                    toward[member] = nearer
+                if member not in distances:
+                    distances[member] = distances[nearer] + 1
                     frontier.append(member)
-        return toward
+        return distances
 
     def _step(self, source: str, target: str) -> str:
         if target not in self._toward:
-            self._toward[target] = self._search(target)
-        return self._toward[target][source]
+            self._toward[target] = self._distances(target)
+        # Ties always break the same way, so the paths from one source form a tree.
+        return min(self._neighbours[source], key=self._toward[target].__getitem__)

@@ -1,0 +1,1 @@
+"""NATS, as covey uses it: connections, links between neighbours, and stores."""

@@ -1,0 +1,180 @@
+"""The JetStream API, with patience for a server that is restarting or electing a leader."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from time import monotonic
+from typing import Any
+
+import msgspec
+from nats.aio.msg import Msg
+
+from covey.protocol import BusError, Conflict, StorageFull
+from covey.runtime.bus.connection import Connection, NoResponders, Unanswered
+from covey.runtime.lifecycle import backoff
+
+PATIENCE = 30.0
+SECOND = 10**9
+
+NO_MESSAGE = 10037
+NO_STREAM = 10059
+_NAME_IN_USE = 10058
+_NOT_CLUSTERED = 10074
+_WRONG_SEQUENCE = (10071, 10164)
+_UNAVAILABLE = (10008, 10009, 10118, 10158)
+_NO_ROOM = (10023, 10028, 10047)
+
+_PULL_COUNT, _PULL_BYTES, _PULL_SECONDS = 2000, 8 << 20, 5
+
+
+class Refused(BusError):
+    """JetStream answered with an error."""
+
+    def __init__(self, code: int, description: str) -> None:
+        self.code = code
+        super().__init__(f"JetStream refused: {description} (error {code}).")
+
+
+def parse_reply(data: bytes) -> dict[str, Any]:
+    reply: dict[str, Any] = msgspec.json.decode(data)
+    if (error := reply.get("error")) is None:
+        return reply
+    code, description = error.get("err_code", 0), error.get("description", "")
+    if code in _WRONG_SEQUENCE:
+        raise Conflict("Another writer changed this key first. Read it again, then retry.")
+    if code in _UNAVAILABLE:
+        raise Unanswered(f"JetStream is unavailable: {description}.")
+    if code in _NO_ROOM or "maximum" in description or "no space" in description:
+        raise StorageFull(f"JetStream has no room: {description}. Let work drain, or add storage.")
+    raise Refused(code, description)
+
+
+async def persist(
+    connection: Connection,
+    subject: str,
+    data: bytes = b"",
+    headers: dict[str, str] | None = None,
+    patience: float = PATIENCE,
+) -> dict[str, Any]:
+    """Repeat a request until JetStream answers it. The request must be safe to repeat."""
+    failures, give_up = 0, monotonic() + patience
+    while True:
+        try:
+            timeout = backoff(failures + 1, first=2, longest=10)
+            reply = await connection.request(subject, data, headers=headers, timeout=timeout)
+            return parse_reply(reply.data)
+        except Unanswered as error:
+            if monotonic() > give_up or connection.client.is_closed:
+                raise Unanswered(
+                    f"{error} Check that NATS is running with JetStream on (`nats-server -js`)."
+                ) from None
+            failures += 1
+            await asyncio.sleep(backoff(failures, first=0.02, longest=0.25))
+
+
+async def api(
+    connection: Connection, verb: str, body: object = None, patience: float = PATIENCE
+) -> dict[str, Any]:
+    data = b"" if body is None else msgspec.json.encode(body)
+    return await persist(connection, f"$JS.API.{verb}", data, patience=patience)
+
+
+async def stream_names(connection: Connection, subject: str) -> list[str]:
+    try:
+        await connection.request("$JS.API.INFO", timeout=1)
+    except NoResponders:
+        raise BusError(
+            f"The server at {connection.access!r} has JetStream off. Start it with `-js`."
+        ) from None
+    except Unanswered:
+        pass
+    return (await api(connection, "STREAM.NAMES", {"subject": subject}))["streams"] or []
+
+
+async def ensure_stream(connection: Connection, name: str, **config: Any) -> dict[str, Any]:
+    """The stream's description. A missing one is created, in three copies on a cluster."""
+    try:
+        return await api(connection, f"STREAM.INFO.{name}")
+    except Refused as error:
+        if error.code != NO_STREAM:
+            raise
+    config = {"name": name, "storage": "file", "num_replicas": 3, **config}
+    while True:
+        try:
+            return await api(connection, f"STREAM.CREATE.{name}", config)
+        except Refused as error:
+            if error.code == _NAME_IN_USE:
+                return await api(connection, f"STREAM.INFO.{name}")
+            if error.code != _NOT_CLUSTERED:
+                raise
+            config["num_replicas"] = 1
+
+
+async def read(
+    connection: Connection, stream: str, subject: str, *, after: int, follow: bool
+) -> AsyncGenerator[tuple[int, float, Msg], None]:
+    """The sequence, time and message of everything on `subject`, in order, across outages."""
+    while True:
+        config = {
+            "filter_subject": subject,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": after + 1,
+            "ack_policy": "none",
+            "mem_storage": True,
+            "num_replicas": 1,
+            "inactive_threshold": 60 * SECOND,
+        }
+        try:
+            made = await api(
+                connection, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}
+            )
+        except Unanswered:
+            if follow and not connection.client.is_closed:
+                continue
+            raise
+        arrivals: asyncio.Queue[Msg | None] = asyncio.Queue()
+        consumer, inbox = f"{stream}.{made['name']}", connection.new_inbox()
+        subscription = await connection.subscribe(inbox, arrivals.put_nowait)
+        interrupt = lambda queue=arrivals: queue.put_nowait(None)  # noqa: E731
+        connection.on_disconnect.append(interrupt)
+        try:
+            remaining, delivered, asked = made["num_pending"], 0, 0
+            while follow or remaining:
+                if not asked:
+                    asked = _PULL_COUNT
+                    pull = {"batch": asked, "max_bytes": _PULL_BYTES}
+                    pull |= {"expires": _PULL_SECONDS * SECOND} if follow else {"no_wait": True}
+                    connection.publish(
+                        f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", msgspec.json.encode(pull), inbox
+                    )
+                message = await _next(arrivals)
+                if message and not message.reply:
+                    status = (message.headers or {}).get("Status")
+                    if status == "404" and not follow:
+                        return
+                    asked = 0
+                    if status == "408" or (status == "409" and "MaxBytes" in str(message.headers)):
+                        continue
+                if not message or not message.reply:
+                    break
+                where = message.metadata
+                delivered, asked = delivered + 1, asked - 1
+                if where.sequence.consumer != delivered:
+                    break
+                after, remaining = where.sequence.stream, where.num_pending
+                yield after, where.timestamp.timestamp(), message
+            else:
+                return
+        finally:
+            connection.on_disconnect.remove(interrupt)
+            connection.publish(f"$JS.API.CONSUMER.DELETE.{consumer}", reply=inbox)
+            await connection.unsubscribe(subscription)
+
+
+async def _next(arrivals: asyncio.Queue[Msg | None]) -> Msg | None:
+    if not arrivals.empty():
+        return arrivals.get_nowait()
+    try:
+        async with asyncio.timeout(_PULL_SECONDS + 1):
+            return await arrivals.get()
+    except TimeoutError:
+        return None

@@ -1,0 +1,160 @@
+"""Carries envelopes along the topology, one edge at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+
+from nats.aio.msg import Msg
+
+from covey.protocol import Envelope, InvalidEnvelope, Subjects, decode_envelopes, encode_envelopes
+from covey.protocol.envelope import VERSION
+from covey.protocol.limits import MIB
+from covey.protocol.names import is_name
+from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.framing import PART, Assembler, frames
+from covey.runtime.membership.view import View
+from covey.runtime.stats import Stats
+
+# NATS cuts off a subscriber that falls far behind, so each half-mebibyte asks for a receipt,
+# and a link holds back while too many are owed.
+_RECEIPT_EVERY, _MOST_OWED, _RECEIPT_WITHIN = MIB // 2, 4, 15.0
+_MOST_REMEMBERED = 4096
+
+
+@dataclass(slots=True)
+class _Link:
+    subject: str
+    unreceipted: int = 0
+    owed: int = 0
+    held: deque[tuple[bytes, str]] = field(default_factory=deque)
+
+
+class Links:
+    """Sends what is bound for one neighbour in one turn of the loop as one message."""
+
+    def __init__(
+        self, connection: Connection, subjects: Subjects, me: str, view: View, stats: Stats
+    ) -> None:
+        self.me = me
+        self.deliver: Callable[[Envelope, str], None] = lambda envelope, via: None
+        self._connection, self._subjects, self._stats = connection, subjects, stats
+        self._view = view
+        self._hops: dict[str, str] = {}
+        self._outbox: dict[str, list[Envelope]] = {}
+        self._links: dict[str, _Link] = {}
+        self._assembler = Assembler()
+
+    async def start(self) -> None:
+        await self._connection.subscribe(self._subjects.hop(self.me, "*"), self._receive)
+
+    def reroute(self, view: View) -> None:
+        for member in view.lost_since(self._view):
+            if link := self._links.pop(member, None):
+                link.held.clear()
+        self._view, self._hops = view, {}
+
+    def send(self, envelope: Envelope) -> None:
+        hop = self._hops.get(envelope.receiver) or self._find_hop(envelope.receiver)
+        if (queued := self._outbox.get(hop)) is not None:
+            queued.append(envelope)
+            return
+        if not self._outbox:
+            self._connection.services.soon(self.flush)
+        self._outbox[hop] = [envelope]
+
+    def may_pass(self, envelope: Envelope) -> bool:
+        """Count a hop. While views differ, routes can form a loop; this is what ends it."""
+        envelope.hops += 1
+        if envelope.hops > len(self._view.members) + 2:
+            self._stats.refused["looped"] += 1
+            return False
+        return True
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._outbox) or any(link.held for link in self._links.values())
+
+    def flush(self) -> None:
+        outbox, self._outbox = self._outbox, {}
+        for hop, envelopes in outbox.items():
+            if hop == self.me:
+                for envelope in envelopes:
+                    self.deliver(envelope, hop)
+            elif link := self._links.get(hop) or self._open(hop):
+                self._transmit(hop, link, envelopes)
+
+    def _find_hop(self, receiver: str) -> str:
+        if len(self._hops) > _MOST_REMEMBERED:
+            self._hops.clear()
+        hop = self._hops[receiver] = self._view.routes.next_hop(self.me, receiver)
+        return hop
+
+    def _open(self, hop: str) -> _Link | None:
+        if not is_name(hop):
+            self._stats.refused["misaddressed"] += 1
+            return None
+        if len(self._links) > _MOST_REMEMBERED:
+            self._links = {peer: link for peer, link in self._links.items() if link.owed}
+        link = self._links[hop] = _Link(self._subjects.hop(hop, self.me))
+        return link
+
+    def _transmit(self, hop: str, link: _Link, envelopes: list[Envelope]) -> None:
+        lines = encode_envelopes(envelopes)
+        traffic = self._stats.sent[hop if hop in self._view.members else "client"]
+        traffic.envelopes += len(envelopes)
+        traffic.bytes += len(lines)
+        traffic.messages += 1
+        limit = self._connection.max_message
+        link.held.extend(frames(lines, limit) if len(lines) > limit else [(lines, "")])
+        self._release(link)
+
+    def _release(self, link: _Link) -> None:
+        while link.held and link.owed < _MOST_OWED:
+            data, label = link.held.popleft()
+            headers = {PART: label} if label else None
+            link.unreceipted += len(data)
+            if link.unreceipted < _RECEIPT_EVERY:
+                self._connection.publish(link.subject, data, "", headers)
+                continue
+            link.unreceipted = 0
+            link.owed += 1
+            self._connection.request(
+                link.subject, data, headers=headers, timeout=_RECEIPT_WITHIN
+            ).add_done_callback(partial(self._receipted, link))
+
+    def _receipted(self, link: _Link, receipt: asyncio.Future[Msg]) -> None:
+        receipt.exception()  # a lost message is for its caller to resend
+        link.owed -= 1
+        self._release(link)
+
+    def _receive(self, message: Msg) -> None:
+        if message.reply:
+            self._connection.publish(message.reply)
+        via = message.subject.rpartition(".")[2]
+        if via in self._view.dead:
+            self._stats.refused["late"] += 1
+            return
+        for envelope in self._read(message, via):
+            if envelope.version > VERSION:
+                self._stats.refused["malformed"] += 1
+            elif envelope.receiver == self.me:
+                self.deliver(envelope, via)
+            elif self.may_pass(envelope):
+                self._stats.relayed += 1
+                self.send(envelope)
+
+    def _read(self, message: Msg, via: str) -> list[Envelope]:
+        data: bytes | None = message.data
+        if message.headers and (label := message.headers.get(PART)):
+            try:
+                data = self._assembler.add(via, label, message.data, now=monotonic())
+            except InvalidEnvelope:
+                self._stats.refused["malformed"] += 1
+                return []
+        envelopes, refused = decode_envelopes(data or b"")
+        if refused:
+            self._stats.refused["malformed"] += len(refused)
+        return envelopes

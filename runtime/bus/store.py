@@ -1,0 +1,236 @@
+"""Durable keyed values and logs, on one JetStream stream each."""
+
+import asyncio
+import contextlib
+import re
+from base64 import b64decode
+from collections.abc import AsyncGenerator, Callable
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from covey.protocol import Conflict, CoveyError, InvalidName, LimitExceeded, Subjects, check_name
+from covey.protocol.envelope import correlation_ids
+from covey.protocol.limits import MAX_ENVELOPE
+from covey.runtime.bus import jetstream
+from covey.runtime.bus.connection import Connection
+
+_KEY = re.compile(r"[\w=-]+(\.[\w=-]+)*", re.ASCII)
+_PATTERN = re.compile(r"(([\w=-]+|\*)\.)*([\w=-]+|\*|>)", re.ASCII)
+_LONGEST_KEY = 512
+_WRITE, _FORMAT, _PARTS = "Nats-Msg-Id", "Covey-Format", "Covey-Parts"
+_EXPECT = "Nats-Expected-Last-Subject-Sequence"
+
+
+class Entry(Struct, frozen=True):
+    key: str
+    value: bytes
+    revision: int  # grows with every write to the store
+    time: float  # by the server's clock
+    format: int
+
+
+class NewerFormat(CoveyError):
+    """Stored data was written by a later version of covey."""
+
+
+class Store:
+    """Keys are tokens joined by dots; a pattern may use `*` for one token and `>` for the rest.
+
+    With `history`, a write appends to its key; without, it replaces. A value too large for one
+    message is written as parts, then as an entry that names them, so it appears all at once.
+    """
+
+    def __init__(
+        self, connection: Connection, subjects: Subjects, name: str, *, format: int, history: bool
+    ) -> None:
+        self.name, self.format, self.history = check_name(name, "store"), format, history
+        self.stream = subjects.stream(name)
+        self._connection, self._subjects = connection, subjects
+        self._values = subjects.stored(name, "value.")
+        self._parts = subjects.stored(name, "part.")
+        self._writes = correlation_ids()
+
+    async def ensure(self, **config: Any) -> None:
+        """Create the stream if it is missing, with any further JetStream settings."""
+        await jetstream.ensure_stream(
+            self._connection,
+            self.stream,
+            subjects=[self._subjects.stored(self.name, ">")],
+            max_msgs_per_subject=-1 if self.history else 1,
+            **config,
+        )
+
+    async def get(self, key: str) -> Entry | None:
+        """The latest entry of a key, or of all keys that match a pattern."""
+        while found := await self._fetch(last_by_subj=self._values + _checked(key, _PATTERN)):
+            if entry := await self._whole(*found):
+                return entry
+        return None
+
+    async def put(
+        self,
+        key: str,
+        value: bytes,
+        *,
+        expect: int | None = None,
+        patience: float = jetstream.PATIENCE,
+    ) -> int:
+        """Write, and return the revision. `expect` is the key's last revision, or 0 for none."""
+        _checked(key, _KEY)
+        headers = {_WRITE: next(self._writes), _FORMAT: str(self.format)}
+        if len(value) > self._connection.max_message:
+            return await self._put_large(key, value, headers, expect)
+        return await self._write(key, value, headers, expect, patience)
+
+    def post(self, key: str, value: bytes) -> None:
+        """Write a small value with no promise that it is stored."""
+        self._connection.publish(
+            self._values + _checked(key, _KEY), value, headers={_FORMAT: str(self.format)}
+        )
+
+    async def update(self, key: str, change: Callable[[Entry | None], bytes | None]) -> int | None:
+        """Write `change(current)` atomically and return the revision, unless it gives None."""
+        while True:
+            current = await self.get(key)
+            if (value := change(current)) is None:
+                return None
+            with contextlib.suppress(Conflict):
+                return await self.put(key, value, expect=current.revision if current else 0)
+
+    def scan(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
+        """The matching entries past revision `after`, oldest first."""
+        return self._read(pattern, after, follow=False)
+
+    def follow(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
+        """As `scan`, and then each new entry as it is stored."""
+        return self._read(pattern, after, follow=True)
+
+    async def purge(self, pattern: str, *, before: int | None = None) -> None:
+        """Erase the matching entries, or those older than revision `before`."""
+        values = self._values + _checked(pattern, _PATTERN)
+        parts = self._parts + pattern + ("" if pattern.endswith(">") else ".*.*")
+        doomed = [parts] if before is None else await self._parts_before(values, parts, before)
+        await self._purge(values, before)
+        for subject in doomed:
+            await self._purge(subject)
+
+    async def _write(
+        self, key: str, value: bytes, headers: dict[str, str], expect: int | None, patience: float
+    ) -> int:
+        subject = self._values + key
+        if expect is not None:
+            headers[_EXPECT] = str(expect)
+        try:
+            stored = await jetstream.persist(self._connection, subject, value, headers, patience)
+        except Conflict:
+            # A repeated write whose first acknowledgement was lost conflicts with itself.
+            found = await self._fetch(next_by_subj=subject, seq=(expect or 0) + 1)
+            if found and found[1].get(_WRITE) == headers[_WRITE]:
+                return found[0].revision
+            raise
+        return int(stored["seq"])
+
+    async def _put_large(
+        self, key: str, value: bytes, headers: dict[str, str], expect: int | None
+    ) -> int:
+        if len(value) > MAX_ENVELOPE:
+            raise LimitExceeded(
+                "The stored value's size in bytes",
+                size=len(value),
+                limit=MAX_ENVELOPE,
+                remedy="Store it in pieces.",
+            )
+        replaced = None if self.history else await self._fetch(last_by_subj=self._values + key)
+        size, write = self._connection.max_message, headers[_WRITE]
+        starts = range(0, len(value), size)
+        for index, start in enumerate(starts):
+            subject = f"{self._parts}{key}.{write}.{index}"
+            await jetstream.persist(self._connection, subject, value[start : start + size])
+        headers[_PARTS] = str(len(starts))
+        try:
+            revision = await self._write(key, b"", headers, expect, jetstream.PATIENCE)
+        except Conflict:
+            await self._purge(f"{self._parts}{key}.{write}.*")
+            raise
+        if replaced and expect is not None:
+            # Any writer whose parts are this old expects an older revision, and so must fail.
+            await self._purge(f"{self._parts}{key}.*.*", replaced[0].revision)
+        elif replaced and _PARTS in replaced[1]:
+            await self._purge(f"{self._parts}{key}.{replaced[1][_WRITE]}.*")
+        return revision
+
+    async def _read(self, pattern: str, after: int, *, follow: bool) -> AsyncGenerator[Entry, None]:
+        subject = self._values + _checked(pattern, _PATTERN)
+        messages = jetstream.read(
+            self._connection, self.stream, subject, after=after, follow=follow
+        )
+        async with contextlib.aclosing(messages):
+            async for revision, time, message in messages:
+                headers = message.headers or {}
+                head = self._entry(message.subject, message.data, revision, time, headers)
+                if entry := await self._whole(head, headers):
+                    yield entry
+
+    async def _fetch(self, **query: Any) -> tuple[Entry, dict[str, str]] | None:
+        try:
+            reply = await jetstream.api(self._connection, f"STREAM.MSG.GET.{self.stream}", query)
+        except jetstream.Refused as error:
+            if error.code == jetstream.NO_MESSAGE:
+                return None
+            raise
+        message = reply["message"]
+        lines = b64decode(message.get("hdrs", "")).decode().splitlines()
+        headers = dict(line.split(": ", 1) for line in lines if ": " in line)
+        time = datetime.fromisoformat(message["time"]).timestamp()
+        value = b64decode(message.get("data", ""))
+        return self._entry(message["subject"], value, message["seq"], time, headers), headers
+
+    def _entry(
+        self, subject: str, value: bytes, revision: int, time: float, headers: dict[str, str]
+    ) -> Entry:
+        format = int(headers.get(_FORMAT, self.format))
+        if format > self.format:
+            raise NewerFormat(
+                f"The store {self.name!r} holds format {format}, and this covey reads up to "
+                f"{self.format}. Upgrade covey."
+            )
+        return Entry(subject.removeprefix(self._values), value, revision, time, format)
+
+    async def _whole(self, entry: Entry, headers: dict[str, str]) -> Entry | None:
+        """The entry with its parts joined, or None if it was replaced or erased meanwhile."""
+        if _PARTS not in headers:
+            return entry
+        subject = f"{self._parts}{entry.key}.{headers[_WRITE]}.*"
+        messages = jetstream.read(self._connection, self.stream, subject, after=0, follow=False)
+        parts = {message.subject: message.data async for _, _, message in messages}
+        if len(parts) < int(headers[_PARTS]):
+            await asyncio.sleep(0.01)
+            return None
+        return Entry(entry.key, b"".join(parts.values()), entry.revision, entry.time, entry.format)
+
+    async def _parts_before(self, values: str, parts: str, before: int) -> list[str]:
+        """Parts precede their entry, so which may go is read off the entries, not the revision."""
+        found: list[str] = []
+        if await self._fetch(next_by_subj=parts, seq=1):
+            messages = jetstream.read(self._connection, self.stream, values, after=0, follow=False)
+            async with contextlib.aclosing(messages):
+                async for revision, _, message in messages:
+                    if revision >= before:
+                        break
+                    if message.headers and _PARTS in message.headers:
+                        key = message.subject.removeprefix(self._values)
+                        found.append(f"{self._parts}{key}.{message.headers[_WRITE]}.*")
+        return found
+
+    async def _purge(self, subject: str, before: int | None = None) -> None:
+        if before is None or before > 1:  # to the server, 0 and 1 both mean "everything"
+            request = {"filter": subject, "seq": before or 0}
+            await jetstream.api(self._connection, f"STREAM.PURGE.{self.stream}", request)
+
+
+def _checked(key: str, form: re.Pattern[str]) -> str:
+    if len(key) > _LONGEST_KEY or not form.fullmatch(key):
+        raise InvalidName(f"{key!r:.80} is not a valid key. Pass free text through key_token().")
+    return key

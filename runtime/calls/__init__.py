@@ -1,0 +1,1 @@
+"""The asking side: calls, streams, maps, gathers and broadcasts."""

@@ -1,0 +1,77 @@
+"""Decides which replica gets a call, and when the call must wait its turn instead."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from covey.protocol import Member
+from covey.protocol.limits import MIB
+
+# What a replica said about its load is believed for this long.
+FRESH_FOR = 0.5
+MOST_BYTES = 128 * MIB
+# While answers come this quickly, calls are sent ahead of free slots to hide the round trip.
+QUICK, MOST_AHEAD = 0.025, 448
+FULL_PAUSE = 0.05
+# A call is offered to this many replicas at most, and only while it is cheap to send again.
+MOST_OFFERS, CHEAP = 8, 64_000
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    """One caller's knowledge of one replica."""
+
+    member: Member
+    mine: int = 0
+    my_bytes: int = 0
+    others: int = 0
+    heard_at: float = -FRESH_FOR
+    ahead: int = 0
+    paused_until: float = 0.0
+
+    def reported(self, load: int, *, now: float) -> None:
+        self.others = load - self.mine if load > self.mine else 0
+        self.heard_at = now
+
+    def answered(self, *, took: float, calls_wait: bool) -> None:
+        if took > QUICK:
+            self.ahead //= 2
+        elif calls_wait and self.ahead < MOST_AHEAD:
+            self.ahead += 1
+        elif not calls_wait and not self.mine:
+            self.ahead = 0
+
+    def tolerated_load(self, *, now: float) -> int | None:
+        """Past this load the replica gives the call back, since it was chosen on a wrong belief."""
+        if now - self.heard_at > FRESH_FOR:
+            return self.mine
+        slots = self.member.concurrency
+        return slots - 1 if self.mine + self.others < slots else None
+
+
+def least_loaded(peers: Sequence[Peer], *, turn: int, nested: bool, now: float) -> Peer | None:
+    """None means wait. Equals take turns.
+
+    A nested call is never held here for want of a slot: it queues at the replica, where a
+    deadlock can be seen.
+    """
+    best, lowest, count = None, 0.0, len(peers)
+    for index in range(turn, turn + count):
+        peer = peers[index % count]
+        slots = peer.member.concurrency
+        if peer.paused_until > now or not (
+            nested or (peer.mine < slots + peer.ahead and peer.my_bytes < MOST_BYTES)
+        ):
+            continue
+        load = (peer.mine + (peer.others if now - peer.heard_at <= FRESH_FOR else 0)) / slots
+        if not load:
+            return peer
+        if best is None or load < lowest:
+            best, lowest = peer, load
+    return best
+
+
+def pinned(members: Sequence[Member], key: str) -> Member:
+    """The replica for a key. All callers agree, and a change of replicas moves the fewest keys."""
+    seed = key.encode(errors="surrogatepass") + b"\0"
+    return max(members, key=lambda m: hashlib.blake2b(seed + m.id.encode(), digest_size=8).digest())

@@ -1,0 +1,125 @@
+"""A request in flight, from the caller's side."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Iterable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+
+from covey.protocol import CallTimeout, ConfigError, Envelope, LimitExceeded
+from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_CALL_DEPTH, MIB
+from covey.runtime.calls.balance import Peer
+from covey.runtime.job import Job, Nested, current_job
+
+if TYPE_CHECKING:
+    from covey.runtime.calls.caller import Lane
+
+# A producer may run this far ahead of its reader.
+STREAM_CHUNKS, STREAM_BYTES = 512, 8 * MIB
+# A nested call outlives its handler by a moment, so the handler is cancelled rather than failed.
+_AFTER_PARENT = 0.05
+
+
+def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[float, Job | None]:
+    """The deadline of a new request, and the job that it is nested in, if any."""
+    if timeout is not None and (
+        type(timeout) not in (int, float) or not -math.inf < timeout < math.inf
+    ):
+        raise ConfigError(f"The timeout is {timeout!r}. Give a finite number of seconds.")
+    parent = current_job.get()
+    if parent is None or parent.done or (parent.cancelled_at and not parent.handler.threaded):
+        return monotonic() + (DEFAULT_TIMEOUT if timeout is None else timeout), None
+    if parent.cancelled_at:
+        raise CallTimeout("The call that this handler serves was cancelled. Let the handler end.")
+    request.chain = (*parent.request.chain, request.sender)
+    request.trace = parent.request.trace
+    if len(request.chain) >= MAX_CALL_DEPTH:
+        raise LimitExceeded(
+            "The depth of nested calls",
+            size=len(request.chain) + 1,
+            limit=MAX_CALL_DEPTH,
+            remedy=f"Look for a loop among {', '.join(sorted(set(request.chain)))}.",
+        )
+    if parent.nested is None:
+        parent.nested = set()
+    parent.nested.add(nested)
+    deadline = parent.deadline + _AFTER_PARENT
+    return deadline if timeout is None else min(deadline, monotonic() + timeout), parent
+
+
+class Call:
+    __slots__ = (
+        "deadline",
+        "future",
+        "id",
+        "key",
+        "lane",
+        "lost_on",
+        "offers",
+        "parent",
+        "peer",
+        "received",
+        "request",
+        "sent_at",
+        "started",
+        "target",
+    )
+
+    def __init__(
+        self, request: Envelope, key: str | None, timeout: float | None, future: asyncio.Future[Any]
+    ) -> None:
+        self.request, self.key, self.future = request, key, future
+        self.id, self.target = request.correlation_id, request.receiver
+        self.deadline, self.parent = inherit(request, timeout, self)
+        self.peer: Peer | None = None
+        self.lane: Lane | None = None
+        self.sent_at = 0.0
+        self.offers = self.received = 0
+        self.started = False
+        self.lost_on: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"The call to {self.target}.{self.request.method}"
+
+    def awaited(self) -> Iterable[str]:
+        return [self.peer.member.id] if self.peer else []
+
+    def abandon(self) -> None:
+        self.future.cancel()
+
+
+class StreamCall(Call):
+    """Its future resolves at the end of the stream; chunks wait in between."""
+
+    __slots__ = ("_arrived", "_owed_bytes", "_owed_chunks", "chunks")
+
+    def __init__(
+        self, request: Envelope, key: str | None, timeout: float | None, future: asyncio.Future[Any]
+    ) -> None:
+        super().__init__(request, key, timeout, future)
+        self.chunks: deque[Raw] = deque()
+        self._arrived = asyncio.Event()
+        self._owed_chunks = self._owed_bytes = 0
+        future.add_done_callback(lambda _: self._arrived.set())
+
+    def arrived(self, chunk: Raw) -> None:
+        self.received += 1
+        self.chunks.append(chunk)
+        self._arrived.set()
+
+    async def wait(self) -> None:
+        self._arrived.clear()
+        await self._arrived.wait()
+
+    def take(self) -> tuple[Raw, bool]:
+        """The next chunk, and whether the producer is now owed credit."""
+        chunk = self.chunks.popleft()
+        self._owed_chunks += 1
+        self._owed_bytes += len(chunk)
+        owed = self._owed_chunks >= STREAM_CHUNKS // 2 or self._owed_bytes >= STREAM_BYTES // 2
+        if owed:
+            self._owed_chunks = self._owed_bytes = 0
+        return chunk, owed

@@ -1,0 +1,376 @@
+"""Places calls on replicas and sees each through to one answer or one error.
+
+The bus may lose any message. So a caller polls about calls that stay open: a replica repeats an
+answer that it has already sent, and says "unknown" of a request that never reached it.
+"""
+
+import asyncio
+import time
+from collections import Counter, OrderedDict, defaultdict
+from copy import copy
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TypeVar
+
+from msgspec import Raw
+
+from covey.protocol import (
+    CallTimeout,
+    CoveyError,
+    CrashLimit,
+    Envelope,
+    Failure,
+    InvalidName,
+    InvalidPayload,
+    Member,
+    OutcomeUnknown,
+    StreamInterrupted,
+    decode,
+    encode,
+)
+from covey.protocol.envelope import Action
+from covey.protocol.limits import MAX_KEY
+from covey.protocol.payloads import NULL
+from covey.runtime.calls import balance
+from covey.runtime.calls.balance import Peer
+from covey.runtime.calls.call import Call, StreamCall
+from covey.runtime.job import MOST_CRASHES, SUSPECT_CRASHES
+from covey.runtime.lifecycle import Alarm
+from covey.runtime.node import Node
+
+# After a change, polls start at once and slow down from the first interval to the second.
+POLL_SOON, POLL_EVERY = 0.04, 1.0
+
+C = TypeVar("C", bound=Call)
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """The replicas that may serve some calls, and those of the calls that must wait."""
+
+    peers: list[Peer]
+    turn: int = 0
+    waiting: OrderedDict[str, Call] = field(default_factory=OrderedDict)
+
+
+class Caller:
+    def __init__(self, node: Node) -> None:
+        self._node, self._send = node, node.links.send
+        self._create_future = asyncio.get_running_loop().create_future
+        self.calls: dict[str, Call] = {}
+        self._peers: dict[str, Peer] = {}
+        self._lanes: dict[tuple[str, str], Lane] = {}
+        self._pinned: dict[str, Lane] = {}
+        self._backlog: OrderedDict[Lane, None] = OrderedDict()
+        self._pumping = False
+        self._closed: CoveyError | None = None
+        self._deadlines = Alarm(node.services, self._expire)
+        self._polls = Alarm(node.services, self._poll)
+        self._unpause = Alarm(node.services, lambda now: self._pump())
+        self._poll_pause = POLL_EVERY
+        # A turn later, so that answers which came before the news are read first.
+        node.registry.on_change.append(lambda view: node.services.soon(self._view_changed))
+        node.connection.on_reconnect.append(self._poll_soon)
+
+    def open(
+        self,
+        kind: type[C],
+        target: str,
+        method: str,
+        payload: bytes,
+        key: str | None,
+        timeout: float | None,
+        idempotency_key: str = "",
+    ) -> C:
+        """Start a call. Whoever awaits its future must `drop` it if that wait is cancelled."""
+        if self._closed:
+            raise self._closed
+        node = self._node
+        lane = self._lanes.get((target, method)) or self._open_lane(target, method)
+        request = Envelope(node.me, target, "request", Raw(payload), 0, next(node.ids), method)
+        if idempotency_key:
+            request.idempotency_key = _checked_key(idempotency_key)
+        if key is not None:
+            _checked_key(key)
+        if kind is StreamCall:
+            request.action = "stream"
+        call = kind(request, key, timeout, self._create_future())
+        if not self.calls:
+            self._polls.set(monotonic() + POLL_EVERY)
+        self.calls[call.id] = call
+        if call.deadline < self._deadlines.at:
+            self._deadlines.set(call.deadline)
+        self._place(call, lane)
+        return call
+
+    def take(self, call: StreamCall) -> Raw:
+        """A stream's next chunk. Taking chunks is what lets the producer go on."""
+        chunk, owed = call.take()
+        if owed and call.peer:
+            self._tell(call.peer.member, "credit", call.id, seq=call.received - len(call.chunks))
+        return chunk
+
+    def drop(self, call: Call) -> None:
+        """Give up on a call, and cancel its handler."""
+        if call.id in self.calls:
+            if call.peer:
+                self._tell(call.peer.member, "cancel", call.id)
+            self._forget(call)
+
+    def capacity(self, target: str, method: str) -> int:
+        lane = self._lanes.get((target, method)) or self._open_lane(target, method)
+        return sum(peer.member.concurrency + peer.ahead for peer in lane.peers)
+
+    def close(self, reason: CoveyError) -> None:
+        self._closed = reason
+        for call in list(self.calls.values()):
+            self._fail(call, reason)
+
+    def on_response(self, call: Call, response: Envelope) -> None:
+        peer = call.peer
+        if (
+            not peer
+            or response.attempt != call.request.attempt
+            or response.sender != peer.member.id
+        ):
+            self._node.stats.refused["late"] += 1
+            return
+        status = response.status
+        if status == "ok" or (status == "end" and response.seq == call.received):
+            now = monotonic()
+            self._forget(call)
+            peer.reported(response.load, now=now)
+            peer.answered(took=now - call.sent_at, calls_wait=bool(self._backlog))
+            if not call.future.done():
+                call.future.set_result(response.payload)
+        elif status == "chunk":
+            if response.seq == call.received + 1 and isinstance(call, StreamCall):
+                call.arrived(response.payload)
+        elif status == "error" and response.seq == call.received:
+            self._failed(call, response)
+        elif status == "started":
+            call.started = True
+        elif status == "busy":
+            self._given_back(call, peer, response.load)
+        elif status == "unknown":
+            self._resend(call, peer)
+
+    def _open_lane(self, target: str, method: str) -> Lane:
+        peers = [self._peer(m) for m in self._node.registry.view.workers(target, method)]
+        lane = self._lanes[target, method] = Lane(peers)
+        return lane
+
+    def _peer(self, member: Member) -> Peer:
+        peer = self._peers.get(member.id)
+        if peer is None or peer.member.incarnation != member.incarnation:
+            peer = self._peers[member.id] = Peer(member)
+        return peer
+
+    def _place(self, call: Call, lane: Lane, *, first: bool = False) -> None:
+        if call.key is not None and lane.peers:
+            # One lane for all of a replica's keyed calls keeps them in order across methods.
+            member = balance.pinned([peer.member for peer in lane.peers], call.key)
+            lane = self._pinned.get(member.id) or Lane([self._peer(member)])
+            self._pinned[member.id] = lane
+        first = first or (call.parent is not None and call.key is None)
+        if (lane.waiting and not first) or not self._try(call, lane):
+            call.lane = lane
+            lane.waiting[call.id] = call
+            if first:
+                lane.waiting.move_to_end(call.id, last=False)
+            self._backlog[lane] = None
+
+    def _try(self, call: Call, lane: Lane) -> bool:
+        now, peers, request = monotonic(), lane.peers, call.request
+        peer = balance.least_loaded(peers, turn=lane.turn, nested=call.parent is not None, now=now)
+        if peer is None:
+            return False
+        lane.turn += 1
+        size = len(request.payload)
+        movable = len(peers) > 1 and call.offers < balance.MOST_OFFERS and size < balance.CHEAP
+        request.max_load = peer.tolerated_load(now=now) if movable else None
+        request.receiver, request.incarnation = peer.member.id, peer.member.incarnation
+        request.timestamp, request.time_left = time.time(), round(call.deadline - now, 3)
+        call.peer, call.sent_at = peer, now
+        peer.mine += 1
+        peer.my_bytes += size
+        self._send(request)
+        return True
+
+    def _lift(self, call: Call) -> None:
+        """Take a call off its replica, or out of its lane."""
+        if peer := call.peer:
+            peer.mine -= 1
+            peer.my_bytes -= len(call.request.payload)
+            call.peer = None
+            if self._backlog and not self._pumping:
+                self._pumping = True
+                self._node.services.soon(self._pump)
+        elif call.lane:
+            del call.lane.waiting[call.id]
+            call.lane = None
+
+    def _forget(self, call: Call) -> None:
+        del self.calls[call.id]
+        self._lift(call)
+        if call.parent and call.parent.nested:
+            call.parent.nested.discard(call)
+
+    def _fail(self, call: Call, error: BaseException) -> None:
+        self.drop(call)
+        if not call.future.done():
+            call.future.set_exception(error)
+
+    def _pump(self) -> None:
+        self._pumping = False
+        for lane in list(self._backlog):
+            while lane.waiting and self._try(call := next(iter(lane.waiting.values())), lane):
+                del lane.waiting[call.id]
+                call.lane = None
+                self._backlog.move_to_end(lane)
+            if not lane.waiting:
+                del self._backlog[lane]
+            for peer in lane.peers:
+                if peer.paused_until > monotonic() - 0.002:
+                    self._unpause.set(peer.paused_until)
+
+    def _place_again(self, call: Call, *, first: bool) -> None:
+        # The request may still be in an outbox, which must not see it change.
+        call.request = copy(call.request)
+        try:
+            route = call.target, call.request.method
+            self._place(call, self._lanes.get(route) or self._open_lane(*route), first=first)
+        except CoveyError as error:
+            self._fail(call, error)
+
+    def _failed(self, call: Call, response: Envelope) -> None:
+        self._forget(call)
+        try:
+            error = decode(response.payload, Failure).error(response.sender)
+        except InvalidPayload as unreadable:
+            error = unreadable
+        self._fail(call, self._timed_out(call) if monotonic() >= call.deadline else error)
+
+    def _given_back(self, call: Call, peer: Peer, load: int) -> None:
+        if call.request.resent and _at_most_once(call, peer):
+            return  # another copy may yet be accepted there, so it stays, and polls go on
+        now = monotonic()
+        self._lift(call)
+        peer.reported(load, now=now)
+        call.offers += 1
+        if call.request.max_load is None:
+            peer.paused_until = now + balance.FULL_PAUSE
+            self._unpause.set(peer.paused_until)
+        self._place_again(call, first=True)
+
+    def _resend(self, call: Call, peer: Peer) -> None:
+        if call.received:
+            self._fail(call, _interrupted(call, peer))
+            return
+        request = call.request = copy(call.request)
+        request.resent, request.max_load = True, None
+        request.time_left = round(call.deadline - monotonic(), 3)
+        self._send(request)
+
+    def _view_changed(self) -> None:
+        view, lanes = self._node.registry.view, list(self._backlog)
+        waiting = [call for lane in lanes for call in lane.waiting.values()]
+        self._peers = {id: peer for id, peer in self._peers.items() if view.holds(peer.member)}
+        self._lanes, self._pinned = {}, {}
+        self._backlog.clear()
+        moved: Counter[str] = Counter()
+        for call in list(self.calls.values()):
+            if (peer := call.peer) and not view.holds(peer.member):
+                record = view.members.get(peer.member.id)
+                crashed = record is not None and record.state != "stopped"
+                moved[peer.member.id] += self._reassign(call, peer, crashed=crashed)
+        for call in waiting:
+            self._lift(call)
+            self._place_again(call, first=False)
+        for member, count in (+moved).items():
+            self._node.stats.reassigned += count
+            self._node.events.emit("reassigned", member=member, calls=count)
+        self._poll_soon()
+
+    def _reassign(self, call: Call, lost: Peer, *, crashed: bool) -> bool:
+        self._lift(call)
+        # Suspect work says when it starts, so a death while it only queued is not held against it.
+        if crashed and (call.started or len(call.lost_on) < SUSPECT_CRASHES):
+            call.lost_on += (lost.member.id,)
+        if call.received:
+            self._fail(call, _interrupted(call, lost))
+        elif _at_most_once(call, lost):
+            message = (
+                f"{call} was bound to {lost.member.id}, which was lost, so it may or may not have "
+                "run. Check its effect before you call again."
+            )
+            self._fail(call, OutcomeUnknown(message))
+        elif len(call.lost_on) >= MOST_CRASHES:
+            self._fail(call, CrashLimit(str(call), call.lost_on))
+        else:
+            request = call.request = copy(call.request)
+            request.attempt += 1
+            request.crashes, request.resent = len(call.lost_on), False
+            call.started, call.offers = False, 0
+            self._place_again(call, first=False)
+            return True
+        return False
+
+    def _expire(self, now: float) -> None:
+        for call in [call for call in self.calls.values() if call.deadline <= now]:
+            self._fail(call, self._timed_out(call))
+        if self.calls:
+            self._deadlines.set(min(call.deadline for call in self.calls.values()))
+
+    def _timed_out(self, call: Call) -> CallTimeout:
+        if call.lane and not call.lane.peers:
+            return CallTimeout(f"{call} timed out with no replica ready. Start one.")
+        if call.lane:
+            return CallTimeout(f"{call} timed out waiting for a free slot. Add replicas.")
+        return CallTimeout(f"{call} timed out on {call.request.receiver}. Raise `timeout`.")
+
+    def _poll_soon(self) -> None:
+        self._poll_pause = 0.0
+        self._polls.set(0)
+
+    def _poll(self, now: float) -> None:
+        progress: defaultdict[Peer, dict[str, tuple[int, int, int]]] = defaultdict(dict)
+        for call in self.calls.values():
+            if call.peer and now - call.sent_at >= self._poll_pause:
+                unread = len(call.chunks) if isinstance(call, StreamCall) else 0
+                progress[call.peer][call.id] = (
+                    call.request.attempt,
+                    call.received,
+                    call.received - unread,
+                )
+        for peer, calls in progress.items():
+            self._tell(peer.member, "poll", next(self._node.ids), Raw(encode(calls)))
+        self._poll_pause = min(max(2 * self._poll_pause, POLL_SOON), POLL_EVERY)
+        if self.calls:
+            self._polls.set(now + self._poll_pause)
+
+    def _tell(
+        self, member: Member, action: Action, id: str, payload: Raw = NULL, *, seq: int = 0
+    ) -> None:
+        notice = Envelope(self._node.me, member.id, "request", payload, time.time(), id)
+        notice.action, notice.incarnation, notice.seq = action, member.incarnation, seq
+        self._send(notice)
+
+
+def _checked_key(key: str) -> str:
+    if not isinstance(key, str) or len(key) > MAX_KEY:
+        raise InvalidName(f"{key!r:.80} is not a key. Give text of up to {MAX_KEY} characters.")
+    encode(key)
+    return key
+
+
+def _at_most_once(call: Call, peer: Peer) -> bool:
+    method = peer.member.methods.get(call.request.method)
+    return method is not None and method.at_most_once
+
+
+def _interrupted(call: Call, peer: Peer) -> StreamInterrupted:
+    return StreamInterrupted(
+        f"{call} lost {peer.member.id} after {call.received} chunks. "
+        "Start the stream again; it will begin from its first chunk."
+    )

@@ -1,0 +1,227 @@
+"""Gathers and broadcasts: one request down each edge, and the answers back up it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from copy import copy
+from time import monotonic
+from typing import Protocol
+
+from msgspec import Raw
+
+from covey.protocol import CoveyError, Envelope, Member
+from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
+from covey.protocol.payloads import NULL
+from covey.runtime.calls.call import inherit
+from covey.runtime.calls.harvest import Harvest, Piece
+from covey.runtime.lifecycle import Alarm
+from covey.runtime.node import Node
+
+_RESEND_SOON, _RESEND_EVERY = 0.05, 1.0
+# Each level stops this much sooner than the one above, so that partial answers arrive in time.
+_MARGIN, _MARGIN_SHARE = 0.1, 0.1
+
+
+class Local(Protocol):
+    """An agent's own part in a scatter."""
+
+    def serve(self, request: Envelope, reply: Callable[[Envelope], None]) -> None: ...
+
+    def cancel(self, id: str) -> None: ...
+
+    def merge(self, request: Envelope, values: list[Raw]) -> Awaitable[Raw | None]: ...
+
+
+class _Fan:
+    """One node's share of a scatter."""
+
+    def __init__(self, request: Envelope, deadline: float) -> None:
+        self.id, self.request, self.deadline = request.correlation_id, request, deadline
+        self.harvest = Harvest()
+
+    def due(self) -> float:
+        return self.deadline
+
+
+class _Relay(_Fan):
+    upstream = ""
+    merging = False
+
+
+class Origin(_Fan):
+    """The fan of the node that asked. It alone resends."""
+
+    def __init__(self, request: Envelope, members: list[Member], timeout: float | None) -> None:
+        deadline, self.parent = inherit(request, timeout, self)
+        super().__init__(request, deadline)
+        self.members = members
+        self.harvest.want(member.id for member in members)
+        self.lost: set[str] = set()
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.pause = _RESEND_EVERY
+        self.resend_at = 0.0
+
+    def due(self) -> float:
+        return min(self.deadline, self.resend_at)
+
+    def awaited(self) -> Iterable[str]:
+        return self.harvest.missing - self.lost
+
+    def abandon(self) -> None:
+        self.finished.cancel()
+
+
+class Scatter:
+    def __init__(self, node: Node) -> None:
+        self.local: Local | None = None
+        self._node = node
+        self._origins: dict[str, Origin] = {}
+        self._relays: dict[str, _Relay] = {}
+        self._alarm = Alarm(node.services, self._ring)
+        self._closed: CoveyError | None = None
+        node.registry.on_change.append(lambda view: node.services.soon(self._resend_soon))
+        node.connection.on_reconnect.append(self._resend_soon)
+
+    async def run(self, request: Envelope, members: list[Member], timeout: float | None) -> Origin:
+        """Return once each member has answered or is lost, or the time is up."""
+        if self._closed:
+            raise self._closed
+        origin = self._origins[request.correlation_id] = Origin(request, members, timeout)
+        try:
+            self._resend(origin, monotonic())
+            await origin.finished
+        finally:
+            del self._origins[origin.id]
+            if origin.parent and origin.parent.nested:
+                origin.parent.nested.discard(origin)
+            if request.type == "request" and (awaited := origin.awaited()):
+                cancel = copy(request)
+                cancel.action, cancel.payload = "cancel", NULL
+                self._pass_cancel(cancel, awaited)
+        return origin
+
+    def close(self, reason: CoveyError) -> None:
+        self._closed = reason
+        for origin in self._origins.values():
+            if not origin.finished.done():
+                origin.finished.set_exception(reason)
+
+    def on_request(self, request: Envelope, via: str) -> None:
+        if request.correlation_id in self._origins or not self._node.links.may_pass(request):
+            return
+        if request.action == "cancel":
+            self._relays.pop(request.correlation_id, None)
+            self._pass_cancel(request, request.targets)
+            return
+        time_left = DEFAULT_TIMEOUT if request.time_left is None else request.time_left
+        relay = self._relays.get(request.correlation_id) or _Relay(request, monotonic() + time_left)
+        relay.request, relay.upstream = request, via
+        if not relay.merging:
+            self._relays[relay.id] = relay
+            relay.harvest.want(request.targets)
+            self._alarm.set(relay.deadline)
+            self._spread(relay, relay.harvest.missing)
+            self._check(relay)
+
+    def on_response(self, response: Envelope) -> None:
+        id = response.correlation_id
+        if response.status not in ("ok", "error") or not (
+            fan := self._origins.get(id) or self._relays.get(id)
+        ):
+            return
+        members = response.targets or (response.sender,)
+        if fan.harvest.add(Piece(members, response.payload, response.status == "error")):
+            self._check(fan)
+
+    def _spread(self, fan: _Fan, targets: Iterable[str]) -> None:
+        time_left = fan.deadline - monotonic()
+        request = copy(fan.request)
+        request.time_left = round(time_left - min(_MARGIN, time_left * _MARGIN_SHARE), 3)
+        if self._forward(request, targets) and self.local:
+            self.local.serve(request, self.on_response)
+
+    def _pass_cancel(self, cancel: Envelope, targets: Iterable[str]) -> None:
+        if self._forward(cancel, targets) and self.local:
+            self.local.cancel(cancel.correlation_id)
+
+    def _forward(self, request: Envelope, targets: Iterable[str]) -> bool:
+        """Send one copy down each edge that leads to a target. True if this node is a target."""
+        node = self._node
+        branches = node.registry.view.routes.branches(node.me, sorted(targets))
+        mine = branches.pop(node.me, None)
+        for hop, beyond in branches.items():
+            branch = copy(request)
+            branch.receiver, branch.targets = hop, tuple(beyond)
+            node.links.send(branch)
+        return mine is not None
+
+    def _check(self, fan: _Fan) -> None:
+        if isinstance(fan, Origin):
+            if fan.harvest.missing <= fan.lost and not fan.finished.done():
+                fan.finished.set_result(None)
+        elif isinstance(fan, _Relay) and not fan.harvest.missing:
+            self._finish(fan)
+
+    def _finish(self, relay: _Relay) -> None:
+        if relay.merging or relay.id not in self._relays:
+            return
+        pieces = relay.harvest.pieces
+        if relay.request.type == "broadcast" and len(pieces) > 1:
+            self._answer(relay, _merged(pieces, NULL))
+        elif self.local and relay.request.reduce and sum(not p.failed for p in pieces) > 1:
+            relay.merging = True
+            self._node.services.spawn(self._merge(relay, self.local, list(pieces)))
+        else:
+            self._answer(relay, pieces)
+
+    async def _merge(self, relay: _Relay, local: Local, pieces: list[Piece]) -> None:
+        value = await local.merge(relay.request, [p.value for p in pieces if not p.failed])
+        self._answer(relay, pieces if value is None else _merged(pieces, value))
+
+    def _answer(self, relay: _Relay, pieces: list[Piece]) -> None:
+        self._relays.pop(relay.id, None)
+        for piece in pieces:
+            response = Envelope(
+                self._node.me, relay.upstream, "response", piece.value, time.time(), relay.id
+            )
+            response.targets, response.status = piece.members, "error" if piece.failed else "ok"
+            self._node.links.send(response)
+
+    def _resend(self, origin: Origin, now: float) -> None:
+        self._spread(origin, origin.awaited())
+        origin.request.resent = True
+        # A large request takes a while to travel, and should not be chased by its own copies.
+        origin.resend_at = (
+            now + origin.pause + len(origin.request.payload) * len(origin.members) / (20 * MIB)
+        )
+        origin.pause = min(2 * origin.pause, _RESEND_EVERY)
+        self._alarm.set(origin.due())
+        self._check(origin)
+
+    def _resend_soon(self) -> None:
+        view = self._node.registry.view
+        for origin in self._origins.values():
+            origin.lost.update(member.id for member in origin.members if not view.holds(member))
+            origin.pause, origin.resend_at = _RESEND_SOON, 0.0
+            self._alarm.set(0)
+
+    def _ring(self, now: float) -> None:
+        for origin in self._origins.values():
+            if origin.finished.done():
+                continue
+            if origin.deadline <= now:
+                origin.finished.set_result(None)
+            elif origin.resend_at <= now:
+                self._resend(origin, now)
+            else:
+                self._alarm.set(origin.due())
+        for relay in list(self._relays.values()):
+            if relay.deadline <= now:
+                self._finish(relay)
+            else:
+                self._alarm.set(relay.deadline)
+
+
+def _merged(pieces: list[Piece], value: Raw) -> list[Piece]:
+    members = tuple(member for piece in pieces if not piece.failed for member in piece.members)
+    return [*([Piece(members, value)] if members else []), *(p for p in pieces if p.failed)]

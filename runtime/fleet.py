@@ -1,0 +1,259 @@
+"""The interface to a fleet, the same for a client and inside a handler."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from time import monotonic
+from typing import Any
+
+from msgspec import Raw
+
+from covey.protocol import (
+    BusError,
+    CallTimeout,
+    ConfigError,
+    CoveyError,
+    Envelope,
+    Member,
+    check_name,
+    decoder,
+    encode,
+)
+from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
+from covey.protocol.members import REDUCER, TOPIC
+from covey.runtime.bus.store import Store
+from covey.runtime.calls.call import Call, StreamCall
+from covey.runtime.calls.caller import Caller
+from covey.runtime.calls.gathered import Gathered, absentees
+from covey.runtime.calls.harvest import batches
+from covey.runtime.calls.mapping import in_order
+from covey.runtime.calls.scatter import Scatter
+from covey.runtime.events import Event
+from covey.runtime.membership.view import View
+from covey.runtime.node import Node
+from covey.topologies import Routes, Topology
+
+_MERGE_BYTES = 16 * MIB
+_MERGE_TIME = 30.0
+
+
+class Fleet:
+    """A target is a role, or one member's id. `returns` is the type that results are read as."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.name, self.id = node.subjects.fleet, node.me
+        self.caller, self.scatter = Caller(node), Scatter(node)
+        self._stores: dict[str, Store] = {}
+        node.links.deliver = self.deliver
+        node.services.failure.add_done_callback(
+            lambda failed: self.close(BusError(f"The fleet's client failed: {failed.result()}"))
+        )
+
+    async def call(
+        self,
+        target: str,
+        method: str,
+        payload: Any = None,
+        *,
+        returns: Any = Any,
+        timeout: float | None = None,
+        key: str | None = None,
+        idempotency_key: str = "",
+    ) -> Any:
+        """Run a handler on the least loaded replica, or on the one that `key` pins.
+
+        The handler sees `idempotency_key` in its context; by default each call has its own.
+        """
+        read, data = decoder(returns), encode(payload)
+        call = self.caller.open(Call, target, method, data, key, timeout, idempotency_key)
+        try:
+            return read(await call.future)
+        except asyncio.CancelledError:
+            self.caller.drop(call)
+            raise
+
+    async def stream(
+        self,
+        target: str,
+        method: str,
+        payload: Any = None,
+        *,
+        returns: Any = Any,
+        timeout: float | None = None,
+        key: str | None = None,
+        idempotency_key: str = "",
+    ) -> AsyncGenerator[Any, None]:
+        """Yield what a generator handler yields. `timeout` covers the whole stream."""
+        read, data = decoder(returns), encode(payload)
+        call = self.caller.open(StreamCall, target, method, data, key, timeout, idempotency_key)
+        try:
+            while call.chunks or not call.future.done():
+                if call.chunks:
+                    yield read(self.caller.take(call))
+                else:
+                    await call.wait()
+            call.future.result()
+        finally:
+            self.caller.drop(call)
+
+    async def map(
+        self,
+        target: str,
+        method: str,
+        payloads: Iterable[Any] | AsyncIterable[Any],
+        *,
+        returns: Any = Any,
+        timeout: float | None = None,
+        limit: int | None = None,
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        """Call once for each payload, and yield the results in order.
+
+        At most `limit` payloads are read ahead: by default twice what the replicas can take.
+        `timeout` is for each call. The first error ends the map, unless errors are to be yielded.
+        """
+        if limit is not None and limit < 1:
+            raise ConfigError(f"The limit is {limit}. Give 1 or more.")
+        read, caller = decoder(returns), self.caller
+        results = in_order(
+            payloads,
+            lambda payload: caller.open(Call, target, method, encode(payload), None, timeout),
+            caller.drop,
+            lambda: limit or max(2 * caller.capacity(target, method), 1),
+        )
+        async with contextlib.aclosing(results):
+            async for finished in results:
+                try:
+                    result = read(finished.result())
+                except CoveyError as error:
+                    if not return_exceptions:
+                        raise
+                    result = error
+                yield result
+
+    async def broadcast(
+        self, topic: str, payload: Any = None, *, timeout: float | None = None
+    ) -> list[str]:
+        """Hand a payload to each member that listens to `topic`, once. Returns who accepted it."""
+        method = TOPIC + check_name(topic, "topic")
+        members = [m for m in self.view.alive if m.state == "ready" and m.offers(method)]
+        request = self._request(method, payload)
+        request.type = "broadcast"
+        origin = await self.scatter.run(request, members, timeout)
+        missing = absentees(origin)
+        if failures := [error for id, error in missing.items() if id not in origin.lost]:
+            raise failures[0]
+        return [member.id for member in members if member.id not in missing]
+
+    async def gather(
+        self,
+        target: str,
+        method: str,
+        payload: Any = None,
+        *,
+        reduce: str = "",
+        returns: Any = Any,
+        timeout: float | None = None,
+    ) -> Gathered:
+        """Ask every replica. With `reduce`, relays merge the answers on their way up."""
+        read, request, began = decoder(returns), self._request(method, payload), monotonic()
+        members = await self._some_workers(target, method, timeout)
+        if reduce:
+            self.view.workers(target, REDUCER + reduce)
+            request.reduce = f"{members[0].role}.{reduce}"
+        request.action = "gather"
+        left = None if timeout is None else timeout - (monotonic() - began)
+        origin = await self.scatter.run(request, members, left)
+        missing = absentees(origin)
+        pieces = [piece for piece in origin.harvest.pieces if not piece.failed]
+        contributors = tuple(member.id for member in members if member.id not in missing)
+        if not reduce:
+            values = {piece.members[0]: piece.value for piece in pieces}
+            return Gathered(
+                {id: read(values[id]) for id in contributors}, None, contributors, missing
+            )
+        merged = [piece.value for piece in pieces]
+        while len(merged) > 1:
+            patience = max(origin.deadline - monotonic(), _MERGE_TIME)
+            merged = [
+                await self.call(
+                    members[0].role, REDUCER + reduce, batch, returns=Raw, timeout=patience
+                )
+                for batch in batches(merged, _MERGE_BYTES)
+            ]
+        return Gathered({}, read(merged[0]) if merged else None, contributors, missing)
+
+    def members(self, role: str | None = None) -> list[Member]:
+        """Every member, or one role's, including the dead that have not been replaced."""
+        members = self.view.ordered if role is None else self.view.named(role)
+        return [member for member in members if member.state != "stopped"]
+
+    @property
+    def view(self) -> View:
+        return self.node.registry.view
+
+    async def changed(self) -> View:
+        """Wait for the next change of membership."""
+        return await self.node.registry.changed()
+
+    @property
+    def topology(self) -> Topology:
+        return self.view.topology
+
+    @property
+    def routes(self) -> Routes:
+        return self.view.routes
+
+    @property
+    def url(self) -> str:
+        """What `connect` needs to reach this fleet. It holds the token, so keep it out of logs."""
+        access = self.node.connection.access
+        return access.url.replace("//", f"//{access.token}@") if access.token else access.url
+
+    async def store(self, name: str, *, format: int = 1, history: bool = False) -> Store:
+        """One of the fleet's durable stores, created on first use."""
+        if name not in self._stores:
+            node = self.node
+            store = Store(node.connection, node.subjects, name, format=format, history=history)
+            await store.ensure()
+            self._stores[name] = store
+        return self._stores[name]
+
+    def emit(self, kind: str, /, **details: Any) -> None:
+        """Add to the fleet's log of events."""
+        self.node.events.emit(kind, **details)
+
+    def events(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """The stored events past revision `after`, and with `follow` each new one."""
+        return self.node.events.read(after=after, follow=follow)
+
+    def deliver(self, envelope: Envelope, via: str) -> None:
+        if envelope.type != "response":
+            self.node.stats.refused["misaddressed"] += 1
+        elif call := self.caller.calls.get(envelope.correlation_id):
+            self.caller.on_response(call, envelope)
+        else:
+            self.scatter.on_response(envelope)
+
+    def close(self, reason: CoveyError | None = None) -> None:
+        """Fail whatever is still open, and cancel its handlers."""
+        reason = reason or BusError("This fleet is closed. Use it inside its `with` block.")
+        self.caller.close(reason)
+        self.scatter.close(reason)
+        self.node.links.flush()
+
+    def _request(self, method: str, payload: Any) -> Envelope:
+        data = Raw(encode(payload))
+        return Envelope(self.id, "*", "request", data, time.time(), next(self.node.ids), method)
+
+    async def _some_workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
+        if members := self.view.workers(target, method):
+            return members
+        try:
+            async with asyncio.timeout(DEFAULT_TIMEOUT if timeout is None else timeout):
+                await self.node.registry.until(lambda view: view.workers(target, method))
+        except TimeoutError:
+            raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
+        return self.view.workers(target, method)

@@ -1,0 +1,124 @@
+"""How a process reaches a fleet, as a client or as a member."""
+
+import contextlib
+import itertools
+import os
+import secrets
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from covey.protocol import ConfigError, Member, suggest
+from covey.protocol.names import member_id
+from covey.runtime.blocking import Opening
+from covey.runtime.bus.access import Access
+from covey.runtime.bus.connection import Connection
+from covey.runtime.fleet import Fleet
+from covey.runtime.launching.home import Home
+from covey.runtime.lifecycle import Services
+from covey.runtime.membership.registry import Registry, fleet_names, new_incarnation
+from covey.runtime.membership.watcher import Watcher
+from covey.runtime.node import Node
+
+DEFAULT_FLEET = "default"
+
+
+def connect(url: str | Access | None = None, *, fleet: str | None = None) -> Opening:
+    """Join a running fleet as a client.
+
+    With no `url`: COVEY_URL, else the fleet that is up in this folder. With no `fleet`:
+    COVEY_FLEET, else the only one on the server.
+    """
+    return Opening(_connected(url, fleet))
+
+
+@contextlib.asynccontextmanager
+async def _connected(url: str | Access | None, name: str | None) -> AsyncIterator[Fleet]:
+    access, name = locate(url, name)
+    async with open_node(access, name, outsider_id("client"), existing=True) as node:
+        fleet = Fleet(node)
+        keep_watch(node)
+        try:
+            yield fleet
+        finally:
+            fleet.close()
+
+
+def locate(url: str | Access | None, fleet: str | None) -> tuple[Access, str | None]:
+    """Fill in what was left out from the environment, and from the fleet that is up here."""
+    fleet = fleet or os.environ.get("COVEY_FLEET")
+    if isinstance(url, Access):
+        return url, fleet
+    url = url or os.environ.get("COVEY_URL")
+    here = Home.running(Path.cwd())
+    if here and url in (None, "", here.access.url):
+        return here.access, fleet or here.fleet
+    if not url:
+        raise ConfigError(
+            f"No fleet is up in {Path.cwd()}. Start one with `covey up`, or give its server's URL "
+            "(--url, or COVEY_URL)."
+        )
+    return Access.from_environment(url), fleet
+
+
+def outsider_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(6)}"
+
+
+@contextlib.asynccontextmanager
+async def open_node(
+    access: Access, fleet: str | None, me: str, *, existing: bool = False
+) -> AsyncIterator[Node]:
+    """A started node. Its fleet is created if need be, unless it must be an `existing` one."""
+    services = Services()
+    connection = await Connection.open(access, services, me)
+    try:
+        if existing or not fleet:
+            fleet = _choose(fleet, await fleet_names(connection), access, existing)
+        node = Node(connection, fleet, me)
+        await node.start()
+        yield node
+    finally:
+        await services.close()
+        await connection.close()
+
+
+def _choose(wanted: str | None, found: list[str], access: Access, existing: bool) -> str:
+    if wanted and wanted not in found:
+        raise ConfigError(f"There is no fleet {wanted!r} at {access!r}. {suggest(wanted, found)}")
+    if not wanted and len(found) > 1:
+        raise ConfigError(f"{access!r} has several fleets: {', '.join(found)}. Name one (--fleet).")
+    if existing and not found:
+        raise ConfigError(f"There is no fleet at {access!r}. Start one with `covey up`.")
+    return wanted or (found or [DEFAULT_FLEET])[0]
+
+
+def keep_watch(node: Node) -> None:
+    """Outsiders watch too, so that even a fleet's last member is noticed when it goes silent."""
+    watcher = Watcher(
+        node.connection, node.subjects, node.me, node.registry, node.registry.catch_up
+    )
+    node.services.spawn(watcher.run())
+
+
+async def claim(registry: Registry, draft: Member, taken: set[str]) -> Member:
+    """Record `draft` as starting, under the lowest id of its role that is free. Adds to `taken`.
+
+    Reusing ids keeps them stable across restarts.
+    """
+    for index in itertools.count():
+        id = member_id(draft.role, index)
+        holder = registry.view.members.get(id)
+        if id in taken or (holder and holder.alive):
+            continue
+        taken.add(id)
+        member = replace(draft, id=id, state="starting", incarnation=new_incarnation())
+        try:
+            if await registry.update(id, lambda old: None if old and old.alive else member):  # noqa: B023
+                return member
+        except BaseException:
+            taken.discard(id)
+            raise
+        taken.discard(id)
+    raise AssertionError

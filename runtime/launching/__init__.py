@@ -1,0 +1,1 @@
+"""Fleet files, the private server, and the processes of replicas."""

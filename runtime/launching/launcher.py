@@ -1,0 +1,171 @@
+"""Starts a fleet's processes on this host, keeps them running, and stops them in order."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import anyio
+import msgspec
+import psutil
+
+from covey.protocol import ConfigError, CoveyError, Member
+from covey.runtime.bus.access import Access
+from covey.runtime.bus.connection import NoResponders
+from covey.runtime.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
+from covey.runtime.launching.children import Brood
+from covey.runtime.launching.config import FleetConfig
+from covey.runtime.launching.home import Address, Home
+from covey.runtime.launching.replica import Replica
+from covey.runtime.launching.server import PrivateServer
+from covey.runtime.membership.view import Charter
+from covey.runtime.node import Node
+from covey.runtime.serving.loading import Report, Source
+
+Say = Callable[[str, str], None]
+
+# Past the time for draining, a process has this long for its shut-down hooks.
+_EXIT_WITHIN = 10.0
+_STALL_CHECK_EVERY = 5.0
+
+
+def print_line(source: str, line: str) -> None:
+    sys.stderr.write(f"{source} | {line}\n")
+
+
+class Launcher:
+    """`say` gets each line of output with its source, on any thread."""
+
+    node: Node
+    brood: Brood
+
+    def __init__(self, config: FleetConfig, folder: Path, say: Say = print_line) -> None:
+        self.config, self.folder, self.say = config, folder.resolve(), say
+        self.replicas: list[Replica] = []
+        self.taken: set[str] = set()
+        self.server: PrivateServer | None = None
+
+    def source(self, role: str) -> Source:
+        settings = self.config.agents[role]
+        paths = [self.folder, *map(Path, sys.path), Path.cwd()]
+        return Source(settings.run, settings.options, [str(path.absolute()) for path in paths])
+
+    async def inspect(self) -> dict[str, Report]:
+        """Load each role's code in a process of its own, and say how that went."""
+        sources = msgspec.json.encode([self.source(role) for role in self.config.agents])
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            "from covey.runtime.serving.loading import main; main()",
+        ]
+        done = await anyio.run_process(command, input=sources, check=False)
+        if not done.stdout:
+            said = done.stderr.decode(errors="replace")[-2000:]
+            raise ConfigError(
+                f"Importing the agents ended the process (status {done.returncode}). {said}"
+            )
+        reports = msgspec.json.decode(done.stdout, type=list[Report])
+        return dict(zip(self.config.agents, reports, strict=True))
+
+    @contextlib.asynccontextmanager
+    async def running(self, access: Access | None) -> AsyncIterator[None]:
+        """Every replica is ready inside the block. With no `access`, on a private server."""
+        async with contextlib.AsyncExitStack() as exits:
+            name, home = self.config.name, Home(self.folder)
+            if access is None:
+                exits.enter_context(home.held())
+            self.brood = Brood()
+            exits.callback(self.brood.close)
+            if access is None:
+                self.server = PrivateServer(home, self.brood, partial(self.say, "nats"))
+                exits.push_async_callback(self.server.stop)
+                await self.server.start()
+                access, name = self.server.access, name or DEFAULT_FLEET
+            self.node = await exits.enter_async_context(
+                open_node(access, name, outsider_id("launcher"))
+            )
+            if self.server:
+                self.node.services.spawn(self.server.keep_running())
+            await self._prepare()
+            if self.server:
+                exits.enter_context(home.announced(Address(access, name)))
+            exits.push_async_callback(self._stop_replicas)
+            for role, settings in self.config.agents.items():
+                self.replicas += [Replica(self, role) for _ in range(settings.replicas)]
+            self.node.services.spawn(self._check_stalls())
+            keep_watch(self.node)
+            await _all([replica.started() for replica in self.replicas])
+            yield
+
+    async def _prepare(self) -> None:
+        registry = self.node.registry
+        await self.node.events.ensure()
+        await asyncio.gather(*map(self._bury_if_gone, registry.view.alive))
+        if self.server:  # the fleet file is the whole truth, so earlier runs are forgotten
+            await asyncio.gather(
+                *(registry.forget(m) for m in registry.view.ordered if not m.alive)
+            )
+
+        def amended(old: Charter | None) -> Charter:
+            kept = old if old and not self.server else Charter()
+            roles = tuple(sorted({*kept.roles, *self.config.agents}))
+            return Charter(self.config.topology or kept.topology, roles)
+
+        await registry.update_charter(amended)
+
+    async def _bury_if_gone(self, member: Member) -> None:
+        """Free the ids that an earlier launcher held when it was killed."""
+        if not self.server and (
+            member.host != socket.gethostname() or psutil.pid_exists(member.pid)
+        ):
+            return
+        try:
+            await self.node.command(member.id, "ping", timeout=0.25)
+        except NoResponders:
+            dead = msgspec.structs.replace(member, state="dead", cause="its launcher was lost")
+            await self.node.registry.update(member.id, lambda now: dead if now == member else None)
+        except CoveyError:
+            pass
+
+    async def _check_stalls(self) -> None:
+        while True:
+            await asyncio.sleep(_STALL_CHECK_EVERY)
+            for replica in self.replicas:
+                replica.check_stall()
+
+    async def _stop_replicas(self) -> None:
+        """All stop taking work before any exits, since one's work may still call another."""
+        give_up = monotonic() + self.config.drain_timeout
+        for replica in self.replicas:
+            replica.retire()
+        calm = 0
+        while calm < 2 and monotonic() < give_up:
+            busy = any(await asyncio.gather(*map(self._quiesce, self.replicas)))
+            calm = 0 if busy else calm + 1
+            await asyncio.sleep(0.05 * busy)
+        within = max(give_up - monotonic(), 0) + _EXIT_WITHIN
+        await asyncio.gather(*(replica.stop(within) for replica in self.replicas))
+
+    async def _quiesce(self, replica: Replica) -> int:
+        if not replica.id or replica.frozen():
+            return 0
+        try:
+            return int(await self.node.command(replica.id, "quiesce", timeout=3))
+        except CoveyError:
+            return 0
+
+
+async def _all(work: list[Coroutine[Any, Any, None]]) -> None:
+    """Await all; the first error cancels the rest and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in work:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,199 @@
+"""Keeps one replica's process running, and speaks for it when it cannot."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from time import monotonic
+from typing import TYPE_CHECKING
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+from nats.aio.msg import Msg
+
+from covey.protocol import BusError, LaunchError, Member
+from covey.runtime.joining import claim
+from covey.runtime.launching.children import Child, describe_exit
+from covey.runtime.lifecycle import backoff, first_of
+from covey.runtime.membership.detector import STALL_LIMIT, vouches
+from covey.runtime.membership.pulse import TICK
+from covey.runtime.membership.view import View
+from covey.runtime.membership.watcher import STOPPED, SWEEP
+from covey.runtime.serving.process import Assignment
+
+if TYPE_CHECKING:
+    from covey.runtime.launching.launcher import Launcher
+
+# -P keeps the working folder off the import path; -u lets log lines through as they are written.
+_COMMAND = [
+    sys.executable,
+    "-P",
+    "-u",
+    "-c",
+    "from covey.runtime.serving.process import main; main()",
+]
+# A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
+_STABLE_AFTER = 10.0
+
+
+class Replica:
+    def __init__(self, launcher: "Launcher", role: str) -> None:
+        self.role, self.id = role, ""
+        self.child: Child | None = None
+        self._launcher, self._node = launcher, launcher.node
+        self._ticks, self._ticked = -1, 0.0
+        self._leaving = asyncio.Event()
+        self._verdict = ""
+        # Resolves at the first exit, with the child's last words.
+        self._first_exit: asyncio.Future[str] = self._node.services.loop.create_future()
+        self._task = self._node.services.spawn(self._keep_running())
+
+    def is_ready(self, view: View) -> bool:
+        record = view.members.get(self.id)
+        return record is not None and record.state == "ready" and self._is_my_child(record)
+
+    async def started(self) -> None:
+        """Return once ready, or raise LaunchError if the process exits first."""
+        ready = asyncio.ensure_future(self._node.registry.until(self.is_ready))
+        try:
+            await first_of(ready, self._first_exit, self._node.services.failure)
+            if not ready.done():
+                ended = self._first_exit if self._first_exit.done() else self._node.services.failure
+                raise LaunchError(f"{self.id or self.role} did not start: {ended.result()}")
+        finally:
+            ready.cancel()
+
+    def retire(self) -> None:
+        """Do not restart it again."""
+        self._leaving.set()
+
+    async def stop(self, within: float) -> None:
+        self.retire()
+        if self.child:
+            await self.child.stop(within)
+        await asyncio.wait([self._task], timeout=1)
+        self._task.cancel()
+
+    def frozen(self) -> bool:
+        try:
+            status = psutil.Process(self.child.pid).status() if self.child else psutil.STATUS_DEAD
+        except psutil.NoSuchProcess:
+            return True
+        return status in (
+            psutil.STATUS_STOPPED,
+            psutil.STATUS_TRACING_STOP,
+            psutil.STATUS_ZOMBIE,
+            psutil.STATUS_DEAD,
+        )
+
+    def check_stall(self) -> None:
+        if self.child and self.child.running and self._tick_age() > STALL_LIMIT:
+            self._verdict = f"it was stalled for {STALL_LIMIT:g} s, and its launcher killed it"
+            self.child.signal(signal.SIGKILL)
+
+    async def _keep_running(self) -> None:
+        crashes = 0
+        while not self._leaving.is_set():
+            began = monotonic()
+            cause = await self._run_once()
+            if self._leaving.is_set():
+                break
+            crashes = 1 if monotonic() - began > _STABLE_AFTER else crashes + 1
+            pause = backoff(crashes, first=0.1, longest=15)
+            self._launcher.say(self.id, f"{cause}; restarting in {pause:g} s")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), pause)
+        self._launcher.taken.discard(self.id)
+
+    async def _run_once(self) -> str:
+        launcher, connection = self._launcher, self._node.connection
+        self._ticks, child_end = os.pipe()
+        os.set_blocking(self._ticks, False)
+        os.set_blocking(child_end, False)
+        self._ticked, self._verdict = monotonic(), ""
+        try:
+            child = self.child = launcher.brood.spawn(
+                _COMMAND, lambda line: launcher.say(self.id or self.role, line), [child_end]
+            )
+            os.close(child_end)
+            member = await self._claim(child.pid)
+            probes = await connection.subscribe(self._node.subjects.probe(self.id), self._probed)
+            assignment = Assignment(
+                launcher.source(self.role),
+                connection.access,
+                self._node.subjects.fleet,
+                member,
+                child_end,
+                launcher.config.drain_timeout,
+            )
+            await child.feed(msgspec.json.encode(assignment))
+            status = await child.wait()
+        finally:
+            os.close(self._ticks)
+            self._ticks = -1
+        cause = self._verdict or describe_exit(status)
+        await connection.unsubscribe(probes)
+        await self._report(cause)
+        if not self._first_exit.done():
+            self._first_exit.set_result(f"{cause}. Its last words:\n{await child.last_words()}")
+        return cause
+
+    async def _claim(self, pid: int) -> Member:
+        launcher = self._launcher
+        settings = launcher.config.agents[self.role]
+        draft = Member(
+            id="",
+            role=self.role,
+            state="starting",
+            incarnation="",
+            host=socket.gethostname(),
+            pid=pid,
+            launcher=self._node.me,
+            concurrency=settings.concurrency,
+        )
+        launcher.taken.discard(self.id)
+        while True:
+            with contextlib.suppress(BusError):
+                member = await claim(self._node.registry, draft, launcher.taken)
+                self.id = member.id
+                return replace(member, weight=settings.weight_of(member.id))
+            await asyncio.sleep(0.25)
+
+    async def _report(self, cause: str) -> None:
+        """Record the exit at once, unless the child has recorded its own."""
+        state = "stopped" if self._leaving.is_set() else "dead"
+
+        def ended(record: Member | None) -> Member | None:
+            if record and record.alive and self._is_my_child(record):
+                return replace(record, state=state, cause=cause)
+            return None
+
+        while True:
+            with contextlib.suppress(BusError):
+                if await self._node.registry.update(self.id, ended):
+                    self._node.events.emit(state, member=self.id, cause=cause)
+                return
+            await asyncio.sleep(0.25)
+
+    def _is_my_child(self, record: Member) -> bool:
+        return record.launcher == self._node.me and bool(
+            self.child and record.pid == self.child.pid
+        )
+
+    def _tick_age(self) -> float:
+        with contextlib.suppress(OSError):
+            if ticks := os.read(self._ticks, 1 << 16):
+                (self._ticked,) = TICK.unpack(ticks[-TICK.size :])
+        return monotonic() - self._ticked
+
+    def _probed(self, probe: Msg) -> None:
+        record = self._node.registry.view.members.get(self.id)
+        if not probe.reply or not record or not self._is_my_child(record):
+            return
+        if self.frozen():
+            self._node.connection.publish(probe.reply, STOPPED)
+        elif vouches(tick_age=self._tick_age(), sweeping=probe.data == SWEEP):
+            self._node.connection.publish(probe.reply)

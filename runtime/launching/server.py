@@ -1,0 +1,92 @@
+"""The private NATS server: loopback only, behind a token, syncing every write."""
+
+import asyncio
+import itertools
+import json
+import secrets
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from covey.protocol import LaunchError
+from covey.runtime.bus.access import Access
+from covey.runtime.launching.binary import find_server
+from covey.runtime.launching.children import Brood, Child, describe_exit
+from covey.runtime.launching.home import Home
+from covey.runtime.lifecycle import backoff
+
+_ANY_PORT = -1
+
+
+class PrivateServer:
+    def __init__(
+        self, home: Home, brood: Brood, say: Callable[[str], None], *, sync: bool = True
+    ) -> None:
+        self._home, self._brood, self._say, self._sync = home, brood, say, sync
+        # The last run's address is kept if possible, so that whoever had joined finds it again.
+        last = home.last_address()
+        self._port = (last and urlsplit(last.access.url).port) or _ANY_PORT
+        self._token = last.access.token if last else secrets.token_hex(24)
+        self.child: Child | None = None
+
+    @property
+    def access(self) -> Access:
+        return Access(url=f"nats://127.0.0.1:{self._port}", token=self._token)
+
+    async def start(self) -> None:
+        try:
+            await self.restart()
+        except LaunchError:
+            if self._port == _ANY_PORT:
+                raise
+            self._port = _ANY_PORT
+            await self.restart()
+
+    async def restart(self) -> None:
+        """Start at the same address as before."""
+        folder = self._home.path
+        config = {
+            "host": "127.0.0.1",
+            "port": self._port,
+            "authorization": {"token": self._token},
+            "ports_file_dir": str(folder),
+            "max_pending": 256 << 20,
+            "write_deadline": "60s",
+            "jetstream": {
+                "store_dir": str(folder),
+                "sync_interval": "always" if self._sync else "2m",
+            },
+        }
+        file = self._home.write(
+            "nats.conf", json.dumps(config, indent=1, ensure_ascii=False).encode()
+        )
+        for stale in folder.glob("*.ports"):
+            stale.unlink()
+        binary = await asyncio.to_thread(find_server)
+        child = self.child = self._brood.spawn([binary, "--config", str(file)], self._log)
+        await child.feed(b"")
+        while not (ports := b"".join(file.read_bytes() for file in folder.glob("*.ports"))):
+            if not child.running:
+                raise LaunchError(
+                    f"nats-server did not start. It said:\n{await child.last_words()}"
+                )
+            await asyncio.sleep(0.005)
+        self._port = urlsplit(json.loads(ports)["nats"][0]).port or _ANY_PORT
+
+    async def keep_running(self) -> None:
+        while self.child:
+            self._say(f"{describe_exit(await self.child.wait())}; restarting")
+            for failures in itertools.count(1):
+                await asyncio.sleep(backoff(failures, first=0.05, longest=5))
+                try:
+                    await self.restart()
+                    break
+                except LaunchError as error:
+                    self._say(str(error))
+
+    async def stop(self) -> None:
+        if self.child:
+            await self.child.stop(within=10)
+
+    def _log(self, line: str) -> None:
+        if "[INF]" not in line and "Plaintext passwords" not in line:
+            self._say(line)

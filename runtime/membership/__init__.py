@@ -1,0 +1,1 @@
+"""Who is in the fleet, and who has gone silent."""

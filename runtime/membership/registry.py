@@ -1,0 +1,164 @@
+"""Keeps a process's view in step with the stored one, and writes to it."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable
+
+import msgspec
+from nats.aio.msg import Msg
+
+from covey.protocol import BusError, Member, Subjects
+from covey.runtime.bus import jetstream
+from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.store import Entry, Store
+from covey.runtime.membership.view import Charter, View
+
+_CHARTER = "charter"
+_read_member = msgspec.json.Decoder(Member).decode
+_read_charter = msgspec.json.Decoder(Charter).decode
+
+
+def new_incarnation() -> str:
+    return secrets.token_hex(5)
+
+
+def view_store(connection: Connection, subjects: Subjects) -> Store:
+    return Store(connection, subjects, "view", format=1, history=False)
+
+
+def member_key(member: str) -> str:
+    return f"member.{member}"
+
+
+async def fleet_names(connection: Connection) -> list[str]:
+    streams = await jetstream.stream_names(connection, "covey.*.store.view.>")
+    return sorted(name.removeprefix("covey_").removesuffix("_view") for name in streams)
+
+
+class Registry:
+    """The server repeats each write to every member. A gap in the sequence means: fetch it all."""
+
+    def __init__(self, connection: Connection, subjects: Subjects) -> None:
+        self.view = View()
+        self.on_change: list[Callable[[View], None]] = []
+        self._connection, self._subjects = connection, subjects
+        self._store = view_store(connection, subjects)
+        self._waiters: list[asyncio.Future[View]] = []
+        self._arrivals: list[tuple[Member | Charter, int]] = []
+        self._stale = asyncio.Event()
+        self._fetching = True
+
+    async def start(self) -> None:
+        await self._connection.subscribe(self._subjects.changed("view", ">"), self._written)
+        await self._fetch()
+        self._connection.on_reconnect.append(self._stale.set)
+        self._connection.services.spawn(self._keep_fresh())
+
+    async def changed(self) -> View:
+        waiter: asyncio.Future[View] = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            with contextlib.suppress(ValueError):
+                self._waiters.remove(waiter)
+            raise
+
+    async def until(self, condition: Callable[[View], object]) -> None:
+        while not condition(self.view):
+            await self.changed()
+
+    def catch_up(self, sequence: int) -> None:
+        """Someone has seen `sequence`; fetch the view if this one is behind."""
+        if sequence > self.view.sequence and not self._fetching:
+            self._stale.set()
+
+    async def update(
+        self, member: str, change: Callable[[Member | None], Member | None]
+    ) -> Member | None:
+        """Write `change(record)` atomically, unless it gives None. The view then shows it."""
+        written: Member | None = None
+
+        def rewrite(entry: Entry | None) -> bytes | None:
+            nonlocal written
+            written = change(_read_member(entry.value) if entry else None)
+            return msgspec.json.encode(written) if written else None
+
+        await self._see(await self._store.update(member_key(member), rewrite))
+        return written
+
+    async def update_charter(self, change: Callable[[Charter | None], Charter]) -> None:
+        def rewrite(entry: Entry | None) -> bytes:
+            return msgspec.json.encode(change(_read_charter(entry.value) if entry else None))
+
+        await self._see(await self._store.update(_CHARTER, rewrite))
+
+    async def forget(self, member: Member) -> None:
+        """Erase a record. A write must follow, since the last record carries the sequence."""
+        await self._store.purge(member_key(member.id), before=self.view.revisions[member.id] + 1)
+        self.view = View(
+            self.view.charter,
+            {id: other for id, other in self.view.members.items() if id != member.id},
+            self.view.revisions,
+            self.view.sequence,
+        )
+
+    async def _see(self, revision: int | None) -> None:
+        while revision and self.view.sequence < revision:
+            try:
+                async with asyncio.timeout(0.25):
+                    await self.changed()
+            except TimeoutError:
+                self.catch_up(revision)
+
+    def _written(self, message: Msg) -> None:
+        revision = int((message.headers or {})["Nats-Sequence"])
+        record = _record(message.subject.partition(".changed.view.value.")[2], message.data)
+        if self._fetching:
+            self._arrivals.append((record, revision))
+        elif revision == self.view.sequence + 1:
+            self._adopt(self.view.with_record(record, revision))
+        else:
+            self.catch_up(revision)
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            await self._stale.wait()
+            self._stale.clear()
+            try:
+                await self._fetch()
+            except BusError:
+                await asyncio.sleep(0.25)
+                self._stale.set()
+
+    async def _fetch(self) -> None:
+        self._fetching, self._arrivals = True, []
+        source, repeat = self._subjects.stored("view", ">"), self._subjects.changed("view", ">")
+        await self._store.ensure(republish={"src": source, "dest": repeat})
+        view = View()
+        async for entry in self._store.scan():
+            view = view.with_record(_record(entry.key, entry.value), entry.revision)
+        for record, revision in self._arrivals:
+            if revision == view.sequence + 1:
+                view = view.with_record(record, revision)
+            elif revision > view.sequence:
+                self._stale.set()
+        self._fetching, self._arrivals = False, []
+        charter = self.view.charter
+        self._adopt(view)
+        if charter and not view.charter:  # the server came back empty
+            self._connection.services.spawn(self.update_charter(lambda found: found or charter))
+
+    def _adopt(self, view: View) -> None:
+        self.view = view
+        for listener in self.on_change:
+            listener(view)
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(view)
+
+
+def _record(key: str, value: bytes) -> Member | Charter:
+    return _read_charter(value) if key == _CHARTER else _read_member(value)

@@ -1,0 +1,103 @@
+"""The fleet at one moment. Routes, and who may be given work, follow from it alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from msgspec import Struct
+
+from covey.protocol import Member, UnknownMethod, UnknownTarget
+from covey.protocol.members import REDUCER
+from covey.protocol.names import natural_order
+from covey.topologies import Mesh, Routes, Topology
+
+WATCHERS = 2
+
+
+class Charter(Struct, frozen=True):
+    """What holds for the whole fleet: its topology, and roles that exist even with no replica."""
+
+    topology: Topology = Mesh()
+    roles: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class View:
+    charter: Charter | None = None
+    members: Mapping[str, Member] = field(default_factory=dict)
+    revisions: Mapping[str, int] = field(default_factory=dict)
+    sequence: int = 0
+
+    def with_record(self, record: Member | Charter, revision: int) -> "View":
+        if isinstance(record, Charter):
+            return replace(self, charter=record, sequence=revision)
+        members = {**self.members, record.id: record}
+        return View(self.charter, members, {**self.revisions, record.id: revision}, revision)
+
+    @property
+    def topology(self) -> Topology:
+        return (self.charter or Charter()).topology
+
+    @cached_property
+    def routes(self) -> Routes:
+        return self.topology.routes({m.id: m.role for m in self.alive if m.state == "ready"})
+
+    @cached_property
+    def ordered(self) -> list[Member]:
+        return [self.members[id] for id in sorted(self.members, key=natural_order)]
+
+    @cached_property
+    def alive(self) -> list[Member]:
+        return [member for member in self.ordered if member.alive]
+
+    @cached_property
+    def dead(self) -> frozenset[str]:
+        return frozenset(id for id, member in self.members.items() if member.state == "dead")
+
+    @cached_property
+    def roles(self) -> Mapping[str, list[Member]]:
+        roles: dict[str, list[Member]] = {role: [] for role in (self.charter or Charter()).roles}
+        for member in self.ordered:
+            roles.setdefault(member.role, []).append(member)
+        return roles
+
+    def named(self, target: str) -> list[Member]:
+        """Every record, of the living and the dead, that a role or a member's id stands for."""
+        if target in self.roles:
+            return self.roles[target]
+        if target in self.members:
+            return [self.members[target]]
+        raise UnknownTarget(target, self.roles)
+
+    def workers(self, target: str, method: str) -> list[Member]:
+        """Who can be given `method` now. Nobody, while that may yet change, is not an error."""
+        named = self.named(target)
+        ready = [member for member in named if member.state == "ready"]
+        if able := [member for member in ready if member.offers(method)]:
+            resting = self.topology.resting(self.routes)
+            return [member for member in able if member.id not in resting] or able
+        known = [member for member in named if member.state != "stopped"] if ready else named
+        described = [member for member in known if member.code_version]
+        if described and not any(member.offers(method) for member in described):
+            if not ready and any(member.state == "starting" for member in named):
+                return []
+            if method.startswith(REDUCER):
+                reducers = {name for member in described for name in member.reducers}
+                raise UnknownMethod(target, method.removeprefix(REDUCER), reducers, "reducer")
+            raise UnknownMethod(target, method, {n for m in described for n in m.methods})
+        return []
+
+    def holds(self, member: Member) -> bool:
+        """Whether this very incarnation is still alive."""
+        now = self.members.get(member.id)
+        return now is not None and now.alive and now.incarnation == member.incarnation
+
+    def lost_since(self, earlier: "View") -> list[str]:
+        return [m.id for m in earlier.members.values() if m.alive and not self.holds(m)]
+
+    def watched_by(self, watcher: str) -> list[Member]:
+        """The next members around a ring, so each has the same few watchers at any size."""
+        ring = self.alive
+        place = next((index for index, m in enumerate(ring) if m.id == watcher), None)
+        others = ring if place is None else ring[place + 1 :] + ring[:place]
+        return others[:WATCHERS]

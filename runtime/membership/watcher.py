@@ -1,0 +1,142 @@
+"""Listens to a few members' heartbeats, probes the silent, and records their deaths."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from covey.protocol import BusError, Conflict, Member, Subjects, decode_envelopes
+from covey.runtime.bus.connection import Connection
+from covey.runtime.events import EventLog
+from covey.runtime.membership.detector import BEAT_EVERY, PROBE_EVERY, PROBES, Detector
+from covey.runtime.membership.registry import Registry, member_key, view_store
+from covey.runtime.membership.view import View
+
+SWEEP = b"sweep"
+# A launcher's answer for a child that is stopped: the launcher lives, the child does not.
+STOPPED = b"stopped"
+_SWEEP_EVERY = 2.0
+
+
+class Watcher:
+    """It only reads the registry's view, which is immutable, so it may run on another thread."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        subjects: Subjects,
+        me: str,
+        registry: Registry,
+        behind: Callable[[int], object],
+    ) -> None:
+        self._connection, self._subjects, self._me = connection, subjects, me
+        self._registry, self._behind = registry, behind
+        self._events = EventLog(connection, subjects, me)
+        self._detector = Detector()
+        self._view = View()
+        self._subscriptions: dict[str, Subscription] = {}
+        self._probing: set[str] = set()
+        self._swept_at = 0.0
+        connection.on_reconnect.append(lambda: self._detector.reconnected(now=monotonic()))
+
+    async def run(self) -> None:
+        while True:
+            await self.rest_until(monotonic() + BEAT_EVERY)
+
+    async def rest_until(self, end: float) -> None:
+        """Keep watch until `end`, waking earlier only for a suspicion."""
+        if self._registry.view is not self._view:
+            await self._follow(self._registry.view)
+        while (now := monotonic()) < end:
+            if self._connection.connected:
+                for suspect in set(self._detector.suspects(now=now)) - self._probing:
+                    self._investigate(self._view.members[suspect], b"")
+            wake = max(self._detector.next_suspicion(), now + 0.02)
+            await asyncio.sleep(min(wake, end) - now)
+            if wake >= end:
+                return
+
+    async def _follow(self, view: View) -> None:
+        watched = {member.id for member in view.watched_by(self._me)}
+        for member in view.lost_since(self._view):
+            self._detector.heard(member, now=monotonic())  # a new incarnation starts afresh
+        self._view = view
+        self._detector.watch(watched, now=monotonic())
+        for member in self._subscriptions.keys() - watched:
+            await self._connection.unsubscribe(self._subscriptions.pop(member))
+        for member in watched - self._subscriptions.keys():
+            subject = self._subjects.beat(member)
+            self._subscriptions[member] = await self._connection.subscribe(subject, self._heard)
+
+    def _heard(self, message: Msg) -> None:
+        for beat in decode_envelopes(message.data)[0]:
+            self._detector.heard(beat.sender, now=monotonic())
+            if beat.seq > self._registry.view.sequence:
+                self._behind(beat.seq)
+
+    def _investigate(self, member: Member, question: bytes) -> None:
+        self._probing.add(member.id)
+        task = self._connection.services.spawn(self._probe(member, question))
+        task.add_done_callback(lambda _: self._probing.discard(member.id))
+
+    async def _probe(self, member: Member, question: bytes) -> None:
+        began = monotonic()
+        answers: set[bytes] = set()
+
+        def note(reply: asyncio.Future[Msg]) -> None:
+            if not reply.exception():
+                answers.add(reply.result().data)
+                if reply.result().data != STOPPED:
+                    self._detector.heard(member.id, now=monotonic())
+
+        def silent() -> bool:
+            suspected = question == SWEEP or member.id in self._detector.suspects(now=monotonic())
+            return suspected and answers <= {STOPPED}
+
+        for probe in range(PROBES):
+            subject = self._subjects.probe(member.id)
+            self._connection.request(subject, question, timeout=1).add_done_callback(note)
+            await asyncio.sleep(PROBE_EVERY)
+            if not silent():
+                return
+            if probe == 0 and question != SWEEP:
+                self._events.emit("suspect", member=member.id)
+                if not answers:
+                    self._sweep()
+        reachable = await self._connection.round_trip(timeout=1)
+        if (
+            reachable
+            and silent()
+            and self._detector.may_blame(probing_since=began, now=monotonic())
+        ):
+            await self._declare_dead(member)
+
+    def _sweep(self) -> None:
+        """A launcher is silent too. Its members may have died with their watchers, so ask all."""
+        if monotonic() - self._swept_at < _SWEEP_EVERY:
+            return
+        self._swept_at = monotonic()
+        for member in self._registry.view.alive:
+            if member.id != self._me and member.id not in self._probing:
+                self._investigate(member, SWEEP)
+
+    async def _declare_dead(self, member: Member) -> None:
+        view = self._registry.view
+        if not view.holds(member):
+            return
+        record = msgspec.structs.replace(
+            view.members[member.id], state="dead", cause="its heartbeats stopped"
+        )
+        # One try only: after an outage this verdict would be stale.
+        with contextlib.suppress(Conflict, BusError):
+            await view_store(self._connection, self._subjects).put(
+                member_key(member.id),
+                msgspec.json.encode(record),
+                expect=view.revisions[member.id],
+                patience=0,
+            )
+            self._events.emit("dead", member=member.id, cause=record.cause)

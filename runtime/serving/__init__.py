@@ -1,0 +1,1 @@
+"""The answering side: an agent at work."""

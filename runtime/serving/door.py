@@ -1,0 +1,110 @@
+"""Where any NATS client enters a fleet: an agent makes the call for it, failover included."""
+
+import asyncio
+import time
+
+from msgspec import Raw
+from nats.aio.msg import Msg
+
+from covey.protocol import (
+    CoveyError,
+    Envelope,
+    Failure,
+    InvalidEnvelope,
+    LimitExceeded,
+    RemoteError,
+    encode,
+    encode_envelopes,
+)
+from covey.protocol.envelope import VERSION, Status, decode_envelope
+from covey.protocol.payloads import NULL
+from covey.runtime.bus.framing import PART, frames
+from covey.runtime.fleet import Fleet
+from covey.runtime.membership.view import View
+
+MOST_VISITS = 4096
+
+
+class Door:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._node = fleet, fleet.node
+        self.visits: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        connection, until = self._node.connection, self._node.registry.until
+        while True:
+            await until(self._is_mine)
+            subscription = await connection.subscribe(self._node.subjects.door, self._knock, "door")
+            await until(lambda view: not self._is_mine(view))
+            await connection.unsubscribe(subscription, finish=True)
+
+    def _is_mine(self, view: View) -> bool:
+        """Outsiders enter at the hub or root, or in a mesh anywhere."""
+        me = view.members.get(self._node.me)
+        return me is not None and me.state == "ready" and view.routes.entry in (None, me.id)
+
+    def _knock(self, message: Msg) -> None:
+        for line in filter(bytes.strip, message.data.split(b"\n")):
+            request = Envelope("", "", "request", NULL, 0, "")
+            try:
+                request = decode_envelope(line)
+                self._check(request)
+            except CoveyError as error:
+                self._node.stats.refused["malformed"] += 1
+                self._reply(message.reply, request, "error", encode(Failure.of(error)))
+            else:
+                visit = self._node.services.spawn(self._serve(request, message.reply))
+                self.visits.add(visit)
+                visit.add_done_callback(self.visits.discard)
+
+    def _check(self, request: Envelope) -> None:
+        if request.version > VERSION:
+            raise InvalidEnvelope(f"This fleet speaks version {VERSION}, not {request.version}.")
+        if request.type not in ("request", "broadcast") or request.action not in ("call", "stream"):
+            raise InvalidEnvelope("The door takes broadcasts, and requests to call or stream.")
+        if len(self.visits) >= MOST_VISITS:
+            raise LimitExceeded(
+                "The number of open requests at this door",
+                size=len(self.visits) + 1,
+                limit=MOST_VISITS,
+                remedy="Wait for some answers first.",
+            )
+
+    async def _serve(self, request: Envelope, inbox: str) -> None:
+        fleet, timeout, sent = self._fleet, request.time_left, 0
+        arguments = request.receiver, request.method, request.payload
+        try:
+            if request.type == "broadcast":
+                reached = await fleet.broadcast(request.method, request.payload, timeout=timeout)
+                self._reply(inbox, request, "ok", encode(reached))
+            elif request.action == "call":
+                result = await fleet.call(*arguments, returns=Raw, timeout=timeout)
+                self._reply(inbox, request, "ok", result)
+            else:
+                async for chunk in fleet.stream(*arguments, returns=Raw, timeout=timeout):
+                    sent += 1
+                    self._reply(inbox, request, "chunk", chunk, sent)
+                self._reply(inbox, request, "end", b"null", sent)
+        except RemoteError as error:
+            failure = Failure(error.type_name, error.message, error.traceback)
+            self._reply(inbox, request, "error", encode(failure), sent)
+        except CoveyError as error:
+            self._reply(inbox, request, "error", encode(Failure.of(error)), sent)
+
+    def _reply(
+        self, inbox: str, request: Envelope, status: Status, data: bytes, seq: int = 0
+    ) -> None:
+        if not inbox:
+            return
+        response = Envelope(
+            self._node.me,
+            request.sender,
+            "response",
+            Raw(data),
+            time.time(),
+            request.correlation_id,
+        )
+        response.status, response.seq = status, seq
+        connection = self._node.connection
+        for frame, label in frames(encode_envelopes([response]), connection.max_message):
+            connection.publish(inbox, frame, headers={PART: label} if label else None)

@@ -1,0 +1,203 @@
+"""Runs handlers: in slots, to a deadline, and watched in case they ignore cancellation."""
+
+import asyncio
+import contextvars
+import inspect
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from covey.protocol import CallTimeout, CoveyError, Failure, encode
+from covey.runtime.context import Context
+from covey.runtime.job import SUSPECT_CRASHES, Job, current_job, slots_needed
+from covey.runtime.lifecycle import Alarm, Services
+from covey.runtime.stats import Stats
+
+# How long a handler may go on after it is cancelled (a thread: after its deadline).
+GRACE = 5.0
+_END: Any = object()
+
+
+class Executor:
+    def __init__(
+        self,
+        services: Services,
+        stats: Stats,
+        concurrency: int,
+        context: Callable[[Job], Context],
+        on_stuck: Callable[[Job], None],
+    ) -> None:
+        self.concurrency = concurrency
+        self.running: set[Job] = set()
+        self.used = self.queued_bytes = 0
+        self.on_free: list[Callable[[], None]] = []
+        # Nested calls go first, since each holds a slot somewhere else.
+        self._nested: deque[Job] = deque()
+        self._fresh: deque[Job] = deque()
+        self._loop, self._stats = services.loop, stats
+        self._context, self._on_stuck = context, on_stuck
+        self._threads = ThreadPoolExecutor(concurrency + 4, "covey-handler")
+        self._alarm = Alarm(services, self._expire)
+        self._blank = contextvars.Context()
+
+    @property
+    def queued(self) -> list[Job]:
+        return [*self._nested, *self._fresh]
+
+    @property
+    def load(self) -> int:
+        return self.used + len(self._nested) + len(self._fresh)
+
+    def submit(self, job: Job) -> None:
+        if job.request.crashes:
+            job.slots = slots_needed(job.request.crashes, self.concurrency)
+        if job.deadline < self._alarm.at:
+            self._alarm.set(job.deadline)
+        if not job.slots or (
+            self.used + job.slots <= self.concurrency and not self._fresh and not self._nested
+        ):
+            self._start(job)
+        else:
+            (self._nested if job.request.chain else self._fresh).append(job)
+            self.queued_bytes += len(job.request.payload)
+            self._start_queued()
+
+    def cancel(self, job: Job) -> None:
+        """Stop a job. Its outcome is not reported."""
+        if job.done or job.cancelled_at:
+            return
+        job.cancelled_at = monotonic()
+        if job.task is None:
+            (self._nested if job.request.chain else self._fresh).remove(job)
+            self.queued_bytes -= len(job.request.payload)
+            job.done = True
+            self._start_queued()
+            return
+        for nested in list(job.nested or ()):
+            nested.abandon()
+        # A thread cannot be stopped, and keeps its slot until it ends.
+        if job.began and not job.in_thread:
+            job.task.cancel()
+        self._alarm.set(_stuck_at(job))
+
+    def fail(self, job: Job, error: CoveyError) -> None:
+        if not job.done and not job.cancelled_at:
+            self.cancel(job)
+            job.fail(Failure.of(error))
+
+    def cancel_all(self) -> None:
+        for job in (*self.queued, *self.running):
+            self.cancel(job)
+
+    def close(self) -> None:
+        self.cancel_all()
+        self._threads.shutdown(wait=False)
+
+    def blocker(self) -> Job | None:
+        """The job whose code the loop is running at this instant. For use from another thread."""
+        task = asyncio.current_task(self._loop)
+        return next((job for job in self.running.copy() if job.task is task), None)
+
+    async def in_thread(self, call: Callable[[], Any]) -> Any:
+        return await self._loop.run_in_executor(self._threads, contextvars.copy_context().run, call)
+
+    def _start(self, job: Job) -> None:
+        self.used += job.slots
+        self.running.add(job)
+        job.task = self._loop.create_task(self._run(job), context=self._blank.copy())
+
+    def _start_queued(self) -> None:
+        while (queue := self._nested or self._fresh) and self.used + queue[
+            0
+        ].slots <= self.concurrency:
+            job = queue.popleft()
+            self.queued_bytes -= len(job.request.payload)
+            self._start(job)
+
+    async def _run(self, job: Job) -> None:
+        handler, result, failure = job.handler, b"null", None
+        job.began = monotonic()
+        current_job.set(job)
+        call = None
+        try:
+            if job.request.crashes >= SUSPECT_CRASHES:
+                await job.announce()
+            if not job.cancelled_at:
+                call = handler.bind(job.request.payload, partial(self._context, job))
+                if handler.streams:
+                    await self._stream(job, call())
+                else:
+                    result = encode(
+                        await (self._threaded(job, call) if handler.threaded else call())
+                    )
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # even sys.exit() is the handler's failure, not the agent's
+            if not job.cancelled_at:
+                failure = Failure.of(error, raised=call is not None)
+        job.done, job.task = True, None
+        self.running.remove(job)
+        self.used -= job.slots
+        timing = self._stats.handlers[handler.name]
+        timing.observe(monotonic() - job.began)
+        if self._fresh or self._nested:
+            self._start_queued()
+        if failure:
+            timing.errors += 1
+            job.fail(failure)
+        elif not job.cancelled_at:
+            job.succeed(result)
+        for callback in self.on_free:
+            callback()
+
+    async def _threaded(self, job: Job, call: Callable[[], Any]) -> Any:
+        job.in_thread = True
+        try:
+            result = await self.in_thread(partial(_without_stop_iteration, call))
+        finally:
+            job.in_thread = False
+        # A plain decorator around an `async def` looks like a plain `def`.
+        return await result if inspect.iscoroutine(result) else result
+
+    async def _stream(self, job: Job, chunks: Any) -> None:
+        if job.handler.threaded:
+            take = partial(next, chunks, _END)
+            try:
+                while (
+                    chunk := await self._threaded(job, take)
+                ) is not _END and not job.cancelled_at:
+                    await job.emit(encode(chunk))
+            finally:
+                await self._threaded(job, chunks.close)
+        else:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    await job.emit(encode(chunk))
+
+    def _expire(self, now: float) -> None:
+        for job in (*self.queued, *self.running):
+            if job.deadline <= now:
+                self.fail(job, CallTimeout(f"{job.handler.name} ran out of time. Raise `timeout`."))
+            if job.done:
+                continue
+            if not job.cancelled_at:
+                self._alarm.set(job.deadline)
+            elif _stuck_at(job) <= now:
+                self._on_stuck(job)
+            else:
+                self._alarm.set(_stuck_at(job))
+
+
+def _stuck_at(job: Job) -> float:
+    return (max(job.deadline, job.cancelled_at) if job.in_thread else job.cancelled_at) + GRACE
+
+
+def _without_stop_iteration(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except StopIteration as error:  # a future cannot hold one, and would never resolve
+        raise RuntimeError("The handler raised StopIteration.") from error

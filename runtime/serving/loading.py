@@ -1,0 +1,113 @@
+"""Finds the Agent that "module:attribute" names.
+
+`main` tries each source on its standard input and reports on them, so that a
+launcher learns of mistakes without importing anyone's code itself.
+"""
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from covey.protocol import ConfigError, CoveyError, decode, encode, suggest
+from covey.runtime.agent import Agent
+
+
+class Source(msgspec.Struct):
+    run: str
+    options: dict[str, Any]
+    paths: list[str]  # searched in order; the first is the fleet's folder
+
+
+class Report(msgspec.Struct):
+    role: str = ""
+    problem: str = ""
+
+
+def load(source: Source) -> Agent:
+    sys.path[:] = dict.fromkeys([source.paths[0], *sys.path, *source.paths[1:]])
+    module_name, _, attribute = source.run.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        nearby = [path.stem for path in Path(source.paths[0]).glob("*.py")]
+        raise ConfigError(
+            f"There is no module {module_name!r} in {source.paths[0]} or installed. "
+            + suggest(module_name, nearby)
+        ) from None
+    if not hasattr(module, attribute):
+        agents = [name for name, value in vars(module).items() if isinstance(value, Agent)]
+        raise ConfigError(f"{module_name} has no {attribute!r}. {suggest(attribute, agents)}")
+    agent = _build(getattr(module, attribute), source)
+    agent.check()
+    return agent
+
+
+def _build(found: Any, source: Source) -> Agent:
+    takes_options = callable(found) and bool(inspect.signature(found).parameters)
+    if source.options and not takes_options:
+        raise ConfigError(
+            f"{source.run} takes no options. Remove them, or name a function that takes the "
+            "options and returns an Agent."
+        )
+    if callable(found):
+        found = found(_options_for(found, source.options)) if takes_options else found()
+    if not isinstance(found, Agent):
+        raise ConfigError(
+            f"{source.run} gives a {type(found).__name__}. Name an Agent, or a function that "
+            "returns one."
+        )
+    return found
+
+
+def _options_for(factory: Any, options: dict[str, Any]) -> Any:
+    """The options, as the type that the factory's parameter is annotated with."""
+    parameter = next(iter(inspect.signature(factory, eval_str=True).parameters.values()))
+    if parameter.annotation is parameter.empty:
+        return options
+    return decode(encode(options), parameter.annotation)
+
+
+def code_version(source: Source) -> str:
+    """A digest of the agent's module, and of every other loaded from the fleet's folder."""
+    folder = os.path.join(source.paths[0], "")  # noqa: PTH118
+    files = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
+    own = {
+        f
+        for f in files
+        if f.startswith(folder) and "site-packages" not in f and "/covey/" not in f[len(folder) :]
+    }
+    own.add(sys.modules[source.run.partition(":")[0]].__file__ or "")
+    digest = hashlib.sha256()
+    for file in sorted(filter(os.path.isfile, own)):
+        digest.update(Path(file).read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def _report(source: Source) -> Report:
+    try:
+        return Report(role=load(source).role)
+    except CoveyError as error:
+        return Report(problem=str(error))
+    except BaseException as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames if f.filename != __file__ and "importlib" not in f.filename]
+        lines = traceback.format_list(theirs[-3:]) + traceback.format_exception_only(error)
+        return Report(problem="Loading it failed. Mend this first:\n" + "".join(lines).rstrip())
+
+
+def main() -> None:
+    # The modules under test may print.
+    with os.fdopen(os.dup(1), "wb") as reports:
+        os.dup2(2, 1)
+        sources = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Source])
+        reports.write(msgspec.json.encode([_report(source) for source in sources]))
+    os._exit(0)

@@ -1,0 +1,68 @@
+"""The main of an agent's process. Its launcher writes one Assignment to its standard input."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import traceback
+
+import msgspec
+import uvloop
+
+from covey.protocol import Member
+from covey.runtime.agent import Agent
+from covey.runtime.bus.access import Access
+from covey.runtime.joining import open_node
+from covey.runtime.lifecycle import log
+from covey.runtime.serving.loading import Source, code_version, load
+from covey.runtime.serving.worker import Worker
+
+
+class Assignment(msgspec.Struct):
+    source: Source
+    access: Access
+    fleet: str
+    member: Member
+    ticks: int
+    drain_timeout: float
+
+
+async def work(agent: Agent, assignment: Assignment) -> int:
+    member = msgspec.structs.replace(
+        assignment.member, code_version=code_version(assignment.source)
+    )
+    async with open_node(assignment.access, assignment.fleet, member.id) as node:
+        worker = Worker(agent, node, member, ticks=assignment.ticks)
+        failure = node.services.failure
+        failure.add_done_callback(lambda _: _exit(1))
+        async with worker.serving():
+            told = asyncio.Event()
+            for signum in (signal.SIGTERM, signal.SIGINT):
+                node.services.loop.add_signal_handler(signum, told.set)
+            worker.unfit.add_done_callback(lambda _: told.set())
+            await told.wait()
+            if worker.unfit.done():
+                log.error("Draining to be replaced, because %s.", worker.unfit.result())
+            await worker.drain(assignment.drain_timeout)
+    return int(worker.unfit.done())
+
+
+def _exit(status: int) -> None:
+    """Without waiting for threads, since a handler may be stuck in one."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def main() -> None:
+    assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
+    os.set_inheritable(assignment.ticks, False)
+    status = 1
+    try:
+        agent = load(assignment.source)
+        logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
+        status = uvloop.new_event_loop().run_until_complete(work(agent, assignment))
+    except BaseException:
+        traceback.print_exc()
+    _exit(status)

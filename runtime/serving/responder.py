@@ -1,0 +1,271 @@
+"""Turns requests into jobs, and their outcomes into responses."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from time import monotonic
+
+from msgspec import Raw
+
+from covey.protocol import (
+    ConfigError,
+    CoveyError,
+    Envelope,
+    Failure,
+    InvalidPayload,
+    OutcomeUnknown,
+    UnknownMethod,
+    decode,
+    encode,
+)
+from covey.protocol.envelope import Status
+from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_PAYLOAD, MIB
+from covey.protocol.members import REDUCER
+from covey.protocol.payloads import NULL
+from covey.runtime.agent import Handler
+from covey.runtime.calls.call import STREAM_BYTES, STREAM_CHUNKS
+from covey.runtime.job import Job
+from covey.runtime.lifecycle import Alarm, first_of, log
+from covey.runtime.node import Node
+from covey.runtime.serving.executor import Executor
+from covey.runtime.serving.recall import KEEP_FOR, Answers, Once
+
+# Past its slots an agent queues this much, and four times as many nested calls. Then it is busy.
+MOST_QUEUED, MOST_QUEUED_BYTES = 2048, 256 * MIB
+
+Reply = Callable[[Envelope], None]
+
+
+class Request(Job):
+    __slots__ = ("reply", "responder")
+    reply: Reply
+    responder: "Responder"
+
+    def succeed(self, result: bytes) -> None:
+        self.responder.finish(self, "ok", result)
+
+    def fail(self, failure: Failure) -> None:
+        self.responder.finish(self, "error", encode(failure))
+
+    async def announce(self) -> None:
+        node = self.responder.node
+        self.reply(self.responder.response(self.request, "started"))
+        node.links.flush()
+        await node.connection.round_trip()
+
+
+class StreamRequest(Request):
+    """Chunks are kept until the reader has taken them, in case they must be sent again."""
+
+    __slots__ = ("credited", "sent", "untaken", "untaken_bytes")
+
+    def __init__(self, request: Envelope, handler: Handler, deadline: float) -> None:
+        super().__init__(request, handler, deadline)
+        self.untaken: deque[Envelope] = deque()
+        self.sent = self.untaken_bytes = 0
+        self.credited = asyncio.Event()
+
+    async def emit(self, chunk: bytes) -> None:
+        self._send_chunk(chunk)
+        while len(self.untaken) >= STREAM_CHUNKS or self.untaken_bytes >= STREAM_BYTES:
+            self.credited.clear()
+            await self.credited.wait()
+
+    def succeed(self, result: bytes) -> None:
+        if not self.handler.streams:
+            self._send_chunk(result)
+        self.responder.finish(self, "end", b"null")
+
+    def credit(self, taken: int) -> None:
+        while self.untaken and self.untaken[0].seq <= taken:
+            self.untaken_bytes -= len(self.untaken.popleft().payload)
+        self.credited.set()
+
+    def _send_chunk(self, chunk: bytes) -> None:
+        response = self.responder.response(self.request, "chunk", Raw(chunk))
+        response.seq = self.sent = self.sent + 1
+        self.untaken.append(response)
+        self.untaken_bytes += len(chunk)
+        self.reply(response)
+
+
+class Heard(Job):
+    """A broadcast. Its sender has moved on, so a failure can only be logged."""
+
+    __slots__ = ()
+
+    def succeed(self, result: bytes) -> None:
+        pass
+
+    def fail(self, failure: Failure) -> None:
+        log.error("%s failed: %s", self.handler.name, failure.traceback or failure.message)
+
+
+class _Merge(Job):
+    __slots__ = ("merged",)
+    merged: asyncio.Future[Raw | None]
+
+    def succeed(self, result: bytes) -> None:
+        if not self.merged.done():
+            self.merged.set_result(Raw(result))
+
+    def fail(self, failure: Failure) -> None:
+        if not self.merged.done():
+            self.merged.set_result(None)  # the asker merges instead, and so sees the error
+
+
+class Responder:
+    def __init__(
+        self, node: Node, executor: Executor, role: str, handlers: Mapping[str, Handler]
+    ) -> None:
+        self.node, self.jobs = node, dict[str, Request]()
+        self.on_job: Callable[[], None] = lambda: None
+        self._executor, self._role, self._handlers = executor, role, handlers
+        self._send = node.links.send
+        self._answers, self._once = Answers(), Once()
+        self._ageing = Alarm(node.services, self._age)
+
+    def on_request(self, request: Envelope) -> None:
+        action = request.action
+        if action == "call" or action == "stream":
+            self.serve(request, self._send)
+        elif action == "cancel":
+            self.cancel(request.correlation_id)
+        elif action == "credit":
+            if isinstance(job := self.jobs.get(request.correlation_id), StreamRequest):
+                job.credit(request.seq)
+        elif action == "poll":
+            self._polled(request)
+
+    def serve(self, request: Envelope, reply: Reply) -> None:
+        id = request.correlation_id
+        if job := self.jobs.get(id):
+            job.reply = reply
+        elif responses := self._answers.get(id):
+            reply(responses[-1])
+        elif self._is_busy(request):
+            reply(self.response(request, "busy"))
+        else:
+            try:
+                self._accept(request, reply)
+            except CoveyError as error:
+                reply(self.response(request, "error", Raw(encode(Failure.of(error)))))
+
+    def cancel(self, id: str) -> None:
+        if job := self.jobs.pop(id, None):
+            self._executor.cancel(job)
+
+    def cancel_from(self, senders: set[str]) -> None:
+        for id in [id for id, job in self.jobs.items() if job.request.sender in senders]:
+            self.cancel(id)
+
+    def forget(self) -> None:
+        """For a new incarnation: whatever the old one held has been given to others."""
+        self._executor.cancel_all()
+        self.jobs.clear()
+        self._answers = Answers()
+
+    async def merge(self, request: Envelope, values: list[Raw]) -> Raw | None:
+        """Merge answers that pass through here, if this agent has the reducer."""
+        role, _, name = request.reduce.partition(".")
+        handler = self._handlers.get(REDUCER + name)
+        if role != self._role or not handler or sum(map(len, values)) > MAX_PAYLOAD:
+            return None
+        payload = Raw(b"[%b]" % b",".join(values))
+        merging = Envelope(
+            request.sender, self.node.me, "request", payload, 0, request.correlation_id
+        )
+        job = _Merge(merging, handler, monotonic() + DEFAULT_TIMEOUT)
+        job.merged, job.slots = self.node.services.loop.create_future(), 0
+        self._executor.submit(job)
+        assert job.task
+        await first_of(job.task, job.merged)
+        return job.merged.result() if job.merged.done() else None
+
+    def response(self, request: Envelope, status: Status, payload: Raw = NULL) -> Envelope:
+        return Envelope(
+            self.node.me,
+            request.sender,
+            "response",
+            payload,
+            time.time(),
+            request.correlation_id,
+            attempt=request.attempt,
+            status=status,
+            load=self._executor.load,
+        )
+
+    def finish(self, job: Request, status: Status, data: bytes) -> None:
+        response = self.response(job.request, status, Raw(data))
+        responses, size = [response], len(data)
+        if isinstance(job, StreamRequest):
+            response.seq = job.sent
+            responses, size = [*job.untaken, response], size + job.untaken_bytes
+        del self.jobs[response.correlation_id]
+        if not self._answers:
+            self._ageing.set(monotonic() + KEEP_FOR)
+        self._answers.keep(response.correlation_id, responses, size)
+        job.reply(response)
+
+    def _is_busy(self, request: Envelope) -> bool:
+        executor = self._executor
+        load = executor.load
+        if request.max_load is not None and load > request.max_load:
+            return True
+        room = MOST_QUEUED * 4 if request.chain else MOST_QUEUED
+        return load - executor.used >= room or executor.queued_bytes > MOST_QUEUED_BYTES
+
+    def _accept(self, request: Envelope, reply: Reply) -> None:
+        handler = self._handlers.get(request.method)
+        if handler is None:
+            raise UnknownMethod(self.node.me, request.method, self._handlers)
+        if handler.streams and request.action != "stream":
+            raise ConfigError(f"{self._role}.{handler.name} yields chunks. Use `stream`.")
+        id, now = request.correlation_id, monotonic()
+        deadline = now + (DEFAULT_TIMEOUT if request.time_left is None else request.time_left)
+        if request.type == "broadcast":
+            if id not in self._once:
+                self._once.add(id, deadline=deadline, now=now)
+                self._executor.submit(Heard(request, handler, now + DEFAULT_TIMEOUT))
+            reply(self.response(request, "ok"))
+            return
+        if handler.at_most_once:
+            if id in self._once or (request.resent and self._once.unsure(now=now)):
+                raise OutcomeUnknown(
+                    f"{self.node.me} may have run {handler.name} already, and no longer has the "
+                    "answer. Check its effect before you call again."
+                )
+            self._once.add(id, deadline=deadline, now=now)
+        if not self.jobs:
+            self.on_job()
+        kind = StreamRequest if request.action == "stream" else Request
+        job = self.jobs[id] = kind(request, handler, deadline)
+        job.reply, job.responder = reply, self
+        if handler.name.startswith(REDUCER):
+            job.slots = 0
+        self._executor.submit(job)
+
+    def _polled(self, poll: Envelope) -> None:
+        try:
+            progress = decode(poll.payload, dict[str, tuple[int, int, int]])
+        except InvalidPayload:
+            self.node.stats.refused["malformed"] += 1
+            return
+        for id, (attempt, received, taken) in progress.items():
+            job, responses = self.jobs.get(id), self._answers.get(id)
+            if isinstance(job, StreamRequest):
+                job.credit(taken)
+                responses = list(job.untaken)
+            elif not job and not responses:
+                unknown = self.response(poll, "unknown")
+                unknown.correlation_id, unknown.attempt = id, attempt
+                responses = [unknown]
+            for response in responses or ():
+                if response.status != "chunk" or response.seq > received:
+                    self._send(response)
+
+    def _age(self, now: float) -> None:
+        self._answers.age()
+        if self._answers:
+            self._ageing.set(now + KEEP_FOR)

@@ -1,0 +1,127 @@
+"""Shared by tests: waiting on conditions, fleets of real processes, and a cuttable network."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import os
+import time
+from pathlib import Path
+
+import nats
+import psutil
+
+from covey.runtime import FleetConfig, RoleConfig
+
+
+async def eventually(condition, within=30):
+    """Wait until `condition()` is true, and return its value."""
+    give_up = time.monotonic() + within
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < give_up, "the condition never held"
+        await asyncio.sleep(0.01)
+
+
+def probes(replicas=1, concurrency=64, **settings):
+    """A fleet of tests/probe.py, as real processes."""
+    role = RoleConfig(run="tests.probe:probe", replicas=replicas, concurrency=concurrency)
+    return FleetConfig(agents={"probe": role}, **settings)
+
+
+def member(fleet, id):
+    return fleet.view.members[id]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Journal:
+    """What handlers did, recorded outside covey."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def write(self, event, **details):
+        with Path(self.path).open("a") as file:
+            file.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
+
+    def read(self, event):
+        path = Path(self.path)
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+    async def wait(self, event, count=1):
+        await eventually(lambda: len(self.read(event)) >= count)
+        return self.read(event)
+
+
+@contextlib.asynccontextmanager
+async def observed(fleet):
+    """Every routed envelope on the bus, as (from, to, envelope), seen by a bare client."""
+    seen = []
+
+    async def note(message):
+        *_, receiver, sender = message.subject.split(".")
+        seen.extend((sender, receiver, json.loads(line)) for line in message.data.splitlines())
+
+    client = await nats.connect(fleet.url)
+    subscription = await client.subscribe(f"covey.{fleet.name}.to.>", cb=note)
+    await client.flush()
+    await client.flush()
+    try:
+        yield seen
+        await subscription.drain()
+    finally:
+        await client.close()
+
+
+class Proxy:
+    """A TCP proxy on loopback that can go silent without closing anything."""
+
+    def __init__(self, port):
+        self._port, self._open, self._writers = port, asyncio.Event(), set()
+        self._open.set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"nats://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        self.heal()
+        self.drop()
+
+    def cut(self):
+        self._open.clear()
+
+    def heal(self):
+        self._open.set()
+
+    def drop(self):
+        """Close every connection, losing whatever was on its way."""
+        for writer in self._writers:
+            writer.transport.abort()
+
+    async def _serve(self, reader, writer):
+        with contextlib.suppress(OSError):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
+            self._writers |= {writer, far_writer}
+            await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
+        writer.close()
+
+    async def _pump(self, reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                await self._open.wait()
+                if writer.is_closing():
+                    return
+                writer.write(data)
+                await writer.drain()
