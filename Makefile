@@ -2,6 +2,9 @@
 UV := $(shell command -v uv || echo .tools/bin/uv)
 RUN := $(UV) run --quiet --all-extras
 
+# Tests start hundreds of processes, each of which would otherwise compile every import anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long lint format wheel-check
 
 demo: | $(UV)
@@ -18,7 +21,7 @@ lint: | $(UV)
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
-	$(RUN) lint-imports
+	$(RUN) lint-imports --no-logo
 
 format: | $(UV)
 	$(RUN) ruff check --fix-only

@@ -6,7 +6,14 @@ from typing import Any
 
 import click
 
-COMMANDS: dict[str, tuple[str, str]] = {}
+COMMANDS: dict[str, tuple[str, str]] = {
+    "init": ("fleet:init", "Write a working starter."),
+    "up": ("fleet:up", "Run the fleet in a fleet.toml."),
+    "run": ("fleet:run", "Join a running fleet with one agent."),
+    "ps": ("fleet:ps", "List the members."),
+    "call": ("fleet:call", "Call a handler."),
+    "topology": ("fleet:topology", "Show who talks to whom."),
+}
 
 BENCHMARKS: dict[str, tuple[str, str]] = {}
 

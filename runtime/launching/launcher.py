@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -102,6 +103,13 @@ class Launcher:
             keep_watch(self.node)
             await _all([replica.started() for replica in self.replicas])
             yield
+
+    def kill(self) -> None:
+        """Cut a drain short."""
+        for replica in self.replicas:
+            replica.retire()
+            if replica.child:
+                replica.child.signal(signal.SIGKILL)
 
     async def _prepare(self) -> None:
         registry = self.node.registry

@@ -116,7 +116,9 @@ class Replica:
         self._ticked, self._verdict = monotonic(), ""
         try:
             child = self.child = launcher.brood.spawn(
-                _COMMAND, lambda line: launcher.say(self.id or self.role, line), [child_end]
+                [*_COMMAND, self.role],
+                lambda line: launcher.say(self.id or self.role, line),
+                [child_end],
             )
             os.close(child_end)
             member = await self._claim(child.pid)

@@ -1,0 +1,71 @@
+"""What commands share: reaching a fleet, running a coroutine, and printing."""
+
+import functools
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any
+
+import click
+import msgspec
+import uvloop
+
+from covey.runtime import connect
+
+AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
+
+url_option = click.option(
+    "--url", help="The NATS server, or several with commas between. Default: COVEY_URL."
+)
+fleet_option = click.option("--fleet", help="The fleet's name, if the server has several.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+topology_option = click.option(
+    "--topology", type=click.Choice(["mesh", "star", "hierarchical"], case_sensitive=False)
+)
+
+
+def asynchronous(command: AsyncCommand) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(*args: Any, **options: Any) -> None:
+        uvloop.run(command(*args, **options))
+
+    return run
+
+
+def connected(command: AsyncCommand) -> Callable[..., None]:
+    """Add --url and --fleet, and pass the fleet as the first argument.
+
+    With neither, it is the fleet that is up in this folder.
+    """
+
+    @url_option
+    @fleet_option
+    @asynchronous
+    @functools.wraps(command)
+    async def run(url: str | None, fleet: str | None, **options: Any) -> None:
+        async with connect(url, fleet=fleet) as client:
+            await command(client, **options)
+
+    return run
+
+
+def print_json(value: Any) -> None:
+    click.echo(msgspec.json.encode(value))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Cells are printed as text, whatever markup or control characters they hold."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, title=title or None, title_justify="left", pad_edge=False)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    console.width = console.width if console.is_terminal else 10_000
+    console.print(table)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

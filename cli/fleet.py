@@ -1,0 +1,144 @@
+"""Commands that start a fleet and look at it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from covey.cli.common import (
+    asynchronous,
+    connected,
+    fleet_option,
+    json_option,
+    print_json,
+    print_table,
+    topology_option,
+    url_option,
+)
+from covey.protocol import InvalidPayload, RemoteError, decode
+from covey.runtime import Fleet, RoleConfig
+from covey.runtime.launching import launch, starter
+from covey.runtime.launching.config import DEFAULT_CONCURRENCY
+from covey.runtime.launching.foreground import until_signalled
+from covey.runtime.launching.launcher import Launcher
+from covey.topologies import mermaid, outline
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+def init(folder: Path) -> None:
+    """Write a working fleet.toml and agent into FOLDER."""
+    for path in starter.write(folder):
+        click.echo(f"wrote {path}")
+    click.echo(f"\nThere, run `covey up`, and in another shell:\n  {starter.FIRST_CALL}")
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path), default="fleet.toml")
+@url_option
+@topology_option
+@asynchronous
+async def up(file: Path, url: str | None, topology: str | None) -> None:
+    """Run the fleet in FILE until Ctrl-C, on a private NATS server unless given a URL."""
+    await until_signalled(launch.up(file, url=url, topology=topology), _announce)
+
+
+@click.command()
+@click.argument("agent", metavar="MODULE:AGENT")
+@url_option
+@fleet_option
+@click.option("--role", help="Serve under this role instead of the agent's own.")
+@click.option("--replicas", type=click.IntRange(1, 1000), default=1, show_default=True)
+@click.option(
+    "--concurrency", type=click.IntRange(1, 100_000), default=DEFAULT_CONCURRENCY, show_default=True
+)
+@asynchronous
+async def run(
+    agent: str,
+    url: str | None,
+    fleet: str | None,
+    role: str | None,
+    replicas: int,
+    concurrency: int,
+) -> None:
+    """Join a running fleet with replicas of one agent, until Ctrl-C."""
+    settings = RoleConfig(run=agent, replicas=replicas, concurrency=concurrency)
+    await until_signalled(launch.join(settings, role=role, url=url, fleet=fleet), _announce)
+
+
+def _announce(launcher: Launcher) -> None:
+    node = launcher.node
+    launcher.say(
+        "covey",
+        f"ready: {len(launcher.replicas)} in fleet {node.subjects.fleet} "
+        f"({node.registry.view.topology.kind}) on {node.connection.access!r}",
+    )
+
+
+@click.command()
+@json_option
+@connected
+async def ps(fleet: Fleet, as_json: bool) -> None:
+    """List the members."""
+    members = fleet.members()
+    if as_json:
+        print_json(members)
+    else:
+        print_table(
+            ["MEMBER", "ROLE", "STATE", "HOST", "PID", "VERSION", "NOTE"],
+            [(m.id, m.role, m.state, m.host, m.pid, m.code_version, m.cause) for m in members],
+        )
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # so that -1 is a payload
+@click.argument("role")
+@click.argument("method")
+@click.argument("payload", metavar="[JSON]", default="null")
+@click.option("--timeout", type=click.FloatRange(0), help="Seconds. Default: 600.")
+@click.option("--key", help="Pin related calls to one replica.")
+@json_option
+@connected
+async def call(
+    fleet: Fleet,
+    role: str,
+    method: str,
+    payload: str,
+    timeout: float | None,
+    key: str | None,
+    as_json: bool,
+) -> None:
+    """Call a handler, and print its result or each of its chunks. JSON of - is read from stdin."""
+    try:
+        value: Any = decode(sys.stdin.buffer.read() if payload == "-" else payload.encode())
+    except InvalidPayload as error:
+        raise click.BadParameter(
+            f"{error}. Text needs quotes: '\"hello\"'.", param_hint="JSON"
+        ) from None
+    try:
+        async for result in fleet.stream(role, method, value, timeout=timeout, key=key):
+            if as_json:
+                print_json(result)
+            else:
+                click.echo(msgspec.json.format(msgspec.json.encode(result)))
+    except RemoteError as error:
+        click.echo(error.traceback, err=True, nl=False)
+        raise
+
+
+@click.command()
+@click.option("--mermaid", "as_mermaid", is_flag=True, help="Print a Mermaid diagram.")
+@json_option
+@connected
+async def topology(fleet: Fleet, as_mermaid: bool, as_json: bool) -> None:
+    """Show who talks to whom."""
+    routes, kind = fleet.routes, fleet.topology.kind
+    if as_json:
+        print_json(
+            {"kind": kind, "hub": routes.entry, "members": routes.members, "edges": routes.edges()}
+        )
+    elif as_mermaid:
+        click.echo(mermaid(routes))
+    else:
+        click.echo(f"{kind}, {len(routes.members)} ready\n{outline(routes)}")
