@@ -8,6 +8,7 @@ import click
 
 COMMANDS: dict[str, tuple[str, str]] = {
     "init": ("fleet:init", "Write a working starter."),
+    "demo": ("demo:demo", "Analyse real documents while agents fail."),
     "up": ("fleet:up", "Run the fleet in a fleet.toml."),
     "run": ("fleet:run", "Join a running fleet with one agent."),
     "ps": ("fleet:ps", "List the members."),

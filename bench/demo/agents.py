@@ -1,0 +1,22 @@
+"""The demo's agent."""
+
+from covey.bench.demo import analysis
+from covey.protocol import decode
+from covey.runtime import Agent, Context
+
+reader = Agent("reader")
+
+
+@reader.handler
+def count(path: str) -> dict[str, int]:
+    return analysis.count_terms(path)
+
+
+@reader.handler
+async def key_terms(path: str, ctx: Context) -> list[str]:
+    # From the store rather than a broadcast, so that a restarted replica has it too.
+    if not hasattr(ctx.state, "corpus"):
+        entry = await (await ctx.fleet.store("demo")).get("corpus")
+        assert entry
+        ctx.state.corpus = decode(entry.value, analysis.Corpus)
+    return analysis.key_terms(analysis.count_terms(path), ctx.state.corpus)
