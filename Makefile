@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint format wheel-check
+.PHONY: demo test test-long lint format wheel-check bench-peers
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -29,6 +29,11 @@ format: | $(UV)
 
 wheel-check: | $(UV)
 	UV=$(UV) bash .ci/wheel-check
+
+bench-peers: | $(UV)
+	$(UV) venv --quiet --allow-existing .tools/peers
+	$(UV) pip install --quiet --python .tools/peers . 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats
+	.tools/peers/bin/covey bench peers
 
 .tools/bin/uv:
 	python3 -m venv .tools

@@ -16,7 +16,13 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "topology": ("fleet:topology", "Show who talks to whom."),
 }
 
-BENCHMARKS: dict[str, tuple[str, str]] = {}
+BENCHMARKS: dict[str, tuple[str, str]] = {
+    "rpc": ("bench_calls:rpc", "Calls, beside bare nats-py."),
+    "peers": ("bench_calls:peers", "Calls and failover, beside other frameworks."),
+    "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
+    "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
+    "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
+}
 
 
 class LazyGroup(click.Group):

@@ -209,8 +209,7 @@ class Fleet:
     @property
     def url(self) -> str:
         """What `connect` needs to reach this fleet. It holds the token, so keep it out of logs."""
-        access = self.node.connection.access
-        return access.url.replace("//", f"//{access.token}@") if access.token else access.url
+        return self.node.connection.access.secret_url
 
     async def store(self, name: str, *, format: int = 1, history: bool = False) -> Store:
         """One of the fleet's durable stores, created on first use."""

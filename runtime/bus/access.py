@@ -36,6 +36,11 @@ class Access(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def urls(self) -> list[str]:
         return [url.strip() for url in self.url.split(",") if url.strip()]
 
+    @property
+    def secret_url(self) -> str:
+        """The URL with the token in it, for other NATS clients."""
+        return self.url.replace("//", f"//{self.token}@") if self.token else self.url
+
     def __repr__(self) -> str:
         """The URLs without their credentials, so that an Access is safe to print."""
         return ", ".join(_USER_INFO.sub(r"\1", url) for url in self.urls)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 _LONGEST_LINE = 64 * 1024
 _TAIL = 25
@@ -29,7 +29,11 @@ class Brood:
         )
 
     def spawn(
-        self, command: Sequence[str], on_line: Callable[[str], None], pass_fds: Sequence[int] = ()
+        self,
+        command: Sequence[str],
+        on_line: Callable[[str], None],
+        pass_fds: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> "Child":
         process = subprocess.Popen(
             command,
@@ -37,6 +41,7 @@ class Brood:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=pass_fds,
+            env=environment,
             process_group=self._guard.pid,
         )
         return Child(process, on_line)

@@ -1,0 +1,1 @@
+"""Request and reply: covey beside hand-written nats-py and beside other frameworks."""

@@ -1,0 +1,35 @@
+"""covey's side of the benchmarks."""
+
+from collections.abc import AsyncIterator
+
+from covey.bench.calls.peers import perform
+from covey.runtime import Agent
+
+echo = Agent("echo")
+echo.handler(perform, name="echo")
+
+
+def every_interface() -> Agent:
+    from covey.bench.calls.peers.by_hand import Model, Text
+
+    agent = Agent("echo")
+
+    @agent.handler
+    @agent.on("news")
+    async def echo(text: Text) -> Text:
+        return text
+
+    @agent.handler
+    def threaded(text: Text) -> Text:
+        return text
+
+    @agent.handler
+    async def model(model: Model) -> Model:
+        return model
+
+    @agent.handler
+    async def stream(count: int) -> AsyncIterator[Text]:
+        for number in range(count):
+            yield Text(str(number))
+
+    return agent

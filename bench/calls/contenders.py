@@ -1,0 +1,133 @@
+"""Starts the echo service on covey or on a peer, and loads it."""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.util
+import socket
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+from covey.bench.calls.peers import Call, Work
+from covey.bench.harness import silent
+from covey.protocol import LaunchError
+from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime.launching.children import Brood
+from covey.runtime.lifecycle import first_of
+from covey.topologies import Star, Topology
+
+BARE = "bare nats-py"
+# For each peer: its module under peers/, and the package that it needs.
+PEERS = {
+    BARE: ("bare", "nats"),
+    "FastStream": ("on_faststream", "faststream"),
+    "AutoGen": ("on_autogen", "autogen_ext"),
+    "Taskiq": ("on_taskiq", "taskiq_nats"),
+}
+ECHO = "covey.bench.calls.agents:echo"
+
+
+@dataclass
+class Service:
+    call: Call
+    pids: list[int]
+    start_seconds: float
+
+
+def installed() -> list[str]:
+    return [name for name, (_, package) in PEERS.items() if importlib.util.find_spec(package)]
+
+
+@contextlib.asynccontextmanager
+async def echo_fleet(
+    access: Access | None, replicas: int, topology: Topology | None = None, run: str = ECHO
+) -> AsyncIterator[Fleet]:
+    """On defaults. A star gets a hub of its own, so that every call really passes through it."""
+    agents = {"echo": RoleConfig(run=run, replicas=replicas)}
+    if isinstance(topology, Star) and topology.hub == "hub":
+        agents["hub"] = RoleConfig(run="covey.runtime:relay")
+    with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
+        config = FleetConfig(
+            name=folder.rpartition("/")[2], agents=agents, topology=topology, drain_timeout=0
+        )
+        async with launch(config, url=access, folder=folder, say=silent) as fleet:
+            yield fleet
+
+
+@contextlib.asynccontextmanager
+async def on_covey(
+    access: Access, workers: int = 1, topology: Topology | None = None
+) -> AsyncIterator[Service]:
+    began = perf_counter()
+    async with echo_fleet(access, workers, topology) as fleet:
+        pids = [member.pid for member in fleet.members("echo")]
+        yield Service(
+            lambda work: fleet.call("echo", "echo", work, returns=Work),
+            pids,
+            perf_counter() - began,
+        )
+
+
+@contextlib.asynccontextmanager
+async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[Service]:
+    module, url, began = PEERS[name][0], access.secret_url, perf_counter()
+    with contextlib.closing(Brood()) as brood:
+        if name == "AutoGen":
+            # Its host lets only one worker serve a type of agent.
+            url, workers = _free_address(), 1
+            await start_peer(brood, f"{module}:host", url)
+            began = perf_counter()
+        pids = [await start_peer(brood, f"{module}:serve", url) for _ in range(workers)]
+        took = perf_counter() - began
+        async with importlib.import_module(f"covey.bench.calls.peers.{module}").client(url) as call:
+            yield Service(call, pids, took)
+
+
+async def start_peer(brood: Brood, function: str, url: str) -> int:
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[None] = loop.create_future()
+
+    def heard(line: str) -> None:
+        if line == "ready":
+            loop.call_soon_threadsafe(ready.set_result, None)
+
+    main = "from covey.bench.calls.peers import main; main()"
+    child = brood.spawn([sys.executable, "-P", "-c", main, function], heard)
+    await child.feed(url.encode())
+    await first_of(ready, exited := asyncio.ensure_future(child.wait()))
+    exited.cancel()
+    if not ready.done():
+        raise LaunchError(f"{function} did not start:\n{await child.last_words()}")
+    return child.pid
+
+
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+async def rate(operation: Callable[[], Awaitable[object]], in_flight: int, seconds: float) -> float:
+    """Operations a second, with `in_flight` going on at any time."""
+    began, done = perf_counter(), 0
+
+    async def repeat() -> None:
+        nonlocal done
+        while perf_counter() - began < seconds:
+            await operation()
+            done += 1
+
+    await asyncio.gather(*(repeat() for _ in range(in_flight)))
+    return done / (perf_counter() - began)
+
+
+async def latencies(operation: Callable[[], Awaitable[object]], seconds: float) -> list[float]:
+    """The seconds that each took, one at a time."""
+    samples: list[float] = []
+    end = perf_counter() + seconds
+    while (began := perf_counter()) < end or not samples:
+        await operation()
+        samples.append(perf_counter() - began)
+    return samples

@@ -1,0 +1,38 @@
+"""Taskiq on JetStream, with results in NATS. Unlike the others, it stores every request."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from taskiq.api import run_receiver_task
+from taskiq_nats import NATSObjectStoreResultBackend, PullBasedJetStreamBroker
+
+from covey.bench.calls.peers import Call, Work, perform
+
+
+async def _start(url: str) -> tuple[Any, Any]:
+    broker = PullBasedJetStreamBroker(url, pull_consume_batch=100, pull_consume_timeout=0.1)
+    broker = broker.with_result_backend(NATSObjectStoreResultBackend(url))
+    echo = broker.register_task(perform, "echo")
+    await broker.startup()
+    return broker, echo
+
+
+async def serve(url: str) -> object:
+    broker, _ = await _start(url)
+    return asyncio.create_task(run_receiver_task(broker, max_async_tasks=1000))
+
+
+@contextlib.asynccontextmanager
+async def client(url: str) -> AsyncIterator[Call]:
+    broker, echo = await _start(url)
+
+    async def call(work: Work) -> object:
+        task = await echo.kiq(work)
+        return await task.wait_result(check_interval=0.1 if work.journal else 0.005)
+
+    try:
+        yield call
+    finally:
+        await broker.shutdown()

@@ -1,0 +1,72 @@
+"""Throughput, latency, memory and start-up of a 200-byte echo between two processes."""
+
+import contextlib
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+import psutil
+from msgspec import Struct
+
+from covey.bench.calls.contenders import BARE, Service, latencies, on_covey, on_peer, rate
+from covey.bench.calls.peers import TEXT, Work
+from covey.bench.harness import interleave, ratio, scratch_server
+from covey.topologies import Star
+
+_IN_FLIGHT = (16, 64, 256, 1024)
+
+
+class Result(Struct):
+    name: str
+    requests_per_second: float
+    in_flight: int
+    throughput_vs_bare: float
+    p50_ms: float
+    p50_vs_bare: float
+    idle_worker_mb: float
+    start_seconds: float
+
+
+async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[Result]:
+    """Each contender runs at whichever concurrency suits it best."""
+    async with scratch_server() as server, contextlib.AsyncExitStack() as exits:
+        starters = {
+            "covey, mesh": on_covey(server.access),
+            "covey, through a hub": on_covey(server.access, topology=Star(hub="hub")),
+            **{name: on_peer(name, server.access) for name in peers},
+        }
+        services = {name: await exits.enter_async_context(s) for name, s in starters.items()}
+        memory = {name: _megabytes(service) for name, service in services.items()}
+        echoes = {name: partial(service.call, Work(TEXT)) for name, service in services.items()}
+        best = {}
+        for name, echo in echoes.items():
+            rates = {n: await rate(echo, n, seconds / 2) for n in _IN_FLIGHT}
+            best[name] = max(rates, key=rates.__getitem__)
+        throughput = await interleave(
+            {name: partial(rate, echo, best[name], seconds) for name, echo in echoes.items()},
+            rounds,
+            warm_up=False,
+        )
+        timed = await interleave(
+            {name: partial(latencies, echo, seconds / 3) for name, echo in echoes.items()},
+            rounds,
+            warm_up=False,
+        )
+    p50 = {name: [statistics.median(run) for run in runs] for name, runs in timed.items()}
+    return [
+        Result(
+            name,
+            statistics.median(throughput[name]),
+            best[name],
+            ratio(throughput[name], throughput[BARE]),
+            statistics.median(p50[name]) * 1000,
+            ratio(p50[name], p50[BARE]),
+            memory[name],
+            service.start_seconds,
+        )
+        for name, service in services.items()
+    ]
+
+
+def _megabytes(service: Service) -> float:
+    return psutil.Process(service.pids[0]).memory_info().rss / 1e6

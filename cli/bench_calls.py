@@ -1,0 +1,151 @@
+"""The benchmarks of calls: `covey bench rpc`, `peers`, `interfaces`, `failover` and `footprint`."""
+
+import statistics
+
+import click
+
+from covey.bench.calls import failover as failovers
+from covey.bench.calls import footprint as footprints
+from covey.bench.calls import rpc as echoes
+from covey.bench.calls.contenders import BARE, PEERS, installed
+from covey.bench.harness import environment
+from covey.cli.common import asynchronous, json_option, print_json, print_table
+
+rounds_option = click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+seconds_option = click.option(
+    "--seconds", type=click.FloatRange(0.01), default=1.0, show_default=True, help="Of each sample."
+)
+
+
+@click.command()
+@rounds_option
+@seconds_option
+@json_option
+@asynchronous
+async def rpc(rounds: int, seconds: float, as_json: bool) -> None:
+    """Time typed calls, directly and through a hub, beside bare nats-py."""
+    results = await echoes.measure([BARE], rounds=rounds, seconds=seconds)
+    if as_json:
+        print_json({"environment": environment(), "echo": results})
+    else:
+        _print_echoes(results)
+
+
+@click.command()
+@rounds_option
+@seconds_option
+@click.option("--patience", default=35.0, show_default=True, help="Seconds to wait for a failover.")
+@json_option
+@asynchronous
+async def peers(rounds: int, seconds: float, patience: float, as_json: bool) -> None:
+    """Time calls and failover beside each peer that is installed."""
+    present = installed()
+    if absent := [name for name in PEERS if name not in present]:
+        click.echo(
+            f"Not installed, so not run: {', '.join(absent)}. For all of them: "
+            "pip install 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats",
+            err=True,
+        )
+    results = await echoes.measure(present, rounds=rounds, seconds=seconds)
+    recoveries = await failovers.of_peers(present, patience)
+    if as_json:
+        print_json({"environment": environment(), "echo": results, "failover": recoveries})
+    else:
+        _print_echoes(results)
+        _print_failovers(recoveries, patience)
+
+
+@click.command()
+@rounds_option
+@seconds_option
+@click.option("--only", default="", help="Run the cases whose name contains this.")
+@json_option
+@asynchronous
+async def interfaces(rounds: int, seconds: float, only: str, as_json: bool) -> None:
+    """Time each interface beside the same thing written by hand. Needs covey[bench]."""
+    from covey.bench.calls.interfaces import measure
+
+    results = await measure(rounds=rounds, seconds=seconds, only=only)
+    if as_json:
+        print_json({"environment": environment(), "interfaces": results})
+        return
+    print_table(
+        ["", "COVEY /s", "BY HAND /s", "RATIO"],
+        [
+            (r.name, f"{r.covey_per_second:,.0f}", f"{r.by_hand_per_second:,.0f}", f"{r.ratio:.2f}")
+            for r in results
+        ],
+    )
+
+
+@click.command()
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@json_option
+@asynchronous
+async def failover(rounds: int, as_json: bool) -> None:
+    """Time how soon work restarts after its agent, hub, relay or launcher is lost."""
+    results = await failovers.of_covey(rounds)
+    if as_json:
+        print_json({"environment": environment(), "failover": results})
+    else:
+        _print_failovers(results, failovers.PATIENCE)
+
+
+@click.command()
+@click.option(
+    "--agents", type=click.IntRange(1), multiple=True, default=(10, 100), show_default=True
+)
+@click.option("--seconds", type=click.FloatRange(0.01), default=15.0, show_default=True)
+@json_option
+@asynchronous
+async def footprint(agents: tuple[int, ...], seconds: float, as_json: bool) -> None:
+    """Measure how soon `covey up` answers, and the CPU and memory of idle fleets."""
+    start = statistics.median([await footprints.seconds_to_answer(8) for _ in range(3)])
+    results = [await footprints.idle(count, seconds) for count in agents]
+    if as_json:
+        print_json({"environment": environment(), "eight_answer_seconds": start, "idle": results})
+        return
+    click.echo(f"Eight agents answer {start:.2f} s after `covey up`.")
+    print_table(
+        ["AGENTS", "START s", "% OF A CORE", "% EACH", "MB EACH", "FALSE DEATHS"],
+        [
+            (
+                r.agents,
+                f"{r.start_seconds:.1f}",
+                f"{r.core_percent:.1f}",
+                f"{r.core_percent_per_agent:.3f}",
+                f"{r.agent_mb:.1f}",
+                r.false_deaths,
+            )
+            for r in results
+        ],
+    )
+
+
+def _print_echoes(results: list[echoes.Result]) -> None:
+    print_table(
+        ["", "REQUESTS/s", "IN FLIGHT", "x BARE", "p50 ms", "x BARE", "IDLE MB", "START s"],
+        [
+            (
+                r.name,
+                f"{r.requests_per_second:,.0f}",
+                r.in_flight,
+                f"{r.throughput_vs_bare:.2f}",
+                f"{r.p50_ms:.3f}",
+                f"{r.p50_vs_bare:.2f}",
+                f"{r.idle_worker_mb:.0f}",
+                f"{r.start_seconds:.2f}",
+            )
+            for r in results
+        ],
+    )
+
+
+def _print_failovers(results: list[failovers.Result], patience: float) -> None:
+    def show(seconds: float | None) -> str:
+        return f"not in {patience:g}" if seconds is None else f"{seconds:.3f}"
+
+    print_table(
+        ["", "FAULT", "SECONDS UNTIL THE WORK RESTARTS"],
+        [(r.name, r.fault, ", ".join(map(show, r.seconds))) for r in results],
+    )
