@@ -11,6 +11,7 @@ from covey.runtime.fleet import Fleet
 from covey.runtime.joining import connect
 from covey.runtime.launching.config import FleetConfig, RoleConfig
 from covey.runtime.launching.launch import launch
+from covey.runtime.stats import Metric
 
 __all__ = [
     "Access",
@@ -23,6 +24,7 @@ __all__ = [
     "FleetConfig",
     "Gathered",
     "MemberLost",
+    "Metric",
     "RoleConfig",
     "Store",
     "connect",

@@ -1,17 +1,125 @@
 """What one process has counted. Plain numbers, since they change on every envelope."""
 
+import builtins
+import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+from covey.protocol import ConfigError, Envelope
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
+# A metric's series past this many are counted together, with OTHER for each label.
+MOST_SERIES, OTHER = 256, "other"
+_LONGEST_LABEL = 100
+_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
+_SUFFIXES = ("_total", "_count", "_sum", "_bucket", "_created")
+_RESERVED_LABELS = ("fleet", "le", "quantile", "job", "instance")
+
+Labels = tuple[str, ...]
+# One number for a counter or gauge. For a histogram: each bucket's count, the rest, and the sum.
+Numbers = list[float]
+
+
+class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
+    """Declared once, at the top of a module. Prometheus sees it as covey_NAME.
+
+    Every series also gets the labels `fleet`, `role` and `member`, unless it has its own.
+    """
+
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    help: str
+    labels: Labels = ()
+    buckets: tuple[float, ...] = ()
+
+    @classmethod
+    def counter(cls, name: str, help: str, *labels: str) -> "Metric":
+        return cls("counter", name, help, labels)
+
+    @classmethod
+    def gauge(cls, name: str, help: str, *labels: str) -> "Metric":
+        return cls("gauge", name, help, labels)
+
+    @classmethod
+    def histogram(
+        cls, name: str, help: str, *labels: str, buckets: Sequence[float] = BUCKETS
+    ) -> "Metric":
+        return cls("histogram", name, help, labels, tuple(sorted(set(map(float, buckets)))))
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name) or self.name.endswith(_SUFFIXES):
+            raise ConfigError(
+                f"{self.name!r} is not a metric's name. Write it in snake_case, and leave off "
+                f"{', '.join(_SUFFIXES)}, which are added for you."
+            )
+        for label in self.labels:
+            if not _NAME.fullmatch(label) or label in _RESERVED_LABELS:
+                raise ConfigError(
+                    f"{label!r} cannot be a label of {self.name}. Use a snake_case name other "
+                    f"than {', '.join(_RESERVED_LABELS)}."
+                )
+
+
+class Series(dict[Labels, Numbers]):
+    """One metric's numbers, by the values of its labels. Looking a series up creates it."""
+
+    def __init__(self, metric: Metric, most: int = MOST_SERIES) -> None:
+        self._metric, self._most = metric, most
+
+    def __missing__(self, given: Labels) -> Numbers:
+        metric = self._metric
+        if len(given) != len(metric.labels):
+            raise ConfigError(
+                f"{metric.name} has the labels {metric.labels}, and was given {given}. "
+                "Give one value for each."
+            )
+        labels = tuple(str(v)[:_LONGEST_LABEL].encode(errors="replace").decode() for v in given)
+        if labels not in self and len(self) >= self._most:
+            labels = (OTHER,) * len(labels)
+        width = len(metric.buckets) + 2 if metric.kind == "histogram" else 1
+        return self.setdefault(labels, [0.0] * width)
+
+
+class Table(dict[Metric, Series]):
+    """The series of many metrics."""
+
+    def __init__(self, most: int = MOST_SERIES) -> None:
+        self._most = most
+
+    def __missing__(self, metric: Metric) -> Series:
+        return self.setdefault(metric, Series(metric, self._most))
 
 
 @dataclass(slots=True)
 class Traffic:
-    envelopes: int = 0
-    bytes: int = 0
+    """What crossed one edge in one direction."""
+
     messages: int = 0
+    envelopes_by_type: Counter[str] = field(default_factory=Counter)
+    bytes_by_type: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def envelopes(self) -> int:
+        return self.envelopes_by_type.total()
+
+    @property
+    def bytes(self) -> int:
+        return self.bytes_by_type.total()
+
+    def count(self, envelopes: list[Envelope], lines: builtins.bytes) -> None:
+        self.messages += 1
+        if len(envelopes) == 1 or len({envelope.type for envelope in envelopes}) == 1:
+            self.envelopes_by_type[envelopes[0].type] += len(envelopes)
+            self.bytes_by_type[envelopes[0].type] += len(lines)
+            return
+        for envelope, line in zip(envelopes, lines.splitlines(keepends=True), strict=False):
+            self.envelopes_by_type[envelope.type] += 1
+            self.bytes_by_type[envelope.type] += len(line)
 
 
 @dataclass(slots=True)
@@ -27,9 +135,26 @@ class Timing:
 
 @dataclass(slots=True)
 class Stats:
+    """Declared metrics are counted through the methods, on any thread; the hot path has fields."""
+
     # By neighbour; all outside clients count as "client".
     sent: defaultdict[str, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
+    from_clients: Traffic = field(default_factory=Traffic)
     handlers: defaultdict[str, Timing] = field(default_factory=lambda: defaultdict(Timing))
     refused: Counter[str] = field(default_factory=Counter)
     relayed: int = 0
     reassigned: int = 0
+    table: Table = field(default_factory=Table)
+    # Called before each reading, perhaps on another thread, to set gauges.
+    on_read: list[Callable[[], None]] = field(default_factory=list)
+
+    def add(self, counter: Metric, *labels: str, by: float = 1) -> None:
+        self.table[counter][labels][0] += by
+
+    def set(self, gauge: Metric, *labels: str, to: float) -> None:
+        self.table[gauge][labels][0] = float(to)
+
+    def observe(self, histogram: Metric, *labels: str, value: float) -> None:
+        numbers = self.table[histogram][labels]
+        numbers[bisect_left(histogram.buckets, value)] += 1
+        numbers[-1] += value

@@ -103,10 +103,7 @@ class Links:
 
     def _transmit(self, hop: str, link: _Link, envelopes: list[Envelope]) -> None:
         lines = encode_envelopes(envelopes)
-        traffic = self._stats.sent[hop if hop in self._view.members else "client"]
-        traffic.envelopes += len(envelopes)
-        traffic.bytes += len(lines)
-        traffic.messages += 1
+        self._stats.sent[hop if hop in self._view.members else "client"].count(envelopes, lines)
         limit = self._connection.max_message
         link.held.extend(frames(lines, limit) if len(lines) > limit else [(lines, "")])
         self._release(link)
@@ -157,4 +154,6 @@ class Links:
         envelopes, refused = decode_envelopes(data or b"")
         if refused:
             self._stats.refused["malformed"] += len(refused)
+        if data and via not in self._view.members:
+            self._stats.from_clients.count(envelopes, data)
         return envelopes
