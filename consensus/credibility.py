@@ -1,0 +1,132 @@
+"""What is known about the voters on one topic. This is the state that is stored."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, field
+
+from covey.consensus.regression import Belief, Regression, log_sum_exp
+
+# Evidence is counted in confirmed answers. Agreeing with the group is worth a tenth of one.
+AGREEMENT_WORTH = 0.1
+# A voter's older answers fade once it has this much evidence, so that a change in it shows.
+MEMORY = 500.0
+
+MAX_VOTERS = 4096
+MAX_LABELS = 16
+_SPLITS_KEPT = 64
+# A model may fall this far behind the best, in log-likelihood, and so can still come back.
+_LARGEST_LAG = 8.0
+
+# The features of an answer. Each voter behind it is a further one: see `own_feature`.
+HEADS, SKILL, HABIT, BASE_RATE = "heads", "skill", "habit", "base rate"
+
+
+def own_feature(voter: str) -> str:
+    return f"@{voter}"
+
+
+def _models() -> list[Regression]:
+    """Three accounts of a panel, each trusted by how well it predicts the confirmed truths."""
+
+    def by_record() -> dict[str, Belief]:
+        return {
+            HEADS: Belief.around(0.0, 0.15),
+            SKILL: Belief.around(1.0, 0.15),
+            # Half, as the tables behind these have many cells and few counts in each.
+            HABIT: Belief.around(0.5, 0.3),
+            BASE_RATE: Belief.around(0.5, 0.3),
+        }
+
+    return [
+        # The voters are alike, and what differs in their records is luck.
+        Regression({HEADS: Belief.around(1.0, 0.0)}, spread=0.0, log_likelihood=-1.0),
+        # A voter's record says all there is to know.
+        Regression(by_record(), spread=0.0),
+        # Voters share blind spots, so each needs a correction for the company it keeps.
+        Regression(by_record(), spread=1.0),
+    ]
+
+
+class Record(Struct, omit_defaults=True):
+    """One voter's history."""
+
+    right: float = 0.0
+    answered: float = 0.0
+    # How often it said each label when each was true: habits[true][said], by label number.
+    habits: dict[int, dict[int, float]] = {}
+    # One bit per recent split vote, newest lowest, as of the topic's split number `last_split`.
+    took_part: int = 0
+    lost: int = 0
+    last_split: int = 0
+
+    def recent(self, splits: int) -> tuple[int, int]:
+        """`took_part` and `lost`, as they stand once the topic has seen `splits` split votes."""
+        age, kept = min(splits - self.last_split, _SPLITS_KEPT), (1 << _SPLITS_KEPT) - 1
+        return self.took_part << age & kept, self.lost << age & kept
+
+    def count(self, right: bool, worth: float) -> None:
+        self.right += worth * right
+        self.answered += worth
+        if self.answered > MEMORY:
+            self.right *= 0.9
+            self.answered *= 0.9
+            for row in self.habits.values():
+                for said in row:
+                    row[said] *= 0.9
+
+
+class Credibility(Struct):
+    decisions: int = 0
+    splits: int = 0
+    # Least recently heard first.
+    voters: dict[str, Record] = {}
+    labels: dict[str, int] = {}
+    base_rates: dict[int, float] = {}
+    models: list[Regression] = field(default_factory=_models)
+
+    def numbered(self, options: Sequence[str]) -> dict[str, int]:
+        """Labels' numbers, with `options` added. Empty if there are none, or no room for them."""
+        labels = dict(self.labels)
+        for option in options:
+            labels.setdefault(option, len(labels))
+        return labels if options and len(labels) <= MAX_LABELS else {}
+
+    def trust(self) -> list[tuple[float, Regression]]:
+        """Each model, with its posterior probability."""
+        total = log_sum_exp([model.log_likelihood for model in self.models])
+        return [(math.exp(model.log_likelihood - total), model) for model in self.models]
+
+    def count(
+        self, choices: Mapping[str, str], answer: str, options: Sequence[str], worth: float
+    ) -> None:
+        """Mark each voter's choice against `answer`."""
+        labels = self.numbered(options)
+        if labels:
+            self.labels = labels
+            self.base_rates[labels[answer]] = self.base_rates.get(labels[answer], 0.0) + worth
+        for voter, choice in choices.items():
+            record = self.voters[voter] = self.voters.pop(voter, Record())
+            record.count(choice == answer, worth)
+            if labels:
+                row = record.habits.setdefault(labels[answer], {})
+                row[labels[choice]] = row.get(labels[choice], 0.0) + worth
+
+    def note_split(self, choices: Mapping[str, str], answer: str) -> None:
+        self.splits += 1
+        for voter, choice in choices.items():
+            record = self.voters[voter]
+            took_part, lost = record.recent(self.splits)
+            record.took_part, record.lost = took_part | 1, lost | (choice != answer)
+            record.last_split = self.splits
+
+    def trim(self) -> None:
+        """Restore the bounds, after learning."""
+        while len(self.voters) > MAX_VOTERS:
+            forgotten = next(iter(self.voters))
+            del self.voters[forgotten]
+            for model in self.models:
+                model.coefficients.pop(own_feature(forgotten), None)
+        best = max(model.log_likelihood for model in self.models)
+        for model in self.models:
+            model.log_likelihood = max(model.log_likelihood - best, -_LARGEST_LAG)

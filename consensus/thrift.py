@@ -1,0 +1,38 @@
+"""Whom to ask next, when every answer costs money."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from covey.consensus.panel import Panel
+from covey.consensus.tally import Rules, shares
+
+
+def next_to_ask(
+    panel: Panel, asked: Collection[str], choices: Mapping[str, str], rules: Rules
+) -> list[str]:
+    """The fewest voters who could now settle the vote; none once the rest cannot overturn it."""
+    waiting = [voter for voter in panel.weights if voter not in asked]
+    if _is_audit(panel.credibility.decisions + 1):
+        return waiting
+
+    def promise(voter: str) -> float:
+        # The benefit of the doubt gets a little-known voter asked, and so known.
+        return panel.weights[voter] + 1 / math.sqrt(1 + panel.records[voter].answered)
+
+    invited = math.fsum(panel.weights.values())
+    held = sorted(shares(panel.weights, choices).values(), reverse=True)
+    lead, turnout = sum(held[:1]) - sum(held[1:2]), sum(held)
+    rest = math.fsum(panel.weights[voter] for voter in waiting) / invited
+    batch: list[str] = []
+    for voter in sorted(waiting, key=promise, reverse=True):
+        if lead > rest + 1e-9 and rules.quorate(turnout):
+            break
+        batch.append(voter)
+        share = panel.weights[voter] / invited
+        lead, turnout, rest = lead + share, turnout + share, rest - share
+    return batch
+
+
+def _is_audit(number: int) -> bool:
+    """Everyone is asked at a topic's 4th, 9th, 16th... decision, lest a good voter go unnoticed."""
+    return number > 1 and math.isqrt(number) ** 2 == number
