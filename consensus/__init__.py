@@ -1,1 +1,43 @@
-"""Weighted voting among agents."""
+"""Agents that disagree reach one answer, by credibility-weighted votes and checked reasons."""
+
+from covey.consensus.ballots import Ballot, Normaliser, Question, SpoiledBallot, Vote
+from covey.consensus.decision import Change, Decision, Round
+from covey.consensus.driver import decide
+from covey.consensus.explanation import explain
+from covey.consensus.reasons import CitedEvidence, Scorer, revise_by_reasons
+from covey.consensus.records import (
+    AlreadyConfirmed,
+    Standing,
+    UnknownDecision,
+    confirm,
+    get_decision,
+    list_decisions,
+    standings,
+)
+from covey.consensus.rounds import Review
+from covey.consensus.voters import voter
+
+__all__ = [
+    "AlreadyConfirmed",
+    "Ballot",
+    "Change",
+    "CitedEvidence",
+    "Decision",
+    "Normaliser",
+    "Question",
+    "Review",
+    "Round",
+    "Scorer",
+    "SpoiledBallot",
+    "Standing",
+    "UnknownDecision",
+    "Vote",
+    "confirm",
+    "decide",
+    "explain",
+    "get_decision",
+    "list_decisions",
+    "revise_by_reasons",
+    "standings",
+    "voter",
+]

@@ -1,0 +1,105 @@
+"""Holding a vote on a fleet."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from covey.consensus import records
+from covey.consensus.ballots import (
+    DEFAULT_TOPIC,
+    Answers,
+    Normaliser,
+    Question,
+    SpoiledBallot,
+    loosely,
+)
+from covey.consensus.decision import Decision
+from covey.consensus.panel import Panel
+from covey.consensus.rounds import Deliberation
+from covey.consensus.tally import Rules
+from covey.consensus.thrift import next_to_ask
+from covey.consensus.voters import REVISE, VOTE
+from covey.protocol import ConfigError, RemoteError
+from covey.runtime import Fleet, MemberLost
+
+ROUND_TIMEOUT = 120.0
+
+
+async def decide(
+    fleet: Fleet,
+    voters: str | Sequence[str],
+    question: str,
+    options: Iterable[str] | None = None,
+    *,
+    context: str = "",
+    topic: str = DEFAULT_TOPIC,
+    threshold: float = Rules.threshold,
+    quorum: float = Rules.quorum,
+    rounds: int = Rules.rounds,
+    thrifty: bool = False,
+    normalise: Normaliser = loosely,
+    timeout: float = ROUND_TIMEOUT,
+) -> Decision:
+    """Put a question to `voters` (roles or members), store the decision and learn from it.
+
+    `timeout` is how long a voter has for each answer.
+    """
+    asking = Question.checked(question, options, context, topic)
+    answers = Answers(asking.options, normalise)
+    rules = Rules(threshold=threshold, quorum=quorum, rounds=rounds)
+    stated = invited(fleet, voters)
+    panel = Panel(await records.credibility(fleet, topic), stated, asking.options)
+    vote = Deliberation(asking, panel, answers, rules)
+
+    batch = next_to_ask(panel, (), {}, rules) if thrifty else list(stated)
+    while batch:
+        vote.cast(await _ask(fleet, VOTE, dict.fromkeys(batch, asking), timeout))
+        batch = next_to_ask(panel, vote.asked, vote.choices, rules) if thrifty else []
+    vote.close()
+    while not vote.ending:
+        vote.cast(await _ask(fleet, REVISE, _reviews(fleet, vote), timeout))
+        vote.close()
+
+    decision = vote.decision(id=secrets.token_hex(6), time=time.time())
+    await records.keep(fleet, decision, vote.unaided_answer)
+    return decision
+
+
+def invited(fleet: Fleet, voters: str | Sequence[str]) -> dict[str, float]:
+    """The configured weight of each voter, the dead included: they count against the quorum."""
+    targets = [voters] if isinstance(voters, str) else voters
+    for target in targets:
+        fleet.view.workers(target, VOTE)  # raises if the target is unknown or cannot vote
+    weights = {m.id: m.weight for target in targets for m in fleet.members(target) if m.weight}
+    if not weights:
+        raise ConfigError(
+            f"{voters!r} has no member with any weight. Start one, or give it weight."
+        )
+    resting = fleet.topology.resting(fleet.routes)
+    return {voter: weight for voter, weight in weights.items() if voter not in resting} or weights
+
+
+def _reviews(fleet: Fleet, vote: Deliberation) -> dict[str, Any]:
+    members, reviews = fleet.view.members, vote.reviews(fleet.routes)
+    # A voter with no rule for revising stands by its vote.
+    return {voter: review for voter, review in reviews.items() if members[voter].offers(REVISE)}
+
+
+async def _ask(
+    fleet: Fleet, method: str, payloads: Mapping[str, Any], timeout: float
+) -> dict[str, Any]:
+    """Each voter's reply, or the error that stands in for it."""
+
+    async def ask(voter: str) -> Any:
+        if (state := fleet.view.members[voter].state) != "ready":
+            return MemberLost(f"{voter} is {state}.")
+        # A call would wait for a lost member to be restarted; a gather gives up on it.
+        gathered = await fleet.gather(voter, method, payloads[voter], timeout=timeout)
+        error = gathered.missing.get(voter)
+        if isinstance(error, RemoteError) and error.type_name == "InvalidPayload":
+            return SpoiledBallot(error.message)  # such as NaN, which cannot even be sent
+        return error or gathered.answers[voter]
+
+    return dict(zip(payloads, await asyncio.gather(*map(ask, payloads)), strict=True))
