@@ -14,6 +14,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "ps": ("fleet:ps", "List the members."),
     "call": ("fleet:call", "Call a handler."),
     "topology": ("fleet:topology", "Show who talks to whom."),
+    "decisions": ("decisions:decisions", "Review votes, and report their true answers."),
 }
 
 BENCHMARKS: dict[str, tuple[str, str]] = {
@@ -22,6 +23,8 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
+    "consensus": ("bench_consensus:consensus", "Recorded votes, beside majority voting."),
+    "rounds": ("bench_consensus:rounds", "What exchanging evidence adds to a live vote."),
 }
 
 
