@@ -91,7 +91,7 @@ def _printable(text: str) -> str:
 
 def correlation_ids() -> Iterator[str]:
     """Globally unique ids: a random prefix, then a count."""
-    return map(f"{secrets.token_hex(10)}-{{}}".format, itertools.count())
+    return map(f"{secrets.token_urlsafe(12)}%x".__mod__, itertools.count())
 
 
 encode_envelopes = msgspec.json.Encoder().encode_lines

@@ -16,6 +16,8 @@ Decode = Callable[[bytes | Raw], Any]
 
 NULL = Raw(b"null")
 
+_SHORT = 2 * MAX_NESTING  # too short to be too deep
+_find_null = re.compile(b"null").search
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
@@ -53,14 +55,14 @@ def encode(value: Any) -> bytes:
             f"The payload cannot be sent: {error}. Use JSON values, dataclasses, msgspec structs "
             f"or pydantic models, nested at most {MAX_NESTING} deep."
         ) from error
-    if data[0] != ord('"') and b"null" in data:
+    if len(data) > _SHORT:
+        _check_long(value, data)
+    elif _find_null(data):
         _refuse_non_finite(value)
-    if len(data) > 2 * MAX_NESTING:
-        check_limits(data)
     return data
 
 
-def check_limits(data: bytes) -> None:
+def _check_long(value: Any, data: bytes) -> None:
     if len(data) > MAX_PAYLOAD:
         raise LimitExceeded(
             "The payload's size in bytes",
@@ -68,22 +70,35 @@ def check_limits(data: bytes) -> None:
             limit=MAX_PAYLOAD,
             remedy="Send it in pieces, or send a reference to it.",
         )
-    if data[0] != ord('"') and _too_deep(data):
+    if type(value) is str:
+        return
+    if _too_deep(data):
         raise InvalidPayload(f"The payload is nested more than {MAX_NESTING} deep. Flatten it.")
+    if _find_null(data):
+        _refuse_non_finite(value)
 
 
 def _too_deep(data: bytes) -> bool:
-    marks = data.translate(_SQUARE, _NOT_STRUCTURE)
-    if marks.count(b"[") <= MAX_NESTING:
+    if not _has_more(data, b"[", MAX_NESTING // 2) and not _has_more(data, b"{", MAX_NESTING // 2):
         return False
-    if b'\\"' in data:
-        marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_SQUARE, _NOT_STRUCTURE)
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_SQUARE, _NOT_STRUCTURE)
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     if b"[" * (MAX_NESTING + 1) in brackets:
         return True
     for _ in range(MAX_NESTING):
         brackets = brackets.replace(b"[]", b"")  # peels off the innermost level
         if not brackets:
+            return False
+    return True
+
+
+def _has_more(data: bytes, byte: bytes, most: int) -> bool:
+    """Through long text, `find` is many times quicker than `count`."""
+    at = 0
+    for _ in range(most + 1):
+        if not (at := data.find(byte, at) + 1):
             return False
     return True
 

@@ -15,6 +15,7 @@ from covey.protocol.payloads import NULL
 from covey.runtime.context import Context
 
 F = TypeVar("F", bound=Callable[..., Any])
+Bind = Callable[[Raw, Context | None], Callable[[], Any]]
 
 
 class Handler:
@@ -27,6 +28,9 @@ class Handler:
         is_async_generator = inspect.isasyncgenfunction(function)
         self.streams = is_async_generator or inspect.isgeneratorfunction(function)
         self.threaded = not is_async_generator and not inspect.iscoroutinefunction(function)
+        # Whether it has been seen to wait for anything.
+        self.waits = self.streams or self.threaded
+        self.slots = 0 if name.startswith(REDUCER) else 1
 
     @cached_property
     def hints(self) -> dict[str, Any]:
@@ -55,13 +59,17 @@ class Handler:
             )
         return payloads[0] if payloads else None, context
 
+    @cached_property
+    def wants_context(self) -> bool:
+        return self.parameters[1] is not None
+
     @property
     def payload_type(self) -> Any:
         payload = self.parameters[0]
         return self.hints.get(payload.name, Any) if payload else None
 
     @cached_property
-    def bind(self) -> Callable[[Raw, Callable[[], Context]], Callable[[], Any]]:
+    def bind(self) -> Bind:
         """Makes the call for a payload, having checked it against the annotation."""
         (payload, context), function = self.parameters, self.function
         try:
@@ -72,8 +80,8 @@ class Handler:
         if payload and not context and not optional and payload.kind != payload.KEYWORD_ONLY:
             return lambda data, _: functools.partial(function, read(data))
 
-        def bind(data: Raw, make_context: Callable[[], Context]) -> Callable[[], Any]:
-            arguments = {context.name: make_context()} if context else {}
+        def bind(data: Raw, ctx: Context | None) -> Callable[[], Any]:
+            arguments = {context.name: ctx} if context else {}
             if payload and not (optional and data == NULL):
                 arguments[payload.name] = read(data)
             return functools.partial(function, **arguments)
@@ -178,8 +186,10 @@ class Agent:
 class _Fold(Handler):
     """A function of two answers, served as a handler of a list of them."""
 
+    wants_context = False
+
     @cached_property
-    def bind(self) -> Callable[[Raw, Callable[[], Context]], Callable[[], Any]]:
+    def bind(self) -> Bind:
         names = list(inspect.signature(self.function).parameters)
         if len(names) != 2:
             raise ConfigError(f"{self.name} must take two answers and return their merge.")

@@ -57,6 +57,9 @@ class Job:
     def fail(self, failure: Failure) -> None:
         raise NotImplementedError
 
+    def dropped(self) -> None:
+        """It was cancelled, and its handler has ended."""
+
     async def emit(self, chunk: bytes) -> None:
         """Pass on one chunk of a streaming handler."""
         raise NotImplementedError

@@ -33,13 +33,22 @@ class Peer:
         self.others = load - self.mine if load > self.mine else 0
         self.heard_at = now
 
-    def answered(self, *, took: float, calls_wait: bool) -> None:
-        if took > QUICK:
+    def answered(self, load: int, sent_at: float, now: float, calls_wait: bool) -> None:
+        self.others = load - self.mine if load > self.mine else 0
+        self.heard_at = now
+        if now - sent_at > QUICK:
             self.ahead //= 2
         elif calls_wait and self.ahead < MOST_AHEAD:
             self.ahead += 1
-        elif not calls_wait and not self.mine:
-            self.ahead = 0
+
+    def has_room(self, now: float) -> bool:
+        if not self.mine and now - self.heard_at > QUICK:
+            self.ahead = 0  # what comes after a lull may be slower work
+        return (
+            self.mine < self.member.concurrency + self.ahead
+            and self.my_bytes < MOST_BYTES
+            and self.paused_until <= now
+        )
 
     def tolerated_load(self, *, now: float) -> int | None:
         """Past this load the replica gives the call back, since it was chosen on a wrong belief."""
@@ -58,12 +67,10 @@ def least_loaded(peers: Sequence[Peer], *, turn: int, nested: bool, now: float) 
     best, lowest, count = None, 0.0, len(peers)
     for index in range(turn, turn + count):
         peer = peers[index % count]
-        slots = peer.member.concurrency
-        if peer.paused_until > now or not (
-            nested or (peer.mine < slots + peer.ahead and peer.my_bytes < MOST_BYTES)
-        ):
+        if not (peer.has_room(now) or (nested and peer.paused_until <= now)):
             continue
-        load = (peer.mine + (peer.others if now - peer.heard_at <= FRESH_FOR else 0)) / slots
+        others = peer.others if now - peer.heard_at <= FRESH_FOR else 0
+        load = (peer.mine + others) / peer.member.concurrency
         if not load:
             return peer
         if best is None or load < lowest:

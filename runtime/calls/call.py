@@ -5,9 +5,9 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from covey.protocol import CallTimeout, ConfigError, Envelope, LimitExceeded
 from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_CALL_DEPTH, MIB
@@ -50,36 +50,22 @@ def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[f
     return deadline if timeout is None else min(deadline, monotonic() + timeout), parent
 
 
-class Call:
-    __slots__ = (
-        "deadline",
-        "future",
-        "id",
-        "key",
-        "lane",
-        "lost_on",
-        "offers",
-        "parent",
-        "peer",
-        "received",
-        "request",
-        "sent_at",
-        "started",
-        "target",
-    )
-
-    def __init__(
-        self, request: Envelope, key: str | None, timeout: float | None, future: asyncio.Future[Any]
-    ) -> None:
-        self.request, self.key, self.future = request, key, future
-        self.id, self.target = request.correlation_id, request.receiver
-        self.deadline, self.parent = inherit(request, timeout, self)
-        self.peer: Peer | None = None
-        self.lane: Lane | None = None
-        self.sent_at = 0.0
-        self.offers = self.received = 0
-        self.started = False
-        self.lost_on: tuple[str, ...] = ()
+class Call(Struct, eq=False):
+    id: str
+    target: str
+    request: Envelope
+    future: asyncio.Future[Raw]
+    deadline: float
+    key: str | None
+    parent: Job | None = None
+    # It is on a replica, or it waits in a lane.
+    peer: Peer | None = None
+    lane: "Lane | None" = None
+    sent_at: float = 0.0
+    offers: int = 0
+    received: int = 0
+    started: bool = False
+    lost_on: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"The call to {self.target}.{self.request.method}"
@@ -94,16 +80,13 @@ class Call:
 class StreamCall(Call):
     """Its future resolves at the end of the stream; chunks wait in between."""
 
-    __slots__ = ("_arrived", "_owed_bytes", "_owed_chunks", "chunks")
+    chunks: deque[Raw] = field(default_factory=deque)
+    _arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    _owed_chunks: int = 0
+    _owed_bytes: int = 0
 
-    def __init__(
-        self, request: Envelope, key: str | None, timeout: float | None, future: asyncio.Future[Any]
-    ) -> None:
-        super().__init__(request, key, timeout, future)
-        self.chunks: deque[Raw] = deque()
-        self._arrived = asyncio.Event()
-        self._owed_chunks = self._owed_bytes = 0
-        future.add_done_callback(lambda _: self._arrived.set())
+    def __post_init__(self) -> None:
+        self.future.add_done_callback(lambda _: self._arrived.set())
 
     def arrived(self, chunk: Raw) -> None:
         self.received += 1

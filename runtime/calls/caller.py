@@ -13,6 +13,7 @@ from time import monotonic
 from typing import TypeVar
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from covey.protocol import (
     CallTimeout,
@@ -29,12 +30,12 @@ from covey.protocol import (
     encode,
 )
 from covey.protocol.envelope import Action
-from covey.protocol.limits import MAX_KEY
+from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.payloads import NULL
 from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
-from covey.runtime.calls.call import Call, StreamCall
-from covey.runtime.job import MOST_CRASHES, SUSPECT_CRASHES
+from covey.runtime.calls.call import Call, StreamCall, inherit
+from covey.runtime.job import MOST_CRASHES, SUSPECT_CRASHES, current_job
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.node import Node
 
@@ -87,20 +88,24 @@ class Caller:
             raise self._closed
         node = self._node
         lane = self._lanes.get((target, method)) or self._open_lane(target, method)
-        request = Envelope(node.me, target, "request", Raw(payload), 0, next(node.ids), method)
+        id, now = next(node.ids), monotonic()
+        request = Envelope(node.me, target, "request", Raw(payload), 0, id, method)
         if idempotency_key:
             request.idempotency_key = _checked_key(idempotency_key)
         if key is not None:
             _checked_key(key)
         if kind is StreamCall:
             request.action = "stream"
-        call = kind(request, key, timeout, self._create_future())
+        call = kind(id, target, request, self._create_future(), now + DEFAULT_TIMEOUT, key)
+        if timeout is not None or current_job.get():
+            call.deadline, call.parent = inherit(request, timeout, call)
         if not self.calls:
-            self._polls.set(monotonic() + POLL_EVERY)
-        self.calls[call.id] = call
+            self._polls.set(now + POLL_EVERY)
+        self.calls[id] = call
         if call.deadline < self._deadlines.at:
             self._deadlines.set(call.deadline)
-        self._place(call, lane)
+        if key is not None or lane.waiting or not self._try(call, lane, now):
+            self._place(call, lane)
         return call
 
     def take(self, call: StreamCall) -> Raw:
@@ -137,10 +142,8 @@ class Caller:
             return
         status = response.status
         if status == "ok" or (status == "end" and response.seq == call.received):
-            now = monotonic()
             self._forget(call)
-            peer.reported(response.load, now=now)
-            peer.answered(took=now - call.sent_at, calls_wait=bool(self._backlog))
+            peer.answered(response.load, call.sent_at, monotonic(), self._pumping)
             if not call.future.done():
                 call.future.set_result(response.payload)
         elif status == "chunk":
@@ -173,24 +176,30 @@ class Caller:
             lane = self._pinned.get(member.id) or Lane([self._peer(member)])
             self._pinned[member.id] = lane
         first = first or (call.parent is not None and call.key is None)
-        if (lane.waiting and not first) or not self._try(call, lane):
+        if (lane.waiting and not first) or not self._try(call, lane, monotonic()):
             call.lane = lane
             lane.waiting[call.id] = call
             if first:
                 lane.waiting.move_to_end(call.id, last=False)
             self._backlog[lane] = None
 
-    def _try(self, call: Call, lane: Lane) -> bool:
-        now, peers, request = monotonic(), lane.peers, call.request
-        peer = balance.least_loaded(peers, turn=lane.turn, nested=call.parent is not None, now=now)
-        if peer is None:
-            return False
-        lane.turn += 1
+    def _try(self, call: Call, lane: Lane, now: float) -> bool:
+        peers, request = lane.peers, call.request
         size = len(request.payload)
-        movable = len(peers) > 1 and call.offers < balance.MOST_OFFERS and size < balance.CHEAP
-        request.max_load = peer.tolerated_load(now=now) if movable else None
-        request.receiver, request.incarnation = peer.member.id, peer.member.incarnation
-        request.timestamp, request.time_left = time.time(), round(call.deadline - now, 3)
+        if len(peers) == 1 and peers[0].has_room(now):
+            peer = peers[0]
+        elif found := balance.least_loaded(
+            peers, turn=lane.turn, nested=bool(call.parent), now=now
+        ):
+            peer = found
+            lane.turn += 1
+            if len(peers) > 1 and call.offers < balance.MOST_OFFERS and size < balance.CHEAP:
+                request.max_load = peer.tolerated_load(now=now)
+        else:
+            return False
+        member = peer.member
+        request.receiver, request.incarnation = member.id, member.incarnation
+        request.timestamp, request.time_left = time.time(), call.deadline - now
         call.peer, call.sent_at = peer, now
         peer.mine += 1
         peer.my_bytes += size
@@ -222,21 +231,21 @@ class Caller:
             call.future.set_exception(error)
 
     def _pump(self) -> None:
-        self._pumping = False
+        self._pumping, now = False, monotonic()
         for lane in list(self._backlog):
-            while lane.waiting and self._try(call := next(iter(lane.waiting.values())), lane):
+            while lane.waiting and self._try(call := next(iter(lane.waiting.values())), lane, now):
                 del lane.waiting[call.id]
                 call.lane = None
                 self._backlog.move_to_end(lane)
             if not lane.waiting:
                 del self._backlog[lane]
             for peer in lane.peers:
-                if peer.paused_until > monotonic() - 0.002:
+                if peer.paused_until > now:
                     self._unpause.set(peer.paused_until)
 
     def _place_again(self, call: Call, *, first: bool) -> None:
         # The request may still be in an outbox, which must not see it change.
-        call.request = copy(call.request)
+        call.request = replace(call.request, max_load=None)
         try:
             route = call.target, call.request.method
             self._place(call, self._lanes.get(route) or self._open_lane(*route), first=first)
@@ -269,7 +278,7 @@ class Caller:
             return
         request = call.request = copy(call.request)
         request.resent, request.max_load = True, None
-        request.time_left = round(call.deadline - monotonic(), 3)
+        request.time_left = call.deadline - monotonic()
         self._send(request)
 
     def _view_changed(self) -> None:

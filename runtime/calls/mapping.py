@@ -57,6 +57,7 @@ async def in_order(
     finally:
         for call in window:
             drop(call)
-        for unread in (feeding, *(call.future for call in window)):
+        futures: list[asyncio.Future[Any]] = [feeding, *(call.future for call in window)]
+        for unread in futures:
             if not unread.cancel() and not unread.cancelled():
                 unread.exception()

@@ -19,6 +19,8 @@ from covey.runtime.stats import Stats
 
 # How long a handler may go on after it is cancelled (a thread: after its deadline).
 GRACE = 5.0
+# Handlers that never wait share a task for this long, and then their answers are sent.
+_SHARE_FOR = 0.001
 _END: Any = object()
 
 
@@ -33,46 +35,47 @@ class Executor:
     ) -> None:
         self.concurrency = concurrency
         self.running: set[Job] = set()
-        self.used = self.queued_bytes = 0
+        # Slots in use; those and the queued jobs together; and the size of what is queued.
+        self.used = self.load = self.queued_bytes = 0
         self.on_free: list[Callable[[], None]] = []
         # Nested calls go first, since each holds a slot somewhere else.
         self._nested: deque[Job] = deque()
         self._fresh: deque[Job] = deque()
+        self._ready: deque[Job] = deque()  # each has its slot, and they begin in this order
+        self._turn = 0
+        self._dispatch_due = False
         self._loop, self._stats = services.loop, stats
         self._context, self._on_stuck = context, on_stuck
         self._threads = ThreadPoolExecutor(concurrency + 4, "covey-handler")
         self._alarm = Alarm(services, self._expire)
-        self._blank = contextvars.Context()
 
     @property
     def queued(self) -> list[Job]:
         return [*self._nested, *self._fresh]
-
-    @property
-    def load(self) -> int:
-        return self.used + len(self._nested) + len(self._fresh)
 
     def submit(self, job: Job) -> None:
         if job.request.crashes:
             job.slots = slots_needed(job.request.crashes, self.concurrency)
         if job.deadline < self._alarm.at:
             self._alarm.set(job.deadline)
-        if not job.slots or (
-            self.used + job.slots <= self.concurrency and not self._fresh and not self._nested
-        ):
+        first_in_line = self.load == self.used
+        self.load += job.slots
+        if not job.slots or (first_in_line and self.load <= self.concurrency):
             self._start(job)
         else:
             (self._nested if job.request.chain else self._fresh).append(job)
             self.queued_bytes += len(job.request.payload)
-            self._start_queued()
+            if self.used < self.concurrency:
+                self._start_queued()
 
     def cancel(self, job: Job) -> None:
         """Stop a job. Its outcome is not reported."""
         if job.done or job.cancelled_at:
             return
         job.cancelled_at = monotonic()
-        if job.task is None:
+        if job not in self.running:
             (self._nested if job.request.chain else self._fresh).remove(job)
+            self.load -= job.slots
             self.queued_bytes -= len(job.request.payload)
             job.done = True
             self._start_queued()
@@ -80,7 +83,7 @@ class Executor:
         for nested in list(job.nested or ()):
             nested.abandon()
         # A thread cannot be stopped, and keeps its slot until it ends.
-        if job.began and not job.in_thread:
+        if job.task and not job.in_thread:
             job.task.cancel()
         self._alarm.set(_stuck_at(job))
 
@@ -100,7 +103,7 @@ class Executor:
     def blocker(self) -> Job | None:
         """The job whose code the loop is running at this instant. For use from another thread."""
         task = asyncio.current_task(self._loop)
-        return next((job for job in self.running.copy() if job.task is task), None)
+        return next((job for job in self.running.copy() if task and job.task is task), None)
 
     async def in_thread(self, call: Callable[[], Any]) -> Any:
         return await self._loop.run_in_executor(self._threads, contextvars.copy_context().run, call)
@@ -108,32 +111,60 @@ class Executor:
     def _start(self, job: Job) -> None:
         self.used += job.slots
         self.running.add(job)
-        job.task = self._loop.create_task(self._run(job), context=self._blank.copy())
+        self._ready.append(job)
+        if not self._dispatch_due:
+            self._dispatch()
 
     def _start_queued(self) -> None:
-        while (queue := self._nested or self._fresh) and self.used + queue[
-            0
-        ].slots <= self.concurrency:
+        while queue := self._nested or self._fresh:
+            if self.used + queue[0].slots > self.concurrency:
+                return
             job = queue.popleft()
             self.queued_bytes -= len(job.request.payload)
             self._start(job)
 
-    async def _run(self, job: Job) -> None:
+    def _dispatch(self) -> None:
+        """Give ready jobs their tasks. A task costs more than a quick handler, so those share."""
+        ready, loop = self._ready, self._loop
+        self._turn += 1
+        while ready and ready[0].handler.waits:
+            loop.create_task(self._run(ready.popleft()), context=contextvars.Context())
+        self._dispatch_due = bool(ready)
+        if ready:
+            context = contextvars.Context()
+            loop.create_task(self._run_several(context), context=context)
+            loop.call_soon(self._dispatch)  # for the rest, should one of them wait after all
+
+    async def _run_several(self, context: contextvars.Context) -> None:
+        ready, turn, task = self._ready, self._turn, asyncio.current_task()
+        until = monotonic() + _SHARE_FOR
+        while ready and not ready[0].handler.waits:
+            job = ready.popleft()
+            await self._run(job, task)
+            if turn != self._turn:
+                job.handler.waits = True
+                return
+            # No handler may see a context variable or a cancellation that another left behind.
+            if job.began > until or len(context) > 1 or job.cancelled_at:
+                return
+
+    async def _run(self, job: Job, task: asyncio.Task[None] | None = None) -> None:
         handler, result, failure = job.handler, b"null", None
-        job.began = monotonic()
+        job.began, job.task = monotonic(), task or asyncio.current_task()
         current_job.set(job)
         call = None
         try:
             if job.request.crashes >= SUSPECT_CRASHES:
                 await job.announce()
             if not job.cancelled_at:
-                call = handler.bind(job.request.payload, partial(self._context, job))
+                context = self._context(job) if handler.wants_context else None
+                call = handler.bind(job.request.payload, context)
                 if handler.streams:
                     await self._stream(job, call())
+                elif handler.threaded:
+                    result = encode(await self._threaded(job, call))
                 else:
-                    result = encode(
-                        await (self._threaded(job, call) if handler.threaded else call())
-                    )
+                    result = encode(await call())
         except GeneratorExit:
             raise
         except BaseException as error:  # even sys.exit() is the handler's failure, not the agent's
@@ -142,14 +173,17 @@ class Executor:
         job.done, job.task = True, None
         self.running.remove(job)
         self.used -= job.slots
+        self.load -= job.slots
         timing = self._stats.handlers[handler.name]
         timing.observe(monotonic() - job.began)
-        if self._fresh or self._nested:
+        if self.load > self.used:
             self._start_queued()
         if failure:
             timing.errors += 1
             job.fail(failure)
-        elif not job.cancelled_at:
+        elif job.cancelled_at:
+            job.dropped()
+        else:
             job.succeed(result)
         for callback in self.on_free:
             callback()
@@ -167,9 +201,9 @@ class Executor:
         if job.handler.threaded:
             take = partial(next, chunks, _END)
             try:
-                while (
-                    chunk := await self._threaded(job, take)
-                ) is not _END and not job.cancelled_at:
+                while (chunk := await self._threaded(job, take)) is not _END:
+                    if job.cancelled_at:
+                        return
                     await job.emit(encode(chunk))
             finally:
                 await self._threaded(job, chunks.close)

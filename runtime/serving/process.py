@@ -1,6 +1,7 @@
 """The main of an agent's process. Its launcher writes one Assignment to its standard input."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -62,6 +63,9 @@ def main() -> None:
     try:
         agent = load(assignment.source)
         logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
+        # What has been imported lives for ever, and requests leave few cycles behind.
+        gc.freeze()
+        gc.set_threshold(10_000)
         status = uvloop.new_event_loop().run_until_complete(work(agent, assignment))
     except BaseException:
         traceback.print_exc()

@@ -1,37 +1,36 @@
 """What an agent remembers of finished requests, so that a resend does not run them again."""
 
 from collections import OrderedDict
+from typing import Generic, TypeVar
 
-from covey.protocol import Envelope
 from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
+
+T = TypeVar("T")
 
 KEEP_FOR = 30.0
 _MOST_ANSWERS, _MOST_BYTES = 4096, 16 * MIB
 _MOST_IDS = 100_000
 
 
-class Answers:
+class Recent(Generic[T]):
     """Recent answers, in two generations: the older is dropped whole, which costs least."""
 
     def __init__(self) -> None:
-        self._young: dict[str, list[Envelope]] = {}
-        self._old: dict[str, list[Envelope]] = {}
+        self.young: dict[str, T] = {}
+        self.old: dict[str, T] = {}
         self._bytes = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._young or self._old)
-
-    def keep(self, id: str, responses: list[Envelope], size: int) -> None:
-        self._young[id] = responses
+    def keep(self, id: str, answer: T, size: int) -> None:
+        self.young[id] = answer
         self._bytes += size
-        if self._bytes > _MOST_BYTES or len(self._young) >= _MOST_ANSWERS:
+        if self._bytes > _MOST_BYTES or len(self.young) >= _MOST_ANSWERS:
             self.age()
 
-    def get(self, id: str) -> list[Envelope] | None:
-        return self._young.get(id) or self._old.get(id)
+    def get(self, id: str) -> T | None:
+        return self.young.get(id) or self.old.get(id)
 
     def age(self) -> None:
-        self._old, self._young, self._bytes = self._young, {}, 0
+        self.old, self.young, self._bytes = self.young, {}, 0
 
 
 class Once:

@@ -26,10 +26,10 @@ from covey.protocol.payloads import NULL
 from covey.runtime.agent import Handler
 from covey.runtime.calls.call import STREAM_BYTES, STREAM_CHUNKS
 from covey.runtime.job import Job
-from covey.runtime.lifecycle import Alarm, first_of, log
+from covey.runtime.lifecycle import Alarm, log
 from covey.runtime.node import Node
 from covey.runtime.serving.executor import Executor
-from covey.runtime.serving.recall import KEEP_FOR, Answers, Once
+from covey.runtime.serving.recall import KEEP_FOR, Once, Recent
 
 # Past its slots an agent queues this much, and four times as many nested calls. Then it is busy.
 MOST_QUEUED, MOST_QUEUED_BYTES = 2048, 256 * MIB
@@ -75,7 +75,16 @@ class StreamRequest(Request):
     def succeed(self, result: bytes) -> None:
         if not self.handler.streams:
             self._send_chunk(result)
-        self.responder.finish(self, "end", b"null")
+        self._end("end", b"null")
+
+    def fail(self, failure: Failure) -> None:
+        self._end("error", encode(failure))
+
+    def _end(self, status: Status, data: bytes) -> None:
+        responder = self.responder
+        if self.untaken:
+            responder.chunks.keep(self.request.correlation_id, self.untaken, self.untaken_bytes)
+        responder.finish(self, status, data, self.sent)
 
     def credit(self, taken: int) -> None:
         while self.untaken and self.untaken[0].seq <= taken:
@@ -111,6 +120,9 @@ class _Merge(Job):
             self.merged.set_result(Raw(result))
 
     def fail(self, failure: Failure) -> None:
+        self.dropped()
+
+    def dropped(self) -> None:
         if not self.merged.done():
             self.merged.set_result(None)  # the asker merges instead, and so sees the error
 
@@ -123,7 +135,8 @@ class Responder:
         self.on_job: Callable[[], None] = lambda: None
         self._executor, self._role, self._handlers = executor, role, handlers
         self._send = node.links.send
-        self._answers, self._once = Answers(), Once()
+        self._answers, self.chunks = Recent[Envelope](), Recent[deque[Envelope]]()
+        self._once = Once()
         self._ageing = Alarm(node.services, self._age)
 
     def on_request(self, request: Envelope) -> None:
@@ -139,12 +152,12 @@ class Responder:
             self._polled(request)
 
     def serve(self, request: Envelope, reply: Reply) -> None:
-        id = request.correlation_id
-        if job := self.jobs.get(id):
-            job.reply = reply
-        elif responses := self._answers.get(id):
-            reply(responses[-1])
-        elif self._is_busy(request):
+        id, answers, executor = request.correlation_id, self._answers, self._executor
+        if id in self.jobs:
+            self.jobs[id].reply = reply
+        elif id in answers.young or id in answers.old:
+            reply(answers.young.get(id) or answers.old[id])
+        elif executor.load and self._is_busy(request):
             reply(self.response(request, "busy"))
         else:
             try:
@@ -164,7 +177,7 @@ class Responder:
         """For a new incarnation: whatever the old one held has been given to others."""
         self._executor.cancel_all()
         self.jobs.clear()
-        self._answers = Answers()
+        self._answers, self.chunks = Recent(), Recent()
 
     async def merge(self, request: Envelope, values: list[Raw]) -> Raw | None:
         """Merge answers that pass through here, if this agent has the reducer."""
@@ -179,33 +192,22 @@ class Responder:
         job = _Merge(merging, handler, monotonic() + DEFAULT_TIMEOUT)
         job.merged, job.slots = self.node.services.loop.create_future(), 0
         self._executor.submit(job)
-        assert job.task
-        await first_of(job.task, job.merged)
-        return job.merged.result() if job.merged.done() else None
+        return await job.merged
 
     def response(self, request: Envelope, status: Status, payload: Raw = NULL) -> Envelope:
-        return Envelope(
-            self.node.me,
-            request.sender,
-            "response",
-            payload,
-            time.time(),
-            request.correlation_id,
-            attempt=request.attempt,
-            status=status,
-            load=self._executor.load,
-        )
+        id, now = request.correlation_id, time.time()
+        response = Envelope(self.node.me, request.sender, "response", payload, now, id)
+        response.attempt, response.status = request.attempt, status
+        response.load = self._executor.load
+        return response
 
-    def finish(self, job: Request, status: Status, data: bytes) -> None:
+    def finish(self, job: Request, status: Status, data: bytes, chunks: int = 0) -> None:
         response = self.response(job.request, status, Raw(data))
-        responses, size = [response], len(data)
-        if isinstance(job, StreamRequest):
-            response.seq = job.sent
-            responses, size = [*job.untaken, response], size + job.untaken_bytes
+        response.seq = chunks
         del self.jobs[response.correlation_id]
-        if not self._answers:
+        if not self._answers.young:
             self._ageing.set(monotonic() + KEEP_FOR)
-        self._answers.keep(response.correlation_id, responses, size)
+        self._answers.keep(response.correlation_id, response, len(data))
         job.reply(response)
 
     def _is_busy(self, request: Envelope) -> bool:
@@ -242,8 +244,7 @@ class Responder:
         kind = StreamRequest if request.action == "stream" else Request
         job = self.jobs[id] = kind(request, handler, deadline)
         job.reply, job.responder = reply, self
-        if handler.name.startswith(REDUCER):
-            job.slots = 0
+        job.slots = handler.slots
         self._executor.submit(job)
 
     def _polled(self, poll: Envelope) -> None:
@@ -253,19 +254,22 @@ class Responder:
             self.node.stats.refused["malformed"] += 1
             return
         for id, (attempt, received, taken) in progress.items():
-            job, responses = self.jobs.get(id), self._answers.get(id)
+            job, answer, chunks = self.jobs.get(id), self._answers.get(id), self.chunks.get(id)
             if isinstance(job, StreamRequest):
                 job.credit(taken)
-                responses = list(job.untaken)
-            elif not job and not responses:
+                chunks = job.untaken
+            for chunk in chunks or ():
+                if chunk.seq > received:
+                    self._send(chunk)
+            if answer and (chunks or answer.seq <= received):
+                self._send(answer)
+            elif not job:
                 unknown = self.response(poll, "unknown")
                 unknown.correlation_id, unknown.attempt = id, attempt
-                responses = [unknown]
-            for response in responses or ():
-                if response.status != "chunk" or response.seq > received:
-                    self._send(response)
+                self._send(unknown)
 
     def _age(self, now: float) -> None:
         self._answers.age()
-        if self._answers:
+        self.chunks.age()
+        if self._answers.old or self.chunks.old:
             self._ageing.set(now + KEEP_FOR)

@@ -122,7 +122,7 @@ class Worker:
                         await self._become("stopped", cause=cause)
 
     async def _run_hook(self, hook: Handler) -> None:
-        call = hook.bind(NULL, lambda: Context(self.fleet, self.state))
+        call = hook.bind(NULL, Context(self.fleet, self.state))
         await (self.executor.in_thread(call) if hook.threaded else call())
 
     def _deliver(self, envelope: Envelope, via: str) -> None:
