@@ -76,9 +76,15 @@ async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> Result:
         topology=fleet.topology.kind,
         reasons=topic,
         majority=100 * fmean(credit(commonest(d.rounds[0].choices), truth) for d, truth in marked),
-        covey=100 * fmean(d.answer == truth for d, truth in marked),
+        covey=100 * fmean(credit(_leaders(d), truth) for d, truth in marked),
         rounds=fmean(len(d.rounds) for d, _ in marked),
         converged=100 * fmean(d.ending != "round limit" for d, _ in marked),
         messages=envelopes / len(quiz),
         ms_per_round=1000 * median(times),
     )
+
+
+def _leaders(decision: Decision) -> list[str]:
+    if decision.outcome == "tie":
+        return commonest(decision.rounds[-1].choices)
+    return [decision.answer] if decision.answer else []

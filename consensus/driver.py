@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from covey.consensus import records
+from covey.consensus import metrics, records
 from covey.consensus.ballots import (
     DEFAULT_TOPIC,
     Answers,
@@ -64,6 +64,7 @@ async def decide(
 
     decision = vote.decision(id=secrets.token_hex(6), time=time.time())
     await records.keep(fleet, decision, vote.unaided_answer)
+    metrics.count_decision(fleet, decision)
     return decision
 
 

@@ -28,13 +28,13 @@ _BASE_RATE_PRIOR = 5.0
 _FREE_ANSWERS = 10
 _SPLITS_TO_TELL_COPIES = 8
 # Even a discredited voter has a place in the quorum.
-_LEAST_WEIGHT = 0.02
+_LEAST_STRENGTH = 0.02
 
 _STRANGER = Record()
 
 
 class Panel:
-    """`stated` maps each invited voter to its configured weight, which must be positive."""
+    """`stated` has each invited voter's configured weight, above zero. `weights` add up to 1."""
 
     def __init__(
         self, credibility: Credibility, stated: Mapping[str, float], options: Sequence[str] = ()
@@ -62,10 +62,12 @@ class Panel:
             self._skills[voter] = max(math.log(accuracy * self._wrong_answers / (1 - accuracy)), 0)
             correction = self._coefficient(own_feature(voter))
             self._pulls[voter] = share * (heads + skill * self._skills[voter] + correction)
-        self.weights = {
-            voter: max(pull, _LEAST_WEIGHT * self._shares[voter])
-            for voter, pull in self._pulls.items()
+        # In the units of `evidence`.
+        self.strengths = {
+            v: max(p, _LEAST_STRENGTH * self._shares[v]) for v, p in self._pulls.items()
         }
+        total = math.fsum(self.strengths.values())
+        self.weights = {voter: strength / total for voter, strength in self.strengths.items()}
 
     def evidence(self, choices: Mapping[str, str], answers: Iterable[str]) -> dict[str, float]:
         """How strongly independent `choices` point to each of `answers`."""

@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 from msgspec.structs import replace
 
+from covey.consensus import metrics
 from covey.consensus.ballots import DEFAULT_TOPIC, Answers, Normaliser, loosely
 from covey.consensus.credibility import Credibility
 from covey.consensus.decision import Decision
 from covey.consensus.panel import Panel
-from covey.consensus.tally import shares
 from covey.protocol import CoveyError, decode, encode, key_token
 from covey.runtime import Entry, Fleet, Store
 
@@ -100,8 +100,10 @@ async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
     if not known.voters:
         return []
     panel = Panel(known, dict.fromkeys(known.voters, 1.0), list(known.labels))
-    weights = shares(panel.weights, {voter: voter for voter in known.voters})
-    rows = (Standing(v, w, panel.accuracy[v], known.voters[v].answered) for v, w in weights.items())
+    rows = (
+        Standing(v, panel.weights[v], panel.accuracy[v], r.answered)
+        for v, r in known.voters.items()
+    )
     return sorted(rows, key=lambda row: row.weight, reverse=True)
 
 
@@ -120,14 +122,21 @@ async def keep(fleet: Fleet, decision: Decision, unaided_answer: str | None) -> 
 
 
 async def _learn(fleet: Fleet, decision: Decision, lesson: Callable[[Panel], None]) -> None:
+    topic, stated, options = (
+        decision.question.topic,
+        decision.stated_weights,
+        decision.question.options,
+    )
+
     def change(entry: Entry | None) -> bytes:
         known = _credibility(entry)
-        lesson(Panel(known, decision.stated_weights, decision.question.options))
+        lesson(Panel(known, stated, options))
+        metrics.show_credibility(fleet, topic, Panel(known, stated, options).weights)
         return encode(known)
 
     store = await _credibilities(fleet)
     async with _turns.setdefault(store, asyncio.Lock()):
-        await store.update(key_token(decision.question.topic), change)
+        await store.update(key_token(topic), change)
 
 
 async def _sweep(store: Store, revision: int) -> None:

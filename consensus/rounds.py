@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from covey.consensus.ballots import Answers, Ballot, Question, SpoiledBallot
 from covey.consensus.decision import Decision, Ending, Outcome, Round
 from covey.consensus.panel import Panel
-from covey.consensus.tally import Rules, Tally, count, shares
+from covey.consensus.tally import Rules, Tally, count
 from covey.protocol import CoveyError
 from covey.topologies import Routes
 
@@ -97,13 +97,14 @@ class Deliberation:
     def reviews(self, routes: Routes) -> dict[str, Review]:
         """What to send each voter that is in `routes` and has someone to hear from."""
         weights = self.panel.weights
-        usual = sum(weights.values()) / len(weights)
         reviews = {}
         for voter, nearest in nearest_voters(routes, self.ballots).items():
             own, *heard = ballots = [self.ballots[name] for name in (voter, *nearest)]
             if heard:
                 named = {
-                    name: weights[name] / usual for b in ballots for name in (b.voter, b.author)
+                    name: weights[name] * len(weights)
+                    for b in ballots
+                    for name in (b.voter, b.author)
                 }
                 reviews[voter] = Review(
                     self.question, len(self.rounds) + 1, own, tuple(heard), named
@@ -129,7 +130,7 @@ class Deliberation:
             },
             absentees=first.missed,
             unasked=tuple(v for v in weights if v not in first.ballots and v not in first.missed),
-            weights=shares(weights, {voter: voter for voter in weights}),
+            weights=weights,
             stated_weights=dict(self.panel.stated),
             rounds=tuple(self.rounds),
         )

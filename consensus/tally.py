@@ -9,7 +9,7 @@ from covey.protocol import ConfigError
 
 MAX_ROUNDS = 20
 # Sums of weights that differ by less than this are equal.
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Rules:
             raise ConfigError(f"The round limit is {self.rounds}. Give 1 to {MAX_ROUNDS}.")
 
     def quorate(self, turnout: float) -> bool:
-        return turnout > min(self.quorum + _ROUNDING, 1 - _ROUNDING)
+        return turnout > min(self.quorum + ROUNDING, 1 - ROUNDING)
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,11 @@ class Tally:
 
 
 def shares(weights: Mapping[str, float], choices: Mapping[str, str]) -> dict[str, float]:
-    """Each answer's share of all of `weights`, in the answers' sorted order."""
+    """The weight behind each answer, in the answers' sorted order."""
     behind: dict[str, list[float]] = {}
     for voter, choice in choices.items():
         behind.setdefault(choice, []).append(weights[voter])
-    invited = math.fsum(weights.values())
-    return {answer: math.fsum(behind[answer]) / invited for answer in sorted(behind)}
+    return {answer: min(math.fsum(behind[answer]), 1.0) for answer in sorted(behind)}
 
 
 def count(
@@ -59,7 +58,7 @@ def count(
     if not rules.quorate(turnout):
         return Tally(held, ())
     leaders = _likeliest(panel, first, current, held) if len(held) > 1 else tuple(held)
-    clear = len(leaders) == 1 and held[leaders[0]] >= (rules.threshold - _ROUNDING) * turnout
+    clear = len(leaders) == 1 and held[leaders[0]] >= (rules.threshold - ROUNDING) * turnout
     return Tally(held, leaders, clear)
 
 
@@ -70,6 +69,6 @@ def _likeliest(
     unmoved = {voter: choice for voter, choice in current.items() if choice == first[voter]}
     scores = panel.evidence(unmoved, answers)
     for voter in sorted(current.keys() - unmoved.keys()):
-        scores[current[voter]] += panel.weights[voter]
+        scores[current[voter]] += panel.strengths[voter]
     best = max(scores.values())
-    return tuple(answer for answer, score in scores.items() if score >= best - _ROUNDING)
+    return tuple(answer for answer, score in scores.items() if score >= best - ROUNDING)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from covey.consensus.panel import Panel
-from covey.consensus.tally import Rules, shares
+from covey.consensus.tally import ROUNDING, Rules, shares
 
 
 def next_to_ask(
@@ -17,18 +17,17 @@ def next_to_ask(
 
     def promise(voter: str) -> float:
         # The benefit of the doubt gets a little-known voter asked, and so known.
-        return panel.weights[voter] + 1 / math.sqrt(1 + panel.records[voter].answered)
+        return panel.strengths[voter] + 1 / math.sqrt(1 + panel.records[voter].answered)
 
-    invited = math.fsum(panel.weights.values())
     held = sorted(shares(panel.weights, choices).values(), reverse=True)
     lead, turnout = sum(held[:1]) - sum(held[1:2]), sum(held)
-    rest = math.fsum(panel.weights[voter] for voter in waiting) / invited
+    rest = math.fsum(panel.weights[voter] for voter in waiting)
     batch: list[str] = []
     for voter in sorted(waiting, key=promise, reverse=True):
-        if lead > rest + 1e-9 and rules.quorate(turnout):
+        if lead > rest + ROUNDING and rules.quorate(turnout):
             break
         batch.append(voter)
-        share = panel.weights[voter] / invited
+        share = panel.weights[voter]
         lead, turnout, rest = lead + share, turnout + share, rest - share
     return batch
 

@@ -12,6 +12,7 @@ from covey.consensus import (
     explain,
     get_decision,
     list_decisions,
+    metrics,
     records,
     standings,
 )
@@ -174,6 +175,17 @@ async def test_only_the_latest_decisions_are_kept_and_listed(start_fleet, monkey
         assert await list_decisions(fleet, limit=3) == made[:-4:-1]
         assert await list_decisions(fleet, limit=100) == made[:-11:-1]
         assert await list_decisions(fleet, topic="t0", limit=2) == [made[16], made[12]]
+
+
+async def test_outcomes_rounds_and_credibility_are_counted(start_fleet):
+    async with start_fleet(make_judge(), replicas=2) as fleet:
+        await ask(fleet, "Monday", "raise")
+        await confirm(fleet, (await ask(fleet, "Monday", "Friday")).id, "Friday")
+        table, best = fleet.node.stats.table, (await standings(fleet))[0]
+    assert table[metrics.DECISIONS] == {("no_quorum",): [1], ("tie",): [1]}
+    assert table[metrics.ROUNDS][()][:3] == [1, 1, 0]
+    assert table[metrics.ABSENCES] == {("judge-1",): [1]}
+    assert table[metrics.CREDIBILITY]["judge-1", "general"] == [best.weight]
 
 
 async def test_a_question_that_cannot_be_put_is_refused(start_fleet):
