@@ -1,10 +1,12 @@
 """The demo's agent."""
 
-from covey.bench.demo import analysis
+from covey.bench.demo import analysis, vote
+from covey.consensus import voter
 from covey.protocol import decode
 from covey.runtime import Agent, Context
 
 reader = Agent("reader")
+voter(reader, scorer=vote.check)(vote.locate)
 
 
 @reader.handler

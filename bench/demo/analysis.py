@@ -47,9 +47,12 @@ def _is_text(path: Path) -> bool:
         return b"\0" not in file.read(4096)
 
 
+def read(path: str | Path) -> str:
+    return Path(path).read_text(encoding="utf-8", errors="replace")
+
+
 def count_terms(path: str | Path) -> Counter[str]:
-    text = Path(path).read_text(encoding="utf-8", errors="replace")
-    return Counter(_WORD.findall(text.lower()))
+    return Counter(_WORD.findall(read(path).lower()))
 
 
 def key_terms(counts: Mapping[str, int], corpus: Corpus, most: int = TERMS_EACH) -> list[str]:

@@ -12,9 +12,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from covey.bench.demo import analysis
+from covey.bench.demo import analysis, vote
 from covey.bench.demo.analysis import Findings, Totals
 from covey.bench.harness import silent
+from covey.consensus import decide
 from covey.protocol import CoveyError, encode
 from covey.runtime import Event, Fleet, FleetConfig, RoleConfig, launch
 
@@ -53,6 +54,8 @@ class Story:
                         findings = await self._analyse(fleet)
                 finally:
                     news.cancel()
+                if posed := vote.pose(findings.documents):
+                    await self._vote(fleet, *posed)
         if findings != analysis.analyse(map(Path, self._paths)):
             raise CoveyError("The fleet's result differs from one process's. Did the files change?")
         self.tell("The result is the same as a single process's.", "bold green")
@@ -65,6 +68,18 @@ class Story:
         await (await fleet.store("demo")).put("corpus", encode(totals.corpus()))
         terms = [t async for t in self._pass(fleet, "key_terms", "reader-1", signal.SIGSTOP)]
         return Findings(dict(zip(self._paths, terms, strict=True)), totals.key_terms())
+
+    async def _vote(self, fleet: Fleet, question: str, options: list[str]) -> None:
+        self.tell(f"A vote: {question}", "bold")
+        self.tell(f"Each reader opens one of {len(options)} documents; two invent evidence")
+        decision = await decide(fleet, "reader", question, options)
+        for number, past in enumerate(decision.rounds if decision.answer else (), 1):
+            leader = max(past.shares, key=past.shares.__getitem__)
+            self.tell(f"Round {number}: {Path(leader).name} leads, with {past.shares[leader]:.0%}")
+        if change := next(decision.changes(), None):
+            self.tell(f"{change.after.author} changed minds: {change.after.reason}")
+        answer = Path(decision.answer).name if decision.answer else decision.outcome
+        self.tell(f"The fleet's answer: {answer}", "bold green")
 
     async def _pass(
         self, fleet: Fleet, method: str, victim: str, fault: signal.Signals
