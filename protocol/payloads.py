@@ -20,6 +20,7 @@ _SHORT = 2 * MAX_NESTING  # too short to be too deep
 _find_null = re.compile(b"null").search
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
+_PACKED_FLOAT = 0xCB
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
@@ -74,8 +75,7 @@ def _check_long(value: Any, data: bytes) -> None:
         return
     if _too_deep(data):
         raise InvalidPayload(f"The payload is nested more than {MAX_NESTING} deep. Flatten it.")
-    if _find_null(data):
-        _refuse_non_finite(value)
+    _refuse_non_finite(value)
 
 
 def _too_deep(data: bytes) -> bool:
@@ -106,7 +106,8 @@ def _has_more(data: bytes, byte: bytes, most: int) -> bool:
 def _refuse_non_finite(value: Any) -> None:
     """JSON would turn NaN and infinity into null. MessagePack keeps them, and is a quick sieve."""
     try:
-        if not _PACKED_NON_FINITE.search(_pack(value)):
+        packed = _pack(value)
+        if _PACKED_FLOAT not in packed or not _PACKED_NON_FINITE.search(packed):
             return
     except OverflowError:  # an integer past 64 bits: no sieve, so look at everything
         pass

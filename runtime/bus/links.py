@@ -44,6 +44,7 @@ class Links:
         self._view = view
         self._hops: dict[str, str] = {}
         self._outbox: dict[str, list[Envelope]] = {}
+        self._flush_due = False
         self._links: dict[str, _Link] = {}
         self._assembler = Assembler()
 
@@ -61,9 +62,8 @@ class Links:
         if (queued := self._outbox.get(hop)) is not None:
             queued.append(envelope)
             return
-        if not self._outbox:
-            self._connection.services.soon(self.flush)
         self._outbox[hop] = [envelope]
+        self._flush_soon()
 
     def may_pass(self, envelope: Envelope) -> bool:
         """Count a hop. While views differ, routes can form a loop; this is what ends it."""
@@ -78,13 +78,18 @@ class Links:
         return bool(self._outbox) or any(link.held for link in self._links.values())
 
     def flush(self) -> None:
-        outbox, self._outbox = self._outbox, {}
+        outbox, self._outbox, self._flush_due = self._outbox, {}, False
         for hop, envelopes in outbox.items():
             if hop == self.me:
                 for envelope in envelopes:
                     self.deliver(envelope, hop)
             elif link := self._links.get(hop) or self._open(hop):
                 self._transmit(hop, link, envelopes)
+
+    def _flush_soon(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            self._connection.services.soon(self.flush)
 
     def _find_hop(self, receiver: str) -> str:
         if len(self._hops) > _MOST_REMEMBERED:
@@ -142,6 +147,8 @@ class Links:
             elif self.may_pass(envelope):
                 self._stats.relayed += 1
                 self.send(envelope)
+        # This runs after the tasks just woken, so what they send leaves a turn sooner.
+        self._flush_soon()
 
     def _read(self, message: Msg, via: str) -> list[Envelope]:
         data: bytes | None = message.data

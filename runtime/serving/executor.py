@@ -20,7 +20,7 @@ from covey.runtime.stats import Stats
 # How long a handler may go on after it is cancelled (a thread: after its deadline).
 GRACE = 5.0
 # Handlers that never wait share a task for this long, and then their answers are sent.
-_SHARE_FOR = 0.001
+_SHARE_FOR = 0.002
 _END: Any = object()
 
 
