@@ -1,4 +1,4 @@
-"""Shared by tests: waiting on conditions, fleets of real processes, and a cuttable network."""
+"""Shared by tests: waiting on conditions, fleets of real processes, and records of events."""
 
 import asyncio
 import contextlib
@@ -80,48 +80,3 @@ async def observed(fleet):
         await subscription.drain()
     finally:
         await client.close()
-
-
-class Proxy:
-    """A TCP proxy on loopback that can go silent without closing anything."""
-
-    def __init__(self, port):
-        self._port, self._open, self._writers = port, asyncio.Event(), set()
-        self._open.set()
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.url = f"nats://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-        self.heal()
-        self.drop()
-
-    def cut(self):
-        self._open.clear()
-
-    def heal(self):
-        self._open.set()
-
-    def drop(self):
-        """Close every connection, losing whatever was on its way."""
-        for writer in self._writers:
-            writer.transport.abort()
-
-    async def _serve(self, reader, writer):
-        with contextlib.suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
-            self._writers |= {writer, far_writer}
-            await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
-        writer.close()
-
-    async def _pump(self, reader, writer):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            while data := await reader.read(1 << 16):
-                await self._open.wait()
-                if writer.is_closing():
-                    return
-                writer.write(data)
-                await writer.drain()

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
 from covey.protocol import LaunchError
@@ -18,10 +19,20 @@ _ANY_PORT = -1
 
 
 class PrivateServer:
+    """`settings` replace top-level keys of the server's configuration."""
+
     def __init__(
-        self, home: Home, brood: Brood, say: Callable[[str], None], *, sync: bool = True
+        self,
+        home: Home,
+        brood: Brood,
+        say: Callable[[str], None],
+        *,
+        sync: bool = True,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         self._home, self._brood, self._say, self._sync = home, brood, say, sync
+        self._settings = settings or {}
+        self.ports: dict[str, int] = {}  # by kind: "nats", "cluster", "monitoring"
         # The last run's address is kept if possible, so that whoever had joined finds it again.
         last = home.last_address()
         self._port = (last and urlsplit(last.access.url).port) or _ANY_PORT
@@ -55,6 +66,7 @@ class PrivateServer:
                 "store_dir": str(folder),
                 "sync_interval": "always" if self._sync else "2m",
             },
+            **self._settings,
         }
         file = self._home.write(
             "nats.conf", json.dumps(config, indent=1, ensure_ascii=False).encode()
@@ -70,7 +82,8 @@ class PrivateServer:
                     f"nats-server did not start. It said:\n{await child.last_words()}"
                 )
             await asyncio.sleep(0.005)
-        self._port = urlsplit(json.loads(ports)["nats"][0]).port or _ANY_PORT
+        self.ports = {kind: urlsplit(urls[0]).port for kind, urls in json.loads(ports).items()}
+        self._port = self.ports["nats"]
 
     async def keep_running(self) -> None:
         while self.child:

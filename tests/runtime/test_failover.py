@@ -9,12 +9,13 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from covey.bench.proxy import Proxy
 from covey.protocol import CallTimeout, CrashLimit, OutcomeUnknown, StreamInterrupted
 from covey.runtime import MemberLost, connect, launch
 from covey.runtime.job import MOST_CRASHES
 from covey.topologies import Hierarchical
 from tests.probe import Work
-from tests.support import Proxy, eventually, member, probes
+from tests.support import eventually, member, probes
 
 FAULTS = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 
