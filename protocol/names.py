@@ -64,7 +64,8 @@ class Subjects:
         return f"{self.prefix}.control.{peer}.{command}"
 
     def stream(self, store: str) -> str:
-        return f"covey_{self.fleet}_{store}"
+        # No name holds the separator, so two fleets can never spell the same stream.
+        return f"covey~{self.fleet}~{store}"
 
     def stored(self, store: str, key: str) -> str:
         return f"{self.prefix}.store.{store}.{key}"

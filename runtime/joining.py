@@ -16,7 +16,6 @@ from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.fleet import Fleet
 from covey.runtime.launching.home import Home
-from covey.runtime.lifecycle import Services
 from covey.runtime.membership.registry import Registry, fleet_names, new_incarnation
 from covey.runtime.membership.watcher import Watcher
 from covey.runtime.node import Node
@@ -71,17 +70,12 @@ async def open_node(
     access: Access, fleet: str | None, me: str, *, existing: bool = False
 ) -> AsyncIterator[Node]:
     """A started node. Its fleet is created if need be, unless it must be an `existing` one."""
-    services = Services()
-    connection = await Connection.open(access, services, me)
-    try:
+    async with Connection.opened(access, me) as connection:
         if existing or not fleet:
             fleet = _choose(fleet, await fleet_names(connection), access, existing)
         node = Node(connection, fleet, me)
         await node.start()
         yield node
-    finally:
-        await services.close()
-        await connection.close()
 
 
 def _choose(wanted: str | None, found: list[str], access: Access, existing: bool) -> str:

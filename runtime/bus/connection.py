@@ -3,20 +3,27 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable
+import math
+import random
+import ssl
+from collections.abc import AsyncIterator, Callable
 from time import monotonic
+from typing import Any
 
 import nats.errors
-from nats.aio.client import Client
+from nats.aio.client import Client, Server
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from covey.protocol import BusError
+from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
 from covey.runtime.lifecycle import Alarm, Services, log
 
 OLDEST_SERVER = (2, 10)
 CONNECT_WITHIN = 5.0
+# Longer than an election takes, so by then it is this server that is cut off from its cluster.
+STRANDED_AFTER = 10.0
+_RETRY_EVERY = 0.1
 # The server counts headers toward a message's size, and hangs up on a client that goes over.
 _HEADER_ROOM = 2048
 
@@ -30,10 +37,16 @@ class NoResponders(Unanswered):
 
 
 class Connection:
-    """Reconnects for ever. Nothing is buffered meanwhile: senders resend what still matters."""
+    """Reconnects for ever. Nothing is buffered meanwhile: senders resend what still matters.
 
-    def __init__(self, access: Access, services: Services) -> None:
-        self.access, self.services = access, services
+    With `beside`, it prefers the server that that connection uses.
+    """
+
+    def __init__(self, access: Access, services: Services, beside: "Connection | None") -> None:
+        self.access, self.services, self._beside = access, services, beside
+        self.copies = 1  # of each stream that is made through this connection
+        self._tried = ""
+        self._unserved_since = self._unserved_until = -math.inf
         self.on_reconnect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
         self.client = Client()
@@ -46,8 +59,10 @@ class Connection:
         self._opened = self._closing = False
 
     @classmethod
-    async def open(cls, access: Access, services: Services, name: str) -> "Connection":
-        connection = cls(access, services)
+    async def open(
+        cls, access: Access, services: Services, name: str, beside: "Connection | None" = None
+    ) -> "Connection":
+        connection = cls(access, services, beside)
         try:
             await connection._connect(name)
         except BaseException:
@@ -55,9 +70,44 @@ class Connection:
             raise
         return connection
 
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def opened(cls, access: Access, name: str) -> AsyncIterator["Connection"]:
+        """A connection with services of its own."""
+        connection = await cls.open(access, Services(), name)
+        try:
+            yield connection
+        finally:
+            await connection.services.close()
+            await connection.close()
+
     @property
     def connected(self) -> bool:
         return self.client.is_connected
+
+    @property
+    def server(self) -> str:
+        """The host and port in use, or nothing while disconnected."""
+        url = self.client.connected_url
+        return url.netloc if url else ""
+
+    def served(self) -> None:
+        self._unserved_until = -math.inf
+
+    def unserved(self, *, since: float) -> None:
+        """JetStream has not answered. If that goes on, try another server."""
+        if not self.connected or since - self._unserved_until > STRANDED_AFTER / 2:
+            self._unserved_since = since
+        self._unserved_until = monotonic()
+        if self._unserved_until - self._unserved_since > STRANDED_AFTER:
+            self._unserved_since, first = self._unserved_until, self._beside or self
+            first._loop.call_soon_threadsafe(first.move, self.server)
+
+    def move(self, off: str) -> None:
+        """Reconnect elsewhere, if on the server `off` and there is another."""
+        if off and off == self.server and len(self.client.servers) > 1:
+            self._tried = off
+            self.services.spawn(self.client.force_reconnect())
 
     @property
     def max_message(self) -> int:
@@ -138,14 +188,18 @@ class Connection:
         self._fail_requests()
 
     async def _connect(self, name: str) -> None:
+        options, wanted = self.access.options(), self._beside.server if self._beside else ""
+        options["servers"].sort(key=lambda url: (not url.endswith(f"/{wanted}"), random.random()))
         try:
             async with asyncio.timeout(CONNECT_WITHIN):
                 await self.client.connect(
-                    **self.access.options(),
+                    **options,
                     name=name,
                     pending_size=0,
                     max_reconnect_attempts=-1,
-                    reconnect_time_wait=0.1,  # type: ignore[arg-type]
+                    reconnect_time_wait=_RETRY_EVERY,  # type: ignore[arg-type]
+                    dont_randomize=True,
+                    reconnect_to_server_handler=self._next_server,
                     ping_interval=5,
                     skip_subject_validation=True,
                     error_cb=self._errored,
@@ -156,8 +210,8 @@ class Connection:
         except (OSError, nats.errors.Error) as error:
             cause = self._last_error or error
             raise BusError(
-                f"Cannot join NATS at {self.access!r}: {str(cause) or 'no answer'}. Check that the "
-                "server is running, the URL, and the credentials (COVEY_TOKEN and its like)."
+                f"Cannot join NATS at {self.access!r}: {str(cause) or 'no answer'}. "
+                + (_refusal(cause) or "Check the URL, and that the server is running.")
             ) from None
         version = self.client.connected_server_version
         if (version.major, version.minor) < OLDEST_SERVER:
@@ -165,8 +219,22 @@ class Connection:
                 f"The server at {self.access!r} is NATS {version.major}.{version.minor}."
                 f"{version.patch}, and covey needs 2.10 or newer. Upgrade it."
             )
+        clustered = "cluster" in self.client._server_info
+        if self.access.stream_replicas > 1 and not clustered:
+            raise ConfigError(
+                f"`stream_replicas` is {self.access.stream_replicas}, but {self.access!r} is a "
+                "single server. Give a cluster's URL, or remove the setting."
+            )
+        self.copies = self.access.stream_replicas or (3 if clustered else 1)
         await self.subscribe(f"{self._inbox}.*", self._replied)
         self._opened = True
+
+    def _next_server(self, servers: list[Server], info: dict[str, Any]) -> tuple[Server, float]:
+        others = [server for server in servers if server.uri.netloc != self._tried] or servers
+        wanted = [s for s in others if self._beside and s.uri.netloc == self._beside.server]
+        chosen = random.choice(wanted or others)
+        self._tried = chosen.uri.netloc
+        return chosen, _RETRY_EVERY / len(servers)
 
     def _replied(self, message: Msg) -> None:
         # A round trip is a request to our own inbox: it arrives naming its own reply subject.
@@ -199,9 +267,12 @@ class Connection:
                 future.set_exception(self._lost())
 
     async def _errored(self, error: Exception) -> None:
-        self._last_error = error
-        if not self._opened and "authorization" in str(error).lower():
-            raise error  # waiting will not mend wrong credentials
+        news, self._last_error = str(error) != str(self._last_error), error
+        if remedy := _refusal(error):
+            if not self._opened:
+                raise error  # waiting will not mend it
+            if news:
+                log.error("NATS does not let this process back in: %s. %s", error, remedy)
         if self._opened and "permissions violation" in str(error):
             log.error("NATS refused an operation: %s", error)
 
@@ -219,3 +290,16 @@ class Connection:
             self.services.fail(
                 BusError(f"NATS at {self.access!r} closed the connection: {self.client.last_error}")
             )
+
+
+def _refusal(error: Exception) -> str:
+    """The remedy, if the error says that the server and this process do not trust each other."""
+    if isinstance(error, ssl.SSLError):
+        return "Check COVEY_TLS_CA, and COVEY_TLS_CERT if the server asks for a certificate."
+    if isinstance(error, nats.errors.SecureConnWantedError):
+        return "Turn TLS on in the server, or use a nats:// URL and no COVEY_TLS_CA."
+    if "authorization" in str(error).lower():
+        return (
+            "Check COVEY_TOKEN, COVEY_USER and COVEY_PASSWORD, COVEY_NKEY_FILE or COVEY_CREDS_FILE."
+        )
+    return ""

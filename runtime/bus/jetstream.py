@@ -18,7 +18,7 @@ SECOND = 10**9
 NO_MESSAGE = 10037
 NO_STREAM = 10059
 _NAME_IN_USE = 10058
-_NOT_CLUSTERED = 10074
+_NO_PEERS = 10005
 _WRONG_SEQUENCE = (10071, 10164)
 _UNAVAILABLE = (10008, 10009, 10118, 10158)
 _NO_ROOM = (10023, 10028, 10047)
@@ -56,14 +56,20 @@ async def persist(
     patience: float = PATIENCE,
 ) -> dict[str, Any]:
     """Repeat a request until JetStream answers it. The request must be safe to repeat."""
-    failures, give_up = 0, monotonic() + patience
+    failures, first_try = 0, monotonic()
     while True:
+        began = monotonic()
         try:
-            timeout = backoff(failures + 1, first=2, longest=10)
+            timeout = min(
+                2 + (began - first_try) / 4, 10
+            )  # longer, in case the server is only slow
             reply = await connection.request(subject, data, headers=headers, timeout=timeout)
-            return parse_reply(reply.data)
+            answer = parse_reply(reply.data)
+            connection.served()
+            return answer
         except Unanswered as error:
-            if monotonic() > give_up or connection.client.is_closed:
+            connection.unserved(since=began)
+            if monotonic() > first_try + patience or connection.client.is_closed:
                 raise Unanswered(
                     f"{error} Check that NATS is running with JetStream on (`nats-server -js`)."
                 ) from None
@@ -91,22 +97,28 @@ async def stream_names(connection: Connection, subject: str) -> list[str]:
 
 
 async def ensure_stream(connection: Connection, name: str, **config: Any) -> dict[str, Any]:
-    """The stream's description. A missing one is created, in three copies on a cluster."""
+    """The stream's description. A missing one is created, in the connection's number of copies."""
     try:
         return await api(connection, f"STREAM.INFO.{name}")
     except Refused as error:
         if error.code != NO_STREAM:
             raise
-    config = {"name": name, "storage": "file", "num_replicas": 3, **config}
+    config = {"name": name, "storage": "file", "num_replicas": connection.copies, **config}
+    give_up = monotonic() + PATIENCE
     while True:
         try:
             return await api(connection, f"STREAM.CREATE.{name}", config)
         except Refused as error:
             if error.code == _NAME_IN_USE:
                 return await api(connection, f"STREAM.INFO.{name}")
-            if error.code != _NOT_CLUSTERED:
+            if error.code != _NO_PEERS:
                 raise
-            config["num_replicas"] = 1
+            if monotonic() > give_up:
+                raise BusError(
+                    f"{error} A new stream needs {config['num_replicas']} servers up, each with "
+                    "room. Start them, or lower `stream_replicas`."
+                ) from None
+            await asyncio.sleep(0.1)
 
 
 async def read(

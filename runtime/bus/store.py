@@ -52,9 +52,9 @@ class Store:
         self._parts = subjects.stored(name, "part.")
         self._writes = correlation_ids()
 
-    async def ensure(self, **config: Any) -> None:
-        """Create the stream if it is missing, with any further JetStream settings."""
-        await jetstream.ensure_stream(
+    async def ensure(self, **config: Any) -> dict[str, Any]:
+        """Create the stream if it is missing, with any further JetStream settings. Describes it."""
+        return await jetstream.ensure_stream(
             self._connection,
             self.stream,
             subjects=[self._subjects.stored(self.name, ">")],

@@ -54,7 +54,8 @@ class Pulse:
         services.failure.add_done_callback(
             lambda failed: self._on_main_loop(self._main.services.fail, failed.result())
         )
-        connection = await Connection.open(self._main.access, services, f"{self._me} pulse")
+        main = self._main
+        connection = await Connection.open(main.access, services, f"{self._me} pulse", main)
         self._exits.push_async_callback(connection.close)
         self._exits.push_async_callback(services.close)
         await connection.subscribe(
@@ -85,4 +86,7 @@ class Pulse:
                 with contextlib.suppress(BlockingIOError):
                     os.write(self._ticks, TICK.pack(began))
             self._check(began)
+            # Beats must share the work's fate when one server is cut off from its cluster.
+            if self._main.server not in ("", connection.server):
+                connection.move(off=connection.server)
             await watcher.rest_until(began + BEAT_EVERY)

@@ -33,7 +33,7 @@ def member_key(member: str) -> str:
 
 async def fleet_names(connection: Connection) -> list[str]:
     streams = await jetstream.stream_names(connection, "covey.*.store.view.>")
-    return sorted(name.removeprefix("covey_").removesuffix("_view") for name in streams)
+    return sorted(name.split("~")[1] for name in streams)
 
 
 class Registry:
@@ -135,7 +135,9 @@ class Registry:
     async def _fetch(self) -> None:
         self._fetching, self._arrivals = True, []
         source, repeat = self._subjects.stored("view", ">"), self._subjects.changed("view", ">")
-        await self._store.ensure(republish={"src": source, "dest": repeat})
+        stream = await self._store.ensure(republish={"src": source, "dest": repeat})
+        # Streams that are made later, by whoever, get as many copies as this first one.
+        self._connection.copies = stream["config"]["num_replicas"]
         view = View()
         async for entry in self._store.scan():
             view = view.with_record(_record(entry.key, entry.value), entry.revision)

@@ -1,0 +1,72 @@
+"""A fleet on a real three-node cluster. An election takes NATS 4 to 9 s."""
+
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from covey.bench.cluster import scratch_cluster
+from covey.runtime import Agent, connect
+from covey.runtime.bus import jetstream
+from covey.runtime.testing import FleetStarter
+from tests.support import eventually
+
+echo = Agent("echo")
+
+
+@echo.handler
+async def say(text):
+    return text
+
+
+@pytest.fixture
+async def cluster():
+    async with scratch_cluster(sync=False) as cluster:
+        yield cluster
+
+
+async def copies(fleet):
+    streams = await jetstream.api(
+        fleet.node.connection, "STREAM.LIST", {"subject": f"covey.{fleet.name}.>"}
+    )
+    return {stream["config"]["num_replicas"] for stream in streams["streams"]}
+
+
+def node_of(cluster, connection):
+    return [s.access.url for s in cluster.servers].index(f"nats://{connection.server}")
+
+
+async def test_streams_have_three_copies_or_as_many_as_their_fleet_was_given(cluster):
+    async with FleetStarter(cluster.access)(echo) as fleet:
+        assert await fleet.call("echo", "say", "hello") == "hello"
+        assert await copies(fleet) == {3}
+    async with FleetStarter(replace(cluster.access, stream_replicas=1))(echo) as lean:
+        async with connect(cluster.access, fleet=lean.name) as client:
+            await client.store("later")
+            assert await copies(client) == {1}
+
+
+@pytest.mark.long
+async def test_a_write_and_a_call_outlive_the_streams_leader(cluster):
+    async with FleetStarter(cluster.access)(echo, replicas=2) as fleet:
+        store = await fleet.store("notes")
+        revision = await store.put("key", b"before")
+        await cluster.kill(await cluster.leader(store.stream))
+        await store.put("key", b"after", expect=revision)
+        assert await fleet.call("echo", "say", 1) == 1
+
+
+@pytest.mark.long
+async def test_processes_leave_a_server_that_is_cut_off_from_its_cluster(cluster):
+    async with FleetStarter(cluster.access)(echo, replicas=3) as fleet:
+        store = await fleet.store("notes")
+        cut_off = node_of(cluster, fleet.node.connection)
+        cluster.isolate(cut_off)
+        await store.put("key", b"written")
+        assert node_of(cluster, fleet.node.connection) != cut_off
+
+        async def all_answer():
+            await asyncio.sleep(0.5)
+            return len((await fleet.gather("echo", "say", 1, timeout=2)).answers) == 3
+
+        await eventually(all_answer, within=60)
