@@ -69,6 +69,11 @@ class Store:
                 return entry
         return None
 
+    async def written_since(self, key: str, revision: int) -> bool:
+        """Whether the key has an entry past `revision`. Cheap when it has none."""
+        subject = self._values + _checked(key, _PATTERN)
+        return await self._fetch(next_by_subj=subject, seq=revision + 1) is not None
+
     async def put(
         self,
         key: str,
@@ -115,6 +120,13 @@ class Store:
         await self._purge(values, before)
         for subject in doomed:
             await self._purge(subject)
+
+    async def trim(self, *, before: int) -> None:
+        """Erase everything older than `before`, the revision of a value small enough to be whole.
+
+        Unlike `purge`, this makes the server delete the files that held only those entries.
+        """
+        await self._purge("", before)
 
     async def _write(
         self, key: str, value: bytes, headers: dict[str, str], expect: int | None, patience: float
