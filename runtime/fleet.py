@@ -159,7 +159,7 @@ class Fleet:
     ) -> Gathered:
         """Ask every replica. With `reduce`, relays merge the answers on their way up."""
         read, request, began = decoder(returns), self._request(method, payload), monotonic()
-        members = await self._some_workers(target, method, timeout)
+        members = await self.workers(target, method, timeout)
         if reduce:
             self.view.workers(target, REDUCER + reduce)
             request.reduce = f"{members[0].role}.{reduce}"
@@ -247,7 +247,8 @@ class Fleet:
         data = Raw(encode(payload))
         return Envelope(self.id, "*", "request", data, time.time(), next(self.node.ids), method)
 
-    async def _some_workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
+    async def workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
+        """The replicas that can be given `method`, once there is at least one."""
         if members := self.view.workers(target, method):
             return members
         try:
