@@ -14,6 +14,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "ps": ("fleet:ps", "List the members."),
     "call": ("fleet:call", "Call a handler."),
     "topology": ("fleet:topology", "Show who talks to whom."),
+    "runs": ("runs:runs", "List, show, resume or cancel workflow runs."),
     "decisions": ("decisions:decisions", "Review votes, and report their true answers."),
 }
 

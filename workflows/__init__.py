@@ -1,5 +1,8 @@
 """State graphs, task DAGs and vertex programs, all resumable. Importing this loads no bus."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from covey.workflows.builder import StateGraph
 from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import (
@@ -39,6 +42,7 @@ from covey.workflows.errors import (
     RunFailed,
     Superseded,
     TaskFailed,
+    ThreadTaken,
     UnknownThread,
     WorkflowError,
 )
@@ -55,7 +59,32 @@ from covey.workflows.snapshots import StateSnapshot
 from covey.workflows.vertex.local import run_vertices
 from covey.workflows.vertex.program import Vertex
 
+if TYPE_CHECKING:
+    from covey.workflows.fleet.events import Event
+    from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs
+    from covey.workflows.fleet.saver import JetStreamSaver
+    from covey.workflows.fleet.vertices import run_vertices_on, vertex_agent
+
 MemorySaver = InMemorySaver
+
+# These load the bus, so each is imported when it is first used.
+_ON_A_FLEET = {
+    "Event": "events",
+    "JetStreamSaver": "saver",
+    "RunHandle": "runs",
+    "RunRequest": "runs",
+    "RunResult": "runs",
+    "Runs": "runs",
+    "run_vertices_on": "vertices",
+    "vertex_agent": "vertices",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_A_FLEET:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.fleet.{_ON_A_FLEET[name]}"), name)
+
 
 __all__ = [
     "END",
@@ -66,6 +95,7 @@ __all__ = [
     "ConflictingWrites",
     "CycleError",
     "Dag",
+    "Event",
     "GraphInterrupt",
     "GraphMismatch",
     "GraphRecursionError",
@@ -75,6 +105,7 @@ __all__ = [
     "InvalidGraph",
     "InvalidUpdateError",
     "InvalidValue",
+    "JetStreamSaver",
     "MemorySaver",
     "Message",
     "MessagesState",
@@ -85,7 +116,11 @@ __all__ = [
     "RetryPolicy",
     "RunCancelled",
     "RunFailed",
+    "RunHandle",
+    "RunRequest",
+    "RunResult",
     "RunnableConfig",
+    "Runs",
     "Runtime",
     "Send",
     "StateGraph",
@@ -93,6 +128,7 @@ __all__ = [
     "StreamWriter",
     "Superseded",
     "TaskFailed",
+    "ThreadTaken",
     "UnknownThread",
     "Vertex",
     "WorkflowError",
@@ -103,6 +139,8 @@ __all__ = [
     "in_run",
     "interrupt",
     "run_vertices",
+    "run_vertices_on",
     "spawn",
     "task",
+    "vertex_agent",
 ]

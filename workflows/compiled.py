@@ -35,6 +35,8 @@ from covey.workflows.snapshots import StateSnapshot
 if TYPE_CHECKING:
     import asyncio
 
+    from covey.runtime import Agent
+
 
 class RunSettings(TypedDict, total=False):
     context: Any
@@ -164,6 +166,15 @@ class CompiledStateGraph:
         self, config: RunnableConfig, values: Any, as_node: str | None = None
     ) -> RunnableConfig:
         return block(self.aupdate_state(config, values, as_node), self._thread(config)[0].loop)
+
+    def as_agent(self, role: str | None = None, *, ttl: float | None = None) -> "Agent":
+        """A role that serves this graph, with its threads in JetStream whatever its checkpointer.
+
+        Its handlers are `start`, `invoke`, `stream` and `graph`. Threads idle for `ttl` expire.
+        """
+        from covey.workflows.fleet.serving import as_agent
+
+        return as_agent(self, role or self.name, ttl)
 
     def as_node(self, fields: Mapping[str, Field]) -> Callable[[Any], Awaitable[Any]]:
         """As a node of a graph with these fields: those the two share go in and come out."""

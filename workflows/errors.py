@@ -81,6 +81,10 @@ class UnknownThread(WorkflowError, LookupError):
     """There is no such thread, run or checkpoint."""
 
 
+class ThreadTaken(WorkflowError):
+    """The thread belongs to another role or owner."""
+
+
 class RunCancelled(WorkflowError):
     def __init__(self, thread_id: str) -> None:
         self.thread_id = thread_id

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,22 +11,19 @@ import msgspec
 from covey.workflows.control import Command
 from covey.workflows.engine.runtime import Runtime, get_runtime
 from covey.workflows.errors import InvalidUpdateError
-from covey.workflows.graph.schema import ROOT, Field
+from covey.workflows.graph.schema import Field, convert_update
+from covey.workflows.loops import on
 
 
-def from_json(plain: Any, fields: Mapping[str, Field]) -> Any:
-    """An update or a Command that came over the bus, with its values as the state declares them."""
+def from_json(plain: Any, convert: Callable[[Any], Any]) -> Any:
+    """An update or a Command that came over the bus. `convert` gives an update its types."""
     if isinstance(plain, dict) and "__covey__" in plain:
         try:
             command = msgspec.convert(plain, Command[Any])
         except msgspec.ValidationError as error:
             raise InvalidUpdateError(f"This is not a valid Command: {error}.") from None
-        return msgspec.structs.replace(command, update=from_json(command.update, fields))
-    if ROOT in fields:
-        return fields[ROOT].convert(plain)
-    if not isinstance(plain, dict):
-        return plain
-    return {key: fields[key].convert(v) if key in fields else v for key, v in plain.items()}
+        return msgspec.structs.replace(command, update=from_json(command.update, convert))
+    return None if plain is None else convert(plain)
 
 
 @dataclass(frozen=True)
@@ -45,14 +43,16 @@ class Remote:
 
     async def _call(self, payload: Any, returns: Any) -> Any:
         runtime: Runtime[Any] = get_runtime()
-        return await runtime.fleet.call(
+        fleet = runtime.fleet
+        call = fleet.call(
             self.role,
             self.method,
             payload,
             returns=returns,
             idempotency_key=runtime.idempotency_key,
-            **({"timeout": self.timeout} if self.timeout else {}),
+            timeout=self.timeout,
         )
+        return await on(fleet.node.services.loop, call)
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class Remote:
 
     def as_node(self, fields: Mapping[str, Field]) -> Callable[[Any], Awaitable[Any]]:
         async def node(state: Any) -> Any:
-            return from_json(await self._call(state, Any), fields)
+            return from_json(await self._call(state, Any), partial(convert_update, fields))
 
         node.__annotations__ = {"state": self.takes, "return": self.returns}
         return node

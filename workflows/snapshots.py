@@ -10,8 +10,8 @@ from covey.protocol import decode
 from covey.workflows.control import Interrupt, RunnableConfig
 from covey.workflows.engine.options import configurable
 from covey.workflows.log import history
-from covey.workflows.log.events import plain, shown_updates, stored_names
 from covey.workflows.log.journal import Journal
+from covey.workflows.log.plain import plain, shown_updates, stored_names
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.thread import Frame, Thread, call_index
 

@@ -335,7 +335,7 @@ async def test_deleting_a_thread_stops_its_run_and_erases_it(saver):
     await saver.adelete_thread("t")
     with pytest.raises((Superseded, RunCancelled)):
         await run
-    assert (await saver.last("t"), await saver.thread_ids()) == (None, [])
+    assert (await saver.last("t"), await saver.listings()) == (None, [])
     assert await graph.ainvoke({"log": ["second"]}, thread()) == {"log": ["second"]}
 
 
@@ -350,7 +350,7 @@ async def test_idle_threads_expire_but_paused_ones_never_do(saver):
     now = await saver.now()
     assert await retention.expire(saver, now=now + 3000) == []
     assert await retention.expire(saver, now=now + 31 * 86400) == ["done"]
-    assert await saver.thread_ids() == ["no ttl", "asking", "held"]
+    assert [listing.thread_id for listing in await saver.listings()] == ["no ttl", "asking", "held"]
 
 
 async def test_a_saver_with_a_ttl_sweeps_by_itself():

@@ -26,6 +26,10 @@ class Options:
             raise InvalidGraph(f"`{key}` is {count!r:.40}. Use a whole number, 1 or more.")
         return count
 
+    def check(self) -> None:
+        self._count("recursion_limit")
+        self._count("max_concurrency")
+
     @property
     def recursion_limit(self) -> int:
         return self._count("recursion_limit") or DEFAULT_RECURSION_LIMIT
@@ -45,5 +49,7 @@ def configurable(config: RunnableConfig | None, key: str) -> str | None:
 def merged(outer: RunnableConfig, inner: RunnableConfig | None) -> RunnableConfig:
     if not inner:
         return outer
+    if not isinstance(outer.get("configurable", {}), dict):
+        raise InvalidGraph("`configurable` is not a dict. Give one, of names and values.")
     settings = {**outer.get("configurable", {}), **inner.get("configurable", {})}
     return {**outer, **inner, "configurable": settings}

@@ -8,8 +8,8 @@ from covey.workflows.errors import GraphMismatch, InvalidValue, RunFailed
 from covey.workflows.graph.plan import DEFERRED, Graph, Outcome
 from covey.workflows.graph.schema import Values
 from covey.workflows.graph.state import State
-from covey.workflows.log.events import stored_names
 from covey.workflows.log.journal import Journal
+from covey.workflows.log.plain import stored_names
 from covey.workflows.log.records import Failure, Recovering, Result, Sent, StoredTask
 from covey.workflows.log.splice import WORTH_COMPARING, Splice, extension, splice
 from covey.workflows.log.thread import Frame

@@ -30,14 +30,14 @@ from covey.workflows.graph.nodes import Action, Node
 from covey.workflows.graph.plan import Graph, Outcome, ParentCommand, Waiting, names_of
 from covey.workflows.graph.schema import ROOT, Values
 from covey.workflows.graph.state import State
-from covey.workflows.log.events import shown_updates
 from covey.workflows.log.journal import Journal
+from covey.workflows.log.plain import shown_updates
 from covey.workflows.log.records import TOP, Emitted, Paused, Record, Source, Step
 from covey.workflows.log.thread import Frame, path_of
 from covey.workflows.loops import background_loop, breath, on
 
 if TYPE_CHECKING:
-    from typing import Any as Fleet  # TEMP
+    from covey.runtime import Fleet
 
 # Steps that never wait would otherwise keep the event loop to themselves.
 _STEPS_PER_BREATH = 32
@@ -60,9 +60,11 @@ class Run:
         self.max_concurrency = options.max_concurrency
         self.frame: str = parent.subgraph_frame() if parent else TOP
         self.recorder = journal and Recorder(graph, journal, self.frame)
-        self._saver = journal and journal.saver
-        self._stores_events = bool(self._saver and self._saver.loop)
-        self.fleet: Fleet | None = self.config.get("fleet") or (self._saver and self._saver.fleet)
+        # On a fleet, events are stored with the thread.
+        home = journal.saver.fleet if journal else None
+        self._stores_events = home is not None
+        given = self.config.get("fleet")
+        self.fleet: Fleet | None = getattr(given, "fleet", given) or home  # blocking or not
 
         # Everything that some reader wants from this graph or those above it.
         self._modes: frozenset[str] = options.stream.modes if options.stream else frozenset()
@@ -90,7 +92,9 @@ class Run:
         """Where this run's concurrent work happens."""
         if self.parent:
             return self.parent.run.loop
-        return self.options.loop or (self._saver and self._saver.loop) or background_loop()
+        return (
+            self.options.loop or (self.fleet and self.fleet.node.services.loop) or background_loop()
+        )
 
     @cached_property
     def workers(self) -> Workers:

@@ -26,8 +26,7 @@ from covey.workflows.log.thread import call_name
 from covey.workflows.loops import on, refuse_to_block, running_loop
 
 if TYPE_CHECKING:
-    from typing import Any as Fleet  # TEMP
-
+    from covey.runtime import Fleet
     from covey.workflows.engine.run import Run
 
 T = TypeVar("T")
@@ -93,9 +92,12 @@ class Runtime(Generic[Context]):
         counts[name] = counts.get(name, 0) + 1
         return f"{name}#{counts[name]}"
 
+    def key_for(self, name: str) -> str:
+        """A new key at each call, in the same sequence on every attempt."""
+        return self._digest(self._next(name))
+
     def subgraph_frame(self) -> str:
-        call = self._digest(self._next("<graph>"))[:16]
-        return call_name(self.run.frame, self.node, self.index, call)
+        return call_name(self.run.frame, self.node, self.index, self.key_for("<graph>")[:16])
 
     def stream_writer(self, data: Any) -> None:
         """Send `data` to the `custom` stream."""
@@ -111,7 +113,7 @@ class Runtime(Generic[Context]):
         self.run.publish("messages", (message, {**self.config["metadata"], **metadata}), self)
 
     def interrupt(self, value: Any, response_schema: Any) -> Any:
-        id = self._digest(self._next("<pause>"))
+        id = self.key_for("<pause>")
         recorder = self.run.recorder
         answer = recorder.stored.answers.get(id) if recorder else None
         unwind: BaseException = GraphInterrupt()

@@ -31,7 +31,7 @@ from covey.workflows.log.savers import Driver, Saver
 from covey.workflows.log.thread import Thread
 from covey.workflows.loops import background_loop, on, running_loop
 
-_PAUSE_ID = re.compile(r"[0-9a-f]{32}")
+PAUSE_ID = re.compile(r"[0-9a-f]{32}")
 _ANSWER = Codec("The answer")
 
 
@@ -41,7 +41,7 @@ def addressed(given: Any, thread: Thread) -> Any:
         return given
     answers, open_ids = given.resume, [pause.id for pause in thread.pauses]
     by_id = isinstance(answers, dict) and answers
-    if not (by_id and all(isinstance(key, str) and _PAUSE_ID.fullmatch(key) for key in answers)):
+    if not (by_id and all(isinstance(key, str) and PAUSE_ID.fullmatch(key) for key in answers)):
         if len(open_ids) > 1:
             raise InvalidAnswer("The answer does not say which pause it is for.", open_ids)
         if not thread.is_paused:
@@ -58,8 +58,7 @@ def addressed(given: Any, thread: Thread) -> Any:
 async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
     """Read the thread, and keep this process's other requests back until this one has joined."""
     saver = journal.saver
-    if not saver.loop:
-        await retention.sweep_if_due(saver)
+    await retention.sweep_if_due(saver)
     door = saver.doors.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
     async with door or nullcontext():
         await journal.refresh()
@@ -149,7 +148,7 @@ def _began(run: Run, journal: Journal) -> Began:
 async def _accept(run: Run, journal: Journal, given: Any) -> None:
     """Store the input with the mark that it was accepted. Until then the thread is untouched."""
     thread = journal.thread
-    if _is_input(given):
+    if is_input(given):
         if journal.ticket.waited and thread.is_paused:
             raise InvalidAnswer(
                 "The run before this one paused, so this input was not used. Send it again.",
@@ -184,7 +183,7 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
         await run.commit(*records)
 
 
-def _is_input(given: Any) -> bool:
+def is_input(given: Any) -> bool:
     return given is not None and not isinstance(given, Command)
 
 
@@ -211,7 +210,7 @@ async def carry_out(graph: Graph, options: Options, journal: Journal, given: Any
         run.restore(journal.thread.top)
     else:
         await _accept(run, journal, given)
-    return await _advance(run, resumed=begun or not _is_input(given))
+    return await _advance(run, resumed=begun or not is_input(given))
 
 
 @asynccontextmanager

@@ -142,6 +142,9 @@ class Schema:
     def has_fields(kind: Any) -> bool:
         return _declared_fields(kind) is not None
 
+    def convert(self, plain: Any) -> Any:
+        return convert_update(self.fields, plain)
+
     def receive(self, given: Any) -> Any:
         """A run's input, as an update."""
         return given
@@ -169,6 +172,15 @@ class Schema:
             raise InvalidUpdateError(
                 f"The state is not a valid {self.kind.__name__}: {error}"
             ) from error
+
+
+def convert_update(fields: Mapping[str, Field], plain: Any) -> Any:
+    """An update that came as JSON, with its values as the fields declare them."""
+    if ROOT in fields:
+        return fields[ROOT].convert(plain)
+    if not isinstance(plain, dict):
+        return plain
+    return {key: fields[key].convert(v) if key in fields else v for key, v in plain.items()}
 
 
 def _writer(node: str) -> str:

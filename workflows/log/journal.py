@@ -40,32 +40,36 @@ class Journal:
         self.revision = self._base = self._cost = self._snapshot_size = 0
 
     @property
-    def ticket(self) -> Ticket:
+    def is_driver(self) -> bool:
         ticket = self.thread.queue.get(self.run)
-        if ticket is None or ticket.driver != self.driver:
+        return ticket is not None and ticket.driver == self.driver
+
+    @property
+    def ticket(self) -> Ticket:
+        if not self.is_driver:
             raise Superseded(self.thread_id)
-        return ticket
+        return self.thread.queue[self.run]
 
     async def refresh(self) -> None:
         """Catch up with the log, skipping to its latest snapshot."""
-        last = await self.saver.last(self.thread_id)
-        if last is None:
-            return self._forget()
-        if last.revision == self.revision:
-            return None
-        batch = unpack(last.value)
-        start = last.revision if batch.has_snapshot else batch.base
-        if start > self.revision:
+        if (last := await self.saver.last(self.thread_id)) is None:
             self._forget()
-        if start == last.revision:
-            self.thread = snapshot_in(batch)
-            return self._absorb(batch, last.revision, len(last.value))
-        async for entry in self.saver.read(self.thread_id, max(self.revision, start - 1)):
-            batch = unpack(entry.value)
-            if batch.has_snapshot or not self.revision:
-                self.thread = snapshot_in(batch)
-            self._absorb(batch, entry.revision, len(entry.value))
-        return None
+        elif last.revision != self.revision:
+            batch = unpack(last.value)
+            await self._read_from(last.revision if batch.has_snapshot else batch.base)
+
+    async def _read_from(self, base: int) -> None:
+        # The last entry already seen is read again: if it is gone, the thread was deleted.
+        first = True
+        async for entry in self.saver.read(self.thread_id, max(self.revision, base, 1) - 1):
+            if entry.revision != self.revision:
+                batch = unpack(entry.value)
+                if first or batch.has_snapshot:
+                    self.thread = snapshot_in(batch)
+                self._absorb(batch, entry.revision, len(entry.value))
+            first = False
+        if first:
+            self._forget()
 
     def _absorb(self, batch: Batch, revision: int, size: int) -> None:
         if batch.has_snapshot:
@@ -78,8 +82,9 @@ class Journal:
 
     async def attempt(self, *records: Record) -> bool:
         """Append, unless the log has moved on; in that case catch up."""
-        # The first entry has an empty snapshot, so nothing before a deletion is ever mixed in.
-        due = self._cost > _LEAST_COST + _SNAPSHOT_RATIO * self._snapshot_size or not self.revision
+        # A thread's first entry has an empty snapshot, which sets it apart from a deleted one's.
+        allowed = _LEAST_COST + _SNAPSHOT_RATIO * self._snapshot_size
+        due = self._cost > allowed or not self.thread.salt
         batch = Batch(FORMAT, time.time(), self._base, list(records))
         data = pack(batch)
         if len(data) > MAX_PAYLOAD:
@@ -102,12 +107,14 @@ class Journal:
             await self.refresh()
             return False
         self._absorb(batch, revision, len(data))
+        self.saver.count(records)
         return True
 
     async def post(self, *records: Record) -> int:
         """Append records that are valid wherever they land, so a busy driver cannot starve them."""
         batch = Batch(FORMAT, time.time(), self._base, list(records))
         revision = await self.saver.append(self.thread_id, pack(batch), None)
+        self.saver.count(records)
         await self.refresh()
         return revision
 

@@ -61,9 +61,9 @@ class Requested(Stored, tag=0):
     driver: str
     ttl: float | None = None
     role: str = ""
+    owner: str = ""
     input: bytes = b""
-    config: bytes = b""
-    metadata: bytes = b""
+    settings: bytes = b""
 
 
 class Adopted(Stored, tag=1):

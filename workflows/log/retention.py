@@ -1,7 +1,9 @@
 """Deleting threads, on request or when they expire."""
 
 import time
+from contextlib import suppress
 
+from covey.protocol import CoveyError
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Deleted
 from covey.workflows.log.savers import Saver
@@ -16,17 +18,19 @@ async def delete(saver: Saver, thread_id: str) -> None:
     if journal.revision:
         drivers = [ticket.driver for ticket in journal.thread.queue.values()]
         # The mark comes first, so a run that arrives meanwhile builds on nothing that is erased.
-        await saver.purge(thread_id, await journal.post(Deleted()))
+        mark = await journal.post(Deleted())
         for driver in drivers:
             await saver.reach(driver, stop=True)
+        await saver.purge(thread_id, mark)
 
 
 async def expire(saver: Saver, *, now: float) -> list[str]:
     """Delete each thread that has been idle for its own `ttl`, unless it is paused."""
     expired = []
-    for thread_id in await saver.thread_ids(expiring=True):
-        last = await saver.last(thread_id)
-        if last is None or now - last.time < (saver.ttl or 0):
+    for listing in await saver.listings():
+        thread_id = listing.thread_id
+        last = None if listing.ttl is None else await saver.last(thread_id)
+        if last is None or now - last.time < (listing.ttl or 0):
             continue
         journal = Journal(saver, thread_id)
         await journal.refresh()
@@ -40,6 +44,15 @@ async def expire(saver: Saver, *, now: float) -> list[str]:
 
 
 async def sweep_if_due(saver: Saver) -> None:
+    """On a fleet the sweep runs aside, so that no run waits for it."""
     if saver.ttl and time.monotonic() - saver.swept > min(saver.ttl / 4, _LONGEST_SWEEP_GAP):
         saver.swept = time.monotonic()
+        if saver.fleet:
+            saver.fleet.node.services.spawn(_sweep(saver))
+        else:
+            await _sweep(saver)
+
+
+async def _sweep(saver: Saver) -> None:
+    with suppress(CoveyError):  # the next sweep will try again
         await expire(saver, now=await saver.now())

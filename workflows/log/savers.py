@@ -1,23 +1,27 @@
 """Where threads are kept: an append-only log for each, written by compare-and-set."""
 
 import asyncio
+import math
 import os
 import threading
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
+
 from covey.protocol import Conflict
 from covey.workflows.errors import InvalidGraph
+from covey.workflows.log.records import Record
 from covey.workflows.loops import block, on, until_done
 
 if TYPE_CHECKING:
-    from typing import Any as Fleet  # TEMP
+    from covey.runtime import Fleet
 
 
 class Entry(Protocol):
@@ -27,6 +31,15 @@ class Entry(Protocol):
     def revision(self) -> int: ...
     @property
     def time(self) -> float: ...
+
+
+class Listing(Struct, frozen=True):
+    """What can be known of a thread without reading it."""
+
+    thread_id: str
+    role: str
+    owner: str
+    ttl: float | None
 
 
 class Driver:
@@ -49,7 +62,7 @@ class Saver(ABC):
         if ttl is not None and not ttl > 0:
             raise InvalidGraph(f"`ttl` is {ttl}. Give seconds above 0, or None to keep threads.")
         self.ttl = ttl
-        self.swept = time.monotonic()
+        self.swept = -math.inf
         self.process = os.urandom(8).hex()
         self.drivers: dict[str, Driver] = {}
         # Keeps this process's requests to one thread in the order they were made.
@@ -66,19 +79,21 @@ class Saver(ABC):
     def read(self, thread_id: str, after: int) -> AsyncGenerator[Entry, None]: ...
 
     @abstractmethod
-    def follow(self, thread_id: str, after: int) -> AsyncGenerator[Entry, None]:
-        """Like `read`, but goes on to wait for new entries."""
-
-    @abstractmethod
     async def purge(self, thread_id: str, through: int) -> None: ...
 
     @abstractmethod
-    async def thread_ids(self, *, expiring: bool = False) -> list[str]:
-        """Oldest first. With `expiring`, those that have no `ttl` may be left out."""
+    async def enlist(self, listing: Listing) -> None: ...
+
+    @abstractmethod
+    async def listings(self) -> list[Listing]:
+        """Oldest first."""
 
     @abstractmethod
     async def now(self) -> float:
         """By the clock that stamps entries."""
+
+    def count(self, records: Sequence[Record]) -> None:  # noqa: B027
+        """Told of each batch that this process has stored."""
 
     @contextmanager
     def driving(self) -> Iterator[Driver]:
@@ -123,7 +138,7 @@ class InMemorySaver(Saver):
         self._logs: dict[str, list[_Kept]] = {}
         self._revision = 0
         self._lock = threading.Lock()
-        self._changed: Future[None] | None = None
+        self._listings: dict[str, Listing] = {}
 
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
         with self._lock:
@@ -133,9 +148,6 @@ class InMemorySaver(Saver):
             revision = self._revision = self._revision + 1
             log.append(_Kept(data, revision, time.time()))
             self._logs[thread_id] = log
-            changed, self._changed = self._changed, None
-        if changed:
-            changed.set_result(None)
         return revision
 
     async def last(self, thread_id: str) -> Entry | None:
@@ -147,22 +159,18 @@ class InMemorySaver(Saver):
         for entry in log[bisect_right(log, after, key=lambda entry: entry.revision) :]:
             yield entry
 
-    async def follow(self, thread_id: str, after: int) -> AsyncGenerator[Entry, None]:
-        while True:
-            with self._lock:
-                changed = self._changed = self._changed or Future()
-            async for entry in self.read(thread_id, after):
-                after = entry.revision
-                yield entry
-            await until_done(changed)
-
     async def purge(self, thread_id: str, through: int) -> None:
         with self._lock:
             if rest := [e for e in self._logs.pop(thread_id, []) if e.revision > through]:
                 self._logs[thread_id] = rest
+            else:
+                self._listings.pop(thread_id, None)
 
-    async def thread_ids(self, *, expiring: bool = False) -> list[str]:
-        return list(self._logs)
+    async def enlist(self, listing: Listing) -> None:
+        self._listings[listing.thread_id] = listing
+
+    async def listings(self) -> list[Listing]:
+        return list(self._listings.values())
 
     async def now(self) -> float:
         return time.time()

@@ -107,7 +107,8 @@ class Ticket(Stored):
 class Thread(Stored):
     salt: str = ""  # keeps keys apart from those of a deleted thread with the same id
     role: str = ""
-    metadata: bytes = b""
+    owner: str = ""
+    settings: bytes = b""  # of the latest served run
     ttl: float | None = None
     created: float = 0.0
     updated: float = 0.0
@@ -142,6 +143,9 @@ class Thread(Stored):
             return "running"
         return "paused" if self.is_paused else self.ending or "empty"
 
+    def knows(self, run: str) -> bool:
+        return run in self.queue or run in self.finished
+
     def apply(self, record: Record, *, revision: int, time: float) -> None:
         self.updated = time
         match record:
@@ -172,7 +176,9 @@ class Thread(Stored):
                 self.queue[record.run].driver = record.driver
                 self.queue[record.run].adoptions += 1
             case Began():
-                self.queue[record.run].begun, self.fields = True, record.fields
+                ticket = self.queue[record.run]
+                ticket.begun, self.fields = True, record.fields
+                self.settings = ticket.request.settings or self.settings
                 for frame in self.frames.values():
                     frame.held = False
             case Ended():
@@ -217,10 +223,10 @@ class Thread(Stored):
             self._drop(self.frames.pop(name).children)
 
     def _request(self, request: Requested, revision: int, time: float) -> None:
-        if request.run in self.queue or request.run in self.finished:
+        if self.knows(request.run):
             return
         if not self.salt:
-            self.salt, self.metadata, self.created = request.driver, request.metadata, time
+            self.salt, self.owner, self.created = request.driver, request.owner, time
         self.role, self.ttl = self.role or request.role, request.ttl
         self.queue[request.run] = Ticket(request, request.driver, revision, bool(self.queue))
 

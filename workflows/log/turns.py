@@ -1,11 +1,13 @@
 """A thread carries out one run at a time, in the order they were requested."""
 
 import asyncio
+from contextlib import suppress
 
 from covey.protocol import LimitExceeded
-from covey.workflows.errors import InvalidGraph, RunCancelled, Superseded
+from covey.workflows.errors import RunCancelled, Superseded, ThreadTaken
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Adopted, Ended, Ending, Failure, Requested
+from covey.workflows.log.savers import Listing
 from covey.workflows.log.thread import Ticket
 
 MAX_QUEUE = 1000
@@ -14,13 +16,16 @@ MAX_QUEUE = 1000
 _ADOPTION_POLL = 0.1
 
 
+def check_access(journal: Journal, role: str, owner: str) -> None:
+    thread, name = journal.thread, journal.thread_id
+    if owner and thread.salt and owner != thread.owner:
+        raise ThreadTaken(f"Thread {name!r} belongs to someone else. Choose another id.")
+    if role and thread.role not in ("", role):
+        raise ThreadTaken(f"Thread {name!r} belongs to the role {thread.role}. Choose another id.")
+
+
 async def join_queue(journal: Journal, request: Requested) -> None:
     thread = journal.thread
-    if request.role and thread.role not in ("", request.role):
-        raise InvalidGraph(
-            f"Thread {journal.thread_id!r} belongs to the role {thread.role!r}, "
-            f"not {request.role!r}. Choose another thread id."
-        )
     if len(thread.queue) >= MAX_QUEUE:
         raise LimitExceeded(
             f"The queue of thread {journal.thread_id!r}",
@@ -29,7 +34,12 @@ async def join_queue(journal: Journal, request: Requested) -> None:
             remedy="Wait for its runs to finish, or spread the input over more threads.",
         )
     if thread.queue or not await journal.attempt(request):
+        check_access(journal, request.role, request.owner)
         await journal.post(request)
+    if not (thread := journal.thread).checkpoints:
+        await journal.saver.enlist(
+            Listing(journal.thread_id, thread.role, thread.owner, thread.ttl)
+        )
 
 
 def _ahead_of(journal: Journal) -> Ticket | None:
@@ -68,7 +78,8 @@ async def abandon(journal: Journal, ticket: Ticket) -> None:
 
 async def adopt(journal: Journal) -> bool:
     """Take over the journal's run when its turn comes, if nobody is driving it."""
-    await wait_for_turn(journal)
+    with suppress(Superseded, RunCancelled):  # it has ended, or will as soon as it is adopted
+        await wait_for_turn(journal)
     while ticket := journal.thread.queue.get(journal.run):
         if await journal.saver.reach(ticket.driver):
             return False

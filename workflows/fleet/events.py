@@ -1,6 +1,7 @@
 """A thread's records, as the events that its readers see."""
 
-from collections.abc import AsyncIterator, Collection
+import asyncio
+from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any
 
@@ -8,8 +9,9 @@ from msgspec import Struct
 
 from covey.protocol import decode
 from covey.workflows.errors import UnknownThread
-from covey.workflows.graph.schema import ROOT
+from covey.workflows.fleet.saver import JetStreamSaver
 from covey.workflows.log.journal import MAX_BATCH
+from covey.workflows.log.plain import plain, shown_updates, stored_names
 from covey.workflows.log.records import (
     Adopted,
     Answered,
@@ -23,10 +25,9 @@ from covey.workflows.log.records import (
     Requested,
     Result,
     Step,
-    StoredTask,
     unpack,
 )
-from covey.workflows.log.savers import Saver
+from covey.workflows.log.savers import Entry
 from covey.workflows.log.thread import Thread, path_of, snapshot_in
 
 # `values` repeats the whole state at each step, so it is sent only to those who ask.
@@ -36,6 +37,7 @@ DEFAULT_KINDS = frozenset(
 )
 KINDS = DEFAULT_KINDS | {"values"}
 
+_LOOK_EVERY = 20.0  # seconds of silence
 _STRIDE = 2 * MAX_BATCH  # a step gives two events
 
 
@@ -54,19 +56,6 @@ class Event(Struct, frozen=True, omit_defaults=True):
 
 def offset_before(revision: int) -> int:
     return revision * _STRIDE - 1
-
-
-def plain(values: dict[str, Any]) -> Any:
-    """Stored values as JSON values, for readers that do not have the graph."""
-    return decode(values[ROOT]) if ROOT in values else {k: decode(v) for k, v in values.items()}
-
-
-def stored_names(tasks: list[StoredTask]) -> list[str]:
-    return [task if isinstance(task, str) else task.node for task in tasks]
-
-
-def shown_updates(updates: list[Any]) -> Any:
-    return updates if len(updates) > 1 else next(iter(updates), None)
 
 
 def open_pauses(thread: Thread) -> list[dict[str, Any]]:
@@ -108,7 +97,7 @@ def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
     return None
 
 
-async def _base_of(saver: Saver, thread_id: str, revision: int) -> int:
+async def _base_of(saver: JetStreamSaver, thread_id: str, revision: int) -> int:
     """Where reading must start, to know the thread as it was at `revision`."""
     async with aclosing(saver.read(thread_id, revision - 1)) as entries:
         entry = await anext(entries, None) or await saver.last(thread_id)
@@ -118,22 +107,49 @@ async def _base_of(saver: Saver, thread_id: str, revision: int) -> int:
     return entry.revision if batch.has_snapshot else batch.base
 
 
+def _deleted(thread_id: str) -> UnknownThread:
+    return UnknownThread(f"Thread {thread_id!r} was deleted, so it has no more events.")
+
+
+async def _follow(saver: JetStreamSaver, thread_id: str, after: int) -> AsyncGenerator[Entry, None]:
+    """The mark of a deletion is itself erased, so a reader who missed it must look."""
+    async with aclosing(saver.read(thread_id, after, follow=True)) as entries:
+        while True:
+            arrival = asyncio.ensure_future(anext(entries))
+            try:
+                while not (await asyncio.wait([arrival], timeout=_LOOK_EVERY))[0]:
+                    if await saver.last(thread_id) is None:
+                        raise _deleted(thread_id)
+            finally:
+                if arrival.cancel():
+                    await asyncio.wait([arrival])
+            yield arrival.result()
+
+
 async def events(
-    saver: Saver, thread_id: str, *, after: int, kinds: Collection[str], run: str, follow: bool
-) -> AsyncIterator[tuple[Event, Thread]]:
+    saver: JetStreamSaver,
+    thread_id: str,
+    *,
+    after: int,
+    kinds: Collection[str],
+    run: str,
+    follow: bool,
+) -> AsyncGenerator[tuple[Event, Thread], None]:
     """Events past an offset, each with the thread as it then stood. One run's stop at its end."""
     start = await _base_of(saver, thread_id, (after + 1) // _STRIDE) if after > 0 else 0
     thread: Thread | None = None
-    source = saver.follow if follow else saver.read
-    async with aclosing(source(thread_id, max(start - 1, 0))) as entries:
+    source = _follow if follow else JetStreamSaver.read
+    async with aclosing(source(saver, thread_id, max(start - 1, 0))) as entries:
         async for entry in entries:
             batch = unpack(entry.value)
+            if thread and batch.has_snapshot and snapshot_in(batch).salt != thread.salt:
+                raise _deleted(thread_id)
             thread = thread or snapshot_in(batch)
             if run in thread.finished:
                 return
             for index, record in enumerate(batch.records):
-                if isinstance(record, Deleted) and run in thread.queue:
-                    raise UnknownThread(f"Thread {thread_id!r} was deleted during this run.")
+                if isinstance(record, Deleted) and entry.revision * _STRIDE > after:
+                    raise _deleted(thread_id)
                 owner = getattr(record, "run", None) or next(iter(thread.queue), "")
                 repeated = _is_repeated(record, thread)
                 thread.apply(record, revision=entry.revision, time=batch.time)
@@ -158,5 +174,5 @@ async def events(
 
 def _is_repeated(record: Record, thread: Thread) -> bool:
     if isinstance(record, Requested):
-        return record.run in thread.queue or record.run in thread.finished
+        return thread.knows(record.run)
     return isinstance(record, Ended) and record.run not in thread.queue

@@ -1,0 +1,168 @@
+"""Commands for the threads of workflows."""
+
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+
+from covey.cli.common import connected, json_option, print_json, print_table, printable
+from covey.protocol import decode, encode
+from covey.runtime import Fleet
+from covey.workflows import Interrupt, Runs
+
+thread_argument = click.argument("thread_id", metavar="THREAD")
+
+
+@click.group()
+def runs() -> None:
+    """List, show, resume or cancel workflow runs. Each is named by its thread."""
+
+
+def _when(moment: float | str | None) -> str:
+    at = (
+        datetime.fromisoformat(moment)
+        if isinstance(moment, str)
+        else datetime.fromtimestamp(moment or 0)
+    )
+    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _echo(label: str, value: Any) -> None:
+    click.echo(printable(f"{label:8}{value if isinstance(value, str) else encode(value).decode()}"))
+
+
+def _echo_pauses(pauses: list[Interrupt]) -> None:
+    for pause in pauses:
+        _echo("pause", f"{pause.id} {encode(pause.value).decode()}")
+
+
+@runs.command("list")
+@click.option("--role", default="", help="Only this role's.")
+@click.option(
+    "--status",
+    type=click.Choice(["running", "paused", "done", "failed", "cancelled"], case_sensitive=False),
+)
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@json_option
+@connected
+async def list_threads(
+    fleet: Fleet, role: str, status: str | None, limit: int, as_json: bool
+) -> None:
+    """List threads, newest first."""
+    threads = await Runs(fleet).threads(role=role, status=status or "", limit=limit)
+    if as_json:
+        print_json(threads)
+        return
+    print_table(
+        ["thread", "role", "status", "step", "next", "updated"],
+        [
+            (t.thread_id, t.role, t.status, t.step, ", ".join(t.next), _when(t.updated))
+            for t in threads
+        ],
+    )
+
+
+@runs.command()
+@thread_argument
+@click.option("--steps", type=click.IntRange(0), default=20, show_default=True, help="How many.")
+@click.option("--checkpoint", help="Show the state at this checkpoint instead of the latest.")
+@json_option
+@connected
+async def show(
+    fleet: Fleet, thread_id: str, steps: int, checkpoint: str | None, as_json: bool
+) -> None:
+    """Show a thread's state, open pauses and latest steps."""
+    client = Runs(fleet)
+    summary, state = await client.summary(thread_id), await client.state(thread_id, checkpoint)
+    history = [
+        {
+            "checkpoint": past.config["configurable"]["checkpoint_id"],
+            "time": past.created_at,
+            **past.metadata,
+        }
+        async for past in client.history(thread_id, limit=steps)
+    ]
+    if as_json:
+        print_json({**msgspec.structs.asdict(summary), "values": state.values, "history": history})
+        return
+    for label in ("role", "status", "driver", "error", "next"):
+        if value := getattr(summary, label):
+            _echo(label, value)
+    _echo_pauses(summary.interrupts)
+    _echo("state", encode(state.values).decode())
+    click.echo()
+    print_table(
+        ["checkpoint", "step", "source", "nodes", "time", "took"],
+        [
+            (
+                past["checkpoint"],
+                past["step"],
+                past["source"],
+                ", ".join(past["nodes"]),
+                _when(past["time"]),
+                f"{past['duration'] * 1000:,.1f} ms",
+            )
+            for past in history
+        ],
+    )
+
+
+@runs.command()
+@thread_argument
+@click.option("--answer", help="The answer to a pause, as text.")
+@click.option("--answer-json", help="The answer to a pause, as JSON: true, 3, {...}.")
+@click.option("--pause", help="Which pause, if several are open.")
+@click.option(
+    "--role", default="", help="A role that serves the graph, if a program began the thread."
+)
+@click.option("--wait/--no-wait", default=True, help="Wait for the run to end or pause again.")
+@json_option
+@connected
+async def resume(
+    fleet: Fleet,
+    thread_id: str,
+    answer: str | None,
+    answer_json: str | None,
+    pause: str | None,
+    role: str,
+    wait: bool,
+    as_json: bool,
+) -> None:
+    """Answer a pause, or go on after a breakpoint, a failure or a cancel."""
+    if answer is not None and answer_json is not None:
+        raise click.UsageError("Give --answer or --answer-json, not both.")
+    if pause and answer is None and answer_json is None:
+        raise click.UsageError("--pause needs --answer or --answer-json.")
+    given = answer if answer_json is None else decode(answer_json.encode())
+    client = Runs(fleet)
+    run = await client.resume(thread_id, given, pause=pause, role=role)
+    result = await client.wait(run) if wait else None
+    if as_json:
+        print_json(result or run)
+    elif result:
+        _echo("status", result.status)
+        _echo_pauses(result.interrupts)
+        _echo("state", encode(result.values).decode())
+    else:
+        _echo("run", run.run_id)
+
+
+@runs.command()
+@thread_argument
+@json_option
+@connected
+async def cancel(fleet: Fleet, thread_id: str, as_json: bool) -> None:
+    """Stop a thread's runs and withdraw its pauses. Its state is kept, and it can be resumed."""
+    client = Runs(fleet)
+    await client.cancel(thread_id)
+    summary = await client.summary(thread_id)
+    print_json(summary) if as_json else _echo("status", summary.status)
+
+
+@runs.command()
+@thread_argument
+@connected
+async def delete(fleet: Fleet, thread_id: str) -> None:
+    """Erase a thread and its history."""
+    await Runs(fleet).delete(thread_id)

@@ -1,0 +1,28 @@
+"""What workflows count, in the process that drives them."""
+
+from collections.abc import Sequence
+
+from covey.runtime import Metric
+from covey.runtime.stats import Stats
+from covey.workflows.log.records import Adopted, Ended, Record, Result, Step
+
+RUNS = Metric.counter("covey_workflow_runs", "Runs that ended, by how.", "status")
+ADOPTIONS = Metric.counter("covey_workflow_adoptions", "Runs taken over from a lost driver.")
+STEPS = Metric.counter("covey_workflow_steps", "Checkpoints stored.")
+NODE_SECONDS = Metric.histogram(
+    "covey_workflow_node_seconds", "How long nodes took, retries included.", "node"
+)
+
+
+def count(stats: Stats, records: Sequence[Record]) -> None:
+    """Only what was stored counts, so a driver that was replaced adds nothing."""
+    for record in records:
+        match record:
+            case Result():
+                stats.observe(NODE_SECONDS, record.node, value=record.duration)
+            case Step():
+                stats.add(STEPS)
+            case Ended():
+                stats.add(RUNS, record.status)
+            case Adopted():
+                stats.add(ADOPTIONS)

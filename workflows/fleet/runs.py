@@ -1,0 +1,267 @@
+"""Starting, following and operating runs, from any process and without their graphs."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from typing import Any
+
+from msgspec import Struct
+
+from covey.protocol import RemoteError, decode, suggest
+from covey.runtime import Fleet
+from covey.workflows import errors, snapshots
+from covey.workflows.control import Command, Interrupt
+from covey.workflows.engine.session import PAUSE_ID
+from covey.workflows.errors import InvalidGraph, RunCancelled, RunFailed, UnknownThread
+from covey.workflows.fleet import events
+from covey.workflows.fleet.events import DEFAULT_KINDS, KINDS, Event
+from covey.workflows.fleet.saver import JetStreamSaver
+from covey.workflows.graph.drawing import Drawing
+from covey.workflows.log import retention, turns
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.plain import plain, stored_names
+from covey.workflows.log.records import Cancelled
+from covey.workflows.log.thread import Status, Thread, Ticket
+from covey.workflows.snapshots import StateSnapshot
+
+_READ_AT_ONCE = 32
+_CANCEL_WITHIN = 5.0  # seconds
+
+
+class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """With no `input`, or a Command, the thread resumes. A repeated `run_id` starts nothing new.
+
+    A thread belongs to the `owner` of its first run, and refuses any other.
+    """
+
+    input: Any = None
+    thread_id: str = ""
+    run_id: str = ""
+    config: dict[str, Any] = {}
+    context: Any = None
+    owner: str = ""
+
+
+class RunHandle(Struct, frozen=True):
+    thread_id: str
+    run_id: str
+
+
+class RunResult(Struct, frozen=True):
+    thread_id: str
+    run_id: str
+    status: Status
+    values: Any
+    interrupts: list[Interrupt]
+
+
+class ThreadSummary(Struct, frozen=True):
+    thread_id: str
+    role: str
+    owner: str
+    status: Status
+    step: int
+    next: list[str]
+    interrupts: list[Interrupt]
+    runs: list[str]  # the one under way, then those queued
+    driver: str
+    error: str
+    created: float
+    updated: float
+
+
+class Runs:
+    """Values come as plain JSON. Use it on the fleet's event loop."""
+
+    def __init__(self, fleet: Fleet | JetStreamSaver) -> None:
+        self.saver = fleet if isinstance(fleet, JetStreamSaver) else JetStreamSaver(fleet)
+
+    async def start(self, role: str, input: Any, **options: Any) -> RunHandle:
+        """Hand a run to a role made by `as_agent`. The options are those of `RunRequest`."""
+        request = RunRequest(input, **options)
+        try:
+            handle: RunHandle = await self.saver.fleet.call(
+                role, "start", request, returns=RunHandle
+            )
+        except RemoteError as error:
+            if error.type_name == errors.InvalidAnswer.__name__:
+                pauses = (await self._read(request.thread_id)).thread.pauses
+                problem = error.message.partition(". ")[0]
+                raise errors.InvalidAnswer(f"{problem}.", [pause.id for pause in pauses]) from None
+            for kind in _REFUSALS:
+                if kind.__name__ == error.type_name:
+                    raise kind(error.message) from None
+            raise
+        return handle
+
+    async def resume(
+        self,
+        thread_id: str,
+        answer: Any = None,
+        *,
+        pause: str | None = None,
+        role: str = "",
+        **options: Any,
+    ) -> RunHandle:
+        """Answer a pause, or go on after a breakpoint, a failure or a cancel."""
+        thread = (await self._existing(thread_id)).thread
+        if pause:
+            if not PAUSE_ID.fullmatch(pause):
+                ids = [known.id for known in thread.pauses]
+                raise errors.InvalidAnswer(f"{pause!r:.80} is not the id of a pause.", ids)
+            answer = {pause: answer}
+        if not (role := role or thread.role):
+            raise InvalidGraph(
+                f"Thread {thread_id!r} was run by a program, not a role. Resume it from that "
+                "program, or name a role that serves the same graph."
+            )
+        return await self.start(role, Command(resume=answer), thread_id=thread_id, **options)
+
+    async def wait(self, run: RunHandle, pick: Callable[[Any], Any] | None = None) -> RunResult:
+        """The result of a run that ends or pauses. Raises if it fails or is cancelled."""
+        async with contextlib.aclosing(self._follow(run.thread_id, run.run_id, 0, ["end"])) as ends:
+            async for event, thread in ends:
+                status, error = event.data["status"], event.data["error"]
+                if error:
+                    raise RunFailed(error["type"], error["message"])
+                if status == "cancelled":
+                    raise RunCancelled(run.thread_id)
+                stored = thread.top.values
+                values = (
+                    pick({k: decode(bytes(v)) for k, v in stored.items()})
+                    if pick
+                    else plain(stored)
+                )
+                return RunResult(run.thread_id, run.run_id, status, values, _interrupts(thread))
+        raise UnknownThread(f"Thread {run.thread_id!r} has no run {run.run_id!r}. Check the id.")
+
+    async def events(
+        self,
+        thread_id: str,
+        run_id: str = "",
+        *,
+        after: int = 0,
+        kinds: Collection[str] = DEFAULT_KINDS,
+        follow: bool = False,
+    ) -> AsyncGenerator[Event, None]:
+        """Events past offset `after`: one run's, live until its end, or the thread's so far.
+
+        With `follow`, the thread's go on for as long as it exists.
+        """
+        for unknown in set(kinds) - KINDS:
+            raise InvalidGraph(f"There is no kind of event {unknown!r}. {suggest(unknown, KINDS)}")
+        found = self._follow(thread_id, run_id, after, kinds, follow=follow)
+        async with contextlib.aclosing(found):
+            async for event, _ in found:
+                yield event
+
+    async def _follow(
+        self, thread_id: str, run: str, after: int, kinds: Collection[str], *, follow: bool = False
+    ) -> AsyncGenerator[tuple[Event, Thread], None]:
+        thread = (await self._existing(thread_id)).thread
+        if run:
+            follow = run in thread.queue
+            since = thread.queue[run].since if follow else thread.finished.get(run, 0)
+            after = max(after, events.offset_before(since))
+        seen = thread.knows(run) or not run or after > 0
+        found = events.events(
+            self.saver, thread_id, after=after, kinds=kinds, run=run, follow=follow
+        )
+        async with contextlib.aclosing(found):
+            async for item in found:
+                seen = True
+                yield item
+        if not seen:
+            raise UnknownThread(f"Thread {thread_id!r} has no run {run!r}. Check the id.")
+
+    async def summary(self, thread_id: str) -> ThreadSummary:
+        return _summary(await self._existing(thread_id))
+
+    async def threads(
+        self, *, role: str = "", owner: str = "", status: str = "", limit: int = 50
+    ) -> list[ThreadSummary]:
+        """The newest threads that match."""
+        ids = [
+            listing.thread_id
+            for listing in reversed(await self.saver.listings())
+            if role in ("", listing.role) and owner in ("", listing.owner)
+        ]
+        found: list[ThreadSummary] = []
+        for first in range(0, len(ids), _READ_AT_ONCE):
+            if len(found) >= limit:
+                break
+            journals = await asyncio.gather(*map(self._read, ids[first : first + _READ_AT_ONCE]))
+            found += [
+                _summary(journal)
+                for journal in journals
+                if journal.thread.salt and status in ("", journal.thread.status)
+            ]
+        return found[:limit]
+
+    async def state(self, thread_id: str, checkpoint_id: str | None = None) -> StateSnapshot:
+        load = snapshots.load_plain
+        return await snapshots.state_of(self.saver, thread_id, checkpoint_id, load, load)
+
+    def history(self, thread_id: str, **filters: Any) -> AsyncIterator[StateSnapshot]:
+        """As a graph's `aget_state_history`."""
+        return snapshots.history_of(self.saver, thread_id, snapshots.load_plain, **filters)
+
+    async def graph(self, role: str) -> Drawing:
+        return await self.saver.fleet.call(role, "graph", returns=Drawing)  # type: ignore[no-any-return]
+
+    async def cancel(self, thread_id: str, run_id: str = "") -> None:
+        """Stop one run; or every run of the thread, and withdraw its pauses. The state is kept."""
+        journal = await self._existing(thread_id)
+        await journal.post(Cancelled(run_id))
+
+        async def stop(ticket: Ticket) -> None:
+            await self.saver.reach(ticket.driver, stop=True)
+            await self.saver.outlive(ticket.driver)
+
+        # The mark is stored, so a driver that is slow to stop can add nothing more.
+        tickets = [ticket for ticket in journal.thread.queue.values() if ticket.cancelled]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CANCEL_WITHIN):
+                await asyncio.gather(*map(stop, tickets))
+        await journal.refresh()
+        for ticket in [ticket for ticket in journal.thread.queue.values() if ticket.cancelled]:
+            await turns.abandon(journal, ticket)
+
+    async def delete(self, thread_id: str) -> None:
+        await self._existing(thread_id)
+        await retention.delete(self.saver, thread_id)
+
+    async def _read(self, thread_id: str) -> Journal:
+        journal = Journal(self.saver, thread_id)
+        await journal.refresh()
+        return journal
+
+    async def _existing(self, thread_id: str) -> Journal:
+        if not (journal := await self._read(thread_id)).thread.salt:
+            raise UnknownThread(f"There is no thread {thread_id!r}. `covey runs list` shows them.")
+        return journal
+
+
+_REFUSALS = (InvalidGraph, errors.InvalidUpdateError, errors.InvalidValue, errors.ThreadTaken)
+
+
+def _interrupts(thread: Thread) -> list[Interrupt]:
+    return [Interrupt(decode(pause.value), pause.id) for pause in thread.pauses]
+
+
+def _summary(journal: Journal) -> ThreadSummary:
+    thread, failure = journal.thread, journal.thread.failure
+    return ThreadSummary(
+        journal.thread_id,
+        thread.role,
+        thread.owner,
+        thread.status,
+        thread.top.checkpoint.step,
+        list(dict.fromkeys(stored_names(thread.top.checkpoint.next))),
+        _interrupts(thread),
+        list(thread.queue),
+        thread.head.driver.partition("/")[0] if thread.head else "",
+        f"{failure.type_name}: {failure.message}" if failure and not thread.queue else "",
+        thread.created,
+        thread.updated,
+    )

@@ -1,0 +1,122 @@
+"""Threads in JetStream, where any process of the fleet can read or continue them."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from time import monotonic
+from typing import Any
+
+from covey.protocol import decode, encode, key_token
+from covey.runtime import BlockingFleet, Fleet, Store
+from covey.runtime.bus.connection import NoResponders, Unanswered
+from covey.runtime.lifecycle import backoff
+from covey.workflows.errors import InvalidGraph
+from covey.workflows.fleet import metrics
+from covey.workflows.log.records import FORMAT, Record
+from covey.workflows.log.savers import Driver, Entry, Listing, Saver
+
+# Members are watched by the fleet. An outside client is given up after this many seconds without
+# a connection, which lets it outlast a server restart, or without an answer.
+_CLIENT_GONE, _CLIENT_SILENT = 2.0, 30.0
+
+
+class _Drivers:
+    """A process's drivers, and the command by which others ask after them."""
+
+    def __init__(self) -> None:
+        self.by_token: dict[str, Driver] = {}
+
+    def __call__(self, question: Any) -> bool:
+        token, stop = question
+        if (driver := self.by_token.get(token)) and stop:
+            driver.stop()
+        return driver is not None
+
+
+class JetStreamSaver(Saver):
+    """Each step is one append, stored before the next step starts."""
+
+    fleet: Fleet
+
+    def __init__(self, fleet: Fleet | BlockingFleet, *, ttl: float | None = None) -> None:
+        if not isinstance(fleet, Fleet | BlockingFleet):
+            raise InvalidGraph(f"{fleet!r:.80} is no fleet. Pass what connect() or launch() gives.")
+        super().__init__(ttl=ttl)
+        self.fleet = fleet.fleet if isinstance(fleet, BlockingFleet) else fleet
+        node = self.fleet.node
+        self.loop, self.process = node.services.loop, node.me
+        drivers = node.commands.setdefault("drives", _Drivers())
+        assert isinstance(drivers, _Drivers)
+        self.drivers = drivers.by_token
+
+    async def _log(self) -> Store:
+        return await self.fleet.store("threads", format=FORMAT, history=True)
+
+    async def index(self) -> Store:
+        """Which threads there are, and which runs are under way."""
+        return await self.fleet.store("runs", format=FORMAT)
+
+    async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
+        return await (await self._log()).put(key_token(thread_id), data, expect=expect)
+
+    async def last(self, thread_id: str) -> Entry | None:
+        return await (await self._log()).get(key_token(thread_id))
+
+    async def read(
+        self, thread_id: str, after: int, *, follow: bool = False
+    ) -> AsyncGenerator[Entry, None]:
+        log = await self._log()
+        entries = (log.follow if follow else log.scan)(key_token(thread_id), after=after)
+        try:
+            async for entry in entries:
+                yield entry
+        finally:
+            await entries.aclose()
+
+    async def purge(self, thread_id: str, through: int) -> None:
+        index, key = await self.index(), f"thread.{key_token(thread_id)}"
+        listing = await index.get(key)
+        await (await self._log()).purge(key_token(thread_id), before=through + 1)
+        if listing and not await self.last(thread_id):
+            await index.purge(key, before=listing.revision + 1)
+
+    async def enlist(self, listing: Listing) -> None:
+        await (await self.index()).put(f"thread.{key_token(listing.thread_id)}", encode(listing))
+
+    async def listings(self) -> list[Listing]:
+        return [decode(e.value, Listing) async for e in (await self.index()).scan("thread.*")]
+
+    async def now(self) -> float:
+        index = await self.index()
+        await index.put("clock", b"")
+        stamp = await index.get("clock")
+        assert stamp
+        return stamp.time
+
+    def count(self, records: Sequence[Record]) -> None:
+        metrics.count(self.fleet.node.stats, records)
+
+    async def reach(self, token: str, *, stop: bool = False) -> bool:
+        node, peer = self.fleet.node, token.partition("/")[0]
+        if peer == self.process:
+            return await super().reach(token, stop=stop)
+        began = monotonic()
+        while True:
+            member = self.fleet.view.members.get(peer)
+            if member and not member.alive:
+                return False
+            try:
+                return bool(await node.command(peer, "drives", (token, stop)))
+            except Unanswered as silence:
+                if member or not node.connection.connected:
+                    return not member or self.fleet.view.holds(member)
+                gone = isinstance(silence, NoResponders)
+                if monotonic() - began > (_CLIENT_GONE if gone else _CLIENT_SILENT):
+                    return False
+                await asyncio.sleep(0.1)
+
+    async def outlive(self, token: str) -> None:
+        await super().outlive(token)
+        asked = 0
+        while await self.reach(token):
+            asked += 1
+            await asyncio.sleep(backoff(asked, first=0.002, longest=0.1))

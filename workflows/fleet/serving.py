@@ -1,0 +1,246 @@
+"""A graph as a role. Any replica takes requests, and adopts the runs of one that is lost."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from msgspec import Struct
+
+from covey.protocol import BusError, CoveyError, LimitExceeded, decode, encode
+from covey.runtime import Agent, Context, Entry, Fleet
+from covey.runtime.calls.balance import pinned
+from covey.runtime.lifecycle import log
+from covey.workflows.compiled import CompiledStateGraph
+from covey.workflows.control import START, Command
+from covey.workflows.engine import session
+from covey.workflows.engine.options import Options, merged
+from covey.workflows.errors import RunFailed
+from covey.workflows.fleet.events import Event
+from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs
+from covey.workflows.fleet.saver import JetStreamSaver
+from covey.workflows.graph.drawing import Drawing
+from covey.workflows.log import retention, turns
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import Requested
+from covey.workflows.log.savers import Driver
+from covey.workflows.remote import from_json
+
+MAX_RUNS = 10_000  # that one replica drives at a time
+# A run that outlives this many drivers in a row, storing nothing, may be what is killing them.
+MAX_ADOPTIONS = 8
+# Seconds. A change of membership starts a search at once; this catches drivers that were cut off.
+_SEARCH_EVERY = 3.0
+
+
+class _Duty(Struct):
+    """In the index from before a driver touches its run until it has nothing more to do for it."""
+
+    thread_id: str
+    run_id: str
+    driver: str
+
+
+class _Settings(Struct):
+    config: dict[str, Any]
+    context: Any
+
+
+class Server:
+    """One replica's part."""
+
+    def __init__(self, compiled: CompiledStateGraph, fleet: Fleet, role: str, ttl: float | None):
+        self.compiled, self.fleet, self.role = compiled, fleet, role
+        self.saver = JetStreamSaver(fleet, ttl=ttl)
+        self.runs = Runs(self.saver)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._adopting: set[str] = set()
+
+    async def start(self, request: RunRequest, default_id: str) -> RunHandle:
+        """Store the request, and drive its run in a task that does not depend on the caller."""
+        if len(self._tasks) >= MAX_RUNS:
+            raise LimitExceeded(
+                f"The number of runs on {self.fleet.id}",
+                size=len(self._tasks) + 1,
+                limit=MAX_RUNS,
+                remedy="Wait for some to finish, or add replicas.",
+            )
+        graph, given = self.compiled.graph, self._input(request.input)
+        if given is not None and not isinstance(given, Command):
+            graph.outcome(START, graph.input.receive(given), graph.input)
+        self._options("", _Settings(request.config, request.context)).check()
+        run_id = request.run_id or default_id
+        stored: asyncio.Future[RunHandle] = asyncio.get_running_loop().create_future()
+        self._spawn(self._see_through(request, request.thread_id or run_id, run_id, stored))
+        return await asyncio.shield(stored)
+
+    def _input(self, plain: Any) -> Any:
+        return from_json(plain, self.compiled.graph.input.convert)
+
+    def _options(self, thread_id: str, settings: _Settings) -> Options:
+        config = merged(settings.config, {"configurable": {"thread_id": thread_id}})
+        config.pop("fleet", None)
+        return self.compiled.options(config, {"context": settings.context})
+
+    def _spawn(self, work: Any) -> None:
+        task = self.fleet.node.services.spawn(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    @contextlib.asynccontextmanager
+    async def _on_duty(self, thread_id: str, run_id: str) -> AsyncIterator[tuple[Journal, Driver]]:
+        index = await self.saver.index()
+        with self.saver.driving() as driver:
+            key = f"duty.{self.role}.{driver.token.partition('/')[2]}"
+            await index.put(key, encode(_Duty(thread_id, run_id, driver.token)))
+            journal = Journal(self.saver, thread_id, run_id, driver.token)
+            try:
+                yield journal, driver
+            except BusError:
+                raise  # what was stored is in doubt, so the entry stays for the next search
+            except Exception:
+                await index.purge(key)
+                raise
+        if not journal.is_driver:
+            await index.purge(key)
+
+    async def _see_through(
+        self, request: RunRequest, thread_id: str, run_id: str, stored: asyncio.Future[RunHandle]
+    ) -> None:
+        try:
+            async with self._on_duty(thread_id, run_id) as (journal, driver):
+                await self._request(journal, request)
+                stored.set_result(RunHandle(thread_id, run_id))
+                if journal.is_driver:
+                    await self._drive(journal, driver)
+        except Exception as error:
+            if not stored.done():
+                stored.set_exception(error)
+
+    async def _request(self, journal: Journal, request: RunRequest) -> None:
+        async with session.at_the_door(journal) as thread:
+            turns.check_access(journal, self.role, request.owner)
+            if thread.knows(journal.run):
+                return
+            given = session.addressed(from_json(request.input, lambda plain: plain), thread)
+            settings = encode(_Settings(request.config, request.context))
+            # Whoever answers a pause need not know what the run was started with.
+            if not (session.is_input(given) or request.config or request.context is not None):
+                settings = thread.settings or settings
+            record = Requested(
+                journal.run,
+                journal.driver,
+                self.saver.ttl,
+                self.role,
+                request.owner,
+                encode(given),
+                settings,
+            )
+            await turns.join_queue(journal, record)
+
+    async def _drive(self, journal: Journal, driver: Driver) -> None:
+        """However the run ends, its thread says so; there is no caller here to tell."""
+        try:
+            async with session.holding(journal, driver):
+                ticket = journal.ticket
+                if ticket.adoptions > MAX_ADOPTIONS:
+                    raise RunFailed(
+                        "CrashLimit",
+                        f"{ticket.adoptions} drivers in a row were lost during one step. Look in "
+                        "their logs for what it does to them, then resume the thread.",
+                    )
+                options = self._options(
+                    journal.thread_id, decode(ticket.request.settings, _Settings)
+                )
+                given = self._input(decode(ticket.request.input))
+                await session.carry_out(self.compiled.graph, options, journal, given)
+        except Exception as error:
+            trace = None if isinstance(error, CoveyError) else error
+            log.warning(
+                "The run on thread %r stopped: %s", journal.thread_id, error, exc_info=trace
+            )
+
+    async def keep_watch(self) -> None:
+        try:
+            while True:
+                view = self.fleet.view
+                with contextlib.suppress(BusError):
+                    await self._search()
+                    await retention.sweep_if_due(self.saver)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SEARCH_EVERY):
+                        await self.fleet.node.registry.until(lambda now: now is not view)  # noqa: B023
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    async def _search(self) -> None:
+        """Each replica looks after its own share of the threads, so they rarely race."""
+        replicas = [member for member in self.fleet.members(self.role) if member.state == "ready"]
+        async for entry in (await self.saver.index()).scan(f"duty.{self.role}.*"):
+            duty: _Duty = decode(entry.value, _Duty)
+            if duty.driver in self.saver.drivers or entry.key in self._adopting or not replicas:
+                continue
+            if pinned(replicas, duty.thread_id).id == self.fleet.id:
+                self._adopting.add(entry.key)
+                self._spawn(self._adopt(entry, duty))
+
+    async def _adopt(self, entry: Entry, duty: _Duty) -> None:
+        try:
+            if await self.saver.reach(duty.driver):
+                return
+            async with self._on_duty(duty.thread_id, duty.run_id) as (journal, driver):
+                await journal.refresh()
+                adopted = await turns.adopt(journal)
+                await (await self.saver.index()).purge(entry.key)
+                if adopted:
+                    self.fleet.emit("run_adopted", thread=duty.thread_id, run=duty.run_id)
+                    await self._drive(journal, driver)
+        except CoveyError as error:
+            log.warning("Thread %r could not be adopted: %s", duty.thread_id, error)
+        finally:
+            self._adopting.discard(entry.key)
+
+
+def as_agent(compiled: CompiledStateGraph, role: str, ttl: float | None) -> Agent:
+    agent = Agent(role)
+
+    def server(ctx: Context) -> Server:
+        return ctx.state.workflow_server  # type: ignore[no-any-return]
+
+    @agent.on_start
+    async def open_server(ctx: Context) -> None:
+        ctx.state.workflow_server = Server(compiled, ctx.fleet, ctx.member.role, ttl)
+
+    @agent.background
+    async def adopt_lost_runs(ctx: Context) -> None:
+        await server(ctx).keep_watch()
+
+    @agent.handler
+    async def start(request: RunRequest, ctx: Context) -> RunHandle:
+        """Start or resume a run, and answer once the request is stored."""
+        return await server(ctx).start(request, ctx.idempotency_key)
+
+    @agent.handler
+    async def invoke(request: RunRequest, ctx: Context) -> RunResult:
+        """Start or resume a run, and answer when it ends or pauses."""
+        return await server(ctx).runs.wait(
+            await start(request, ctx), pick=compiled.graph.output.pick
+        )
+
+    @agent.handler
+    async def stream(request: RunRequest, ctx: Context) -> AsyncIterator[Event]:
+        """Start or resume a run, and yield its events."""
+        run = await start(request, ctx)
+        async with contextlib.aclosing(
+            server(ctx).runs.events(run.thread_id, run.run_id)
+        ) as events:
+            async for event in events:
+                yield event
+
+    @agent.handler
+    async def graph() -> Drawing:
+        """The nodes and edges."""
+        return compiled.get_graph()
+
+    return agent
