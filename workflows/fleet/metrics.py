@@ -6,11 +6,11 @@ from covey.runtime import Metric
 from covey.runtime.stats import Stats
 from covey.workflows.log.records import Adopted, Ended, Record, Result, Step
 
-RUNS = Metric.counter("covey_workflow_runs", "Runs that ended, by how.", "status")
-ADOPTIONS = Metric.counter("covey_workflow_adoptions", "Runs taken over from a lost driver.")
-STEPS = Metric.counter("covey_workflow_steps", "Checkpoints stored.")
+RUNS = Metric.counter("workflow_runs", "Runs that ended, by how.", "status")
+ADOPTIONS = Metric.counter("workflow_adoptions", "Runs taken over from a lost driver.")
+STEPS = Metric.counter("workflow_steps", "Checkpoints stored.")
 NODE_SECONDS = Metric.histogram(
-    "covey_workflow_node_seconds", "How long nodes took, retries included.", "node"
+    "workflow_node_seconds", "How long nodes took, retries included.", "node"
 )
 
 
