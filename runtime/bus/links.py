@@ -40,6 +40,8 @@ class Links:
     ) -> None:
         self.me = me
         self.deliver: Callable[[Envelope, str], None] = lambda envelope, via: None
+        # The topology lab wraps this, to add latency and to switch coalescing off.
+        self.transmit: Callable[[str, list[Envelope]], None] = self._transmit
         self._connection, self._subjects, self._stats = connection, subjects, stats
         self._view = view
         self._hops: dict[str, str] = {}
@@ -83,8 +85,8 @@ class Links:
             if hop == self.me:
                 for envelope in envelopes:
                     self.deliver(envelope, hop)
-            elif link := self._links.get(hop) or self._open(hop):
-                self._transmit(hop, link, envelopes)
+            else:
+                self.transmit(hop, envelopes)
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
@@ -106,7 +108,9 @@ class Links:
         link = self._links[hop] = _Link(self._subjects.hop(hop, self.me))
         return link
 
-    def _transmit(self, hop: str, link: _Link, envelopes: list[Envelope]) -> None:
+    def _transmit(self, hop: str, envelopes: list[Envelope]) -> None:
+        if not (link := self._links.get(hop) or self._open(hop)):
+            return
         lines = encode_envelopes(envelopes)
         self._stats.sent[hop if hop in self._view.members else "client"].count(envelopes, lines)
         limit = self._connection.max_message
