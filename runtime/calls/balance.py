@@ -11,7 +11,7 @@ from covey.protocol.limits import MIB
 FRESH_FOR = 0.5
 MOST_BYTES = 128 * MIB
 # While answers come this quickly, calls are sent ahead of free slots to hide the round trip.
-QUICK, MOST_AHEAD = 0.05, 960
+QUICK, MOST_AHEAD = 0.1, 1984
 FULL_PAUSE = 0.05
 # A call is offered to this many replicas at most, and only while it is cheap to send again.
 MOST_OFFERS, CHEAP = 8, 64_000

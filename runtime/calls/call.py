@@ -50,7 +50,8 @@ def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[f
     return deadline if timeout is None else min(deadline, monotonic() + timeout), parent
 
 
-class Call(Struct, eq=False):
+# Untracked by the garbage collector, which is safe because finishing a call unlinks it.
+class Call(Struct, eq=False, gc=False):
     id: str
     target: str
     request: Envelope
@@ -77,7 +78,7 @@ class Call(Struct, eq=False):
         self.future.cancel()
 
 
-class StreamCall(Call):
+class StreamCall(Call, gc=True):
     """Its future resolves at the end of the stream; chunks wait in between."""
 
     chunks: deque[Raw] = field(default_factory=deque)

@@ -199,7 +199,9 @@ class Caller:
             return False
         member = peer.member
         request.receiver, request.incarnation = member.id, member.incarnation
-        request.timestamp, request.time_left = time.time(), call.deadline - now
+        request.timestamp = time.time()
+        if call.deadline != now + DEFAULT_TIMEOUT:
+            request.time_left = call.deadline - now
         call.peer, call.sent_at = peer, now
         peer.mine += 1
         peer.my_bytes += size

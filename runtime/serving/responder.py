@@ -32,7 +32,7 @@ from covey.runtime.serving.executor import Executor
 from covey.runtime.serving.recall import KEEP_FOR, Once, Recent
 
 # Past its slots an agent queues this much, and four times as many nested calls. Then it is busy.
-MOST_QUEUED, MOST_QUEUED_BYTES = 2048, 256 * MIB
+MOST_QUEUED, MOST_QUEUED_BYTES = 4096, 256 * MIB
 
 Reply = Callable[[Envelope], None]
 
@@ -152,12 +152,12 @@ class Responder:
             self._polled(request)
 
     def serve(self, request: Envelope, reply: Reply) -> None:
-        id, answers, executor = request.correlation_id, self._answers, self._executor
+        id, answers, load = request.correlation_id, self._answers, self._executor.load
         if id in self.jobs:
             self.jobs[id].reply = reply
         elif id in answers.young or id in answers.old:
             reply(answers.young.get(id) or answers.old[id])
-        elif executor.load and self._is_busy(request):
+        elif load and self._is_busy(request, load):
             reply(self.response(request, "busy"))
         else:
             try:
@@ -210,9 +210,8 @@ class Responder:
         self._answers.keep(response.correlation_id, response, len(data))
         job.reply(response)
 
-    def _is_busy(self, request: Envelope) -> bool:
+    def _is_busy(self, request: Envelope, load: int) -> bool:
         executor = self._executor
-        load = executor.load
         if request.max_load is not None and load > request.max_load:
             return True
         room = MOST_QUEUED * 4 if request.chain else MOST_QUEUED
