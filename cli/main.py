@@ -16,6 +16,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "topology": ("fleet:topology", "Show who talks to whom."),
     "runs": ("runs:runs", "List, show, resume or cancel workflow runs."),
     "decisions": ("decisions:decisions", "Review votes, and report their true answers."),
+    "memory": ("memory:memory", "Import, search and export graph memory."),
 }
 
 BENCHMARKS: dict[str, tuple[str, str]] = {
@@ -26,6 +27,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "consensus": ("bench_consensus:consensus", "Recorded votes, beside majority voting."),
     "rounds": ("bench_consensus:rounds", "What exchanging evidence adds to a live vote."),
+    "memory": ("bench_memory:memory", "Graph search beside NetworkX and Ladybug."),
 }
 
 

@@ -1,0 +1,26 @@
+"""What graph memory raises."""
+
+from collections.abc import Sequence
+
+from covey.protocol import CoveyError
+
+
+class InvalidFact(CoveyError, ValueError):
+    """A fact, entity or relation that cannot be stored. Nothing of its change was written."""
+
+
+class InvalidQuery(CoveyError, ValueError):
+    """A query that cannot be run."""
+
+
+class UnknownEntity(CoveyError):
+    """A query starts from nothing that memory holds."""
+
+
+class AmbiguousEntity(CoveyError):
+    def __init__(self, mention: str, candidates: Sequence[str]) -> None:
+        self.mention, self.candidates = mention, candidates
+        super().__init__(
+            f"{mention!r} may mean {' or '.join(map(repr, candidates))}, and the context does not "
+            "say which. Use one of those names, or give more context."
+        )

@@ -1,0 +1,119 @@
+"""Memory as rows of CSV or JSON Lines. A row is a fact, an entity or a relation type."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from covey.agents.memory.errors import InvalidFact
+from covey.agents.memory.facts import KNOWLEDGE, Change, Entity, Fact, Passage, Relation
+from covey.agents.memory.graph import Graph, View
+from covey.runtime.tables import Row, TableError, read_rows
+
+COLUMNS = (
+    *("subject", "relation", "object", "weight", "passage", "source", "layer"),
+    *("entity", "aliases", "description", "importance", "single", "phrases", "inverse"),
+)
+BATCH, BATCH_TEXT = 5_000, 4_000_000
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def read_changes(path: str | Path) -> list[Change]:
+    """A whole file, checked, as changes small enough to send. Declarations come first."""
+    items = [_item(row) for row in read_rows(path, optional=COLUMNS)]
+    if not items:
+        raise TableError(path, None, "it has no rows. Add subject, relation and object.")
+    items.sort(key=lambda item: isinstance(item, Fact))
+    return [Change.of(batch) for batch in _batches(items)]
+
+
+def export_rows(graph: Graph, at: datetime | None = None) -> Iterator[list[dict[str, Any]]]:
+    """Pages of the rows that rebuild what held at one moment. Later writes do not show in them."""
+    view = View(graph, at)
+    edges, tables = view.edges(), graph.tables
+    # An entity needs a row unless the first fact that names it would create it as it is.
+    implied: dict[int, str] = {}
+    for edge in reversed(edges.tolist()):
+        layer = tables.types[tables.kinds[2 * edge] >> 1][1]
+        implied[tables.origins[2 * edge]] = implied[tables.origins[2 * edge + 1]] = layer
+    declared = [_row(r, "relation") | {"single": r.single} for r in tables.relations.values()]
+    for node in range(len(tables.names)):
+        entity = view.entity(node)
+        described = entity.aliases or entity.description or entity.importance != 1
+        if described or entity.layer != implied.get(node, entity.layer):
+            declared.append(_row(entity, "entity"))
+    facts = (
+        _row(Fact(e.subject, e.relation, e.object, e.weight, p.text, p.source, e.layer))
+        for e in map(graph.edge, edges.tolist())
+        for p in e.passages or [Passage()]
+    )
+    rows = chain(declared, facts)
+    return iter(lambda: list(islice(rows, 500)), [])
+
+
+def _row(item: Fact | Entity | Relation, name: str = "") -> dict[str, Any]:
+    fields = msgspec.to_builtins(item).items()
+    return {name if key == "name" else key: v for key, v in fields if v not in ("", (), [])}
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    text = 0
+    for item in items:
+        if len(batch) == BATCH or text > BATCH_TEXT:
+            yield batch
+            batch, text = [], 0
+        batch.append(item)
+        text += len(msgspec.json.encode(item))
+    yield batch
+
+
+def _item(row: Row) -> Fact | Entity | Relation:
+    text = row.text
+    try:
+        if text("subject") or text("object"):
+            weight = row.number("weight")
+            return Fact(
+                text("subject"),
+                text("relation"),
+                text("object"),
+                1.0 if weight is None else weight,
+                text("passage"),
+                text("source"),
+                text("layer") or KNOWLEDGE,
+            )
+        if text("entity"):
+            return Entity(
+                text("entity"),
+                _names(row, "aliases") or None,
+                text("description") or None,
+                row.number("importance"),
+                text("layer") or None,
+            )
+        if text("single") or text("phrases") or text("inverse"):
+            single = _BOOLEANS.get(text("single").lower() or "no")
+            if single is None:
+                raise row.error(f"single is {text('single')!r}. Write true or false.")
+            return Relation(
+                text("relation"), single, _names(row, "phrases"), _names(row, "inverse")
+            )
+    except InvalidFact as error:
+        raise row.error(str(error)) from None
+    raise row.error(
+        f"found {', '.join(row.cells):.200}, but a row needs a subject, a relation and an object, "
+        "or an entity, or a relation with `single` or `phrases`."
+    )
+
+
+def _names(row: Row, column: str) -> list[str]:
+    """A JSON list, or names with semicolons between."""
+    text = row.text(column)
+    if not text.startswith("["):
+        return [name for name in text.split(";") if name.strip()]
+    try:
+        return msgspec.json.decode(text, type=list[str])
+    except msgspec.DecodeError:
+        raise row.error(f'{column} is {text!r:.80}. Write one; two or ["one", "two"].') from None

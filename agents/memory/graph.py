@@ -1,0 +1,355 @@
+"""The graph with all its history, and the index that search walks. No I/O and no clock.
+
+Edges are rows in append-only columns. Edge `e` has two halves: `2e` leaves its subject and
+`2e + 1` leaves its object, so `half ^ 1` is the way back. A half's *kind* is its relation, layer
+and direction. Each node lists the halves that leave it, by kind and then by falling gain (the
+edge's weight times the importance of the node it reaches). So the best edges of any relation are
+found by bisection, however many edges the node has.
+"""
+
+from array import array
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from covey.agents.memory.facts import (
+    KNOWLEDGE,
+    Change,
+    Edge,
+    Entity,
+    Fact,
+    Match,
+    Passage,
+    Receipt,
+    Relation,
+    fold,
+)
+
+if TYPE_CHECKING:
+    Ints: TypeAlias = array[int]
+    Floats: TypeAlias = array[float]
+else:  # snapshots read these annotations, and Python 3.11 cannot subscript an array
+    Ints = Floats = array
+Halves: TypeAlias = Ints
+
+FOREVER = 2**62
+# An edge shows its newest passages. Older ones stay on its earlier versions.
+MAX_PASSAGES = 8
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_TICK = timedelta(microseconds=1)
+
+
+def to_ticks(moment: datetime) -> int:
+    return (moment.astimezone(UTC) - _EPOCH) // _TICK
+
+
+def from_ticks(ticks: int) -> datetime:
+    return _EPOCH + ticks * _TICK
+
+
+class Replaced(Struct, array_like=True, gc=False):
+    """What an entity was until `until`."""
+
+    until: int
+    entity: Entity
+
+
+@dataclass
+class Tables:
+    """Everything a graph knows. The rest of `Graph` is derived from this."""
+
+    time: int = 0
+    relations: dict[str, Relation] = field(default_factory=dict)
+    # Relation and layer. Kind `k` is `types[k >> 1]`, walked backwards if `k` is odd.
+    types: list[tuple[str, str]] = field(default_factory=list)
+    replaced: list[Replaced] = field(default_factory=list)
+    # By node.
+    names: list[str] = field(default_factory=list)
+    layers: list[str] = field(default_factory=list)
+    importance: Floats = field(default_factory=lambda: array("d"))
+    aliases: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    descriptions: dict[int, str] = field(default_factory=dict)
+    # By half.
+    origins: Ints = field(default_factory=lambda: array("i"))
+    kinds: Ints = field(default_factory=lambda: array("i"))
+    # By edge.
+    weights: Floats = field(default_factory=lambda: array("d"))
+    since: Ints = field(default_factory=lambda: array("q"))
+    until: Ints = field(default_factory=lambda: array("q"))
+    passages: list[tuple[Passage, ...]] = field(default_factory=list)
+
+
+class Graph:
+    def __init__(self, tables: Tables | None = None) -> None:
+        self.tables = tables = tables or Tables()
+        self.nodes = {fold(name): node for node, name in enumerate(tables.names)}
+        self.aliased: dict[str, list[int]] = {}
+        for node, aliases in tables.aliases.items():
+            self._alias(node, aliases)
+        self._types = {pair: number for number, pair in enumerate(tables.types)}
+        self._kind_of = tables.kinds.__getitem__
+        holds = np.repeat(np.asarray(tables.until) == FOREVER, 2)
+        self._active = self._by_node(np.flatnonzero(holds))
+        self._ended = {
+            node: halves
+            for node, halves in enumerate(self._by_node(np.flatnonzero(~holds)))
+            if halves
+        }
+        # Nodes whose halves are in order of kind but not of gain, since an importance changed.
+        self._unsorted: set[int] = set()
+
+    def apply(self, change: Change, *, now: datetime) -> Receipt:
+        """Apply a change. This cannot fail, so every replica that applies it ends up the same."""
+        tables = self.tables
+        tables.time = max(to_ticks(now), tables.time + 1)
+        before, ended = len(tables.weights), 0
+        for relation in change.relations:
+            ended += self._declare(relation)
+        for entity in change.entities:
+            self._describe(entity)
+        for match in change.forget:
+            ended += self._end([e for e in self.matching(match) if tables.until[e] == FOREVER])
+        for fact in change.facts:
+            ended += self._assert(fact)
+        return Receipt(from_ticks(tables.time), len(tables.weights) - before, ended)
+
+    def entity(self, node: int) -> Entity:
+        tables = self.tables
+        return Entity(
+            tables.names[node],
+            tables.aliases.get(node, ()),
+            tables.descriptions.get(node, ""),
+            tables.importance[node],
+            tables.layers[node],
+        )
+
+    def edge(self, edge: int) -> Edge:
+        tables = self.tables
+        relation, layer = tables.types[tables.kinds[2 * edge] >> 1]
+        until = tables.until[edge]
+        return Edge(
+            tables.names[tables.origins[2 * edge]],
+            relation,
+            tables.names[tables.origins[2 * edge + 1]],
+            tables.weights[edge],
+            layer,
+            tables.passages[edge],
+            from_ticks(tables.since[edge]),
+            None if until == FOREVER else from_ticks(until),
+        )
+
+    def matching(self, match: Match) -> list[int]:
+        """Every edge that ever matched, oldest first."""
+        tables = self.tables
+        ends = {
+            side: self.nodes.get(fold(name), -1)
+            for side, name in enumerate((match.subject, match.object))
+            if name is not None
+        }
+        if -1 in ends.values():
+            return []
+        edges = min((self.ever_leaving(node) for node in ends.values()), key=len) >> 1
+        for side, node in ends.items():
+            edges = edges[np.asarray(tables.origins)[2 * edges + side] == node]
+        if match.relation is not None:
+            edges = edges[np.isin(np.asarray(tables.kinds)[2 * edges], self._kinds(match.relation))]
+        return sorted(set(edges.tolist()))
+
+    def holding(self, relation: str) -> list[int]:
+        """The active edges of a relation, oldest first."""
+        of_relation = np.isin(np.asarray(self.tables.kinds)[::2], self._kinds(relation))
+        edges = np.flatnonzero(of_relation & (np.asarray(self.tables.until) == FOREVER))
+        return list(edges.tolist())
+
+    def leaving(self, node: int) -> Halves:
+        """The active halves that leave a node, in search order."""
+        if node in self._unsorted:
+            self._unsorted.remove(node)
+            self._active[node] = self.ordered(np.array(self._active[node]), self.tables.importance)
+        return self._active[node]
+
+    def ever_leaving(self, node: int) -> NDArray[np.int32]:
+        return np.array(self._active[node] + self._ended.get(node, array("i")))
+
+    def ordered(self, halves: NDArray[np.integer], importance: Floats) -> Halves:
+        """Halves by the node they leave, then kind, falling gain and age."""
+        tables = self.tables
+        origins = np.asarray(tables.origins)
+        gains = (
+            np.asarray(tables.weights)[halves >> 1] * np.asarray(importance)[origins[halves ^ 1]]
+        )
+        groups = origins[halves].astype(np.int64) << 32 | np.asarray(tables.kinds)[halves]
+        return array("i", halves[np.lexsort((halves, -gains, groups))].astype(np.int32).tobytes())
+
+    def run(self, halves: Halves, kind: int) -> tuple[int, int]:
+        """Where the halves of one kind begin and end."""
+        low = bisect_left(halves, kind, key=self._kind_of)
+        return low, bisect_right(halves, kind, low, key=self._kind_of)
+
+    def runs(self, halves: Halves) -> Iterator[tuple[int, int, int]]:
+        """Each kind among the halves, with where it begins and ends."""
+        kind_of, low, count = self._kind_of, 0, len(halves)
+        while low < count:
+            kind = kind_of(halves[low])
+            high = bisect_right(halves, kind, low + 1, key=kind_of)
+            yield kind, low, high
+            low = high
+
+    def _by_node(self, halves: NDArray[np.integer]) -> list[Halves]:
+        tables = self.tables
+        ordered = self.ordered(halves, tables.importance)
+        degrees = np.bincount(np.asarray(tables.origins)[halves], minlength=len(tables.names))
+        return [ordered[low:high] for low, high in pairwise([0, *degrees.cumsum().tolist()])]
+
+    def _kinds(self, relation: str) -> list[int]:
+        return [2 * number for (name, _), number in self._types.items() if name == relation]
+
+    def _rank(self, half: int) -> tuple[float, int]:
+        tables = self.tables
+        return -tables.weights[half >> 1] * tables.importance[tables.origins[half ^ 1]], half
+
+    def _node(self, name: str, layer: str) -> int:
+        tables = self.tables
+        node = self.nodes.setdefault(fold(name), len(tables.names))
+        if node == len(tables.names):
+            tables.names.append(name)
+            tables.layers.append(layer)
+            tables.importance.append(1.0)
+            self._active.append(array("i"))
+        return node
+
+    def _alias(self, node: int, aliases: Sequence[str]) -> None:
+        for alias in set(map(fold, aliases)):
+            insort(self.aliased.setdefault(alias, []), node)
+
+    def _describe(self, entity: Entity) -> None:
+        tables = self.tables
+        known = fold(entity.name) in self.nodes
+        node = self._node(entity.name, KNOWLEDGE)
+        before = self.entity(node) if known else None
+        if entity.layer is not None:
+            tables.layers[node] = entity.layer
+        if entity.description is not None:
+            tables.descriptions[node] = entity.description
+        if entity.aliases is not None:
+            for alias in set(map(fold, tables.aliases.get(node, ()))):
+                self.aliased[alias].remove(node)
+            tables.aliases[node] = tuple(entity.aliases)
+            self._alias(node, entity.aliases)
+        if entity.importance is not None and entity.importance != tables.importance[node]:
+            tables.importance[node] = entity.importance
+            self._unsorted.update(tables.origins[half ^ 1] for half in self._active[node])
+        if before is not None and before != self.entity(node):
+            tables.replaced.append(Replaced(tables.time, before))
+
+    def _declare(self, relation: Relation) -> int:
+        tables = self.tables
+        before = tables.relations.get(relation.name)
+        tables.relations[relation.name] = relation
+        if not relation.single or (before and before.single):
+            return 0
+        # Facts that came before the declaration obey it too: each subject keeps its newest.
+        edges = self.holding(relation.name)
+        newest = {(tables.origins[2 * edge], tables.kinds[2 * edge]): edge for edge in edges}
+        return self._end(sorted(set(edges) - set(newest.values())))
+
+    def _assert(self, fact: Fact) -> int:
+        """Add a fact, unless it holds already. Returns how many edges it superseded."""
+        tables = self.tables
+        origins = tables.origins
+        subject, object = self._node(fact.subject, fact.layer), self._node(fact.object, fact.layer)
+        number = self._types.setdefault((fact.relation, fact.layer), len(tables.types))
+        if number == len(tables.types):
+            tables.types.append((fact.relation, fact.layer))
+        kind = 2 * number
+        outgoing, incoming = self._active[subject], self._active[object]
+        out_low, out_high = self.run(outgoing, kind)
+        in_low, in_high = self.run(incoming, kind + 1)
+        # The same fact would be in both runs, so only the shorter is read.
+        if out_high - out_low <= in_high - in_low:
+            same = [h >> 1 for h in outgoing[out_low:out_high] if origins[h ^ 1] == object]
+        else:
+            same = [h >> 1 for h in incoming[in_low:in_high] if origins[h ^ 1] == subject]
+
+        passages = tables.passages[same[0]] if same else ()
+        if fact.passage or fact.source:
+            passage = Passage(fact.passage, fact.source)
+            if passage not in passages:
+                passages = (*passages, passage)[-MAX_PASSAGES:]
+        if same and (tables.weights[same[0]], tables.passages[same[0]]) == (fact.weight, passages):
+            return 0
+        relation = tables.relations.get(fact.relation)
+        if relation and relation.single:
+            same = [half >> 1 for half in outgoing[out_low:out_high]]
+
+        half = len(origins)
+        origins.extend((subject, object))
+        tables.kinds.extend((kind, kind + 1))
+        tables.weights.append(fact.weight)
+        tables.since.append(tables.time)
+        tables.until.append(FOREVER)
+        tables.passages.append(passages)
+        # Incoming first: for an edge from a node to itself, this leaves the other run in place.
+        insort(incoming, half + 1, in_low, in_high, key=self._rank)
+        insort(outgoing, half, out_low, out_high, key=self._rank)
+        return self._end(same) if same else 0
+
+    def _end(self, edges: Sequence[int]) -> int:
+        tables = self.tables
+        for edge in edges:
+            tables.until[edge] = tables.time
+            for half in (2 * edge, 2 * edge + 1):
+                node = tables.origins[half]
+                halves = self.leaving(node)
+                low, high = self.run(halves, tables.kinds[half])
+                del halves[bisect_left(halves, self._rank(half), low, high, key=self._rank)]
+                self._ended.setdefault(node, array("i")).append(half)
+        return len(edges)
+
+
+class View:
+    """A graph as it stood at one moment, or as it stands. Valid until the graph next changes."""
+
+    def __init__(self, graph: Graph, at: datetime | None = None) -> None:
+        self.graph = graph
+        tables = graph.tables
+        self.time = tables.time if at is None else min(to_ticks(at), tables.time)
+        self.importance, self.layers = tables.importance, tables.layers
+        self._past: dict[int, Halves] = {}
+        # What each entity that has changed since was then.
+        self._entities: dict[int, Entity] = {}
+        changed = bisect_right(tables.replaced, self.time, key=lambda replaced: replaced.until)
+        if changed < len(tables.replaced):
+            self.importance, self.layers = self.importance[:], self.layers[:]
+        for replaced in reversed(tables.replaced[changed:]):
+            entity = replaced.entity
+            assert entity.importance is not None and entity.layer is not None
+            node = graph.nodes[fold(entity.name)]
+            self._entities[node] = entity
+            self.importance[node], self.layers[node] = entity.importance, entity.layer
+
+    def entity(self, node: int) -> Entity:
+        return self._entities.get(node) or self.graph.entity(node)
+
+    def leaving(self, node: int) -> Halves:
+        if self.time == self.graph.tables.time:
+            return self.graph.leaving(node)
+        if node not in self._past:
+            halves = self.graph.ever_leaving(node)
+            self._past[node] = self.graph.ordered(halves[self._held(halves >> 1)], self.importance)
+        return self._past[node]
+
+    def edges(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self._held(slice(None)))
+
+    def _held(self, edges: NDArray[np.integer] | slice) -> NDArray[np.bool_]:
+        tables = self.graph.tables
+        since, until = np.asarray(tables.since)[edges], np.asarray(tables.until)[edges]
+        return (since <= self.time) & (self.time < until)

@@ -1,0 +1,209 @@
+"""A memory that many processes share, as a change log in JetStream with snapshots.
+
+Each entry is appended by compare-and-set and names the one before it, so the log is one chain, and
+a reader notices if entries it has not seen were trimmed. It then starts again from the snapshot.
+"""
+
+import asyncio
+import contextlib
+import uuid
+from datetime import UTC, datetime
+from typing import Self
+
+import anyio
+from msgspec import Struct, msgpack
+
+from covey.agents.memory import snapshot
+from covey.agents.memory.embedding import Embedder, spelling
+from covey.agents.memory.errors import AmbiguousEntity
+from covey.agents.memory.facts import Change, Purge, Receipt
+from covey.agents.memory.memory import Memory
+from covey.protocol import Conflict
+from covey.protocol.limits import MIB
+from covey.runtime import Entry, Fleet, Store
+
+FORMAT = 1
+# A snapshot is due after this many items, or a tenth of the graph's edges if that is more. Replay
+# then stays short, and all snapshots together cost a fixed multiple of the graph.
+SNAPSHOT_EVERY = 10_000
+# How many of the latest writes are known again if they are repeated.
+RECEIPTS = 10_000
+_GROUP_BYTES = MIB // 2
+_PART_BYTES = 16 * MIB
+# NATS frees a stream's file only when all of it is trimmed, and a file holds up to 8 MB.
+_PADDING_BYTES = 9 * MIB
+
+
+class _Commit(Struct, omit_defaults=True):
+    """With neither changes nor a purge, it marks where a snapshot is being taken."""
+
+    previous: int
+    time: datetime
+    changes: dict[str, Change] = {}
+    purge: Purge | None = None
+
+
+class _Base(Struct):
+    """The latest snapshot: the memory as it was at `revision`."""
+
+    revision: int
+    parts: list[str]
+    receipts: dict[str, Receipt]
+
+
+class SharedMemory:
+    """One replica. Read through `await latest()`, and run `maintain` beside it if it lives long."""
+
+    def __init__(self, store: Store, embed: Embedder = spelling) -> None:
+        self._store, self._memory = store, Memory(embed)
+        self.revision = 0
+        self._receipts: dict[str, Receipt] = {}
+        self._waiting: dict[str, Change] = {}
+        self._writing, self._restoring = asyncio.Lock(), asyncio.Lock()
+        self._unsaved = 0
+        self._erased = 0  # edges, by the latest purge
+        self._due = asyncio.Event()
+
+    @classmethod
+    async def open(cls, fleet: Fleet, name: str = "memory", embed: Embedder = spelling) -> Self:
+        shared = cls(await fleet.store(f"graph-{name}", format=FORMAT, history=True), embed)
+        await shared.latest()
+        return shared
+
+    async def latest(self) -> Memory:
+        """The memory with every write acknowledged so far, by any replica. Only read from it."""
+        if await self._store.written_since("log", self.revision):
+            async with contextlib.aclosing(self._store.scan("log", after=self.revision)) as entries:
+                async for entry in entries:
+                    await self._take(entry)
+        return self._memory
+
+    async def write(self, change: Change, *, id: str = "") -> Receipt:
+        """Store a change durably. A repeat with the same `id` changes nothing."""
+        id = id or uuid.uuid4().hex
+        self._waiting[id] = change
+        try:
+            async with self._writing:
+                while id not in self._receipts:
+                    await self.latest()
+                    if id not in self._receipts:
+                        await self._append(changes=self._group(id, change))
+                return self._receipts[id]
+        finally:
+            self._waiting.pop(id, None)
+
+    async def purge(self, purge: Purge) -> int:
+        """Erase from the graph, the log, the snapshots and the server's files."""
+        async with self._writing:
+            while not await self._append(purge=(await self.latest()).link_purge(purge)):
+                pass
+            erased = self._erased
+        await self.save(scrub=True)
+        return erased
+
+    async def save(self, *, scrub: bool = False) -> None:
+        """Take a snapshot and trim the log behind it. `scrub` leaves no old bytes in its files."""
+        if scrub:
+            await self._store.put("padding", bytes(_PADDING_BYTES))
+        async with self._writing:
+            while not (mark := await self._append()):
+                await self.latest()
+        graph, data = self._memory.graph, self._memory.dump()
+        starts, name = range(0, len(data), _PART_BYTES), uuid.uuid4().hex
+        base = _Base(self.revision, [f"snapshot.{name}.{n}" for n in starts], dict(self._receipts))
+        for key, start in zip(base.parts, starts, strict=True):
+            await self._store.put(key, data[start : start + _PART_BYTES])
+
+        def if_newer(entry: Entry | None) -> bytes | None:
+            newer = not entry or msgpack.decode(entry.value, type=_Base).revision < base.revision
+            return msgpack.encode(base) if newer else None
+
+        await self._store.update("base", if_newer)
+        await self._store.trim(before=mark)
+        if (await self.latest()).graph is not graph:
+            await self.save(scrub=True)  # a purge overtook this snapshot, which may hold its data
+
+    async def maintain(self) -> None:
+        """Follow the log and take snapshots, until cancelled."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._follow)
+            while True:
+                await self._due.wait()
+                await self.save()
+
+    async def _follow(self) -> None:
+        async with contextlib.aclosing(self._store.follow("log", after=self.revision)) as entries:
+            async for entry in entries:
+                await self._take(entry)
+
+    def _group(self, id: str, change: Change) -> dict[str, Change]:
+        """This change and others that are waiting, to share one write to disk."""
+        group = {id: self._memory.link(change)}
+        size = len(msgpack.encode(change))
+        for other, waiting in self._waiting.items():
+            if other not in group and other not in self._receipts:
+                size += len(msgpack.encode(waiting))
+                if size > _GROUP_BYTES:
+                    break
+                with contextlib.suppress(AmbiguousEntity):  # its own writer will be told
+                    group[other] = self._memory.link(waiting)
+        return group
+
+    async def _append(
+        self, changes: dict[str, Change] | None = None, purge: Purge | None = None
+    ) -> int | None:
+        """The new entry's revision, or None if another replica wrote first."""
+        commit = _Commit(self.revision, datetime.now(UTC), changes or {}, purge)
+        try:
+            revision = await self._store.put("log", msgpack.encode(commit), expect=commit.previous)
+        except Conflict:
+            return None
+        if self.revision == commit.previous:
+            self._apply(commit, revision)
+        if changes and self._unsaved >= max(SNAPSHOT_EVERY, self._edges() // 10):
+            self._due.set()
+        return revision
+
+    def _edges(self) -> int:
+        return len(self._memory.graph.tables.weights)
+
+    async def _take(self, entry: Entry) -> None:
+        if entry.revision > self.revision:
+            commit = msgpack.decode(entry.value, type=_Commit)
+            if commit.previous == self.revision:
+                self._apply(commit, entry.revision)
+            else:
+                await self._restore(entry.revision)
+
+    def _apply(self, commit: _Commit, revision: int) -> None:
+        for id, change in commit.changes.items():
+            self._receipts[id] = self._memory.graph.apply(change, now=commit.time)
+            self._unsaved += max(change.size, 1)
+        while len(self._receipts) > RECEIPTS:
+            del self._receipts[next(iter(self._receipts))]
+        if commit.purge is not None:
+            self._erased = self._memory.purge(commit.purge)
+        elif not commit.changes:
+            self._unsaved = 0
+            self._due.clear()
+        self.revision = revision
+
+    async def _restore(self, needed: int) -> None:
+        async with self._restoring:
+            tried = None
+            while self.revision < needed:
+                entry = await self._store.get("base")
+                if entry is None or entry.revision == tried:
+                    raise snapshot.UnreadableSnapshot(
+                        f"The stream {self._store.stream} lacks part of its log and a whole "
+                        "snapshot of it. Restore the stream from a backup."
+                    )
+                tried, base = entry.revision, msgpack.decode(entry.value, type=_Base)
+                # A part is missing if a newer snapshot has just replaced this one.
+                parts = [part.value for key in base.parts if (part := await self._store.get(key))]
+                if len(parts) == len(base.parts):
+                    graph = await anyio.to_thread.run_sync(snapshot.load, b"".join(parts))
+                    if base.revision > self.revision:
+                        self._memory.replace(graph)
+                        self.revision, self._receipts = base.revision, base.receipts
+                        self._unsaved = 0

@@ -1,0 +1,89 @@
+"""What a search asks, and what it answers."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct, field
+
+from covey.agents.memory.errors import InvalidQuery
+from covey.agents.memory.facts import Edge
+
+MAX_HOPS = 12
+MAX_LIMIT = 10_000
+MAX_QUESTION = 2_000
+
+Direction = Literal["both", "out", "in"]
+Reason = Literal["layer", "relation", "hops", "threshold"]
+
+
+class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A search from the entity `start`, from a `question`, or both.
+
+    `relations` are the types a path may use. `via` instead names the type of each step in turn;
+    ">wrote" follows one only from subject to object, "<wrote" only back. `layers` are those a path
+    may enter (["*"] for all). `at` is a past moment.
+    """
+
+    start: str | None = None
+    question: str | None = None
+    relations: Sequence[str] | None = None
+    via: Sequence[str] = ()
+    hops: int = 3
+    threshold: float = 0.1
+    direction: Direction = "both"
+    layers: Sequence[str] | None = None
+    at: datetime | None = None
+    limit: int = 20
+    explain: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.start and not self.question:
+            raise InvalidQuery("A query needs a `start` entity or a `question`.")
+        for name in ("relations", "via", "layers"):
+            if isinstance(getattr(self, name), str):
+                raise InvalidQuery(f"`{name}` must be a list of names, not one string.")
+        if self.direction not in ("both", "out", "in"):
+            raise InvalidQuery(f"`direction` is {self.direction!r}. Use 'both', 'out' or 'in'.")
+        for name, value, low, high in (
+            ("`hops`", self.hops, 1, MAX_HOPS),
+            ("`threshold`", self.threshold, 0, 1),
+            ("`limit`", self.limit, 1, MAX_LIMIT),
+            ("The length of `via`", len(self.via), 0, MAX_HOPS),
+            ("The length of the question", len(self.question or ""), 0, MAX_QUESTION),
+        ):
+            if not low <= value <= high:
+                raise InvalidQuery(f"{name} must be from {low} to {high:,}, but is {value:,}.")
+
+
+class Path(Struct):
+    """A way from the start to `entity`. `score` multiplies its weights and importances."""
+
+    entity: str
+    score: float
+    edges: list[Edge]
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.edges))
+
+
+class Pruned(Struct):
+    """How many steps one rule refused, and a few of them as the paths they would have made."""
+
+    count: int = 0
+    examples: list[Path] = field(default_factory=list)
+
+
+class Answer(Struct):
+    """The best paths from `start`.
+
+    `chains` are the ways a question was read, likeliest first, each in the form of `Query.via`.
+    `complete` is False if the search gave up at its work limit: the paths are then still the best,
+    but there may be more.
+    """
+
+    start: str
+    paths: list[Path]
+    chains: list[list[str]] = field(default_factory=list)
+    pruned: dict[Reason, Pruned] = field(default_factory=dict)
+    complete: bool = True

@@ -1,0 +1,121 @@
+"""From a question to the chains of relations it may be asking about.
+
+A chain is grown a step at a time along relations that the graph really has there. Each step claims
+the words of the question that are most like its relation, and no word is claimed twice. The chain
+that accounts best for the question wins.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.agents.memory.embedding import STOP_WORDS, Embedder
+from covey.agents.memory.facts import Relation, words
+from covey.agents.memory.search import Rules, Walk
+
+# A step gains what its similarity has above this, and loses what it lacks.
+FLOOR = 0.35
+# Questions nest outwards from the entity: "the colleagues of Ada's adviser".
+OUT_OF_ORDER = 0.05
+CUES_PER_STEP = 3
+MAX_CUES = 120
+BEAM = 12
+# How many ends of a chain are looked at for its next step, and how hard they are looked for.
+SAMPLE, SAMPLE_STEPS = 30, 2_000
+
+
+@dataclass(frozen=True)
+class _Cue:
+    text: str
+    positions: frozenset[int]
+    distance: int
+
+
+@dataclass(frozen=True)
+class _Reading:
+    fit: float = 0.0
+    chain: tuple[int, ...] = ()
+    claimed: frozenset[int] = frozenset()
+    distance: int = 0
+
+
+def read_question(
+    question: str, mention: str, start: int, rules: Rules, embed: Embedder
+) -> list[tuple[int, ...]]:
+    """The chains of kinds that fit the question and lead somewhere, likeliest first."""
+    cues = _cues(question, mention)
+    if not cues:
+        return []
+    vectors = embed([cue.text for cue in cues])
+    similarities: dict[int, list[tuple[float, _Cue]]] = {}
+    onward: dict[tuple[int, ...], set[int] | None] = {(): _kinds_at(rules, {start})}
+
+    def steps(reading: _Reading, kind: int) -> list[_Reading]:
+        if kind not in similarities:
+            likeness = np.max(vectors @ embed(_phrases(rules, kind)).T, axis=1).tolist()
+            similarities[kind] = sorted(zip(likeness, cues, strict=True), key=lambda p: -p[0])
+        chain = (*reading.chain, kind)
+        free = [pair for pair in similarities[kind] if not pair[1].positions & reading.claimed]
+        return [
+            _Reading(
+                reading.fit + likeness - FLOOR - OUT_OF_ORDER * (cue.distance < reading.distance),
+                chain,
+                reading.claimed | cue.positions,
+                cue.distance,
+            )
+            for likeness, cue in free[:CUES_PER_STEP]
+        ] + [_Reading(reading.fit - FLOOR, chain, reading.claimed, reading.distance)]
+
+    def leads_somewhere(chain: tuple[int, ...]) -> bool:
+        if chain not in onward:
+            trails = Walk(rules, start, [{kind} for kind in chain], SAMPLE_STEPS).best(SAMPLE)
+            onward[chain] = _kinds_at(rules, {trail[1][-1] for trail in trails}) if trails else None
+        return onward[chain] is not None
+
+    beam, readings = [_Reading()], []
+    for _ in range(rules.query.hops):
+        grown = [
+            longer
+            for reading in beam
+            for kind in sorted(onward[reading.chain] or ())
+            for longer in steps(reading, kind)
+        ]
+        beam, chains = [], set[tuple[int, ...]]()
+        for reading in sorted(grown, key=lambda reading: -reading.fit):
+            if (reading.chain in chains or len(chains) < BEAM) and leads_somewhere(reading.chain):
+                if sum(other.chain == reading.chain for other in beam) < CUES_PER_STEP:
+                    beam.append(reading)
+                chains.add(reading.chain)
+        readings += beam
+    readings.sort(key=lambda reading: -reading.fit)
+    return list(dict.fromkeys(reading.chain for reading in readings if reading.fit > 0))
+
+
+def _cues(question: str, mention: str) -> list[_Cue]:
+    """The words that may name a relation, alone or with the next word, nearest the entity first."""
+    before, _, after = question.casefold().partition(mention.casefold())
+    left = re.findall(r"\w+", before)
+    tokens = [*left, "", *re.findall(r"\w+", after)]
+    cues = []
+    for position, token in enumerate(tokens):
+        if token and token not in STOP_WORDS:
+            distance = abs(position - len(left))
+            cues.append(_Cue(token, frozenset([position]), distance))
+            if following := "".join(tokens[position + 1 : position + 2]):
+                pair = frozenset([position, position + 1])
+                cues.append(_Cue(f"{token} {following}", pair, distance))
+    return sorted(cues, key=lambda cue: cue.distance)[:MAX_CUES]
+
+
+def _phrases(rules: Rules, kind: int) -> list[str]:
+    tables = rules.view.graph.tables
+    name = tables.types[kind >> 1][0]
+    relation = tables.relations.get(name) or Relation(name)
+    bare = " ".join(word for word in name.split("_") if word not in STOP_WORDS) or words(name)
+    return [words(name), bare, *(relation.inverse if kind & 1 else relation.phrases)]
+
+
+def _kinds_at(rules: Rules, nodes: set[int]) -> set[int]:
+    view = rules.view
+    return rules.kinds & {k for node in nodes for k, _, _ in view.graph.runs(view.leaving(node))}

@@ -1,0 +1,241 @@
+"""The ready-made role: `run = "covey.agents.memory:role"` in fleet.toml."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import Annotated, Any
+
+import anyio
+from msgspec import Meta, Struct, field, json
+from msgspec.structs import replace
+
+from covey.agents.memory import extraction
+from covey.agents.memory.embedding import SentenceModel, spelling
+from covey.agents.memory.errors import AmbiguousEntity, UnknownEntity
+from covey.agents.memory.extraction import ExtractionFailed, Rejected
+from covey.agents.memory.facts import (
+    KNOWLEDGE,
+    MAX_TEXT,
+    Change,
+    Edge,
+    Entity,
+    Fact,
+    Match,
+    Purge,
+    Receipt,
+    Relation,
+)
+from covey.agents.memory.files import export_rows
+from covey.agents.memory.graph import View
+from covey.agents.memory.log import SharedMemory
+from covey.agents.memory.memory import Memory
+from covey.agents.memory.query import MAX_LIMIT, Answer, Query
+from covey.agents.memory.recording import Work, fleet_change, with_origin
+from covey.runtime import Agent, Context
+
+_PROMPT_RELATIONS = 50
+# Members come and go in bursts, and only where a burst ends is worth recording.
+_SETTLE_SECONDS = 0.2
+
+
+class Options(Struct, forbid_unknown_fields=True):
+    embedding_model: str = ""
+    relations: Sequence[Relation] = ()
+    extractor: str = ""
+    extractor_method: str = "ask"
+    record: bool = False
+
+
+class Triple(Struct, forbid_unknown_fields=True):
+    subject: Annotated[str, Meta(description="A name, never a pronoun.")]
+    relation: Annotated[str, Meta(description="A short verb phrase, such as works_at.")]
+    object: str
+
+
+class Remember(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    facts: Sequence[Triple] = ()
+    text: Annotated[
+        str, Meta(max_length=MAX_TEXT, description="The passage that states the facts.")
+    ] = ""
+    source: Annotated[str, Meta(description="Where it came from, such as a file or URL.")] = ""
+
+
+class Remembered(Struct):
+    facts: list[str]
+    rejected: list[Rejected]
+
+
+class Recall(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    question: Annotated[str, Meta(description="A question that names a person or thing.")]
+    limit: int = 10
+
+
+class Recalled(Struct, omit_defaults=True):
+    answer: str
+    because: str
+    score: float
+    passages: list[str] = []
+
+
+class Recollection(Struct, omit_defaults=True):
+    answers: list[Recalled]
+    note: str = ""
+
+
+class Record(Struct, forbid_unknown_fields=True):
+    work: Work
+    change: Change = field(default_factory=Change)
+
+
+class Mention(Struct, forbid_unknown_fields=True):
+    name: str
+    context: str = ""
+
+
+class Export(Struct, forbid_unknown_fields=True):
+    at: datetime | None = None
+
+
+def role(options: Options) -> Agent:
+    agent = Agent("memory")
+
+    @agent.on_start
+    async def load(ctx: Context) -> None:
+        model = options.embedding_model
+        embed = await anyio.to_thread.run_sync(SentenceModel, model) if model else spelling
+        ctx.state.shared = await SharedMemory.open(ctx.fleet, ctx.member.role, embed)
+        declared = (await _latest(ctx)).graph.tables.relations
+        if changed := [r for r in options.relations if declared.get(r.name) != r]:
+            await _shared(ctx).write(Change(relations=changed))
+
+    @agent.background
+    async def maintain(ctx: Context) -> None:
+        await _shared(ctx).maintain()
+
+    if options.record:
+        agent.background(_record_fleet)
+
+    @agent.handler
+    async def remember(request: Remember, ctx: Context) -> Remembered:
+        """Store facts in the memory that all agents share, each as subject, relation and object.
+
+        Given only `text`, memory finds the facts in it.
+        """
+        text, source, rejected = request.text, request.source, list[Rejected]()
+        facts = [Fact(f.subject, f.relation, f.object, 1.0, text, source) for f in request.facts]
+        if not facts:
+            facts, rejected = extraction.validate(await extract(text, ctx), text, source)
+        work = Work(ctx.idempotency_key, ctx.sender) if options.record else None
+        await _commit(Change(facts), work, request, ctx)
+        return Remembered([f"{f.subject} {f.relation} {f.object}" for f in facts], rejected)
+
+    async def extract(text: str, ctx: Context) -> Any:
+        if not options.extractor or not text.strip():
+            raise ExtractionFailed(
+                "There are no `facts`. Give some, or give `text` to a memory whose `extractor` "
+                "option names a model role."
+            )
+        types = (await _latest(ctx)).graph.tables.types
+        relations = [name for name, layer in types if layer == KNOWLEDGE][:_PROMPT_RELATIONS]
+        prompt = extraction.prompt(text, relations)
+        return await ctx.fleet.call(options.extractor, options.extractor_method, prompt)
+
+    for handler in (recall, write, record, search, history, entity, purge, export, stats):
+        agent.handler(handler)
+    return agent
+
+
+async def recall(request: Recall, ctx: Context) -> Recollection:
+    """Answer a question from the memory that all agents share, following up to three facts.
+
+    Name a person or thing in it: "What did the colleagues of Ada's adviser write?"
+    """
+    try:
+        paths = (await _latest(ctx)).ask(request.question, limit=request.limit).paths
+    except (UnknownEntity, AmbiguousEntity) as error:
+        return Recollection([], str(error))
+    answers = []
+    for path in paths:
+        texts = dict.fromkeys(p.text for edge in path.edges for p in edge.passages[-1:] if p.text)
+        answers.append(Recalled(path.entity, str(path), round(path.score, 3), [*texts]))
+    return Recollection(answers)
+
+
+async def write(change: Change, ctx: Context) -> Receipt:
+    """Apply facts, entities, relation types and deletions, all or none."""
+    return await _commit(change, None, change, ctx)
+
+
+async def record(request: Record, ctx: Context) -> Receipt:
+    """Record a task, and apply the change that it produced. Its agent defaults to the caller."""
+    work = replace(request.work, agent=request.work.agent or ctx.sender)
+    return await _commit(request.change, work, request, ctx)
+
+
+async def search(query: Query, ctx: Context) -> Answer:
+    """The best paths from an entity, or for a question."""
+    return (await _latest(ctx)).query(query)
+
+
+async def history(match: Match, ctx: Context) -> list[Edge]:
+    """The latest versions of the matching facts, active or not, oldest first."""
+    return (await _latest(ctx)).history(match, limit=MAX_LIMIT)
+
+
+async def entity(mention: Mention, ctx: Context) -> Entity:
+    """The entity that a name or alias means in a context."""
+    return (await _latest(ctx)).entity(mention.name, mention.context)
+
+
+async def purge(request: Purge, ctx: Context) -> int:
+    """Erase entities or facts for good, history included. Returns how many edges went."""
+    return await _shared(ctx).purge(request)
+
+
+async def export(request: Export, ctx: Context) -> AsyncIterator[list[dict[str, Any]]]:
+    """Pages of the rows that `covey memory import` reads."""
+    for page in export_rows((await _latest(ctx)).graph, request.at):
+        yield page
+
+
+async def stats(ctx: Context) -> dict[str, Any]:
+    """How much memory holds, and in which relations and layers."""
+    graph = (await _latest(ctx)).graph
+    tables = graph.tables
+    return {
+        "entities": len(tables.names),
+        "facts": len(View(graph).edges()),
+        "versions": len(tables.weights),
+        "relations": sorted({name for name, _ in tables.types}),
+        "layers": sorted({layer for _, layer in tables.types}),
+    }
+
+
+async def _commit(change: Change, work: Work | None, request: Struct, ctx: Context) -> Receipt:
+    if work:
+        change = with_origin((await _latest(ctx)).link(change), work)
+    # A caller may use one idempotency key for several different writes.
+    digest = hashlib.sha256(json.encode((ctx.idempotency_key, request))).hexdigest()
+    return await _shared(ctx).write(change, id=digest[:32])
+
+
+async def _record_fleet(ctx: Context) -> None:
+    fleet = ctx.fleet
+    while True:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        graph, view = (await _latest(ctx)).graph, fleet.view
+        replicas = [m.id for m in fleet.members(ctx.member.role) if m.state == "ready"]
+        if replicas[:1] == [fleet.id] and (change := fleet_change(fleet, graph)).size:
+            await _shared(ctx).write(change)
+        if fleet.view is view:
+            await fleet.changed()
+
+
+def _shared(ctx: Context) -> SharedMemory:
+    shared: SharedMemory = ctx.state.shared
+    return shared
+
+
+async def _latest(ctx: Context) -> Memory:
+    return await _shared(ctx).latest()

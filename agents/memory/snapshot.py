@@ -1,0 +1,101 @@
+"""A graph as bytes, and a graph with something erased."""
+
+from array import array
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.agents.memory.facts import Match, Purge, fold, statement
+from covey.agents.memory.graph import Graph, Tables
+from covey.protocol import CoveyError
+
+FORMAT = 1
+
+
+class UnreadableSnapshot(CoveyError):
+    """The bytes are damaged, or were written by a later covey."""
+
+
+def dump(graph: Graph) -> bytes:
+    return msgspec.msgpack.encode((FORMAT, graph.tables), enc_hook=_encode_column)
+
+
+def load(data: bytes) -> Graph:
+    try:
+        format, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
+        if format != FORMAT:
+            raise UnreadableSnapshot(
+                f"The snapshot has format {format}, and this covey reads {FORMAT}. Upgrade covey."
+            )
+        return Graph(msgspec.msgpack.decode(body, type=Tables, dec_hook=_decode_column))
+    except msgspec.DecodeError as error:
+        raise UnreadableSnapshot(f"This is not a whole snapshot of a memory: {error}.") from error
+
+
+def without(graph: Graph, purge: Purge) -> Graph:
+    """A graph that never held what `purge` names.
+
+    The passages of an erased fact state it, so they go from every other fact as well. So do the
+    record of where it came from, and any entity that nothing else mentions or describes.
+    """
+    tables = graph.tables
+    names, origins = tables.names, np.asarray(tables.origins).reshape(-1, 2)
+    kinds = np.asarray(tables.kinds).reshape(-1, 2)
+    matches = [*purge.facts]
+    matches += [match for name in purge.entities for match in (Match(name), Match(object=name))]
+    erased = sorted({edge for match in matches for edge in graph.matching(match)})
+    records = [
+        statement(names[origins[e, 0]], tables.types[kinds[e, 0] >> 1][0], names[origins[e, 1]])
+        for e in erased
+    ]
+    nodes = np.ones(len(names), bool)
+    nodes[[graph.nodes[n] for n in map(fold, [*purge.entities, *records]) if n in graph.nodes]] = 0
+    edges = nodes[origins].all(axis=1)
+    edges[erased] = False
+    for node in np.setdiff1d(origins[~edges], origins[edges]).tolist():
+        nodes[node] &= bool(tables.aliases.get(node) or tables.descriptions.get(node))
+    types = np.bincount(kinds[edges, 0] >> 1, minlength=len(tables.types)) > 0
+
+    node_numbers, type_numbers = nodes.cumsum() - 1, types.cumsum() - 1
+    texts = {passage.text for edge in erased for passage in tables.passages[edge] if passage.text}
+    return Graph(
+        replace(
+            tables,
+            relations=dict(tables.relations),
+            types=list(compress(tables.types, types)),
+            replaced=[r for r in tables.replaced if nodes[graph.nodes[fold(r.entity.name)]]],
+            names=list(compress(names, nodes)),
+            layers=list(compress(tables.layers, nodes)),
+            importance=_column("d", np.asarray(tables.importance)[nodes]),
+            aliases={int(node_numbers[n]): a for n, a in tables.aliases.items() if nodes[n]},
+            descriptions={
+                int(node_numbers[n]): text for n, text in tables.descriptions.items() if nodes[n]
+            },
+            origins=_column("i", node_numbers[origins[edges]]),
+            kinds=_column("i", 2 * type_numbers[kinds[edges] >> 1] + [0, 1]),
+            weights=_column("d", np.asarray(tables.weights)[edges]),
+            since=_column("q", np.asarray(tables.since)[edges]),
+            until=_column("q", np.asarray(tables.until)[edges]),
+            passages=[
+                passages and tuple(passage for passage in passages if passage.text not in texts)
+                for passages in compress(tables.passages, edges)
+            ],
+        )
+    )
+
+
+def _column(typecode: str, values: NDArray[Any]) -> "array[Any]":
+    return array(typecode, values.astype(typecode).tobytes())
+
+
+def _encode_column(column: "array[Any]") -> tuple[str, bytes]:
+    return column.typecode, np.asarray(column, f"<{column.typecode}").tobytes()
+
+
+def _decode_column(_: type, stored: tuple[str, bytes]) -> "array[Any]":
+    typecode, data = stored
+    return _column(typecode, np.frombuffer(data, f"<{typecode}"))

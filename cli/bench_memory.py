@@ -1,0 +1,33 @@
+"""`covey bench memory`."""
+
+import click
+
+from covey.bench.memory import recall, replica, speed
+from covey.cli.common import asynchronous, json_option, print_json, print_table
+
+_PARTS = ("generated", "packages", "replica", "recall")
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
+@click.option("--edges", type=click.IntRange(1_000), default=1_000_000, show_default=True)
+@click.option("--queries", type=click.IntRange(1), default=300, show_default=True)
+@json_option
+@asynchronous
+async def memory(parts: tuple[str, ...], edges: int, queries: int, as_json: bool) -> None:
+    """Time search beside NetworkX and Ladybug, start a replica, and measure recall."""
+    results = {}
+    for part in parts or _PARTS:
+        if part == "generated":
+            rows = speed.compare(speed.generated(edges), queries)
+        elif part == "packages":
+            rows = speed.compare(speed.packages(), queries)
+        else:
+            rows = await replica.measure(edges) if part == "replica" else recall.measure()
+        results[part] = rows
+        if not as_json:
+            header = [name.replace("_", " ").upper() for name in rows[0]]
+            print_table(header, [list(row.values()) for row in rows], part)
+            click.echo()
+    if as_json:
+        print_json(results)

@@ -1,0 +1,106 @@
+"""`covey memory`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from covey.agents.memory import Answer, Query, Receipt
+from covey.agents.memory.files import COLUMNS, read_changes
+from covey.cli.common import connected, json_option, print_json, print_table
+from covey.runtime import Fleet
+from covey.runtime.tables import write_csv
+
+_EXPORT_SECONDS = 3600
+
+role_option = click.option("--role", default="memory", show_default=True, help="The memory's role.")
+at_option = click.option(
+    "--at",
+    type=datetime.fromisoformat,
+    metavar="TIME",
+    callback=lambda _, __, moment: moment and moment.astimezone(),
+    help="A past moment, such as 2026-05-01T12:00 (local time unless it has an offset).",
+)
+
+
+@click.group()
+def memory() -> None:
+    """Fill, search and export a running fleet's graph memory."""
+
+
+@memory.command("import")
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@role_option
+@json_option
+@connected
+async def import_(fleet: Fleet, file: Path, role: str, as_json: bool) -> None:
+    """Add the rows of a CSV or JSON Lines FILE. If any row is bad, none is added."""
+    changes = read_changes(file)
+    receipts = [await fleet.call(role, "write", change, returns=Receipt) for change in changes]
+    rows = sum(change.size for change in changes)
+    added, ended = sum(r.added for r in receipts), sum(r.ended for r in receipts)
+    if as_json:
+        print_json({"rows": rows, "added": added, "superseded": ended})
+    else:
+        click.echo(f"Read {rows:,} rows: {added:,} facts added, {ended:,} superseded.")
+
+
+@memory.command()
+@click.argument("question", required=False)
+@click.option("--from", "start", metavar="ENTITY", help="Start from this entity.")
+@click.option("--relation", "relations", multiple=True, help="Follow only these relations.")
+@click.option("--via", multiple=True, help="The relation of each step in turn.")
+@click.option("--hops", type=int, help="The longest path. Default: 3.")
+@click.option("--threshold", type=float, help="The lowest score. Default: 0.1.")
+@click.option("--direction", type=click.Choice(["both", "out", "in"], case_sensitive=False))
+@click.option("--layer", "layers", multiple=True, help="The layers to search; '*' for all.")
+@click.option("--limit", type=int, help="The most paths. Default: 20.")
+@click.option("--explain", is_flag=True, help="Show what each pruning removed.")
+@at_option
+@role_option
+@json_option
+@connected
+async def search(fleet: Fleet, role: str, as_json: bool, **options: Any) -> None:
+    """Find the best paths for a QUESTION, or from an entity."""
+    query = Query(**{name: value for name, value in options.items() if value not in (None, ())})
+    answer = await fleet.call(role, "search", query, returns=Answer)
+    if as_json:
+        print_json(answer)
+        return
+    rows = [
+        (f"{p.score:.3f}", p.entity, p, " ".join(t.text for e in p.edges for t in e.passages[-1:]))
+        for p in answer.paths
+    ]
+    print_table(["SCORE", "ENTITY", "PATH", "PASSAGES"], rows)
+    if not answer.complete:
+        click.echo("The search reached its work limit, so there may be more.", err=True)
+    if answer.pruned:
+        click.echo()
+        print_table(
+            ["PRUNED BY", "STEPS", "SUCH AS"],
+            [(why, cut.count, *(cut.examples or [""])[:1]) for why, cut in answer.pruned.items()],
+        )
+
+
+@memory.command()
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True), default="-")
+@at_option
+@role_option
+@json_option
+@connected
+async def export(fleet: Fleet, file: str, at: datetime | None, role: str, as_json: bool) -> None:
+    """Write what holds to FILE or standard output: CSV, or JSON Lines for .jsonl or --json."""
+    pages = fleet.stream(role, "export", {"at": at}, timeout=_EXPORT_SECONDS)
+    rows = [row async for page in pages for row in page]  # whole before the file is touched
+    try:
+        with click.open_file(file, "w", encoding="utf-8", atomic=file != "-") as output:
+            if as_json or file.lower().endswith((".jsonl", ".ndjson")):
+                output.write(msgspec.json.Encoder().encode_lines(rows).decode())
+            else:
+                used = {column for row in rows for column in row}.union(COLUMNS[:3])
+                header = [column for column in COLUMNS if column in used]
+                write_csv(output, header, (map(row.get, header) for row in rows))  # type: ignore[arg-type]
+    except OSError as error:
+        raise click.FileError(file, error.strerror) from None

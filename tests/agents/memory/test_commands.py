@@ -1,0 +1,77 @@
+"""`covey memory` and `covey bench memory`."""
+
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from covey.agents.memory import Options, role
+from covey.cli.main import main
+
+FACTS = """Our people
+
+Subject;Relation;Object;Weight;Passage;Entity;Aliases;Importance;Single
+Ada;Lives in;Paris;;;;;;
+Countess;lives in;Rome;0,5;"She moved; at last.";;;;
+;;;;;Ada;"Countess; AL";0,9;
+;lives in;;;;;;;yes
+"""
+
+
+def covey(*arguments):
+    return CliRunner().invoke(main, [*map(str, arguments)])
+
+
+@pytest.fixture
+async def memory(start_fleet):
+    async with start_fleet(role(Options())) as fleet:
+        where = ("--url", fleet.url, "--fleet", fleet.name)
+        yield lambda *arguments: asyncio.to_thread(covey, "memory", *arguments, *where)
+
+
+async def test_a_spreadsheet_is_imported_searched_and_exported(memory, tmp_path):
+    (tmp_path / "facts.csv").write_text(FACTS)
+    imported = await memory("import", tmp_path / "facts.csv")
+    assert imported.output == "Read 4 rows: 2 facts added, 1 superseded.\n"
+    found = await memory("search", "Where does the countess live?", "--explain")
+    assert found.output.splitlines()[1].split()[:2] == ["0.500", "Rome"]
+    past = await memory("search", "--from", "Ada", "--at", "2001-01-01", "--json")
+    assert json.loads(past.output)["paths"] == []
+
+    rows = (await memory("export", "--json")).output
+    assert json.loads(rows.splitlines()[-1])["passage"] == "She moved; at last."
+    for file in (tmp_path / "out.csv", tmp_path / "out.jsonl"):
+        await memory("export", file)
+        assert json.loads((await memory("import", file, "--json")).output) == {
+            "rows": 3,
+            "added": 0,
+            "superseded": 0,
+        }
+        assert (await memory("export", "--json")).output == rows
+
+
+async def test_one_bad_row_stops_the_whole_import(memory, tmp_path):
+    (tmp_path / "bad.csv").write_text("subject,relation,object\na,r,b\na,,c\n")
+    assert "line 3: The relation must be" in (await memory("import", tmp_path / "bad.csv")).output
+    assert (await memory("export")).output.split() == ["subject,relation,object"]
+
+
+def test_the_benchmarks_peers_agree_with_covey():
+    result = covey("bench", "memory", "generated", "--edges", 1000, "--queries", 5, "--json")
+    rows = json.loads(result.output)["generated"]
+    assert [(row["engine"], row["queries"]) for row in rows[:3]] == [
+        ("covey", 5),
+        ("networkx", 5),
+        ("ladybug", 5),
+    ]
+
+
+@pytest.mark.long
+def test_the_graph_recalls_more_than_vector_search_and_a_replica_restarts():
+    result = json.loads(
+        covey("bench", "memory", "recall", "replica", "--edges", 20_000, "--json").output
+    )
+    graph, _, _, vectors = (row["recall"] for row in result["recall"])
+    assert graph > 2 * vectors
+    assert result["replica"][0] == {"figure": "edges", "value": 20_000}
