@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint format wheel-check bench-peers
+.PHONY: demo test test-long lint format wheel-check schema bench-peers
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -29,6 +29,10 @@ format: | $(UV)
 
 wheel-check: | $(UV)
 	UV=$(UV) bash .ci/wheel-check
+
+schema: | $(UV)
+	$(RUN) python -c 'import json, covey.protocol as p; print(json.dumps(p.json_schema(), indent=1))' \
+		> docs/envelope.schema.json
 
 bench-peers: | $(UV)
 	$(UV) venv --quiet --allow-existing .tools/peers

@@ -69,10 +69,11 @@ class Failure(Struct, omit_defaults=True):
     @classmethod
     def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
         """`raised` marks an exception out of a handler, which travels with its traceback."""
-        trace = "".join(traceback.format_exception(error)) if raised else ""
+        described = traceback.TracebackException.from_exception(error)  # survives a broken __str__
+        trace = "".join(described.format()) if raised else ""
         return cls(
             type(error).__name__,
-            _printable(str(error)[:_LONGEST_TEXT]),
+            _printable(str(described)[:_LONGEST_TEXT]),
             _printable(trace[-_LONGEST_TEXT:]),
         )
 

@@ -43,8 +43,12 @@ def _load_foreign(kind: Any, value: Any) -> Any:
     raise TypeError(f"{kind.__name__} cannot be read from JSON")
 
 
+def _fields_of(value: Any) -> Any:
+    return list(vars(value).values()) if _is_pydantic(type(value)) else None
+
+
 _dump = msgspec.json.Encoder(enc_hook=_dump_foreign).encode
-_pack = msgspec.msgpack.Encoder(enc_hook=lambda _: None).encode
+_pack = msgspec.msgpack.Encoder(enc_hook=_fields_of).encode
 
 
 def encode(value: Any) -> bytes:
@@ -111,7 +115,7 @@ def _refuse_non_finite(value: Any) -> None:
             return
     except OverflowError:  # an integer past 64 bits: no sieve, so look at everything
         pass
-    stack = [msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=lambda _: None)]
+    stack = [msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_fields_of)]
     while stack:
         item = stack.pop()
         if isinstance(item, dict):

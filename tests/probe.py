@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import signal
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,16 @@ async def echo(payload):
 @probe.handler
 async def who(ctx: Context):
     return ctx.fleet.id
+
+
+@probe.handler
+async def say(text: str):
+    print(text)
+
+
+@probe.handler
+async def spawn():
+    return subprocess.Popen(["sleep", "600"]).pid
 
 
 @probe.handler

@@ -170,6 +170,9 @@ class Caller:
         return peer
 
     def _place(self, call: Call, lane: Lane, *, first: bool = False) -> None:
+        if call.parent and not lane.peers:
+            leavers = self._node.registry.view.leavers(call.target, call.request.method)
+            lane = Lane([self._peer(member) for member in leavers]) if leavers else lane
         if call.key is not None and lane.peers:
             # One lane for all of a replica's keyed calls keeps them in order across methods.
             member = balance.pinned([peer.member for peer in lane.peers], call.key)

@@ -87,6 +87,10 @@ class View:
             raise UnknownMethod(target, method, {n for m in described for n in m.methods})
         return []
 
+    def leavers(self, target: str, method: str) -> list[Member]:
+        """Who is draining, and would still serve `method` so that other work can finish."""
+        return [m for m in self.named(target) if m.state == "draining" and m.offers(method)]
+
     def holds(self, member: Member) -> bool:
         """Whether this very incarnation is still alive."""
         now = self.members.get(member.id)

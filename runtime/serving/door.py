@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Any
 
 from msgspec import Raw
 from nats.aio.msg import Msg
@@ -73,15 +74,16 @@ class Door:
     async def _serve(self, request: Envelope, inbox: str) -> None:
         fleet, timeout, sent = self._fleet, request.time_left, 0
         arguments = request.receiver, request.method, request.payload
+        options: dict[str, Any] = {"timeout": timeout, "idempotency_key": request.idempotency_key}
         try:
             if request.type == "broadcast":
                 reached = await fleet.broadcast(request.method, request.payload, timeout=timeout)
                 self._reply(inbox, request, "ok", encode(reached))
             elif request.action == "call":
-                result = await fleet.call(*arguments, returns=Raw, timeout=timeout)
+                result = await fleet.call(*arguments, returns=Raw, **options)
                 self._reply(inbox, request, "ok", result)
             else:
-                async for chunk in fleet.stream(*arguments, returns=Raw, timeout=timeout):
+                async for chunk in fleet.stream(*arguments, returns=Raw, **options):
                     sent += 1
                     self._reply(inbox, request, "chunk", chunk, sent)
                 self._reply(inbox, request, "end", b"null", sent)

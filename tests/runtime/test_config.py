@@ -1,0 +1,129 @@
+import pytest
+
+from covey.protocol import BusError, ConfigError, LaunchError
+from covey.runtime import connect, launch
+from covey.runtime.launching.binary import find_server
+from covey.runtime.launching.config import FleetFile
+from covey.topologies import Hierarchical, Star
+
+AGENT = '[agents.reader]\nrun = "readers:reader"\nreplicas = 2\n'
+READERS = """
+from dataclasses import dataclass
+from covey.runtime import Agent
+
+reader, failing = Agent("reader"), Agent("failing")
+failing.on_start(lambda: 1 / 0)
+
+@dataclass
+class Options:
+    greeting: str
+
+def make(options: Options):
+    agent = Agent("any")
+    agent.handler(lambda: options.greeting, name="greet")
+    return agent
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    folder = tmp_path / "a földer"
+    folder.mkdir()
+    (folder / "readers.py").write_text(READERS)
+    (folder / "broken.py").write_text("\nimport not_installed\n")
+
+    def write(text):
+        (folder / "fleet.toml").write_bytes(text.encode())
+        return folder / "fleet.toml"
+
+    return write
+
+
+def test_a_file_as_people_save_it_reads_as_the_clean_one(write):
+    clean = FleetFile(write(f'topology = "star"\n{AGENT}')).read()
+    typed = '\ufeffTopology = " Star "\r\n\r\n[Agents.reader]\r\nRUN = "readers:reader "\r\nreplicas = "2"'
+    assert FleetFile(write(typed)).read() == clean and clean.topology == Star()
+
+
+def test_a_topology_table_chooses_the_hub_and_relays(write):
+    table = (
+        '[topology]\nkind = "hierarchical"\nhub = "reader-1"\nfan_out = 2\nrelays_work = false\n'
+    )
+    expected = Hierarchical(hub="reader-1", fan_out=2, relays_work=False)
+    assert FleetFile(write(table + AGENT)).read().topology == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            AGENT + "concurency = 2",
+            "line 4, agents.reader.concurency: .* Did you mean 'concurrency'",
+        ),
+        (AGENT + 'topology = "star"', "line 4, .*Move it above"),
+        (AGENT + "concurrency = 0", "line 4, agents.reader.concurrency: Expected `int` >= 1"),
+        (AGENT + "Replicas = 3", "given twice"),
+        ('topology = "stars"\n' + AGENT, "line 1, topology: .* Did you mean 'star'"),
+        ('name = "my fleet"\n' + AGENT, "line 1, name: 'my fleet' is not a valid fleet name"),
+        ('[agents."a.b"]\nrun = "a:b"', "line 1, .*not a valid role name"),
+        ('[agents.a]\nrun = "readers.py"', "line 2, agents.a.run: .*not module:attribute"),
+        ("[agents.a]\nreplicas = 2", "`run` is missing"),
+        ('topology = {kind = "star", hub = "reader-2"}\n' + AGENT, "neither a role nor a member"),
+        ('topology.edges = [["reader-0", "reader-0"]]\n' + AGENT, "No edges lead .* to reader-1"),
+        ("name = docs", r"not valid TOML: .*line 1"),
+        ("", "There is no agent"),
+    ],
+)
+def test_a_mistake_names_its_place_and_remedy(write, text, message):
+    with pytest.raises(ConfigError, match=message):
+        FleetFile(write(text)).read()
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        ("reeders:reader", "no module 'reeders'.* Did you mean 'readers'"),
+        ("readers:raeder", "Did you mean 'reader'"),
+        ("broken:reader", r"(?s)broken.py\", line 2.*No module named 'not_installed'"),
+        ("readers:make", "missing required field `greeting`"),
+    ],
+)
+async def test_a_bad_import_is_reported_before_anything_starts(write, run, message):
+    file = write(f'[agents.a]\nrun = "{run}"')
+    with pytest.raises(ConfigError, match="line 2, agents.a.run") as caught:
+        await launch(file).__aenter__()
+    assert caught.match(message) and not (file.parent / ".covey").exists()
+
+
+async def test_a_failing_start_up_hook_fails_the_launch_with_its_traceback(write, start_fleet):
+    with pytest.raises(LaunchError, match=r"(?s)a-0 did not start.*ZeroDivisionError"):
+        await start_fleet(write('[agents.a]\nrun = "readers:failing"')).__aenter__()
+
+
+def test_a_factory_gets_its_options_on_a_private_server_that_needs_its_token(write):
+    file = write('[agents.a]\nrun = "readers:make"\nweight = [2.5]\noptions.greeting = "hi"')
+    with launch(file) as fleet:
+        assert fleet.call("a", "greet") == "hi" and fleet.members()[0].weight == 2.5
+        assert (file.parent / ".covey").stat().st_mode & 0o777 == 0o700
+        with pytest.raises(BusError, match=r"(?i)authorization"):
+            connect("nats://" + fleet.url.partition("@")[2]).__enter__()
+        with pytest.raises(LaunchError, match="already up"):
+            launch(file).__enter__()
+
+
+def test_a_server_binary_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
+    old = tmp_path / "nats-server"
+    old.write_text("#!/bin/sh\necho nats-server: v2.9.10")
+    old.chmod(0o755)
+    monkeypatch.setenv("COVEY_NATS_SERVER", str(old))
+    with pytest.raises(LaunchError, match=r"is only 2\.9\.10"):
+        find_server()
+    monkeypatch.delenv("COVEY_NATS_SERVER")
+    for name, value in {
+        "PATH": tmp_path,
+        "XDG_CACHE_HOME": tmp_path,
+        "COVEY_NO_DOWNLOAD": 1,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(LaunchError, match=r"is only 2\.9\.10.*brew install"):
+        find_server()
