@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from statistics import fmean
 
+from covey.consensus.ballots import loosely
 from covey.consensus.credibility import MAX_LABELS, Credibility
 from covey.consensus.panel import Panel
 from covey.consensus.tally import Rules, count
@@ -116,7 +117,7 @@ def _table(folder: Path, name: str) -> Path | None:
 def _answers(path: Path, *key_columns: str) -> dict[tuple[str, ...], str]:
     answers: dict[tuple[str, ...], str] = {}
     for row in read_rows(path, [*key_columns, "answer"]):
-        if answer := row.text("answer"):
+        if answer := loosely(row.text("answer")):
             key = tuple(map(row.text, key_columns))
             if not all(key):
                 raise row.error(f"the answer has no {key_columns[key.index('')]}. Fill it in.")

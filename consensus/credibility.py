@@ -10,7 +10,7 @@ from covey.consensus.regression import Belief, Regression, log_sum_exp
 # Evidence is counted in confirmed answers. Agreeing with the group is worth a tenth of one.
 AGREEMENT_WORTH = 0.1
 # A voter's older answers fade once it has this much evidence, so that a change in it shows.
-MEMORY = 500.0
+MEMORY = 250.0
 
 MAX_VOTERS = 4096
 MAX_LABELS = 16

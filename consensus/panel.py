@@ -50,7 +50,7 @@ class Panel:
         copies = _copies(self.records, credibility.splits)
         heads, skill = self._coefficient(HEADS), self._coefficient(SKILL)
         self.accuracy: dict[str, float] = {}
-        self._shares: dict[str, float] = {}
+        self._factors: dict[str, float] = {}
         self._skills: dict[str, float] = {}
         self._pulls: dict[str, float] = {}
         for voter, record in self.records.items():
@@ -58,13 +58,13 @@ class Panel:
             accuracy = (1 - known) * stranger + record.right / (record.answered + _ACCURACY_PRIOR)
             self.accuracy[voter] = accuracy
             # The configured weight is a prior, and gives way as the voter's record grows.
-            share = self._shares[voter] = (stated[voter] / usual) ** (1 - known) / copies[voter]
+            factor = self._factors[voter] = (stated[voter] / usual) ** (1 - known) / copies[voter]
             self._skills[voter] = max(math.log(accuracy * self._wrong_answers / (1 - accuracy)), 0)
             correction = self._coefficient(own_feature(voter))
-            self._pulls[voter] = share * (heads + skill * self._skills[voter] + correction)
+            self._pulls[voter] = factor * (heads + skill * self._skills[voter] + correction)
         # In the units of `evidence`.
         self.strengths = {
-            v: max(p, _LEAST_STRENGTH * self._shares[v]) for v, p in self._pulls.items()
+            v: max(p, _LEAST_STRENGTH * self._factors[v]) for v, p in self._pulls.items()
         }
         total = math.fsum(self.strengths.values())
         self.weights = {voter: strength / total for voter, strength in self.strengths.items()}
@@ -103,13 +103,13 @@ class Panel:
         return sum([trust * model.coefficient(feature) for trust, model in self._trust])
 
     def _features(self, choices: Mapping[str, str], answer: str) -> dict[str, float]:
-        backers = {voter: self._shares[voter] for voter in choices if choices[voter] == answer}
+        backers = {voter: self._factors[voter] for voter in choices if choices[voter] == answer}
         return {
             HEADS: math.fsum(backers.values()),
-            SKILL: math.fsum(share * self._skills[voter] for voter, share in backers.items()),
+            SKILL: math.fsum(factor * self._skills[voter] for voter, factor in backers.items()),
             HABIT: self._habit(choices, answer),
             BASE_RATE: self._base_rate(answer),
-            **{own_feature(voter): share for voter, share in backers.items()},
+            **{own_feature(voter): factor for voter, factor in backers.items()},
         }
 
     def _habit(self, choices: Mapping[str, str], answer: str) -> float:
@@ -124,7 +124,7 @@ class Panel:
                 at_random = accuracy if choice == answer else (1 - accuracy) / self._wrong_answers
                 seen = row.get(labels[choice], 0.0) / at_random
                 ratio = (seen + _HABIT_PRIOR) / (sum(row.values()) + _HABIT_PRIOR)
-                terms.append(self._shares[voter] * math.log(ratio))
+                terms.append(self._factors[voter] * math.log(ratio))
         return math.fsum(terms)
 
     def _base_rate(self, answer: str) -> float:

@@ -15,7 +15,9 @@ from msgspec import Struct, field
 Features = Mapping[str, float]
 
 # The share of a belief's lost variance that comes back at each update, as voters change.
-_DRIFT = 0.001
+_DRIFT = 0.003
+# A panel that is never wrong would push the scale up for ever.
+_LARGEST_LOG_SCALE = 1.0
 
 
 class Belief(Struct, array_like=True):
@@ -74,6 +76,7 @@ class Regression(Struct):
         chance = math.exp(log_chance)
         for belief, slope in moving:
             belief.update(slope, damping * (1 - chance), damping**2 * chance * (1 - chance))
+        self.log_scale.mean = min(self.log_scale.mean, _LARGEST_LOG_SCALE)
         self.log_likelihood += log_chance
 
 

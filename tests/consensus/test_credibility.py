@@ -90,6 +90,13 @@ def test_a_voter_that_goes_bad_loses_its_standing():
     assert before["v0"] > before["v1"] and after["v0"] < after["v1"]
 
 
+def test_a_long_run_without_a_miss_does_not_stop_later_learning():
+    credibility = Credibility()
+    teach(credibility, simulate([1, 1, 0.5, 0], items=1500), told=True)
+    weights = teach(credibility, simulate([0.34, 0.34, 0.34, 0.95], items=500), told=True)
+    assert weights["v3"] > 0.5
+
+
 def test_a_lone_ballot_earns_nothing_by_agreeing_with_itself():
     credibility = Credibility()
     teach(credibility, [Item({"x": "a"}, "a")] * 5, told=False)
