@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
+import shutil
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -11,13 +12,15 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from covey.bench.proxy import Proxy
-from covey.protocol import BusError
+from covey.protocol import BusError, LaunchError
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.launching.children import Brood
 from covey.runtime.launching.home import Home
 from covey.runtime.launching.server import PrivateServer
+
+_FORM_WITHIN = (3, 4, 6, 12, 24)
 
 
 class Cluster:
@@ -97,9 +100,10 @@ async def scratch_cluster(size: int = 3, *, sync: bool = True) -> AsyncIterator[
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="covey-cluster-")))
         routes = {
             ends: await exits.enter_async_context(Proxy())
-            for ends in itertools.permutations(nodes, 2)
+            for ends in itertools.combinations(nodes, 2)
         }
-        # Servers dial the addresses that they hear of, which would go round a cut.
+        # Servers dial the addresses that they hear of, which would go round a cut. And two that
+        # dial each other drop one route, which can leave them marked offline for half a minute.
         dead_end = await exits.enter_async_context(Proxy())
         brood = exits.enter_context(contextlib.closing(Brood()))
         servers = []
@@ -115,15 +119,24 @@ async def scratch_cluster(size: int = 3, *, sync: bool = True) -> AsyncIterator[
                     "port": -1,
                     "advertise": urlsplit(dead_end.url).netloc,
                     "no_advertise": True,
-                    "routes": [route.url for ends, route in routes.items() if ends[0] == node],
+                    "routes": [routes.get((node, to), dead_end).url for to in nodes if to != node],
                 },
             }
             servers.append(PrivateServer(home, brood, _ignore, sync=sync, settings=settings))
         cluster = Cluster(servers, routes, token)
         for node in nodes:
             exits.push_async_callback(cluster.kill, node)
-        await asyncio.gather(*map(cluster.start, nodes))
-        await cluster.formed()
+        # Forming takes a second, but one time in ten it stalls, and starting afresh is quicker.
+        for within in _FORM_WITHIN:
+            await asyncio.gather(*map(cluster.start, nodes))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(cluster.formed(), within)
+                break
+            await asyncio.gather(*map(cluster.kill, nodes))
+            for data in folder.glob("*/.covey/jetstream"):
+                shutil.rmtree(data)
+        else:
+            raise LaunchError("The cluster did not form. Try again on a less busy machine.")
         yield cluster
 
 

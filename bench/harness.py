@@ -10,9 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
-from covey.runtime.launching.children import Brood
-from covey.runtime.launching.home import Home
-from covey.runtime.launching.server import PrivateServer
+from covey.runtime.launching.server import PrivateServer, private_server
 
 T = TypeVar("T")
 
@@ -56,14 +54,8 @@ def environment(*packages: str) -> dict[str, str]:
 async def scratch_server(*, sync: bool = True) -> AsyncIterator[PrivateServer]:
     """covey's private server in a temporary folder, for covey and its peers to share."""
     with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
-        home = Home(Path(folder))
-        with home.held(), contextlib.closing(Brood()) as brood:
-            server = PrivateServer(home, brood, lambda line: None, sync=sync)
-            await server.start()
-            try:
-                yield server
-            finally:
-                await server.stop()
+        async with private_server(Path(folder), sync=sync) as server:
+            yield server
 
 
 def silent(source: str, line: str) -> None:

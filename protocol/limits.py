@@ -11,3 +11,4 @@ MAX_CALL_DEPTH = 64
 
 # Seconds. Long enough for a model to think, short enough that nothing waits for ever.
 DEFAULT_TIMEOUT = 600.0
+MAX_REPLICAS = 1000

@@ -51,6 +51,9 @@ class BlockingFleet:
     call = _blocks(Fleet.call)
     broadcast = _blocks(Fleet.broadcast)
     gather = _blocks(Fleet.gather)
+    scale = _blocks(Fleet.scale)
+    restart = _blocks(Fleet.restart)
+    drain = _blocks(Fleet.drain)
     stream = _iterates(Fleet.stream)
 
     def map(

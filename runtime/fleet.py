@@ -30,6 +30,7 @@ from covey.runtime.calls.harvest import batches
 from covey.runtime.calls.mapping import in_order
 from covey.runtime.calls.scatter import Scatter
 from covey.runtime.events import Event
+from covey.runtime.launching.orders import READY_WITHIN, Orders, Report
 from covey.runtime.membership.view import View
 from covey.runtime.node import Node
 from covey.topologies import Routes, Topology
@@ -189,6 +190,27 @@ class Fleet:
         """Every member, or one role's, including the dead that have not been replaced."""
         members = self.view.ordered if role is None else self.view.named(role)
         return [member for member in members if member.state != "stopped"]
+
+    async def scale(
+        self,
+        role: str,
+        replicas: int,
+        *,
+        ready_within: float = READY_WITHIN,
+        report: Report | None = None,
+    ) -> None:
+        """Start or drain replicas until the role has so many. `report` gets a line a step."""
+        await Orders(self.node, report).scale(role, replicas, ready_within)
+
+    async def restart(
+        self, role: str, *, ready_within: float = READY_WITHIN, report: Report | None = None
+    ) -> None:
+        """Replace a role's replicas one at a time. One that is not ready halts it: LaunchError."""
+        await Orders(self.node, report).restart(role, ready_within)
+
+    async def drain(self, member: str, *, report: Report | None = None) -> None:
+        """Let a member finish its work and exit. It is not started again."""
+        await Orders(self.node, report).drain(member)
 
     @property
     def view(self) -> View:

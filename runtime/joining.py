@@ -72,13 +72,14 @@ async def open_node(
     """A started node. Its fleet is created if need be, unless it must be an `existing` one."""
     async with Connection.opened(access, me) as connection:
         if existing or not fleet:
-            fleet = _choose(fleet, await fleet_names(connection), access, existing)
+            fleet = await choose_fleet(connection, fleet, existing=existing)
         node = Node(connection, fleet, me)
         await node.start()
         yield node
 
 
-def _choose(wanted: str | None, found: list[str], access: Access, existing: bool) -> str:
+async def choose_fleet(connection: Connection, wanted: str | None, *, existing: bool) -> str:
+    found, access = await fleet_names(connection), connection.access
     if wanted and wanted not in found:
         raise ConfigError(f"There is no fleet {wanted!r} at {access!r}. {suggest(wanted, found)}")
     if not wanted and len(found) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
-from covey.protocol import BusError, Conflict, StorageFull
+from covey.protocol import BusError, Conflict, StorageFull, Subjects
 from covey.runtime.bus.connection import Connection, NoResponders, Unanswered
 from covey.runtime.lifecycle import backoff
 
@@ -94,6 +94,16 @@ async def stream_names(connection: Connection, subject: str) -> list[str]:
     except Unanswered:
         pass
     return (await api(connection, "STREAM.NAMES", {"subject": subject}))["streams"] or []
+
+
+async def fleet_streams(connection: Connection, subjects: Subjects) -> list[str]:
+    return await stream_names(connection, f"{subjects.prefix}.>")
+
+
+async def set_copies(connection: Connection, stream: str, copies: int) -> None:
+    config = (await api(connection, f"STREAM.INFO.{stream}"))["config"]
+    if config["num_replicas"] != copies:
+        await api(connection, f"STREAM.UPDATE.{stream}", config | {"num_replicas": copies})
 
 
 async def ensure_stream(connection: Connection, name: str, **config: Any) -> dict[str, Any]:

@@ -10,7 +10,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from covey.protocol import ConfigError, InvalidName, check_name, suggest
+from covey.protocol.limits import MAX_REPLICAS
 from covey.protocol.names import member_id
+from covey.runtime.bus.access import MOST_COPIES
 from covey.runtime.serving.worker import DRAIN_TIMEOUT
 from covey.topologies import KINDS, Topology
 from covey.topologies.routes import Graph
@@ -24,7 +26,7 @@ _RUN = re.compile(r"\w+(\.\w+)*:\w+")
 
 class RoleConfig(Struct, kw_only=True):
     run: str
-    replicas: Annotated[int, Meta(ge=0, le=1000)] = 1
+    replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
     concurrency: Annotated[int, Meta(ge=1, le=100_000)] = DEFAULT_CONCURRENCY
     weight: Weight | Annotated[list[Weight], Meta(min_length=1)] = 1.0
     options: dict[str, Any] = {}
@@ -40,6 +42,7 @@ class FleetConfig(Struct, kw_only=True):
 
     name: str = ""
     url: str = ""
+    stream_replicas: Annotated[int, Meta(ge=1, le=MOST_COPIES)] | None = None
     topology: Topology | None = None
     drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = DRAIN_TIMEOUT
     agents: dict[str, RoleConfig] = {}

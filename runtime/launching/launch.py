@@ -69,7 +69,7 @@ async def up(
     if topology is not None:
         config.topology = topology_named(topology)
     config.name = config.name or os.environ.get("COVEY_FLEET") or DEFAULT_FLEET
-    launcher = Launcher(config, Path(folder or "."), say)
+    launcher = Launcher(config, Path(folder or "."), say, file)
     for role, report in (await launcher.inspect()).items():
         if report.problem and file:
             raise file.error(("agents", role, "run"), report.problem)

@@ -14,16 +14,20 @@ from typing import Any
 import anyio
 import msgspec
 import psutil
+from msgspec.structs import replace
 
-from covey.protocol import ConfigError, CoveyError, Member
+from covey.protocol import ConfigError, CoveyError, LaunchError, Member
+from covey.protocol.names import natural_order
+from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import NoResponders
 from covey.runtime.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.launching.children import Brood
-from covey.runtime.launching.config import FleetConfig
+from covey.runtime.launching.config import FleetConfig, FleetFile, RoleConfig
 from covey.runtime.launching.home import Address, Home
 from covey.runtime.launching.replica import Replica
 from covey.runtime.launching.server import PrivateServer
+from covey.runtime.launching.staffing import Staffing
 from covey.runtime.membership.view import Charter
 from covey.runtime.node import Node
 from covey.runtime.serving.loading import Report, Source
@@ -45,20 +49,43 @@ class Launcher:
     node: Node
     brood: Brood
 
-    def __init__(self, config: FleetConfig, folder: Path, say: Say = print_line) -> None:
+    def __init__(
+        self,
+        config: FleetConfig,
+        folder: Path,
+        say: Say = print_line,
+        file: FleetFile | None = None,
+    ) -> None:
         self.config, self.folder, self.say = config, folder.resolve(), say
+        self.file = file and file.path.absolute()
+        self._stopping = False
         self.replicas: list[Replica] = []
         self.taken: set[str] = set()
         self.server: PrivateServer | None = None
 
-    def source(self, role: str) -> Source:
-        settings = self.config.agents[role]
+    def staff(self, role: str) -> list[Replica]:
+        """The role's replicas that are meant to stay, in the order of their ids."""
+        staying = (r for r in self.replicas if r.role == role and not r.retired)
+        return sorted(staying, key=lambda replica: natural_order(replica.id))
+
+    def add(self, role: str, settings: RoleConfig) -> Replica:
+        if self._stopping:
+            raise LaunchError("The launcher is stopping, and starts nothing more.")
+        self.replicas.append(replica := Replica(self, role, settings))
+        return replica
+
+    async def remove(self, replica: Replica) -> None:
+        """Let it finish its work, and do not start it again."""
+        await replica.stop(self.config.drain_timeout + _EXIT_WITHIN)
+        self.replicas = [other for other in self.replicas if other is not replica]
+
+    def source(self, settings: RoleConfig) -> Source:
         paths = [self.folder, *map(Path, sys.path), Path.cwd()]
         return Source(settings.run, settings.options, [str(path.absolute()) for path in paths])
 
     async def inspect(self) -> dict[str, Report]:
         """Load each role's code in a process of its own, and say how that went."""
-        sources = msgspec.json.encode([self.source(role) for role in self.config.agents])
+        sources = msgspec.json.encode(list(map(self.source, self.config.agents.values())))
         command = [
             sys.executable,
             "-P",
@@ -88,6 +115,8 @@ class Launcher:
                 exits.push_async_callback(self.server.stop)
                 await self.server.start()
                 access, name = self.server.access, name or DEFAULT_FLEET
+            if not self.server and not access.stream_replicas:
+                access = replace(access, stream_replicas=self.config.stream_replicas or 0)
             self.node = await exits.enter_async_context(
                 open_node(access, name, outsider_id("launcher"))
             )
@@ -98,7 +127,9 @@ class Launcher:
                 exits.enter_context(home.announced(Address(access, name)))
             exits.push_async_callback(self._stop_replicas)
             for role, settings in self.config.agents.items():
-                self.replicas += [Replica(self, role) for _ in range(settings.replicas)]
+                for _ in range(settings.replicas):
+                    self.add(role, settings)
+            await Staffing(self).start()
             self.node.services.spawn(self._check_stalls())
             keep_watch(self.node)
             await _all([replica.started() for replica in self.replicas])
@@ -114,6 +145,9 @@ class Launcher:
     async def _prepare(self) -> None:
         registry = self.node.registry
         await self.node.events.ensure()
+        if copies := self.node.connection.access.stream_replicas:
+            for stream in await jetstream.fleet_streams(self.node.connection, self.node.subjects):
+                await jetstream.set_copies(self.node.connection, stream, copies)
         await asyncio.gather(*map(self._bury_if_gone, registry.view.alive))
         if self.server:  # the fleet file is the whole truth, so earlier runs are forgotten
             await asyncio.gather(
@@ -136,7 +170,7 @@ class Launcher:
         try:
             await self.node.command(member.id, "ping", timeout=0.25)
         except NoResponders:
-            dead = msgspec.structs.replace(member, state="dead", cause="its launcher was lost")
+            dead = replace(member, state="dead", cause="its launcher was lost")
             await self.node.registry.update(member.id, lambda now: dead if now == member else None)
         except CoveyError:
             pass
@@ -149,7 +183,7 @@ class Launcher:
 
     async def _stop_replicas(self) -> None:
         """All stop taking work before any exits, since one's work may still call another."""
-        give_up = monotonic() + self.config.drain_timeout
+        give_up, self._stopping = monotonic() + self.config.drain_timeout, True
         for replica in self.replicas:
             replica.retire()
         calm = 0

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import psutil
@@ -17,7 +17,8 @@ from nats.aio.msg import Msg
 from covey.protocol import BusError, LaunchError, Member
 from covey.runtime.joining import claim
 from covey.runtime.launching.children import Child, describe_exit
-from covey.runtime.lifecycle import backoff, first_of
+from covey.runtime.launching.config import RoleConfig
+from covey.runtime.lifecycle import backoff
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.pulse import TICK
 from covey.runtime.membership.view import View
@@ -37,11 +38,13 @@ _COMMAND = [
 ]
 # A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
 _STABLE_AFTER = 10.0
+# So that the next replica can have its id. Past this, the bus is down, and watchers will tell.
+_RECORD_WITHIN = 3.0
 
 
 class Replica:
-    def __init__(self, launcher: "Launcher", role: str) -> None:
-        self.role, self.id = role, ""
+    def __init__(self, launcher: "Launcher", role: str, settings: RoleConfig) -> None:
+        self.role, self.id, self._settings = role, "", settings
         self.child: Child | None = None
         self._launcher, self._node = launcher, launcher.node
         self._ticks, self._ticked = -1, 0.0
@@ -50,21 +53,32 @@ class Replica:
         # Resolves at the first exit, with the child's last words.
         self._first_exit: asyncio.Future[str] = self._node.services.loop.create_future()
         self._task = self._node.services.spawn(self._keep_running())
+        self._task.add_done_callback(lambda _: launcher.taken.discard(self.id))
 
     def is_ready(self, view: View) -> bool:
         record = view.members.get(self.id)
         return record is not None and record.state == "ready" and self._is_my_child(record)
 
-    async def started(self) -> None:
-        """Return once ready, or raise LaunchError if the process exits first."""
+    async def started(self, within: float | None = None) -> None:
+        """Return once ready, or raise LaunchError if the process exits or time runs out first."""
         ready = asyncio.ensure_future(self._node.registry.until(self.is_ready))
+        ends: list[asyncio.Future[Any]] = [self._first_exit, self._node.services.failure]
         try:
-            await first_of(ready, self._first_exit, self._node.services.failure)
+            await asyncio.wait([ready, *ends], timeout=within, return_when=asyncio.FIRST_COMPLETED)
             if not ready.done():
-                ended = self._first_exit if self._first_exit.done() else self._node.services.failure
-                raise LaunchError(f"{self.id or self.role} did not start: {ended.result()}")
+                causes = [end.result() for end in ends if end.done()]
+                cause = causes[0] if causes else f"it was not ready within {within:g} s."
+                raise LaunchError(f"{self.id or self.role} did not start: {cause}")
         finally:
             ready.cancel()
+
+    def check_never_exited(self) -> None:
+        if self._first_exit.done() and not self.retired:
+            raise LaunchError(f"{self.id} did not stay up: {self._first_exit.result()}")
+
+    @property
+    def retired(self) -> bool:
+        return self._leaving.is_set()
 
     def retire(self) -> None:
         """Do not restart it again."""
@@ -74,7 +88,7 @@ class Replica:
         self.retire()
         if self.child:
             await self.child.stop(within)
-        await asyncio.wait([self._task], timeout=1)
+        await asyncio.wait([self._task], timeout=_RECORD_WITHIN)
         self._task.cancel()
 
     def frozen(self) -> bool:
@@ -106,7 +120,7 @@ class Replica:
             self._launcher.say(self.id, f"{cause}; restarting in {pause:g} s")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), pause)
-        self._launcher.taken.discard(self.id)
+                await self._report(cause)  # retired while down, so no longer missed
 
     async def _run_once(self) -> str:
         launcher, connection = self._launcher, self._node.connection
@@ -124,7 +138,7 @@ class Replica:
             member = await self._claim(child.pid)
             probes = await connection.subscribe(self._node.subjects.probe(self.id), self._probed)
             assignment = Assignment(
-                launcher.source(self.role),
+                launcher.source(self._settings),
                 connection.access,
                 self._node.subjects.fleet,
                 member,
@@ -144,8 +158,7 @@ class Replica:
         return cause
 
     async def _claim(self, pid: int) -> Member:
-        launcher = self._launcher
-        settings = launcher.config.agents[self.role]
+        launcher, settings = self._launcher, self._settings
         draft = Member(
             id="",
             role=self.role,
@@ -169,7 +182,7 @@ class Replica:
         state = "stopped" if self._leaving.is_set() else "dead"
 
         def ended(record: Member | None) -> Member | None:
-            if record and record.alive and self._is_my_child(record):
+            if record and record.state not in (state, "stopped") and self._is_my_child(record):
                 return replace(record, state=state, cause=cause)
             return None
 

@@ -1,10 +1,12 @@
 """The private NATS server: loopback only, behind a token, syncing every write."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -103,3 +105,16 @@ class PrivateServer:
     def _log(self, line: str) -> None:
         if "[INF]" not in line and "Plaintext passwords" not in line:
             self._say(line)
+
+
+@contextlib.asynccontextmanager
+async def private_server(folder: Path, **options: Any) -> AsyncIterator[PrivateServer]:
+    """A silent server on the data in `folder`, with no launcher."""
+    home = Home(folder)
+    with home.held(), contextlib.closing(Brood()) as brood:
+        server = PrivateServer(home, brood, lambda line: None, **options)
+        try:
+            await server.start()
+            yield server
+        finally:
+            await server.stop()

@@ -85,14 +85,14 @@ class Registry:
             written = change(_read_member(entry.value) if entry else None)
             return msgspec.json.encode(written) if written else None
 
-        await self._see(await self._store.update(member_key(member), rewrite))
+        await self.see(await self._store.update(member_key(member), rewrite))
         return written
 
     async def update_charter(self, change: Callable[[Charter | None], Charter]) -> None:
         def rewrite(entry: Entry | None) -> bytes:
             return msgspec.json.encode(change(_read_charter(entry.value) if entry else None))
 
-        await self._see(await self._store.update(_CHARTER, rewrite))
+        await self.see(await self._store.update(_CHARTER, rewrite))
 
     async def forget(self, member: Member) -> None:
         """Erase a record. A write must follow, since the last record carries the sequence."""
@@ -104,7 +104,8 @@ class Registry:
             self.view.sequence,
         )
 
-    async def _see(self, revision: int | None) -> None:
+    async def see(self, revision: int | None) -> None:
+        """Wait until the view holds the write with this revision."""
         while revision and self.view.sequence < revision:
             try:
                 async with asyncio.timeout(0.25):

@@ -1,7 +1,6 @@
 """Each way of being let in, against a real server that demands it."""
 
 import base64
-import contextlib
 import json
 import secrets
 from typing import NamedTuple
@@ -16,9 +15,7 @@ from rich.pretty import pretty_repr
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime import Access, Agent, connect, launch
-from covey.runtime.launching.children import Brood
-from covey.runtime.launching.home import Home
-from covey.runtime.launching.server import PrivateServer
+from covey.runtime.launching.server import private_server
 from covey.runtime.testing import FleetStarter
 from tests.support import eventually, probes
 
@@ -124,13 +121,8 @@ def by_certificate(folder):
     return Lock({"authorization": {}, "tls": tls}, key, wrong, "COVEY_TLS_CA")
 
 
-@contextlib.asynccontextmanager
-async def locked(folder, lock):
-    home = Home(folder)
-    with home.held(), contextlib.closing(Brood()) as brood:
-        server = PrivateServer(home, brood, print, sync=False, settings=lock.settings)
-        await server.start()
-        yield server
+def locked(folder, lock):
+    return private_server(folder, sync=False, settings=lock.settings)
 
 
 @pytest.mark.parametrize("make", [by_token, by_password, by_nkey, by_creds, by_certificate])

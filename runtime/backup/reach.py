@@ -1,0 +1,42 @@
+"""Backup and restore by URL, or with none, of the fleet that lives in this folder, up or not."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from covey.runtime.backup import archive
+from covey.runtime.bus.access import Access
+from covey.runtime.bus.connection import Connection
+from covey.runtime.joining import choose_fleet, locate
+from covey.runtime.launching.home import Home
+from covey.runtime.launching.server import private_server
+
+
+async def backup(
+    file: str | os.PathLike[str], url: str | Access | None = None, *, fleet: str | None = None
+) -> archive.Manifest:
+    """Write all of a fleet's stored data to `file`. The fleet may go on working meanwhile."""
+    async with _reached(url, fleet) as (connection, fleet):
+        name = await choose_fleet(connection, fleet, existing=True)
+        return await archive.save(connection, name, Path(file))
+
+
+async def restore(
+    file: str | os.PathLike[str], url: str | Access | None = None
+) -> archive.Manifest:
+    """Load a backup into a server that does not hold its fleet. Then start the fleet there."""
+    async with _reached(url, None) as (connection, _):
+        return await archive.load(connection, Path(file))
+
+
+@contextlib.asynccontextmanager
+async def _reached(
+    url: str | Access | None, fleet: str | None
+) -> AsyncIterator[tuple[Connection, str | None]]:
+    async with contextlib.AsyncExitStack() as exits:
+        here = Path.cwd()
+        if not (url or os.environ.get("COVEY_URL") or Home.running(here)):
+            url = (await exits.enter_async_context(private_server(here))).access
+        access, fleet = locate(url, fleet)
+        yield await exits.enter_async_context(Connection.opened(access, "backup")), fleet
