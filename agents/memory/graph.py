@@ -102,6 +102,10 @@ class Graph:
             for node, halves in enumerate(self._by_node(np.flatnonzero(~holds)))
             if halves
         }
+        # For each node, bit `kind % 64` of every kind that has ever left it.
+        self.sieve = array("Q", bytes(8 * len(tables.names)))
+        bits = np.uint64(1) << (np.asarray(tables.kinds) % 64).astype(np.uint64)
+        np.bitwise_or.at(np.asarray(self.sieve), np.asarray(tables.origins), bits)
         # Nodes whose halves are in order of kind but not of gain, since an importance changed.
         self._unsorted: set[int] = set()
 
@@ -202,6 +206,12 @@ class Graph:
             yield kind, low, high
             low = high
 
+    def sifted(self, halves: Halves, bits: int) -> Halves:
+        """The halves that reach a node with any of these bits in its sieve."""
+        candidates = np.asarray(halves)
+        sieves = np.asarray(self.sieve)[np.asarray(self.tables.origins)[candidates ^ 1]]
+        return array("i", candidates[sieves & np.uint64(bits) != 0].tobytes())
+
     def _by_node(self, halves: NDArray[np.integer]) -> list[Halves]:
         tables = self.tables
         ordered = self.ordered(halves, tables.importance)
@@ -223,6 +233,7 @@ class Graph:
             tables.layers.append(layer)
             tables.importance.append(1.0)
             self._active.append(array("i"))
+            self.sieve.append(0)
         return node
 
     def _alias(self, node: int, aliases: Sequence[str]) -> None:
@@ -296,6 +307,8 @@ class Graph:
         tables.since.append(tables.time)
         tables.until.append(FOREVER)
         tables.passages.append(passages)
+        self.sieve[subject] |= 1 << kind % 64
+        self.sieve[object] |= 2 << kind % 64
         # Incoming first: for an edge from a node to itself, this leaves the other run in place.
         insort(incoming, half + 1, in_low, in_high, key=self._rank)
         insort(outgoing, half, out_low, out_high, key=self._rank)

@@ -10,14 +10,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.agents.memory.embedding import STOP_WORDS, Embedder
+from covey.agents.memory.embedding import STOP_WORDS, Embedder, spelling
 from covey.agents.memory.facts import Relation, words
 from covey.agents.memory.search import Rules, Walk
 
 # A step gains what its similarity has above this, and loses what it lacks.
-FLOOR = 0.35
+FLOOR = 0.38
 # Questions nest outwards from the entity: "the colleagues of Ada's adviser".
 OUT_OF_ORDER = 0.05
+# Two words of a question often name one step ("prizes won"), which must not make it two.
+REPEATED = 0.2
+BACKWARDS = 0.02
+# What a likeness of spelling is worth beside one of meaning.
+SPELT = 0.9
 CUES_PER_STEP = 3
 MAX_CUES = 120
 BEAM = 12
@@ -47,25 +52,30 @@ def read_question(
     cues = _cues(question, mention)
     if not cues:
         return []
-    vectors = embed([cue.text for cue in cues])
+    texts = [cue.text for cue in cues]
+    vectors, spelt = embed(texts), spelling(texts)
     similarities: dict[int, list[tuple[float, _Cue]]] = {}
     onward: dict[tuple[int, ...], set[int] | None] = {(): _kinds_at(rules, {start})}
 
     def steps(reading: _Reading, kind: int) -> list[_Reading]:
         if kind not in similarities:
-            likeness = np.max(vectors @ embed(_phrases(rules, kind)).T, axis=1).tolist()
-            similarities[kind] = sorted(zip(likeness, cues, strict=True), key=lambda p: -p[0])
+            phrases = _phrases(rules, kind)
+            likeness = np.maximum(vectors @ embed(phrases).T, spelt @ spelling(phrases).T * SPELT)
+            scores = likeness.max(axis=1).tolist()
+            similarities[kind] = sorted(zip(scores, cues, strict=True), key=lambda p: -p[0])
         chain = (*reading.chain, kind)
+        repeats = any(earlier >> 1 == kind >> 1 for earlier in reading.chain[-1:])
+        fit = reading.fit - FLOOR - REPEATED * repeats - BACKWARDS * (kind & 1)
         free = [pair for pair in similarities[kind] if not pair[1].positions & reading.claimed]
         return [
             _Reading(
-                reading.fit + likeness - FLOOR - OUT_OF_ORDER * (cue.distance < reading.distance),
+                fit + likeness - OUT_OF_ORDER * (cue.distance < reading.distance),
                 chain,
                 reading.claimed | cue.positions,
                 cue.distance,
             )
             for likeness, cue in free[:CUES_PER_STEP]
-        ] + [_Reading(reading.fit - FLOOR, chain, reading.claimed, reading.distance)]
+        ] + [_Reading(fit, chain, reading.claimed, reading.distance)]
 
     def leads_somewhere(chain: tuple[int, ...]) -> bool:
         if chain not in onward:
@@ -99,7 +109,7 @@ def _cues(question: str, mention: str) -> list[_Cue]:
     tokens = [*left, "", *re.findall(r"\w+", after)]
     cues = []
     for position, token in enumerate(tokens):
-        if token and token not in STOP_WORDS:
+        if token and token not in STOP_WORDS and token not in ("person", "thing", "things"):
             distance = abs(position - len(left))
             cues.append(_Cue(token, frozenset([position]), distance))
             if following := "".join(tokens[position + 1 : position + 2]):
@@ -113,7 +123,10 @@ def _phrases(rules: Rules, kind: int) -> list[str]:
     name = tables.types[kind >> 1][0]
     relation = tables.relations.get(name) or Relation(name)
     bare = " ".join(word for word in name.split("_") if word not in STOP_WORDS) or words(name)
-    return [words(name), bare, *(relation.inverse if kind & 1 else relation.phrases)]
+    if kind & 1:
+        return [words(name), bare, *relation.inverse]
+    doer = re.sub(r"ed by$", "er", words(name))  # "advised by" leads to an adviser
+    return [words(name), bare, doer, *relation.phrases]
 
 
 def _kinds_at(rules: Rules, nodes: set[int]) -> set[int]:

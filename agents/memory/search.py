@@ -18,6 +18,8 @@ from covey.protocol import suggest
 
 # Steps tried before a search gives up. Only a `via` with few matches behind hubs gets near it.
 MAX_STEPS = 300_000
+# A run longer than this is sifted for dead ends all at once, and not half by half.
+SIFT_ABOVE = 64
 EXAMPLES = 3
 
 # A path under way: its score, its nodes and its halves.
@@ -87,20 +89,32 @@ class Walk:
         by_length = -1 if self._chained else 1
         heap: list[tuple[float, int, int, Trail, Halves, int, int]] = []
         arrival = count()
+        # In the middle of a chain, a node that lacks the next step's kind is not worth a visit.
+        sieve, onward = graph.sieve, [0] * len(allowed)
+        if self._chained:
+            onward[:-1] = [sum({1 << kind % 64 for kind in kinds}) for kinds in allowed[1:]]
 
         def offer(trail: Trail, halves: Halves, low: int, high: int) -> None:
+            depth = len(trail[2])
+            if needed := onward[depth]:
+                while not sieve[origins[halves[low] ^ 1]] & needed:
+                    low += 1
+                    if low == high:
+                        return
             half = halves[low]
             score = trail[0] * (weights[half >> 1] * importance[origins[half ^ 1]])
             if score >= threshold:
-                length = by_length * len(trail[2])
-                heappush(heap, (-score, length, next(arrival), trail, halves, low, high))
+                heappush(heap, (-score, by_length * depth, next(arrival), trail, halves, low, high))
 
         def extend(trail: Trail) -> None:
             halves, kinds = view.leaving(trail[1][-1]), allowed[len(trail[2])]
             if 2 * len(kinds) <= len(halves):
                 for kind in kinds:
                     low, high = graph.run(halves, kind)
-                    if low < high:
+                    if high - low > SIFT_ABOVE and (needed := onward[len(trail[2])]):
+                        if sifted := graph.sifted(halves[low:high], needed):
+                            offer(trail, sifted, 0, len(sifted))
+                    elif low < high:
                         offer(trail, halves, low, high)
             else:
                 for kind, low, high in graph.runs(halves):

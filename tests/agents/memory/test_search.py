@@ -151,7 +151,9 @@ def test_a_hub_of_100000_edges_costs_no_more_steps_than_the_paths_asked_for(monk
     assert [path.entity for path in answer.paths] == ["hub", "big"]
     assert answer.pruned["threshold"].count == 99_998
     assert len(memory.search("n7").paths) == 20
-    assert not memory.search("n7", via=["in", "in", "is"]).complete
+    memory.add(Fact("n99998", "is", "last"))
+    assert [path.entity for path in memory.search("n7", via=["in", "in", "is"]).paths] == ["last"]
+    assert not memory.search("n7", via=["in", "in", "in"], threshold=0).complete
 
 
 def test_superseded_and_forgotten_facts_stay_in_history():
