@@ -67,7 +67,7 @@ class Ballot(Struct, frozen=True, omit_defaults=True):
 
 def loosely(answer: str) -> str:
     """The default normaliser: case, spacing and a final full stop make no difference."""
-    return " ".join(unicodedata.normalize("NFKC", answer).casefold().split()).removesuffix(".")
+    return " ".join(unicodedata.normalize("NFC", answer).casefold().split()).removesuffix(".")
 
 
 class Answers:

@@ -21,7 +21,7 @@ from covey.consensus.rounds import Deliberation
 from covey.consensus.tally import Rules
 from covey.consensus.thrift import next_to_ask
 from covey.consensus.voters import REVISE, VOTE
-from covey.protocol import ConfigError, RemoteError
+from covey.protocol import ConfigError, RemoteError, UnknownMethod
 from covey.runtime import Fleet, MemberLost
 
 ROUND_TIMEOUT = 120.0
@@ -94,8 +94,11 @@ async def _ask(
     """Each voter's reply, or the error that stands in for it."""
 
     async def ask(voter: str) -> Any:
-        if (state := fleet.view.members[voter].state) != "ready":
-            return MemberLost(f"{voter} is {state}.")
+        member = fleet.view.members[voter]
+        if member.state != "ready":
+            return MemberLost(f"{voter} is {member.state}.")
+        if not member.offers(method):  # as while a role's code is being replaced
+            return UnknownMethod(voter, method, member.methods)
         # A call would wait for a lost member to be restarted; a gather gives up on it.
         gathered = await fleet.gather(voter, method, payloads[voter], timeout=timeout)
         error = gathered.missing.get(voter)

@@ -122,11 +122,8 @@ async def keep(fleet: Fleet, decision: Decision, unaided_answer: str | None) -> 
 
 
 async def _learn(fleet: Fleet, decision: Decision, lesson: Callable[[Panel], None]) -> None:
-    topic, stated, options = (
-        decision.question.topic,
-        decision.stated_weights,
-        decision.question.options,
-    )
+    topic, options = decision.question.topic, decision.question.options
+    stated = decision.stated_weights
 
     def change(entry: Entry | None) -> bytes:
         known = _credibility(entry)
