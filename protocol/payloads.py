@@ -101,10 +101,7 @@ def _too_deep(data: bytes) -> bool:
 def _has_more(data: bytes, byte: bytes, most: int) -> bool:
     """Through long text, `find` is many times quicker than `count`."""
     at = 0
-    for _ in range(most + 1):
-        if not (at := data.find(byte, at) + 1):
-            return False
-    return True
+    return all(at := data.find(byte, at) + 1 for _ in range(most + 1))
 
 
 def _refuse_non_finite(value: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
-from covey.protocol import CoveyError, Failure, Subjects, decode, encode
+from covey.protocol import CoveyError, Failure, Subjects, check_name, decode, encode
 from covey.protocol.envelope import correlation_ids
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.links import Links
@@ -50,7 +50,7 @@ class Node:
         timeout: float = 1.0,
     ) -> Any:
         """Run one of another process's commands. Raises Unanswered if it does not reply."""
-        subject = self.subjects.control(peer, name)
+        subject = self.subjects.control(check_name(peer, "member"), name)
         reply = await self.connection.request(subject, encode(argument), timeout=timeout)
         answer: _Answer = decode(reply.data, _Answer)
         if answer.failure:

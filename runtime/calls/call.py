@@ -50,8 +50,7 @@ def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[f
     return deadline if timeout is None else min(deadline, monotonic() + timeout), parent
 
 
-# Untracked by the garbage collector, which is safe because finishing a call unlinks it.
-class Call(Struct, eq=False, gc=False):
+class Call(Struct, eq=False):
     id: str
     target: str
     request: Envelope
@@ -78,7 +77,7 @@ class Call(Struct, eq=False, gc=False):
         self.future.cancel()
 
 
-class StreamCall(Call, gc=True):
+class StreamCall(Call):
     """Its future resolves at the end of the stream; chunks wait in between."""
 
     chunks: deque[Raw] = field(default_factory=deque)

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Protocol
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from covey.protocol import CoveyError, Envelope, Member
 from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
@@ -112,6 +113,10 @@ class Scatter:
         if request.action == "cancel":
             self._relays.pop(request.correlation_id, None)
             self._pass_cancel(request, request.targets)
+            return
+        if self.local and request.targets == (self._node.me,):
+            send = self._node.links.send  # a leaf has nothing to collect
+            self.local.serve(request, lambda response: send(replace(response, receiver=via)))
             return
         time_left = DEFAULT_TIMEOUT if request.time_left is None else request.time_left
         relay = self._relays.get(request.correlation_id) or _Relay(request, monotonic() + time_left)

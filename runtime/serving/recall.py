@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
+from covey.protocol.limits import MIB
 
 T = TypeVar("T")
 
@@ -44,11 +44,10 @@ class Once:
         return id in self._deadlines
 
     def add(self, id: str, *, deadline: float, now: float) -> None:
-        self._deadlines[id] = deadline
-        while len(self._deadlines) > _MOST_IDS:
-            self._unsure_until = max(self._unsure_until, self._deadlines.popitem(last=False)[1])
-        while next(iter(self._deadlines.values())) < now - DEFAULT_TIMEOUT:
-            self._deadlines.popitem(last=False)
+        held = self._deadlines
+        while held and (len(held) >= _MOST_IDS or next(iter(held.values())) < now - KEEP_FOR):
+            self._unsure_until = max(self._unsure_until, held.popitem(last=False)[1])
+        held[id] = deadline
 
     def unsure(self, *, now: float) -> bool:
         """Whether an id was forgotten while its request might still be resent."""

@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import contextvars
+import gc
 import itertools
 import sys
 import threading
@@ -91,6 +93,31 @@ async def test_a_result_that_is_not_json_is_an_error(start_fleet):
     async with start_fleet(agent_with(odd=lambda: object())) as fleet:
         with pytest.raises(RemoteError, match="object has no JSON form"):
             await fleet.call("a", "odd")
+
+
+async def test_finished_and_failed_calls_leave_nothing_behind(start_fleet):
+    async with start_fleet(agent_with(invert=lambda n: 1 / n)) as fleet:
+        for number in (0, 1):
+            with contextlib.suppress(RemoteError):
+                await fleet.call("a", "invert", number)
+        await asyncio.sleep(0)
+        gc.collect()
+        assert not [
+            kept for kept in gc.get_objects() if type(kept) is RemoteError and "Zero" in str(kept)
+        ]
+        assert not fleet.caller.calls
+
+
+async def test_handlers_that_share_a_task_do_not_share_context_variables(start_fleet):
+    user = contextvars.ContextVar("user", default=None)
+
+    async def swap(name: int):
+        before = user.get()
+        user.set(name)
+        return before
+
+    async with start_fleet(agent_with(swap=swap)) as fleet:
+        assert await collect(fleet.map("a", "swap", range(100))) == [None] * 100
 
 
 async def test_unknown_names_fail_at_once_and_list_the_known(start_fleet):

@@ -41,7 +41,8 @@ def write(tmp_path):
 
 def test_a_file_as_people_save_it_reads_as_the_clean_one(write):
     clean = FleetFile(write(f'topology = "star"\n{AGENT}')).read()
-    typed = '\ufeffTopology = " Star "\r\n\r\n[Agents.reader]\r\nRUN = "readers:reader "\r\nreplicas = "2"'
+    typed = '\ufeffTopology = " Star "\r\n\r\n[Agents.reader]\r\n'
+    typed += 'RUN = "readers:reader "\r\nreplicas = "2"'
     assert FleetFile(write(typed)).read() == clean and clean.topology == Star()
 
 
@@ -90,7 +91,7 @@ def test_a_mistake_names_its_place_and_remedy(write, text, message):
 )
 async def test_a_bad_import_is_reported_before_anything_starts(write, run, message):
     file = write(f'[agents.a]\nrun = "{run}"')
-    with pytest.raises(ConfigError, match="line 2, agents.a.run") as caught:
+    with pytest.raises(ConfigError, match=r"line 2, agents\.a\.run") as caught:
         await launch(file).__aenter__()
     assert caught.match(message) and not (file.parent / ".covey").exists()
 

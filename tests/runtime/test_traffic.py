@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -151,6 +152,8 @@ async def test_the_door_answers_every_line_good_or_bad(start_fleet, journal):
 async def test_bad_envelopes_on_a_link_are_counted_and_their_neighbours_served(start_fleet):
     agent = Agent("probe")
     agent.handler(lambda payload: payload, name="echo")
+    agent.handler(lambda: time.sleep(0.8), name="slow")
+    agent.on("news")(lambda: None)
     agent.handler(lambda ctx: ctx.fleet.node.stats.refused["malformed"], name="refused")
     async with start_fleet(agent) as fleet, await nats.connect(fleet.url) as client:
         inbox = await client.subscribe(f"covey.{fleet.name}.to.bare.*")
@@ -158,11 +161,23 @@ async def test_bad_envelopes_on_a_link_are_counted_and_their_neighbours_served(s
         for index in range(70):  # one envelope of 70 MB
             await client.publish(link, b"x" * 1_000_000, headers={"Covey-Part": f"{index}/70"})
         await client.publish(link, b"x", headers={"Covey-Part": "nonsense"})
-        odd = [line(receiver="no such > member"), line(payload=3, receiver="probe-0", sender="a b")]
+        odd = [
+            line(receiver="no such > member"),
+            line("slow", receiver="probe-0", sender="a b\r\n"),
+            line(
+                "on:news",
+                receiver="probe-0",
+                type="broadcast",
+                targets=["probe-0"],
+                time_left=-1e9,
+                sender="x",
+            ),
+        ]
         good = [line(payload=n, receiver="probe-0") for n in (1, 2)]
         await client.publish(link, b"".join([good[0], *BAD_LINES, *odd, good[1]]))
         answers = []
-        while len(answers) < 2:
+        while len(answers) < 3:
             answers += map(json.loads, (await inbox.next_msg(30)).data.splitlines())
-        assert sorted(answer["payload"] for answer in answers) == [1, 2]
+        assert {answer["payload"] for answer in answers} == {1, 2, None}
+        await asyncio.sleep(0.7)  # by when the agent has asked after the slow call's sender
         assert await fleet.call("probe", "refused") == len(BAD_LINES) + 2
