@@ -138,7 +138,7 @@ class CompiledStateGraph:
         )
 
     def get_state(self, config: RunnableConfig) -> StateSnapshot:
-        return block(self.aget_state(config), self._thread(config)[0].loop)
+        return block(self.aget_state(config), self._saver_loop())
 
     def aget_state_history(
         self, config: RunnableConfig, **filters: Any
@@ -149,7 +149,7 @@ class CompiledStateGraph:
         return each_on(saver.loop, snapshots.history_of(saver, thread_id, load, **filters))
 
     def get_state_history(self, config: RunnableConfig, **filters: Any) -> Iterator[StateSnapshot]:
-        return block_each(self.aget_state_history(config, **filters), self._thread(config)[0].loop)
+        return block_each(self.aget_state_history(config, **filters), self._saver_loop())
 
     async def aupdate_state(
         self, config: RunnableConfig, values: Any, as_node: str | None = None
@@ -165,7 +165,7 @@ class CompiledStateGraph:
     def update_state(
         self, config: RunnableConfig, values: Any, as_node: str | None = None
     ) -> RunnableConfig:
-        return block(self.aupdate_state(config, values, as_node), self._thread(config)[0].loop)
+        return block(self.aupdate_state(config, values, as_node), self._saver_loop())
 
     def as_agent(self, role: str | None = None, *, ttl: float | None = None) -> "Agent":
         """A role that serves this graph, with its threads in JetStream whatever its checkpointer.
@@ -227,7 +227,9 @@ class CompiledStateGraph:
         ):
             settings = {"context": parent.context, **settings}
             options = self.options(merged(parent.run.config, config), settings, stream)
-            return await session.run_without_thread(self.graph, options, parent, given)
+            work = session.run_without_thread(self.graph, options, parent, given)
+            # The node may have started a loop of its own.
+            return await on(parent.run.loop if running_loop() else None, work)
         options = self.options(config or {}, settings, stream)
         if saver is None:
             return await session.run_without_thread(self.graph, options, None, given)
@@ -255,9 +257,11 @@ class CompiledStateGraph:
         parent = current.get()
         if parent and not parent.closed and parent.run.recorder:
             return parent.run.loop
-        if self.checkpointer and running_loop():
-            return self.checkpointer.loop
-        return None
+        return self._saver_loop()
+
+    def _saver_loop(self) -> "asyncio.AbstractEventLoop | None":
+        """Where a blocking call goes if it is made from a thread that has a loop of its own."""
+        return self.checkpointer.loop if self.checkpointer and running_loop() else None
 
     def _loader(self, saver: Saver, thread_id: str, latest: bool) -> snapshots.Load:
         def load(frame: Frame) -> Any:

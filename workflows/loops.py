@@ -74,6 +74,9 @@ async def on(loop: AbstractEventLoop | None, work: Coroutine[Any, Any, T]) -> T:
     current = running_loop()
     if loop is None or loop is current:
         return await work
+    if loop.is_closed():
+        work.close()
+        raise WorkflowError("The fleet is closed. Use its graphs inside its `with` block.")
     if current is None:
         return await _Elsewhere(loop, work)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

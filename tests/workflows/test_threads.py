@@ -225,6 +225,22 @@ async def test_an_answer_sent_twice_at_once_never_reaches_the_next_pause(saver):
     assert [pause.value for pause in (await graph.aget_state(thread())).interrupts] == ["second?"]
 
 
+def test_a_replay_asks_again_and_takes_its_answer_with_the_same_config():
+    graph = chain(a=ask("?")).compile(InMemorySaver())
+    [first] = graph.invoke({}, thread())["__interrupt__"]
+    before = graph.get_state(thread()).config
+    graph.invoke(Command(resume="one"), thread())
+    [second] = graph.invoke(None, before)["__interrupt__"]
+    assert second.id != first.id
+    assert graph.invoke(Command(resume="two"), before) == {"log": ["two"]}
+
+
+async def test_resuming_a_thread_that_does_not_exist_creates_nothing(saver):
+    with pytest.raises(UnknownThread, match="nothing to resume"):
+        await chain(a=note("a")).compile(saver).ainvoke(None, thread("mistyped"))
+    assert await saver.listings() == []
+
+
 def test_an_answer_of_the_wrong_type_leaves_its_pause_open():
     graph = chain(a=lambda _: {"log": [interrupt("?", response_schema=Note).text]})
     graph = graph.compile(InMemorySaver())

@@ -131,13 +131,16 @@ class Runtime(Generic[Context]):
             kwargs[parameter] = self._extra(extra)
         token = current.set(self)
         try:
+            on_a_loop = running_loop() is not None
             if action.timeout is None:
                 if action.is_async:
-                    if running_loop() or action.in_place:
+                    if on_a_loop or action.in_place:
                         return await action.function(*args, **kwargs)
-                elif action.in_place or not (running_loop() or self.run.streams_live):
+                elif action.in_place or not (on_a_loop or self.run.streams_live):
                     return action.function(*args, **kwargs)
-            return await on(self.run.loop, self._call_on_loop(action, args, kwargs))
+                elif on_a_loop:
+                    return await self._begin(action, args, kwargs)
+            return await on(self.run.loop, self._call_in_time(action, args, kwargs))
         except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt):
             self.closed = True
             raise
@@ -151,16 +154,16 @@ class Runtime(Generic[Context]):
             return self
         return self.stream_writer if name == "writer" else getattr(self, name)
 
-    async def _call_on_loop(self, action: Action, args: Any, kwargs: Any) -> Any:
+    def _begin(self, action: Action, args: Any, kwargs: Any) -> Awaitable[Any]:
         call = partial(action.function, *args, **kwargs)
-        work = call() if action.is_async else (self._workers or self.run.workers).call(call)
-        if action.timeout is None:
-            return await work
+        return call() if action.is_async else (self._workers or self.run.workers).call(call)
+
+    async def _call_in_time(self, action: Action, args: Any, kwargs: Any) -> Any:
         try:
             async with asyncio.timeout(action.timeout) as limit:
-                return await work
+                return await self._begin(action, args, kwargs)
         except TimeoutError:
-            if limit.expired():
+            if action.timeout and limit.expired():
                 raise NodeTimeoutError(action.name, action.timeout) from None
             raise
 

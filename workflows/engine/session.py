@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from covey.protocol import BusError, CoveyError
+from covey.protocol import BusError, CoveyError, LimitExceeded, encode
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
 from covey.workflows.engine.options import Options, configurable
@@ -31,13 +31,23 @@ from covey.workflows.log.savers import Driver, Saver
 from covey.workflows.log.thread import Thread
 from covey.workflows.loops import background_loop, on, running_loop
 
+MAX_THREAD_ID = 1024  # bytes
 PAUSE_ID = re.compile(r"[0-9a-f]{32}")
 _ANSWER = Codec("The answer")
 
 
-def addressed(given: Any, thread: Thread) -> Any:
+def _nothing_to_resume(journal: Journal) -> UnknownThread:
+    return UnknownThread(f"Thread {journal.thread_id!r} has nothing to resume. Give it an input.")
+
+
+def addressed(given: Any, journal: Journal) -> Any:
     """Tie an answer to the pause that is open as it arrives, so that it can reach no later one."""
-    if not isinstance(given, Command) or given.resume is None:
+    if is_input(given):
+        return given
+    given, thread = given or Command(), journal.thread
+    if not (thread.salt or given.update is not None or given.goto):
+        raise _nothing_to_resume(journal)
+    if given.resume is None:
         return given
     answers, open_ids = given.resume, [pause.id for pause in thread.pauses]
     by_id = isinstance(answers, dict) and answers
@@ -58,6 +68,8 @@ def addressed(given: Any, thread: Thread) -> Any:
 async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
     """Read the thread, and keep this process's other requests back until this one has joined."""
     saver = journal.saver
+    if (size := len(encode(journal.thread_id))) > MAX_THREAD_ID:
+        raise LimitExceeded("A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it.")
     await retention.sweep_if_due(saver)
     door = saver.doors.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
     async with door or nullcontext():
@@ -66,8 +78,8 @@ async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
 
 
 async def _request(journal: Journal, given: Any) -> Any:
-    async with at_the_door(journal) as thread:
-        given = addressed(given, thread)
+    async with at_the_door(journal):
+        given = addressed(given, journal)
         await turns.join_queue(journal, Requested(journal.run, journal.driver, journal.saver.ttl))
     return given
 
@@ -128,11 +140,11 @@ def _is_cut_off(journal: Journal) -> bool:
     return isinstance(journal.broken, BusError)
 
 
-async def _restore(run: Run, journal: Journal, *, work: bool) -> list[str]:
+async def _restore(run: Run, journal: Journal, *, work: bool, latest: bool = False) -> list[str]:
     """Load the checkpoint that the config names, or the latest. Gives the nodes that wrote it."""
     frame = journal.thread.top
     wanted = configurable(run.config, "checkpoint_id")
-    if wanted not in (None, str(frame.checkpoint.id)):
+    if not latest and wanted not in (None, str(frame.checkpoint.id)):
         frame = await on(journal.saver.loop, frame_at(journal.saver, journal.thread_id, wanted))
         frame.results, run.forked_from = {}, frame.checkpoint.id
     run.restore(frame, work=work)
@@ -160,20 +172,17 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
         await run.checkpoint("input", [START], [_began(run, journal)])
         return
 
-    command = addressed(given or Command(), thread)
+    command = addressed(given, journal)
     edits = command.update is not None or command.goto
     if not (thread.checkpoints or edits):
-        raise UnknownThread(
-            f"Thread {journal.thread_id!r} has nothing to resume. Give it an input."
-        )
-    ran = await _restore(run, journal, work=True)
+        raise _nothing_to_resume(journal)
+    # An answer goes to its pause, even with the config of the replay that led there.
+    ran = await _restore(run, journal, work=True, latest=bool(command.resume))
     run.held = False
     run.amend(Command(update=command.update, goto=command.goto))
     records: list[Record] = [_began(run, journal)]
     for pause in thread.pauses:
         if pause.id in (command.resume or ()):
-            if run.forked_from:
-                raise InvalidAnswer("An earlier checkpoint has no pause. Replay it first.", [])
             records.append(
                 Answered(pause.frame, pause.id, _ANSWER.encode(command.resume[pause.id]))
             )
@@ -256,7 +265,7 @@ async def update_state(
     graph: Graph, options: Options, saver: Saver, thread_id: str, values: Any, as_node: str | None
 ) -> int:
     """Store a checkpoint with `values` written to it, and give its id."""
-    async with _turn(saver, thread_id, None) as (journal, _):
+    async with _turn(saver, thread_id, {}) as (journal, _):
         run, thread = Run(graph, options, journal), journal.thread
         ran = await _restore(run, journal, work=as_node is None)
         # With no node named, work in progress is kept. Otherwise the last node routes again.

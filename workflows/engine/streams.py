@@ -8,7 +8,7 @@ from typing import Any
 
 from covey.protocol import suggest
 from covey.workflows.errors import InvalidGraph
-from covey.workflows.loops import breath, running_loop
+from covey.workflows.loops import breath, on, running_loop
 
 MODES = ("values", "updates", "custom", "messages")
 
@@ -56,7 +56,7 @@ class AsyncStream(Stream):
         self._changed.set()
 
     async def caught_up(self) -> None:
-        await self._emptied.wait()
+        await on(self._loop, self._emptied.wait())
 
     async def read(self, run: Callable[[], Coroutine[Any, Any, Any]]) -> AsyncIterator[Any]:
         self._loop = asyncio.get_running_loop()

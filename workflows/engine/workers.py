@@ -33,27 +33,28 @@ class Workers:
 
     def call(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
-        with self._lock:
-            self._calls.append((future, contextvars.copy_context(), function))
+        self._calls.append((future, contextvars.copy_context(), function))
+        if not self._spare:
             self._send_spare()
         return future
 
     def _send_spare(self) -> None:
-        if self._calls and self._room and not self._spare:
+        with self._lock:
+            if self._spare or not (self._calls and self._room):
+                return
             self._room -= 1
             self._spare = True
-            _threads.submit(self._work)
+        _threads.submit(self._work)
 
     def _work(self) -> None:
-        arriving = True
+        self._spare = False
         while True:
             with self._lock:
-                if arriving:
-                    self._spare = arriving = False
                 if not self._calls:
                     self._room += 1
                     return
                 call = self._calls.popleft()
+            if self._calls and not self._spare:
                 self._send_spare()
             self._run(*call)
 

@@ -242,7 +242,7 @@ class Runs:
         return journal
 
 
-_REFUSALS = (InvalidGraph, errors.InvalidUpdateError, errors.InvalidValue, errors.ThreadTaken)
+_REFUSALS = (InvalidGraph, errors.InvalidUpdateError, errors.InvalidValue, errors.ThreadTaken, UnknownThread)
 
 
 def _interrupts(thread: Thread) -> list[Interrupt]:

@@ -46,6 +46,14 @@ class _Settings(Struct):
     context: Any
 
 
+def _inherited(stored: bytes) -> bytes:
+    """An earlier run's settings, without the checkpoint that it may have been replayed from."""
+    settings: _Settings = decode(stored, _Settings)
+    for part in (settings.config, settings.config.get("configurable", {})):
+        part.pop("checkpoint_id", None)
+    return encode(settings)
+
+
 class Server:
     """One replica's part."""
 
@@ -122,11 +130,11 @@ class Server:
             turns.check_access(journal, self.role, request.owner)
             if thread.knows(journal.run):
                 return
-            given = session.addressed(from_json(request.input, lambda plain: plain), thread)
+            given = session.addressed(from_json(request.input, lambda plain: plain), journal)
             settings = encode(_Settings(request.config, request.context))
             # Whoever answers a pause need not know what the run was started with.
             if not (session.is_input(given) or request.config or request.context is not None):
-                settings = thread.settings or settings
+                settings = _inherited(thread.settings) if thread.settings else settings
             record = Requested(
                 journal.run,
                 journal.driver,

@@ -62,8 +62,7 @@ class Field:
         self.reducer: Callable[[Any, Any], Any] | None = None
         while (origin := get_origin(hint)) in (Annotated, Required, NotRequired):
             hint, *notes = get_args(hint)
-            if origin is Annotated and callable(notes[-1]):
-                self.reducer = notes[-1]
+            self.reducer = next(filter(callable, reversed(notes)), self.reducer)
         self.kind = hint
         self.holds_messages = self.reducer is add_messages
         self.concatenates = self.reducer in _CONCATENATIONS

@@ -120,8 +120,10 @@ class Journal:
 
     async def write(self, records: Sequence[Record]) -> None:
         """Append as the run's driver. This is the fence: one that was replaced cannot write."""
-        while self.ticket and not await self.attempt(*records):
-            pass
+        while self.is_driver:
+            if await self.attempt(*records):
+                return
+        raise Superseded(self.thread_id)
 
     async def commit(self, *records: Record) -> None:
         """Store a run's work. Concurrent commits share an append."""

@@ -1,0 +1,1 @@
+"""Workflows beside LangGraph, and how their costs grow."""

@@ -1,0 +1,34 @@
+"""`covey bench workflows`."""
+
+import click
+
+from covey.bench.harness import environment
+from covey.bench.workflows import growth, versus
+from covey.cli.common import asynchronous, json_option, print_json, print_table
+
+
+@click.command()
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--only", default="", help='Cases whose name holds this, as "fan-out" or "growth".')
+@click.option("--steps", type=click.IntRange(10), default=10_000, show_default=True, help="Of the long run.")
+@click.option("--tasks", type=click.IntRange(20), default=100_000, show_default=True, help="Of the large DAG.")
+@json_option
+@asynchronous
+async def workflows(rounds: int, only: str, steps: int, tasks: int, as_json: bool) -> None:
+    """Time state graphs beside LangGraph, and see how costs grow. Needs covey[bench]."""
+    comparisons = await versus.measure(rounds=rounds, only=only)
+    figures = await growth.measure(steps=steps, tasks=tasks) if only in "growth" else []
+    if as_json:
+        measured_on = environment("langgraph")
+        print_json({"environment": measured_on, "comparisons": comparisons, "growth": figures})
+        return
+    if comparisons:
+        print_table(
+            ["per second", "checkpoints", "interface", "covey", "LangGraph", "ratio"],
+            [
+                (c.case, c.checkpoints, c.interface, f"{c.covey:,.0f}", f"{c.langgraph:,.0f}", f"{c.ratio:.1f}x")
+                for c in comparisons
+            ],
+        )
+    if figures:
+        print_table(["", "covey"], [(f.name, f"{f.value:,.2f} {f.unit}") for f in figures])
