@@ -10,8 +10,12 @@ from covey.cli.common import asynchronous, json_option, print_json, print_table
 @click.command()
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--only", default="", help='Cases whose name holds this, as "fan-out" or "growth".')
-@click.option("--steps", type=click.IntRange(10), default=10_000, show_default=True, help="Of the long run.")
-@click.option("--tasks", type=click.IntRange(20), default=100_000, show_default=True, help="Of the large DAG.")
+@click.option(
+    "--steps", type=click.IntRange(10), default=10_000, show_default=True, help="Of the long run."
+)
+@click.option(
+    "--tasks", type=click.IntRange(20), default=100_000, show_default=True, help="Of the large DAG."
+)
 @json_option
 @asynchronous
 async def workflows(rounds: int, only: str, steps: int, tasks: int, as_json: bool) -> None:
@@ -26,7 +30,14 @@ async def workflows(rounds: int, only: str, steps: int, tasks: int, as_json: boo
         print_table(
             ["per second", "checkpoints", "interface", "covey", "LangGraph", "ratio"],
             [
-                (c.case, c.checkpoints, c.interface, f"{c.covey:,.0f}", f"{c.langgraph:,.0f}", f"{c.ratio:.1f}x")
+                (
+                    c.case,
+                    c.checkpoints,
+                    c.interface,
+                    f"{c.covey:,.0f}",
+                    f"{c.langgraph:,.0f}",
+                    f"{c.ratio:.1f}x",
+                )
                 for c in comparisons
             ],
         )

@@ -30,6 +30,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
+    "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),
     "consensus": ("bench_consensus:consensus", "Recorded votes, beside majority voting."),
     "rounds": ("bench_consensus:rounds", "What exchanging evidence adds to a live vote."),
     "memory": ("bench_memory:memory", "Graph search beside NetworkX and Ladybug."),

@@ -1,10 +1,12 @@
 """Values to JSON and back: JSON values, dataclasses, msgspec structs and pydantic models."""
 
+import contextlib
 import math
 import re
+import sys
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Raw
@@ -125,6 +127,20 @@ def _refuse_non_finite(value: Any) -> None:
             )
 
 
+def _through_pydantic(kind: Any, refusal: Exception) -> Decode:
+    """msgspec cannot tell the members of a union of models apart. Their own library can."""
+    if pydantic := sys.modules.get("pydantic"):
+        with contextlib.suppress(TypeError, NameError, pydantic.PydanticUserError):
+            adapter = pydantic.TypeAdapter(kind)
+            if adapter.pydantic_complete and _mentions_pydantic(kind):
+                return lambda data: adapter.validate_json(bytes(data))
+    raise InvalidPayload(f"{kind} cannot describe a payload: {refusal}") from refusal
+
+
+def _mentions_pydantic(kind: Any) -> bool:
+    return _is_pydantic(kind) or any(map(_mentions_pydantic, get_args(kind)))
+
+
 @lru_cache(maxsize=1024)
 def decoder(kind: Any = Any) -> Decode:
     """A function that reads JSON as `kind`, or raises InvalidPayload naming the field."""
@@ -136,7 +152,7 @@ def decoder(kind: Any = Any) -> Decode:
         try:
             load = msgspec.json.Decoder(kind, dec_hook=_load_foreign).decode
         except (TypeError, NameError) as error:
-            raise InvalidPayload(f"{kind} cannot describe a payload: {error}") from error
+            load = _through_pydantic(kind, error)
     expected = kind.__name__ if isinstance(kind, type) else kind
 
     def decode(data: bytes | Raw) -> Any:

@@ -71,7 +71,9 @@ async def _dag(size: int) -> list[Figure]:
 
 
 def _import(module: str) -> Figure:
-    program = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    program = (
+        f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    )
     samples = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(3)]
     return Figure(f"import {module}", statistics.median(samples), "s")
 

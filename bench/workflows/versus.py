@@ -85,13 +85,19 @@ async def _rate(
             if side == "covey":
                 saver = workflows.JetStreamSaver(fleet)
             elif method.startswith("a"):
-                saver = await exits.enter_async_context(library.AsyncSqliteSaver.from_conn_string(file))
+                saver = await exits.enter_async_context(
+                    library.AsyncSqliteSaver.from_conn_string(file)
+                )
             else:
                 saver = exits.enter_context(library.SqliteSaver.from_conn_string(file))
         given: dict[str, Any] = {"count": 0}
         builder = graphs.loop(library, count, asynchronous)
         if case == "fan-out":
-            count, given, builder = WIDTH, {"items": []}, graphs.fan_out(library, WIDTH, asynchronous)
+            count, given, builder = (
+                WIDTH,
+                {"items": []},
+                graphs.fan_out(library, WIDTH, asynchronous),
+            )
         return count / await _seconds(builder.compile(saver), method, given, **options)
 
 
@@ -107,7 +113,7 @@ def _cases() -> list[tuple[str, str, str]]:
 
 async def measure(*, rounds: int, only: str = "") -> list[Comparison]:
     graphs.langgraph()
-    results = []
+    results: list[Comparison] = []
     async with synced_fleet() as fleet:
         with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
             for case in _cases():

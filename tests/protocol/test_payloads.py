@@ -74,3 +74,9 @@ def test_pydantic_models_keep_their_aliases_at_any_depth():
     assert decode(encode(models), dict[str, list[Model]]) == models
     with pytest.raises(InvalidPayload, match="Value"):
         decode(b'{"value": 1}', Model)
+
+
+def test_a_union_of_pydantic_models_comes_back_as_its_members():
+    cat, dog = pydantic.create_model("Cat", lives=int), pydantic.create_model("Dog", breed=str)
+    pets = [dog(breed="collie"), cat(lives=9)]
+    assert decode(encode(pets), list[cat | dog]) == pets

@@ -118,8 +118,8 @@ async def test_input_through_several_replicas_runs_in_order_and_a_repeat_runs_on
 
     async with start_fleet(chain(echo=echo).compile().as_agent("echo"), replicas=3) as fleet:
         runs = Runs(fleet)
-        for n in "0112233":
-            last = await runs.start("echo", {"log": [n]}, thread_id="a.b *", run_id=n)
+        for turn, n in enumerate("0112233"):
+            last = await runs.start(f"echo-{turn % 3}", {"log": [n]}, thread_id="a.b *", run_id=n)
         values = (await runs.wait(last)).values
         assert values["log"] == [text for n in "0123" for text in (n, f"saw {n}")]
         index = await runs.saver.index()
@@ -179,6 +179,18 @@ async def test_a_served_graph_refuses_bad_requests_and_reports_failures(start_fl
             "shop", "invoke", {"input": {"items": [Item("a")]}}, returns=RunResult
         )
         assert (result.status, result.values) == ("done", {"items": [{"name": "a"}]})
+
+
+async def test_a_role_expires_its_threads_unless_a_request_asks_for_longer(start_fleet):
+    async with start_fleet(chain(a=note("a")).compile().as_agent("brief", ttl=0.05)) as fleet:
+        runs = Runs(fleet)
+
+        async def only_one_is_left():
+            await fleet.call("brief", "invoke", {"input": {}, "thread_id": "kept", "ttl": 3600})
+            return [summary.thread_id for summary in await runs.threads()] == ["kept"]
+
+        await fleet.call("brief", "invoke", {"input": {}})
+        await eventually(only_one_is_left)
 
 
 async def test_cancel_stops_the_running_node_and_the_queue_and_delete_ends_a_stream(start_fleet):

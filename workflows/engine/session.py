@@ -69,10 +69,13 @@ async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
     """Read the thread, and keep this process's other requests back until this one has joined."""
     saver = journal.saver
     if (size := len(encode(journal.thread_id))) > MAX_THREAD_ID:
-        raise LimitExceeded("A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it.")
+        raise LimitExceeded(
+            "A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it."
+        )
     await retention.sweep_if_due(saver)
     door = saver.doors.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
     async with door or nullcontext():
+        journal.take_up()
         await journal.refresh()
         yield journal.thread
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from covey.protocol import RemoteError, decode, suggest
+from covey.protocol import RemoteError, decode, key_token, suggest
 from covey.runtime import Fleet
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
@@ -20,9 +20,11 @@ from covey.workflows.graph.drawing import Drawing
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import plain, stored_names
-from covey.workflows.log.records import Cancelled
+from covey.workflows.log.records import Cancelled, Ended, Failure
 from covey.workflows.log.thread import Status, Thread, Ticket
 from covey.workflows.snapshots import StateSnapshot
+
+Pick = Callable[[dict[str, Any]], Any]
 
 _READ_AT_ONCE = 32
 _CANCEL_WITHIN = 5.0  # seconds
@@ -40,6 +42,7 @@ class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     config: dict[str, Any] = {}
     context: Any = None
     owner: str = ""
+    ttl: Annotated[float, Meta(gt=0)] | None = None  # for this thread, in place of the role's
 
 
 class RunHandle(Struct, frozen=True):
@@ -79,9 +82,11 @@ class Runs:
     async def start(self, role: str, input: Any, **options: Any) -> RunHandle:
         """Hand a run to a role made by `as_agent`. The options are those of `RunRequest`."""
         request = RunRequest(input, **options)
+        # A thread's requests go to one replica, which is likely to have it in memory.
+        key = key_token(request.thread_id) if request.thread_id else None
         try:
             handle: RunHandle = await self.saver.fleet.call(
-                role, "start", request, returns=RunHandle
+                role, "start", request, returns=RunHandle, key=key
             )
         except RemoteError as error:
             if error.type_name == errors.InvalidAnswer.__name__:
@@ -117,22 +122,13 @@ class Runs:
             )
         return await self.start(role, Command(resume=answer), thread_id=thread_id, **options)
 
-    async def wait(self, run: RunHandle, pick: Callable[[Any], Any] | None = None) -> RunResult:
+    async def wait(self, run: RunHandle, pick: Pick | None = None) -> RunResult:
         """The result of a run that ends or pauses. Raises if it fails or is cancelled."""
         async with contextlib.aclosing(self._follow(run.thread_id, run.run_id, 0, ["end"])) as ends:
             async for event, thread in ends:
-                status, error = event.data["status"], event.data["error"]
-                if error:
-                    raise RunFailed(error["type"], error["message"])
-                if status == "cancelled":
-                    raise RunCancelled(run.thread_id)
-                stored = thread.top.values
-                values = (
-                    pick({k: decode(bytes(v)) for k, v in stored.items()})
-                    if pick
-                    else plain(stored)
-                )
-                return RunResult(run.thread_id, run.run_id, status, values, _interrupts(thread))
+                error = event.data["error"]
+                ended = Ended(run.run_id, event.data["status"], error and Failure(*error.values()))
+                return result_of(run, ended, thread, pick)
         raise UnknownThread(f"Thread {run.thread_id!r} has no run {run.run_id!r}. Check the id.")
 
     async def events(
@@ -242,7 +238,23 @@ class Runs:
         return journal
 
 
-_REFUSALS = (InvalidGraph, errors.InvalidUpdateError, errors.InvalidValue, errors.ThreadTaken, UnknownThread)
+_REFUSALS = (
+    InvalidGraph,
+    errors.InvalidUpdateError,
+    errors.InvalidValue,
+    errors.ThreadTaken,
+    UnknownThread,
+)
+
+
+def result_of(run: RunHandle, ended: Ended, thread: Thread, pick: Pick | None) -> RunResult:
+    if ended.failure:
+        raise RunFailed(ended.failure.type_name, ended.failure.message)
+    if ended.status == "cancelled":
+        raise RunCancelled(run.thread_id)
+    stored = thread.top.values
+    values = pick({k: decode(bytes(v)) for k, v in stored.items()}) if pick else plain(stored)
+    return RunResult(run.thread_id, run.run_id, ended.status, values, _interrupts(thread))
 
 
 def _interrupts(thread: Thread) -> list[Interrupt]:

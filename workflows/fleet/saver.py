@@ -83,7 +83,8 @@ class JetStreamSaver(Saver):
         await (await self.index()).put(f"thread.{key_token(listing.thread_id)}", encode(listing))
 
     async def listings(self) -> list[Listing]:
-        return [decode(e.value, Listing) async for e in (await self.index()).scan("thread.*")]
+        found = [decode(e.value, Listing) async for e in (await self.index()).scan("thread.*")]
+        return sorted(found, key=lambda listing: listing.created)
 
     async def now(self) -> float:
         index = await self.index()

@@ -17,7 +17,7 @@ from covey.workflows.engine import session
 from covey.workflows.engine.options import Options, merged
 from covey.workflows.errors import RunFailed
 from covey.workflows.fleet.events import Event
-from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs
+from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs, result_of
 from covey.workflows.fleet.saver import JetStreamSaver
 from covey.workflows.graph.drawing import Drawing
 from covey.workflows.log import retention, turns
@@ -64,7 +64,18 @@ class Server:
         self._tasks: set[asyncio.Task[None]] = set()
         self._adopting: set[str] = set()
 
-    async def start(self, request: RunRequest, default_id: str) -> RunHandle:
+    async def invoke(self, request: RunRequest, default_id: str) -> RunResult:
+        released: asyncio.Future[Journal] = asyncio.get_running_loop().create_future()
+        run, pick = await self.start(request, default_id, released), self.compiled.graph.output.pick
+        journal = await asyncio.shield(released)
+        # If it ended here, and no later run has taken the journal up, the log need not be read.
+        if journal.ended and journal.revision:
+            return result_of(run, journal.ended, journal.thread, pick)
+        return await self.runs.wait(run, pick)
+
+    async def start(
+        self, request: RunRequest, default_id: str, released: asyncio.Future[Journal] | None = None
+    ) -> RunHandle:
         """Store the request, and drive its run in a task that does not depend on the caller."""
         if len(self._tasks) >= MAX_RUNS:
             raise LimitExceeded(
@@ -79,7 +90,8 @@ class Server:
         self._options("", _Settings(request.config, request.context)).check()
         run_id = request.run_id or default_id
         stored: asyncio.Future[RunHandle] = asyncio.get_running_loop().create_future()
-        self._spawn(self._see_through(request, request.thread_id or run_id, run_id, stored))
+        run = RunHandle(request.thread_id or run_id, run_id)
+        self._spawn(self._see_through(request, run, stored, released))
         return await asyncio.shield(stored)
 
     def _input(self, plain: Any) -> Any:
@@ -113,14 +125,20 @@ class Server:
             await index.purge(key)
 
     async def _see_through(
-        self, request: RunRequest, thread_id: str, run_id: str, stored: asyncio.Future[RunHandle]
+        self,
+        request: RunRequest,
+        run: RunHandle,
+        stored: asyncio.Future[RunHandle],
+        released: asyncio.Future[Journal] | None,
     ) -> None:
         try:
-            async with self._on_duty(thread_id, run_id) as (journal, driver):
+            async with self._on_duty(run.thread_id, run.run_id) as (journal, driver):
                 await self._request(journal, request)
-                stored.set_result(RunHandle(thread_id, run_id))
+                stored.set_result(run)
                 if journal.is_driver:
                     await self._drive(journal, driver)
+                if released:
+                    released.set_result(journal)
         except Exception as error:
             if not stored.done():
                 stored.set_exception(error)
@@ -138,7 +156,7 @@ class Server:
             record = Requested(
                 journal.run,
                 journal.driver,
-                self.saver.ttl,
+                request.ttl or self.saver.ttl,
                 self.role,
                 request.owner,
                 encode(given),
@@ -174,7 +192,7 @@ class Server:
                 view = self.fleet.view
                 with contextlib.suppress(BusError):
                     await self._search()
-                    await retention.sweep_if_due(self.saver)
+                    await retention.sweep_if_due(self.saver, always=True)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_SEARCH_EVERY):
                         await self.fleet.node.registry.until(lambda now: now is not view)  # noqa: B023
@@ -232,9 +250,7 @@ def as_agent(compiled: CompiledStateGraph, role: str, ttl: float | None) -> Agen
     @agent.handler
     async def invoke(request: RunRequest, ctx: Context) -> RunResult:
         """Start or resume a run, and answer when it ends or pauses."""
-        return await server(ctx).runs.wait(
-            await start(request, ctx), pick=compiled.graph.output.pick
-        )
+        return await server(ctx).invoke(request, ctx.idempotency_key)
 
     @agent.handler
     async def stream(request: RunRequest, ctx: Context) -> AsyncIterator[Event]:

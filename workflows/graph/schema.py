@@ -60,7 +60,7 @@ class Field:
     def __init__(self, name: str, hint: Any) -> None:
         self.name = name
         self.reducer: Callable[[Any, Any], Any] | None = None
-        while (origin := get_origin(hint)) in (Annotated, Required, NotRequired):
+        while get_origin(hint) in (Annotated, Required, NotRequired):
             hint, *notes = get_args(hint)
             self.reducer = next(filter(callable, reversed(notes)), self.reducer)
         self.kind = hint

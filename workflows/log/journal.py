@@ -10,7 +10,7 @@ from msgspec import Raw
 from covey.protocol import Conflict, LimitExceeded
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
-from covey.workflows.log.records import FORMAT, Batch, Record, pack, unpack
+from covey.workflows.log.records import FORMAT, Batch, Ended, Record, pack, unpack
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.thread import Thread, Ticket, snapshot_in
 from covey.workflows.loops import on, running_loop
@@ -31,6 +31,7 @@ class Journal:
         self.saver, self.thread_id, self.run, self.driver = saver, thread_id, run, driver
         # Once a write has failed, so do all later ones: nothing is stored after a gap.
         self.broken: Exception | None = None
+        self.ended: Ended | None = None
         self._waiting: deque[tuple[Sequence[Record], asyncio.Future[None] | None]] = deque()
         self._flusher: asyncio.Task[None] | None = None
         self._forget()
@@ -38,6 +39,17 @@ class Journal:
     def _forget(self) -> None:
         self.thread = Thread()
         self.revision = self._base = self._cost = self._snapshot_size = 0
+
+    def set_aside(self) -> None:
+        """Leave what this journal knows for the thread's next run, where reading is slow."""
+        if self.saver.loop:
+            self.saver.recent.keep(self.thread_id, self, self._snapshot_size + self._cost)
+
+    def take_up(self) -> None:
+        if last := self.saver.recent.take(self.thread_id):
+            self.thread, self.revision, self._base = last.thread, last.revision, last._base
+            self._cost, self._snapshot_size = last._cost, last._snapshot_size
+            last._forget()
 
     @property
     def is_driver(self) -> bool:

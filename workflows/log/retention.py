@@ -1,5 +1,6 @@
 """Deleting threads, on request or when they expire."""
 
+import math
 import time
 from contextlib import suppress
 
@@ -28,9 +29,10 @@ async def expire(saver: Saver, *, now: float) -> list[str]:
     """Delete each thread that has been idle for its own `ttl`, unless it is paused."""
     expired = []
     for listing in await saver.listings():
-        thread_id = listing.thread_id
-        last = None if listing.ttl is None else await saver.last(thread_id)
-        if last is None or now - last.time < (listing.ttl or 0):
+        thread_id, ttl = listing.thread_id, listing.ttl
+        # The cheapest looks come first: the listing, then the last entry, then the thread.
+        last = await saver.last(thread_id) if ttl and now - listing.created >= ttl else None
+        if not (ttl and last and now - last.time >= ttl):
             continue
         journal = Journal(saver, thread_id)
         await journal.refresh()
@@ -43,9 +45,10 @@ async def expire(saver: Saver, *, now: float) -> list[str]:
     return expired
 
 
-async def sweep_if_due(saver: Saver) -> None:
-    """On a fleet the sweep runs aside, so that no run waits for it."""
-    if saver.ttl and time.monotonic() - saver.swept > min(saver.ttl / 4, _LONGEST_SWEEP_GAP):
+async def sweep_if_due(saver: Saver, *, always: bool = False) -> None:
+    """Only a saver with a `ttl` sweeps, unless `always`. On a fleet no run waits for it."""
+    gap = min((saver.ttl or math.inf) / 4, _LONGEST_SWEEP_GAP)
+    if (saver.ttl or always) and time.monotonic() - saver.swept > gap:
         saver.swept = time.monotonic()
         if saver.fleet:
             saver.fleet.node.services.spawn(_sweep(saver))

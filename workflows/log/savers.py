@@ -17,11 +17,13 @@ from msgspec import Struct
 
 from covey.protocol import Conflict
 from covey.workflows.errors import InvalidGraph
+from covey.workflows.log.recent import Recent
 from covey.workflows.log.records import Record
 from covey.workflows.loops import block, on, until_done
 
 if TYPE_CHECKING:
     from covey.runtime import Fleet
+    from covey.workflows.log.journal import Journal
 
 
 class Entry(Protocol):
@@ -40,6 +42,7 @@ class Listing(Struct, frozen=True):
     role: str
     owner: str
     ttl: float | None
+    created: float
 
 
 class Driver:
@@ -65,6 +68,7 @@ class Saver(ABC):
         self.swept = -math.inf
         self.process = os.urandom(8).hex()
         self.drivers: dict[str, Driver] = {}
+        self.recent: Recent[Journal] = Recent()
         # Keeps this process's requests to one thread in the order they were made.
         self.doors: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 

@@ -33,13 +33,14 @@ async def join_queue(journal: Journal, request: Requested) -> None:
             limit=MAX_QUEUE,
             remedy="Wait for its runs to finish, or spread the input over more threads.",
         )
+    changes_listing = (thread.ttl, thread.role) != (request.ttl, request.role or thread.role)
     if thread.queue or not await journal.attempt(request):
         check_access(journal, request.role, request.owner)
         await journal.post(request)
-    if not (thread := journal.thread).checkpoints:
-        await journal.saver.enlist(
-            Listing(journal.thread_id, thread.role, thread.owner, thread.ttl)
-        )
+    # Repeated until there is a checkpoint, so that a crash just here hides no data.
+    if not (thread := journal.thread).checkpoints or changes_listing:
+        listing = Listing(journal.thread_id, thread.role, thread.owner, thread.ttl, thread.created)
+        await journal.saver.enlist(listing)
 
 
 def _ahead_of(journal: Journal) -> Ticket | None:
@@ -95,3 +96,5 @@ async def end(journal: Journal, status: Ending, failure: Failure | None) -> None
         await journal.write([ended])
     else:
         await journal.post(ended)
+    journal.ended = ended
+    journal.set_aside()
