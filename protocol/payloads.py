@@ -11,6 +11,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Raw
 
+from covey.protocol.defaults import completing
 from covey.protocol.errors import InvalidPayload, LimitExceeded
 from covey.protocol.limits import MAX_NESTING, MAX_PAYLOAD
 
@@ -150,7 +151,7 @@ def decoder(kind: Any = Any) -> Decode:
         load = lambda data: validate(bytes(data))  # noqa: E731
     else:
         try:
-            load = msgspec.json.Decoder(kind, dec_hook=_load_foreign).decode
+            load = completing(kind, msgspec.json.Decoder(kind, dec_hook=_load_foreign).decode)
         except (TypeError, NameError) as error:
             load = _through_pydantic(kind, error)
     expected = kind.__name__ if isinstance(kind, type) else kind

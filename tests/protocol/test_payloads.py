@@ -80,3 +80,30 @@ def test_a_union_of_pydantic_models_comes_back_as_its_members():
     cat, dog = pydantic.create_model("Cat", lives=int), pydantic.create_model("Dog", breed=str)
     pets = [dog(breed="collie"), cat(lives=9)]
     assert decode(encode(pets), list[cat | dog]) == pets
+
+
+@dataclass(frozen=True)
+class Leaf:
+    weight: int = 1
+
+
+@dataclass
+class Branch:
+    below: "list[Branch | None]"
+    name: str = "unnamed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "complete"),
+    [
+        (Leaf, b"{}", {"weight": 1}),
+        (dict[str, tuple[Leaf, int]], b'{"a": [{}, 2]}', {"a": [{"weight": 1}, 2]}),
+        (
+            Branch,
+            b'{"below": [{"below": []}], "name": "x"}',
+            {"below": [{"below": [], "name": "unnamed"}], "name": "x"},
+        ),
+    ],
+)
+def test_a_dataclass_that_was_read_without_its_defaults_is_written_with_them(kind, sent, complete):
+    assert decode(encode(decode(sent, kind))) == complete
