@@ -1,6 +1,7 @@
 """What commands share: reaching a fleet, running a coroutine, and printing."""
 
 import functools
+import re
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,15 @@ from covey.runtime import connect
 
 AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
 
+_UNITS = {
+    1: ",s,sec,secs,second,seconds",
+    60: "m,min,mins,minute,minutes",
+    3600: "h,hr,hrs,hour,hours",
+    86_400: "d,day,days",
+    604_800: "w,week,weeks",
+}
+_SECONDS = {unit: seconds for seconds, units in _UNITS.items() for unit in units.split(",")}
+
 url_option = click.option(
     "--url", help="The NATS server, or several with commas between. Default: COVEY_URL."
 )
@@ -20,6 +30,25 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 topology_option = click.option(
     "--topology", type=click.Choice(["mesh", "star", "hierarchical"], case_sensitive=False)
 )
+
+
+class Duration(click.ParamType[float]):
+    """Seconds, from 90, 90s, 15m, 2h, 7d, 1h30m or "2 hours"."""
+
+    name = "duration"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        text = "".join(str(value).lower().split())
+        parts = re.findall(r"(\d+(?:\.\d+)?)([a-z]*)", text)
+        if (
+            not parts
+            or "".join(map("".join, parts)) != text
+            or any(u not in _SECONDS for _, u in parts)
+        ):
+            self.fail(f"{value!r} is not a duration. Write 90s, 15m, 2h, 7d or 1h30m.", param, ctx)
+        return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def asynchronous(command: AsyncCommand) -> Callable[..., None]:

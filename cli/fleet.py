@@ -75,6 +75,8 @@ def _announce(launcher: Launcher) -> None:
         f"ready: {len(launcher.replicas)} in fleet {node.subjects.fleet} "
         f"({node.registry.view.topology.kind}) on {node.connection.access!r}",
     )
+    if launcher.metrics_url:
+        launcher.say("covey", f"metrics at {launcher.metrics_url}")
 
 
 @click.command()

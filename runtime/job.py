@@ -40,6 +40,7 @@ class Job:
         "request",
         "slots",
         "task",
+        "thread",
     )
 
     def __init__(self, request: Envelope, handler: "Handler", deadline: float) -> None:
@@ -47,7 +48,7 @@ class Job:
         self.began = 0.0
         self.cancelled_at = 0.0
         self.done = self.in_thread = False
-        self.slots = 1
+        self.slots, self.thread = 1, 0
         self.task: asyncio.Task[None] | None = None
         self.nested: set[Nested] | None = None
 

@@ -19,6 +19,7 @@ from covey.runtime.launching.home import Home
 from covey.runtime.membership.registry import Registry, fleet_names, new_incarnation
 from covey.runtime.membership.watcher import Watcher
 from covey.runtime.node import Node
+from covey.runtime.observing.readings import Courier
 
 DEFAULT_FLEET = "default"
 
@@ -38,10 +39,13 @@ async def _connected(url: str | Access | None, name: str | None) -> AsyncIterato
     async with open_node(access, name, outsider_id("client"), existing=True) as node:
         fleet = Fleet(node)
         keep_watch(node)
+        courier = Courier(node)
+        node.services.spawn(courier.run())
         try:
             yield fleet
         finally:
             fleet.close()
+            courier.flush()
 
 
 def locate(url: str | Access | None, fleet: str | None) -> tuple[Access, str | None]:

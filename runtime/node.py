@@ -1,7 +1,8 @@
 """What every participant has, agent or client: a name, a connection, a view and links."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,7 +14,10 @@ from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.links import Links
 from covey.runtime.events import EventLog
 from covey.runtime.membership.registry import Registry
+from covey.runtime.observing.tracing import tracer_for
 from covey.runtime.stats import Stats
+
+Command = Callable[[Any], Any]
 
 
 class _Answer(msgspec.Struct, omit_defaults=True):
@@ -32,12 +36,14 @@ class Node:
         self.links = Links(connection, self.subjects, me, self.registry.view, self.stats)
         self.events = EventLog(connection, self.subjects, me)
         # Commands go straight to a process, outside the topology and its handlers' slots.
-        self.commands: dict[str, Callable[[Any], Any]] = {"ping": lambda _: None}
+        self.commands: dict[str, Command] = {"ping": lambda _: None}
         self.registry.on_change.append(self.links.reroute)
+        self.tracer = tracer_for(fleet, me)
 
     async def start(self) -> None:
         await self.links.start()
-        await self.connection.subscribe(self.subjects.control(self.me, "*"), self._commanded)
+        obeying = partial(obey, self.connection, self.commands)
+        await self.connection.subscribe(self.subjects.control(self.me, "*"), obeying)
         await self.registry.start()
 
     async def command(
@@ -57,18 +63,21 @@ class Node:
             raise answer.failure.error(peer)
         return decode(answer.value, returns)
 
-    def _commanded(self, message: Msg) -> None:
-        if message.reply and (command := self.commands.get(message.subject.rpartition(".")[2])):
-            self.services.spawn(self._obey(command, message))
 
-    async def _obey(self, command: Callable[[Any], Any], message: Msg) -> None:
-        try:
-            value = command(decode(message.data))
-            answer = encode(
-                _Answer(msgspec.Raw(encode(await value if inspect.isawaitable(value) else value)))
-            )
-            if len(answer) > self.connection.max_message:
-                raise CoveyError(f"The answer has {len(answer):,} bytes, too many for one message.")
-        except Exception as error:
-            answer = encode(_Answer(msgspec.Raw(b"null"), Failure.of(error)))
-        self.connection.publish(message.reply, answer)
+def obey(connection: Connection, commands: Mapping[str, Command], message: Msg) -> None:
+    """Answer a message if it asks for one of `commands`."""
+    if message.reply and (command := commands.get(message.subject.rpartition(".")[2])):
+        connection.services.spawn(_answer(connection, command, message))
+
+
+async def _answer(connection: Connection, command: Command, message: Msg) -> None:
+    try:
+        value = command(decode(message.data))
+        answer = encode(
+            _Answer(msgspec.Raw(encode(await value if inspect.isawaitable(value) else value)))
+        )
+        if len(answer) > connection.max_message:
+            raise CoveyError(f"The answer has {len(answer):,} bytes, too many for one message.")
+    except Exception as error:
+        answer = encode(_Answer(msgspec.Raw(b"null"), Failure.of(error)))
+    connection.publish(message.reply, answer)

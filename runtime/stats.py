@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import sub
 from typing import Literal
 
 from msgspec import Struct
@@ -51,6 +52,11 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
     ) -> "Metric":
         return cls("histogram", name, help, labels, tuple(sorted(set(map(float, buckets)))))
 
+    @property
+    def width(self) -> int:
+        """How many numbers a series has."""
+        return len(self.buckets) + 2 if self.kind == "histogram" else 1
+
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name) or self.name.endswith(_SUFFIXES):
             raise ConfigError(
@@ -81,8 +87,7 @@ class Series(dict[Labels, Numbers]):
         labels = tuple(str(v)[:_LONGEST_LABEL].encode(errors="replace").decode() for v in given)
         if labels not in self and len(self) >= self._most:
             labels = (OTHER,) * len(labels)
-        width = len(metric.buckets) + 2 if metric.kind == "histogram" else 1
-        return self.setdefault(labels, [0.0] * width)
+        return self.setdefault(labels, [0.0] * metric.width)
 
 
 class Table(dict[Metric, Series]):
@@ -93,6 +98,42 @@ class Table(dict[Metric, Series]):
 
     def __missing__(self, metric: Metric) -> Series:
         return self.setdefault(metric, Series(metric, self._most))
+
+    def copied(self, most: int) -> "Table":
+        """Safe while another thread counts."""
+        table = Table(most)
+        for metric, series in self.copy().items():
+            table[metric].update((labels, n.copy()) for labels, n in series.copy().items())
+        return table
+
+    def since(self, earlier: "Table") -> "Table":
+        """The series that have changed: counts by how much, and gauges to what."""
+        news = Table(self._most)
+        for metric, series in self.items():
+            known: dict[Labels, Numbers] = earlier.get(metric) or {}
+            for labels, numbers in series.items():
+                if (before := known.get(labels, [])) != numbers:
+                    counts = before and metric.kind != "gauge"
+                    news[metric][labels] = [*map(sub, numbers, before)] if counts else numbers
+        return news
+
+
+@dataclass(slots=True)
+class Tally:
+    """Counts declared metrics, on any thread."""
+
+    table: Table = field(default_factory=Table)
+
+    def add(self, counter: Metric, *labels: str, by: float = 1) -> None:
+        self.table[counter][labels][0] += by
+
+    def set(self, gauge: Metric, *labels: str, to: float) -> None:
+        self.table[gauge][labels][0] = float(to)
+
+    def observe(self, histogram: Metric, *labels: str, value: float) -> None:
+        numbers = self.table[histogram][labels]
+        numbers[bisect_left(histogram.buckets, value)] += 1
+        numbers[-1] += value
 
 
 @dataclass(slots=True)
@@ -134,8 +175,8 @@ class Timing:
 
 
 @dataclass(slots=True)
-class Stats:
-    """Declared metrics are counted through the methods, on any thread; the hot path has fields."""
+class Stats(Tally):
+    """What the hot path counts has fields of its own."""
 
     # By neighbour; all outside clients count as "client".
     sent: defaultdict[str, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
@@ -144,17 +185,5 @@ class Stats:
     refused: Counter[str] = field(default_factory=Counter)
     relayed: int = 0
     reassigned: int = 0
-    table: Table = field(default_factory=Table)
     # Called before each reading, perhaps on another thread, to set gauges.
     on_read: list[Callable[[], None]] = field(default_factory=list)
-
-    def add(self, counter: Metric, *labels: str, by: float = 1) -> None:
-        self.table[counter][labels][0] += by
-
-    def set(self, gauge: Metric, *labels: str, to: float) -> None:
-        self.table[gauge][labels][0] = float(to)
-
-    def observe(self, histogram: Metric, *labels: str, value: float) -> None:
-        numbers = self.table[histogram][labels]
-        numbers[bisect_left(histogram.buckets, value)] += 1
-        numbers[-1] += value

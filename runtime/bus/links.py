@@ -42,6 +42,8 @@ class Links:
         self.deliver: Callable[[Envelope, str], None] = lambda envelope, via: None
         # The topology lab wraps this, to add latency and to switch coalescing off.
         self.transmit: Callable[[str, list[Envelope]], None] = self._transmit
+        # While someone watches: told of each message's source, target and envelopes.
+        self.tap: Callable[[str, str, list[Envelope]], None] | None = None
         self._connection, self._subjects, self._stats = connection, subjects, stats
         self._view = view
         self._hops: dict[str, str] = {}
@@ -113,6 +115,8 @@ class Links:
             return
         lines = encode_envelopes(envelopes)
         self._stats.sent[hop if hop in self._view.members else "client"].count(envelopes, lines)
+        if self.tap:
+            self.tap(self.me, hop, envelopes)
         limit = self._connection.max_message
         link.held.extend(frames(lines, limit) if len(lines) > limit else [(lines, "")])
         self._release(link)
@@ -167,4 +171,6 @@ class Links:
             self._stats.refused["malformed"] += len(refused)
         if data and via not in self._view.members:
             self._stats.from_clients.count(envelopes, data)
+            if self.tap:
+                self.tap(via, self.me, envelopes)
         return envelopes

@@ -58,8 +58,7 @@ class Store:
             self._connection,
             self.stream,
             subjects=[self._subjects.stored(self.name, ">")],
-            max_msgs_per_subject=-1 if self.history else 1,
-            **config,
+            **{"max_msgs_per_subject": -1 if self.history else 1, **config},
         )
 
     async def get(self, key: str) -> Entry | None:

@@ -99,6 +99,8 @@ class Caller:
         call = kind(id, target, request, self._create_future(), now + DEFAULT_TIMEOUT, key)
         if timeout is not None or current_job.get():
             call.deadline, call.parent = inherit(request, timeout, call)
+        if node.tracer:
+            node.tracer.begin(request)
         if not self.calls:
             self._polls.set(now + POLL_EVERY)
         self.calls[id] = call
@@ -226,6 +228,8 @@ class Caller:
 
     def _forget(self, call: Call) -> None:
         del self.calls[call.id]
+        if self._node.tracer:
+            self._node.tracer.end(call.request, call.future)
         self._lift(call)
         if call.parent and call.parent.nested:
             call.parent.nested.discard(call)

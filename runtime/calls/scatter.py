@@ -88,10 +88,14 @@ class Scatter:
         if self._closed:
             raise self._closed
         origin = self._origins[request.correlation_id] = Origin(request, members, timeout)
+        if tracer := self._node.tracer:
+            tracer.begin(request)
         try:
             self._resend(origin, monotonic())
             await origin.finished
         finally:
+            if tracer:
+                tracer.end(request, origin.finished)
             del self._origins[origin.id]
             if origin.parent and origin.parent.nested:
                 origin.parent.nested.discard(origin)

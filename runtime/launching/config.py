@@ -13,6 +13,7 @@ from covey.protocol import ConfigError, InvalidName, check_name, suggest
 from covey.protocol.limits import MAX_REPLICAS
 from covey.protocol.names import member_id
 from covey.runtime.bus.access import MOST_COPIES
+from covey.runtime.observing.listener import parse_address
 from covey.runtime.serving.worker import DRAIN_TIMEOUT
 from covey.topologies import KINDS, Topology
 from covey.topologies.routes import Graph
@@ -45,6 +46,7 @@ class FleetConfig(Struct, kw_only=True):
     stream_replicas: Annotated[int, Meta(ge=1, le=MOST_COPIES)] | None = None
     topology: Topology | None = None
     drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = DRAIN_TIMEOUT
+    metrics: bool | int | str = True
     agents: dict[str, RoleConfig] = {}
 
 
@@ -79,6 +81,10 @@ class FleetFile:
         config.topology = self._topology(topology)
         if config.name:
             self._check_name(config.name, "fleet", ("name",))
+        try:
+            parse_address(config.metrics)
+        except ConfigError as error:
+            raise self.error(("metrics",), str(error)) from None
         self._check_members(config, config.topology)
         return config
 

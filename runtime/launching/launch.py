@@ -14,9 +14,10 @@ from covey.runtime.bus.access import Access
 from covey.runtime.fleet import Fleet
 from covey.runtime.joining import DEFAULT_FLEET, connect, locate
 from covey.runtime.launching.config import FleetConfig, FleetFile, RoleConfig
-from covey.runtime.launching.launcher import Launcher, Say, print_line
+from covey.runtime.launching.launcher import Launcher, Say
 from covey.runtime.lifecycle import LoopThread, first_of
 from covey.runtime.node import Node
+from covey.runtime.observing.logs import print_line
 from covey.topologies import KINDS, Topology
 
 

@@ -30,6 +30,8 @@ from covey.runtime.launching.server import PrivateServer
 from covey.runtime.launching.staffing import Staffing
 from covey.runtime.membership.view import Charter
 from covey.runtime.node import Node
+from covey.runtime.observing.listener import monitored
+from covey.runtime.observing.logs import check_settings, print_line
 from covey.runtime.serving.loading import Report, Source
 
 Say = Callable[[str, str], None]
@@ -37,10 +39,6 @@ Say = Callable[[str, str], None]
 # Past the time for draining, a process has this long for its shut-down hooks.
 _EXIT_WITHIN = 10.0
 _STALL_CHECK_EVERY = 5.0
-
-
-def print_line(source: str, line: str) -> None:
-    sys.stderr.write(f"{source} | {line}\n")
 
 
 class Launcher:
@@ -59,6 +57,8 @@ class Launcher:
         self.config, self.folder, self.say = config, folder.resolve(), say
         self.file = file and file.path.absolute()
         self._stopping = False
+        check_settings()
+        self.metrics_url = ""
         self.replicas: list[Replica] = []
         self.taken: set[str] = set()
         self.server: PrivateServer | None = None
@@ -123,6 +123,7 @@ class Launcher:
             if self.server:
                 self.node.services.spawn(self.server.keep_running())
             await self._prepare()
+            self.metrics_url = await exits.enter_async_context(monitored(self))
             if self.server:
                 exits.enter_context(home.announced(Address(access, name)))
             exits.push_async_callback(self._stop_replicas)

@@ -104,7 +104,7 @@ class Replica:
         )
 
     def check_stall(self) -> None:
-        if self.child and self.child.running and self._tick_age() > STALL_LIMIT:
+        if self.child and self.child.running and self.tick_age() > STALL_LIMIT:
             self._verdict = f"it was stalled for {STALL_LIMIT:g} s, and its launcher killed it"
             self.child.signal(signal.SIGKILL)
 
@@ -152,7 +152,7 @@ class Replica:
             self._ticks = -1
         cause = self._verdict or describe_exit(status)
         await connection.unsubscribe(probes)
-        await self._report(cause)
+        await self._report(cause, child if status > 0 else None)
         if not self._first_exit.done():
             self._first_exit.set_result(f"{cause}. Its last words:\n{await child.last_words()}")
         return cause
@@ -177,7 +177,7 @@ class Replica:
                 return replace(member, weight=settings.weight_of(member.id))
             await asyncio.sleep(0.25)
 
-    async def _report(self, cause: str) -> None:
+    async def _report(self, cause: str, failed: Child | None = None) -> None:
         """Record the exit at once, unless the child has recorded its own."""
         state = "stopped" if self._leaving.is_set() else "dead"
 
@@ -189,7 +189,9 @@ class Replica:
         while True:
             with contextlib.suppress(BusError):
                 if await self._node.registry.update(self.id, ended):
-                    self._node.events.emit(state, member=self.id, cause=cause)
+                    said = (await failed.last_words()).rpartition("\n")[2] if failed else ""
+                    words = {"last_words": said} if said else {}
+                    self._node.events.emit(state, member=self.id, cause=cause, **words)
                 return
             await asyncio.sleep(0.25)
 
@@ -198,7 +200,7 @@ class Replica:
             self.child and record.pid == self.child.pid
         )
 
-    def _tick_age(self) -> float:
+    def tick_age(self) -> float:
         with contextlib.suppress(OSError):
             if ticks := os.read(self._ticks, 1 << 16):
                 (self._ticked,) = TICK.unpack(ticks[-TICK.size :])
@@ -210,5 +212,5 @@ class Replica:
             return
         if self.frozen():
             self._node.connection.publish(probe.reply, STOPPED)
-        elif vouches(tick_age=self._tick_age(), sweeping=probe.data == SWEEP):
+        elif vouches(tick_age=self.tick_age(), sweeping=probe.data == SWEEP):
             self._node.connection.publish(probe.reply)

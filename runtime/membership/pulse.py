@@ -19,6 +19,7 @@ from covey.runtime.lifecycle import LoopThread, Services
 from covey.runtime.membership.detector import BEAT_EVERY
 from covey.runtime.membership.registry import Registry
 from covey.runtime.membership.watcher import Watcher
+from covey.runtime.node import Command, obey
 
 TICK = struct.Struct("d")
 
@@ -38,6 +39,9 @@ class Pulse:
         self._main, self._subjects, self._me = main, subjects, me
         self._registry, self._check, self._ticks = registry, check, ticks
         self._on_main_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self.commands: dict[
+            str, Command
+        ] = {}  # those that must work while the main loop is blocked
         self._ids = correlation_ids()
         self._thread = LoopThread("covey-pulse")
         self._exits = contextlib.AsyncExitStack()
@@ -61,6 +65,9 @@ class Pulse:
         await connection.subscribe(
             self._subjects.probe(self._me), partial(self._answer, connection)
         )
+        obeying = partial(obey, connection, self.commands)
+        for name in self.commands:
+            await connection.subscribe(self._subjects.control(self._me, name), obeying)
         services.spawn(self._beat(connection))
 
     def _answer(self, connection: Connection, probe: Msg) -> None:

@@ -74,6 +74,8 @@ class Door:
     async def _serve(self, request: Envelope, inbox: str) -> None:
         fleet, timeout, sent = self._fleet, request.time_left, 0
         arguments = request.receiver, request.method, request.payload
+        if self._node.tracer:
+            self._node.tracer.adopt(request.trace)
         options: dict[str, Any] = {"timeout": timeout, "idempotency_key": request.idempotency_key}
         try:
             if request.type == "broadcast":

@@ -3,13 +3,14 @@
 import asyncio
 import contextvars
 import inspect
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.protocol import CallTimeout, CoveyError, Failure, encode
 from covey.runtime.context import Context
@@ -17,10 +18,15 @@ from covey.runtime.job import SUSPECT_CRASHES, Job, current_job, slots_needed
 from covey.runtime.lifecycle import Alarm, Services
 from covey.runtime.stats import Stats
 
+if TYPE_CHECKING:
+    from covey.runtime.observing.spans import Tracer
+
 # How long a handler may go on after it is cancelled (a thread: after its deadline).
 GRACE = 5.0
 # Handlers that never wait share a task for this long, and then their answers are sent.
 _SHARE_FOR = 0.002
+# A caller's cancellation that comes this near the deadline means that it timed out first.
+_NEAR_DEADLINE = 0.05
 _END: Any = object()
 
 
@@ -38,6 +44,8 @@ class Executor:
         # Slots in use; those and the queued jobs together; and the size of what is queued.
         self.used = self.load = self.queued_bytes = 0
         self.on_free: list[Callable[[], None]] = []
+        self.on_failure: Callable[[Job, Failure], None] = lambda job, failure: None
+        self.tracer: Tracer | None = None
         # Nested calls go first, since each holds a slot somewhere else.
         self._nested: deque[Job] = deque()
         self._fresh: deque[Job] = deque()
@@ -68,11 +76,13 @@ class Executor:
             if self.used < self.concurrency:
                 self._start_queued()
 
-    def cancel(self, job: Job) -> None:
-        """Stop a job. Its outcome is not reported."""
+    def cancel(self, job: Job, error: CoveyError | None = None) -> None:
+        """Stop a job. Its outcome is not reported, but an `error` is counted."""
         if job.done or job.cancelled_at:
             return
         job.cancelled_at = monotonic()
+        if error or job.deadline - job.cancelled_at < _NEAR_DEADLINE:
+            self._count_failure(job, Failure.of(error or _out_of_time(job)))
         if job not in self.running:
             (self._nested if job.request.chain else self._fresh).remove(job)
             self.load -= job.slots
@@ -89,7 +99,7 @@ class Executor:
 
     def fail(self, job: Job, error: CoveyError) -> None:
         if not job.done and not job.cancelled_at:
-            self.cancel(job)
+            self.cancel(job, error)
             job.fail(Failure.of(error))
 
     def cancel_all(self) -> None:
@@ -152,6 +162,7 @@ class Executor:
         handler, result, failure = job.handler, b"null", None
         job.began, job.task = monotonic(), task or asyncio.current_task()
         current_job.set(job)
+        end_span = self.tracer and self.tracer.serve(job)
         call = None
         try:
             if job.request.crashes >= SUSPECT_CRASHES:
@@ -174,12 +185,13 @@ class Executor:
         self.running.remove(job)
         self.used -= job.slots
         self.load -= job.slots
-        timing = self._stats.handlers[handler.name]
-        timing.observe(monotonic() - job.began)
+        self._stats.handlers[handler.name].observe(monotonic() - job.began)
+        if end_span:
+            end_span(failure)
         if self.load > self.used:
             self._start_queued()
         if failure:
-            timing.errors += 1
+            self._count_failure(job, failure)
             job.fail(failure)
         elif job.cancelled_at:
             job.dropped()
@@ -188,12 +200,16 @@ class Executor:
         for callback in self.on_free:
             callback()
 
+    def _count_failure(self, job: Job, failure: Failure) -> None:
+        self._stats.handlers[job.handler.name].errors += 1
+        self.on_failure(job, failure)
+
     async def _threaded(self, job: Job, call: Callable[[], Any]) -> Any:
         job.in_thread = True
         try:
-            result = await self.in_thread(partial(_without_stop_iteration, call))
+            result = await self.in_thread(partial(_run_in_thread, job, call))
         finally:
-            job.in_thread = False
+            job.in_thread, job.thread = False, 0
         # A plain decorator around an `async def` looks like a plain `def`.
         return await result if inspect.iscoroutine(result) else result
 
@@ -215,7 +231,7 @@ class Executor:
     def _expire(self, now: float) -> None:
         for job in (*self.queued, *self.running):
             if job.deadline <= now:
-                self.fail(job, CallTimeout(f"{job.handler.name} ran out of time. Raise `timeout`."))
+                self.fail(job, _out_of_time(job))
             if job.done:
                 continue
             if not job.cancelled_at:
@@ -230,7 +246,12 @@ def _stuck_at(job: Job) -> float:
     return (max(job.deadline, job.cancelled_at) if job.in_thread else job.cancelled_at) + GRACE
 
 
-def _without_stop_iteration(call: Callable[[], Any]) -> Any:
+def _out_of_time(job: Job) -> CallTimeout:
+    return CallTimeout(f"{job.handler.name} ran out of time. Raise `timeout`.")
+
+
+def _run_in_thread(job: Job, call: Callable[[], Any]) -> Any:
+    job.thread = threading.get_ident()
     try:
         return call()
     except StopIteration as error:  # a future cannot hold one, and would never resolve

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import sys
@@ -16,6 +15,7 @@ from covey.runtime.agent import Agent
 from covey.runtime.bus.access import Access
 from covey.runtime.joining import open_node
 from covey.runtime.lifecycle import log
+from covey.runtime.observing import logs
 from covey.runtime.serving.loading import Source, code_version, load
 from covey.runtime.serving.worker import Worker
 
@@ -46,6 +46,8 @@ async def work(agent: Agent, assignment: Assignment) -> int:
             if worker.unfit.done():
                 log.error("Draining to be replaced, because %s.", worker.unfit.result())
             await worker.drain(assignment.drain_timeout)
+    if node.tracer:
+        node.tracer.flush()
     return int(worker.unfit.done())
 
 
@@ -62,7 +64,7 @@ def main() -> None:
     status = 1
     try:
         agent = load(assignment.source)
-        logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
+        logs.configure(assignment.member.id)
         # What has been imported lives for ever, and requests leave few cycles behind.
         gc.freeze()
         gc.set_threshold(10_000)

@@ -21,6 +21,7 @@ from covey.runtime.lifecycle import log
 from covey.runtime.membership.pulse import Pulse
 from covey.runtime.membership.registry import new_incarnation
 from covey.runtime.node import Node
+from covey.runtime.observing.vitals import Vitals
 from covey.runtime.serving.door import Door
 from covey.runtime.serving.executor import GRACE, Executor
 from covey.runtime.serving.patrol import Patrol
@@ -53,6 +54,8 @@ class Worker:
         self._pulse = Pulse(
             node.connection, node.subjects, node.me, node.registry, self._check, ticks
         )
+        self._vitals = Vitals(node, self.executor)
+        self._pulse.commands.update(self._vitals.commands)
         self._supervised = ticks is not None
         self._writing = asyncio.Lock()
         self._duties: list[asyncio.Task[None]] = []
@@ -114,6 +117,7 @@ class Worker:
                 await self._run_hook(hook)
         finally:
             self.fleet.close()
+            self._vitals.close(self.member.launcher)
             await asyncio.sleep(_LINGER)
             cause = self.unfit.result() if self.unfit.done() else ""
             if not self.node.services.failure.done():
@@ -176,9 +180,11 @@ class Worker:
     def _stuck(self, job: Job) -> None:
         if not self.unfit.done():
             self.unfit.set_result(f"its handler {job.handler.name} ignored cancellation")
+            self.node.events.emit("unfit", member=self.node.me, cause=self.unfit.result())
 
     def _check(self, now: float) -> None:
         """On the pulse's thread. A loop that a handler never gives back cannot drain itself."""
+        self._vitals.beat(now)
         if self._supervised and self.executor.running:
             job = self.executor.blocker()
             if job and not job.cancelled_at and now > job.deadline + GRACE:

@@ -1,0 +1,125 @@
+"""A live view of a fleet in the terminal."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from covey.cli.common import connected, json_option, print_json, printable
+from covey.runtime import Event, Fleet
+from covey.runtime.observing.snapshot import MemberStats, Snapshot, Snapshots
+
+_EVENTS, _EDGES = 8, 5
+_FIRST_RATES_AFTER = 0.5
+_MEMBER_COLUMNS = "MEMBER STATE RUNNING QUEUED OLDEST DONE/S ERR/S MEAN RELAY/S LAG CPU MEMORY"
+_STYLES = {"dead": "red", "silent": "red", "starting": "yellow", "draining": "yellow"}
+
+
+@click.command()
+@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1.0, show_default=True)
+@click.option("--once", is_flag=True, help="Print one view and exit, as when output is piped.")
+@json_option
+@connected
+async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
+    """Watch members, rates, queues and recent events, until Ctrl-C."""
+    snapshots, console, recent = Snapshots(fleet), Console(), deque[Event](maxlen=_EVENTS)
+
+    async def follow() -> None:
+        after = max(await fleet.node.events.latest() - _EVENTS, 0)
+        async for event in fleet.events(after=after, follow=True):
+            recent.append(event)
+
+    fleet.node.services.spawn(follow())
+    await snapshots.take()
+    await asyncio.sleep(_FIRST_RATES_AFTER)
+    if as_json:
+        print_json(await snapshots.take())
+    elif once or not console.is_terminal:
+        console.width = console.width if console.is_terminal else 200
+        console.print(_draw(await snapshots.take(), recent))
+    else:
+        with (
+            contextlib.suppress(asyncio.CancelledError),
+            Live(screen=True, auto_refresh=False) as live,
+        ):
+            while True:
+                live.update(_draw(await snapshots.take(), recent, console.height), refresh=True)
+                await asyncio.sleep(interval)
+
+
+def _draw(now: Snapshot, events: Iterable[Event], height: int = 1_000_000) -> RenderableType:
+    ready = sum(_state(member) == "ready" for member in now.members)
+    title = f"{now.fleet}: {now.topology}, {ready} of {len(now.members)} ready"
+    title += (f", hub {now.hub}" if now.hub else "") + (
+        "" if now.connected else ", BUS UNREACHABLE"
+    )
+    busiest = sorted(now.edges, key=lambda edge: -edge.envelopes.per_second)[:_EDGES]
+    edges = [
+        (f"{e.source} -> {e.target}", f"{rate:,.0f}", decimal(int(e.bytes.per_second)))
+        for e in busiest
+        if (rate := e.envelopes.per_second)
+    ]
+    below = [
+        _table("EDGE ENVELOPES/S BYTES/S", edges),
+        _table("TIME EVENT", [(f"{datetime.fromtimestamp(e.time):%X}", str(e)) for e in events]),
+    ]
+    below = [table for table in below if table.row_count]
+    # Members that need attention come first, in case not all fit.
+    members = sorted(now.members, key=lambda member: _state(member) == "ready")
+    room = max(height - 4 - sum(table.row_count + 2 for table in below), 3)
+    parts: list[RenderableType] = [Text(title, "bold"), ""]
+    parts.append(_table(_MEMBER_COLUMNS, map(_member_row, members[:room])))
+    if len(members) > room:
+        parts.append(f"... and {len(members) - room} more")
+    return Group(*parts, *(part for table in below for part in ("", table)))
+
+
+def _state(member: MemberStats) -> str:
+    return "silent" if member.state == "ready" and not member.activity else member.state
+
+
+def _member_row(member: MemberStats) -> Sequence[str]:
+    if (a := member.activity) is None:
+        return member.id, _state(member)
+    handled = a.handled.per_second
+    return (
+        member.id,
+        member.state,
+        f"{a.running}/{a.slots}",
+        f"{a.queued:,}",
+        _seconds(a.running_age_seconds),
+        f"{handled:,.0f}",
+        f"{a.errors.per_second:,.0f}",
+        _seconds(a.handler_seconds.per_second / handled if handled else 0),
+        f"{a.relayed.per_second:,.0f}",
+        _seconds(a.loop_lag_seconds),
+        f"{a.cpu_seconds.per_second:.0%}",
+        f"{a.memory_bytes / 1e6:,.0f}MB",
+    )
+
+
+def _seconds(seconds: float) -> str:
+    if not seconds:
+        return "-"
+    return f"{seconds * 1000:.1f}ms" if seconds < 0.1 else f"{seconds:,.1f}s"
+
+
+def _table(header: str, rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in header.split():
+        table.add_column(name)
+    for row in rows:
+        cells = (
+            Text(printable(cell).replace("\n", " "), no_wrap=True, overflow="ellipsis")
+            for cell in row
+        )
+        table.add_row(*cells, style=_STYLES.get(row[1]))
+    return table

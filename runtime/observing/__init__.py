@@ -1,0 +1,1 @@
+"""Seeing what a fleet does: metrics, health, envelopes, stacks, logs and traces."""

@@ -1,0 +1,160 @@
+"""Examines a NATS server and a fleet on it, and says what to change."""
+
+import asyncio
+import json
+import re
+import urllib.request
+from collections.abc import Iterator, Mapping
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from covey.protocol import BusError, ConfigError, CoveyError, Subjects, suggest
+from covey.runtime.bus import jetstream
+from covey.runtime.bus.access import Access
+from covey.runtime.bus.connection import Connection
+from covey.runtime.joining import locate, outsider_id
+from covey.runtime.launching.home import Home
+from covey.runtime.membership.registry import fleet_names
+from covey.runtime.observing import storage
+
+# Releases from the first of these up to the second can lose a whole stream in a crash.
+_LOSES_STREAMS = (2, 10, 20), (2, 10, 23)
+_NEARLY_FULL = 0.8
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
+_SYNC = "Put `sync_interval: always` in the `jetstream` block of every server's configuration."
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    verdict: Literal["ok", "warning", "failure"]
+    found: str
+    remedy: str = ""
+
+
+async def examine(url: str | None, fleet: str | None, monitor: str | None = None) -> list[Finding]:
+    """`monitor` is the URL of the server's monitoring port, the one place that tells of syncing."""
+    findings: list[Finding] = []
+    check = "connection"
+    try:
+        access, fleet = locate(url, fleet)
+        async with Connection.opened(access, outsider_id("doctor")) as connection:
+            findings.append(Finding(check, "ok", f"joined {access!r}"))
+            findings += judge_server(connection.client._server_info, access)
+            check = "jetstream"
+            fleets = await fleet_names(connection)
+            account = await jetstream.api(connection, "INFO", patience=2)
+            findings.append(Finding(check, "ok", f"on, with {account['streams']} streams"))
+            check = "sync"
+            findings.append(judge_sync(await _jetstream_settings(access, monitor)))
+            check = "fleet"
+            if fleet and fleet not in fleets:
+                raise ConfigError(f"There is no fleet {fleet!r}. {suggest(fleet, fleets)}")
+            for name in [fleet] if fleet else fleets:
+                subjects = Subjects(name)
+                streams = await storage.streams(connection, subjects)
+                findings.append(judge_copies(name, streams, wanted=connection.copies))
+                findings.append(judge_room(name, await storage.usage(connection, subjects)))
+    except CoveyError as error:
+        found, _, remedy = str(error).rpartition(". ")
+        findings.append(Finding(check, "failure", found or remedy, found and remedy))
+    return findings
+
+
+def judge_server(info: Mapping[str, Any], access: Access) -> Iterator[Finding]:
+    """From the greeting that a server sends."""
+    found = f"NATS {info['version']}"
+    version = tuple(map(int, re.findall(r"\d+", info["version"])[:3]))
+    if _LOSES_STREAMS[0] <= version < _LOSES_STREAMS[1]:
+        found += " can lose a whole stream in a crash"
+        yield Finding("version", "failure", found, "Upgrade to 2.10.23 or newer.")
+    else:
+        yield Finding("version", "ok", found)
+
+    if info.get("auth_required"):
+        yield Finding("credentials", "ok", "required, and accepted")
+    else:
+        yield Finding(
+            "credentials",
+            "warning" if _LOOPBACK.fullmatch(info["host"]) else "failure",
+            f"anyone who reaches {info['host']}:{info['port']} can run work and read results",
+            "Add an `authorization` block to the server, and set COVEY_USER and COVEY_PASSWORD.",
+        )
+
+    hosts = [urlsplit(url).hostname or "" for url in access.url.split(",")]
+    if info.get("tls_required") or (info.get("tls_available") and "tls://" in access.url):
+        yield Finding("encryption", "ok", "TLS")
+    elif all(map(_LOOPBACK.fullmatch, hosts)):
+        yield Finding("encryption", "ok", "not needed on loopback")
+    else:
+        remedy = "Add a `tls` block to the server, and use tls:// URLs and COVEY_TLS_CA."
+        yield Finding(
+            "encryption", "warning", "secrets and work cross the network in clear", remedy
+        )
+
+
+def judge_sync(settings: Mapping[str, Any] | None) -> Finding:
+    if settings is None:
+        found = "unknown: NATS tells only its monitoring port, and by default syncs every 2 minutes"
+        return Finding("sync", "warning", found, f"{_SYNC} Check with --monitor http://HOST:8222.")
+    if settings.get("sync_always") or settings.get("sync_interval") == "always":
+        return Finding("sync", "ok", "every write is on disk before it is acknowledged")
+    return Finding("sync", "failure", "a power cut can lose acknowledged writes", _SYNC)
+
+
+def judge_copies(fleet: str, streams: Mapping[str, Any], *, wanted: int) -> Finding:
+    check = f"copies of {fleet}"
+    for store, stream in streams.items():
+        config, group = stream["config"], stream.get("cluster", {})
+        if config["storage"] != "file":
+            remedy = "Back the fleet up, and restore it into streams with file storage."
+            return Finding(check, "failure", f"{store} is kept in memory only", remedy)
+        if config["num_replicas"] < wanted:
+            found = f"{store} has {config['num_replicas']} of {wanted} copies"
+            remedy = f"Run `nats stream edit '{config['name']}' --replicas {wanted}`."
+            return Finding(check, "warning", found, remedy)
+        if lost := [copy["name"] for copy in group.get("replicas", ()) if copy.get("offline")]:
+            found = f"the copy of {store} on {', '.join(lost)} is offline"
+            return Finding(check, "warning", found, "Start that server again.")
+    found = (
+        "one, so the server's disk is all there is" if wanted == 1 else f"{wanted} of each store"
+    )
+    return Finding(check, "ok", found)
+
+
+def judge_room(fleet: str, usage: Mapping[str, tuple[int, int | None]]) -> Finding:
+    check = f"storage of {fleet}"
+    for store, (used, limit) in usage.items():
+        if limit and used > _NEARLY_FULL * limit:
+            found = f"{store} holds {used:,} of {limit:,} bytes"
+            return Finding(check, "warning", found, "Let work drain, or raise the limit.")
+    return Finding(check, "ok", "no store is near its limit")
+
+
+async def _jetstream_settings(access: Access, monitor: str | None) -> Mapping[str, Any] | None:
+    if monitor:
+        return await asyncio.to_thread(_monitored_settings, monitor)
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        home = Home(folder)
+        if (address := home.last_address()) and address.access.url == access.url:
+            private: dict[str, Any] = json.loads((home.path / "nats.conf").read_bytes())[
+                "jetstream"
+            ]
+            return private
+    return None
+
+
+def _monitored_settings(monitor: str) -> Mapping[str, Any]:
+    base = monitor if monitor.lower().startswith(("http://", "https://")) else f"http://{monitor}"
+    try:
+        with urllib.request.urlopen(f"{base.rstrip('/')}/jsz", timeout=5) as reply:
+            settings: dict[str, Any] = json.load(reply)["config"]
+    except (OSError, ValueError, LookupError, HTTPException) as error:
+        raise BusError(
+            f"{monitor} is not a NATS monitoring port ({error}). "
+            "Give the address in the server's `http` setting."
+        ) from None
+    return settings

@@ -1,0 +1,114 @@
+"""One span for each request, and under it one for each attempt, in whichever process it runs."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from covey.protocol import Envelope, Failure
+from covey.runtime.job import Job
+
+_W3C = TraceContextTextMapPropagator()
+_FLUSH_WITHIN_MS = 2000
+
+
+def has_provider() -> bool:
+    unset = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+    return not isinstance(trace.get_tracer_provider(), unset)
+
+
+def export_to_collector(fleet: str, me: str) -> None:
+    """Over OTLP/HTTP. The exporter and the sampler read the usual OTEL_ variables."""
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    service = os.environ.get("OTEL_SERVICE_NAME") or fleet
+    resource = Resource.create({"service.name": service, "service.instance.id": me})
+    provider = TracerProvider(resource=resource)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+
+
+class Tracer:
+    def __init__(self, me: str) -> None:
+        self._me, self._tracer = me, trace.get_tracer("covey")
+        self._open: dict[str, Span] = {}
+
+    def begin(self, request: Envelope) -> None:
+        """Open a request's span, and write its context into the request."""
+        name = f"{request.receiver}.{request.method}"
+        span = self._open[request.correlation_id] = self._start(name, SpanKind.CLIENT, request)
+        request.trace = _traceparent(span)
+
+    def end(self, request: Envelope, outcome: asyncio.Future[Any]) -> None:
+        """A turn later, when whoever ends the request has also set its outcome."""
+
+        def close() -> None:
+            span.set_attribute("covey.attempt", request.attempt)
+            answered = outcome.done() and not outcome.cancelled()
+            error = outcome.exception() if answered else None
+            span.set_attribute("covey.cancelled", not answered)
+            _end(span, Failure.of(error) if error else None)
+
+        span = self._open.pop(request.correlation_id)
+        outcome.get_loop().call_soon(close)
+
+    def serve(self, job: Job) -> Callable[[Failure | None], None]:
+        """Make an attempt's span the current one. Returns what ends it."""
+        span = self._start(job.handler.name, SpanKind.SERVER, job.request, _read(job.request.trace))
+        token = context.attach(trace.set_span_in_context(span))
+
+        def end(failure: Failure | None) -> None:
+            context.detach(token)
+            span.set_attribute("covey.cancelled", bool(job.cancelled_at))
+            _end(span, failure)
+
+        return end
+
+    def current(self) -> str:
+        """The current span's context, for work that is stored and runs later."""
+        return _traceparent(trace.get_current_span())
+
+    def adopt(self, traceparent: str) -> None:
+        """Continue a trace for the rest of the current task."""
+        context.attach(_read(traceparent))
+
+    def flush(self) -> None:
+        if flush := getattr(trace.get_tracer_provider(), "force_flush", None):
+            flush(_FLUSH_WITHIN_MS)
+
+    def _start(
+        self, name: str, kind: SpanKind, request: Envelope, parent: Context | None = None
+    ) -> Span:
+        attributes: dict[str, str | int] = {
+            "rpc.system": "covey",
+            "rpc.method": request.method,
+            "covey.member": self._me,
+            "covey.correlation_id": request.correlation_id,
+            "covey.attempt": request.attempt,
+        }
+        return self._tracer.start_span(name, parent, kind, attributes)
+
+
+def _read(traceparent: str) -> Context:
+    return _W3C.extract({"traceparent": traceparent})
+
+
+def _traceparent(span: Span) -> str:
+    carrier: dict[str, str] = {}
+    _W3C.inject(carrier, trace.set_span_in_context(span))
+    return carrier.get("traceparent", "")
+
+
+def _end(span: Span, failure: Failure | None) -> None:
+    if failure:
+        span.set_attribute("error.type", failure.type)
+        span.set_status(StatusCode.ERROR, failure.message)
+    span.end()

@@ -1,0 +1,29 @@
+"""Turns tracing on where OpenTelemetry is in use. Elsewhere it is not even imported."""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from covey.runtime.lifecycle import log
+
+if TYPE_CHECKING:
+    from covey.runtime.observing.spans import Tracer
+
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+
+def tracer_for(fleet: str, me: str) -> "Tracer | None":
+    """A tracer if the program has set a provider up, or the environment names a collector."""
+    export = any(map(os.environ.get, _ENDPOINTS))
+    if not export and "opentelemetry.trace" not in sys.modules:
+        return None
+    try:
+        from covey.runtime.observing import spans
+
+        if export and not spans.has_provider():
+            spans.export_to_collector(fleet, me)
+    except ImportError:
+        # Not an error: platforms set these variables for every process that they run.
+        log.warning("%s is set, but traces need `pip install 'covey[otel]'`.", _ENDPOINTS[0])
+        return None
+    return spans.Tracer(me) if spans.has_provider() else None
