@@ -72,7 +72,7 @@ class InvalidAnswer(WorkflowError):
         remedy = (
             f"Open pauses: {', '.join(pauses)}. Answer by id: Command(resume={{id: answer}})."
             if pauses
-            else "No pause is open."
+            else "No question is open."
         )
         super().__init__(f"{problem} {remedy}")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import secrets
 import statistics
 import tempfile
@@ -57,6 +58,7 @@ async def synced_fleet() -> AsyncIterator[Fleet]:
 async def _seconds(graph: Any, method: str, given: Any, **options: Any) -> float:
     config = {"configurable": {"thread_id": secrets.token_hex(8)}, "recursion_limit": 10**6}
     run = partial(getattr(graph, method), given, config, **options)
+    gc.collect()  # or one side would pay for the other's garbage
 
     def blocking() -> float:
         began = perf_counter()

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from covey.runtime import FleetConfig, RoleConfig
+from covey.bench.harness import scratch_server
+from covey.runtime import Fleet, FleetConfig, RoleConfig
+from covey.runtime.joining import open_node, outsider_id
 from covey.workflows import Command, JetStreamSaver, Runs, interrupt
 from tests.support import eventually
 from tests.workflows.graphs import chain, collect, note, thread
@@ -111,3 +113,25 @@ async def test_what_a_script_left_paused_or_unfinished_is_resumed_from_another_p
         assert await asking.ainvoke(Command(resume="b"), thread("paused")) == {"log": ["a", "b"]}
         mended = chain(a=note("rerun"), b=note("b")).compile(saver)
         assert await mended.ainvoke(None, thread("crashed")) == {"log": ["a", "b"]}
+
+
+async def test_a_run_goes_on_through_a_crash_of_the_server():
+    async def step(state):
+        if len(state["log"]) == 50:
+            crash.set()
+        return {"log": [str(len(state["log"]))]}
+
+    crash, builder = asyncio.Event(), chain(step=step)
+    builder.add_conditional_edges("step", lambda state: "step" if len(state["log"]) < 200 else [])
+    async with (
+        scratch_server(sync=False) as server,
+        open_node(server.access, "test", outsider_id("client")) as node,
+    ):
+        graph = builder.compile(JetStreamSaver(Fleet(node)))
+        run = asyncio.create_task(graph.ainvoke({}, thread()))
+        await crash.wait()
+        os.kill(server.child.pid, signal.SIGKILL)
+        await server.child.wait()
+        await server.restart()
+        assert await run == {"log": [str(number) for number in range(200)]}
+        assert (await graph.aget_state(thread())).values == run.result()

@@ -337,6 +337,25 @@ async def test_queued_input_does_not_sweep_away_a_pause_that_nobody_has_seen(sav
     assert second.pauses == [first["__interrupt__"][0].id]
 
 
+async def test_a_resume_sent_twice_at_once_does_not_pass_the_next_breakpoint(saver):
+    async def slow(state):
+        await asyncio.sleep(0.2)
+
+    graph = chain(slow=slow, pay=note("paid")).compile(saver, interrupt_before="*")
+    await graph.ainvoke({}, thread())
+    runs = (graph.ainvoke(None, thread()) for _ in range(2))
+    assert isinstance((await asyncio.gather(*runs, return_exceptions=True))[1], InvalidAnswer)
+    assert (await graph.aget_state(thread())).next == ("pay",)
+
+
+async def test_values_and_fan_outs_larger_than_one_message_are_stored(saver):
+    builder = StateGraph(Log).add_node("grow", lambda n: {"log": [f"{n:5000}"]})
+    builder.add_conditional_edges(START, lambda _: [Send("grow", n) for n in range(500)])
+    graph = builder.compile(saver)
+    result = await graph.ainvoke({"log": ["x" * 1_500_000]}, thread())
+    assert (await graph.aget_state(thread())).values == result and len(result["log"]) == 501
+
+
 async def test_deleting_a_thread_stops_its_run_and_erases_it(saver):
     started = asyncio.Event()
 
@@ -389,7 +408,7 @@ class Merged(TypedDict):
     [
         (Log, "log", lambda log, text: [text]),
         (Merged, "log", lambda log, text: [text]),
-        (Whole, "log", lambda log, text: [*log, text]),
+        pytest.param(Whole, "log", lambda log, text: [*log, text], marks=pytest.mark.long),
         (MessagesState, "messages", lambda log, text: [text]),
     ],
 )

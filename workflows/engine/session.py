@@ -163,12 +163,14 @@ def _began(run: Run, journal: Journal) -> Began:
 async def _accept(run: Run, journal: Journal, given: Any) -> None:
     """Store the input with the mark that it was accepted. Until then the thread is untouched."""
     thread = journal.thread
+    answers = isinstance(given, Command) and given.resume
+    # Input would discard a pause that nobody has seen yet, and a bare resume would lift it.
+    if journal.ticket.waited and thread.is_paused and not answers:
+        raise InvalidAnswer(
+            "The run ahead of this one paused, so this one was not started. Look, then resend it.",
+            [pause.id for pause in thread.pauses],
+        )
     if is_input(given):
-        if journal.ticket.waited and thread.is_paused:
-            raise InvalidAnswer(
-                "The run before this one paused, so this input was not used. Send it again.",
-                [pause.id for pause in thread.pauses],
-            )
         await _restore(run, journal, work=False)
         await run.write_as(START, given, is_input=True)
         run.held = False
