@@ -100,6 +100,11 @@ def _inert(value: Any) -> Any:
     return value
 
 
+def _plain(cell: str) -> str:
+    """Undo `_inert`, so that a table reads back as it was written."""
+    return cell[1:] if cell[:1] == "'" and cell[1:].lstrip().startswith(_FORMULA_MARKS) else cell
+
+
 def _lines(path: str | Path) -> Iterator[str]:
     try:
         with Path(path).open(encoding="utf-8-sig", newline="") as file:
@@ -172,7 +177,7 @@ def _records(
     number = skipped + 1
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
+            cells = [_plain(cell.strip()) for cell in record]
             if any(cells):
                 yield number, cells
             number = skipped + reader.line_num + 1

@@ -107,6 +107,10 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True):
     forget: Sequence[Match] = ()
 
     def __post_init__(self) -> None:
+        parts = (self.facts, self.entities, self.relations, self.forget)
+        for items, kind in zip(parts, (Fact, Entity, Relation, Match), strict=True):
+            if not all(isinstance(item, kind) for item in items):
+                raise InvalidFact(f"The change has something else in place of a {kind.__name__}.")
         if self.size > MAX_CHANGE:
             raise InvalidFact(
                 f"The change has {self.size:,} items and the limit is {MAX_CHANGE:,}. Split it."
@@ -114,10 +118,8 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, items: Sequence[Fact | Entity | Relation]) -> Self:
-        if strays := [item for item in items if not isinstance(item, Fact | Entity | Relation)]:
-            raise InvalidFact(f"{strays[0]!r:.80} is not a Fact, an Entity or a Relation.")
         return cls(
-            [item for item in items if isinstance(item, Fact)],
+            [item for item in items if not isinstance(item, Entity | Relation)],
             [item for item in items if isinstance(item, Entity)],
             [item for item in items if isinstance(item, Relation)],
         )

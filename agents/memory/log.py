@@ -18,7 +18,7 @@ from covey.agents.memory.embedding import Embedder, spelling
 from covey.agents.memory.errors import AmbiguousEntity
 from covey.agents.memory.facts import Change, Purge, Receipt
 from covey.agents.memory.memory import Memory
-from covey.protocol import Conflict
+from covey.protocol import Conflict, decode, encode
 from covey.protocol.limits import MIB
 from covey.runtime import Entry, Fleet, Store
 
@@ -81,6 +81,7 @@ class SharedMemory:
     async def write(self, change: Change, *, id: str = "") -> Receipt:
         """Store a change durably. A repeat with the same `id` changes nothing."""
         id = id or uuid.uuid4().hex
+        change = decode(encode(change), Change)  # what no replica could read must not be logged
         self._waiting[id] = change
         try:
             async with self._writing:

@@ -23,6 +23,7 @@ REPEATED = 0.2
 BACKWARDS = 0.02
 # What a likeness of spelling is worth beside one of meaning.
 SPELT = 0.9
+_VAGUE = ("person", "thing", "things")
 CUES_PER_STEP = 3
 MAX_CUES = 120
 BEAM = 12
@@ -109,7 +110,7 @@ def _cues(question: str, mention: str) -> list[_Cue]:
     tokens = [*left, "", *re.findall(r"\w+", after)]
     cues = []
     for position, token in enumerate(tokens):
-        if token and token not in STOP_WORDS and token not in ("person", "thing", "things"):
+        if token and token not in STOP_WORDS and token not in _VAGUE:
             distance = abs(position - len(left))
             cues.append(_Cue(token, frozenset([position]), distance))
             if following := "".join(tokens[position + 1 : position + 2]):

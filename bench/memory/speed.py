@@ -122,7 +122,8 @@ def _time(searches: dict[str, Search], queries: list[Query]) -> dict[str, list[f
         for name, search in searches.items():
             if name == "covey" or sum(times[name]) < _PEER_SECONDS:
                 began = perf_counter()
-                answers.append(search(query))
+                with contextlib.suppress(TimeoutError):  # its time then counts as what it had spent
+                    answers.append(search(query))
                 times[name].append(perf_counter() - began)
                 ours, theirs = answers[0], answers[-1]
                 if len(ours) != len(theirs) or not all(map(math.isclose, ours, theirs)):
@@ -157,7 +158,10 @@ def _best_first(onward: Onward) -> Search:
     def search(query: Query) -> list[float]:
         heap: list[tuple[float, int, tuple[str, ...]]] = [(-1.0, 0, (str(query.start),))]
         scores: list[float] = []
+        deadline = perf_counter() + _PEER_SECONDS
         while heap and len(scores) < query.limit:
+            if perf_counter() > deadline:
+                raise TimeoutError
             loss, _, nodes = heappop(heap)
             hops = len(nodes) - 1
             if hops == query.hops or (hops and not query.via):

@@ -100,6 +100,12 @@ def test_an_unclear_number_is_refused(cell):
         Row("f", 7, {"x": cell}).number("x")
 
 
+def test_text_that_looks_like_a_formula_reads_back_as_it_was_written(tmp_path):
+    with (path := tmp_path / "out.csv").open("w", newline="") as file:
+        write_csv(file, ["a", "b"], [["-5", "'tis"]])
+    assert [row.cells for row in read_rows(path)] == [{"a": "-5", "b": "'tis"}]
+
+
 def test_written_text_cannot_run_as_a_formula():
     file = io.StringIO()
     write_csv(file, ["=a", "b"], [["@SUM(1)", -2], ["\t+1", {"k": 1}], [None, "plain"]])

@@ -193,6 +193,7 @@ def test_a_purge_leaves_no_trace_in_shared_passages_or_history():
         (lambda: Fact("a", "r", "b" * 1001), InvalidFact, "1,001"),
         (lambda: Fact("a", "r", "b", float("nan")), InvalidFact, "0 to 1"),
         (lambda: Entity("a", aliases="ab"), InvalidFact, "list"),
+        (lambda: Memory().add(("a", "r", "b")), InvalidFact, "in place of a Fact"),
         (lambda: Match(relation="r"), InvalidFact, "subject or an object"),
         (lambda: Memory().search("a", hops=0), InvalidQuery, "hops"),
         (lambda: Memory().search("a"), UnknownEntity, "spelling"),
