@@ -54,6 +54,7 @@ class BlockingFleet:
     scale = _blocks(Fleet.scale)
     restart = _blocks(Fleet.restart)
     drain = _blocks(Fleet.drain)
+    describe = _blocks(Fleet.describe)
     stream = _iterates(Fleet.stream)
 
     def map(

@@ -22,6 +22,7 @@ from covey.protocol import (
 )
 from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
 from covey.protocol.members import REDUCER, TOPIC
+from covey.runtime.bus.connection import Unanswered
 from covey.runtime.bus.store import Store
 from covey.runtime.calls.call import Call, StreamCall
 from covey.runtime.calls.caller import Caller
@@ -33,6 +34,7 @@ from covey.runtime.events import Event
 from covey.runtime.launching.orders import READY_WITHIN, Orders, Report
 from covey.runtime.membership.view import View
 from covey.runtime.node import Node
+from covey.runtime.signatures import Signature
 from covey.topologies import Routes, Topology
 
 _MERGE_BYTES = 16 * MIB
@@ -185,6 +187,25 @@ class Fleet:
                 for batch in batches(merged, _MERGE_BYTES)
             ]
         return Gathered({}, read(merged[0]) if merged else None, contributors, missing)
+
+    async def describe(self, target: str, *, timeout: float = 30.0) -> dict[str, Signature]:
+        """Each handler's docstring and types, as a ready replica gives them."""
+
+        def ready(view: View) -> list[Member]:
+            return [member for member in view.named(target) if member.state == "ready"]
+
+        try:
+            async with asyncio.timeout(timeout):
+                while True:
+                    await self.node.registry.until(ready)
+                    for member in ready(self.view):
+                        with contextlib.suppress(Unanswered):
+                            return await self.node.command(  # type: ignore[no-any-return]
+                                member.id, "describe", returns=dict[str, Signature]
+                            )
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or one role's, including the dead that have not been replaced."""

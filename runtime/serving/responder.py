@@ -30,6 +30,7 @@ from covey.runtime.lifecycle import Alarm, log
 from covey.runtime.node import Node
 from covey.runtime.serving.executor import Executor
 from covey.runtime.serving.recall import KEEP_FOR, Once, Recent
+from covey.runtime.signatures import signatures_of
 
 # Past its slots an agent queues this much, and four times as many nested calls. Then it is busy.
 MOST_QUEUED, MOST_QUEUED_BYTES = 4096, 256 * MIB
@@ -138,6 +139,7 @@ class Responder:
         self._answers, self.chunks = Recent[Envelope](), Recent[deque[Envelope]]()
         self._once = Once()
         self._ageing = Alarm(node.services, self._age)
+        node.commands["describe"] = lambda _: signatures_of(handlers)
 
     def on_request(self, request: Envelope) -> None:
         action = request.action
