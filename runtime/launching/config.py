@@ -50,17 +50,14 @@ class FleetConfig(Struct, kw_only=True):
     agents: dict[str, RoleConfig] = {}
 
 
-class FleetFile:
-    """Keys, and the topology's kind, are read in any letter case."""
+class SettingsFile:
+    """TOML that people write. Keys are read in any letter case."""
 
-    def __init__(self, path: str | PathLike[str]) -> None:
-        path = Path(path)
-        self.path = path / "fleet.toml" if path.is_dir() else path
+    def __init__(self, path: Path) -> None:
+        self.path = path
         try:
             self._text = self.path.read_text(encoding="utf-8-sig")
-            self._table = tomllib.loads(self._text)
-        except FileNotFoundError:
-            raise ConfigError(f"There is no {self.path}. `covey init` writes one.") from None
+            self.table = tomllib.loads(self._text)
         except UnicodeDecodeError:
             raise ConfigError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
@@ -71,8 +68,45 @@ class FleetFile:
         except OSError as error:
             raise ConfigError(f"{self.path} cannot be read: {error.strerror}.") from None
 
+    def error(self, place: tuple[str, ...], problem: str) -> ConfigError:
+        line = 0
+        lines = self._text.splitlines()
+        for key in place:  # each key is sought from the line of the one before
+            pattern = re.compile(rf"^[^#]*(?<![\w-]){re.escape(key)}\"?\s*[=\].]", re.IGNORECASE)
+            line = next((n for n in range(line, len(lines)) if pattern.match(lines[n])), line)
+        where = f"{self.path}, line {line + 1}, {'.'.join(place)}" if place else str(self.path)
+        return ConfigError(f"{where}: {problem}")
+
+    def known(self, table: Any, kind: type[Struct], place: tuple[str, ...]) -> dict[str, Any]:
+        if not isinstance(table, dict):
+            raise self.error(place, "This must be a table: [agents.NAME], then its keys.")
+        known: dict[str, Any] = {}
+        for key, value in table.items():
+            field = key.lower().replace("-", "_")
+            if field not in kind.__struct_fields__:
+                misplaced = place and field in FleetConfig.__struct_fields__
+                hint = (
+                    "Move it above the first [table]."
+                    if misplaced
+                    else suggest(key, kind.__struct_fields__)
+                )
+                raise self.error((*place, key), f"This key is unknown here. {hint}")
+            if field in known:
+                raise self.error((*place, key), "This key is given twice. Remove one.")
+            known[field] = value
+        return known
+
+
+class FleetFile(SettingsFile):
+    def __init__(self, path: str | PathLike[str]) -> None:
+        path = Path(path)
+        path = path / "fleet.toml" if path.is_dir() else path
+        if not path.exists():
+            raise ConfigError(f"There is no {path}. `covey init` writes one.")
+        super().__init__(path)
+
     def read(self) -> FleetConfig:
-        table = self._known(self._table, FleetConfig, ())
+        table = self.known(self.table, FleetConfig, ())
         agents, topology = table.pop("agents", None), table.pop("topology", "mesh")
         config = self._convert(table, FleetConfig, ())
         if not agents or not isinstance(agents, dict):
@@ -88,19 +122,10 @@ class FleetFile:
         self._check_members(config, config.topology)
         return config
 
-    def error(self, place: tuple[str, ...], problem: str) -> ConfigError:
-        line = 0
-        lines = self._text.splitlines()
-        for key in place:  # each key is sought from the line of the one before
-            pattern = re.compile(rf"^[^#]*(?<![\w-]){re.escape(key)}\"?\s*[=\].]", re.IGNORECASE)
-            line = next((n for n in range(line, len(lines)) if pattern.match(lines[n])), line)
-        where = f"{self.path}, line {line + 1}, {'.'.join(place)}" if place else str(self.path)
-        return ConfigError(f"{where}: {problem}")
-
     def _role(self, role: str, settings: Any) -> RoleConfig:
         place = ("agents", role)
         self._check_name(role, "role", place)
-        table = self._known(settings, RoleConfig, place)
+        table = self.known(settings, RoleConfig, place)
         run = table["run"] = str(table.get("run", "")).strip()
         if not _RUN.fullmatch(run) or ".py:" in run:
             found = f"{run!r} is not module:attribute." if run else "`run` is missing."
@@ -116,7 +141,7 @@ class FleetFile:
             found = f"{kind!r} is not a topology." if kind else "`kind` is missing."
             raise self.error(("topology",), f"{found} {suggest(kind, KINDS)}")
         shape = KINDS[kind]
-        return self._convert(self._known(table, shape, ("topology",)), shape, ("topology",))
+        return self._convert(self.known(table, shape, ("topology",)), shape, ("topology",))
 
     def _check_members(self, config: FleetConfig, topology: Topology) -> None:
         members = {
@@ -141,25 +166,6 @@ class FleetFile:
             check_name(name, what)
         except InvalidName as error:
             raise self.error(place, str(error)) from None
-
-    def _known(self, table: Any, kind: type[Struct], place: tuple[str, ...]) -> dict[str, Any]:
-        if not isinstance(table, dict):
-            raise self.error(place, "This must be a table: [agents.NAME], then its keys.")
-        known: dict[str, Any] = {}
-        for key, value in table.items():
-            field = key.lower().replace("-", "_")
-            if field not in kind.__struct_fields__:
-                misplaced = place and field in FleetConfig.__struct_fields__
-                hint = (
-                    "Move it above the first [table]."
-                    if misplaced
-                    else suggest(key, kind.__struct_fields__)
-                )
-                raise self.error((*place, key), f"This key is unknown here. {hint}")
-            if field in known:
-                raise self.error((*place, key), "This key is given twice. Remove one.")
-            known[field] = value
-        return known
 
     def _convert(self, table: dict[str, Any], kind: type[S], place: tuple[str, ...]) -> S:
         try:
