@@ -12,10 +12,14 @@ from covey.runtime.joining import connect
 from covey.runtime.launching.config import FleetConfig, RoleConfig
 from covey.runtime.launching.launch import launch
 from covey.runtime.stats import Metric
+from covey.runtime.tasks.errors import TaskCancelled, TaskIdInUse, UnknownTask
+from covey.runtime.tasks.handles import Batch, Task
+from covey.runtime.tasks.status import QueueStatus, TaskStatus
 
 __all__ = [
     "Access",
     "Agent",
+    "Batch",
     "BlockingFleet",
     "Context",
     "Entry",
@@ -25,8 +29,14 @@ __all__ = [
     "Gathered",
     "MemberLost",
     "Metric",
+    "QueueStatus",
     "RoleConfig",
     "Store",
+    "Task",
+    "TaskCancelled",
+    "TaskIdInUse",
+    "TaskStatus",
+    "UnknownTask",
     "connect",
     "launch",
     "relay",

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sized
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -12,6 +13,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from covey.protocol import ConfigError, Member
 from covey.runtime.fleet import Fleet
 from covey.runtime.lifecycle import LoopThread
+from covey.runtime.tasks.blocking import BlockingBatch, BlockingTask, BlockingTasks
+from covey.runtime.tasks.records import PAGE
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,6 +67,29 @@ class BlockingFleet:
         chores: Chores = SimpleQueue()
         source = payloads if isinstance(payloads, Sized) else _handed_over(iter(payloads), chores)
         return self.iterate(self.fleet.map(target, method, source, **options), chores)
+
+    def submit(self, role: str, method: str, payload: Any = None, **options: Any) -> BlockingTask:
+        """As Fleet.submit."""
+        return BlockingTask(self, self.run(self.fleet.submit(role, method, payload, **options)))
+
+    def submit_many(
+        self, role: str, method: str, payloads: Iterable[Any], **options: Any
+    ) -> BlockingBatch:
+        """As Fleet.submit_many. The input is read on the calling thread, where it may block."""
+        chores: Chores = SimpleQueue()
+        items = iter(payloads)
+        runs = _handed_over(iter(lambda: list(islice(items, PAGE)), []), chores)
+        source = (payload async for run in runs for payload in run)
+        return BlockingBatch(
+            self, self.run(self.fleet.submit_many(role, method, source, **options), chores)
+        )
+
+    def task(self, id: str, *, returns: Any = Any) -> BlockingTask:
+        return BlockingTask(self, self.run(self.fleet.task(id, returns=returns)))
+
+    @property
+    def tasks(self) -> BlockingTasks:
+        return BlockingTasks(self)
 
     def members(self, role: str | None = None) -> list[Member]:
         return self.fleet.members(role)

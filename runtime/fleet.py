@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from time import monotonic
-from typing import Any
+from typing import Any, Unpack
 
 from msgspec import Raw
 
@@ -35,6 +35,10 @@ from covey.runtime.launching.orders import READY_WITHIN, Orders, Report
 from covey.runtime.membership.view import View
 from covey.runtime.node import Node
 from covey.runtime.signatures import Signature
+from covey.runtime.tasks import handles
+from covey.runtime.tasks.desk import Tasks
+from covey.runtime.tasks.handles import Batch, Task
+from covey.runtime.tasks.records import Options, OptionsGiven
 from covey.topologies import Routes, Topology
 
 _MERGE_BYTES = 16 * MIB
@@ -48,6 +52,7 @@ class Fleet:
         self.node = node
         self.name, self.id = node.subjects.fleet, node.me
         self.caller, self.scatter = Caller(node), Scatter(node)
+        self.tasks = Tasks(node)
         self._stores: dict[str, Store] = {}
         node.links.deliver = self.deliver
         node.services.failure.add_done_callback(
@@ -206,6 +211,47 @@ class Fleet:
                     await asyncio.sleep(0.05)
         except TimeoutError:
             raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
+
+    async def submit(
+        self,
+        role: str,
+        method: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        returns: Any = Any,
+        **options: Unpack[OptionsGiven],
+    ) -> Task:
+        """Store a task, which then gets done whoever dies. A repeated `id` gives the same task."""
+        read = decoder(returns)
+        id = await handles.submit(self.tasks, role, method, payload, id, Options.of(options))
+        return Task(self.tasks, id, read)
+
+    async def submit_many(
+        self,
+        role: str,
+        method: str,
+        payloads: Iterable[Any] | AsyncIterable[Any],
+        *,
+        prefix: str | None = None,
+        id: Callable[[Any], str] | None = None,
+        returns: Any = Any,
+        **options: Unpack[OptionsGiven],
+    ) -> Batch:
+        """Store a task for each payload, reading them lazily.
+
+        Their ids are PREFIX-0, PREFIX-1 and so on, or `id(payload)`. Given either, this is safe to
+        repeat.
+        """
+        return await handles.submit_many(
+            self.tasks, role, method, payloads, prefix, id, decoder(returns), Options.of(options)
+        )
+
+    async def task(self, id: str, *, returns: Any = Any) -> Task:
+        """Find a task, whoever submitted it."""
+        task = Task(self.tasks, id, decoder(returns))
+        await task.status()
+        return task
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or one role's, including the dead that have not been replaced."""

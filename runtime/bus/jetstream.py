@@ -17,6 +17,7 @@ SECOND = 10**9
 
 NO_MESSAGE = 10037
 NO_STREAM = 10059
+_ALREADY_GONE = (NO_MESSAGE, 10043, 10057)
 _NAME_IN_USE = 10058
 _NO_PEERS = 10005
 _WRONG_SEQUENCE = (10071, 10164)
@@ -129,6 +130,24 @@ async def ensure_stream(connection: Connection, name: str, **config: Any) -> dic
                     "room. Start them, or lower `stream_replicas`."
                 ) from None
             await asyncio.sleep(0.1)
+
+
+async def get_message(connection: Connection, stream: str, **query: Any) -> dict[str, Any] | None:
+    try:
+        return dict((await api(connection, f"STREAM.MSG.GET.{stream}", query))["message"])
+    except Refused as error:
+        if error.code != NO_MESSAGE:
+            raise
+        return None
+
+
+async def delete_message(connection: Connection, stream: str, sequence: int) -> None:
+    """One that has gone already is no error."""
+    try:
+        await api(connection, f"STREAM.MSG.DELETE.{stream}", {"seq": sequence, "no_erase": True})
+    except Refused as error:
+        if error.code not in _ALREADY_GONE:
+            raise
 
 
 async def read(

@@ -68,6 +68,11 @@ class Store:
                 return entry
         return None
 
+    async def first(self, *, after: int) -> Entry | None:
+        """The oldest entry past revision `after`. A large one comes without its value."""
+        found = await self._fetch(next_by_subj=self._values + ">", seq=after + 1)
+        return found[0] if found else None
+
     async def written_since(self, key: str, revision: int) -> bool:
         """Whether the key has an entry past `revision`. Cheap when it has none."""
         subject = self._values + _checked(key, _PATTERN)
@@ -119,6 +124,12 @@ class Store:
         await self._purge(values, before)
         for subject in doomed:
             await self._purge(subject)
+
+    async def delete(self, key: str, revision: int, *, size: int) -> None:
+        """Erase one write of `size` bytes. Far cheaper than `purge` on a large store."""
+        await jetstream.delete_message(self._connection, self.stream, revision)
+        if size > self._connection.max_message:
+            await self._purge(f"{self._parts}{_checked(key, _KEY)}.*.*", revision)
 
     async def trim(self, *, before: int) -> None:
         """Erase everything older than `before`, the revision of a value small enough to be whole.
@@ -185,13 +196,8 @@ class Store:
                     yield entry
 
     async def _fetch(self, **query: Any) -> tuple[Entry, dict[str, str]] | None:
-        try:
-            reply = await jetstream.api(self._connection, f"STREAM.MSG.GET.{self.stream}", query)
-        except jetstream.Refused as error:
-            if error.code == jetstream.NO_MESSAGE:
-                return None
-            raise
-        message = reply["message"]
+        if not (message := await jetstream.get_message(self._connection, self.stream, **query)):
+            return None
         lines = b64decode(message.get("hdrs", "")).decode().splitlines()
         headers = dict(line.split(": ", 1) for line in lines if ": " in line)
         time = datetime.fromisoformat(message["time"]).timestamp()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Callable
 
@@ -12,11 +13,12 @@ from covey.protocol import BusError, Member, Subjects
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.store import Entry, Store
-from covey.runtime.membership.view import Charter, View
+from covey.runtime.membership.view import Charter, TaskSettings, View
 
-_CHARTER = "charter"
+_CHARTER, _TASKS = "charter", "tasks"
 _read_member = msgspec.json.Decoder(Member).decode
 _read_charter = msgspec.json.Decoder(Charter).decode
+_read_tasks = msgspec.json.Decoder(TaskSettings).decode
 
 
 def new_incarnation() -> str:
@@ -45,7 +47,7 @@ class Registry:
         self._connection, self._subjects = connection, subjects
         self._store = view_store(connection, subjects)
         self._waiters: list[asyncio.Future[View]] = []
-        self._arrivals: list[tuple[Member | Charter, int]] = []
+        self._arrivals: list[tuple[Member | Charter | TaskSettings, int]] = []
         self._stale = asyncio.Event()
         self._fetching = True
 
@@ -94,15 +96,17 @@ class Registry:
 
         await self.see(await self._store.update(_CHARTER, rewrite))
 
+    async def update_tasks(self, change: Callable[[TaskSettings], TaskSettings]) -> None:
+        def rewrite(entry: Entry | None) -> bytes:
+            return msgspec.json.encode(change(_read_tasks(entry.value if entry else b"{}")))
+
+        await self.see(await self._store.update(_TASKS, rewrite))
+
     async def forget(self, member: Member) -> None:
         """Erase a record. A write must follow, since the last record carries the sequence."""
         await self._store.purge(member_key(member.id), before=self.view.revisions[member.id] + 1)
-        self.view = View(
-            self.view.charter,
-            {id: other for id, other in self.view.members.items() if id != member.id},
-            self.view.revisions,
-            self.view.sequence,
-        )
+        others = {id: other for id, other in self.view.members.items() if id != member.id}
+        self.view = dataclasses.replace(self.view, members=others)
 
     async def see(self, revision: int | None) -> None:
         """Wait until the view holds the write with this revision."""
@@ -163,5 +167,7 @@ class Registry:
                 waiter.set_result(view)
 
 
-def _record(key: str, value: bytes) -> Member | Charter:
+def _record(key: str, value: bytes) -> Member | Charter | TaskSettings:
+    if key == _TASKS:
+        return _read_tasks(value)
     return _read_charter(value) if key == _CHARTER else _read_member(value)

@@ -21,18 +21,31 @@ class Charter(Struct, frozen=True):
     roles: tuple[str, ...] = ()
 
 
+class TaskSettings(Struct, frozen=True):
+    """What every worker and submitter must know about durable tasks."""
+
+    queues: dict[str, tuple[str, ...]] = {}  # the methods of each role that have been given tasks
+    paused: frozenset[str] = frozenset()
+    keep: float = 7 * 86_400.0
+    max_bytes: int = 0  # until the first task, when it is measured
+
+
 @dataclass(frozen=True)
 class View:
     charter: Charter | None = None
     members: Mapping[str, Member] = field(default_factory=dict)
     revisions: Mapping[str, int] = field(default_factory=dict)
     sequence: int = 0
+    tasks: TaskSettings = field(default_factory=TaskSettings)
 
-    def with_record(self, record: Member | Charter, revision: int) -> "View":
+    def with_record(self, record: Member | Charter | TaskSettings, revision: int) -> "View":
+        if isinstance(record, TaskSettings):
+            return replace(self, tasks=record, sequence=revision)
         if isinstance(record, Charter):
             return replace(self, charter=record, sequence=revision)
         members = {**self.members, record.id: record}
-        return View(self.charter, members, {**self.revisions, record.id: revision}, revision)
+        revisions = {**self.revisions, record.id: revision}
+        return replace(self, members=members, revisions=revisions, sequence=revision)
 
     @property
     def topology(self) -> Topology:

@@ -76,6 +76,11 @@ class Executor:
             if self.used < self.concurrency:
                 self._start_queued()
 
+    def limit(self, job: Job, deadline: float) -> None:
+        """Give a new deadline to a job that was submitted."""
+        job.deadline = deadline
+        self._alarm.set(deadline)
+
     def cancel(self, job: Job, error: CoveyError | None = None) -> None:
         """Stop a job. Its outcome is not reported, but an `error` is counted."""
         if job.done or job.cancelled_at:

@@ -26,6 +26,7 @@ from covey.runtime.serving.door import Door
 from covey.runtime.serving.executor import GRACE, Executor
 from covey.runtime.serving.patrol import Patrol
 from covey.runtime.serving.responder import Responder
+from covey.runtime.tasks.intake import Intake
 
 DRAIN_TIMEOUT = 30.0
 # Long enough for requests and answers that are on their way to arrive.
@@ -49,6 +50,9 @@ class Worker:
         self.responder = Responder(node, self.executor, member.role, agent.handlers)
         # Resolves, with the reason, when this process can no longer be trusted with work.
         self.unfit: asyncio.Future[str] = node.services.loop.create_future()
+        self._intake = Intake(
+            self.fleet.tasks.depot, self.executor, agent.handlers, lambda: self.member
+        )
         self._door = Door(self.fleet)
         self._patrol = Patrol(node, self.executor, self.responder)
         self._pulse = Pulse(
@@ -73,6 +77,7 @@ class Worker:
             await self._pulse.start()
             spawn(self._patrol.run())
             spawn(self._door.run())
+            spawn(self._intake.run())
             staying = spawn(self._stay_in())
             exits.callback(staying.cancel)
             for hook in self.agent.starts:
@@ -95,6 +100,7 @@ class Worker:
         jobs = (*self.executor.running, *self.executor.queued)
         return (
             sum(not job.cancelled_at for job in jobs)
+            + self._intake.in_hand
             + len(self._door.visits)
             + self.node.links.holding
         )
@@ -111,6 +117,7 @@ class Worker:
         self.responder.forget()
         self.node.links.deliver = self.fleet.deliver
         ending = [job.task for job in self.executor.running if job.task and not job.in_thread]
+        await self._intake.hand_back(_FAREWELL_WITHIN)
         await asyncio.wait([staying, *self._duties, *ending], timeout=1)
         try:
             for hook in reversed(self.agent.stops):
@@ -162,6 +169,7 @@ class Worker:
             await registry.until(lambda view: not view.holds(self.member))
             log.warning("This agent was given up for dead. It drops its work and rejoins.")
             self.responder.forget()
+            self._intake.drop_all()
             self.member = replace(self.member, incarnation=new_incarnation())
             while True:
                 with contextlib.suppress(BusError):

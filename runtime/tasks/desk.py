@@ -1,0 +1,176 @@
+"""`fleet.tasks`: where tasks are listed, retried, cancelled and paused."""
+
+import asyncio
+import builtins
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.protocol import ConfigError, CoveyError, UnknownTarget
+from covey.runtime.node import Node
+from covey.runtime.tasks import records as changes
+from covey.runtime.tasks.depot import SHORTEST_KEEP, Depot
+from covey.runtime.tasks.errors import UnknownTask
+from covey.runtime.tasks.ledger import Records
+from covey.runtime.tasks.records import LONGEST_WAIT, Record
+from covey.runtime.tasks.status import Census, Filter, QueueStatus, TaskStatus, status_of
+from covey.runtime.tasks.submitting import Submitter, check_id
+from covey.runtime.tasks.watching import Watcher
+
+_BULK = 1024
+
+
+class Tasks:
+    """Filters are `ids`, `role`, `method`, `state`, `error`, `older_than` and `newer_than`."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.depot = Depot(node)
+        self.submitter, self.watcher = Submitter(self.depot), Watcher(self.depot)
+        self._census = Census()
+        self._counting = asyncio.Lock()
+
+    async def list(self, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
+        """The matching tasks, with those that have been unchanged the longest first."""
+        async with contextlib.aclosing(self._matching(Filter(**filters))) as pages:
+            async for records in pages:
+                for id, record in records.items():
+                    yield self.status_of(id, record)
+
+    async def queues(self) -> builtins.list[QueueStatus]:
+        """Every queue's depth. The first call reads all tasks; later ones, only what changed."""
+        if not self.depot.settings.queues:
+            return []
+        await self.depot.open()
+        async with self._counting:
+            async for page, records in self.depot.ledger.scan(after=self._census.revision):
+                self._census.note(page.key, page.revision, [*records.values()])
+        return self._census.queues(self._node.registry.view, now=self.depot.now())
+
+    async def retry(self, *, dry_run: bool = False, **filters: Any) -> int:
+        """Queue the matching dead letters again, and return how many."""
+        return await self._in_bulk(Filter(**filters), _is_dead, None if dry_run else self._requeue)
+
+    async def cancel(self, *, dry_run: bool = False, **filters: Any) -> int:
+        """Cancel the matching unfinished tasks, or with state="failed" discard dead letters."""
+        wanted = _is_dead if filters.get("state") == "failed" else _is_open
+
+        async def cancel(records: Records) -> int:
+            return await self._withdraw([*records], wanted)
+
+        return await self._in_bulk(Filter(**filters), wanted, None if dry_run else cancel)
+
+    async def pause(self, role: str) -> None:
+        """Start no more of a role's tasks. Running ones finish, and new ones are accepted."""
+        self._check_role(role)
+        await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused | {role}))
+
+    async def resume(self, role: str) -> None:
+        self._check_role(role)
+        await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused - {role}))
+
+    async def configure(self, *, keep: float | None = None, max_bytes: int | None = None) -> None:
+        """Set, for the whole fleet, how long finished tasks are kept and how much may be stored."""
+        if keep is not None and not SHORTEST_KEEP <= keep <= LONGEST_WAIT:
+            raise ConfigError(f"`keep` is {keep}. Give {SHORTEST_KEEP:g} second to ten years.")
+        if max_bytes is not None and not 0 < max_bytes < 2**63:
+            raise ConfigError(f"`max_bytes` is {max_bytes}. Give a positive number of bytes.")
+        await self._node.registry.update_tasks(
+            lambda old: replace(
+                old, keep=keep or old.keep, max_bytes=int(max_bytes or old.max_bytes)
+            )
+        )
+
+    async def reissue(self) -> int:
+        """Give every unfinished task a new ticket, as restored tasks need. Returns how many."""
+
+        async def post(records: Records) -> int:
+            await self.depot.queue.post(records, now=self.depot.now())
+            return len(records)
+
+        return await self._in_bulk(Filter(), _is_open, post)
+
+    async def read(self, ids: Collection[str]) -> Records:
+        await self.depot.open()
+        records = await self.depot.ledger.read(map(check_id, ids))
+        for id in ids:
+            if id not in records:
+                raise UnknownTask(id)
+        return records
+
+    def status_of(self, id: str, record: Record) -> TaskStatus:
+        return status_of(id, record, self._node.registry.view, now=self.depot.now())
+
+    async def _requeue(self, records: Records) -> int:
+        now = self.depot.now()
+        planned = {id: changes.retried(record, now=now) for id, record in records.items()}
+        after = await self.depot.write(planned, records)
+        return sum(record.turn > records[id].turn for id, record in after.items())
+
+    async def _withdraw(self, ids: builtins.list[str], wanted: Callable[[Record], bool]) -> int:
+        now, before = self.depot.now(), Records()
+
+        def cancel(id: str, record: Record | None) -> Record | None:
+            if not record or not wanted(record):
+                return None
+            before[id] = record
+            return changes.cancelled(record, now=now)
+
+        after = await self.depot.ledger.change(ids, cancel)
+        gone = [r for id, r in before.items() if id in after and after[id].state == "cancelled"]
+        await self.depot.erase(record.payload for record in gone)
+        owners = {record.claim.member for record in gone if record.claim}
+        await asyncio.gather(*map(self._nudge, owners))
+        return len(gone)
+
+    async def _nudge(self, owner: str) -> None:
+        with contextlib.suppress(CoveyError):  # it also checks by itself, a little later
+            await self._node.command(owner, "check_tasks")
+
+    async def _in_bulk(
+        self,
+        filter: Filter,
+        wanted: Callable[[Record], bool],
+        act: Callable[[Records], Awaitable[int]] | None,
+    ) -> int:
+        count, chosen = 0, Records()
+        async for records in self._matching(filter):
+            chosen.update((id, record) for id, record in records.items() if wanted(record))
+            if len(chosen) >= _BULK:
+                count += await act(chosen) if act else len(chosen)
+                chosen = {}
+        return count + (await act(chosen) if act else len(chosen))
+
+    async def _matching(self, filter: Filter) -> AsyncGenerator[Records, None]:
+        if filter.role is not None:
+            self._check_role(filter.role)
+        await self.depot.open()
+
+        def admitted(records: Records) -> Records:
+            view, now = self._node.registry.view, self.depot.now()
+            return {id: r for id, r in records.items() if filter.admits(r, view, now=now)}
+
+        if filter.ids is not None:
+            yield admitted(await self.read(filter.ids))
+            return
+        seen = set()
+        async with contextlib.aclosing(self.depot.ledger.scan()) as pages:
+            async for page, records in pages:
+                if page.key not in seen:
+                    seen.add(page.key)
+                    yield admitted(records)
+
+    def _check_role(self, role: str) -> None:
+        view = self._node.registry.view
+        if role not in (known := {*view.roles, *view.tasks.queues, *view.tasks.paused}):
+            raise UnknownTarget(role, known)
+
+
+def _is_open(record: Record) -> bool:
+    return not record.finished
+
+
+def _is_dead(record: Record) -> bool:
+    return record.state == "failed"

@@ -1,0 +1,27 @@
+"""What can go wrong with a task, apart from what its handler does."""
+
+from covey.protocol import CoveyError
+
+
+class UnknownTask(CoveyError, LookupError):
+    def __init__(self, id: str) -> None:
+        self.id = id
+        super().__init__(
+            f"There is no task {id!r}: it was never submitted, or it finished and has expired. "
+            "`covey tasks list` shows those that are kept."
+        )
+
+
+class TaskCancelled(CoveyError):
+    def __init__(self, id: str) -> None:
+        self.id = id
+        super().__init__(f"The task {id!r} was cancelled. To run it, submit it under a new id.")
+
+
+class TaskIdInUse(CoveyError):
+    def __init__(self, id: str, role: str, method: str) -> None:
+        self.id = id
+        super().__init__(
+            f"The id {id!r} belongs to different work, submitted to {role}.{method}. "
+            "Use a new id, or repeat that role, method and payload."
+        )

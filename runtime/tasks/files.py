@@ -1,0 +1,138 @@
+"""A file of payloads in, and a file of results out. Neither is ever held in memory."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO, Unpack
+
+import msgspec
+
+from covey.protocol import CoveyError, encode
+from covey.runtime.fleet import Fleet
+from covey.runtime.tables import Row, TableError, read_json_lines, read_rows, write_csv
+from covey.runtime.tasks.errors import TaskCancelled
+from covey.runtime.tasks.handles import Batch
+from covey.runtime.tasks.records import OptionsGiven, digest
+from covey.runtime.tasks.submitting import check_id
+
+Advance = Callable[[int], object]
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_COLUMNS = ("line", "id", "state", "result", "error")
+_REPORT_EVERY = 100
+
+
+class TaskFile:
+    """It is read through at once, so that a mistake anywhere stops it before any task is stored."""
+
+    def __init__(self, path: Path, id_column: str | None = None) -> None:
+        if not path.is_file():
+            raise TableError(
+                path, None, "this is not a file that can be read twice. Save it as one."
+            )
+        self.path, self._is_json = path, path.suffix.lower() in _JSON_SUFFIXES
+        self._id_column = id_column
+        if id_column and not self._is_json:
+            self._id_column = "_".join(
+                id_column.lower().split()
+            )  # as every other column is spelled
+        self.count, self._content, payload = 0, hashlib.blake2b(digest_size=8), None
+        for line, payload in self.rows():
+            try:
+                self._content.update(digest(encode(payload)))
+                if id_column:
+                    check_id(self._id_of(payload))
+            except CoveyError as error:
+                raise TableError(path, line, str(error)) from None
+            self.count += 1
+        if not self.count:
+            raise TableError(path, None, "it has no rows. A CSV file needs a header above them.")
+        if self.count == 1 and isinstance(payload, list) and path.suffix.lower() == ".json":
+            raise TableError(path, None, "it is one JSON array. Put one payload on each line.")
+
+    def rows(self) -> Iterator[tuple[int, Any]]:
+        """Each payload, with its line's number."""
+        if self._is_json and not self._id_column:
+            return read_json_lines(self.path)
+        required = [self._id_column] if self._id_column else []
+        return ((row.line, row.cells) for row in read_rows(self.path, required))
+
+    async def submit(
+        self,
+        fleet: Fleet,
+        role: str,
+        method: str,
+        prefix: str | None,
+        advance: Advance,
+        **options: Unpack[OptionsGiven],
+    ) -> Batch:
+        """By default the ids come from the content, so doing this again stores nothing twice."""
+
+        def payloads() -> Iterator[Any]:
+            for count, (_, payload) in enumerate(self.rows(), 1):
+                yield payload
+                if count % _REPORT_EVERY == 0:
+                    advance(count)
+
+        def id_of(payload: Any) -> str:
+            return f"{prefix}-{self._id_of(payload)}" if prefix else self._id_of(payload)
+
+        options["cells"] = not self._is_json
+        batch = await fleet.submit_many(
+            role,
+            method,
+            payloads(),
+            prefix=prefix or f"{role}-{method}-{self._content.hexdigest()}",
+            id=id_of if self._id_column else None,
+            **options,
+        )
+        advance(len(batch))
+        return batch
+
+    async def collect(self, batch: Batch, output: "ResultsFile | None", advance: Advance) -> int:
+        """Wait for every task. Returns how many gave no result."""
+        lines, count, failures = (line for line, _ in self.rows()), 0, 0
+        async for outcomes in batch.runs(return_exceptions=True):
+            failures += sum(isinstance(outcome, CoveyError) for outcome in outcomes)
+            if output:
+                ids = (batch[index].id for index in range(count, count + len(outcomes)))
+                output.write([_row(*each) for each in zip(outcomes, ids, lines, strict=False)])
+            advance(count := count + len(outcomes))
+        return failures
+
+    def _id_of(self, payload: Any) -> str:
+        return Row(self.path, 0, payload).text(self._id_column or "")
+
+
+class ResultsFile:
+    def __init__(self, file: TextIO, *, as_csv: bool) -> None:
+        self._file, self._as_csv = file, as_csv
+        if as_csv:
+            write_csv(file, _COLUMNS, [])
+
+    def write(self, rows: list[dict[str, Any]]) -> None:
+        if self._as_csv:
+            cells: list[list[Any]] = [[row.get(column) for column in _COLUMNS] for row in rows]
+            write_csv(self._file, cells[0], cells[1:])
+        else:
+            self._file.writelines(f"{msgspec.json.encode(row).decode()}\n" for row in rows)
+
+
+@contextlib.contextmanager
+def results_file(path: Path) -> Iterator[ResultsFile]:
+    """CSV if it is named so, or else JSON Lines. It takes its name only once it is complete."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            yield ResultsFile(file, as_csv=path.suffix.lower() == ".csv")
+        partial.replace(path)
+    except OSError as error:
+        raise TableError(path, None, f"{error.strerror}. Write the results elsewhere.") from None
+
+
+def _row(outcome: Any, id: str, line: int) -> dict[str, Any]:
+    if not isinstance(outcome, CoveyError):
+        return {"line": line, "id": id, "state": "done", "result": outcome}
+    state = "cancelled" if isinstance(outcome, TaskCancelled) else "failed"
+    return {"line": line, "id": id, "state": state, "error": str(outcome)}

@@ -1,0 +1,124 @@
+"""Chores that a role's first replicas do for all: recalls, delayed tickets and expiry.
+
+Each is safe to do twice. The second replica does them a little later, in case the first is blocked.
+"""
+
+import asyncio
+import contextlib
+import math
+
+from nats.aio.msg import Msg
+
+from covey.runtime.membership.view import View
+from covey.runtime.tasks.depot import Depot, persistently
+from covey.runtime.tasks.expiry import Sweeper
+
+_KEEPERS, _STAND_BY = 2, 1.0
+# A recalled ticket may go to the lost worker's open pull, or to one that has not heard the news.
+_RECALL_PAUSES = (0.0, 0.05, 0.15, 1.0)
+_RELIST_EVERY = 30.0
+_SWEEP_EVERY = (0.5, 600.0)
+
+
+class Keeper:
+    def __init__(self, depot: Depot, role: str) -> None:
+        self._depot, self._node, self._role = depot, depot.node, role
+        self._view = self._node.registry.view
+        self._shelves: set[int] = set()
+        self._listed_at = -math.inf
+        self._shelved, self._lost, self._configured = (asyncio.Event() for _ in range(3))
+
+    async def run(self) -> None:
+        registry, connection = self._node.registry, self._node.connection
+        registry.on_change.append(self._view_changed)
+        connection.on_reconnect.append(self._catch_up)
+        while True:
+            await registry.until(lambda view: self._rank() < _KEEPERS)
+            notices = await connection.subscribe(self._depot.queue.shelved(self._role), self._noted)
+            self._catch_up()
+            async with asyncio.TaskGroup() as group:
+                chores = [
+                    group.create_task(do()) for do in (self._recall, self._unshelve, self._sweep)
+                ]
+                await registry.until(lambda view: self._rank() >= _KEEPERS)
+                for chore in chores:
+                    chore.cancel()
+            await connection.unsubscribe(notices)
+
+    def _rank(self) -> int:
+        members = self._node.registry.view.roles.get(self._role, ())
+        ready = [member.id for member in members if member.state == "ready"]
+        return ready.index(self._node.me) if self._node.me in ready else _KEEPERS
+
+    def _view_changed(self, view: View) -> None:
+        before, self._view = self._view, view
+        if any(before.members[id].role == self._role for id in view.lost_since(before)):
+            self._lost.set()
+            self._shelved.set()
+        if view.tasks.keep != before.tasks.keep:
+            self._configured.set()
+
+    def _catch_up(self) -> None:
+        self._listed_at = -math.inf
+        self._shelved.set()
+        self._lost.set()
+
+    def _noted(self, notice: Msg) -> None:
+        self._shelves.add(int(notice.subject.rpartition(".")[2]))
+        self._shelved.set()
+
+    async def _recall(self) -> None:
+        while await self._lost.wait():
+            self._lost.clear()
+            for pause in _RECALL_PAUSES[-1 if self._rank() else 0 :]:
+                if await _within(pause, self._lost):
+                    break
+                for method in self._depot.settings.queues.get(self._role, ()):
+                    await persistently(self._depot.queue.recall, self._role, method)
+
+    async def _unshelve(self) -> None:
+        depot, moving = self._depot, set[int]()
+
+        async def move(shelf: int) -> None:
+            await persistently(lambda: depot.queue.unshelve(self._role, shelf, now=depot.now()))
+            moving.remove(shelf)
+            self._shelved.set()
+
+        # Side by side, so that a crowded shelf holds up no other.
+        async with asyncio.TaskGroup() as movers:
+            while True:
+                self._shelved.clear()
+                if depot.now() > self._listed_at + _RELIST_EVERY:
+                    self._listed_at = depot.now()
+                    listed = await persistently(depot.queue.shelves, self._role)
+                    self._shelves |= listed
+                now, pause = depot.now() - self._rank() * _STAND_BY, _RELIST_EVERY
+                for shelf in self._shelves - moving:
+                    if shelf / 1000 <= now:
+                        self._shelves.remove(shelf)
+                        moving.add(shelf)
+                        movers.create_task(move(shelf))
+                    else:
+                        pause = min(pause, shelf / 1000 - now)
+                await _within(pause, self._shelved)
+
+    async def _sweep(self) -> None:
+        sweeper, (soonest, latest) = Sweeper(self._depot), _SWEEP_EVERY
+        while True:
+            self._configured.clear()
+            pause = self._depot.settings.keep
+            if self._is_sweeper():
+                pause = await persistently(sweeper.sweep) - self._depot.now()
+            await _within(min(max(pause, soonest), latest), self._configured)
+
+    def _is_sweeper(self) -> bool:
+        view = self._node.registry.view
+        workers = (m for m in view.alive if m.state == "ready" and m.role in view.tasks.queues)
+        return next((member.id for member in workers), None) == self._node.me
+
+
+async def _within(seconds: float, event: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

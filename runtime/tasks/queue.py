@@ -1,0 +1,156 @@
+"""Tickets, in a JetStream work queue with one consumer for each method of each role.
+
+A ticket that is not yet due lies on a shelf, a subject named after a time, where it costs nothing
+and holds up nothing. Shelves are coarser the further off they are, so a role has about a thousand
+at most, and a ticket moves to a finer one at most a few times.
+"""
+
+import math
+from base64 import b64decode
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+import msgspec
+from nats.aio.msg import Msg
+
+from covey.runtime.bus import jetstream
+from covey.runtime.bus.jetstream import SECOND
+from covey.runtime.node import Node
+from covey.runtime.tasks.records import PAGE, Record
+
+# A ticket that its worker neither answers nor parks goes to another after this long.
+ANSWER_WITHIN = 1.0
+PULL_FOR = 5.0
+_FINEST_SHELF_MS, _SHELVES_A_LEVEL = 20, 256
+_MOST_PULLS = 10_000
+_NO_CONSUMER = 10014
+
+
+class Ticket(msgspec.Struct, omit_defaults=True):
+    role: str
+    method: str
+    turns: dict[str, int]
+    due: float = 0.0
+    version: int = 1
+
+
+read_ticket = msgspec.msgpack.Decoder(Ticket).decode
+
+
+def shelf_for(due: float, *, now: float) -> int:
+    """When, in milliseconds, to look at a ticket again."""
+    grain = _FINEST_SHELF_MS
+    while (due - now) * 1000 > grain * _SHELVES_A_LEVEL:
+        grain *= _SHELVES_A_LEVEL
+    nearest = math.ceil if grain == _FINEST_SHELF_MS else math.floor
+    return nearest(due * 1000 / grain) * grain
+
+
+class Queue:
+    def __init__(self, node: Node) -> None:
+        self._connection, self._subjects = node.connection, node.subjects
+        self.stream = node.subjects.stream("queue")
+
+    async def ensure(self) -> dict[str, Any]:
+        return await jetstream.ensure_stream(
+            self._connection,
+            self.stream,
+            subjects=[self._subject(">")],
+            retention="workqueue",
+            republish={
+                "src": self._subject("later.>"),
+                "dest": self._subjects.changed("queue", "later.>"),
+                "headers_only": True,
+            },
+        )
+
+    async def ensure_consumer(self, role: str, method: str) -> dict[str, Any]:
+        consumer = self._consumer(role, method)
+        try:
+            return await jetstream.api(self._connection, f"CONSUMER.INFO.{consumer}")
+        except jetstream.Refused as error:
+            if error.code != _NO_CONSUMER:
+                raise
+        config = {
+            "durable_name": f"{role}={method}",
+            "filter_subject": self._subject(f"ready.{role}.{method}"),
+            "ack_policy": "explicit",
+            "ack_wait": int(ANSWER_WITHIN * SECOND),
+            "max_ack_pending": -1,
+            "max_waiting": _MOST_PULLS,
+        }
+        request = {"stream_name": self.stream, "config": config}
+        return await jetstream.api(self._connection, f"CONSUMER.CREATE.{consumer}", request)
+
+    async def post(self, records: Mapping[str, Record], *, now: float) -> None:
+        """Store tickets for the present turn of each record."""
+        groups: defaultdict[tuple[str, str, float], list[str]] = defaultdict(list)
+        for id, record in records.items():
+            groups[record.role, record.method, record.due if record.due > now else 0].append(id)
+        tickets = [
+            Ticket(role, method, {id: records[id].turn for id in ids[start : start + PAGE]}, due)
+            for (role, method, due), ids in groups.items()
+            for start in range(0, len(ids), PAGE)
+        ]
+        for ticket in tickets:
+            await self.file(ticket, now=now)
+
+    async def file(self, ticket: Ticket, *, now: float) -> None:
+        where = f"ready.{ticket.role}.{ticket.method}"
+        if ticket.due > now:
+            where = f"later.{ticket.role}.{shelf_for(ticket.due, now=now)}"
+        data = msgspec.msgpack.encode(ticket)
+        await jetstream.persist(self._connection, self._subject(where), data)
+
+    def pull(self, role: str, method: str, count: int, inbox: str) -> None:
+        request = b'{"batch":%d,"expires":%d}' % (count, PULL_FOR * SECOND)
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer(role, method)}"
+        self._connection.publish(subject, request, inbox)
+
+    def discard(self, delivery: Msg) -> None:
+        self._connection.publish(delivery.reply, b"+ACK")
+
+    def give_back(self, delivery: Msg, after: float = 0) -> None:
+        delay = b' {"delay":%d}' % (after * SECOND) if after else b""
+        self._connection.publish(delivery.reply, b"-NAK" + delay)
+
+    async def recall(self, role: str, method: str) -> None:
+        """Have every ticket that is out delivered again. A delivery gives no right to a task."""
+        consumer, info = self._consumer(role, method), await self.ensure_consumer(role, method)
+        last, count = info["delivered"]["stream_seq"], info["delivered"]["consumer_seq"]
+        if info["num_ack_pending"]:
+            async for sequence, _ in self._stored(f"ready.{role}.{method}", until=last):
+                self._connection.publish(f"$JS.ACK.{consumer}.1.{sequence}.{count}.0.0", b"-NAK")
+
+    def shelved(self, role: str) -> str:
+        """Where the server says that a ticket was put on a shelf: the last token names which."""
+        return self._subjects.changed("queue", f"later.{role}.*")
+
+    async def shelves(self, role: str) -> set[int]:
+        request = {"subjects_filter": self._subject(f"later.{role}.*")}
+        info = await jetstream.api(self._connection, f"STREAM.INFO.{self.stream}", request)
+        return {int(subject.rpartition(".")[2]) for subject in info["state"].get("subjects", ())}
+
+    async def unshelve(self, role: str, shelf: int, *, now: float) -> None:
+        """Move a shelf's tickets on. One that is cut short leaves a copy, which does no harm."""
+        async for sequence, ticket in self._stored(f"later.{role}.{shelf}"):
+            await self.file(ticket, now=now)
+            await jetstream.delete_message(self._connection, self.stream, sequence)
+
+    async def _stored(
+        self, where: str, until: float = math.inf
+    ) -> AsyncGenerator[tuple[int, Ticket], None]:
+        subject, sequence = self._subject(where), 0
+        while message := await jetstream.get_message(
+            self._connection, self.stream, next_by_subj=subject, seq=sequence + 1
+        ):
+            if (sequence := message["seq"]) > until:
+                return
+            yield sequence, read_ticket(b64decode(message["data"]))
+
+    def _subject(self, where: str) -> str:
+        return self._subjects.stored("queue", where)
+
+    def _consumer(self, role: str, method: str) -> str:
+        return f"{self.stream}.{role}={method}"

@@ -1,0 +1,178 @@
+"""Stores new tasks. Those submitted together share a ticket and a write."""
+
+import asyncio
+import itertools
+import secrets
+from dataclasses import dataclass, field
+from time import monotonic
+
+from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull, encode
+from covey.protocol.limits import MAX_KEY, MIB
+from covey.runtime.job import current_job
+from covey.runtime.tasks.depot import Depot
+from covey.runtime.tasks.errors import TaskIdInUse
+from covey.runtime.tasks.expiry import Sweeper
+from covey.runtime.tasks.ledger import Records, closed
+from covey.runtime.tasks.records import PAGE, Options, Record, digest, place
+
+_AT_ONCE = 16
+_LOT_BYTES = 4 * MIB
+# What a record takes besides its payload, once it has a history.
+_RECORD_BYTES = 200
+_MEASURE_EVERY = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class Lot:
+    """Tasks that are stored together. `stored` then holds the error of each that was refused."""
+
+    role: str
+    method: str
+    options: Options
+    trace: str
+    stored: asyncio.Future[dict[str, CoveyError]]
+    payloads: dict[str, bytes] = field(default_factory=dict)
+    size: int = 0
+    named: bool = False  # by the caller, so some may exist already
+
+
+def check_id(id: str) -> str:
+    if not isinstance(id, str) or not 0 < len(id) <= MAX_KEY:
+        raise InvalidName(f"{id!r:.80} is not a task's id. Give text of 1 to {MAX_KEY} characters.")
+    encode(id)
+    return id
+
+
+def new_prefix() -> str:
+    return secrets.token_hex(8)
+
+
+class Submitter:
+    def __init__(self, depot: Depot) -> None:
+        self._depot, self._services = depot, depot.node.services
+        self._open: dict[tuple[str, str, Options, str, bool], Lot] = {}
+        self._prefix, self._pages = new_prefix(), itertools.count(0, PAGE)
+        self._first_number: dict[Lot, int] = {}
+        self._turnstile = asyncio.Semaphore(_AT_ONCE)
+        self._room = _Room(depot)
+
+    def add(
+        self, role: str, method: str, payload: bytes, options: Options, id: str | None, named: bool
+    ) -> tuple[str, Lot]:
+        """Put a task in a lot that is stored on the next turn of the loop. Returns its id too."""
+        job = current_job.get()
+        key = role, method, options, job.request.trace if job else "", id is None
+        lot = self._open.get(key)
+        if (
+            lot is None
+            or len(lot.payloads) >= PAGE
+            or lot.size >= _LOT_BYTES
+            or (id is not None and (id in lot.payloads or _begins_page(id, lot)))
+        ):
+            lot = self._open[key] = self._new_lot(*key[:4])
+        if id is None:
+            # Each lot has a page to itself, so that no worker is writing there yet.
+            if not lot.payloads:
+                self._first_number[lot] = next(self._pages)
+            id = f"{self._prefix}-{self._first_number[lot] + len(lot.payloads)}"
+        lot.payloads[id] = payload
+        lot.size += len(payload) + _RECORD_BYTES
+        lot.named |= named
+        return id, lot
+
+    def _new_lot(self, role: str, method: str, options: Options, trace: str) -> Lot:
+        view = self._depot.node.registry.view
+        workers = view.workers(role, method)
+        if role not in view.roles:
+            raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
+        if workers and all(member.methods[method].streams for member in workers):
+            raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
+        lot = Lot(role, method, options, trace, self._services.loop.create_future())
+
+        def ended(storing: asyncio.Task[dict[str, CoveyError]]) -> None:
+            cut_short = storing.cancelled() or storing.exception()
+            lot.stored.set_result(
+                dict.fromkeys(lot.payloads, closed()) if cut_short else storing.result()
+            )
+
+        self._services.spawn(self._store(lot)).add_done_callback(ended)
+        return lot
+
+    async def _store(self, lot: Lot) -> dict[str, CoveyError]:
+        self._open.clear()
+        self._first_number.clear()
+        async with self._turnstile:
+            try:
+                return await self._write(lot)
+            except CoveyError as error:
+                return dict.fromkeys(lot.payloads, error)
+
+    async def _write(self, lot: Lot) -> dict[str, CoveyError]:
+        depot = self._depot
+        await depot.open_queue(lot.role, lot.method)
+        found = await depot.ledger.read(lot.payloads) if lot.named else {}
+        new = {id: payload for id, payload in lot.payloads.items() if id not in found}
+        refused: dict[str, CoveyError] = {}
+        try:
+            if new:
+                await self._room.take(sum(map(len, new.values())) + _RECORD_BYTES * len(new))
+                found |= await self._create(lot, new)
+        except StorageFull as error:
+            refused = dict.fromkeys(new, error)
+        if lot.named:
+            for id, record in found.items():
+                work = lot.role, lot.method, digest(lot.payloads[id])
+                if (record.role, record.method, record.digest) != work:
+                    refused[id] = TaskIdInUse(id, record.role, record.method)
+        return refused
+
+    async def _create(self, lot: Lot, payloads: dict[str, bytes]) -> Records:
+        depot = self._depot
+        blobs, now = await depot.set_aside(payloads), depot.now()
+        role, method, options, trace = lot.role, lot.method, lot.options, lot.trace
+        due = now + options.delay if options.delay else 0.0
+        planned = {
+            id: Record(
+                role, method, digest(data), now, blobs.get(id, data), options, trace, due=due
+            )
+            for id, data in payloads.items()
+        }
+        records = await depot.write(planned, {})
+        await depot.erase(blob for id, blob in blobs.items() if records[id].payload != blob)
+        return records
+
+
+def _begins_page(id: str, lot: Lot) -> bool:
+    return place(id)[1] == 0 and place(next(reversed(lot.payloads)))[1] == PAGE - 1
+
+
+class _Room:
+    """Refuses new work well before the server is full, so that all else can still be written."""
+
+    def __init__(self, depot: Depot) -> None:
+        self._depot, self._sweeper = depot, Sweeper(depot)
+        self._used = self._added = 0
+        self._measured_at = -_MEASURE_EVERY
+        self._measuring = asyncio.Lock()
+
+    async def take(self, size: int) -> None:
+        limit = self._depot.settings.max_bytes
+        async with self._measuring:
+            stale = monotonic() - self._measured_at > _MEASURE_EVERY or self._added > limit // 16
+            if stale or self._used + size > limit:
+                await self._measure()
+            if self._used + size > limit:
+                await self._sweeper.sweep()
+                await self._measure()
+            if self._used + size > limit:
+                raise StorageFull(
+                    f"Tasks take up {self._used:,} bytes, and {size:,} more would pass the limit "
+                    f"of {limit:,}. Let them finish and expire, cancel some, or change --max-bytes "
+                    "or --keep with `covey tasks configure`."
+                )
+            self._used += size
+            self._added += size
+
+    async def _measure(self) -> None:
+        self._used, self._added = await self._depot.used_bytes(), 0
+        self._measured_at = monotonic()
