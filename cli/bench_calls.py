@@ -52,7 +52,7 @@ async def peers(rounds: int, seconds: float, patience: float, as_json: bool) -> 
         print_json({"environment": environment(), "echo": results, "failover": recoveries})
     else:
         _print_echoes(results)
-        _print_failovers(recoveries, patience)
+        print_failovers(recoveries, patience)
 
 
 @click.command()
@@ -88,7 +88,7 @@ async def failover(rounds: int, as_json: bool) -> None:
     if as_json:
         print_json({"environment": environment(), "failover": results})
     else:
-        _print_failovers(results, failovers.PATIENCE)
+        print_failovers(results, failovers.PATIENCE)
 
 
 @click.command()
@@ -141,7 +141,7 @@ def _print_echoes(results: list[echoes.Result]) -> None:
     )
 
 
-def _print_failovers(results: list[failovers.Result], patience: float) -> None:
+def print_failovers(results: list[failovers.Result], patience: float) -> None:
     def show(seconds: float | None) -> str:
         return f"not in {patience:g}" if seconds is None else f"{seconds:.3f}"
 

@@ -112,12 +112,7 @@ async def call(
     as_json: bool,
 ) -> None:
     """Call a handler, and print its result or each of its chunks. JSON of - is read from stdin."""
-    try:
-        value: Any = decode(sys.stdin.buffer.read() if payload == "-" else payload.encode())
-    except InvalidPayload as error:
-        raise click.BadParameter(
-            f"{error}. Text needs quotes: '\"hello\"'.", param_hint="JSON"
-        ) from None
+    value = read_payload(payload)
     try:
         async for result in fleet.stream(role, method, value, timeout=timeout, key=key):
             if as_json:
@@ -127,6 +122,15 @@ async def call(
     except RemoteError as error:
         click.echo(error.traceback, err=True, nl=False)
         raise
+
+
+def read_payload(argument: str) -> Any:
+    try:
+        return decode(sys.stdin.buffer.read() if argument == "-" else argument.encode())
+    except InvalidPayload as error:
+        raise click.BadParameter(
+            f"{error}. Text needs quotes: '\"hello\"'.", param_hint="JSON"
+        ) from None
 
 
 @click.command()

@@ -25,6 +25,10 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "backup": ("deploy:backup", "Write a fleet's data to a file."),
     "restore": ("deploy:restore", "Load a backup into an empty server."),
     "runs": ("runs:runs", "List, show, resume or cancel workflow runs."),
+    "submit": ("submit:submit", "Store durable tasks: one, or a file of them."),
+    "tasks": ("tasks:tasks", "List, retry and cancel durable tasks."),
+    "pause": ("tasks:pause", "Start no more of a role's tasks."),
+    "resume": ("tasks:resume", "Let a role's tasks start again."),
     "decisions": ("decisions:decisions", "Review votes, and report their true answers."),
     "memory": ("memory:memory", "Import, search and export graph memory."),
 }
@@ -36,6 +40,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),
+    "tasks": ("bench_tasks:tasks", "Durable tasks, beside Taskiq."),
     "consensus": ("bench_consensus:consensus", "Recorded votes, beside majority voting."),
     "rounds": ("bench_consensus:rounds", "What exchanging evidence adds to a live vote."),
     "memory": ("bench_memory:memory", "Graph search beside NetworkX and Ladybug."),

@@ -5,13 +5,17 @@ import contextlib
 import inspect
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
 import nats
 import psutil
+import pytest
 
 from covey.runtime import FleetConfig, RoleConfig
+
+FAULTS = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 
 
 async def eventually(condition, within=30):
@@ -33,6 +37,16 @@ def probes(replicas=1, concurrency=64, **settings):
 
 def member(fleet, id):
     return fleet.view.members[id]
+
+
+def incarnations(fleet):
+    return {member.id: (member.state, member.incarnation) for member in fleet.members()}
+
+
+async def replaced(fleet, old):
+    now = lambda: member(fleet, old.id)  # noqa: E731
+    await eventually(lambda: now().state == "ready" and now().incarnation != old.incarnation)
+    return now()
 
 
 def is_running(pid):

@@ -49,7 +49,7 @@ def _kill_launcher(pid: int) -> None:
     _kill(psutil.Process(pid).ppid())
 
 
-_FAULTS = {"killed": _kill, "frozen": _freeze}
+FAULTS = {"killed": _kill, "frozen": _freeze}
 
 
 async def of_covey(rounds: int) -> list[Result]:
@@ -60,11 +60,11 @@ async def of_covey(rounds: int) -> list[Result]:
             ("covey, a star's hub", Star(), "echo-0"),
             ("covey, a relay", Hierarchical(fan_out=1), "echo-1"),
         )
-        for fault, strike in _FAULTS.items()
+        for fault, strike in FAULTS.items()
     ]
     cases.append(("covey, four agents", "launcher killed", _on_another_launcher, _kill_launcher))
     return [
-        Result(name, fault, [await _time(start, strike, PATIENCE) for _ in range(rounds)])
+        Result(name, fault, [await recovery(start, strike, PATIENCE) for _ in range(rounds)])
         for name, fault, start, strike in cases
     ]
 
@@ -72,17 +72,17 @@ async def of_covey(rounds: int) -> list[Result]:
 async def of_peers(peers: Sequence[str], patience: float) -> list[Result]:
     """All at once, each on its own server, since they only wait."""
     starters: dict[str, Starter] = {name: partial(on_peer, name, workers=2) for name in peers}
-    cases = [(name, fault) for name in peers for fault in _FAULTS]
-    times = await asyncio.gather(*(_time(starters[n], _FAULTS[f], patience) for n, f in cases))
+    cases = [(name, fault) for name in peers for fault in FAULTS]
+    times = await asyncio.gather(*(recovery(starters[n], FAULTS[f], patience) for n, f in cases))
     results = [Result(*case, [seconds]) for case, seconds in zip(cases, times, strict=True)]
     ours = [
-        Result("covey", f, [await _time(partial(on_covey, workers=2), strike, patience)])
-        for f, strike in _FAULTS.items()
+        Result("covey", f, [await recovery(partial(on_covey, workers=2), strike, patience)])
+        for f, strike in FAULTS.items()
     ]
     return ours + results
 
 
-async def _time(start: Starter, strike: Fault, patience: float) -> float | None:
+async def recovery(start: Starter, strike: Fault, patience: float) -> float | None:
     async with scratch_server() as server, start(server.access) as service:
         with tempfile.NamedTemporaryFile() as file:
             journal = Path(file.name)

@@ -15,34 +15,11 @@ from covey.runtime import MemberLost, connect, launch
 from covey.runtime.job import MOST_CRASHES
 from covey.topologies import Hierarchical
 from tests.probe import Work
-from tests.support import eventually, member, probes
-
-FAULTS = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
-
-
-@pytest.fixture
-def held(journal, tmp_path):
-    """Work that goes on until `release` is called."""
-    return Work(journal.path, until=str(tmp_path / "release"))
-
-
-@pytest.fixture
-def release(tmp_path):
-    return (tmp_path / "release").touch
+from tests.support import FAULTS, incarnations, member, probes, replaced
 
 
 def start(work):
     return asyncio.ensure_future(work)
-
-
-def incarnations(fleet):
-    return {member.id: (member.state, member.incarnation) for member in fleet.members()}
-
-
-async def replaced(fleet, old):
-    now = lambda: member(fleet, old.id)  # noqa: E731
-    await eventually(lambda: now().state == "ready" and now().incarnation != old.incarnation)
-    return now()
 
 
 @FAULTS

@@ -11,22 +11,32 @@ from taskiq_nats import NATSObjectStoreResultBackend, PullBasedJetStreamBroker
 from covey.bench.calls.peers import Call, Work, perform
 
 
-async def _start(url: str) -> tuple[Any, Any]:
-    broker = PullBasedJetStreamBroker(url, pull_consume_batch=100, pull_consume_timeout=0.1)
-    broker = broker.with_result_backend(NATSObjectStoreResultBackend(url))
+async def start(addresses: str) -> tuple[Any, Any]:
+    """The URL of NATS, and after a space that of Redis if the results go there."""
+    url, _, redis = addresses.partition(" ")
+    name = "taskiq_redis" if redis else "taskiq"
+    broker = PullBasedJetStreamBroker(
+        url, subject=name, stream_name=name, pull_consume_batch=100, pull_consume_timeout=0.1
+    )
+    if redis:
+        from taskiq_redis import RedisAsyncResultBackend
+
+        broker = broker.with_result_backend(RedisAsyncResultBackend(redis))
+    else:
+        broker = broker.with_result_backend(NATSObjectStoreResultBackend(url))
     echo = broker.register_task(perform, "echo")
     await broker.startup()
     return broker, echo
 
 
 async def serve(url: str) -> object:
-    broker, _ = await _start(url)
+    broker, _ = await start(url)
     return asyncio.create_task(run_receiver_task(broker, max_async_tasks=1000))
 
 
 @contextlib.asynccontextmanager
 async def client(url: str) -> AsyncIterator[Call]:
-    broker, echo = await _start(url)
+    broker, echo = await start(url)
 
     async def call(work: Work) -> object:
         task = await echo.kiq(work)

@@ -1,0 +1,92 @@
+"""`covey submit`: hand over one task, or a file of them."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from covey.cli.common import connected, json_option, print_json, printable
+from covey.cli.fleet import read_payload
+from covey.cli.tasks import SECONDS
+from covey.runtime import Fleet
+from covey.runtime.tasks.files import TaskFile, results_file
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # so that -1 is a payload
+@click.argument("role")
+@click.argument("method")
+@click.argument("payload", metavar="[JSON]", required=False)
+@click.option("--from", "source", type=_FILE, help="CSV or JSON Lines, with one payload a row.")
+@click.option("--results", type=_FILE, help="Wait, and write the results here: .csv or JSON Lines.")
+@click.option("--wait", is_flag=True, help="Wait until the tasks have finished.")
+@click.option("--id", help="The task's id, or the prefix of a file's ids.")
+@click.option("--id-column", help="The file's column that holds each task's id.")
+@click.option("--retries", type=click.IntRange(0), help="Default: 3.")
+@click.option("--backoff", type=SECONDS, help="Before the first retry; it doubles. Default: 1s.")
+@click.option("--timeout", type=SECONDS, help="For each attempt. Default: 10m.")
+@click.option("--delay", type=SECONDS, help="Before the first attempt.")
+@json_option
+@connected
+async def submit(
+    fleet: Fleet,
+    role: str,
+    method: str,
+    payload: str | None,
+    source: Path | None,
+    results: Path | None,
+    wait: bool,
+    id: str | None,
+    id_column: str | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Store durable tasks. If a file's run is interrupted, repeat the command: no task repeats."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if source is None:
+        if results or id_column:
+            raise click.UsageError("--results and --id-column go with --from FILE.")
+        task = await fleet.submit(role, method, read_payload(payload or "null"), id=id, **options)
+        if wait:
+            result = await task.result()
+            print_json({"id": task.id, "result": result} if as_json else result)
+        elif as_json:
+            print_json({"id": task.id})
+        else:
+            click.echo(printable(task.id))
+        return
+    if payload is not None:
+        raise click.UsageError(f"Give a payload or --from FILE, not both (found {payload!r:.40}).")
+    file, failed = TaskFile(source, id_column), None
+    if results and results.exists() and results.samefile(source):
+        raise click.UsageError("--results names the input file. Choose another name.")
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with (
+        results_file(results) if results else contextlib.nullcontext() as output,
+        Progress(*columns, console=console, disable=not console.is_terminal) as progress,
+    ):
+
+        def bar(label: str) -> Any:
+            which = progress.add_task(label, total=file.count)
+            return lambda count: progress.update(which, completed=count)
+
+        batch = await file.submit(fleet, role, method, id, bar("Stored"), **options)
+        if wait or results:
+            if not fleet.view.workers(role, method) or role in fleet.view.tasks.paused:
+                console.print(f"Waiting: {role} is paused, or has no replica ready.", markup=False)
+            failed = await file.collect(batch, output, bar("Finished"))
+    first, last = batch[0].id, batch[-1].id
+    if as_json:
+        print_json({"tasks": len(batch), "first": first, "last": last, "failed": failed})
+    else:
+        verb = "stored" if failed is None else "finished"
+        click.echo(printable(f"{len(batch):,} {verb}: {first} to {last}"))
+    if failed:
+        raise click.ClickException(
+            f"{failed:,} gave no result. See `covey tasks list --role {role} --state failed`."
+        )

@@ -1,0 +1,219 @@
+"""`covey tasks`, `covey pause` and `covey resume`."""
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+
+from covey.cli.common import connected, json_option, print_json, print_table, printable
+from covey.runtime import Fleet, QueueStatus, TaskStatus
+from covey.runtime.tasks.status import STATES
+
+
+class Amount(click.ParamType):  # type: ignore[type-arg]
+    """A number with an optional unit."""
+
+    def __init__(self, name: str, units: Mapping[str, int], examples: str) -> None:
+        self.name, self._units, self._examples = name, units, examples
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([a-z]*)", str(value).strip().lower())
+        if not found or found[2] not in self._units:
+            self.fail(f"{value!r} is not a {self.name}. Write it as {self._examples}.", param, ctx)
+        return float(found[1]) * self._units[found[2]]
+
+
+SECONDS = Amount("duration", {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}, "90s, 5m, 2h or 7d")
+BYTES = Amount(
+    "size",
+    {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
+    "500MB or 2GiB",
+)
+
+
+def filtered(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--newer-than", type=SECONDS, help="Submitted less than this long ago."),
+        click.option("--older-than", type=SECONDS, help="Submitted more than this long ago."),
+        click.option("--error", help="The last error holds this text, in any case."),
+        click.option("--state", type=click.Choice(STATES, case_sensitive=False)),
+        click.option("--method"),
+        click.option("--role"),
+    ):
+        command = option(command)
+    return command
+
+
+def chosen(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        json_option,
+        click.option("--dry-run", is_flag=True, help="Only say how many would be changed."),
+        click.option("--all", "everything", is_flag=True, help="Needed if nothing else chooses."),
+        filtered,
+        click.argument("ids", metavar="[ID]...", nargs=-1),
+    ):
+        command = option(command)
+    return command
+
+
+@click.group()
+def tasks() -> None:
+    """Look at durable tasks, and retry or cancel them."""
+
+
+@tasks.command("list")
+@filtered
+@click.option("--limit", type=click.IntRange(0), default=50, show_default=True)
+@json_option
+@connected
+async def list_tasks(fleet: Fleet, limit: int, as_json: bool, **filters: Any) -> None:
+    """Show each queue, and the tasks that match."""
+    found: list[TaskStatus] = []
+    async with contextlib.aclosing(fleet.tasks.list(**filters)) as statuses:
+        async for status in statuses:
+            found.append(status)
+            if len(found) > limit:
+                break
+    more, found = len(found) > limit, found[:limit]
+    queues = [
+        queue
+        for queue in await fleet.tasks.queues()
+        if filters["role"] in (None, queue.role) and filters["method"] in (None, queue.method)
+    ]
+    if as_json:
+        print_json({"queues": queues, "tasks": found, "more": more})
+        return
+    print_table(
+        ["QUEUE", "QUEUED", "DELAYED", "RUNNING", "FAILED", "OLDEST", "WORKERS", "NOTE"],
+        map(_queue_row, queues),
+    )
+    click.echo()
+    print_table(
+        ["TASK", "QUEUE", "STATE", "ATTEMPTS", "SUBMITTED", "ERROR"],
+        [
+            (t.id, f"{t.role}.{t.method}", t.state, t.attempts, _clock(t.submitted), t.error[:100])
+            for t in found
+        ],
+    )
+    if more:
+        click.echo("There are more. Narrow the filters, or raise --limit.")
+
+
+def _queue_row(queue: QueueStatus) -> tuple[object, ...]:
+    notes = ["paused"] * queue.paused + ["no live worker"] * (not queue.workers)
+    counts = (f"{n:,}" for n in (queue.queued, queue.delayed, queue.running, queue.failed))
+    oldest = f"{queue.oldest_age:,.0f} s" if queue.queued else ""
+    return f"{queue.role}.{queue.method}", *counts, oldest, queue.workers, ", ".join(notes)
+
+
+def _clock(time: float | None) -> str:
+    return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}" if time else ""
+
+
+@tasks.command()
+@click.argument("id")
+@json_option
+@connected
+async def show(fleet: Fleet, id: str, as_json: bool) -> None:
+    """Show a task's state, its attempts, and its payload or result."""
+    task = await fleet.task(id)
+    status = await task.status()
+    name, value = (
+        ("result", await task.result())
+        if status.state == "done"
+        else ("payload", await task.payload())
+    )
+    if as_json:
+        print_json({**msgspec.structs.asdict(status), name: value})
+        return
+    facts = {
+        "queue": f"{status.role}.{status.method}",
+        "state": f"running on {status.member}" if status.state == "running" else status.state,
+        "submitted": _clock(status.submitted),
+        "due": _clock(status.due) if status.state == "delayed" else "",
+        "finished": _clock(status.finished),
+        name: "" if status.state == "cancelled" else msgspec.json.encode(value).decode(),
+    }
+    for label, fact in {"task": id, **facts}.items():
+        if fact:
+            click.echo(printable(f"{label:<10} {fact}"))
+    ended = status.attempts - (status.state == "running")
+    for number, attempt in enumerate(status.history, ended - len(status.history) + 1):
+        failure, took = attempt.failure, attempt.ended - attempt.started
+        outcome = failure.traceback or f"{failure.type}: {failure.message}" if failure else "done"
+        heading = f"attempt {number} on {attempt.member}, {_clock(attempt.started)}, {took:.3f} s"
+        click.echo(printable(f"\n{heading}\n{outcome.rstrip()}"))
+
+
+@tasks.command()
+@chosen
+@connected
+async def retry(fleet: Fleet, **choice: Any) -> None:
+    """Queue dead letters again, each with all its retries."""
+    await _in_bulk(fleet.tasks.retry, "retried", **choice)
+
+
+@tasks.command()
+@chosen
+@connected
+async def cancel(fleet: Fleet, **choice: Any) -> None:
+    """Cancel unfinished tasks, or with --state failed discard dead letters."""
+    await _in_bulk(fleet.tasks.cancel, "cancelled", **choice)
+
+
+async def _in_bulk(
+    act: Callable[..., Any],
+    done: str,
+    ids: tuple[str, ...],
+    everything: bool,
+    dry_run: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    if not (ids or everything or any(value is not None for value in filters.values())):
+        raise click.UsageError("Choose tasks by ID or with a filter such as --role, or give --all.")
+    count = await act(ids=ids or None, dry_run=dry_run, **filters)
+    if as_json:
+        print_json({done: count, "dry_run": dry_run})
+    else:
+        click.echo(f"{count:,} would be {done}" if dry_run else f"{count:,} {done}")
+
+
+@tasks.command()
+@click.option("--keep", type=SECONDS, help="How long finished tasks are kept.")
+@click.option("--max-bytes", type=BYTES, help="New tasks are refused once this much is stored.")
+@json_option
+@connected
+async def configure(fleet: Fleet, keep: float | None, max_bytes: int | None, as_json: bool) -> None:
+    """Show the fleet's settings for tasks, after changing those that are given."""
+    await fleet.tasks.configure(keep=keep, max_bytes=max_bytes)
+    now = fleet.view.tasks
+    if as_json:
+        print_json({"keep": now.keep, "max_bytes": now.max_bytes or None})
+    else:
+        limit = f"{now.max_bytes:,}" if now.max_bytes else "measured at the first task"
+        click.echo(f"keep       {now.keep:,g} s\nmax-bytes  {limit}")
+
+
+@click.command()
+@click.argument("role")
+@connected
+async def pause(fleet: Fleet, role: str) -> None:
+    """Start no more of ROLE's tasks. Running ones finish, and new ones are accepted."""
+    await fleet.tasks.pause(role)
+    click.echo(f"{role} is paused. `covey resume {role}` lets its tasks start again.")
+
+
+@click.command()
+@click.argument("role")
+@connected
+async def resume(fleet: Fleet, role: str) -> None:
+    """Let ROLE's tasks start again."""
+    await fleet.tasks.resume(role)
+    click.echo(f"{role} is taking tasks.")
