@@ -1,0 +1,77 @@
+"""Tables and charts, which an agent returns beside its text. They are data, checked when made."""
+
+import math
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from covey.protocol import InvalidPayload
+
+MAX_CELLS = 100_000
+
+Cell = str | int | float | bool | None
+ChartKind = Literal["bar", "line", "pie"]
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InvalidPayload(f"The block has {cells:,} values; the limit is {MAX_CELLS:,}. Sum up.")
+
+
+class Table(Struct, frozen=True, tag="table"):
+    columns: list[str]
+    rows: list[list[Cell]]
+    title: str = ""
+
+    def __post_init__(self) -> None:
+        _check_size(len(self.columns) * len(self.rows))
+        if not self.columns:
+            raise InvalidPayload("The table has no columns. Name at least one.")
+        for number, row in enumerate(self.rows, 1):
+            if len(row) != len(self.columns):
+                raise InvalidPayload(
+                    f"Row {number} has {len(row)} cells for {len(self.columns)} columns. "
+                    "Give one for each."
+                )
+
+
+class Series(Struct, frozen=True):
+    name: str
+    values: list[float]
+
+
+class Chart(Struct, frozen=True, tag="chart"):
+    kind: ChartKind
+    labels: list[str]
+    series: list[Series]
+    title: str = ""
+
+    def __post_init__(self) -> None:
+        _check_size(len(self.labels) * len(self.series))
+        if self.kind not in get_args(ChartKind):
+            raise InvalidPayload(f"There is no {self.kind!r} chart. Use bar, line or pie.")
+        if not (self.labels and self.series):
+            raise InvalidPayload("The chart is empty. Give labels, and a series of values.")
+        for series in self.series:
+            if len(series.values) != len(self.labels) or not all(map(math.isfinite, series.values)):
+                raise InvalidPayload(
+                    f"{series.name!r} has {len(series.values)} values for {len(self.labels)} "
+                    "labels. Give one finite number for each."
+                )
+        if self.kind == "pie" and (len(self.series) > 1 or min(self.series[0].values) < 0):
+            raise InvalidPayload("A pie shows one series, with no negative value. Use bars.")
+
+
+Block = Table | Chart
+
+
+def show_table(title: str, columns: list[str], rows: list[list[Cell]]) -> Table:
+    """Show the user a table. Each row has one cell for each column."""
+    return Table(columns, rows, title)
+
+
+def show_chart(
+    kind: ChartKind, title: str, labels: list[str], series: dict[str, list[float]]
+) -> Chart:
+    """Show the user a chart. `series` maps each series' name to one value for each label."""
+    return Chart(kind, labels, [Series(name, values) for name, values in series.items()], title)

@@ -1,0 +1,75 @@
+"""One agent asking another from inside a run, so that the two act as one."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from covey.agents.chat.client import ASK, converse, keeps_threads, thread_of
+from covey.agents.chat.protocol import Ask, Replied, Reply
+from covey.agents.chat.serving import ChatRole
+from covey.agents.chat.voice import fleet_here, once, pause, relay
+from covey.agents.errors import ModelFailed
+from covey.protocol import CallTimeout, ConfigError, CoveyError
+from covey.runtime import Fleet
+from covey.workflows import RunCancelled, RunHandle, Runs, get_runtime
+from covey.workflows.loops import on
+
+
+async def delegate(role: str, ask: Ask, *, timeout: float) -> Reply:
+    """The role's events, pauses and cancellation become this run's. `timeout` excludes pauses."""
+    while (reply := await _until_pause(role, ask, timeout)).pauses:
+        answers = {question.id: pause(question.value) for question in reply.pauses}
+        ask = Ask(thread=reply.thread, answers=answers)
+    return reply
+
+
+async def _until_pause(role: str, ask: Ask, timeout: float) -> Reply:
+    runtime = get_runtime()
+    fleet, key = runtime.fleet, runtime.key_for(role)
+
+    async def listen() -> Reply:
+        try:
+            async with asyncio.timeout(timeout):
+                events = converse(fleet, role, ask, idempotency_key=key)
+                async with contextlib.aclosing(events):
+                    while not isinstance(event := await anext(events), Replied):
+                        relay(event)
+                    return event.reply
+        except TimeoutError:
+            await _cancel(fleet, thread_of(ask, key))
+            raise CallTimeout(f"{role} gave no answer in {timeout:g} s.") from None
+        except asyncio.CancelledError:
+            journal = runtime.run.recorder and runtime.run.recorder.journal
+            own = RunHandle(journal.thread_id, journal.run) if journal else None
+            fleet.node.services.spawn(_cancel(fleet, thread_of(ask, key), unless_alive=own))
+            raise
+
+    # A final reply is stored by the caller, with the rest of its step.
+    loop = fleet.node.services.loop
+    return await once(role, Reply, lambda: on(loop, listen()), keep=lambda r: bool(r.pauses))
+
+
+async def _cancel(fleet: Fleet, thread: str, *, unless_alive: RunHandle | None = None) -> None:
+    """A run that only lost its driver will come back for the answer, so the work goes on."""
+    with contextlib.suppress(CoveyError):
+        if unless_alive:
+            with contextlib.suppress(RunCancelled):
+                await Runs(fleet).wait(unless_alive)
+                return
+        await Runs(fleet).cancel(thread)
+
+
+async def consult(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> Any:
+    """The structured answer of a model agent in this process, or of a model role."""
+
+    async def answer() -> Reply:
+        if isinstance(model, ChatRole):
+            return await model.ask(ask, fleet=fleet)
+        if not ((on_fleet := fleet or fleet_here()) and await keeps_threads(on_fleet, model)):
+            raise ConfigError(f"{model!r} must name a model role, in a fleet that is given.")
+        call = on_fleet.call(model, ASK, ask, returns=Reply)
+        return await on(on_fleet.node.services.loop, call)  # type: ignore[no-any-return]
+
+    if (reply := await once("consult", Reply, answer)).status != "done":
+        raise ModelFailed(f"The model {reply.status} before it had an answer. {reply.reason}")
+    return reply.output

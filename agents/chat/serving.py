@@ -1,0 +1,62 @@
+"""A state graph as a role that can be asked."""
+
+import contextlib
+import operator
+from collections.abc import AsyncIterator
+from typing import Annotated, TypedDict
+
+import msgspec
+
+from covey.agents.chat.client import ASK, CHAT, as_ask, follow, run_request
+from covey.agents.chat.protocol import Ask, ChatEvent, Replied, Reply, Turn
+from covey.agents.secrets import hide_in_logs
+from covey.protocol import ConfigError
+from covey.runtime import Agent, Context, Fleet
+from covey.workflows import CompiledStateGraph, RunRequest
+from covey.workflows.control import INTERRUPT
+
+
+class ChatState(TypedDict, total=False):
+    """The graph is given `ask`, and ends by adding a turn."""
+
+    ask: Ask | None
+    turns: Annotated[list[Turn], operator.add]
+
+
+class ChatRole(Agent):
+    """It has the handlers of any served graph, and `ask` and `chat`."""
+
+    def __init__(self, role: str, graph: CompiledStateGraph, description: str) -> None:
+        vars(self).update(vars(graph.as_agent(role)))
+        self.graph, self.name = graph, role
+        start = self.handlers["start"].function
+
+        @self.on_start
+        async def introduce(ctx: Context) -> None:
+            self.name = ctx.member.role  # a fleet file names the role
+            hide_in_logs()
+
+        @self.handler(name=CHAT)
+        async def chat(question: Ask | str, ctx: Context) -> AsyncIterator[ChatEvent]:
+            """Yield tokens, tool calls and blocks as they come, and last the reply."""
+            fields = run_request(as_ask(question), ctx.idempotency_key)
+            run = await start(RunRequest(**msgspec.to_builtins(fields)), ctx)
+            async with contextlib.aclosing(follow(ctx.fleet, self.name, run)) as events:
+                async for event in events:
+                    yield event
+
+        async def ask(question: Ask | str, ctx: Context) -> Reply:
+            replies = [e.reply async for e in chat(question, ctx) if isinstance(e, Replied)]
+            return replies[0]
+
+        ask.__doc__ = description
+        self.handler(ask, name=ASK)
+
+    async def ask(self, question: Ask | str, *, fleet: Fleet | None = None) -> Reply:
+        """Answer in this process. Inside a node, the work is checkpointed with that node's."""
+        if (ask := as_ask(question)).thread:
+            raise ConfigError(f'Threads are kept by a fleet. Use fleet.call("{self.name}", "ask").')
+        state = await self.graph.ainvoke({"ask": ask}, {"fleet": fleet} if fleet else None)
+        if INTERRUPT in state:
+            return Reply(status="paused", pauses=list(state[INTERRUPT]))
+        return state["turns"][-1].reply  # type: ignore[no-any-return]

@@ -1,0 +1,140 @@
+"""A role that is backed by a model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import pydantic_ai
+from msgspec.structs import replace
+from pydantic_ai import StructuredDict, UsageLimits, capture_run_messages
+from pydantic_ai.exceptions import AgentRunError, UsageLimitExceeded, UserError
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
+
+from covey.agents.chat.delegation import delegate
+from covey.agents.chat.protocol import Ask, Reply, Turn
+from covey.agents.chat.serving import ChatRole, ChatState
+from covey.agents.chat.voice import Voice, thread_here
+from covey.agents.errors import ModelFailed, Stopped
+from covey.agents.llm.calling import Calls
+from covey.agents.llm.fitting import fitted, size_of
+from covey.agents.llm.options import AgentOptions, read_options
+from covey.agents.llm.session import Models, Session
+from covey.agents.llm.toolbox import Toolbox
+from covey.agents.secrets import explain
+from covey.agents.voting import add_voting
+from covey.protocol import ConfigError, encode
+from covey.workflows import START, StateGraph
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Shares of the context. A history that passes the first is cut to the second, and then only grows
+# for some turns, which keeps checkpoints small and providers' prompt caches warm.
+_CUT_AT, _CUT_TO = 0.85, 0.6
+_CORRECTIONS = 2  # of a tool's arguments, or of a structured answer
+
+
+class _State(ChatState, total=False):
+    history: list[Any]  # pydantic-ai's messages, as JSON
+
+
+class ModelAgent(ChatRole):
+    """It answers, calls tools and votes. The options are those of `AgentOptions`."""
+
+    def __init__(self, role: str, **options: Any) -> None:
+        self.options = read_options(options, AgentOptions)
+        self._models, self._toolbox = Models(self.options), Toolbox(self.options)
+        self._tool_loop = pydantic_ai.Agent(
+            instructions=self.options.instructions or None, name=role, retries=_CORRECTIONS
+        )
+        builder = StateGraph(_State).add_node("answer", self._answer).add_edge(START, "answer")
+        description = self.options.description or "A model that answers in words."
+        super().__init__(role, builder.compile(), description)
+        self._models.serve(self)
+        self.on_stop(self._toolbox.close)
+        add_voting(self)
+
+    @overload
+    def tool(self, function: F, /, *, approval: bool = ..., at_most_once: bool = ...) -> F: ...
+
+    @overload
+    def tool(self, /, *, approval: bool = ..., at_most_once: bool = ...) -> Callable[[F], F]: ...
+
+    def tool(
+        self, function: F | None = None, /, *, approval: bool = False, at_most_once: bool = False
+    ) -> F | Callable[[F], F]:
+        """Give the model a function. It reads the name, the annotations and the docstring.
+
+        With `approval`, the run pauses before each call. A call that a failover cut short is made
+        again with the same `idempotency_key()`, unless the tool is `at_most_once`.
+        """
+
+        def register(function: F) -> F:
+            self._toolbox.add(function)
+            if approval:
+                self._toolbox.approval.add(function.__name__)
+            if at_most_once:
+                self._toolbox.at_most_once.add(function.__name__)
+            return function
+
+        return register if function is None else register(function)
+
+    async def _answer(self, state: _State) -> _State:
+        """After a failover or a pause this runs again, on the responses and results it stored."""
+        ask = state["ask"]
+        assert ask
+        session = Session(self._models, ask, Voice(self.name, ask.chain), {})
+        timeout = self.options.tool_timeout
+
+        async def pass_down(role: str, task: str) -> Reply:
+            question = Ask(task, token_budget=session.tokens_left(), chain=(*ask.chain, self.name))
+            return await delegate(role, question, timeout=timeout)
+
+        calls = Calls(await self._toolbox.open(pass_down), self._toolbox, session, timeout)
+        history = ModelMessagesTypeAdapter.validate_json(encode(state.get("history", [])))
+        with capture_run_messages() as messages:
+            reply = await self._run(ask, history, session, calls)
+        blocks = [block for shown in calls.shown for block in shown]
+        reply = replace(reply, blocks=blocks, usage=session.usage, thread=thread_here())
+        kept = _to_keep(messages, session.context_tokens)
+        return {"ask": None, "history": kept, "turns": [Turn(ask.text, reply)]}
+
+    async def _run(
+        self, ask: Ask, history: list[ModelMessage], session: Session, calls: Calls
+    ) -> Reply:
+        steps = self.options.max_steps
+        try:
+            kind: Any = StructuredDict(ask.output, validate=True) if ask.output else str
+            result = await self._tool_loop.run(
+                ask.text,
+                output_type=kind,
+                message_history=history,
+                model=session,
+                toolsets=[calls],
+                usage_limits=UsageLimits(request_limit=steps),
+            )
+        except Stopped as limit:
+            return Reply(status="stopped", reason=str(limit))
+        except UsageLimitExceeded:
+            return Reply(status="stopped", reason=f"The limit of {steps} steps was reached.")
+        except UserError as error:
+            raise ConfigError(explain(error)) from None
+        except AgentRunError as error:
+            raise ModelFailed(f"The model gave no usable answer. {explain(error)}") from None
+        if ask.output:
+            return Reply(encode(result.output).decode(), output=result.output)
+        return Reply(result.output)
+
+
+def _to_keep(messages: list[ModelMessage], budget: int) -> list[Any]:
+    if size_of(messages) > budget * _CUT_AT:
+        messages = fitted(messages, int(budget * _CUT_TO))
+    bare = [
+        dataclasses.replace(m, instructions=None) if isinstance(m, ModelRequest) else m
+        for m in messages
+    ]
+    return list(ModelMessagesTypeAdapter.dump_python(bare, mode="json"))
+
+
+def model_role(options: dict[str, Any]) -> ModelAgent:
+    """For a fleet file: run = "covey.agents:model_role"."""
+    return ModelAgent("model", **options)

@@ -1,0 +1,160 @@
+"""A model's tool calls: approved, checkpointed, streamed, and cleared of secrets."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from pydantic_ai import ModelRetry, RunContext
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ToolReturn, tool_return_content_ta
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from pydantic_core import to_json
+
+from covey.agents import metrics
+from covey.agents.chat.blocks import Block
+from covey.agents.chat.client import ASK
+from covey.agents.chat.protocol import BlockShown, Reply, ToolCalled, ToolReturned, Usage, combined
+from covey.agents.chat.voice import idempotency_key, is_recorded, is_run_over, stats_here
+from covey.agents.llm.session import Session
+from covey.agents.llm.toolbox import Toolbox
+from covey.agents.secrets import explain, hide
+from covey.protocol import ConfigError, LimitExceeded, OutcomeUnknown, decode, suggest
+from covey.protocol.limits import MIB
+from covey.workflows import get_runtime, task
+
+MAX_RESULT = 8 * MIB
+
+_BEGUN = "begun"
+_IN_DOUBT = "It may or may not have taken effect, so it cannot be used again now. Tell the user."
+
+Call = Callable[[], Awaitable[Any]]
+
+
+class _Result(Struct, omit_defaults=True):
+    outcome: Literal["done", "failed", "retry", "denied", "unknown"]
+    content: str  # as JSON if it is done
+    blocks: list[Block] = []
+    usage: dict[str, Usage] = {}
+
+
+def _json(value: Any) -> str:
+    data = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=msgspec.to_builtins)
+    if len(data) > MAX_RESULT:
+        what, remedy = "The tool's result, in bytes,", "Ask for less."
+        raise LimitExceeded(what, size=len(data), limit=MAX_RESULT, remedy=remedy)
+    return hide(data.decode())
+
+
+def _plain(value: Any) -> Any:
+    return decode(_json(value).encode())
+
+
+def _result_of(value: Any) -> _Result:
+    if isinstance(value, ToolReturn):
+        value = [value.return_value, value.content] if value.content else value.return_value
+    if isinstance(value, Reply):
+        said = {"text": value.text, "shown": value.blocks, "stopped": value.reason}
+        content = _json({key: part for key, part in said.items() if part})
+        return _Result("done", content, _blocks_in(_plain(value.blocks)), value.usage)
+    content = _json(value)
+    return _Result("done", content, _blocks_in(decode(content.encode())))
+
+
+def _blocks_in(plain: Any) -> list[Block]:
+    """A tool may return a block or a list of them, and a role's come as plain JSON."""
+    try:
+        return msgspec.convert(plain if isinstance(plain, list) else [plain], list[Block])
+    except msgspec.ValidationError:
+        return []
+
+
+@dataclass
+class Calls(WrapperToolset[Any]):
+    """The tools, for one question."""
+
+    toolbox: Toolbox
+    session: Session
+    timeout: float
+    shown: list[list[Block]] = field(default_factory=list)  # by call
+    in_doubt: set[str] = field(default_factory=set)
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        # A misspelt name would leave the real tool unguarded.
+        for name in (self.toolbox.approval | self.toolbox.at_most_once) - tools.keys():
+            raise ConfigError(f"{name!r} is marked, but is no tool. {suggest(name, tools)}")
+        return tools
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        call = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
+
+        async def perform() -> _Result:
+            return await self._perform(name, _plain(tool_args), call)
+
+        blocks: list[Block] = []
+        self.shown.append(blocks)
+        durable = task(perform, name=name, key=lambda: f"{ctx.run_step}.{ctx.tool_call_id}")
+        # When one call pauses, pydantic-ai cancels the others. They finish, and are kept.
+        result = await asyncio.shield(durable())
+        blocks += result.blocks
+        self.session.usage = combined(self.session.usage, result.usage)
+        if result.outcome == "done":
+            return tool_return_content_ta.validate_json(result.content)
+        if result.outcome == "unknown":
+            self.in_doubt.add(name)
+        raise (ModelRetry if result.outcome == "retry" else ToolFailed)(result.content)
+
+    async def _perform(self, name: str, arguments: dict[str, Any], call: Call) -> _Result:
+        voice, id = self.session.voice, idempotency_key()[:16]
+        result = self._refusal(name, arguments)
+        voice.say(ToolCalled, id, name, arguments)
+        if not result and name in self.toolbox.at_most_once and not await _is_first_attempt():
+            result = _Result("unknown", f"The agent was lost during this call. {_IN_DOUBT}")
+        result = result or await self._outcome(name, call)
+        done = result.outcome == "done"
+        stats_here().add(metrics.TOOL_CALLS, name, result.outcome)
+        shown = decode(result.content.encode()) if done else result.content
+        voice.say(ToolReturned, id, name, shown, not done)
+        if (name, ASK) not in self.toolbox.handlers:  # such a role has streamed its own
+            for number, block in enumerate(result.blocks):
+                voice.say(BlockShown, f"{id}-{number}", block)
+        return result
+
+    def _refusal(self, name: str, arguments: dict[str, Any]) -> _Result | None:
+        if name in self.in_doubt:
+            return _Result("denied", f"An earlier call was cut short. {_IN_DOUBT}")
+        if name in self.toolbox.approval:
+            answer = self.session.voice.seek_approval(name, arguments)
+            if not answer.approved:
+                return _Result("denied", f"A person refused this call. {answer.note}".rstrip())
+        return None
+
+    async def _outcome(self, name: str, call: Call) -> _Result:
+        try:
+            async with asyncio.timeout(self.timeout):
+                return _result_of(await call())
+        except ModelRetry as retry:
+            return _Result("retry", hide(retry.message))
+        except ToolFailed as failure:
+            return _Result("failed", hide(failure.message))
+        except Exception as error:
+            if is_run_over():
+                raise
+            timed_out = isinstance(error, TimeoutError) and name in self.toolbox.at_most_once
+            if timed_out or isinstance(error, OutcomeUnknown):
+                return _Result("unknown", f"{explain(error)} {_IN_DOUBT}")
+            return _Result("failed", explain(error))
+
+
+async def _is_first_attempt() -> bool:
+    if is_recorded():
+        if get_runtime().recall(_BEGUN):
+            return False
+        await get_runtime().remember(_BEGUN, b"true")
+    return True

@@ -1,0 +1,134 @@
+"""From a role's options to pydantic-ai's models, with their keys and their gates."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, cast
+
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.providers import Provider, infer_provider_class
+from pydantic_ai.settings import ModelSettings
+
+from covey.agents.llm.gate import Gate
+from covey.agents.llm.options import Endpoint, ModelOptions
+from covey.agents.secrets import expand, hide, secret
+from covey.protocol import ConfigError, suggest
+from covey.runtime import Fleet
+
+# Retries are made in one place, where the fleet can see them, so the provider's client makes none.
+_SETTINGS = {"timeout": 120.0, "max_retries": 0}
+_COMPATIBLE = "openai-chat"
+_MODELS_KEPT = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    """One model that a request may go to."""
+
+    model: Model
+    settings: ModelSettings
+    gate: Gate
+
+
+def _provider_and_name(model: str) -> tuple[str, str]:
+    """A name may hold a colon of its own, as "llama3:8b" does."""
+    provider, colon, name = model.strip().partition(":")
+    try:
+        infer_provider_class(provider.lower() if colon else "")
+    except ValueError:
+        return "", model.strip()
+    except ImportError as error:
+        raise ConfigError(str(error)) from None
+    return provider.lower(), name
+
+
+def _settings(endpoint: Endpoint, provider: str) -> ModelSettings:
+    known, settings = ModelSettings.__annotations__, dict[str, Any](_SETTINGS)
+    for key, value in endpoint.settings.items():
+        name = key.lower().replace("-", "_")
+        if name not in known and not name.startswith(f"{provider}_"):
+            raise ConfigError(f"There is no model setting {key!r}. {suggest(key, known)}")
+        is_headers = name == "extra_headers"
+        settings[name] = {k: expand(v) for k, v in value.items()} if is_headers else value
+    return cast(ModelSettings, settings)
+
+
+def _connect(endpoint: Endpoint) -> tuple[str, str, Provider[Any]]:
+    """The kind of provider, the model's name there, and a client for it."""
+    (kind, name), given = _provider_and_name(str(endpoint.model)), {}
+    if address := expand(endpoint.base_url.strip()):
+        if not address.lower().startswith(("http://", "https://")):
+            raise ConfigError("`base_url` must start with http:// or https://.")
+        # The provider's usual key is never sent to another address unless it is named.
+        given = {"base_url": address, "api_key": "none"}
+        # Few servers but OpenAI's own have its newer interface.
+        kind = _COMPATIBLE if kind in ("", "openai") else kind
+    if not kind:
+        raise ConfigError(
+            f'The model {name!r} has no known provider. Write "provider:name", such as '
+            '"anthropic:claude-sonnet-4-5", or give the `base_url` that serves it.'
+        )
+    if endpoint.api_key_env:
+        given["api_key"] = secret(endpoint.api_key_env)
+    try:
+        return kind, name, infer_provider_class(kind)(**given)
+    except (UserError, TypeError) as error:
+        raise ConfigError(f"{endpoint.model} cannot be used: {hide(str(error))}") from None
+
+
+class _Site:
+    """One provider at one address, with one key."""
+
+    def __init__(self, endpoint: Endpoint, fleet: Fleet | None) -> None:
+        self.provider: Provider[Any] | None = None
+        self.other = lru_cache(_MODELS_KEPT)(self._other)
+        if not isinstance(model := endpoint.model, Model):
+            self._kind, name, self.provider = _connect(endpoint)
+            model = self._model(name, self.provider)
+        gate = Gate(hide(f"{model.base_url or model.model_name}"), endpoint.limits, fleet)
+        self.target = Target(model, _settings(endpoint, model.system), gate)
+
+    def _model(self, name: str, provider: Provider[Any]) -> Model:
+        return infer_model(f"{self._kind}:{name}", lambda _: provider)
+
+    def _other(self, model: str) -> Target | None:
+        """Another model at this site, unless the name says that it is elsewhere."""
+        kind, name = _provider_and_name(model)
+        if self.provider is None or kind not in ("", self._kind, self.target.model.system):
+            return None
+        return Target(self._model(name, self.provider), self.target.settings, self.target.gate)
+
+
+class Targets:
+    """A role's models, for use on one event loop."""
+
+    def __init__(self, options: ModelOptions, fleet: Fleet | None) -> None:
+        self._main = _Site(options, fleet)
+        self._named = {name: _Site(endpoint, fleet) for name, endpoint in options.models.items()}
+        self._sites = [self._main, *self._named.values()]
+        self._fallbacks: list[Target] = []
+        for fallback in options.fallbacks:
+            if not (isinstance(fallback, str) and (target := self._find(fallback))):
+                endpoint = Endpoint(model=fallback) if isinstance(fallback, str) else fallback
+                self._sites.append(_Site(endpoint, fleet))
+                target = self._sites[-1].target
+            self._fallbacks.append(target)
+
+    def _find(self, model: str) -> Target | None:
+        return self._named[model].target if model in self._named else self._main.other(model)
+
+    def for_question(self, model: str) -> list[Target]:
+        """The model asked for, or else the role's own, and then the fallbacks.
+
+        A question cannot name an address, a key or a provider that the role was not given.
+        """
+        if (first := self._find(model) if model else self._main.target) is None:
+            known = suggest(model, self._named)
+            raise ConfigError(f"This role has no model {model!r}. Add it under `models`. {known}")
+        return [first, *(target for target in self._fallbacks if target is not first)]
+
+    async def close(self) -> None:
+        for site in self._sites:
+            if site.provider:
+                async with site.provider:  # leaving it closes its connections
+                    pass

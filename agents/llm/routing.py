@@ -1,0 +1,93 @@
+"""Asking a model who acts next, in a way that a weak one can answer."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from pydantic_ai.direct import model_request
+from pydantic_ai.messages import ModelRequest, ModelResponse
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.tools import ToolDefinition
+
+from covey.agents.chat.protocol import Report, Turn
+from covey.agents.errors import Stopped
+from covey.agents.llm.fitting import SHORTEST_CUT, newest, shortened, tokens_in
+from covey.agents.llm.session import Session
+from covey.protocol import InvalidPayload, decode, encode
+
+FINISH = "finish"
+
+_RULES = """You lead these workers:
+{roster}
+
+Decide who acts next. Set "next" to a worker's name and "message" to its task. When the reports \
+answer the request, or no worker can help, set "next" to "finish" and "message" to your answer \
+for the user. Never give a worker the same task twice."""
+
+
+class Route(Struct, frozen=True):
+    next: str
+    message: str = ""
+
+
+def _told(report: Report) -> str:
+    lines = [f"{report.worker} was asked: {report.task}", f"It reported: {report.text}"]
+    lines += [f"It showed: {encode(block).decode()}" for block in report.blocks]
+    return "\n".join([*lines, f"It did not finish: {report.problem}"] if report.problem else lines)
+
+
+def _recalled(turn: Turn) -> str:
+    reply = turn.reply
+    work = "".join(f"\n{_told(report)}" for report in reply.reports)
+    return f"Earlier request: {turn.text}\nEarlier answer: {reply.text or reply.reason}{work}"
+
+
+def briefing(turns: Sequence[Turn], request: str, reports: Sequence[Report], budget: int) -> str:
+    """The story so far. The request stays whole, and the reports count before earlier turns."""
+    budget -= tokens_in(request)
+    told = list(map(_told, reports))
+    if sum(map(tokens_in, told)) > budget:
+        told = [shortened(text, max(budget // len(told), SHORTEST_CUT)) for text in told]
+    budget -= sum(map(tokens_in, told))
+
+    def recalled(turn: Turn) -> str:
+        return shortened(_recalled(turn), max(budget // 2, SHORTEST_CUT))
+
+    earlier = newest(turns, lambda turn: tokens_in(recalled(turn)), budget)
+    return "\n\n".join([*map(recalled, earlier), f"Request: {request}", *told])
+
+
+def _read(response: ModelResponse, names: Sequence[str]) -> Route | None:
+    calls = response.tool_calls
+    text = calls[0].args_as_json_str() if calls else response.text or ""
+    try:
+        route: Route = decode(text[text.find("{") : text.rfind("}") + 1].encode(), Route)
+    except InvalidPayload:
+        return None
+    spelt = {name.lower(): name for name in names} | {name: name for name in names}
+    name = spelt.get(route.next) or spelt.get(route.next.strip().lower())
+    return Route(name, route.message.strip()) if name else None
+
+
+async def choose(
+    session: Session, instructions: str, roster: Mapping[str, str], story: str, retries: int
+) -> Route:
+    """One request does it, so this goes around pydantic-ai's tool loop, which costs 5 ms."""
+    names = [*roster, FINISH]
+    fields = {"next": {"type": "string", "enum": names}, "message": {"type": "string"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    parameters = ModelRequestParameters(
+        output_mode="auto",
+        output_object=OutputObjectDefinition(schema, "route"),
+        output_tools=[ToolDefinition(name="route", parameters_json_schema=schema, kind="output")],
+    )
+    listed = "\n".join(f"- {name}: {about}" for name, about in roster.items())
+    rules = f"{instructions}\n\n{_RULES.format(roster=listed)}".strip()
+    correction = f'\n\nYour last answer was not valid. "next" must be one of: {", ".join(names)}.'
+    for attempt in range(retries + 1):
+        prompt = story + correction if attempt else story
+        request = ModelRequest.user_text_prompt(prompt, instructions=rules)
+        response = await model_request(session, [request], model_request_parameters=parameters)
+        if route := _read(response, names):
+            return route
+    raise Stopped(f"In {retries + 1} tries, the model chose none of: {', '.join(names)}.")

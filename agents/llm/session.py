@@ -1,0 +1,164 @@
+"""The model as one question sees it: fitted, checkpointed, and within its budget."""
+
+import asyncio
+import json
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import cast
+
+import msgspec
+from msgspec import Raw
+from pydantic_ai import exceptions
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings, merge_model_settings
+
+from covey.agents import metrics
+from covey.agents.chat.protocol import Ask, ModelUsed, TextWritten, Usage, combined
+from covey.agents.chat.voice import Voice, fleet_here, once, stats_here
+from covey.agents.errors import ModelFailed, ModelRefused, Stopped
+from covey.agents.llm.endpoints import Targets
+from covey.agents.llm.fitting import fitted, tokens_in
+from covey.agents.llm.options import ModelOptions
+from covey.agents.llm.sending import Sender
+from covey.agents.secrets import explain
+from covey.runtime import Agent, Context, Fleet
+from covey.workflows import get_runtime
+
+# Tokens: for a model whose window is unknown, and the most for any, since each one is paid for.
+_USUAL_CONTEXT, _MOST_CONTEXT = 32_000, 100_000
+_CLIENTS_KEPT = 16
+
+_REMEDIES = {
+    exceptions.ModelAuthenticationError: "Check the key that `api_key_env` names.",
+    exceptions.ModelContextWindowExceededError: "Lower `context_tokens`, or ask with less text.",
+    exceptions.ModelRateLimitError: "State the provider's `limits`, or add `fallbacks`.",
+    exceptions.ModelConnectionError: "Check `base_url`, or raise `timeout` under `settings`.",
+}
+
+
+class Models:
+    """A role's access to its models. Clients belong to an event loop, and gates to a fleet."""
+
+    def __init__(self, options: ModelOptions) -> None:
+        self.options = options
+        self._targets = lru_cache(_CLIENTS_KEPT)(lambda fleet, loop: Targets(options, fleet))
+
+    def targets(self, fleet: Fleet | None) -> Targets:
+        return self._targets(fleet, asyncio.get_running_loop())
+
+    def serve(self, agent: Agent) -> None:
+        """A missing key or a wrong name stops a replica from starting, not its first caller."""
+
+        @agent.on_start
+        async def connect(ctx: Context) -> None:
+            self.targets(ctx.fleet)
+
+        @agent.on_stop
+        async def disconnect(ctx: Context) -> None:
+            await self.targets(ctx.fleet).close()
+
+
+class Session(WrapperModel):
+    """Use it inside a node. `usage` has what this question has cost so far, by agent."""
+
+    def __init__(self, models: Models, ask: Ask, voice: Voice, usage: dict[str, Usage]) -> None:
+        options = models.options
+        targets = models.targets(fleet_here()).for_question(ask.model)
+        first, *others = (Sender(target, options, self._listen) for target in targets)
+        super().__init__(FallbackModel(first, *others) if others else first)
+        self.voice, self.usage = voice, usage
+        self.context_tokens = options.context_tokens or min(_room_in(t.model) for t in targets)
+        self._overrides = cast(ModelSettings, msgspec.to_builtins(ask.settings))
+        self._budget = min(options.token_budget or math.inf, ask.token_budget or math.inf)
+        self._message, self._attempts = "", 0
+
+    def tokens_left(self) -> int | None:
+        """Raises Stopped if there are none."""
+        spent = sum(usage.tokens for usage in self.usage.values())
+        if spent >= self._budget:
+            raise Stopped(f"The token budget of {self._budget:,} is spent: {spent:,} were used.")
+        return None if self._budget == math.inf else int(self._budget - spent)
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        self.tokens_left()
+        self._message, self._attempts = get_runtime().key_for("message")[:16], 0
+        response = None
+
+        async def send() -> Raw:
+            nonlocal response
+            settings = merge_model_settings(model_settings, self._overrides)
+            response = await self._send(messages, settings, model_request_parameters)
+            return Raw(ModelMessagesTypeAdapter.dump_json([response], exclude_none=True))
+
+        stored = await once("model", Raw, send)
+        answer = response or ModelMessagesTypeAdapter.validate_json(bytes(stored))[0]
+        assert isinstance(answer, ModelResponse)
+        self.usage = combined(self.usage, {self.voice.agent: _usage_of(answer)})
+        return answer
+
+    async def _send(
+        self,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        messages = fitted(messages, self.context_tokens - _overhead(parameters))
+        try:
+            response = await self.wrapped.request(messages, settings, parameters)
+        except exceptions.FallbackExceptionGroup as group:
+            raise ModelFailed("\n".join(map(_account, group.exceptions))) from None
+        except exceptions.ModelAPIError as error:
+            raise ModelFailed(_account(error)) from None
+        name, usage = response.model_name or self.model_name, _usage_of(response)
+        stats_here().add(metrics.TOKENS, name, "input", by=usage.input_tokens)
+        stats_here().add(metrics.TOKENS, name, "output", by=usage.output_tokens)
+        self.voice.say(ModelUsed, self._message, name, usage)
+        if response.finish_reason == "content_filter":
+            why = (response.provider_details or {}).get("refusal") or "A content filter stopped it."
+            raise ModelRefused(f"{name} refused to answer. {why} Reword the request.")
+        return response
+
+    def _listen(self) -> Callable[[str], None]:
+        retries, written = self._attempts, 0
+        self._attempts += 1
+
+        def hear(text: str) -> None:
+            nonlocal written
+            self.voice.say(TextWritten, self._message, written, text, retries=retries)
+            written += len(text)
+
+        return hear
+
+
+def _room_in(model: Model) -> int:
+    """A quarter of the window is left for the answer, and for the error of the estimate."""
+    window = model.context_window
+    return min(window * 3 // 4, _MOST_CONTEXT) if window else _USUAL_CONTEXT
+
+
+def _usage_of(response: ModelResponse) -> Usage:
+    return Usage(1, response.usage.input_tokens, response.usage.output_tokens)
+
+
+def _overhead(parameters: ModelRequestParameters) -> int:
+    instructions = [part.content for part in parameters.instruction_parts or ()]
+    tools = [
+        f"{tool.name}{tool.description}{json.dumps(tool.parameters_json_schema)}"
+        for tool in (*parameters.function_tools, *parameters.output_tools)
+    ]
+    return sum(map(tokens_in, instructions + tools))
+
+
+def _account(error: BaseException) -> str:
+    remedies = (remedy for kind, remedy in _REMEDIES.items() if isinstance(error, kind))
+    model = getattr(error, "model_name", "The model")
+    return f"{model} failed. {explain(error)} {next(remedies, '')}".rstrip()

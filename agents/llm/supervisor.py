@@ -1,0 +1,168 @@
+"""A model that hands work to other roles, one at a time, until a request is met."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from covey.agents import metrics
+from covey.agents.chat.client import ASK
+from covey.agents.chat.delegation import delegate
+from covey.agents.chat.protocol import (
+    Ask,
+    HandedOff,
+    Reply,
+    Report,
+    TextWritten,
+    Turn,
+    Usage,
+    combined,
+)
+from covey.agents.chat.serving import ChatRole, ChatState
+from covey.agents.chat.voice import Voice, idempotency_key, is_run_over, stats_here, thread_here
+from covey.agents.errors import Stopped
+from covey.agents.llm.options import SupervisorOptions, read_options
+from covey.agents.llm.routing import FINISH, Route, briefing, choose
+from covey.agents.llm.session import Models, Session
+from covey.agents.secrets import explain
+from covey.consensus.ballots import loosely
+from covey.protocol import CallTimeout, ConfigError, CoveyError, check_name, suggest
+from covey.runtime import Fleet
+from covey.workflows import END, START, Command, StateGraph, get_runtime
+from covey.workflows.loops import on
+
+# Of the model's context, the share for the story; the rest is for instructions and the roster.
+_STORY_SHARE = 0.8
+
+
+class Work(Struct, frozen=True):
+    """The request in hand, and the task that is about to be given."""
+
+    ask: Ask
+    reports: list[Report] = []
+    usage: dict[str, Usage] = {}
+    task: str = ""
+    token_budget: int | None = None
+
+
+class _State(ChatState, total=False):
+    work: Work | None
+
+
+class Supervisor(ChatRole):
+    """`workers` lists roles, or maps each to what it does. See `SupervisorOptions`."""
+
+    def __init__(self, role: str, **options: Any) -> None:
+        self.options = read_options(options, SupervisorOptions)
+        self._models, workers = Models(self.options), self.options.workers
+        self._about = dict(workers) if isinstance(workers, dict) else dict.fromkeys(workers, "")
+        for name in set(self.options.approval) - set(workers):
+            raise ConfigError(f"{name!r} is marked, but is no worker. {suggest(name, workers)}")
+        node = "supervisor"
+        while node in workers:
+            node += "_"
+        builder = StateGraph(_State).add_node(node, self._decide, destinations=(*workers, END))
+        for worker in self._about:
+            if check_name(worker, "role").lower() == FINISH:
+                raise ConfigError(f'A worker cannot be named "{FINISH}". Rename the role.')
+            builder.add_node(worker, self._hand_to(worker)).add_edge(worker, node)
+        description = self.options.description or f"Leads {', '.join(workers)}."
+        super().__init__(role, builder.add_edge(START, node).compile(), description)
+        self._models.serve(self)
+
+    def _session(self, work: Work) -> Session:
+        return Session(self._models, work.ask, Voice(self.name, work.ask.chain), work.usage)
+
+    @staticmethod
+    def _story(state: _State, work: Work, session: Session) -> str:
+        room = int(session.context_tokens * _STORY_SHARE)
+        return briefing(state.get("turns", []), work.ask.text, work.reports, room)
+
+    async def _decide(self, state: _State) -> Command[str]:
+        work = Work(ask) if (ask := state.get("ask")) else state["work"]
+        assert work
+        session = self._session(work)
+        try:
+            route = await self._route(work, session, self._story(state, work, session))
+            if route.next != FINISH:
+                left = session.tokens_left()
+                work = replace(work, usage=session.usage, task=route.message, token_budget=left)
+                return Command(update={"ask": None, "work": work}, goto=route.next)
+            reply = Reply(route.message or "".join(r.text for r in work.reports[-1:]))
+            session.voice.say(TextWritten, idempotency_key()[:16], 0, reply.text)
+        except Stopped as limit:
+            partial = "\n\n".join(report.text for report in work.reports if report.text)
+            reply = Reply(partial, status="stopped", reason=str(limit))
+        blocks = [block for report in work.reports for block in report.blocks]
+        reply = replace(
+            reply, blocks=blocks, reports=work.reports, usage=session.usage, thread=thread_here()
+        )
+        return Command(update={"ask": None, "work": None, "turns": [Turn(work.ask.text, reply)]})
+
+    async def _route(self, work: Work, session: Session, story: str) -> Route:
+        options, fleet = self.options, get_runtime().fleet
+        roster = await on(fleet.node.services.loop, self._roster(fleet))
+        if not (roster or work.reports):
+            raise Stopped(f"No worker is running. Start one of: {', '.join(self._about)}.")
+        route = await choose(session, options.instructions, roster, story, options.routing_retries)
+        if route.next == FINISH:
+            return route
+        worker, task = route.next, route.message or work.ask.text
+        if any(r.worker == worker and loosely(r.task) == loosely(task) for r in work.reports):
+            raise Stopped(f"{worker} was about to be given the same task again: {task}")
+        if len(work.reports) >= options.max_steps:
+            raise Stopped(f"The limit of {options.max_steps} steps was reached.")
+        return Route(worker, task)
+
+    async def _roster(self, fleet: Fleet) -> dict[str, str]:
+        """Each worker that has a replica alive, and what it does."""
+        roster = {}
+        for worker, about in self._about.items():
+            members = [member for member in fleet.view.roles.get(worker, ()) if member.alive]
+            if any(member.offers(ASK) or member.state == "starting" for member in members):
+                with contextlib.suppress(CallTimeout):
+                    roster[worker] = about or await self._describe(fleet, worker)
+        return roster
+
+    async def _describe(self, fleet: Fleet, worker: str) -> str:
+        signature = (await fleet.describe(worker)).get(ASK)
+        self._about[worker] = (signature and signature.doc) or worker
+        return self._about[worker]
+
+    def _hand_to(self, worker: str) -> Callable[[_State], Awaitable[_State]]:
+        async def hand_off(state: _State) -> _State:
+            work = state["work"]
+            assert work
+            session = self._session(work)
+            reply = await self._delegate(
+                worker, work, session.voice, self._story(state, work, session)
+            )
+            report = Report(worker, work.task, reply.text, reply.blocks, reply.reason)
+            usage = combined(work.usage, reply.usage)
+            return {"work": Work(work.ask, [*work.reports, report], usage)}
+
+        return hand_off
+
+    async def _delegate(self, worker: str, work: Work, voice: Voice, story: str) -> Reply:
+        """A worker's failure is a report like any other, so the model can go another way."""
+        if worker in self.options.approval:
+            answer = voice.seek_approval(worker, {"task": work.task})
+            if not answer.approved:
+                return Reply(reason=f"A person refused this task. {answer.note}".rstrip())
+        voice.say(HandedOff, idempotency_key()[:16], worker, work.task)
+        stats_here().add(metrics.HANDOFFS, worker)
+        text, chain = f"{story}\n\nYour task: {work.task}", (*voice.chain, voice.agent)
+        try:
+            brief = Ask(text, token_budget=work.token_budget, chain=chain)
+            return await delegate(worker, brief, timeout=self.options.worker_timeout)
+        except CoveyError as error:
+            if is_run_over():
+                raise
+            return Reply(reason=explain(error))
+
+
+def supervisor_role(options: dict[str, Any]) -> Supervisor:
+    """For a fleet file: run = "covey.agents:supervisor_role"."""
+    return Supervisor("supervisor", **options)

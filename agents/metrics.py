@@ -1,0 +1,10 @@
+"""What model agents and supervisors count."""
+
+from covey.runtime import Metric
+
+TOKENS = Metric.counter("model_tokens", "Tokens, as providers report them.", "model", "direction")
+REQUESTS = Metric.counter("model_requests", "Requests sent to models.", "model", "outcome")
+REQUEST_TIME = Metric.histogram("model_request_duration_seconds", "Time in a request.", "model")
+LIMIT_WAIT = Metric.counter("model_limit_wait_seconds", "Time held by provider limits.", "model")
+TOOL_CALLS = Metric.counter("tool_calls", "Tool calls that models made.", "tool", "outcome")
+HANDOFFS = Metric.counter("handoffs", "Work that supervisors gave out.", "worker")

@@ -1,0 +1,110 @@
+"""Credentials: read from the environment, refreshed when they expire, and kept out of text."""
+
+import asyncio
+import inspect
+import json
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import TypeVar
+from urllib.parse import quote
+
+from covey.protocol import ConfigError, CoveyError, RemoteError
+
+T = TypeVar("T")
+
+HIDDEN = "[secret]"
+# Hiding anything shorter would garble ordinary text.
+_SHORTEST = 8
+_LONGEST_ERROR = 2000
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
+_REFERENCE = re.compile(r"\$\{([^}]*)\}")
+
+_named: set[str] = set()
+_issued: deque[str] = deque(maxlen=1000)
+
+
+class TokenExpired(CoveyError):
+    """Raise this inside `Token.use` when the service turns the token down."""
+
+
+def secret(variable: str) -> str:
+    """The value of an environment variable, which is hidden from now on wherever it turns up."""
+    if value := os.environ.get(variable, "").strip():
+        _named.add(value)
+        return value
+    if not _VARIABLE.fullmatch(variable):  # it may be the key itself, so it is not repeated
+        raise ConfigError("Give the name of an environment variable, in capitals, not its value.")
+    raise ConfigError(f"{variable} is not set. Set it where the agent is started.")
+
+
+def expand(text: str) -> str:
+    """Put the secret in place of each ${VARIABLE}."""
+    return _REFERENCE.sub(lambda found: secret(found[1]), text)
+
+
+class Token:
+    """A credential that expires. `issue`, plain or async, logs in and returns a new one."""
+
+    def __init__(self, issue: Callable[[], str | Awaitable[str]]) -> None:
+        self._issue, self._value, self._renewing = issue, "", asyncio.Lock()
+
+    async def use(self, work: Callable[[str], Awaitable[T]]) -> T:
+        """Call `work` with the token, and once more with a new one if it raises TokenExpired."""
+        token = self._value or await self._renewed("")
+        try:
+            return await work(token)
+        except TokenExpired:
+            return await work(await self._renewed(token))
+
+    async def _renewed(self, stale: str) -> str:
+        async with self._renewing:
+            if self._value == stale:
+                is_async = inspect.iscoroutinefunction(self._issue)
+                issued = self._issue() if is_async else await asyncio.to_thread(self._issue)
+                self._value = issued if isinstance(issued, str) else await issued
+                _issued.append(self._value)
+        return self._value
+
+
+def hide(text: str) -> str:
+    """`text` without any secret that this process knows of, plain or escaped for JSON or a URL."""
+    by_name = (os.environ[name].strip() for name in os.environ if _SECRET_NAME.search(name))
+    for spelling in _spellings(frozenset((*_named, *_issued, *by_name))):
+        text = text.replace(spelling, HIDDEN)
+    return text
+
+
+@lru_cache(maxsize=1)
+def _spellings(values: frozenset[str]) -> list[str]:
+    long = [value for value in values if len(value) >= _SHORTEST]
+    found = {s for v in long for s in (v, json.dumps(v)[1:-1], quote(v), quote(v, safe=""))}
+    return sorted(found, key=len, reverse=True)
+
+
+def explain(error: BaseException) -> str:
+    """An error in one piece of text, fit for a model, a caller or a checkpoint."""
+    if isinstance(error, RemoteError):
+        return hide(f"{error.type_name}: {error.message}")[:_LONGEST_ERROR]
+    return hide(f"{type(error).__name__}: {error}")[:_LONGEST_ERROR]
+
+
+def hide_in_logs() -> None:
+    """Libraries log the URLs and errors that they meet, and those can hold a secret."""
+    for handler in logging.root.handlers:
+        handler.addFilter(_hide_in_record)
+
+
+def _hide_in_record(record: logging.LogRecord) -> bool:
+    if (hidden := hide(message := record.getMessage())) != message:
+        record.msg, record.args = hidden, None
+    if record.exc_info:
+        trace = logging.Formatter().formatException(record.exc_info)
+        if (hidden := hide(trace)) != trace:
+            record.msg, record.args = f"{record.getMessage()}\n{hidden}", None
+            record.exc_info = record.exc_text = None
+    return True
