@@ -1,6 +1,7 @@
 """Where a role's tools come from: functions, MCP servers and other roles."""
 
 import re
+import warnings
 from collections.abc import Awaitable, Callable
 from pkgutil import resolve_name
 from typing import Any
