@@ -26,14 +26,17 @@ class Rejected(Struct):
     reason: str
 
 
-def prompt(text: str, relations: list[str]) -> str:
+def request(text: str, relations: list[str]) -> dict[str, Any]:
+    """The payload for a model role's `ask`."""
     known = f"Use these relations where they fit: {', '.join(relations)}.\n" if relations else ""
-    return (
+    prompt = (
         "List the facts that the text states. Answer with JSON only, in this form:\n"
         '{"facts": [{"subject": "Marie Curie", "relation": "born_in", "object": "Warsaw"}]}\n'
         f"Copy each subject and object from the text, and use names, never pronouns.\n{known}"
         f"The text, as a JSON string:\n{json.dumps(text, ensure_ascii=False)}"
     )
+    fact = _object({field: {"type": "string"} for field in _FIELDS})
+    return {"text": prompt, "output": _object({"facts": {"type": "array", "items": fact}})}
 
 
 def validate(reply: Any, text: str, source: str) -> tuple[list[Fact], list[Rejected]]:
@@ -50,8 +53,12 @@ def validate(reply: Any, text: str, source: str) -> tuple[list[Fact], list[Rejec
     return facts, rejected
 
 
+def _object(properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
 def _proposals(reply: Any) -> list[Any]:
-    found = reply.get("output", reply) if isinstance(reply, dict) else reply
+    found = (reply.get("output") or reply.get("text")) if isinstance(reply, dict) else reply
     if isinstance(found, str) and (opening := re.search(r"[{\[]", found)):
         try:  # models put prose or a code fence around their JSON
             found = json.JSONDecoder().raw_decode(found, opening.start())[0]

@@ -106,6 +106,10 @@ class Graph:
         self.sieve = array("Q", bytes(8 * len(tables.names)))
         bits = np.uint64(1) << (np.asarray(tables.kinds) % 64).astype(np.uint64)
         np.bitwise_or.at(np.asarray(self.sieve), np.asarray(tables.origins), bits)
+        # For each type, the greatest weight that it has ever had.
+        ceilings = np.zeros(len(tables.types))
+        np.maximum.at(ceilings, np.asarray(tables.kinds)[::2] >> 1, np.asarray(tables.weights))
+        self.ceilings: dict[int, float] = dict(enumerate(ceilings.tolist()))
         # Nodes whose halves are in order of kind but not of gain, since an importance changed.
         self._unsorted: set[int] = set()
 
@@ -309,6 +313,7 @@ class Graph:
         tables.passages.append(passages)
         self.sieve[subject] |= 1 << kind % 64
         self.sieve[object] |= 2 << kind % 64
+        self.ceilings[number] = max(fact.weight, self.ceilings.get(number, 0))
         # Incoming first: for an edge from a node to itself, this leaves the other run in place.
         insort(incoming, half + 1, in_low, in_high, key=self._rank)
         insort(outgoing, half, out_low, out_high, key=self._rank)

@@ -87,11 +87,13 @@ class Walk:
         threshold, layers = self._rules.query.threshold, self._rules.layers
         # Among equal scores the shortest path is best, but a chain only counts once it is finished.
         by_length = -1 if self._chained else 1
-        heap: list[tuple[float, int, int, Trail, Halves, int, int]] = []
+        heap: list[tuple[float, int, int, float, Trail, Halves, int, int]] = []
         arrival = count()
         # In the middle of a chain, a node that lacks the next step's kind is not worth a visit.
-        sieve, onward = graph.sieve, [0] * len(allowed)
+        # And a path under way is ranked by the most that it could score once it is finished.
+        sieve, onward, ceilings = graph.sieve, [0] * len(allowed), []
         if self._chained:
+            ceilings = [max((graph.ceilings[k >> 1] for k in ks), default=0) for ks in allowed]
             onward[:-1] = [sum({1 << kind % 64 for kind in kinds}) for kinds in allowed[1:]]
 
         def offer(trail: Trail, halves: Halves, low: int, high: int) -> None:
@@ -102,9 +104,12 @@ class Walk:
                     if low == high:
                         return
             half = halves[low]
-            score = trail[0] * (weights[half >> 1] * importance[origins[half ^ 1]])
-            if score >= threshold:
-                heappush(heap, (-score, by_length * depth, next(arrival), trail, halves, low, high))
+            best = score = trail[0] * (weights[half >> 1] * importance[origins[half ^ 1]])
+            for ceiling in ceilings[depth + 1 :]:
+                best *= ceiling
+            if best >= threshold:
+                length = by_length * depth
+                heappush(heap, (-best, length, next(arrival), score, trail, halves, low, high))
 
         def extend(trail: Trail) -> None:
             halves, kinds = view.leaving(trail[1][-1]), allowed[len(trail[2])]
@@ -125,14 +130,14 @@ class Walk:
         for _ in range(self._max_steps):
             if not heap:
                 return
-            loss, _, _, before, halves, low, high = heappop(heap)
+            _, _, _, score, before, halves, low, high = heappop(heap)
             if low + 1 < high:
                 offer(before, halves, low + 1, high)
             half = halves[low]
             node = origins[half ^ 1]
             if node in before[1]:
                 continue
-            trail = (-loss, (*before[1], node), (*before[2], half))
+            trail = (score, (*before[1], node), (*before[2], half))
             if view.layers[node] not in layers:
                 self._strayed += 1
                 continue

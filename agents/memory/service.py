@@ -43,7 +43,6 @@ class Options(Struct, forbid_unknown_fields=True):
     embedding_model: str = ""
     relations: Sequence[Relation] = ()
     extractor: str = ""
-    extractor_method: str = "ask"
     record: bool = False
 
 
@@ -138,8 +137,7 @@ def role(options: Options) -> Agent:
             )
         types = (await _latest(ctx)).graph.tables.types
         relations = [name for name, layer in types if layer == KNOWLEDGE][:_PROMPT_RELATIONS]
-        prompt = extraction.prompt(text, relations)
-        return await ctx.fleet.call(options.extractor, options.extractor_method, prompt)
+        return await ctx.fleet.call(options.extractor, "ask", extraction.request(text, relations))
 
     for handler in (recall, write, record, search, history, entity, purge, export, stats):
         agent.handler(handler)

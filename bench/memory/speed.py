@@ -30,7 +30,7 @@ _ALL = 2**31
 _SPARE = 60  # steps that may lead back onto the path
 _BATCH = 5_000
 # A peer that needs longer than this for one kind of query is timed on the queries it got through.
-_PEER_SECONDS = 5.0
+_PEER_SECONDS = 3.0
 _DEPENDENCIES = {"Pre-Depends": 1.0, "Depends": 0.9, "Recommends": 0.6, "Suggests": 0.3}
 
 

@@ -88,7 +88,7 @@ def test_extraction_keeps_only_facts_that_the_text_can_bear():
         (None, "met", "Bob"),
     ]
     reply = [dict(zip(("subject", "relation", "object"), t, strict=True)) for t in triples]
-    facts, rejected = validate({"facts": [*reply, "junk"]}, text, "diary")
+    facts, rejected = validate({"output": {"facts": [*reply, "junk"]}}, text, "diary")
     assert facts == [
         Fact("Ada", "met", "Bob", 1.0, "Ada met Bob in 1833.", "diary"),
         Fact("Ada", "met_in", "1833", 1.0, "Ada met Bob in 1833.", "diary"),

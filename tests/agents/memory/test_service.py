@@ -102,8 +102,8 @@ def reader():
     agent = Agent("reader")
 
     @agent.handler
-    async def ask(prompt: str) -> str:
-        assert "Ada wrote Notes." in prompt
+    async def ask(request: dict) -> str:
+        assert "Ada wrote Notes." in request["text"]
         return """Here: ```json
         {"facts": [{"subject": "Ada", "relation": "wrote", "object": "Notes"},
                    {"subject": "Ada", "relation": "wrote", "object": "Hamlet"}]}```"""
