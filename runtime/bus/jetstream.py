@@ -1,6 +1,7 @@
 """The JetStream API, with patience for a server that is restarting or electing a leader."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 from time import monotonic
 from typing import Any
@@ -154,6 +155,14 @@ async def read(
     connection: Connection, stream: str, subject: str, *, after: int, follow: bool
 ) -> AsyncGenerator[tuple[int, float, Msg], None]:
     """The sequence, time and message of everything on `subject`, in order, across outages."""
+
+    async def newest() -> int:
+        """On a cluster the reader may be put on a copy that lags, so the leader is asked too."""
+        if connection.copies == 1:
+            return 0
+        last = await get_message(connection, stream, last_by_subj=subject)
+        return last["seq"] if last else 0
+
     while True:
         config = {
             "filter_subject": subject,
@@ -165,6 +174,7 @@ async def read(
             "inactive_threshold": 60 * SECOND,
         }
         try:
+            end = await newest()
             made = await api(
                 connection, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}
             )
@@ -191,8 +201,13 @@ async def read(
                 if message and not message.reply:
                     status = (message.headers or {}).get("Status")
                     if status == "404" and not follow:
-                        return
+                        remaining = 0
+                        continue
                     asked = 0
+                    if status == "408":
+                        with contextlib.suppress(Unanswered):
+                            if await newest() > after:
+                                break
                     if status == "408" or (status == "409" and "MaxBytes" in str(message.headers)):
                         continue
                 if not message or not message.reply:
@@ -204,7 +219,8 @@ async def read(
                 after, remaining = where.sequence.stream, where.num_pending
                 yield after, where.timestamp.timestamp(), message
             else:
-                return
+                if after >= end:
+                    return
         finally:
             connection.on_disconnect.remove(interrupt)
             connection.publish(f"$JS.API.CONSUMER.DELETE.{consumer}", reply=inbox)

@@ -47,6 +47,15 @@ async def test_streams_have_three_copies_or_as_many_as_their_fleet_was_given(clu
 
 
 @pytest.mark.long
+async def test_a_scan_is_whole_even_if_it_is_served_by_a_copy_that_lags(cluster):
+    async with FleetStarter(cluster.access)(echo) as fleet:
+        store = await fleet.store("notes")
+        for count in range(1, 100):
+            await asyncio.gather(*(store.put(f"{count}.{n}", b"x" * 20_000) for n in range(8)))
+            assert len([entry async for entry in store.scan(f"{count}.*")]) == 8
+
+
+@pytest.mark.long
 async def test_a_write_and_a_call_outlive_the_streams_leader(cluster):
     async with FleetStarter(cluster.access)(echo, replicas=2) as fleet:
         store = await fleet.store("notes")
