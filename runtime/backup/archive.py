@@ -15,10 +15,15 @@ from msgspec.structs import replace
 
 from covey.protocol import BusError, CoveyError, Member, Subjects
 from covey.runtime.backup import snapshots
+from covey.runtime.backup.tasks import catch_up
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from covey.runtime.joining import outsider_id
 from covey.runtime.launching.server import private_server
 from covey.runtime.membership.registry import Registry
+from covey.runtime.node import Node
+from covey.runtime.tasks.depot import Depot
+from covey.runtime.tasks.desk import Tasks
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -44,6 +49,10 @@ class Manifest(Struct):
     time: float
     streams: list[SavedStream]
 
+    def stream(self, store: str) -> SavedStream | None:
+        name = Subjects(self.fleet).stream(store)
+        return next((stream for stream in self.streams if stream.name == name), None)
+
     @property
     def messages(self) -> int:
         return sum(stream.state["messages"] for stream in self.streams)
@@ -60,8 +69,7 @@ async def save(connection: Connection, fleet: str, path: Path) -> Manifest:
             draft.touch(0o600)
             for tries_left in reversed(range(_TRIES)):
                 try:
-                    manifest = await _write(connection, Subjects(fleet), draft)
-                    await _try_out(draft)
+                    manifest = await _take(connection, fleet, draft)
                     break
                 except BusError:
                     if not tries_left:
@@ -81,28 +89,46 @@ async def load(connection: Connection, path: Path) -> Manifest:
                 f"{connection.access!r} already holds data of the fleet {manifest.fleet!r} "
                 f"({', '.join(present)}). Restore into a server that has none."
             )
-        restored = []
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         try:
-            # The view is what makes a fleet exist, so it comes last.
-            for stream in sorted(manifest.streams, key=lambda s: s.name == subjects.stream("view")):
-                config = stream.config | {"num_replicas": connection.copies}
-                restored.append(stream.name)
-                with archive.open(stream.name) as file:
-                    await snapshots.upload(connection, config, stream.state, file)
-            await _dismiss_members(Registry(connection, subjects))
+            await _upload(connection, archive, manifest)
+            if manifest.stream("tasks"):
+                await Tasks(await _node(connection, manifest.fleet)).reissue()
         except BaseException:
-            for name in restored:
-                with contextlib.suppress(BusError):
-                    await jetstream.api(connection, f"STREAM.DELETE.{name}", patience=0)
+            await connection.services.close()
+            with contextlib.suppress(BusError):
+                for stream in await jetstream.fleet_streams(connection, subjects):
+                    await jetstream.api(connection, f"STREAM.DELETE.{stream}")
             raise
     return manifest
 
 
+async def _take(live: Connection, fleet: str, path: Path) -> Manifest:
+    """Through a scratch server, since only loading shows that a busy stream's snapshot is whole."""
+    await _write(live, Subjects(fleet), path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        async with (
+            private_server(Path(folder).absolute(), sync=False) as server,
+            Connection.opened(server.access, "backup") as copy,
+        ):
+            with _reading(path) as (archive, rough):
+                await _upload(copy, archive, rough)
+            node = await _node(copy, fleet)
+            if tasks := rough.stream("tasks"):
+                source = Depot(await _node(live, fleet))
+                await catch_up(Depot(node), source, after=tasks.state["last_seq"])
+            await _dismiss_members(node.registry)
+            return await _write(copy, node.subjects, path)
+
+
 async def _write(connection: Connection, subjects: Subjects, path: Path) -> Manifest:
     manifest = Manifest(FORMAT, subjects.fleet, time.time(), [])
+    # Tickets are left out, and made anew from the records. Those precede the values they name.
+    streams = set(await jetstream.fleet_streams(connection, subjects)) - {subjects.stream("queue")}
     with path.open("wb") as output:
         with zipfile.ZipFile(output, "w") as archive:
-            for stream in sorted(await jetstream.fleet_streams(connection, subjects)):
+            for stream in sorted(streams, key=lambda s: (s != subjects.stream("tasks"), s)):
                 with archive.open(stream, "w", force_zip64=True) as file:
                     found = await snapshots.download(connection, stream, file)
                 manifest.streams.append(SavedStream(found["config"], found["state"]))
@@ -112,12 +138,18 @@ async def _write(connection: Connection, subjects: Subjects, path: Path) -> Mani
     return manifest
 
 
-async def _try_out(path: Path) -> None:
-    """A snapshot of a busy stream can end early, and only a server that loads it can tell."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        async with private_server(Path(folder).absolute(), sync=False) as server:
-            async with Connection.opened(server.access, "trial") as connection:
-                await load(connection, path)
+async def _upload(connection: Connection, archive: zipfile.ZipFile, manifest: Manifest) -> None:
+    # The view is what makes a fleet exist, so it comes last.
+    for stream in sorted(manifest.streams, key=lambda stream: stream is manifest.stream("view")):
+        config = stream.config | {"num_replicas": connection.copies}
+        with archive.open(stream.name) as file:
+            await snapshots.upload(connection, config, stream.state, file)
+
+
+async def _node(connection: Connection, fleet: str) -> Node:
+    node = Node(connection, fleet, outsider_id("client"))
+    await node.start()
+    return node
 
 
 @contextlib.contextmanager
@@ -145,6 +177,5 @@ async def _dismiss_members(registry: Registry) -> None:
     def stopped(member: Member | None) -> Member | None:
         return member and replace(member, state="stopped", cause="restored from a backup")
 
-    await registry.start()
     for member in registry.view.ordered:
         await registry.update(member.id, stopped)

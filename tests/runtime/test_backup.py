@@ -54,6 +54,26 @@ async def test_a_restored_fleet_has_every_value_with_its_revision_and_time(saved
             await restore(path, server.access)
 
 
+async def test_every_task_accepted_before_a_backup_of_a_busy_fleet_finishes_after_it(
+    start_fleet, tmp_path
+):
+    texts = [f"{number} " * (number % 2 * 1000 + 1) for number in range(1500)]
+    async with start_fleet(echo, concurrency=8) as fleet:
+        await fleet.tasks.pause("echo")
+        batch = await fleet.submit_many("echo", "say", texts, prefix="text")
+        await fleet.submit("echo", "say", "late", id="late", delay=1000)
+        await fleet.tasks.resume("echo")
+        await batch[0].result()
+        await backup(tmp_path / "fleet.zip", fleet.url, fleet=fleet.name)
+    async with scratch_server(sync=False) as server:
+        await restore(tmp_path / "fleet.zip", server.access)
+        async with FleetStarter(server.access)(echo, name=fleet.name) as fleet:
+            tasks = await asyncio.gather(*(fleet.task(task.id) for task in batch))
+            assert await asyncio.gather(*(task.result() for task in tasks)) == texts
+            assert {status.attempts async for status in fleet.tasks.list(state="done")} == {1}
+            assert (await (await fleet.task("late")).status()).state == "delayed"
+
+
 @pytest.mark.long
 async def test_a_backup_moves_to_a_cluster_and_back(saved):
     path, before = saved
@@ -62,8 +82,7 @@ async def test_a_backup_moves_to_a_cluster_and_back(saved):
         async with connect(cluster.access) as fleet:
             await cluster.kill(await cluster.leader((await fleet.store("notes")).stream))
             assert await contents(fleet) == before
-        manifest = await backup(path, cluster.access)
-        assert {stream.config["num_replicas"] for stream in manifest.streams} == {3}
+        await backup(path, cluster.access)
         await restore(path, server.access)
         async with connect(server.access) as fleet:
             assert await contents(fleet) == before
