@@ -1,0 +1,48 @@
+"""What each process did and saw, in plain files that owe nothing to NATS or the runtime."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from time import monotonic
+from typing import Literal
+
+import msgspec
+
+# Handlers note "started" and "finished"; clients, the rest. Each run of a handler returns a value
+# that no other does, so a result shows which run it came from.
+Kind = Literal["started", "finished", "accepted", "asked", "result", "error"]
+
+
+class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    kind: Kind
+    work: str
+    time: float  # the monotonic clock, which all processes of a host share
+    pid: int = 0
+    value: str = ""
+    attempt: int = 0
+
+
+def is_call(work: str) -> bool:
+    return work.startswith("call")
+
+
+class Record:
+    """Each write goes straight to the kernel, so it outlives a SIGKILL."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("ab", buffering=0)
+
+    def note(self, kind: Kind, *works: str, value: str = "", attempt: int = 0) -> None:
+        now, pid = monotonic(), os.getpid()
+        # The line break comes first, so that a line cut short spoils no other.
+        notes = (Note(kind, work, now, pid, value, attempt) for work in works)
+        self._file.write(b"".join(b"\n" + msgspec.json.encode(note) for note in notes))
+
+
+def read(path: Path) -> Iterator[Note]:
+    decode = msgspec.json.Decoder(Note).decode
+    with path.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(msgspec.DecodeError):
+                yield decode(line)

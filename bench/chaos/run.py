@@ -1,0 +1,139 @@
+"""A whole run: one act on a single server, and one on a cluster of three."""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from covey.bench.chaos import checker, record
+from covey.bench.chaos.actors import FLEET, REPLICAS, Part
+from covey.bench.chaos.plan import Fault, schedule
+from covey.bench.chaos.stage import Actor, Stage
+from covey.bench.cluster import Cluster, scratch_cluster
+from covey.bench.harness import scratch_server
+from covey.protocol import LaunchError, decode
+from covey.runtime import Fleet
+from covey.runtime.joining import open_node, outsider_id
+from covey.runtime.launching.children import Brood
+from covey.runtime.launching.server import PrivateServer
+
+PATIENCE = 60.0
+_LAUNCHERS, _CLIENTS = 2, 2
+_START_WITHIN = 60.0
+# Clients need about this long to start.
+_LEAD_IN = 1.0
+
+
+class Act(Struct, frozen=True, kw_only=True):
+    cluster: bool = False
+    tasks: int
+    faults: int
+    seconds: float
+    seed: int = 1
+    broken: tuple[str, ...] = ()
+    patience: float = PATIENCE  # after the last fault, before whoever still waits counts as hanging
+
+
+class Outcome(Struct):
+    act: Act
+    verdict: checker.Verdict
+    # For each kind of fault, each strike's seconds to recovery, or None if it held up no work.
+    recoveries: dict[str, list[float | None]]
+
+
+async def perform(
+    act: Act, *, keep: Path | None = None, report: Callable[[Fault], None] = lambda fault: None
+) -> Outcome:
+    """With `keep`, the record and every process's output stay in a new folder there."""
+    async with contextlib.AsyncExitStack() as exits:
+        if keep:
+            keep.mkdir(parents=True, exist_ok=True)
+        prefix = "cluster-" if act.cluster else "server-"
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=keep)).absolute()
+        if not keep:
+            exits.callback(shutil.rmtree, folder)
+        output = exits.enter_context((folder / "output.log").open("w", buffering=1))
+
+        def log(line: str) -> None:
+            output.write(f"{monotonic():.3f} {line}\n")
+
+        def struck(strike: checker.Strike) -> None:
+            log(f"FAULT {strike.fault.name} {strike.pids} for {strike.fault.lasts:.1f} s")
+            report(strike.fault)
+
+        bus: PrivateServer | Cluster = await (
+            exits.enter_async_context(scratch_cluster())
+            if act.cluster
+            else exits.enter_async_context(scratch_server())
+        )
+        node = await exits.enter_async_context(open_node(bus.access, FLEET, outsider_id("client")))
+        fleet = Fleet(node)
+        with contextlib.closing(Brood()) as brood:
+            part = Part("", bus.access, str(folder), list(act.broken))
+            strikes = await _play(act, bus, fleet, part, lambda p: Actor(p, brood, log), struck)
+            stored = await _stored_results(fleet)
+        notes = itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
+        works = checker.histories(notes)
+    recoveries = defaultdict(list)
+    for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
+        recoveries[strike.fault.name].append(seconds)
+    verdict = checker.judge(works, stored, strikes, act.tasks)
+    return Outcome(act, verdict, dict(sorted(recoveries.items())))
+
+
+async def _play(
+    act: Act,
+    bus: PrivateServer | Cluster,
+    fleet: Fleet,
+    part: Part,
+    cast: Callable[[Part], Actor],
+    report: Callable[[checker.Strike], None],
+) -> list[checker.Strike]:
+    async with asyncio.TaskGroup() as group:
+        launchers = [cast(replace(part, name=f"launcher{n}")) for n in range(_LAUNCHERS)]
+        serving = [group.create_task(launcher.run()) for launcher in launchers]
+        await _all_ready(fleet)
+        part = replace(part, began=monotonic() + _LEAD_IN, seconds=act.seconds)
+        shares = (len(range(n, act.tasks, _CLIENTS)) for n in range(_CLIENTS))
+        clients = [cast(replace(part, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)]
+        asking = [group.create_task(client.run()) for client in clients]
+        stage = Stage(bus, fleet, launchers, clients, report)
+        async with asyncio.TaskGroup() as faults:
+            for fault in schedule(act.seed, act.faults, act.seconds, cluster=act.cluster):
+                await asyncio.sleep(part.began + fault.at - monotonic())
+                faults.create_task(stage.strike(fault))
+        await asyncio.wait(
+            asking, timeout=max(part.began + act.seconds - monotonic(), 0) + act.patience
+        )
+        for task in (*serving, *asking):
+            task.cancel()
+    return stage.strikes
+
+
+async def _all_ready(fleet: Fleet) -> None:
+    try:
+        async with asyncio.timeout(_START_WITHIN):
+            await fleet.node.registry.until(
+                lambda v: len(v.routes.members) == _LAUNCHERS * REPLICAS
+            )
+    except TimeoutError:
+        raise LaunchError("The agents did not start. Run with --keep to see why.") from None
+
+
+async def _stored_results(fleet: Fleet) -> dict[str, str]:
+    await fleet.tasks.depot.open()
+    results = {}
+    async for _, records in fleet.tasks.depot.ledger.scan():
+        for id, found in records.items():
+            results[id] = (
+                decode(found.result) if isinstance(found.result, bytes) and found.result else ""
+            )
+    return results
