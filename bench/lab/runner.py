@@ -1,0 +1,189 @@
+"""Runs an experiment: every topology in turn on the same processes, again and again."""
+
+import asyncio
+import statistics
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+from covey.bench.demo.analysis import find_documents
+from covey.bench.harness import environment, interleave
+from covey.bench.lab.experiment import Experiment
+from covey.bench.lab.layouts import lay_out, routes_of
+from covey.bench.lab.meter import Meter, Reading
+from covey.bench.lab.plans import closed_form
+from covey.bench.lab.results import Cell, Results, Sample
+from covey.bench.lab.stand import FLEET, Stand
+from covey.bench.lab.trial import AXES, CLIENT, Trial, numbered
+from covey.bench.lab.workload import Workload
+from covey.bench.lab.workloads import find_workload
+from covey.protocol import ConfigError, CoveyError, LimitExceeded
+
+MOST_BYTES = 4 << 30
+_UNHARMED_ROUNDS = 3
+_RETRY_AFTER = 0.005
+
+# Told what is being run, and how many samples are done.
+Progress = Callable[[str, int], None]
+
+
+class WrongAnswer(Exception):
+    """A round failed its workload's check. Unlike a CoveyError, this is never tried again."""
+
+
+def prepare(experiment: Experiment) -> Results:
+    """Empty results. Whatever can be found wrong without starting a process is raised here."""
+    for trial in experiment.trials():
+        cell = _cell(trial, numbered(trial.size))
+        if (volume := (cell.closed_form or 0) * trial.payload) > MOST_BYTES:
+            raise LimitExceeded(
+                f"The number of bytes in one round of {trial.describe(AXES)}",
+                size=volume,
+                limit=MOST_BYTES,
+                remedy="Lower the payload or the size.",
+            )
+    if experiment.documents:
+        find_documents(Path(experiment.documents))
+    known = {CLIENT, *numbered(max(experiment.size))}
+    for edge in experiment.edge_latency_ms:
+        if not known.issuperset(edge.split(":")):
+            raise ConfigError(f"No fleet of the sweep has the edge {edge}. Agents count from 0.")
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    return Results(started=started, environment=environment("msgspec"), experiment=experiment)
+
+
+async def run(
+    results: Results,
+    *,
+    url: str | None = None,
+    fleet: str = FLEET,
+    progress: Progress = lambda doing, done: None,
+) -> None:
+    """Add a cell to `results` for each trial. Those finished are kept if this is interrupted."""
+    experiment = results.experiment
+    async with Stand.open(url, fleet) as stand:
+        version = stand.fleet.node.connection.client.connected_server_version
+        results.environment["nats-server"] = f"{version.major}.{version.minor}.{version.patch}"
+        runner = _Runner(stand, experiment, progress)
+        for size in experiment.size:
+            progress(f"starting {size} agents", runner.done)
+            await stand.grow(size, experiment.workload)
+            for trials in experiment.conditions(size):
+                cells = {trial.topology: _cell(trial, stand.members) for trial in trials}
+                for cell in cells.values():
+                    await runner.sample(cell, warming=True)
+                contenders = {name: partial(runner.sample, cell) for name, cell in cells.items()}
+                await interleave(contenders, experiment.repeats, warm_up=False)
+                results.cells += cells.values()
+
+
+def _cell(trial: Trial, members: list[str]) -> Cell:
+    workload, topology = find_workload(trial.workload), lay_out(trial.topology, members)
+    routes = routes_of(topology, members)
+    plan = workload.plan(routes, trial)
+    return Cell(
+        trial=trial,
+        topology=topology,
+        members=members,
+        unit=workload.unit,
+        operations=workload.each * trial.size,
+        closed_form=closed_form(plan, routes) if plan else None,
+    )
+
+
+class _Runner:
+    def __init__(self, stand: Stand, experiment: Experiment, progress: Progress) -> None:
+        self._stand, self._experiment, self._progress = stand, experiment, progress
+        self._fleet, self._meter = stand.fleet, Meter(stand.fleet.node, CLIENT)
+        self._server_cpu: float | None = None
+        self.done = 0
+
+    async def sample(self, cell: Cell, *, warming: bool = False) -> None:
+        """Add a sample to `cell`. While `warming`, run a shorter one with no fault, and drop it."""
+        trial, duration = cell.trial, self._experiment.duration
+        workload = find_workload(trial.workload)
+        self._progress(trial.describe(AXES), self.done)
+        self.done += not warming
+        if cell.problem:
+            return
+        await self._begin(cell)
+        try:
+            if warming:
+                await self._rounds(workload, trial, duration / 2)
+            elif trial.fault == "none":
+                cell.samples.append(await self._read(await self._rounds(workload, trial, duration)))
+            else:
+                cell.samples.append(await self._under_fault(workload, cell))
+        except TimeoutError:
+            cell.problem = "A round did not finish in time. Raise --timeout."
+        except Exception as error:  # a user's workload may fail in any way
+            cell.problem = f"{type(error).__name__}: {error}"
+        if cell.problem:
+            cell.samples.clear()
+
+    async def _begin(self, cell: Cell) -> None:
+        trial, slots = cell.trial, asyncio.Semaphore(cell.trial.model_slots)
+
+        async def shared_model(_: None) -> None:
+            async with slots:
+                await asyncio.sleep(trial.think_ms / 1000)
+
+        self._fleet.node.commands["think"] = shared_model
+        await self._stand.brief(trial, cell.topology)
+        self._server_cpu = self._stand.server_cpu()
+        self._meter.begin(trial)
+
+    async def _rounds(self, workload: Workload, trial: Trial, duration: float) -> list[float]:
+        """At least one round, and more until `duration` has passed."""
+        end, times = perf_counter() + duration, [await self._round(workload, trial)]
+        while perf_counter() < end:
+            times.append(await self._round(workload, trial))
+        return times
+
+    async def _round(self, workload: Workload, trial: Trial) -> float:
+        async with asyncio.timeout(self._experiment.timeout):
+            began = perf_counter()
+            if not await workload.round(self._fleet, trial):
+                raise WrongAnswer("The round's answer failed the workload's check.")
+            return perf_counter() - began
+
+    async def _under_fault(self, workload: Workload, cell: Cell) -> Sample:
+        """One round in which an agent is struck. Recovery is the time that this adds."""
+        trial, routes = cell.trial, self._fleet.routes
+        usual = [await self._round(workload, trial) for _ in range(_UNHARMED_ROUNDS)]
+        hub = routes.entry or cell.members[0]
+        leaf = max(reversed(cell.members), key=lambda member: len(routes.path(hub, member)))
+        victim = self._fleet.view.members[hub if trial.fault.endswith("hub") else leaf]
+        await self._begin(cell)
+        await self._stand.tell(victim.id, "arm", trial.fault)
+        mending = asyncio.create_task(self._stand.mend(victim, killed="kill" in trial.fault))
+        try:
+            took = await self._persist(workload, trial)
+            sample = await self._read([took], without=victim.id)
+            await asyncio.wait_for(mending, self._experiment.timeout)
+        finally:
+            mending.cancel()
+        sample.recovery = max(took - statistics.median(usual), 0)
+        return sample
+
+    async def _persist(self, workload: Workload, trial: Trial) -> float:
+        """The time until a round gets through."""
+        began = perf_counter()
+        while True:
+            try:
+                await self._round(workload, trial)
+            except CoveyError:
+                if perf_counter() > began + self._experiment.timeout:
+                    raise
+                await asyncio.sleep(_RETRY_AFTER)
+            else:
+                return perf_counter() - began
+
+    async def _read(self, rounds: list[float], without: str = "") -> Sample:
+        readings = {CLIENT: self._meter.read()}
+        before, after = self._server_cpu, self._stand.server_cpu()
+        readings |= await self._stand.command("read", returns=Reading, without=without)
+        server = None if before is None or after is None else after - before
+        return Sample(rounds=rounds, processes=readings, server_cpu=server)

@@ -1,0 +1,151 @@
+"""Results as tables of text, which the terminal and the report both show."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from covey.bench.lab import claim
+from covey.bench.lab.inference import Interval
+from covey.bench.lab.results import Cell, Estimate, Results
+from covey.bench.lab.summary import Change, Summary, grouped, recommend, summarise
+from covey.bench.lab.trial import AXES, CONDITION
+
+AIM = 0.25
+NOTES = (
+    "Time is for one round, with its 95% interval. Counts are for one round too. CPU is in percent "
+    "of one core.",
+    "* More busy processes than cores: this time shows the machine's limit as well as the "
+    "topology's.",
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def measurements(rivals: Sequence[Cell], cores: int) -> Table:
+    """Every topology under one condition."""
+    trial = rivals[0].trial
+    header = ["topology", "time", f"{rivals[0].unit}/s", "p50", "p99", "envelopes", "closed form"]
+    header += ["KB", "hops", "busiest CPU", "mean CPU", "server CPU"]
+    header += ["busiest thinks"] * bool(trial.think_ms) + ["recovery"] * (trial.fault != "none")
+    rows = [_row(cell, summarise(cell, cores)) for cell in rivals if cell.samples]
+    failures = (f"{cell.trial.topology} failed. {cell.problem}" for cell in rivals if cell.problem)
+    return Table(trial.describe(), header, rows, " ".join(failures))
+
+
+def _row(cell: Cell, figures: Summary) -> list[str]:
+    margin = figures.wall_high / figures.wall - 1
+    fit = {True: "matches", False: f"DIFFERS: {figures.closed_form}", None: "-"}
+    row = [
+        cell.trial.topology + " *" * figures.oversubscribed,
+        duration(figures.wall) + (f" ±{margin:.0%}" if math.isfinite(margin) else ""),
+        f"{figures.throughput:,.0f}" if figures.throughput >= 10 else f"{figures.throughput:.2g}",
+        duration(figures.p50),
+        duration(figures.p99),
+        f"{figures.envelopes - figures.resent:,.0f}"
+        + (f" +{figures.resent:,.0f} resent" if figures.resent >= 1 else ""),
+        fit[figures.fits_closed_form],
+        f"{figures.bytes / 1000:,.1f}",
+        f"{figures.mean_hops:.1f}",
+        f"{figures.busiest_cpu:.0%}",
+        f"{figures.mean_cpu:.0%}",
+        "-" if figures.server_cpu is None else f"{figures.server_cpu:.0%}",
+    ]
+    row += [f"{figures.busiest_thinking:.0%}"] * bool(cell.trial.think_ms)
+    return row + [duration(figures.recovery)] * (cell.trial.fault != "none")
+
+
+def advice(results: Results) -> Table:
+    rows = [(rivals[0].trial.describe(), recommend(rivals)) for rivals in grouped(results.cells)]
+    return Table("Recommendation", ["condition", "advice"], rows)
+
+
+def the_claim(results: Results) -> Table | None:
+    header = ["condition", "star", "hub busy", "mesh/star envelopes", "mesh/star time"]
+    for name in claim.HIERARCHIES.values():
+        header += [f"{name}/star", "order"]
+    rows = []
+    for finding in claim.findings(results.cells):
+        star, mesh = (summarise(cell, results.cores) for cell in (finding.star, finding.mesh))
+        row = [
+            finding.star.trial.describe(a for a in CONDITION if a not in ("size", "payload")),
+            duration(star.wall),
+            f"{star.busiest_cpu + star.busiest_thinking:.0%}",
+            f"{mesh.envelopes / star.envelopes:.1f}x",
+            _ratio(finding.ratios["mesh"]),
+        ]
+        for hierarchy in claim.HIERARCHIES:
+            row += [_ratio(finding.ratios[hierarchy]), finding.verdict(hierarchy)]
+        rows.append(row)
+    return Table("A published claim", header, rows, claim.CLAIM) if rows else None
+
+
+def simulations(estimates: Sequence[Estimate]) -> Iterator[Table]:
+    if checked := [each for each in estimates if each.measured]:
+        rows = [
+            (
+                each.trial.describe(AXES),
+                duration(each.measured),
+                duration(each.simulated),
+                "-" if each.error is None else f"{each.error:+.0%}",
+                "calibration" if each.calibrated else "held out",
+            )
+            for each in checked
+        ]
+        header = ["trial", "measured", "simulated", "error", "used as"]
+        yield Table("The simulation against real runs", header, rows, accuracy(checked))
+    if beyond := [each for each in estimates if not each.measured]:
+        yield Table(
+            "Simulated, with a core for each agent",
+            ["trial", "simulated time", "envelopes"],
+            [
+                (
+                    each.trial.describe(AXES),
+                    duration(each.simulated) if each.simulated else "past the limit",
+                    f"{each.envelopes:,}" if each.envelopes else "-",
+                )
+                for each in beyond
+            ],
+            "Nothing of this size was run. Membership traffic and the network are not modelled.",
+        )
+
+
+def accuracy(estimates: Sequence[Estimate]) -> str:
+    errors = [abs(e.error) for e in estimates if e.error is not None and not e.calibrated]
+    if not errors:
+        return "No real run was held out, so the error is unknown. Sweep larger sizes too."
+    return (
+        f"Of {len(errors)} held-out runs, {sum(error <= AIM for error in errors)} are within "
+        f"{AIM:.0%}. The median error is {median(errors):.0%}, and the worst {max(errors):.0%}."
+    )
+
+
+def comparison(changes: Sequence[Change]) -> Table:
+    rows = [
+        (
+            change.trial.describe(AXES),
+            duration(change.before),
+            duration(change.after),
+            _ratio(Interval(change.ratio, change.low, change.high)),
+            change.verdict,
+        )
+        for change in changes
+    ]
+    note = "The two runs were not interleaved, so a change in the machine's load shows here too."
+    return Table("Time for one round", ["trial", "A", "B", "B/A", "B is"], rows, note)
+
+
+def _ratio(ratio: Interval) -> str:
+    return f"{ratio.value:.2f}" + f" ({ratio.low:.2f}-{ratio.high:.2f})" * math.isfinite(ratio.high)
