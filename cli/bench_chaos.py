@@ -22,7 +22,7 @@ _EXAMPLES = 3
     type=click.FloatRange(0),
     default=PATIENCE,
     show_default=True,
-    help="Seconds after the last fault until a caller counts as hanging.",
+    help="Seconds with no progress, at the end, until a caller counts as hanging.",
 )
 @click.option("--seed", type=int, default=1, show_default=True)
 @click.option("--only", type=click.Choice(["server", "cluster"]), help="Default: half on each.")

@@ -39,7 +39,7 @@ class Act(Struct, frozen=True, kw_only=True):
     seconds: float
     seed: int = 1
     broken: tuple[str, ...] = ()
-    patience: float = PATIENCE  # after the last fault, before whoever still waits counts as hanging
+    patience: float = PATIENCE  # with no progress, before whoever waits counts as hanging
 
 
 class Outcome(Struct):
@@ -110,12 +110,19 @@ async def _play(
             for fault in schedule(act.seed, act.faults, act.seconds, cluster=act.cluster):
                 await asyncio.sleep(part.began + fault.at - monotonic())
                 faults.create_task(stage.strike(fault))
-        await asyncio.wait(
-            asking, timeout=max(part.began + act.seconds - monotonic(), 0) + act.patience
-        )
+        await asyncio.sleep(part.began + act.seconds - monotonic())
+        await _done_or_stuck(asking, Path(part.folder), act.patience)
         for task in (*serving, *asking):
             task.cancel()
     return stage.strikes
+
+
+async def _done_or_stuck(clients: list[asyncio.Task[None]], folder: Path, patience: float) -> None:
+    """Slow is not hanging: wait for as long as the clients' records grow."""
+    written, grew_at = 0, monotonic()
+    while (await asyncio.wait(clients, timeout=0.5))[1] and monotonic() < grew_at + patience:
+        if (size := sum(file.stat().st_size for file in folder.glob("client*"))) > written:
+            written, grew_at = size, monotonic()
 
 
 async def _all_ready(fleet: Fleet) -> None:
