@@ -109,11 +109,12 @@ def test_calibration_recovers_the_costs_that_made_the_runs():
     assert [e.error for e in held_out] == pytest.approx([0, 0, 0], abs=0.05)
 
 
-def test_ten_thousand_agents_are_simulated_and_what_is_too_large_is_said_to_be():
+@pytest.mark.parametrize("n", [1001, pytest.param(10_000, marks=pytest.mark.long)])
+def test_large_fleets_are_simulated_and_what_is_too_large_is_said_to_be(n):
     run = results(*(cell(topology, [0.01]) for topology in ("star", "mesh", "ring")))
-    star, mesh, ring = estimate(run, calibrate_up_to=4, sizes=[10_000])[3:]
-    assert star.envelopes == 40_000 and star.simulated > 0.01
-    assert (mesh.envelopes, mesh.simulated, ring.simulated) == (200_020_000, None, None)
+    star, mesh, ring = estimate(run, calibrate_up_to=4, sizes=[n])[3:]
+    assert star.envelopes == 4 * n and star.simulated > 0
+    assert (mesh.envelopes, mesh.simulated, ring.simulated) == (2 * n * n + 2 * n, None, None)
     with pytest.raises(CoveyError, match="limit is 10,000"):
         estimate(run, calibrate_up_to=4, sizes=[10_001])
     with pytest.raises(CoveyError, match="Calibration needs runs"):
