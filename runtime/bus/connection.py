@@ -7,6 +7,7 @@ import math
 import random
 import ssl
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -36,6 +37,20 @@ class NoResponders(Unanswered):
     """Nobody is subscribed to a request's subject."""
 
 
+class _DirectClient(Client):
+    """Calls back as a message is parsed: in the order of arrival, and a turn of the loop sooner.
+
+    Were nats-py to drop this private hook, messages would take its own queues again.
+    """
+
+    def _build_message(self, sid: int, *parts: Any) -> Msg | None:  # type: ignore[override]
+        message: Msg = super()._build_message(sid, *parts)
+        if direct := getattr(getattr(self._subs.get(sid), "_cb", None), "direct", None):
+            direct(message)
+            return None
+        return message
+
+
 class Connection:
     """Reconnects for ever. Nothing is buffered meanwhile: senders resend what still matters.
 
@@ -49,7 +64,7 @@ class Connection:
         self._unserved_since = self._unserved_until = -math.inf
         self.on_reconnect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
-        self.client = Client()
+        self.client: Client = _DirectClient()
         self._loop = asyncio.get_running_loop()
         self._inbox = self.client.new_inbox()
         self._tokens = itertools.count()
@@ -158,6 +173,7 @@ class Connection:
         async def deliver(message: Msg) -> None:
             self.services.guard(callback, message)
 
+        deliver.direct = partial(self.services.guard, callback)  # type: ignore[attr-defined]
         return await self.client.subscribe(subject, queue, deliver)
 
     async def unsubscribe(self, subscription: Subscription, *, finish: bool = False) -> None:
