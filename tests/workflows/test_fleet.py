@@ -30,7 +30,7 @@ from covey.workflows import (
     UnknownThread,
     interrupt,
 )
-from covey.workflows.fleet import metrics
+from covey.workflows.fleet import metrics, serving
 from tests.support import eventually
 from tests.workflows.graphs import chain, collect, note, side_by_side, thread
 
@@ -109,6 +109,27 @@ async def test_a_driver_that_was_given_up_cannot_advance_its_thread(start_fleet)
         with pytest.raises(Superseded):
             await stale
         assert (await graph.aget_state(thread())).values == {"log": ["fresh"]}
+
+
+async def test_a_run_is_adopted_though_its_driver_once_seemed_to_be_back(start_fleet, monkeypatch):
+    answers = iter([False, True])
+
+    async def reach(saver, token, stop=False):
+        return next(answers, False)
+
+    monkeypatch.setattr(JetStreamSaver, "reach", reach)
+    monkeypatch.setattr(serving, "_SEARCH_EVERY", 0.01)
+    started = asyncio.Event()
+
+    async def hang(state):
+        started.set()
+        await asyncio.Event().wait()
+
+    async with start_fleet(chain(a=hang).compile().as_agent("r")) as fleet:
+        run, name = await Runs(fleet).start("r", {}), fleet.name
+        await started.wait()
+    async with start_fleet(chain(a=note("a")).compile().as_agent("r"), name=name) as fleet:
+        assert (await Runs(fleet).wait(run)).values == {"log": ["a"]}
 
 
 async def test_input_through_several_replicas_runs_in_order_and_a_repeat_runs_once(start_fleet):

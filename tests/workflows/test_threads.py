@@ -157,6 +157,25 @@ async def test_a_stored_result_is_not_rerun_and_a_failed_node_keeps_its_key(save
     assert len({key for _, key in keys}) == 2
 
 
+async def test_a_wide_step_that_fails_reruns_only_the_failed_task(saver):
+    calls = []
+
+    async def work(number):
+        calls.append(number)
+        if calls == list(range(100)):
+            raise OSError("once")
+        return {"log": [str(number)]}
+
+    builder = StateGraph(Log).add_node(work)
+    builder.add_conditional_edges(START, lambda _: [Send("work", n) for n in range(101)])
+    with pytest.raises(OSError, match="once"):
+        await builder.compile(saver).ainvoke({}, thread())
+    assert (await builder.compile(saver).ainvoke(None, thread()))["log"] == list(
+        map(str, range(101))
+    )
+    assert calls == [*range(101), 99]
+
+
 async def test_durable_calls_are_made_once_however_often_their_node_reruns(saver):
     calls = []
 
@@ -183,6 +202,20 @@ async def test_durable_calls_are_made_once_however_often_their_node_reruns(saver
     await graph.ainvoke(Command(resume="a"), thread())
     assert await graph.ainvoke(Command(resume="b"), thread()) == {"log": [*"a12b", "fine"]}
     assert Counter(calls) == {1: 1, 2: 1, 3: 1, 4: 2}
+
+
+def test_a_durable_call_that_nobody_waits_for_still_fails_its_node():
+    with pytest.raises(ZeroDivisionError):
+        chain(a=lambda _: task(lambda: 1 / 0)() and None).compile().invoke({})
+
+
+def test_a_node_cannot_swallow_a_pause():
+    async def careless(state):
+        await asyncio.gather(task(interrupt)("?"), return_exceptions=True)
+        return {"log": ["went on"]}
+
+    result = chain(a=careless).compile(InMemorySaver()).invoke({}, thread())
+    assert (result["log"], result["__interrupt__"][0].value) == ([], "?")
 
 
 def test_durable_calls_and_subgraphs_work_from_blocking_code():

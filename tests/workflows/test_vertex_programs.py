@@ -30,9 +30,7 @@ def random_graph(vertices, edges):
 
 
 def check_ranks(graph, ranks):
-    # NetworkX's plain Python version of `pagerank`, which needs no SciPy.
-    reference = networkx.algorithms.link_analysis.pagerank_alg._pagerank_python
-    expected = reference(graph, tol=1e-9 / len(graph), max_iter=500)
+    expected = networkx.pagerank(graph, tol=1e-9 / len(graph), max_iter=500)
     assert ranks.keys() == expected.keys()
     assert max(abs(ranks[vertex] - rank) for vertex, rank in expected.items()) < 1e-9
 

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 # Steps that never wait would otherwise keep the event loop to themselves.
 _STEPS_PER_BREATH = 32
+_GROUPS_PER_STEP = 32
 
 _PAUSE_VALUE = Codec("The value given to interrupt()")
 
@@ -62,7 +63,7 @@ class Run:
         self.recorder = journal and Recorder(graph, journal, self.frame)
         # On a fleet, events are stored with the thread.
         home = journal.saver.fleet if journal else None
-        self._stores_events = home is not None
+        self._on_a_fleet = home is not None
         given = self.config.get("fleet")
         self.fleet: Fleet | None = getattr(given, "fleet", given) or home  # blocking or not
 
@@ -207,6 +208,14 @@ class Run:
         due = (index for index in range(len(self.tasks)) if index not in self.finished)
         raised: dict[int, BaseException] = {}
         failed = False
+        count = len(self.tasks) - len(self.finished)
+        # Memory does not outlive a crash, so there a wide step stores its results in groups.
+        unstored: list[Record] = []
+        group_size = 1 if self._on_a_fleet else count // _GROUPS_PER_STEP
+
+        async def store() -> None:
+            records, unstored[:] = unstored[:], []
+            await self.commit(*records)
 
         async def work() -> None:
             nonlocal failed
@@ -214,7 +223,9 @@ class Run:
                 try:
                     outcome = await self._perform(index, alone=False)
                     if recorder := self.recorder:
-                        await self.commit(recorder.result(index, outcome, pending=True))
+                        unstored.append(recorder.result(index, outcome, pending=True))
+                        if len(unstored) >= group_size:
+                            await store()
                 except (Exception, GraphInterrupt, ParentCommand) as error:
                     raised[index] = error
                     failed = failed or not isinstance(error, GraphInterrupt)
@@ -225,10 +236,13 @@ class Run:
                 if failed or not self.max_concurrency:
                     return
 
-        count = len(self.tasks) - len(self.finished)
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(count, self.max_concurrency or count)):
-                group.create_task(work())
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(count, self.max_concurrency or count)):
+                    group.create_task(work())
+        finally:
+            if unstored:
+                await store()
         if raised:
             raise raised[min(raised, key=lambda at: (isinstance(raised[at], GraphInterrupt), at))]
         if len(self.finished) < len(self.tasks):
@@ -251,8 +265,11 @@ class Run:
                     )
                 except ParentCommand as raised:
                     result = raised.command
+                if index in self._pauses:  # the node swallowed it
+                    raise GraphInterrupt
+                runtime.raise_unseen()
                 outcome = self.graph.outcome(node.name, result)
-                if self.streams_live or self._stores_events:
+                if self.streams_live or self._on_a_fleet:
                     self._publish_messages(outcome, runtime)
                 if alone:
                     state.apply(node.name, outcome.updates)
@@ -336,7 +353,7 @@ class Run:
     def publish(self, mode: str, data: Any, runtime: Runtime[Any]) -> None:
         if runtime.closed:
             return
-        if self._stores_events and self.recorder:
+        if self._on_a_fleet and self.recorder:
             record = Emitted(self.frame, runtime.node, runtime.attempt, mode, encode(data))
             self.recorder.journal.note(record)
         if mode in self._modes:

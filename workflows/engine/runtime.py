@@ -175,6 +175,12 @@ class Runtime(Generic[Context]):
             ending.cancel()
         await asyncio.wait([ending])
 
+    def raise_unseen(self) -> None:
+        """A durable call that failed, and whose result nobody asked for, fails its caller."""
+        for call in self._started or ():
+            if not call.seen:
+                call.result()
+
     def recall(self, key: str) -> bytes | None:
         """What an earlier attempt at this node stored under `key`."""
         recorder = self.run.recorder
@@ -200,7 +206,9 @@ class Runtime(Generic[Context]):
             inner.attempt, inner._workers = attempt, workers
             inner.added = [] if may_spawn else None
             try:
-                return await inner.call(action, *args, **kwargs), inner
+                value = await inner.call(action, *args, **kwargs)
+                inner.raise_unseen()
+                return value, inner
             except Exception as error:
                 if not await self.run.wait_to_retry(action, error, inner):
                     raise
@@ -230,18 +238,20 @@ class TaskFuture(Generic[T]):
     """A durable call under way. Await it, or from a plain function ask for its `result()`."""
 
     def __init__(self, work: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+        self._loop, self.seen = loop, False
         self.future: concurrent.futures.Future[T] = asyncio.run_coroutine_threadsafe(work, loop)
 
     def done(self) -> bool:
         return self.future.done()
 
     def result(self, timeout: float | None = None) -> T:
+        self.seen = True
         if not self.done():
             refuse_to_block(self._loop)
         return self.future.result(timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
+        self.seen = True
         return asyncio.wrap_future(self.future).__await__()
 
 

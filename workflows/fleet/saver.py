@@ -43,10 +43,15 @@ class JetStreamSaver(Saver):
         super().__init__(ttl=ttl)
         self.fleet = fleet.fleet if isinstance(fleet, BlockingFleet) else fleet
         node = self.fleet.node
-        self.loop, self.process = node.services.loop, node.me
+        self.loop = node.services.loop
         drivers = node.commands.setdefault("drives", _Drivers())
         assert isinstance(drivers, _Drivers)
         self.drivers = drivers.by_token
+
+    @property
+    def process(self) -> str:
+        member = self.fleet.view.members.get(self.fleet.id)
+        return f"{self.fleet.id}/{member.incarnation if member else ''}"
 
     async def _log(self) -> Store:
         return await self.fleet.store("threads", format=FORMAT, history=True)
@@ -97,13 +102,13 @@ class JetStreamSaver(Saver):
         metrics.count(self.fleet.node.stats, records)
 
     async def reach(self, token: str, *, stop: bool = False) -> bool:
-        node, peer = self.fleet.node, token.partition("/")[0]
-        if peer == self.process:
+        node, (peer, incarnation, _) = self.fleet.node, token.split("/")
+        if peer == node.me:
             return await super().reach(token, stop=stop)
         began = monotonic()
         while True:
             member = self.fleet.view.members.get(peer)
-            if member and not member.alive:
+            if member and not (member.alive and member.incarnation == incarnation):
                 return False
             try:
                 return bool(await node.command(peer, "drives", (token, stop)))

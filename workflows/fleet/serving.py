@@ -111,7 +111,7 @@ class Server:
     async def _on_duty(self, thread_id: str, run_id: str) -> AsyncIterator[tuple[Journal, Driver]]:
         index = await self.saver.index()
         with self.saver.driving() as driver:
-            key = f"duty.{self.role}.{driver.token.partition('/')[2]}"
+            key = f"duty.{self.role}.{driver.token.rpartition('/')[2]}"
             await index.put(key, encode(_Duty(thread_id, run_id, driver.token)))
             journal = Journal(self.saver, thread_id, run_id, driver.token)
             try:
@@ -218,7 +218,10 @@ class Server:
             async with self._on_duty(duty.thread_id, duty.run_id) as (journal, driver):
                 await journal.refresh()
                 adopted = await turns.adopt(journal)
-                await (await self.saver.index()).purge(entry.key)
+                # While the run is still that driver's, this entry is the only trace of it.
+                ticket = journal.thread.queue.get(duty.run_id)
+                if ticket is None or ticket.driver != duty.driver:
+                    await (await self.saver.index()).purge(entry.key)
                 if adopted:
                     self.fleet.emit("run_adopted", thread=duty.thread_id, run=duty.run_id)
                     await self._drive(journal, driver)

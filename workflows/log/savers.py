@@ -66,7 +66,6 @@ class Saver(ABC):
             raise InvalidGraph(f"`ttl` is {ttl}. Give seconds above 0, or None to keep threads.")
         self.ttl = ttl
         self.swept = -math.inf
-        self.process = os.urandom(8).hex()
         self.drivers: dict[str, Driver] = {}
         self.recent: Recent[Journal] = Recent()
         # Keeps this process's requests to one thread in the order they were made.
@@ -95,6 +94,11 @@ class Saver(ABC):
     @abstractmethod
     async def now(self) -> float:
         """By the clock that stamps entries."""
+
+    @property
+    def process(self) -> str:
+        """Begins the token of each driver, so that others know whom to ask about it."""
+        return ""
 
     def count(self, records: Sequence[Record]) -> None:  # noqa: B027
         """Told of each batch that this process has stored."""
