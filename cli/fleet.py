@@ -39,10 +39,16 @@ def init(folder: Path) -> None:
 @click.argument("file", type=click.Path(path_type=Path), default="fleet.toml")
 @url_option
 @topology_option
+@click.option("--console", is_flag=True, help="Also serve HTTP and the console, on loopback.")
 @asynchronous
-async def up(file: Path, url: str | None, topology: str | None) -> None:
+async def up(file: Path, url: str | None, topology: str | None, console: bool) -> None:
     """Run the fleet in FILE until Ctrl-C, on a private NATS server unless given a URL."""
-    await until_signalled(launch.up(file, url=url, topology=topology), _announce)
+    running = launch.up(file, url=url, topology=topology)
+    if console:
+        from covey.cli.gateway import with_console
+
+        running = with_console(running)
+    await until_signalled(running, _announce)
 
 
 @click.command()

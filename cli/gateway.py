@@ -1,0 +1,60 @@
+"""The command that serves a fleet over HTTP."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import click
+
+from covey.cli.common import connected
+from covey.gateway import Settings, serve
+from covey.gateway.access import load_authenticator
+from covey.gateway.server import serve_until_signalled
+from covey.gateway.settings import DEFAULT_PORT, LOOPBACK
+from covey.runtime import Fleet, connect
+from covey.runtime.launching.launcher import Launcher
+
+
+@click.command()
+@click.option("--host", default=LOOPBACK, show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), help=f"Default: {DEFAULT_PORT}, if free.")
+@click.option("--auth", metavar="MODULE:NAME", help="An authenticator, in place of the one token.")
+@click.option("--origin", "origins", multiple=True, help="Another site that may use the gateway.")
+@click.option("--a2a", multiple=True, metavar="ROLE", help="Offer a role over A2A.")
+@click.option(
+    "--synadia", multiple=True, metavar="ROLE", help="Offer a role to NATS agent tooling."
+)
+@click.option("--max-body", type=click.IntRange(1), default=Settings.max_body, show_default=True)
+@click.option(
+    "--max-connections", type=click.IntRange(1), default=Settings.max_connections, show_default=True
+)
+@connected
+async def gateway(
+    fleet: Fleet, host: str, port: int | None, auth: str | None, **settings: Any
+) -> None:
+    """Serve a running fleet over HTTP, with the console, until Ctrl-C.
+
+    The token is COVEY_GATEWAY_TOKEN, or a new one that is printed in the console's link.
+    """
+    authenticate = load_authenticator(auth) if auth else None
+    chosen = Settings(**settings)
+    await serve_until_signalled(
+        fleet,
+        serve(fleet, host=host, port=port, authenticate=authenticate, settings=chosen),
+        lambda serving: click.echo(f"console: {serving.link}"),
+    )
+
+
+@contextlib.asynccontextmanager
+async def with_console(
+    running: contextlib.AbstractAsyncContextManager[Launcher],
+) -> AsyncIterator[Launcher]:
+    """For `covey up --console`."""
+    async with running as launcher:
+        node = launcher.node
+        async with (
+            connect(node.connection.access, fleet=node.subjects.fleet) as fleet,
+            serve(fleet) as serving,
+        ):
+            launcher.say("covey", f"console: {serving.link}")
+            yield launcher

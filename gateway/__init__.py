@@ -1,0 +1,20 @@
+"""A fleet over HTTP and server-sent events, in a browser, and to other agent ecosystems."""
+
+from covey.gateway.errors import needs_extra
+
+with needs_extra("gateway"):
+    from covey.gateway.access import OPERATE, Authenticator, Principal, Tokens
+    from covey.gateway.app import Gateway
+    from covey.gateway.server import Serving, serve
+    from covey.gateway.settings import Settings
+
+__all__ = [
+    "OPERATE",
+    "Authenticator",
+    "Gateway",
+    "Principal",
+    "Serving",
+    "Settings",
+    "Tokens",
+    "serve",
+]

@@ -1,0 +1,60 @@
+// Tables and charts from a model. The gateway has checked their shape; their text stays text.
+
+import { html, note, plural, problem, show, table } from "./dom.js";
+import { COLOURS } from "./fleet.js";
+
+const MOST_ROWS = 1000;
+let plotly;
+
+export function block(data) {
+  const body = data.type === "table" ? tabulated(data) : charted(data);
+  return html("figure", {}, data.title && html("figcaption", {}, data.title), body);
+}
+
+function tabulated({ columns, rows }) {
+  const numeric = (at) => rows.every((row) => row[at] === null || typeof row[at] === "number");
+  const cells = rows.slice(0, MOST_ROWS).map((row) => row.map((cell) => String(cell ?? "")));
+  return [
+    table(columns.map((name, at) => (numeric(at) ? ">" : " ") + name), cells),
+    rows.length > MOST_ROWS && note(`These are the first ${MOST_ROWS} of ${plural(rows.length, "row")}.`),
+  ];
+}
+
+// Plotly reads a few tags, links among them, in any text that it is given.
+const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+// Plotly merges equal labels, so each repeat gets one more space of no width.
+function distinct(labels) {
+  const seen = new Map();
+  return labels.map((label) => {
+    seen.set(label, (seen.get(label) ?? -1) + 1);
+    return literal(label) + "\u200b".repeat(seen.get(label));
+  });
+}
+
+function charted({ kind, labels, series }) {
+  const element = html("div", { class: "chart", "data-kind": kind });
+  const names = distinct(labels);
+  const traces = series.map(({ name, values }) =>
+    kind === "pie"
+      ? { type: "pie", labels: names, values, hole: 0.5, sort: false }
+      : { type: kind === "line" ? "scatter" : "bar", name: literal(name), x: names, y: values },
+  );
+  const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
+  const layout = {
+    colorway: COLOURS,
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    font: { color: colour("--text"), family: colour("font-family") },
+    margin: { t: 10, r: 10, b: 10, l: 10 },
+    xaxis: { type: "category", automargin: true, showgrid: false },
+    yaxis: { automargin: true, gridcolor: colour("--line"), zerolinecolor: colour("--edge") },
+    showlegend: true,
+  };
+  // It is large, so it is fetched only for the first chart.
+  plotly ??= new Promise((onload, onerror) => document.head.append(html("script", { src: "console/plotly.js", onload, onerror })));
+  plotly
+    .then(() => window.Plotly.newPlot(element, traces, layout, { displayModeBar: false, responsive: true }))
+    .catch(() => show(element, problem(new Error("The chart could not be drawn. Reload the page."))));
+  return element;
+}

@@ -1,0 +1,29 @@
+// The form that answers a pause, in a run or in a chat.
+
+import { button, code, html } from "./dom.js";
+
+export function pauseForm({ value }, answer) {
+  const fields = value?.type === "approval" ? approval(value, answer) : question(value, answer);
+  return html("div", { class: "pause" }, fields);
+}
+
+function approval({ agent, tool, arguments: given }, answer) {
+  const note = html("input", { placeholder: "A note for the model (optional)", "aria-label": "Note" });
+  const decide = (approved) => () => answer({ approved, note: note.value });
+  return [
+    html("p", {}, html("b", {}, String(agent)), " asks to call ", html("b", {}, String(tool))),
+    code(given),
+    html("div", { class: "row" }, note, button("Approve", decide(true), "primary"), button("Refuse", decide(false))),
+  ];
+}
+
+function question(value, answer) {
+  const text = html("input", { placeholder: "Your answer", "aria-label": "Answer" });
+  const asJson = html("input", { type: "checkbox" });
+  const send = button("Answer", () => answer(asJson.checked ? JSON.parse(text.value) : text.value), "primary");
+  text.addEventListener("keydown", ({ key }) => key === "Enter" && send.click());
+  return [
+    typeof value === "string" ? html("p", {}, value) : code(value),
+    html("div", { class: "row" }, text, html("label", {}, asJson, "as JSON"), send),
+  ];
+}

@@ -1,0 +1,146 @@
+// The fleet drawn live. Members are SVG; edges and their traffic are painted on a canvas beneath.
+
+import { clip, html, svg } from "./dom.js";
+import { rings } from "./layout.js";
+
+export const CLIENT = "client";
+const MOST_LABELLED = 44;
+const MOST_EDGES = 400; // the busiest
+const CROSSING = 1600; // milliseconds for a dot to cross an edge
+
+export class Topology {
+  #canvas = html("canvas");
+  #drawing = svg("svg", { role: "img", "aria-label": "The fleet's members and their traffic" });
+  #nodes = new Map();
+  #parents = new Map();
+  #picture = { members: [], links: [], flows: [] };
+  #painted = 0;
+  element = html("div", { class: "topology" }, this.#canvas, this.#drawing);
+
+  constructor(signal) {
+    const resized = new ResizeObserver(() => this.#arrange());
+    resized.observe(this.element);
+    const frame = (now) => {
+      if (signal.aborted) return resized.disconnect();
+      this.#paint(now);
+      requestAnimationFrame(frame);
+    };
+    requestAnimationFrame(frame);
+  }
+
+  // Each member has { id, state, colour, running, slots, summary }.
+  update({ members, hub, links, edges }) {
+    const flows = edges.filter((edge) => edge.envelopes.per_second > 0);
+    flows.sort((a, b) => b.envelopes.per_second - a.envelopes.per_second);
+    const outside = { id: CLIENT, state: "outside", summary: "Clients, gateways among them" };
+    const entry = hub ? [[CLIENT, hub]] : [];
+    this.#picture = {
+      members: [outside, ...members],
+      root: members.some(({ id }) => id === hub) ? hub : CLIENT,
+      links: [...entry, ...links],
+      flows: flows.slice(0, MOST_EDGES),
+    };
+    this.#arrange();
+  }
+
+  #arrange() {
+    const { members, root, links } = this.#picture;
+    const { clientWidth: width, clientHeight: height } = this.element;
+    if (!members.length || !width) return;
+    const spots = rings(root, members.map(({ id }) => id), links, this.#parents);
+    const radius = Math.max(3, Math.min(21, (0.5 * (width + height)) / members.length));
+    const margin = members.length > MOST_LABELLED ? 24 : 64;
+    this.#drawing.classList.toggle("crowded", members.length > MOST_LABELLED);
+    for (const [id, node] of this.#nodes) {
+      if (!spots.has(id)) this.#nodes.delete(id) && node.group.remove();
+    }
+    for (const member of members) {
+      const { x, y } = spots.get(member.id);
+      const goal = { x: width / 2 + x * (width / 2 - margin), y: height / 2 + y * (height / 2 - margin) };
+      const node = this.#nodes.get(member.id) ?? this.#add(member.id, goal);
+      node.goal = goal;
+      dress(node, member, member.id === root ? 24 : radius);
+    }
+  }
+
+  #add(id, { x, y }) {
+    const parts = {
+      title: svg("title"),
+      load: svg("circle", { class: "load", pathLength: 1 }),
+      body: svg("circle", { class: "body" }),
+      count: svg("text", { class: "count" }),
+      label: svg("text", { class: "label" }, id === CLIENT ? "clients" : clip(id, 20)),
+    };
+    const group = svg("g", { "data-member": id, transform: `translate(${x} ${y})` }, Object.values(parts));
+    this.#drawing.append(group);
+    return this.#nodes.set(id, { group, x, y, ...parts }).get(id);
+  }
+
+  #paint(now) {
+    const ease = 1 - Math.exp((this.#painted - now) / 150);
+    this.#painted = now;
+    for (const node of this.#nodes.values()) {
+      const [right, down] = [node.goal.x - node.x, node.goal.y - node.y];
+      if (Math.abs(right) + Math.abs(down) < 0.2) continue;
+      node.x += ease * right;
+      node.y += ease * down;
+      node.group.setAttribute("transform", `translate(${node.x} ${node.y})`);
+    }
+    const pen = this.#blank();
+    const colours = getComputedStyle(this.element);
+    pen.strokeStyle = colours.getPropertyValue("--edge");
+    for (const [a, b] of this.#picture.links) line(pen, this.#nodes.get(a), this.#nodes.get(b), 1);
+    pen.strokeStyle = pen.fillStyle = colours.getPropertyValue("--accent");
+    for (const { source, target, envelopes } of this.#picture.flows) {
+      const [from, to] = [this.#nodes.get(source), this.#nodes.get(target)];
+      if (from && to) flow(pen, from, to, Math.log10(1 + envelopes.per_second), now);
+    }
+  }
+
+  #blank() {
+    const canvas = this.#canvas;
+    const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) => Math.round(n * devicePixelRatio));
+    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    const pen = canvas.getContext("2d");
+    pen.reset();
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    return pen;
+  }
+}
+
+function dress({ group, title, load, body, count, label }, member, radius) {
+  group.dataset.state = member.state;
+  group.style.color = member.colour ?? "";
+  title.textContent = member.summary;
+  body.setAttribute("r", radius);
+  load.setAttribute("r", radius * 1.22);
+  load.style.strokeDasharray = `${member.running ? Math.max(member.running / member.slots, 0.04) : 0} 1`;
+  count.textContent = radius < 10 ? "" : ({ dead: "✕", suspect: "?" }[member.state] ?? (member.running || ""));
+  label.setAttribute("y", radius + 20);
+}
+
+function line(pen, from, to, width) {
+  if (!from || !to) return;
+  pen.lineWidth = width;
+  pen.beginPath();
+  pen.moveTo(from.x, from.y);
+  pen.lineTo(to.x, to.y);
+  pen.stroke();
+}
+
+// Ten times the traffic makes the line wider, and adds two dots.
+function flow(pen, from, to, weight, now) {
+  pen.globalAlpha = 0.1;
+  line(pen, from, to, 1 + 2 * weight);
+  pen.globalAlpha = 0.85;
+  const dots = Math.ceil(2 * weight);
+  const phase = now / CROSSING + (from.goal.x * 0.013 + to.goal.y * 0.007);
+  pen.beginPath();
+  for (let dot = 0; dot < dots; dot++) {
+    const along = (phase + dot / dots) % 1;
+    const [x, y] = [from.x + along * (to.x - from.x), from.y + along * (to.y - from.y)];
+    pen.moveTo(x, y);
+    pen.arc(x, y, 2.2, 0, 2 * Math.PI);
+  }
+  pen.fill();
+}

@@ -1,0 +1,57 @@
+"""Talking to a role on someone's behalf, whichever protocol they came by."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+
+from covey.agents.chat import Approval, Ask, ChatEvent, Replied, Reply, converse, run_request
+from covey.agents.chat.client import follow, keeps_threads
+from covey.agents.chat.voice import APPROVAL
+from covey.runtime import Fleet
+from covey.workflows import Interrupt, RunHandle, Runs
+
+_YES = frozenset({"y", "yes", "ok", "okay", "true", "approve", "approved", "allow"})
+
+
+async def start(fleet: Fleet, role: str, ask: Ask, owner: str, key: str = "") -> RunHandle:
+    """The role must keep threads."""
+    return await Runs(fleet).start(role, **run_request(ask, key), owner=owner)
+
+
+async def talk(
+    fleet: Fleet, role: str, ask: Ask, owner: str, key: str = ""
+) -> AsyncGenerator[ChatEvent, None]:
+    """As `converse`, on a thread that is the owner's."""
+    if await keeps_threads(fleet, role):
+        events = follow(fleet, role, await start(fleet, role, ask, owner, key))
+    else:
+        events = converse(fleet, role, ask, idempotency_key=key)
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
+
+
+async def ask(fleet: Fleet, role: str, ask: Ask, owner: str, key: str = "") -> Reply:
+    return [e.reply async for e in talk(fleet, role, ask, owner, key) if isinstance(e, Replied)][-1]
+
+
+def question_of(pause: Interrupt) -> str:
+    """A pause in words, for protocols that carry text."""
+    value = pause.value
+    if _is_approval(value):
+        call = f"{value.get('tool')}({msgspec.json.encode(value.get('arguments')).decode()})"
+        return f"May {value.get('agent')} call {call}? Answer yes or no."
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def answer_to(pause: Interrupt, text: str) -> Any:
+    """Only a plain yes approves. Anything else refuses, and the model reads it."""
+    if not _is_approval(pause.value):
+        return text
+    return True if text.strip(" .!\r\n").lower() in _YES else Approval(False, text)
+
+
+def _is_approval(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") == APPROVAL

@@ -1,0 +1,89 @@
+"""Typed functions as routes. Their annotations both check requests and describe the API."""
+
+import inspect
+import re
+from codecs import BOM_UTF8
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from starlette.types import Scope
+
+from covey.gateway.access import Principal
+from covey.protocol import InvalidPayload, decoder
+from covey.runtime import Fleet
+
+if TYPE_CHECKING:
+    from covey.gateway.app import Gateway
+
+Function = Callable[..., Awaitable[Any]]
+F = TypeVar("F", bound=Function)
+Audience = Literal["anyone", "principals", "operators"]
+
+
+@dataclass(slots=True)
+class Visit:
+    """One request, and who made it."""
+
+    gateway: "Gateway"
+    fleet: Fleet
+    principal: Principal
+    scope: Scope
+    headers: dict[bytes, bytes]
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode("latin-1")
+
+
+class Endpoint:
+    """Its function takes a Visit, the path's parameters, `body`, and the query by keyword."""
+
+    def __init__(
+        self, method: str, path: str, function: Function, audience: Audience, status: int = 200
+    ) -> None:
+        self.method, self.path, self.function = method, path, function
+        self.audience, self.status = audience, status
+        self.name = function.__name__
+        self.path_names: list[str] = re.findall(r"{(\w+)}", path)
+        hints = get_type_hints(function, include_extras=True)
+        self.returns, self.takes = hints["return"], hints.get("body")
+        self._read = bytes if self.takes is bytes else decoder(self.takes)
+        parameters = inspect.signature(function).parameters
+        self.needs_body = bool(self.takes) and parameters["body"].default is inspect.Parameter.empty
+        fields = [
+            (name, hints[name], parameter.default)
+            for name, parameter in parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY
+        ]
+        self.query = msgspec.defstruct(f"{self.name}_query", fields, forbid_unknown_fields=True)
+
+    def arguments(self, scope: Scope, body: bytes) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        for name in self.path_names:
+            given[name] = unquote(scope["path_params"][name])
+        if query := scope["query_string"]:
+            try:
+                pairs = dict(parse_qsl(query.decode("latin-1")))
+                given |= msgspec.structs.asdict(msgspec.convert(pairs, self.query, strict=False))
+            except msgspec.ValidationError as error:
+                known = ", ".join(self.query.__struct_fields__) or "none"
+                raise InvalidPayload(f"The query is wrong: {error}. It takes: {known}.") from None
+        if self.needs_body or (self.takes and body):
+            given["body"] = self._read(body.removeprefix(BOM_UTF8) or b"{}")
+        return given
+
+
+class Endpoints(list[Endpoint]):
+    """`@endpoints.add("POST /v1/things")` adds a function."""
+
+    def add(
+        self, route: str, audience: Audience = "principals", *, status: int = 200
+    ) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            method, path = route.split()
+            self.append(Endpoint(method, path, function, audience, status))
+            return function
+
+        return register

@@ -1,0 +1,94 @@
+"""Errors as callers see them: a status, a type and a message, and never a traceback."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from covey import protocol, workflows
+from covey.consensus import AlreadyConfirmed
+from covey.protocol import ConfigError, CoveyError
+from covey.runtime.tasks.errors import TaskCancelled, TaskIdInUse
+
+log = logging.getLogger("covey.gateway")
+
+
+class Refusal(CoveyError):
+    """The gateway itself turns a request down."""
+
+    status = 400
+
+
+class Unauthenticated(Refusal):
+    status = 401
+
+
+class Forbidden(Refusal):
+    status = 403
+
+
+class NotFound(Refusal):
+    status = 404
+
+
+class WrongMethod(Refusal):
+    status = 405
+
+
+class Unavailable(Refusal):
+    status = 503
+
+
+class Problem(Struct, frozen=True):
+    """If a handler or a node raised, `type` is the name of its exception."""
+
+    type: str
+    message: str
+    status: int
+
+    @classmethod
+    def of(cls, error: Exception) -> "Problem":
+        if not isinstance(error, CoveyError):
+            log.error("A request failed.", exc_info=error)
+            return cls("InternalError", "The gateway failed. Its log has the cause.", 500)
+        if isinstance(error, protocol.RemoteError | workflows.RunFailed):
+            return cls(error.type_name, error.message, 502)
+        return cls(type(error).__name__, str(error), _status_of(error))
+
+
+class Failed(Struct, frozen=True):
+    error: Problem
+
+
+# The first that fits. Whatever else goes wrong is the fleet's doing: 502.
+_STATUSES: list[tuple[int, tuple[type[Exception], ...]]] = [
+    (404, (LookupError,)),
+    (409, (protocol.Conflict, AlreadyConfirmed, TaskCancelled, TaskIdInUse)),
+    (409, (workflows.InvalidAnswer, workflows.RunCancelled, workflows.ThreadTaken)),
+    (413, (protocol.LimitExceeded,)),
+    (422, (ValueError, ConfigError, workflows.InvalidUpdateError)),
+    (504, (TimeoutError,)),
+    (507, (protocol.StorageFull,)),
+    (503, (protocol.BusError,)),
+]
+
+
+def _status_of(error: CoveyError) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return next((status for status, kinds in _STATUSES if isinstance(error, kinds)), 502)
+
+
+def closing() -> Unavailable:
+    return Unavailable("This gateway is closing. Connect again; runs and tasks carry on.")
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed. In covey's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,13 @@
+"""What a gateway counts."""
+
+from covey.runtime import Metric
+
+REQUESTS = Metric.histogram(
+    "gateway_request_duration_seconds",
+    "HTTP requests, and the time until their response began.",
+    "route",
+    "status",
+)
+STREAMS = Metric.gauge("gateway_streams", "Event streams that are open.")
+CONNECTIONS = Metric.gauge("gateway_connections", "HTTP connections that are open.")
+CUT_OFF = Metric.counter("gateway_cut_off", "Connections ended for passing a limit.", "limit")

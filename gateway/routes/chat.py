@@ -1,0 +1,43 @@
+"""Chat with a supervisor, a model agent, or any role that has an `ask` handler."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from covey.agents.chat import Ask, ChatEvent, Reply, converse
+from covey.agents.chat.client import CHAT, keeps_threads
+from covey.gateway import dialogue
+from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.routes.calls import idempotency_key
+from covey.gateway.routes.runs import RunEvent, run_stream
+from covey.gateway.sse import Stream, frame
+
+endpoints = Endpoints()
+
+
+@endpoints.add("POST /v1/ask/{role}")
+async def ask(visit: Visit, role: str, body: Ask) -> Reply:
+    """Ask a role, and wait for its reply. With a `thread`, it remembers what was said."""
+    visit.principal.check(role, CHAT)
+    owner, key = visit.principal.owner, idempotency_key(visit)
+    return await dialogue.ask(visit.fleet, role, body, owner, key)
+
+
+@endpoints.add("POST /v1/chat/{role}")
+async def chat(visit: Visit, role: str, body: Ask) -> Stream[RunEvent | ChatEvent]:
+    """Ask a role, and follow its run. If the stream breaks, GET its Location to go on."""
+    visit.principal.check(role, CHAT)
+    fleet, key = visit.fleet, idempotency_key(visit)
+    if await keeps_threads(fleet, role):
+        run = await dialogue.start(fleet, role, body, visit.principal.owner, key)
+        return run_stream(visit, role, run)
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        async with contextlib.aclosing(converse(fleet, role, body, idempotency_key=key)) as events:
+            async for event in events:
+                yield frame(str(event.__struct_config__.tag), event)
+        ended: Any = {"status": "done", "error": None, "interrupts": []}
+        yield frame("end", RunEvent("end", role, "", 1, "", "", "", (), time.time(), ended))
+
+    return Stream(frames())

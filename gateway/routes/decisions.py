@@ -1,0 +1,65 @@
+"""Votes."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from covey import consensus
+from covey.consensus import Decision
+from covey.consensus.ballots import DEFAULT_TOPIC
+from covey.consensus.driver import ROUND_TIMEOUT
+from covey.consensus.tally import Rules
+from covey.consensus.voters import VOTE
+from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.routes import Limit, Seconds
+from covey.gateway.routes.calls import check_handler
+
+endpoints = Endpoints()
+
+
+class Poll(Struct, forbid_unknown_fields=True):
+    """`voters` are roles or members. With no `options`, any answer will do."""
+
+    voters: str | list[str]
+    question: str
+    options: list[str] | None = None
+    context: str = ""
+    topic: str = DEFAULT_TOPIC
+    threshold: float = Rules.threshold
+    quorum: float = Rules.quorum
+    rounds: int = Rules.rounds
+    thrifty: bool = False
+    timeout: Seconds = ROUND_TIMEOUT
+
+
+class Truth(Struct, forbid_unknown_fields=True):
+    truth: str
+
+
+@endpoints.add("POST /v1/decisions")
+async def decide(visit: Visit, body: Poll) -> Decision:
+    """Hold a vote. Credibility is kept for each topic for ever, so only operators open topics."""
+    for target in [body.voters] if isinstance(body.voters, str) else body.voters:
+        check_handler(visit.fleet, visit.principal, target, VOTE)
+    if body.topic != DEFAULT_TOPIC and not await consensus.standings(visit.fleet, body.topic):
+        visit.principal.check_operates(f"The first vote on the topic {body.topic!r:.80}")
+    return await consensus.decide(visit.fleet, **asdict(body))
+
+
+@endpoints.add("GET /v1/decisions", "operators")
+async def list_decisions(
+    visit: Visit, *, topic: str | None = None, limit: Limit = 20
+) -> list[Decision]:
+    """The latest decisions."""
+    return await consensus.list_decisions(visit.fleet, topic=topic, limit=limit)
+
+
+@endpoints.add("GET /v1/decisions/{id}", "operators")
+async def get_decision(visit: Visit, id: str) -> Decision:
+    """One decision, round by round."""
+    return await consensus.get_decision(visit.fleet, id)
+
+
+@endpoints.add("POST /v1/decisions/{id}/confirm", "operators")
+async def confirm_decision(visit: Visit, id: str, body: Truth) -> Decision:
+    """Report the true answer, from which voters' credibility is learned."""
+    return await consensus.confirm(visit.fleet, id, body.truth)

@@ -1,0 +1,197 @@
+"""Workflow runs. A thread is its owner's: to anyone else but an operator, it does not exist."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from covey.agents.chat import ChatEvent, chat_events
+from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.errors import Refusal
+from covey.gateway.routes import Limit, Offset, last_event_id
+from covey.gateway.sse import Stream, frame
+from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
+from covey.workflows.fleet.runs import ThreadSummary
+from covey.workflows.graph.drawing import Drawing
+
+endpoints = Endpoints()
+
+
+class Start(Struct, forbid_unknown_fields=True):
+    """A repeated `run_id` starts nothing new. `config` and `context` are for operators."""
+
+    role: str
+    input: Any
+    thread_id: str = ""
+    run_id: str = ""
+    config: dict[str, Any] = {}
+    context: Any = None
+
+
+class Resume(Struct, forbid_unknown_fields=True):
+    """`pause` says which pause the answer is for, and is needed when several are open."""
+
+    answer: Any = None
+    pause: str | None = None
+    run_id: str = ""
+
+
+class RunEvent(Struct):
+    """What a run's stream says, apart from tokens, tool calls and blocks."""
+
+    type: str
+    agent: str
+    parent: str
+    attempt: int
+    thread_id: str
+    run_id: str
+    node: str
+    path: tuple[str, ...]
+    time: float
+    data: Any
+
+
+async def owned_thread(visit: Visit, thread: str) -> ThreadSummary:
+    with contextlib.suppress(UnknownThread):
+        summary = await visit.gateway.runs.summary(thread)
+        if visit.principal.owner in ("", summary.owner):
+            return summary
+    raise UnknownThread(f"You have no thread {thread!r:.200}. GET /v1/threads lists yours.")
+
+
+def run_stream(visit: Visit, role: str, run: RunHandle, after: int = 0) -> Stream[Any]:
+    """Each stored event becomes one frame, whose id is its offset, so any gateway can go on."""
+    thread = run.thread_id
+    chats = any("chat" in member.methods for member in visit.fleet.view.roles.get(role, ()))
+
+    def framed(event: Event) -> bytes:
+        if event.kind == "custom" or (chats and event.kind == "updates"):
+            for said in chat_events(event, role, thread):
+                return frame(str(said.__struct_config__.tag), said, event.offset)
+        tags = event.kind, role, "", event.attempt or 1, thread, event.run
+        told = RunEvent(*tags, event.node, event.path, event.time, event.data)
+        return frame(event.kind, told, event.offset)
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        events = visit.gateway.runs.events(thread, run.run_id, after=after)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                yield framed(event)
+                if event.kind == "end":
+                    return
+        raise Refusal(f"The run has ended, and has no event after {after}. Send an `id` it gave.")
+
+    where = f"/v1/threads/{quote(thread, safe='')}/runs/{quote(run.run_id, safe='')}/events"
+    return Stream(frames(), {"location": visit.scope.get("root_path", "") + where})
+
+
+@endpoints.add("POST /v1/runs", status=202)
+async def start_run(visit: Visit, body: Start) -> RunHandle:
+    """Start a run of a role's graph. It carries on if you, or this gateway, go away."""
+    visit.principal.check(body.role, "start")
+    # A Command could jump over a node that asks for approval.
+    is_command = isinstance(body.input, dict) and "__covey__" in body.input
+    if is_command or body.config or body.context is not None:
+        visit.principal.check_operates("Giving a Command, `config` or `context`")
+    return await visit.gateway.runs.start(
+        body.role,
+        body.input,
+        thread_id=body.thread_id,
+        run_id=body.run_id,
+        config=body.config,
+        context=body.context,
+        owner=visit.principal.owner,
+    )
+
+
+@endpoints.add("GET /v1/threads/{thread}/runs/{run}/events")
+async def follow_run(
+    visit: Visit, thread: str, run: str, *, after: Offset = 0
+) -> Stream[RunEvent | ChatEvent]:
+    """A run's events, from its start or from Last-Event-ID, until `end` or `error`.
+
+    Past `end` the answer is 204, which tells an EventSource to stop.
+    """
+    summary, after = await owned_thread(visit, thread), last_event_id(visit, after)
+    if run not in summary.runs:
+        ends = visit.gateway.runs.events(thread, run, after=after, kinds=["end"])
+        if not [end async for end in ends]:
+            return Response(status_code=204)  # type: ignore[return-value]
+    return run_stream(visit, summary.role, RunHandle(thread, run), after)
+
+
+@endpoints.add("GET /v1/threads/{thread}/runs/{run}")
+async def run_result(visit: Visit, thread: str, run: str) -> RunResult:
+    """Wait until a run ends or pauses."""
+    await owned_thread(visit, thread)
+    return await visit.gateway.runs.wait(RunHandle(thread, run))
+
+
+@endpoints.add("POST /v1/threads/{thread}/resume", status=202)
+async def resume_thread(visit: Visit, thread: str, body: Resume) -> RunHandle:
+    """Answer a pause, or go on after a breakpoint, a failure or a cancel. This is a new run."""
+    principal, summary = visit.principal, await owned_thread(visit, thread)
+    if not principal.may(summary.role, "chat"):
+        principal.check(summary.role, "start")
+    return await visit.gateway.runs.resume(
+        thread, body.answer, pause=body.pause, run_id=body.run_id, owner=principal.owner
+    )
+
+
+@endpoints.add("POST /v1/threads/{thread}/cancel")
+async def cancel_thread(visit: Visit, thread: str, *, run: str = "") -> ThreadSummary:
+    """Stop one run, or every run of the thread and its pauses. The state is kept."""
+    await owned_thread(visit, thread)
+    await visit.gateway.runs.cancel(thread, run)
+    return await owned_thread(visit, thread)
+
+
+@endpoints.add("GET /v1/threads")
+async def list_threads(
+    visit: Visit, *, role: str = "", status: str = "", limit: Limit = 50
+) -> list[ThreadSummary]:
+    """Your newest threads; for an operator, everyone's."""
+    owner = visit.principal.owner
+    return await visit.gateway.runs.threads(role=role, owner=owner, status=status, limit=limit)
+
+
+@endpoints.add("GET /v1/threads/{thread}")
+async def get_thread(visit: Visit, thread: str) -> ThreadSummary:
+    """Where a thread stands, with its open pauses."""
+    return await owned_thread(visit, thread)
+
+
+@endpoints.add("DELETE /v1/threads/{thread}")
+async def delete_thread(visit: Visit, thread: str) -> None:
+    """Erase a thread and its history."""
+    await owned_thread(visit, thread)
+    await visit.gateway.runs.delete(thread)
+
+
+@endpoints.add("GET /v1/threads/{thread}/state")
+async def thread_state(
+    visit: Visit, thread: str, *, checkpoint: str | None = None
+) -> StateSnapshot:
+    """The state now, or at a checkpoint."""
+    await owned_thread(visit, thread)
+    return await visit.gateway.runs.state(thread, checkpoint)
+
+
+@endpoints.add("GET /v1/threads/{thread}/history")
+async def thread_history(
+    visit: Visit, thread: str, *, before: Offset | None = None, limit: Limit = 20
+) -> list[StateSnapshot]:
+    """The state at each step, latest first. `before` is a checkpoint's id."""
+    await owned_thread(visit, thread)
+    below = before and {"configurable": {"checkpoint_id": str(before)}}
+    return [s async for s in visit.gateway.runs.history(thread, before=below or None, limit=limit)]
+
+
+@endpoints.add("GET /v1/roles/{role}/graph")
+async def role_graph(visit: Visit, role: str) -> Drawing:
+    """The nodes and edges of the graph that a role serves."""
+    visit.principal.check(role, "graph")
+    return await visit.gateway.runs.graph(role)

@@ -1,0 +1,147 @@
+"""Durable tasks. Those of an ordinary principal have ids that begin with its name."""
+
+import contextlib
+import itertools
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.routes import Limit, Seconds
+from covey.gateway.routes.calls import check_handler
+from covey.gateway.sse import Stream, frame
+from covey.protocol import key_token
+from covey.runtime.tasks.errors import UnknownTask
+from covey.runtime.tasks.handles import Task
+from covey.runtime.tasks.records import Options
+from covey.runtime.tasks.status import QueueStatus, TaskStatus
+
+endpoints = Endpoints()
+
+# Consecutive numbers share their writes.
+_new_ids = map(f"{secrets.token_hex(8)}-%d".__mod__, itertools.count())
+_DEFAULTS = Options()
+
+
+class Submission(Struct, forbid_unknown_fields=True):
+    """Sent again with the same `id`, it gives the same task. Times are seconds."""
+
+    role: str
+    method: str
+    payload: Any = None
+    id: str = ""
+    retries: int = _DEFAULTS.retries
+    backoff: float = _DEFAULTS.backoff
+    timeout: float = _DEFAULTS.timeout
+    delay: float = _DEFAULTS.delay
+
+
+class Submitted(Struct):
+    id: str
+
+
+class Changed(Struct):
+    """How many tasks this changed."""
+
+    tasks: int
+
+
+def _prefix(visit: Visit) -> str:
+    owner = visit.principal.owner
+    return owner and f"~{key_token(owner)}~"
+
+
+async def _task(visit: Visit, id: str) -> Task:
+    if not id.startswith(_prefix(visit)):
+        raise UnknownTask(id)
+    return await visit.fleet.task(id, returns=Raw)
+
+
+def _shown(status: TaskStatus) -> TaskStatus:
+    history = (
+        replace(a, failure=a.failure and replace(a.failure, traceback="")) for a in status.history
+    )
+    return replace(status, history=tuple(history))
+
+
+@endpoints.add("POST /v1/tasks", status=202)
+async def submit_task(visit: Visit, body: Submission) -> Submitted:
+    """Store a task, which then gets done whoever dies. Use the id that this gives."""
+    check_handler(visit.fleet, visit.principal, body.role, body.method)
+    prefix = _prefix(visit)
+    task = await visit.fleet.submit(
+        body.role,
+        body.method,
+        body.payload,
+        id=prefix + (body.id.removeprefix(prefix) or next(_new_ids)),
+        retries=body.retries,
+        backoff=body.backoff,
+        timeout=body.timeout,
+        delay=body.delay,
+    )
+    return Submitted(task.id)
+
+
+@endpoints.add("GET /v1/tasks/{id}")
+async def get_task(visit: Visit, id: str) -> TaskStatus:
+    """A task's status."""
+    return _shown(await (await _task(visit, id)).status())
+
+
+@endpoints.add("GET /v1/tasks/{id}/result")
+async def task_result(visit: Visit, id: str, *, timeout: Seconds = 600) -> Any:
+    """Wait for a task's result. After a 504 the task carries on."""
+    return await (await _task(visit, id)).result(timeout)
+
+
+@endpoints.add("GET /v1/tasks/{id}/events")
+async def follow_task(visit: Visit, id: str) -> Stream[TaskStatus]:
+    """A `status` event now and at each change, then `end` with the result, or `error`."""
+    task = await _task(visit, id)
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        async with contextlib.aclosing(task.follow()) as statuses:
+            async for status in statuses:
+                yield frame("status", _shown(status))
+        yield frame("end", await task.result())
+
+    return Stream(frames())
+
+
+@endpoints.add("POST /v1/tasks/{id}/cancel")
+async def cancel_task(visit: Visit, id: str) -> Changed:
+    """Cancel a task, unless it has finished."""
+    return Changed(int(await (await _task(visit, id)).cancel()))
+
+
+@endpoints.add("POST /v1/tasks/{id}/retry")
+async def retry_task(visit: Visit, id: str) -> Changed:
+    """Queue a task again, if it is a dead letter."""
+    return Changed(int(await (await _task(visit, id)).retry()))
+
+
+@endpoints.add("GET /v1/tasks", "operators")
+async def list_tasks(
+    visit: Visit, *, role: str | None = None, state: str | None = None, limit: Limit = 100
+) -> list[TaskStatus]:
+    """The tasks that changed last. Dead letters have the state `failed`."""
+    latest: deque[TaskStatus] = deque(maxlen=limit)
+    async for status in visit.fleet.tasks.list(role=role, state=state):
+        latest.appendleft(status)
+    return list(map(_shown, latest))
+
+
+@endpoints.add("GET /v1/queues", "operators")
+async def list_queues(visit: Visit) -> list[QueueStatus]:
+    """How many tasks each handler has in each state."""
+    return await visit.fleet.tasks.queues()
+
+
+@endpoints.add("POST /v1/queues/{role}/{method}/retry", "operators")
+async def retry_queue(visit: Visit, role: str, method: str) -> Changed:
+    """Queue all of a handler's dead letters again."""
+    return Changed(await visit.fleet.tasks.retry(role=role, method=method))

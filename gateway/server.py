@@ -1,0 +1,153 @@
+"""Serving a gateway on a port."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import secrets
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from covey.gateway import metrics, synadia
+from covey.gateway.access import OPERATE, Authenticator, Principal, Tokens
+from covey.gateway.app import Gateway
+from covey.gateway.connections import LimitedConnection
+from covey.gateway.settings import DEFAULT_PORT, LOOPBACK, Settings
+from covey.protocol import BusError, LaunchError
+from covey.runtime import Fleet
+from covey.runtime.stats import Stats
+
+TOKEN_VARIABLE = "COVEY_GATEWAY_TOKEN"
+_BACKLOG, _SPARE_FILES = 2048, 1024
+
+
+@dataclass(frozen=True)
+class Serving:
+    url: str
+    # The operator's token, if one was generated. One that was given is not repeated into logs.
+    token: str = field(default="", repr=False)
+
+    @property
+    def link(self) -> str:
+        """Opens the console. A browser sends no fragment to any server."""
+        return f"{self.url}/#token={quote(self.token)}" if self.token else f"{self.url}/"
+
+
+@contextlib.asynccontextmanager
+async def serve(
+    fleet: Fleet,
+    *,
+    host: str = LOOPBACK,
+    port: int | None = None,
+    authenticate: Authenticator | None = None,
+    settings: Settings | None = None,
+) -> AsyncIterator[Serving]:
+    """Serve the fleet inside the block. With no `port`: 8420, or any free one if that is taken.
+
+    With no authenticator there is one operator, whose token is COVEY_GATEWAY_TOKEN or a new one.
+    """
+    given = os.environ.get(TOKEN_VARIABLE, "").strip()
+    made = "" if authenticate or given else secrets.token_urlsafe(24)
+    authenticate = authenticate or Tokens({given or made: Principal("operator", scopes={OPERATE})})
+    gateway = Gateway(fleet, authenticate, settings)
+    settings = gateway.settings
+    for role in (*settings.a2a, *settings.synadia):
+        fleet.view.workers(role, "ask")  # raises if the role is unknown, or cannot be asked
+    async with (
+        listening(gateway, host, port, settings, fleet.node.stats) as url,
+        synadia.offered(gateway),
+    ):
+        try:
+            yield Serving(url, made)
+        finally:
+            gateway.close()
+
+
+async def serve_until_signalled(
+    fleet: Fleet,
+    serving: contextlib.AbstractAsyncContextManager[Serving],
+    on_ready: Callable[[Serving], None],
+) -> None:
+    told, failure = asyncio.Event(), fleet.node.services.failure
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, told.set)
+    failure.add_done_callback(lambda _: told.set())
+    async with serving as served:
+        on_ready(served)
+        await told.wait()
+    if failure.done():
+        raise BusError(f"The gateway failed: {failure.result()}")
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the program's
+
+
+@contextlib.asynccontextmanager
+async def listening(
+    app: ASGIApp, host: str, port: int | None, settings: Settings, stats: Stats
+) -> AsyncIterator[str]:
+    """Run an application under the gateway's HTTP server, and give its URL."""
+    _allow_files(settings.max_connections + _SPARE_FILES)
+    config = uvicorn.Config(
+        app,
+        http=type("Connection", (LimitedConnection,), {"settings": settings, "stats": stats}),
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=max(int(settings.patience), 1),
+    )
+    server = _Server(config)
+    connections = server.server_state.connections
+
+    def count() -> None:
+        stats.set(metrics.CONNECTIONS, to=len(connections))
+
+    with _bind(host, port) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        stats.on_read.append(count)
+        try:
+            host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await asyncio.wait([serving], timeout=settings.grace + 1)
+            for stalled in list(connections):
+                stalled.transport.abort()
+            await serving
+            stats.on_read.remove(count)
+
+
+def _bind(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = host, DEFAULT_PORT if port is None else port
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if port is None:
+            return _bind(host, 0)
+        raise LaunchError(
+            f"The gateway cannot listen on {host}:{port}: {error.strerror}. Choose another address."
+        ) from None
+
+
+def _allow_files(wanted: int) -> None:
+    """Shells often allow 1,024 open files, or 256, and each connection is one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )

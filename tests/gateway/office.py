@@ -1,0 +1,173 @@
+"""The roles that the gateway's tests talk to."""
+
+import asyncio
+import operator
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
+from covey.agents.chat import (
+    BlockShown,
+    Chart,
+    HandedOff,
+    Reply,
+    Series,
+    Table,
+    TextWritten,
+    ToolCalled,
+    Turn,
+)
+from covey.agents.chat.serving import ChatRole, ChatState
+from covey.agents.chat.voice import Voice
+from covey.runtime import Agent, Context
+from covey.workflows import END, START, StateGraph, get_stream_writer, interrupt
+
+MARKUP = '<img src=x onerror="document.title=1"><a href="/x"><b>bold</b></a>'
+
+# What in-process handlers have done, and wait for. It is emptied for each test.
+signs = defaultdict(asyncio.Event)
+
+desk = Agent("desk")
+
+
+@dataclass
+class Term:
+    value: int
+
+
+@dataclass
+class Sum:
+    terms: list[Term]
+
+
+@desk.handler
+async def add(sum: Sum) -> int:
+    """Add the terms."""
+    total = 0
+    for term in sum.terms:
+        total += term.value
+    return total
+
+
+@desk.handler
+async def echo(value):
+    return value
+
+
+@desk.handler
+async def key(ctx: Context) -> str:
+    return ctx.idempotency_key
+
+
+@desk.handler
+async def count(to: int) -> AsyncIterator[int]:
+    for number in range(abs(to)):
+        yield number
+    if to < 0:
+        raise ValueError("it went wrong")
+
+
+@desk.handler
+async def flood() -> AsyncIterator[str]:
+    try:
+        while True:
+            yield "x" * 100_000
+    finally:
+        signs["flood ended"].set()
+
+
+@desk.handler
+async def hold(name: str) -> str:
+    signs[f"{name} began"].set()
+    try:
+        await signs[name].wait()
+    finally:
+        signs[f"{name} ended"].set()
+    return name
+
+
+@desk.handler
+async def fail(message: str) -> str:
+    if not signs["mended"].is_set():
+        raise ValueError(message)
+    return "mended"
+
+
+@desk.handler
+async def ask(text: str) -> str:
+    return text.upper()
+
+
+class Order(TypedDict, total=False):
+    item: str
+    ticks: int
+    log: Annotated[list[str], operator.add]
+
+
+async def draft(state: Order):
+    for tick in range(state.get("ticks", 0)):
+        get_stream_writer()(tick)
+        if tick == state["ticks"] // 2:
+            await signs["halfway"].wait()
+    if state["item"] == "nothing":
+        raise ValueError("there is nothing to order")
+    return {"log": [f"drafted {state['item']}"]}
+
+
+async def review(state: Order):
+    answer = interrupt(f"Ship {state['item']}?")
+    return {"log": [f"reviewed: {answer}"]}
+
+
+async def ship(state: Order):
+    return {"log": ["shipped"]}
+
+
+def orders():
+    builder = StateGraph(Order).add_node(draft).add_node(review).add_node(ship)
+    builder.add_edge(START, "draft").add_edge("review", "ship").add_edge("ship", END)
+    builder.add_conditional_edges(
+        "draft", lambda state: "ship" if state["item"] == "tea" else "review", ["ship", "review"]
+    )
+    return builder.compile().as_agent("orders")
+
+
+def blocks(label):
+    labels, sales = [label, "South", "West"], Series(label, [12, 7, 9])
+    return [
+        Table([label, "Sales"], [[label, 12], ["South", 7.5]], label),
+        Chart("bar", labels, [sales, Series("Costs", [8, 6, 4])], "Bars"),
+        Chart("line", labels, [sales], "Line"),
+        Chart("pie", labels, [sales], "Pie"),
+    ]
+
+
+async def converse(state: ChatState):
+    """It says what it was told, word by word. Some words make it do more."""
+    ask, voice, shown = state["ask"], Voice("assistant", ()), []
+    text = f"Turn {len(state.get('turns', [])) + 1}: {ask.text}"
+    if "refund" in text:
+        approval = voice.seek_approval("refund", {"amount": 40})
+        text += " approved" if approval.approved else f" refused ({approval.note})"
+    if "report" in text:
+        worker, shown = Voice("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
+        voice.say(HandedOff, "h", "analyst", ask.text)
+        worker.say(ToolCalled, "c", "sales", {"about": ask.text})
+        worker.say(TextWritten, "w", 0, "Sales are up.")
+        for number, block in enumerate(shown):
+            worker.say(BlockShown, str(number), block)
+    at = 0
+    for word in text.split(" "):
+        voice.say(TextWritten, "m", at, piece := f" {word}" if at else word)
+        at += len(piece)
+        if word == "wait":
+            await signs["go on"].wait()
+        if word == "crash":
+            raise RuntimeError("the model is down")
+    return {"turns": [Turn(ask.text, Reply(text, shown, thread=ask.thread))]}
+
+
+def assistant():
+    graph = StateGraph(ChatState).add_node(converse).add_edge(START, "converse").compile()
+    return ChatRole("assistant", graph, "Repeats what it is told.")
