@@ -6,6 +6,7 @@ import click
 
 from covey.bench.calls import failover as failovers
 from covey.bench.calls import footprint as footprints
+from covey.bench.calls import metering
 from covey.bench.calls import rpc as echoes
 from covey.bench.calls.contenders import BARE, PEERS, installed
 from covey.bench.harness import environment
@@ -29,6 +30,26 @@ async def rpc(rounds: int, seconds: float, as_json: bool) -> None:
         print_json({"environment": environment(), "echo": results})
     else:
         _print_echoes(results)
+
+
+@click.command()
+@rounds_option
+@seconds_option
+@json_option
+@asynchronous
+async def metrics(rounds: int, seconds: float, as_json: bool) -> None:
+    """Time calls that are counted and scraped, beside the same calls with neither."""
+    costs = await metering.measure(rounds=rounds, seconds=seconds)
+    if as_json:
+        print_json({"environment": environment(), "metrics": costs})
+    else:
+        print_table(
+            ["IN FLIGHT", "REQUESTS/S", "VS UNCOUNTED"],
+            [
+                (c.in_flight, f"{c.requests_per_second:,.0f}", f"{c.versus_uncounted:.3f}")
+                for c in costs
+            ],
+        )
 
 
 @click.command()

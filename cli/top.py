@@ -16,11 +16,19 @@ from rich.text import Text
 from covey.cli.common import connected, json_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.observing.snapshot import MemberStats, Snapshot, Snapshots
+from covey.runtime.tasks.status import QueueStatus
 
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5
 _MEMBER_COLUMNS = "MEMBER STATE RUNNING QUEUED OLDEST DONE/S ERR/S MEAN RELAY/S LAG CPU MEMORY"
-_STYLES = {"dead": "red", "silent": "red", "starting": "yellow", "draining": "yellow"}
+_QUEUE_COLUMNS = "QUEUE WORKERS QUEUED OLDEST RUNNING DELAYED DEAD"
+_STYLES = {
+    "none": "red",
+    "dead": "red",
+    "silent": "red",
+    "starting": "yellow",
+    "draining": "yellow",
+}
 
 
 @click.command()
@@ -68,6 +76,7 @@ def _draw(now: Snapshot, events: Iterable[Event], height: int = 1_000_000) -> Re
         if (rate := e.envelopes.per_second)
     ]
     below = [
+        _table(_QUEUE_COLUMNS, map(_queue_row, now.queues)),
         _table("EDGE ENVELOPES/S BYTES/S", edges),
         _table("TIME EVENT", [(f"{datetime.fromtimestamp(e.time):%X}", str(e)) for e in events]),
     ]
@@ -103,6 +112,16 @@ def _member_row(member: MemberStats) -> Sequence[str]:
         _seconds(a.loop_lag_seconds),
         f"{a.cpu_seconds.per_second:.0%}",
         f"{a.memory_bytes / 1e6:,.0f}MB",
+    )
+
+
+def _queue_row(queue: QueueStatus) -> Sequence[str]:
+    return (
+        f"{queue.role}.{queue.method}",
+        "paused" if queue.paused else str(queue.workers or "none"),
+        f"{queue.queued:,}",
+        _seconds(queue.oldest_age),
+        *(f"{count:,}" for count in (queue.running, queue.delayed, queue.failed)),
     )
 
 

@@ -24,8 +24,9 @@ _SENTENCES = {
     "unfit": "{member} is being replaced: {cause}",
     "rejoined": "{member} was given up for dead, and came back",
     "recovered": "{member} is ready again, {seconds} s after its death",
-    "reassigned": "{calls} of the calls on {member} moved to other replicas",
+    "reassigned": "work on {member} moved to other replicas",
     "failed": "{method} failed on {member}: {error}",
+    "dead_letter": "the task {task} used up its attempts: {error}",
     "reconnected": "a launcher reached the bus again after {seconds} s",
 }
 

@@ -50,7 +50,7 @@ class Fleet:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.name, self.id = node.subjects.fleet, node.me
+        self.name, self.id, self.stats = node.subjects.fleet, node.me, node.stats
         self.caller, self.scatter = Caller(node), Scatter(node)
         self.tasks = Tasks(node)
         self._stores: dict[str, Store] = {}

@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from covey.protocol import BusError, ConfigError, CoveyError, Subjects, suggest
+from covey.protocol import BusError, ConfigError, CoveyError, suggest
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
-from covey.runtime.joining import locate, outsider_id
+from covey.runtime.joining import locate, open_node, outsider_id
 from covey.runtime.launching.home import Home
 from covey.runtime.membership.registry import fleet_names
 from covey.runtime.observing import storage
@@ -35,7 +35,9 @@ class Finding(Struct, frozen=True):
     remedy: str = ""
 
 
-async def examine(url: str | None, fleet: str | None, monitor: str | None = None) -> list[Finding]:
+async def examine(
+    url: str | Access | None, fleet: str | None, monitor: str | None = None
+) -> list[Finding]:
     """`monitor` is the URL of the server's monitoring port, the one place that tells of syncing."""
     findings: list[Finding] = []
     check = "connection"
@@ -54,10 +56,10 @@ async def examine(url: str | None, fleet: str | None, monitor: str | None = None
             if fleet and fleet not in fleets:
                 raise ConfigError(f"There is no fleet {fleet!r}. {suggest(fleet, fleets)}")
             for name in [fleet] if fleet else fleets:
-                subjects = Subjects(name)
-                streams = await storage.streams(connection, subjects)
-                findings.append(judge_copies(name, streams, wanted=connection.copies))
-                findings.append(judge_room(name, await storage.usage(connection, subjects)))
+                async with open_node(access, name, outsider_id("doctor")) as node:
+                    streams, wanted = await storage.streams(node), connection.copies
+                    findings.append(judge_copies(name, streams, wanted=wanted))
+                    findings.append(judge_room(name, await storage.usage(node)))
     except CoveyError as error:
         found, _, remedy = str(error).rpartition(". ")
         findings.append(Finding(check, "failure", found or remedy, found and remedy))
@@ -125,7 +127,7 @@ def judge_copies(fleet: str, streams: Mapping[str, Any], *, wanted: int) -> Find
     return Finding(check, "ok", found)
 
 
-def judge_room(fleet: str, usage: Mapping[str, tuple[int, int | None]]) -> Finding:
+def judge_room(fleet: str, usage: storage.Usage) -> Finding:
     check = f"storage of {fleet}"
     for store, (used, limit) in usage.items():
         if limit and used > _NEARLY_FULL * limit:

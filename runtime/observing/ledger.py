@@ -8,6 +8,7 @@ from covey.runtime.observing.readings import Reading
 from covey.runtime.stats import Table, Tally
 
 MOST_SERIES = 20_000
+COUNTS, GAUGES = ("counter", "histogram"), ("gauge",)
 
 
 class Ledger:
@@ -24,17 +25,17 @@ class Ledger:
         table = reading.table()
         self._latest[member], self._roles[member] = (reading, table), role
         news = table.since(known) if last and last.pid == reading.pid else table
-        _merge(self.totals.table, news, role, member, kinds=("counter", "histogram"))
+        _merge(self.totals.table, news, role, member, kinds=COUNTS)
 
-    def add(self, role: str, member: str, news: Table) -> None:
+    def add(self, role: str, member: str, news: Table, kinds: tuple[str, ...]) -> None:
         """`news` has only what is new. Its gauges stand until they are set again."""
-        _merge(self.totals.table, news, role, member, kinds=("counter", "histogram", "gauge"))
+        _merge(self.totals.table, news, role, member, kinds=kinds)
 
     def statement(self, present: Iterable[str]) -> Table:
         """The totals, and the gauges of the members that are `present`."""
         table = self.totals.table.copied(MOST_SERIES)
         for member in present:
-            _merge(table, self._latest[member][1], self._roles[member], member, kinds=("gauge",))
+            _merge(table, self._latest[member][1], self._roles[member], member, kinds=GAUGES)
         return table
 
 

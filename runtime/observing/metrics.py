@@ -36,6 +36,11 @@ RECOVERY = histogram(
 
 # Of the whole fleet. Every launcher reports the same, so take the `max` and not the `sum`.
 MEMBERS = gauge("members", "Members, by state.", "role", "state")
+_QUEUE = ("role", "method")
+QUEUE_TASKS = gauge("queue_tasks", "Open tasks and dead letters, by state.", *_QUEUE, "state")
+QUEUE_AGE = gauge("queue_age_seconds", "How long the first queued task has waited.", *_QUEUE)
+QUEUE_WORKERS = gauge("queue_workers", "Ready replicas that have the method.", *_QUEUE)
+QUEUE_PAUSED = gauge("queue_paused", "Whether a role's tasks are paused.", "role")
 BUS_UP = gauge("bus_up", "Whether this launcher reaches NATS, and JetStream answers.")
 STORED = gauge("storage_used_bytes", "Size of a store, or of the whole account.", "store")
 STORAGE_LIMIT = gauge("storage_limit_bytes", "The size at which writes are refused.", "store")

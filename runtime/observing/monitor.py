@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 from collections import Counter
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, get_args
 
@@ -14,9 +15,11 @@ from covey.protocol.members import State
 from covey.runtime.events import Event
 from covey.runtime.membership.view import View
 from covey.runtime.observing import metrics, readings, storage
-from covey.runtime.observing.ledger import Ledger
+from covey.runtime.observing.ledger import COUNTS, GAUGES, MOST_SERIES, Ledger
+from covey.runtime.observing.queues import Queues
 from covey.runtime.observing.readings import ANY_LAUNCHER, Reading
 from covey.runtime.stats import Table, Tally
+from covey.runtime.tasks.desk import Tasks
 
 if TYPE_CHECKING:
     from covey.runtime.launching.launcher import Launcher
@@ -34,6 +37,7 @@ class Monitor:
     def __init__(self, launcher: "Launcher") -> None:
         self._launcher, self._node = launcher, launcher.node
         self._ledger = Ledger()
+        self._queues = Queues(Tasks(self._node), self._node.services)
         self._view = self._node.registry.view
         self._died_at: dict[str, float] = {}
         self._cut_off_at = 0.0
@@ -47,14 +51,18 @@ class Monitor:
             # In a queue group one launcher gets each message, so sums over launchers are right.
             subscribe, control = connection.subscribe, node.subjects.control
             await subscribe(control(node.me, "counted"), self._last_reading)
-            await subscribe(control(ANY_LAUNCHER, "counted"), self._client_news, ANY_LAUNCHER)
+            news = control(ANY_LAUNCHER, "counted")
+            await subscribe(news, partial(self._client_news, COUNTS), ANY_LAUNCHER)
+            await subscribe(news, partial(self._client_news, GAUGES))
             for kind in _COUNTED:
                 await subscribe(node.events.subject(kind), self._count_event, ANY_LAUNCHER)
 
     async def collect(self) -> Table:
         mine = {member.id: member for member in self._mine() if member.alive}
-        shared = Tally(Table())
-        found, _ = await asyncio.gather(readings.ask(self._node, mine), self._ask_bus(shared))
+        shared = Tally(Table(MOST_SERIES))
+        found, _, _ = await asyncio.gather(
+            readings.ask(self._node, mine), self._ask_bus(shared), self._count_queues(shared)
+        )
         for id, reading in found.items():
             self._ledger.record(mine[id].role, id, reading)
         self._ledger.record("launcher", "launcher", readings.read(self._node))
@@ -115,11 +123,20 @@ class Monitor:
                 for metric in (*_COUNTED.values(), metrics.RECOVERY):
                     tally.table[metric][labels]
 
+    async def _count_queues(self, tally: Tally) -> None:
+        for queue in await self._queues.latest():
+            labels = queue.role, queue.method
+            for state in ("queued", "delayed", "running", "failed"):
+                tally.set(metrics.QUEUE_TASKS, *labels, state, to=getattr(queue, state))
+            tally.set(metrics.QUEUE_AGE, *labels, to=queue.oldest_age)
+            tally.set(metrics.QUEUE_WORKERS, *labels, to=queue.workers)
+            tally.set(metrics.QUEUE_PAUSED, queue.role, to=queue.paused)
+
     async def _ask_bus(self, tally: Tally) -> None:
         tally.set(metrics.BUS_UP, to=0)
         with contextlib.suppress(CoveyError, TimeoutError):
             async with asyncio.timeout(_BUS_WITHIN):
-                usage = await storage.usage(self._node.connection, self._node.subjects)
+                usage = await storage.usage(self._node)
                 if self._launcher.server:
                     disk = shutil.disk_usage(self._launcher.folder)
                     usage["(disk)"] = disk.used, disk.used + disk.free
@@ -135,15 +152,15 @@ class Monitor:
             if member := self._node.registry.view.members.get(reading.source):
                 self._ledger.record(member.role, member.id, reading)
 
-    def _client_news(self, message: Msg) -> None:
+    def _client_news(self, kinds: tuple[str, ...], message: Msg) -> None:
         with contextlib.suppress(CoveyError):
-            self._ledger.add("client", "client", decode(message.data, Reading).table())
+            self._ledger.add("client", "client", decode(message.data, Reading).table(), kinds)
 
     def _count_event(self, message: Msg) -> None:
         with contextlib.suppress(CoveyError):
             event: Event = decode(message.data, Event)
             member = self._node.registry.view.members.get(str(event.details.get("member")))
-            count = event.details.get("calls", 1)
+            count = event.details.get("calls") or event.details.get("tasks") or 1
             if member and event.kind in _COUNTED and isinstance(count, int):
                 self._ledger.totals.add(_COUNTED[event.kind], member.role, member.id, by=count)
 

@@ -1,5 +1,6 @@
 """The whole fleet at one moment, for whatever shows it live."""
 
+import asyncio
 import time
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,9 @@ from msgspec import Struct
 
 from covey.protocol import Member
 from covey.runtime.observing import metrics, readings
+from covey.runtime.observing.queues import Queues
 from covey.runtime.stats import Metric, Table
+from covey.runtime.tasks.status import QueueStatus
 
 if TYPE_CHECKING:
     from covey.runtime.fleet import Fleet
@@ -61,20 +64,22 @@ class Snapshot(Struct):
     connected: bool
     members: list[MemberStats]
     edges: list[Edge]
+    queues: list[QueueStatus]
 
 
 class Snapshots:
     """Takes snapshots. Each one's rates cover the time since the one before."""
 
     def __init__(self, fleet: "Fleet") -> None:
-        self._fleet = fleet
+        self._fleet, self._queues = fleet, Queues(fleet.tasks, fleet.node.services)
         self._earlier: dict[str, readings.Reading] = {}
 
     async def take(self) -> Snapshot:
         """Asks every member at once, and waits at most a second for those that are silent."""
         fleet, members, edges = self._fleet, [], []
         listed = fleet.members()
-        found = await readings.ask(fleet.node, (member.id for member in listed if member.alive))
+        alive = [member.id for member in listed if member.alive]
+        found, queues = await asyncio.gather(readings.ask(fleet.node, alive), self._queues.latest())
         for member in listed:
             activity = None
             if reading := found.get(member.id):
@@ -85,7 +90,7 @@ class Snapshots:
         self._earlier = found
         kind, connected = fleet.topology.kind, fleet.node.connection.connected
         return Snapshot(
-            fleet.name, time.time(), kind, fleet.routes.entry, connected, members, edges
+            fleet.name, time.time(), kind, fleet.routes.entry, connected, members, edges, queues
         )
 
 

@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from covey.protocol import Subjects
 from covey.runtime.bus import jetstream
-from covey.runtime.bus.connection import Connection
+from covey.runtime.node import Node
+
+# The bytes in use, and the size at which writes are refused, or 0 if there is none.
+Usage = dict[str, tuple[int, int]]
 
 
-async def streams(connection: Connection, subjects: Subjects) -> dict[str, dict[str, Any]]:
-    """JetStream's description of each of a fleet's stores, by name. It asks once."""
-    query = {"subject": f"{subjects.prefix}.>"}
-    found = (await jetstream.api(connection, "STREAM.LIST", query, patience=0))["streams"]
-    return {s["config"]["name"].removeprefix(subjects.stream("")): s for s in found or ()}
+async def streams(node: Node) -> dict[str, dict[str, Any]]:
+    """JetStream's description of each of the fleet's stores, by name. It asks only once."""
+    query = {"subject": f"{node.subjects.prefix}.>"}
+    found = (await jetstream.api(node.connection, "STREAM.LIST", query, patience=0))["streams"]
+    return {s["config"]["name"].removeprefix(node.subjects.stream("")): s for s in found or ()}
 
 
-async def usage(connection: Connection, subjects: Subjects) -> dict[str, tuple[int, int | None]]:
-    """The bytes used, and the size at which writes are refused if there is one."""
-    account = await jetstream.api(connection, "INFO", patience=0)
-    used = {"(account)": (account["storage"], account["limits"]["max_storage"])}
-    for store, stream in (await streams(connection, subjects)).items():
-        config = stream["config"]  # one that drops its oldest entries is never full
-        limit = config["max_bytes"] if config["discard"] == "new" else -1
-        used[store] = stream["state"]["bytes"], limit
-    return {store: (size, limit if limit > 0 else None) for store, (size, limit) in used.items()}
+async def usage(node: Node) -> Usage:
+    account = await jetstream.api(node.connection, "INFO", patience=0)
+    sizes = {store: stream["state"]["bytes"] for store, stream in (await streams(node)).items()}
+    used = {"(account)": (account["storage"], max(account["limits"]["max_storage"], 0))}
+    if "tasks" in sizes:  # their limit covers their large values too
+        size = sizes.pop("tasks") + sizes.pop("blobs", 0)
+        used["tasks"] = size, node.registry.view.tasks.max_bytes
+    return used | {store: (size, 0) for store, size in sizes.items()}

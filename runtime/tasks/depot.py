@@ -139,7 +139,10 @@ class Depot:
         self._opened = False  # the server may have come back empty
 
     async def _measure_room(self) -> int:
-        """A server tells its limit only by refusing to reserve more."""
+        """An account tells its limit, and a server its own only by refusing to reserve more."""
+        connection = self.node.connection
+        if (limit := (await jetstream.api(connection, "INFO"))["limits"]["max_storage"]) > 0:
+            return min(int(limit) // connection.copies, _MOST_ROOM)
         config, room = (await self.queue.ensure())["config"], _MOST_ROOM
         verb = f"STREAM.UPDATE.{self.queue.stream}"
         while True:

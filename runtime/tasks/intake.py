@@ -209,15 +209,19 @@ class Intake:
         planned = {id: changes.claimed(record, claim, view) for id, record in chosen.items()}
         records |= await persistently(depot.write, planned, chosen)
         self._answer(delivery, ticket, records)
-        jobs = []
-        for id in chosen:
+        jobs, moved = [], Counter[str]()
+        for id, before in chosen.items():
             record = records.get(id)
             if record and record.claim == claim:
                 jobs.append(TaskJob(id, record, handler, news, self._announce))
                 if record.attempts:
                     self._node.stats.add(RETRIES, ticket.method)
+                if before.claim:
+                    moved[before.claim.member] += 1
             elif record == planned[id]:
                 self._bury(id, record)
+        for member, count in moved.items():
+            self._node.events.emit("reassigned", member=member, tasks=count)
         self._jobs.update(jobs)
         self._checks.set(monotonic() + _CHECK_EVERY)
         large = [job for job in jobs if not isinstance(job.record.payload, bytes)]

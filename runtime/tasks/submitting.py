@@ -61,7 +61,9 @@ class Submitter:
     ) -> tuple[str, Lot]:
         """Put a task in a lot that is stored on the next turn of the loop. Returns its id too."""
         job = current_job.get()
-        key = role, method, options, job.request.trace if job else "", id is None
+        tracer = self._depot.node.tracer
+        trace = tracer.current() if tracer else job.request.trace if job else ""
+        key = role, method, options, trace, id is None
         lot = self._open.get(key)
         if (
             lot is None

@@ -13,7 +13,7 @@ reader.handlers.update({name: probe.handlers[name] for name in ("echo", "work", 
 
 @reader.handler
 def read(language: str, ctx: Context):
-    ctx.fleet.node.stats.add(PAGES, language)
+    ctx.fleet.stats.add(PAGES, language)
     logging.getLogger("reader").info("read a page", extra={"language": language})
     print("plain output")
     return ctx.idempotency_key

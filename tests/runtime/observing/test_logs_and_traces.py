@@ -50,6 +50,7 @@ with connect() as fleet, trace.get_tracer("app").start_as_current_span("request"
     work = {"journal": sys.argv[1], "until": sys.argv[2]}
     fleet.call("reader-0", "pass_on", ["worker", "work", work])
     fleet.gather("reader", "read", "en")
+    fleet.submit("worker", "echo").result()
     try:
         fleet.call("reader", "fail")
     except RemoteError:
@@ -87,6 +88,7 @@ async def test_one_trace_spans_a_call_across_processes_and_retries(
         ("reader-0.pass_on", "pass_on"),
         ("reader.fail", "fail"),
         ("request", "*.read"),
+        ("request", "echo"),
         ("request", "reader-0.pass_on"),
         ("request", "reader.fail"),
         ("worker.work", "work"),

@@ -70,23 +70,25 @@ async def test_one_scrape_has_the_counts_of_what_was_really_sent(launched):
 
 
 async def test_counters_go_on_across_a_death_and_tell_of_it(launched, journal):
-    async with launched() as (launcher, fleet):
+    async with launched(drain_timeout=0) as (launcher, fleet):
         for _ in range(5):
             await fleet.call("reader", "echo")
         work = asyncio.create_task(
             fleet.call("reader", "work", {"journal": journal.path, "seconds": 60})
         )
-        await journal.wait("start")
+        await fleet.submit("reader", "work", {"journal": journal.path, "seconds": 60})
+        await journal.wait("start", 2)
         before = await scrape(launcher.metrics_url)
-        assert (before("work_running"), before.values("deaths_total")) == (1, [0])
+        assert (before("work_running"), before.values("deaths_total")) == (2, [0])
+        assert before("queue_tasks", role="reader", method="work", state="running") == 1
 
         os.kill(member(fleet, "reader-0").pid, signal.SIGKILL)
-        await journal.wait("start", 2)
+        await journal.wait("start", 4)
         for _ in range(7):
             await fleet.call("reader", "echo")
-        after = await shows(launcher, lambda seen: seen("reassignments_total"))
+        after = await shows(launcher, lambda seen: seen("reassignments_total") == 2)
         assert after("handler_duration_seconds_count", method="echo") == 12
-        assert after("deaths_total", member="reader-0") == after("reassignments_total") == 1
+        assert after("deaths_total", member="reader-0") == after("task_retries_total") == 1
         assert after("recovery_duration_seconds_count") == 1
         for sample in before.samples:
             if sample.name.endswith(("_total", "_bucket")):
@@ -103,12 +105,13 @@ async def test_counters_go_on_across_a_death_and_tell_of_it(launched, journal):
 async def test_two_launchers_together_count_a_passing_client_once(launched, covey_server):
     async with launched() as (first, fleet), launched(name=fleet.name) as (second, _):
         fleet.node.connection.publish(fleet.node.subjects.control(ANY_LAUNCHER, "counted"), b"{")
-        for _ in range(6):
+        for number in range(6):
             async with connect(covey_server, fleet=fleet.name) as passing:
-                passing.node.stats.add(PAGES, "fr", by=2)
+                passing.stats.add(PAGES, "fr", by=2)
+                passing.stats.set(Metric.gauge("shelf", "The last shelf."), to=number)
         scrapes = [await scrape(launcher.metrics_url) for launcher in (first, second)]
         assert sum(seen("pages_read_total", member="client") for seen in scrapes) == 12
-        assert [seen("member_up") for seen in scrapes] == [1, 1]
+        assert [(seen("member_up"), seen("shelf")) for seen in scrapes] == [(1, 5), (1, 5)]
 
 
 async def test_readiness_follows_whether_the_agent_takes_work(launched, journal, monkeypatch):

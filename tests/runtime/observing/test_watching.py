@@ -167,7 +167,7 @@ async def test_a_blocked_member_is_inspected_and_its_death_explained(launched, j
         told = await eventually(story)
         assert told["suspect"] == "reader-0 has gone silent"
         assert told["dead"] == "reader-0 died: its heartbeats stopped"
-        assert told["reassigned"] == "1 of the calls on reader-0 moved to other replicas"
+        assert told["reassigned"] == "work on reader-0 moved to other replicas (calls=1)"
         assert told["recovered"].startswith("reader-0 is ready again")
 
 

@@ -1,0 +1,13 @@
+# `kubectl apply -k deploy`, once the secret named covey exists. See docs/deploying.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - kubernetes/nats.yaml
+  - kubernetes/agents.yaml
+configMapGenerator:
+  - name: nats
+    files: [nats/nats.conf]
+images:
+  - name: covey
+    newName: covey  # your registry's name for the image
+    newTag: 0.1.0

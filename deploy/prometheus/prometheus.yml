@@ -1,0 +1,11 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  # One target for each launcher. DNS finds them all after `docker compose up --scale agents=3`.
+  - job_name: covey
+    dns_sd_configs:
+      - {names: [agents], type: A, port: 9464}

@@ -1,0 +1,44 @@
+"""The roles of the proof, beyond the reader."""
+
+import asyncio
+from pathlib import Path
+from typing import TypedDict
+
+from covey.agents import ModelAgent, Supervisor
+from covey.consensus import Question, voter
+from covey.runtime import Agent
+from covey.workflows import START, StateGraph
+
+judge = Agent("judge")
+
+
+@voter(judge)
+async def vote(question: Question):
+    if question.text == "unanswerable":
+        raise RuntimeError("the model is down")
+    return "yes"
+
+
+def look_up() -> int:
+    """How many there are."""
+    return 7
+
+
+def clerk(options):
+    return ModelAgent("clerk", tools=[look_up], **options)
+
+
+def lead(options):
+    return Supervisor("lead", workers=["clerk"], **options)
+
+
+class Gate(TypedDict):
+    until: str  # a file whose appearance ends the run
+
+
+async def wait(state: Gate):
+    while not Path(state["until"]).exists():
+        await asyncio.sleep(0.05)
+
+
+flow = StateGraph(Gate).add_node("wait", wait).add_edge(START, "wait").compile().as_agent("flow")
