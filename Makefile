@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint format wheel-check schema bench-peers
+.PHONY: demo test test-long test-model lint format wheel-check schema bench-peers
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -16,6 +16,10 @@ test: | $(UV)
 
 test-long: | $(UV)
 	$(RUN) pytest -q -m long
+
+# A real model on llama.cpp. The first run needs micromamba, and caches about 1 GB.
+test-model: | $(UV)
+	$(RUN) pytest -q --timeout 900 tests/real_model/proof.py
 
 lint: | $(UV)
 	$(RUN) ruff check

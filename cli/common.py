@@ -86,9 +86,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, title=title or None, title_justify="left", pad_edge=False)
+    heading = Text(printable(title), "table.title") if title else None
+    table = Table(box=None, title=heading, title_justify="left", pad_edge=False)
     for name in header:
-        table.add_column(name, overflow="fold")
+        table.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()

@@ -14,7 +14,7 @@ from covey.workflows import get_runtime, in_run, interrupt
 
 T = TypeVar("T")
 
-APPROVAL = "approval"
+_APPROVAL = "approval"
 
 
 def fleet_here() -> Fleet | None:
@@ -85,11 +85,14 @@ class Voice:
 
     def seek_approval(self, tool: str, arguments: dict[str, Any]) -> Approval:
         """Pause the run until a person has allowed or refused this call."""
-        question = {"type": APPROVAL, "agent": self.agent, "tool": tool, "arguments": arguments}
+        question = {"type": _APPROVAL, "agent": self.agent, "tool": tool, "arguments": arguments}
         answer = pause(question)
         return answer if isinstance(answer, Approval) else Approval(answer is True)
 
 
+def is_approval(question: Any) -> bool:
+    return isinstance(question, dict) and question.get("type") == _APPROVAL
+
+
 def pause(question: Any) -> Any:
-    is_approval = isinstance(question, dict) and question.get("type") == APPROVAL
-    return interrupt(question, response_schema=bool | Approval if is_approval else None)
+    return interrupt(question, response_schema=bool | Approval if is_approval(question) else None)

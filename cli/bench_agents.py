@@ -1,0 +1,36 @@
+"""`covey bench supervisor` and `covey bench planner`."""
+
+import click
+
+from covey.bench import agents
+from covey.bench.harness import environment
+from covey.cli.common import asynchronous, json_option, print_json, print_table
+
+rounds_option = click.option("--rounds", type=click.IntRange(1), default=30, show_default=True)
+
+
+def _print(timings: list[agents.Timing], as_json: bool) -> None:
+    if as_json:
+        print_json({"environment": environment(), "timings": timings})
+    else:
+        rows = [(t.case, f"{t.median_ms:.1f}", f"{t.p90_ms:.1f}", t.note) for t in timings]
+        print_table(["ms", "median", "p90", ""], rows)
+
+
+@click.command()
+@rounds_option
+@json_option
+@asynchronous
+async def supervisor(rounds: int, as_json: bool) -> None:
+    """Time hand-offs and requests, with a simulated model that takes no time. Needs covey[llm]."""
+    _print(await agents.overheads(rounds), as_json)
+
+
+@click.command()
+@click.option("--tools", type=click.IntRange(1), default=1000, show_default=True)
+@rounds_option
+@json_option
+@asynchronous
+async def planner(tools: int, rounds: int, as_json: bool) -> None:
+    """Time planning on random graphs of tools."""
+    _print(await agents.planning(tools, rounds), as_json)

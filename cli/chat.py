@@ -1,0 +1,179 @@
+"""`covey chat`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from covey.agents import chat as protocol
+from covey.agents.chat import Approval, Ask, Block, Chart, ChatEvent, Reply
+from covey.agents.chat.voice import is_approval
+from covey.cli.common import fleet_option, print_json, print_table, printable, url_option
+from covey.protocol import CoveyError, InvalidPayload, decode, encode
+from covey.runtime import BlockingFleet, connect
+from covey.workflows import Interrupt, Runs, UnknownThread
+
+_BAR_WIDTH = 40
+_LONGEST_NOTE = 200
+
+
+@click.command()
+@click.argument("role")
+@click.argument("text", required=False)
+@click.option("--thread", help="Go on with an earlier conversation, and answer its pauses.")
+@click.option("--model", default="", help="Another model, in place of the role's own.")
+@click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
+@url_option
+@fleet_option
+def chat(
+    role: str,
+    text: str | None,
+    thread: str | None,
+    model: str,
+    as_json: bool,
+    url: str | None,
+    fleet: str | None,
+) -> None:
+    """Talk to a supervisor, a model agent, or any role with an `ask` handler.
+
+    With TEXT, ask that and exit. Ctrl-C cancels an answer, and Ctrl-D leaves.
+    """
+    with connect(url, fleet=fleet) as client:
+        client.fleet.view.workers(role, "ask")  # refuses a wrong name before anything is typed
+        terminal = _Terminal(client, role, thread or f"chat-{os.urandom(4).hex()}", as_json)
+        with contextlib.suppress(EOFError):
+            terminal.settle(terminal.open_pauses())
+            if text is not None:
+                terminal.talk(Ask(text, terminal.thread, model=model))
+                return
+            _note(f"Thread {terminal.thread}. Ctrl-D leaves.")
+            for line in _lines():
+                try:
+                    terminal.talk(Ask(line, terminal.thread, model=model))
+                except CoveyError as error:
+                    click.echo(f"Error: {printable(str(error))}", err=True)
+                except KeyboardInterrupt:
+                    _note("Cancelled.")
+
+
+def _read(prompt: str) -> str:
+    click.echo(prompt, nl=False, err=True)
+    return input().strip()
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        if line := _read("> " if sys.stdin.isatty() else ""):
+            yield line
+
+
+def _note(text: str) -> None:
+    click.secho(printable(text), dim=True, err=True)
+
+
+def _brief(value: Any) -> str:
+    text = encode(value).decode()
+    return text if len(text) <= _LONGEST_NOTE else f"{text[:_LONGEST_NOTE]}…"
+
+
+class _Terminal:
+    """The role's own words and blocks go to standard output, and the rest to standard error."""
+
+    def __init__(self, client: BlockingFleet, role: str, thread: str, as_json: bool) -> None:
+        self._client, self._role, self.thread, self._as_json = client, role, thread, as_json
+        self._runs = Runs(client.fleet)
+        self._writing: protocol.TextWritten | None = None
+
+    def open_pauses(self) -> list[Interrupt]:
+        try:
+            return self._client.run(self._runs.summary(self.thread)).interrupts
+        except UnknownThread:
+            return []
+
+    def talk(self, ask: Ask) -> None:
+        self.settle(self._follow(ask).pauses)
+
+    def settle(self, pauses: list[Interrupt]) -> None:
+        while pauses:
+            try:
+                answers = {pause.id: _answer(pause.value) for pause in pauses}
+            except EOFError:
+                again = f"covey chat {self._role} --thread {self.thread}"
+                raise click.ClickException(f"The run waits for an answer. Run: {again}") from None
+            pauses = self._follow(Ask(thread=self.thread, answers=answers)).pauses
+
+    def _follow(self, ask: Ask) -> Reply:
+        try:
+            for event in self._client.iterate(
+                protocol.converse(self._client.fleet, self._role, ask)
+            ):
+                (print_json if self._as_json else self._show)(event)
+        except KeyboardInterrupt:
+            with contextlib.suppress(UnknownThread):
+                self._client.run(self._runs.cancel(self.thread))
+            raise
+        finally:
+            self._end_line()
+        assert isinstance(event, protocol.Replied)
+        return event.reply
+
+    def _end_line(self) -> None:
+        if self._writing:
+            click.echo(err=bool(self._writing.parent))
+        self._writing = None
+
+    def _show(self, event: ChatEvent) -> None:
+        if isinstance(event, protocol.TextWritten):
+            if not (self._writing and self._writing.id == event.id and event.at):
+                self._end_line()
+                click.secho(
+                    f"{event.agent}: " if event.parent else "", nl=False, dim=True, err=True
+                )
+            aside, self._writing = bool(event.parent), event
+            click.secho(printable(event.text), nl=False, dim=aside, err=aside)
+            return
+        self._end_line()
+        match event:
+            case protocol.HandedOff():
+                _note(f"{event.agent} -> {event.to}: {event.task}")
+            case protocol.ToolCalled():
+                _note(f"{event.agent} calls {event.name} {_brief(event.arguments)}")
+            case protocol.ToolReturned(failed=True):
+                _note(f"{event.name} failed: {_brief(event.result)}")
+            case protocol.Replied(reply=reply):
+                for block in reply.blocks:
+                    _draw(block)
+                if reply.status == "stopped":
+                    click.echo(printable(f"Stopped: {reply.reason}\n{reply.text}".strip()))
+                if used := [f"{agent} {usage.tokens:,}" for agent, usage in reply.usage.items()]:
+                    _note(f"Tokens: {', '.join(used)}")
+
+
+def _answer(question: Any) -> Any:
+    if is_approval(question):
+        call = f"{question['tool']} {encode(question['arguments']).decode()}"
+        said = _read(printable(f"Let {question['agent']} use {call}? [y, or say why not] "))
+        return said.lower() in ("y", "yes") or Approval(False, said)
+    said = _read(printable(f"{encode(question).decode()}\nAnswer: "))
+    try:
+        return decode(said.encode())
+    except InvalidPayload:
+        return said
+
+
+def _draw(block: Block) -> None:
+    """Every kind of chart is drawn as bars."""
+    if not isinstance(block, Chart):
+        rows = [["" if cell is None else cell for cell in row] for row in block.rows]
+        return print_table(block.columns, rows, block.title)
+    largest = max(abs(value) for series in block.series for value in series.values) or 1
+    for series in block.series:
+        bars = [
+            (label, f"{value:,.10g}", "█" * round(abs(value) / largest * _BAR_WIDTH))
+            for label, value in zip(block.labels, series.values, strict=True)
+        ]
+        print_table(["", series.name, ""], bars, block.title)
+    return None

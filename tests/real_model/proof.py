@@ -1,0 +1,59 @@
+"""`make test-model`. The model is small, so these check the protocol and not its judgement."""
+
+from covey.agents import ModelAgent, Sampling, Supervisor
+from covey.agents.chat import HandedOff, TextWritten, ToolCalled, ToolReturned
+from covey.consensus import Vote, decide, voter
+from covey.runtime import Agent
+from tests.agents.talking import listen, of
+
+
+async def test_the_tokens_that_stream_add_up_to_the_reply(start_fleet, model):
+    async with start_fleet(ModelAgent("writer", **model)) as fleet:
+        events = await listen(fleet, "writer", "Name two birds.", settings=Sampling(max_tokens=16))
+    tokens, reply = of(TextWritten, events), events[-1].reply
+    assert len(tokens) > 1 and "".join(token.text for token in tokens) == reply.text
+    assert reply.usage["writer"].input_tokens > 0 and 0 < reply.usage["writer"].output_tokens <= 16
+
+
+async def test_a_tool_is_called_and_its_result_goes_back_to_the_model(start_fleet, model):
+    agent, asked = ModelAgent("guide", max_steps=3, **model), []
+
+    @agent.tool
+    def weather(city: str) -> str:
+        asked.append(city)
+        return "sunny"
+
+    async with start_fleet(agent) as fleet:
+        events = await listen(fleet, "guide", "What is the weather in Oslo?")
+    assert asked and [call.arguments["city"] for call in of(ToolCalled, events)] == asked
+    assert of(ToolReturned, events)[0].result == "sunny"
+    assert events[-1].reply.usage["guide"].requests > 1
+
+
+async def test_a_supervisor_routes_to_a_live_worker_and_ends(start_fleet, model):
+    poet = Agent("poet")
+    poet.handler(lambda text: "Roses are red.", name="ask")
+    workers = {"poet": "Writes poems.", "absent": "Does sums."}
+    lead = Supervisor("lead", workers=workers, max_steps=1, routing_retries=0, **model)
+    async with start_fleet(lead, poet) as fleet:
+        events = await listen(fleet, "lead", "Have the poet write one line.")
+    reply = events[-1].reply
+    assert [handoff.to for handoff in of(HandedOff, events)] == ["poet"]
+    assert [report.text for report in reply.reports] == ["Roses are red."]
+    assert reply.usage["lead"].requests == 2 and "chose none" not in reply.reason
+
+
+async def test_a_model_votes_and_revises_with_a_listed_choice(start_fleet, model):
+    contrarian, judge = Agent("contrarian"), ModelAgent("judge", **model)
+    options, chosen = ["red", "green"], []
+    async with start_fleet(judge) as fleet:
+        first = await decide(fleet, "judge", "What colour is grass?", options)
+        chosen += [option for option in options if option != first.answer]
+        voter(contrarian)(lambda question: Vote(chosen[0], reason="I saw it."))
+        async with start_fleet(contrarian, name=fleet.name):
+            split = await decide(fleet, ["judge", "contrarian"], "What colour is grass?", options)
+    assert first.answer in options and len(split.rounds) > 1 and not split.absentees
+    for round in (*first.rounds, *split.rounds):
+        ballot = round.ballots["judge-0"]
+        assert not round.missed
+        assert ballot.choice in options and 0 <= ballot.confidence <= 1 and ballot.reason
