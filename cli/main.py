@@ -39,6 +39,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "peers": ("bench_calls:peers", "Calls and failover, beside other frameworks."),
     "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
+    "chaos": ("bench_chaos:chaos", "Hundreds of faults, and a check that nothing was lost."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),
     "tasks": ("bench_tasks:tasks", "Durable tasks, beside Taskiq."),
