@@ -172,6 +172,8 @@ class _Progress(Progress):
 
 
 def _show(found: Iterable[tables.Table | None]) -> None:
+    console = Console()
     for table in filter(None, found):
+        table = table.fitted(console.width) if console.is_terminal else table
         print_table(table.header, table.rows, printable(table.title))
         click.echo(printable(table.note) + "\n" * bool(table.note))

@@ -80,6 +80,8 @@ def design(base: Experiment, file: Path | None, flags: Mapping[str, Any]) -> Exp
     if file:
         source = SettingsFile(file)
         table = source.known(source.table, Experiment, ())
+        if not table:
+            raise source.error((), 'It sets nothing. Add lines such as topology = "star,mesh".')
         if isinstance(folder := table.get("documents"), str):
             table["documents"] = str(file.parent / folder)
         base = _amended(base, table, lambda key, problem: source.error((key,), problem))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from covey.bench.lab import claim
@@ -26,6 +26,18 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+
+    @property
+    def width(self) -> int:
+        return sum(
+            max(map(len, column)) + 2 for column in zip(self.header, *self.rows, strict=True)
+        )
+
+    def fitted(self, width: int) -> "Table":
+        """Turned on its side, if that is what makes it fit."""
+        header, *rows = zip(self.header, *self.rows, strict=True)
+        turned = replace(self, header=header, rows=rows)
+        return turned if turned.width <= width < self.width else self
 
 
 def duration(seconds: float | None) -> str:

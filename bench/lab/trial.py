@@ -18,7 +18,7 @@ AXES = {
     "payload": "{:,} B payload",
     "fault": "fault: {}",
     "think_ms": "{:g} ms simulated thinking",
-    "model_slots": "a shared model with {} slots",
+    "model_slots": "a shared {}-slot model",
     "latency_ms": "{:g} ms added per edge",
     "topology": "{}",
 }

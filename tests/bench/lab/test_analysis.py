@@ -70,6 +70,12 @@ def test_a_count_that_differs_from_the_closed_form_is_shown():
     assert "DIFFERS: 9" in tables.measurements([odd], cores=2).rows[0]
 
 
+def test_a_table_is_turned_to_fit_a_narrow_terminal():
+    table = tables.measurements([cell("star", STEADY), cell("mesh", STEADY)], cores=2)
+    assert table.fitted(200) == table
+    assert table.fitted(80).header == ("topology", "star", "mesh")
+
+
 def test_runs_are_compared_across_the_setting_in_which_they_differ():
     a = results(cell("star", times(1)), cell("mesh", times(1)))
     b = results(

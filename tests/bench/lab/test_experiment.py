@@ -41,6 +41,7 @@ def test_a_model_that_nobody_asks_is_not_swept():
     [
         ("seed = 1\nsizes = [4]", "line 2, sizes: .* Did you mean 'size'"),
         ("size = 1000", "size: 1000 will not do. Expected `int` <= 200"),
+        ("", "It sets nothing"),
         ("size = []", "at least one value"),
         ('payload = "1,000"', "A comma separates values"),
         ('payload = "1,500"', "A comma separates values"),
