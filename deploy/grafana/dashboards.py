@@ -216,6 +216,19 @@ DASHBOARDS = {
         chart("Tool calls", "ops", rate("tool_calls_total", "tool, outcome")),
         chart("Hand-offs", "ops", rate("handoffs_total", "role, worker")),
     ],
+    ("gateway", "Gateway"): [
+        chart(
+            "HTTP requests",
+            "reqps",
+            rate("gateway_request_duration_seconds_count", "route, status"),
+        ),
+        chart(
+            "Time to respond, p95", "s", quantile(0.95, "gateway_request_duration_seconds", "route")
+        ),
+        chart("Connections cut off", "short", increase("gateway_cut_off_total", "limit")),
+        chart("Open connections", "short", level("gateway_connections", "member")),
+        chart("Open event streams", "short", level("gateway_streams", "member")),
+    ],
 }
 
 

@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 from urllib.parse import urlencode
 
+import httpx
 import pytest
 import yaml
 
@@ -26,6 +27,7 @@ from covey.runtime import connect
 from covey.workflows import Runs
 from tests.agents.provider import Provider, call
 from tests.deploy.tools import DEPLOY, alert_rules, free_ports, panels, run
+from tests.gateway.visitors import visiting
 from tests.runtime.observing.scraping import get, scrape
 from tests.support import Journal, member
 
@@ -156,7 +158,7 @@ class Load:
         await asyncio.gather(*self._tasks)
 
 
-def healthy_load(fleet, load, folder):
+def healthy_load(fleet, http, load, folder):
     async def echoes():
         await asyncio.gather(*(fleet.call("reader", "echo", n) for n in range(50)))
 
@@ -172,7 +174,12 @@ def healthy_load(fleet, load, folder):
     async def question():
         await fleet.call("lead", "ask", "How many?")
 
-    for work in (echoes, task, vote, workflow):
+    async def visit():
+        assert (await http.post("/v1/stream/hub/echo", json=1)).is_success
+        with contextlib.suppress(httpx.TransportError):
+            await http.get("/healthz", headers={"too-long": "x" * 70_000})
+
+    for work in (echoes, task, vote, workflow, visit):
         load.repeat(work)
     load.repeat(question, every=2)
 
@@ -245,8 +252,8 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
 
         url, target = (await until(announced, "the fleet did not start")).groups()
         prometheus, load = Prometheus(spawn, tmp_path, target), Load()
-        async with connect(server.access) as fleet:
-            healthy_load(fleet, load, tmp_path)
+        async with connect(server.access) as fleet, visiting(fleet) as http:
+            healthy_load(fleet, http, load, tmp_path)
             await until(lambda: prometheus.panel("Work done"), "nothing was scraped")
             assert await prometheus.total('ALERTS{alertstate="firing", store!="(disk)"}') == 0
             for alert in FAULTS.keys() - {"CoveyHubSaturated"}:  # a busy machine makes any loop lag
@@ -261,11 +268,12 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
 
             done, handled = load.done, "covey_handler_duration_seconds_count"
             sent = {
-                f'{handled}{{method="echo"}}': 50 * done["echoes"],
+                f'{handled}{{role="reader", method="echo"}}': 50 * done["echoes"],
                 'covey_pages_read_total{language="en"}': done["task"],
                 'covey_handler_errors_total{method="fail"}': done["failure"] + 3 * 2,
                 "covey_model_tokens_total": 15 * len(provider.requests),
                 "covey_handoffs_total": done["question"],
+                'covey_gateway_request_duration_seconds_count{status="200"}': done["visit"],
                 "covey_task_retries_total": 3,
                 "covey_dead_letters_total": 3,
                 'covey_queue_tasks{role="slow"}': done["more_than_can_be_done"],
