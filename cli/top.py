@@ -15,12 +15,12 @@ from rich.text import Text
 
 from covey.cli.common import connected, json_option, print_json, printable
 from covey.runtime import Event, Fleet
-from covey.runtime.observing.snapshot import MemberStats, Snapshot, Snapshots
+from covey.runtime.observing.snapshot import Edge, MemberStats, Snapshot, Snapshots
 from covey.runtime.tasks.status import QueueStatus
 
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5
-_MEMBER_COLUMNS = "MEMBER STATE RUNNING QUEUED OLDEST DONE/S ERR/S MEAN RELAY/S LAG CPU MEMORY"
+_MEMBER_COLUMNS = "MEMBER STATE RUN QUEUE OLDEST DONE/S ERR/S MEAN RELAY/S LAG CPU RAM"
 _QUEUE_COLUMNS = "QUEUE WORKERS QUEUED OLDEST RUNNING DELAYED DEAD"
 _STYLES = {
     "none": "red",
@@ -63,32 +63,29 @@ async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
                 await asyncio.sleep(interval)
 
 
-def _draw(now: Snapshot, events: Iterable[Event], height: int = 1_000_000) -> RenderableType:
-    ready = sum(_state(member) == "ready" for member in now.members)
-    title = f"{now.fleet}: {now.topology}, {ready} of {len(now.members)} ready"
-    title += (f", hub {now.hub}" if now.hub else "") + (
-        "" if now.connected else ", BUS UNREACHABLE"
-    )
-    busiest = sorted(now.edges, key=lambda edge: -edge.envelopes.per_second)[:_EDGES]
-    edges = [
-        (f"{e.source} -> {e.target}", f"{rate:,.0f}", decimal(int(e.bytes.per_second)))
-        for e in busiest
-        if (rate := e.envelopes.per_second)
-    ]
-    below = [
-        _table(_QUEUE_COLUMNS, map(_queue_row, now.queues)),
-        _table("EDGE ENVELOPES/S BYTES/S", edges),
-        _table("TIME EVENT", [(f"{datetime.fromtimestamp(e.time):%X}", str(e)) for e in events]),
-    ]
-    below = [table for table in below if table.row_count]
-    # Members that need attention come first, in case not all fit.
+def _draw(now: Snapshot, events: Sequence[Event], height: int = 1_000_000) -> RenderableType:
+    """What needs attention comes first in each table, in case not all of it fits."""
     members = sorted(now.members, key=lambda member: _state(member) == "ready")
+    queues = sorted(now.queues, key=lambda queue: (-queue.oldest_age, -queue.failed))
+    edges = sorted(now.edges, key=lambda edge: -edge.envelopes.per_second)[:_EDGES]
+    sections: dict[str, list[Sequence[str]]] = {
+        _QUEUE_COLUMNS: [_queue_row(queue) for queue in queues],
+        "EDGE ENVELOPES/S BYTES/S": [_edge_row(edge) for edge in edges if edge.bytes.per_second],
+        "TIME EVENT": [(f"{datetime.fromtimestamp(e.time):%X}", str(e)) for e in reversed(events)],
+    }
+    below = [_table(header, rows[: height // 8]) for header, rows in sections.items() if rows]
     room = max(height - 4 - sum(table.row_count + 2 for table in below), 3)
-    parts: list[RenderableType] = [Text(title, "bold"), ""]
-    parts.append(_table(_MEMBER_COLUMNS, map(_member_row, members[:room])))
+    parts = [_title(now), "", _table(_MEMBER_COLUMNS, map(_member_row, members[:room]))]
     if len(members) > room:
         parts.append(f"... and {len(members) - room} more")
     return Group(*parts, *(part for table in below for part in ("", table)))
+
+
+def _title(now: Snapshot) -> RenderableType:
+    ready = sum(_state(member) == "ready" for member in now.members)
+    facts = [now.topology, f"{ready} of {len(now.members)} ready", now.hub and f"hub {now.hub}"]
+    facts.append("" if now.connected else "BUS UNREACHABLE")
+    return Text(f"{now.fleet}: {', '.join(filter(None, facts))}", "bold")
 
 
 def _state(member: MemberStats) -> str:
@@ -115,6 +112,11 @@ def _member_row(member: MemberStats) -> Sequence[str]:
     )
 
 
+def _edge_row(edge: Edge) -> Sequence[str]:
+    envelopes, size = edge.envelopes.per_second, int(edge.bytes.per_second)
+    return f"{edge.source} -> {edge.target}", f"{envelopes:,.0f}", decimal(size)
+
+
 def _queue_row(queue: QueueStatus) -> Sequence[str]:
     return (
         f"{queue.role}.{queue.method}",
@@ -133,8 +135,8 @@ def _seconds(seconds: float) -> str:
 
 def _table(header: str, rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in header.split():
-        table.add_column(name)
+    for index, name in enumerate(header.split()):
+        table.add_column(name, no_wrap=not index)  # so that names are the last to be cut
     for row in rows:
         cells = (
             Text(printable(cell).replace("\n", " "), no_wrap=True, overflow="ellipsis")

@@ -1,4 +1,4 @@
-# Three NATS nodes, a launcher with its agents, Prometheus and Grafana. See docs/deploying.md.
+# Three NATS nodes, a launcher with its agents, Prometheus and Grafana. See docs/deployment.md.
 name: covey
 
 x-nats-environment: &nats-environment

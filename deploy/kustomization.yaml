@@ -1,4 +1,4 @@
-# `kubectl apply -k deploy`, once the secret named covey exists. See docs/deploying.md.
+# `kubectl apply -k deploy`, once the secret named covey exists. See docs/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

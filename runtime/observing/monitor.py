@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, get_args
 
 from nats.aio.msg import Msg
 
-from covey.protocol import CoveyError, Member, decode
+from covey.protocol import CoveyError, decode
 from covey.protocol.members import State
 from covey.runtime.events import Event
 from covey.runtime.membership.view import View
@@ -58,7 +58,7 @@ class Monitor:
                 await subscribe(node.events.subject(kind), self._count_event, ANY_LAUNCHER)
 
     async def collect(self) -> Table:
-        mine = {member.id: member for member in self._mine() if member.alive}
+        mine = {m.id: m for m in self._node.registry.view.alive if m.launcher == self._node.me}
         shared = Tally(Table(MOST_SERIES))
         found, _, _ = await asyncio.gather(
             readings.ask(self._node, mine), self._ask_bus(shared), self._count_queues(shared)
@@ -100,9 +100,6 @@ class Monitor:
         except CoveyError:
             return f"{id} does not answer"
         return ""
-
-    def _mine(self) -> list[Member]:
-        return [m for m in self._node.registry.view.ordered if m.launcher == self._node.me]
 
     def _add_members(self, tally: Tally, answered: set[str]) -> None:
         view = self._node.registry.view
@@ -169,10 +166,13 @@ class Monitor:
         for id in view.dead - earlier.dead:
             if view.members[id].launcher == self._node.me:
                 self._died_at.setdefault(id, monotonic())
-        for id in [id for id in self._died_at if id in view.routes.members]:
-            member, seconds = view.members[id], monotonic() - self._died_at.pop(id)
-            self._ledger.totals.observe(metrics.RECOVERY, member.role, id, value=seconds)
-            self._node.events.emit("recovered", member=id, seconds=round(seconds, 2))
+        for id, died_at in list(self._died_at.items()):
+            member, seconds = view.members.get(id), monotonic() - died_at
+            if member is None or member.state in ("ready", "stopped"):
+                del self._died_at[id]
+            if member and member.state == "ready":
+                self._ledger.totals.observe(metrics.RECOVERY, member.role, id, value=seconds)
+                self._node.events.emit("recovered", member=id, seconds=round(seconds, 2))
 
     def _disconnected(self) -> None:
         self._cut_off_at = monotonic()
