@@ -40,6 +40,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
     "chaos": ("bench_chaos:chaos", "Hundreds of faults, and a check that nothing was lost."),
+    "metrics": ("bench_calls:metrics", "What counting and scraping cost calls."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),
     "tasks": ("bench_tasks:tasks", "Durable tasks, beside Taskiq."),
