@@ -96,7 +96,7 @@ async def listening(
     app: ASGIApp, host: str, port: int | None, settings: Settings, stats: Stats
 ) -> AsyncIterator[str]:
     """Run an application under the gateway's HTTP server, and give its URL."""
-    _allow_files(settings.max_connections + _SPARE_FILES)
+    allow_files(settings.max_connections)
     config = uvicorn.Config(
         app,
         http=type("Connection", (LimitedConnection,), {"settings": settings, "stats": stats}),
@@ -144,9 +144,9 @@ def _bind(host: str, port: int | None) -> socket.socket:
         ) from None
 
 
-def _allow_files(wanted: int) -> None:
+def allow_files(connections: int) -> None:
     """Shells often allow 1,024 open files, or 256, and each connection is one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted, (soft, hard) = connections + _SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)

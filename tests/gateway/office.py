@@ -56,6 +56,11 @@ async def echo(value):
 
 
 @desk.handler
+async def nap(seconds: float) -> None:
+    await asyncio.sleep(seconds)
+
+
+@desk.handler
 async def key(ctx: Context) -> str:
     return ctx.idempotency_key
 

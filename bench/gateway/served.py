@@ -1,0 +1,64 @@
+"""The other processes: two agents, and a gateway beside an empty Starlette application."""
+
+import asyncio
+import sys
+import time
+from typing import Any, TypedDict
+
+import uvloop
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from covey.agents.chat import TextWritten
+from covey.gateway import Settings, serve
+from covey.gateway.server import listening
+from covey.gateway.settings import LOOPBACK
+from covey.runtime import Agent, connect
+from covey.runtime.stats import Stats
+from covey.workflows import START, StateGraph, get_stream_writer
+
+mirror = Agent("mirror")
+
+
+@mirror.handler
+async def echo(value: Any) -> Any:
+    return value
+
+
+class Speech(TypedDict):
+    tokens: int
+    pause: float
+
+
+async def speak(speech: Speech) -> None:
+    """Each token's text is when it was written, by a clock that all processes share."""
+    write = get_stream_writer()
+    for at in range(speech["tokens"]):
+        await asyncio.sleep(speech["pause"])
+        write(TextWritten("m", at, str(time.monotonic()), agent="speaker"))
+
+
+def speaker() -> Agent:
+    return StateGraph(Speech).add_node(speak).add_edge(START, "speak").compile().as_agent("speaker")
+
+
+async def _empty(request: Request) -> Response:
+    return Response(b"null", media_type="application/json")
+
+
+async def _host() -> None:
+    """Prints its two addresses, and serves until its standard input closes."""
+    plain = Starlette(routes=[Route("/", _empty)])
+    async with (
+        connect() as fleet,
+        serve(fleet, port=0) as serving,
+        listening(plain, LOOPBACK, 0, Settings(), Stats()) as plain_url,
+    ):
+        print(serving.url, plain_url, flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+
+
+if __name__ == "__main__":
+    uvloop.run(_host())
