@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-model lint format wheel-check schema bench-peers
+.PHONY: demo test test-browser chromium test-long test-model lint format wheel-check schema bench-peers
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -14,7 +14,15 @@ demo: | $(UV)
 test: | $(UV)
 	$(RUN) pytest -q -n 4 --dist worksteal
 
-test-long: | $(UV)
+test-browser: chromium | $(UV)
+	$(RUN) pytest -q -m 'browser and not long'
+
+chromium:
+	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { \
+		root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$root apt-get update -qq && $$root apt-get install -qq -y --no-install-recommends chromium; }
+
+test-long: chromium | $(UV)
 	$(RUN) pytest -q -m long
 
 # A real model on llama.cpp. The first run needs micromamba, and caches about 1 GB.

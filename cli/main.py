@@ -11,6 +11,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "demo": ("demo:demo", "Analyse real documents while agents fail."),
     "up": ("fleet:up", "Run the fleet in a fleet.toml."),
     "run": ("fleet:run", "Join a running fleet with one agent."),
+    "gateway": ("gateway:gateway", "Serve a fleet over HTTP, with the console."),
     "ps": ("fleet:ps", "List the members."),
     "top": ("top:top", "Watch members, rates, queues and events."),
     "tail": ("observe:tail", "Print envelopes as they pass."),
@@ -36,6 +37,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
 
 BENCHMARKS: dict[str, tuple[str, str]] = {
     "rpc": ("bench_calls:rpc", "Calls, beside bare nats-py."),
+    "gateway": ("bench_gateway:gateway", "HTTP calls, open streams and token delay."),
     "peers": ("bench_calls:peers", "Calls and failover, beside other frameworks."),
     "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),

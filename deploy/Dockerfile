@@ -3,7 +3,7 @@
 # APP is the folder with your fleet.toml and agents, and its requirements.txt if it has one.
 FROM python:3.11-slim-bookworm AS build
 ARG APP=deploy/app
-ARG EXTRAS=otel
+ARG EXTRAS=gateway,otel
 COPY . /source
 WORKDIR /source
 RUN python -m venv /opt/covey \
@@ -23,7 +23,7 @@ ENV PATH=/opt/covey/bin:$PATH \
     COVEY_NO_DOWNLOAD=1
 USER 10001
 WORKDIR /app
-EXPOSE 9464
+EXPOSE 8420 9464
 HEALTHCHECK --interval=10s --timeout=10s --start-period=60s \
     CMD ["python", "-c", "from urllib.request import urlopen; urlopen('http://127.0.0.1:9464/readyz')"]
 ENTRYPOINT ["covey"]

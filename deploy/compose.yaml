@@ -1,4 +1,4 @@
-# Three NATS nodes, a launcher with its agents, Prometheus and Grafana. See docs/deployment.md.
+# Three NATS nodes, a launcher with its agents, a gateway, Prometheus and Grafana. See docs/deployment.md.
 name: covey
 
 x-nats-environment: &nats-environment
@@ -35,11 +35,11 @@ services:
     volumes: ["./nats/nats.conf:/etc/nats/nats.conf:ro", "nats-2:/data"]
     ports: ["127.0.0.1:4224:4222"]
 
-  agents:
+  agents: &agents
     image: covey:0.1.0
     build: {context: .., dockerfile: deploy/Dockerfile}
     command: [up, /app/fleet.toml]
-    environment:
+    environment: &bus
       COVEY_URL: nats://nats-0:4222,nats://nats-1:4222,nats://nats-2:4222
       COVEY_USER: covey
       COVEY_PASSWORD: ${COVEY_PASSWORD}
@@ -53,6 +53,19 @@ services:
     cap_drop: [ALL]
     restart: unless-stopped
     stop_grace_period: 60s
+
+  gateway:
+    <<: *agents
+    image: covey-gateway:0.1.0  # two services cannot build under one name
+    command: [gateway, --host, 0.0.0.0, --port, "8420"]
+    environment:
+      <<: *bus
+      COVEY_GATEWAY_TOKEN: ${COVEY_GATEWAY_TOKEN:?Set it in deploy/.env, to 16 characters or more}
+    depends_on:
+      agents: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8420/readyz')"]
+    ports: ["127.0.0.1:8420:8420"]
 
   prometheus:
     image: prom/prometheus:v2.53.0

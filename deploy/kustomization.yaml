@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - kubernetes/nats.yaml
   - kubernetes/agents.yaml
+  - kubernetes/gateway.yaml
 configMapGenerator:
   - name: nats
     files: [nats/nats.conf]

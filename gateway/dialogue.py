@@ -8,7 +8,7 @@ import msgspec
 
 from covey.agents.chat import Approval, Ask, ChatEvent, Replied, Reply, converse, run_request
 from covey.agents.chat.client import follow, keeps_threads
-from covey.agents.chat.voice import APPROVAL
+from covey.agents.chat.voice import is_approval
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
 
@@ -40,7 +40,7 @@ async def ask(fleet: Fleet, role: str, ask: Ask, owner: str, key: str = "") -> R
 def question_of(pause: Interrupt) -> str:
     """A pause in words, for protocols that carry text."""
     value = pause.value
-    if _is_approval(value):
+    if is_approval(value):
         call = f"{value.get('tool')}({msgspec.json.encode(value.get('arguments')).decode()})"
         return f"May {value.get('agent')} call {call}? Answer yes or no."
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
@@ -48,10 +48,6 @@ def question_of(pause: Interrupt) -> str:
 
 def answer_to(pause: Interrupt, text: str) -> Any:
     """Only a plain yes approves. Anything else refuses, and the model reads it."""
-    if not _is_approval(pause.value):
+    if not is_approval(pause.value):
         return text
     return True if text.strip(" .!\r\n").lower() in _YES else Approval(False, text)
-
-
-def _is_approval(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") == APPROVAL

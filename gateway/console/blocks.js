@@ -1,6 +1,6 @@
 // Tables and charts from a model. The gateway has checked their shape; their text stays text.
 
-import { html, note, plural, problem, show, table } from "./dom.js";
+import { clip, html, note, plural, problem, show, table } from "./dom.js";
 import { COLOURS } from "./fleet.js";
 
 const MOST_ROWS = 1000;
@@ -23,10 +23,11 @@ function tabulated({ columns, rows }) {
 // Plotly reads a few tags, links among them, in any text that it is given.
 const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-// Plotly merges equal labels, so each repeat gets one more space of no width.
-function distinct(labels) {
+// A long label would squeeze the chart. Plotly merges equal ones, so repeats get unseen spaces.
+function shortened(labels, most) {
   const seen = new Map();
-  return labels.map((label) => {
+  return labels.map((whole) => {
+    const label = clip(whole, most);
     seen.set(label, (seen.get(label) ?? -1) + 1);
     return literal(label) + "\u200b".repeat(seen.get(label));
   });
@@ -34,12 +35,13 @@ function distinct(labels) {
 
 function charted({ kind, labels, series }) {
   const element = html("div", { class: "chart", "data-kind": kind });
-  const names = distinct(labels);
-  const traces = series.map(({ name, values }) =>
-    kind === "pie"
-      ? { type: "pie", labels: names, values, hole: 0.5, sort: false }
-      : { type: kind === "line" ? "scatter" : "bar", name: literal(name), x: names, y: values },
-  );
+  const traces = series.map(({ name, values }) => ({
+    name: literal(clip(name, 40)),
+    hovertext: labels.map(literal),
+    ...(kind === "pie"
+      ? { type: "pie", labels: shortened(labels, 40), values, hole: 0.5, sort: false, hoverinfo: "text+value" }
+      : { type: kind === "line" ? "scatter" : "bar", x: shortened(labels, 20), y: values, hoverinfo: "text+y+name" }),
+  }));
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
   const layout = {
     colorway: COLOURS,
@@ -50,6 +52,7 @@ function charted({ kind, labels, series }) {
     xaxis: { type: "category", automargin: true, showgrid: false },
     yaxis: { automargin: true, gridcolor: colour("--line"), zerolinecolor: colour("--edge") },
     showlegend: true,
+    legend: kind === "pie" ? {} : { orientation: "h", y: 1, yanchor: "bottom" },
   };
   // It is large, so it is fetched only for the first chart.
   plotly ??= new Promise((onload, onerror) => document.head.append(html("script", { src: "console/plotly.js", onload, onerror })));

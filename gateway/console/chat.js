@@ -3,7 +3,7 @@
 import { follow, get, path, post } from "./api.js";
 import { block } from "./blocks.js";
 import { badge, button, card, choice, clip, code, form, html, note, problem, route, show } from "./dom.js";
-import { pauseForm } from "./pauses.js";
+import { inWords, pauseForm } from "./pauses.js";
 
 export async function chat(root, { signal, roles, at: [asked, known] }) {
   const able = Object.keys(roles).filter((name) => roles[name].methods.ask || roles[name].methods.chat);
@@ -36,7 +36,9 @@ export async function chat(root, { signal, roles, at: [asked, known] }) {
   }
 
   function begin(question) {
-    const turn = new Turn((answers) => hear(path`v1/chat/${role}`, begin(""), { thread, answers }));
+    const turn = new Turn((id, answer) =>
+      hear(path`v1/chat/${role}`, begin(inWords(answer)), { thread, answers: { [id]: answer } }),
+    );
     log.querySelectorAll(".pause").forEach((pause) => pause.remove());
     log.append(question && html("div", { class: "said" }, question), turn.element);
     log.scrollTop = log.scrollHeight;
@@ -89,7 +91,7 @@ class Turn {
     const { id, agent, parent } = event;
     const key = `${agent} ${id}`;
     if (name === "token") this.#write(key, event);
-    else if (name === "handoff") this.#step(`handoff ${key}`, event, `hands ${event.to}: ${event.task}`, event.task);
+    else if (name === "handoff") this.#step(`handoff ${key}`, event, `asks ${event.to}: ${event.task}`, event.task);
     else if (name === "tool_call") this.#step(`call ${key}`, event, `calls ${event.name}`, event.arguments);
     else if (name === "tool_result") this.#step(`result ${key}`, event, `${event.failed ? "has an error" : "hears"} from ${event.name}`, event.result);
     else if (name === "block") this.#block(event.block);
@@ -104,7 +106,7 @@ class Turn {
   }
 
   ask(pauses) {
-    this.#finish(pauses.map((pause) => pauseForm(pause, (answer) => this.#answer({ [pause.id]: answer }))));
+    this.#finish(pauses.map((pause) => pauseForm(pause, (answer) => this.#answer(pause.id, answer))));
   }
 
   fail(error) {

@@ -1,12 +1,13 @@
 // Where things go. Nothing here touches the page.
 
-// Each node's children, breadth first from `root`. What no link reaches hangs from `parents`' choice.
+// Each node's children, breadth first from `root`. One that no link reaches keeps its last parent.
 function treeOf(root, ids, links, parents) {
   const neighbours = new Map(ids.map((id) => [id, []]));
   for (const [a, b] of links) {
     neighbours.get(a)?.push(b);
     neighbours.get(b)?.push(a);
   }
+  for (const id of parents.keys()) if (!neighbours.has(id)) parents.delete(id);
   const reached = new Set([root]);
   for (const id of reached) {
     for (const next of neighbours.get(id) ?? []) {
@@ -29,14 +30,16 @@ export function rings(root, ids, links, parents) {
   function place(id, depth) {
     const first = leaves;
     for (const child of children.get(id)) place(child, depth + 1);
-    if (leaves === first) leaves += 1;
-    polar.set(id, { depth, turn: (first + leaves - 1) / 2 });
+    const isLeaf = leaves === first;
+    if (isLeaf) leaves += 1;
+    polar.set(id, { depth, isLeaf, turn: (first + leaves - 1) / 2 });
   }
   place(root, 0);
   const deepest = Math.max(1, ...[...polar.values()].map(({ depth }) => depth));
-  const spot = ({ depth, turn }) => {
+  const spot = ({ depth, isLeaf, turn }) => {
     const angle = Math.PI * (1 + (2 * turn) / leaves);
-    return { x: (Math.cos(angle) * depth) / deepest, y: (Math.sin(angle) * depth) / deepest };
+    const reach = isLeaf && depth ? 1 : depth / deepest; // the rim has the most room
+    return { x: Math.cos(angle) * reach, y: Math.sin(angle) * reach };
   };
   return new Map([...polar].map(([id, at]) => [id, spot(at)]));
 }

@@ -7,6 +7,11 @@ export function pauseForm({ value }, answer) {
   return html("div", { class: "pause" }, fields);
 }
 
+export function inWords(answer) {
+  if (typeof answer?.approved === "boolean") return `${answer.approved ? "Approved" : "Refused"}. ${answer.note ?? ""}`;
+  return typeof answer === "string" ? answer : JSON.stringify(answer);
+}
+
 function approval({ agent, tool, arguments: given }, answer) {
   const note = html("input", { placeholder: "A note for the model (optional)", "aria-label": "Note" });
   const decide = (approved) => () => answer({ approved, note: note.value });

@@ -8,7 +8,12 @@ import yaml
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 # A leading digit would be a number to NATS, if the deployment files did not quote it.
-SECRETS = {"COVEY_PASSWORD": "7e1f00d", "ROUTE_PASSWORD": "42abc", "GRAFANA_PASSWORD": "9f"}
+SECRETS = {
+    "COVEY_GATEWAY_TOKEN": "0123456789abcdef",
+    "COVEY_PASSWORD": "7e1f00d",
+    "ROUTE_PASSWORD": "42abc",
+    "GRAFANA_PASSWORD": "9f",
+}
 
 
 def run(*command, **options):

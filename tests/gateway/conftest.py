@@ -1,18 +1,18 @@
 import pytest
 
-from tests.gateway import office
+from tests.gateway import desk, office
 from tests.gateway.visitors import visiting
 
 
 @pytest.fixture(autouse=True)
 def signs():
-    office.signs.clear()
-    return office.signs
+    desk.signs.clear()
+    return desk.signs
 
 
 @pytest.fixture
 async def fleet(start_fleet):
-    async with start_fleet(office.desk, office.orders(), office.assistant()) as fleet:
+    async with start_fleet(desk.desk, office.orders(), office.assistant()) as fleet:
         yield fleet
 
 

@@ -1,10 +1,6 @@
-"""The roles that the gateway's tests talk to."""
+"""A workflow and a chat role, for the gateway's tests."""
 
-import asyncio
 import operator
-from collections import defaultdict
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
 from covey.agents.chat import (
@@ -20,88 +16,10 @@ from covey.agents.chat import (
 )
 from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.voice import Voice
-from covey.runtime import Agent, Context
 from covey.workflows import END, START, StateGraph, get_stream_writer, interrupt
+from tests.gateway.desk import signs
 
 MARKUP = '<img src=x onerror="document.title=1"><a href="/x"><b>bold</b></a>'
-
-# What in-process handlers have done, and wait for. It is emptied for each test.
-signs = defaultdict(asyncio.Event)
-
-desk = Agent("desk")
-
-
-@dataclass
-class Term:
-    value: int
-
-
-@dataclass
-class Sum:
-    terms: list[Term]
-
-
-@desk.handler
-async def add(sum: Sum) -> int:
-    """Add the terms."""
-    total = 0
-    for term in sum.terms:
-        total += term.value
-    return total
-
-
-@desk.handler
-async def echo(value):
-    return value
-
-
-@desk.handler
-async def nap(seconds: float) -> None:
-    await asyncio.sleep(seconds)
-
-
-@desk.handler
-async def key(ctx: Context) -> str:
-    return ctx.idempotency_key
-
-
-@desk.handler
-async def count(to: int) -> AsyncIterator[int]:
-    for number in range(abs(to)):
-        yield number
-    if to < 0:
-        raise ValueError("it went wrong")
-
-
-@desk.handler
-async def flood() -> AsyncIterator[str]:
-    try:
-        while True:
-            yield "x" * 100_000
-    finally:
-        signs["flood ended"].set()
-
-
-@desk.handler
-async def hold(name: str) -> str:
-    signs[f"{name} began"].set()
-    try:
-        await signs[name].wait()
-    finally:
-        signs[f"{name} ended"].set()
-    return name
-
-
-@desk.handler
-async def fail(message: str) -> str:
-    if not signs["mended"].is_set():
-        raise ValueError(message)
-    return "mended"
-
-
-@desk.handler
-async def ask(text: str) -> str:
-    return text.upper()
 
 
 class Order(TypedDict, total=False):

@@ -17,13 +17,14 @@ from covey.gateway import serve
 from covey.runtime import FleetConfig, RoleConfig
 from covey.workflows import Runs
 from tests.consensus.voters import DAYS, FORGERY, PROOF, QUESTION, make_judge, script
-from tests.gateway.office import MARKUP, desk
+from tests.gateway.office import MARKUP
 from tests.gateway.visitors import token, tokens
 from tests.support import member
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=30_000)
 
+DESK = "tests.gateway.desk:desk"
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -80,7 +81,7 @@ async def traffic(fleet, *roles, callers=3):
 async def test_agents_turn_suspect_and_dead_and_work_moves_while_the_page_is_open(start_fleet):
     sizes = {"planner": 2, "reader": 7, "writer": 4}
     agents = {
-        role: RoleConfig(run="tests.gateway.office:desk", replicas=replicas, concurrency=8)
+        role: RoleConfig(run=DESK, replicas=replicas, concurrency=8)
         for role, replicas in sizes.items()
     }
     async with (
@@ -115,8 +116,10 @@ async def test_agents_turn_suspect_and_dead_and_work_moves_while_the_page_is_ope
         assert seen.index("writer-3 suspect") < seen.index("writer-3 dead")
 
 
+@pytest.mark.long
+@pytest.mark.timeout(600)
 async def test_a_hundred_agents_are_drawn(start_fleet):
-    """It prints how evenly frames came, for the docs. Agents and gateway share one process."""
+    """It prints how evenly frames came, for the docs."""
     timing = """async () => {
         const times = [];
         while (times.length < 300) times.push(await new Promise(requestAnimationFrame));
@@ -124,7 +127,7 @@ async def test_a_hundred_agents_are_drawn(start_fleet):
         return { perSecond: 299_000 / (times.at(-1) - times[0]), p99: gaps.at(-3) };
     }"""
     async with (
-        start_fleet(desk, replicas=100) as fleet,
+        start_fleet(FleetConfig(agents={"desk": RoleConfig(run=DESK, replicas=100)})) as fleet,
         traffic(fleet, "desk", callers=100),
         console(fleet, "fleet") as page,
     ):
