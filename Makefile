@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-browser chromium test-long test-model lint format wheel-check schema bench-peers
+.PHONY: demo test test-browser chromium test-long test-model proof dashboards lint format wheel-check schema bench-peers
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -28,6 +28,14 @@ test-long: chromium | $(UV)
 # A real model on llama.cpp. The first run needs micromamba, and caches about 1 GB.
 test-model: | $(UV)
 	$(RUN) pytest -q --timeout 900 tests/real_model/proof.py
+
+# The deployment files, and a real Prometheus on a real fleet.
+proof: | $(UV)
+	bash .ci/install-tools
+	PATH="$(CURDIR)/.tools/proof/bin:$$PATH" $(RUN) --group proof pytest -q tests/deploy
+
+dashboards: | $(UV)
+	$(RUN) --group proof python deploy/grafana/dashboards.py
 
 lint: | $(UV)
 	$(RUN) ruff check
