@@ -115,7 +115,7 @@ async def rate(operation: Callable[[], Awaitable[object]], in_flight: int, secon
 
     async def repeat() -> None:
         nonlocal done
-        while perf_counter() - began < seconds:
+        while perf_counter() - began < seconds or not done:
             await operation()
             done += 1
 
