@@ -16,8 +16,8 @@ from covey.protocol.limits import MAX_ENVELOPE
 VERSION = 1
 
 Kind = Literal["request", "response", "broadcast", "heartbeat"]
-Action = Literal["call", "stream", "gather", "poll", "credit", "cancel"]
-Status = Literal["ok", "error", "chunk", "end", "started", "busy", "unknown"]
+Action = Literal["call", "stream", "gather", "poll", "repeat", "credit", "cancel"]
+Status = Literal["ok", "error", "chunk", "end", "started", "busy", "sent", "unknown"]
 
 
 class Envelope(Struct, omit_defaults=True, gc=False):

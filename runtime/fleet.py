@@ -120,14 +120,15 @@ class Fleet:
         """Call once for each payload, and yield the results in order.
 
         At most `limit` payloads are read ahead: by default twice what the replicas can take.
-        `timeout` is for each call. The first error ends the map, unless errors are to be yielded.
+        `timeout` is for each call, from when it is sent to a replica. The first error ends the map,
+        unless errors are to be yielded.
         """
         if limit is not None and limit < 1:
             raise ConfigError(f"The limit is {limit}. Give 1 or more.")
         read, caller = decoder(returns), self.caller
         results = in_order(
             payloads,
-            lambda payload: caller.open(Call, target, method, encode(payload), None, timeout),
+            lambda payload: caller.open_mapped(target, method, payload, timeout),
             caller.drop,
             lambda: limit or max(2 * caller.capacity(target, method), 1),
         )
@@ -169,7 +170,7 @@ class Fleet:
         read, request, began = decoder(returns), self._request(method, payload), monotonic()
         members = await self.workers(target, method, timeout)
         if reduce:
-            self.view.workers(target, REDUCER + reduce)
+            self.view.workers(target, REDUCER + check_name(reduce, "reducer"))
             request.reduce = f"{members[0].role}.{reduce}"
         request.action = "gather"
         left = None if timeout is None else timeout - (monotonic() - began)

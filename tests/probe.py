@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -106,6 +107,20 @@ async def count(work: Work, ctx: Context):
 async def block_loop(work: Work, ctx: Context):
     work.note("start", ctx)
     time.sleep(work.seconds)
+
+
+@probe.handler
+async def block_loop_in_subtask(work: Work, ctx: Context):
+    await asyncio.gather(block_loop(work, ctx))
+
+
+@probe.handler
+def fork_and_terminate():
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+    child.start()
+    child.terminate()
+    child.join()
+    return child.exitcode
 
 
 @probe.handler

@@ -66,6 +66,13 @@ class Call(Struct, eq=False):
     received: int = 0
     started: bool = False
     lost_on: tuple[str, ...] = ()
+    # The time that it gets once it leaves its lane, if the wait there does not count.
+    allowance: float = 0.0
+
+    @property
+    def taken(self) -> int:
+        """How many of its chunks have been read."""
+        return 0
 
     def __str__(self) -> str:
         return f"The call to {self.target}.{self.request.method}"
@@ -87,6 +94,10 @@ class StreamCall(Call):
 
     def __post_init__(self) -> None:
         self.future.add_done_callback(lambda _: self._arrived.set())
+
+    @property
+    def taken(self) -> int:
+        return self.received - len(self.chunks)
 
     def arrived(self, chunk: Raw) -> None:
         self.received += 1

@@ -1,7 +1,8 @@
 """Places calls on replicas and sees each through to one answer or one error.
 
-The bus may lose any message. So a caller polls about calls that stay open: a replica repeats an
-answer that it has already sent, and says "unknown" of a request that never reached it.
+The bus may lose any message. So a caller polls about calls that stay open: a replica says "unknown"
+of a request that never reached it, and "sent" of an answer or chunks that have left. That word
+travels behind them, so the caller asks again only for what is lost, never for what is merely slow.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from collections import Counter, OrderedDict, defaultdict
 from copy import copy
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -110,11 +111,25 @@ class Caller:
             self._place(call, lane)
         return call
 
+    def open_mapped(self, target: str, method: str, payload: Any, timeout: float | None) -> Call:
+        """One call of a map. It is read ahead of its turn, so its time runs once it has a slot."""
+        try:
+            data = encode(payload)
+        except CoveyError as error:
+            request = Envelope(self._node.me, target, "request", NULL, 0, "", method)
+            refused = Call("", target, request, self._create_future(), 0, None)
+            refused.future.set_exception(error)
+            return refused
+        call = self.open(Call, target, method, data, None, timeout)
+        if call.lane and not call.parent:
+            call.allowance = DEFAULT_TIMEOUT if timeout is None else timeout
+        return call
+
     def take(self, call: StreamCall) -> Raw:
         """A stream's next chunk. Taking chunks is what lets the producer go on."""
         chunk, owed = call.take()
         if owed and call.peer:
-            self._tell(call.peer.member, "credit", call.id, seq=call.received - len(call.chunks))
+            self._tell(call.peer.member, "credit", call.id, seq=call.taken)
         return chunk
 
     def drop(self, call: Call) -> None:
@@ -159,6 +174,8 @@ class Caller:
             self._given_back(call, peer, response.load)
         elif status == "unknown":
             self._resend(call, peer)
+        elif status == "sent" and response.seq > call.received:
+            self._ask_about(peer, [call], repeat=True)
 
     def _open_lane(self, target: str, method: str) -> Lane:
         peers = [self._peer(m) for m in self._node.registry.view.workers(target, method)]
@@ -206,6 +223,8 @@ class Caller:
         request.receiver, request.incarnation = member.id, member.incarnation
         request.timestamp = time.time()
         if call.deadline != now + DEFAULT_TIMEOUT:
+            if call.allowance:
+                call.deadline, call.allowance = now + call.allowance, 0.0
             request.time_left = call.deadline - now
         call.peer, call.sent_at = peer, now
         peer.mine += 1
@@ -336,7 +355,10 @@ class Caller:
 
     def _expire(self, now: float) -> None:
         for call in [call for call in self.calls.values() if call.deadline <= now]:
-            self._fail(call, self._timed_out(call))
+            if call.allowance and call.lane and call.lane.peers:
+                call.deadline = now + call.allowance
+            else:
+                self._fail(call, self._timed_out(call))
         if self.calls:
             self._deadlines.set(min(call.deadline for call in self.calls.values()))
 
@@ -352,20 +374,20 @@ class Caller:
         self._polls.set(0)
 
     def _poll(self, now: float) -> None:
-        progress: defaultdict[Peer, dict[str, tuple[int, int, int]]] = defaultdict(dict)
+        overdue: defaultdict[Peer, list[Call]] = defaultdict(list)
         for call in self.calls.values():
             if call.peer and now - call.sent_at >= self._poll_pause:
-                unread = len(call.chunks) if isinstance(call, StreamCall) else 0
-                progress[call.peer][call.id] = (
-                    call.request.attempt,
-                    call.received,
-                    call.received - unread,
-                )
-        for peer, calls in progress.items():
-            self._tell(peer.member, "poll", next(self._node.ids), Raw(encode(calls)))
+                overdue[call.peer].append(call)
+        for peer, calls in overdue.items():
+            self._ask_about(peer, calls)
         self._poll_pause = min(max(2 * self._poll_pause, POLL_SOON), POLL_EVERY)
         if self.calls:
             self._polls.set(now + self._poll_pause)
+
+    def _ask_about(self, peer: Peer, calls: list[Call], *, repeat: bool = False) -> None:
+        progress = {call.id: (call.request.attempt, call.received, call.taken) for call in calls}
+        action: Action = "repeat" if repeat else "poll"
+        self._tell(peer.member, action, next(self._node.ids), Raw(encode(progress)))
 
     def _tell(
         self, member: Member, action: Action, id: str, payload: Raw = NULL, *, seq: int = 0

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from typing import Any
 
+from covey.runtime.calls.balance import MOST_BYTES
 from covey.runtime.calls.call import Call
 
 
@@ -14,19 +15,24 @@ async def in_order(
     drop: Callable[[Call], None],
     limit: Callable[[], int],
 ) -> AsyncGenerator[asyncio.Future[Any], None]:
-    """Yield each item's finished future. At most `limit()` are started and not yet yielded."""
+    """Yield each item's finished future. At most `limit()` are started and not yet yielded.
+
+    Past MOST_BYTES of payloads, the input is read only while replicas take it at once.
+    """
     window: deque[Call] = deque()
     grew, shrank = asyncio.Event(), asyncio.Event()
-    most = limit()
+    most, size = limit(), 0
 
     def add(item: Any) -> bool:
-        window.append(start(item))
+        nonlocal size
+        window.append(call := start(item))
+        size += len(call.request.payload)
         grew.set()
-        return len(window) >= most
+        return len(window) >= most or size > MOST_BYTES
 
     async def room() -> None:
         nonlocal most
-        while len(window) >= (most := limit()):
+        while len(window) >= (most := limit()) or (size > MOST_BYTES and window[-1].lane):
             shrank.clear()
             await shrank.wait()
 
@@ -51,6 +57,7 @@ async def in_order(
                 continue
             if not window[0].future.done():
                 await asyncio.wait([window[0].future])
+            size -= len(window[0].request.payload)
             shrank.set()
             yield window.popleft().future
         feeding.result()  # an error in the input comes after the results before it

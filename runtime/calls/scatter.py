@@ -1,9 +1,14 @@
-"""Gathers and broadcasts: one request down each edge, and the answers back up it."""
+"""Gathers and broadcasts: one request down each edge, and the answers back up it.
+
+While answers are missing, polls go down the same edges. A node with nothing in hand says "unknown",
+behind any answer that it has sent, and gets the request again only if that answer never came.
+"""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from copy import copy
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -11,14 +16,14 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from covey.protocol import CoveyError, Envelope, Member
-from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
+from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.payloads import NULL
 from covey.runtime.calls.call import inherit
 from covey.runtime.calls.harvest import Harvest, Piece
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.node import Node
 
-_RESEND_SOON, _RESEND_EVERY = 0.05, 1.0
+_POLL_SOON, _POLL_EVERY = 0.05, 1.0
 # Each level stops this much sooner than the one above, so that partial answers arrive in time.
 _MARGIN, _MARGIN_SHARE = 0.1, 0.1
 
@@ -27,6 +32,9 @@ class Local(Protocol):
     """An agent's own part in a scatter."""
 
     def serve(self, request: Envelope, reply: Callable[[Envelope], None]) -> None: ...
+
+    def redirect(self, id: str, reply: Callable[[Envelope], None]) -> bool:
+        """Whether this request is still being served. If so, its answer will go to `reply`."""
 
     def cancel(self, id: str) -> None: ...
 
@@ -40,8 +48,8 @@ class _Fan:
         self.id, self.request, self.deadline = request.correlation_id, request, deadline
         self.harvest = Harvest()
 
-    def due(self) -> float:
-        return self.deadline
+    def awaited(self) -> set[str]:
+        return self.harvest.missing
 
 
 class _Relay(_Fan):
@@ -50,7 +58,7 @@ class _Relay(_Fan):
 
 
 class Origin(_Fan):
-    """The fan of the node that asked. It alone resends."""
+    """The fan of the node that asked. It alone starts polls."""
 
     def __init__(self, request: Envelope, members: list[Member], timeout: float | None) -> None:
         deadline, self.parent = inherit(request, timeout, self)
@@ -59,13 +67,13 @@ class Origin(_Fan):
         self.harvest.want(member.id for member in members)
         self.lost: set[str] = set()
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.pause = _RESEND_EVERY
-        self.resend_at = 0.0
+        self.pause = _POLL_EVERY
+        self.poll_at = monotonic() + _POLL_EVERY
 
     def due(self) -> float:
-        return min(self.deadline, self.resend_at)
+        return min(self.deadline, self.poll_at)
 
-    def awaited(self) -> Iterable[str]:
+    def awaited(self) -> set[str]:
         return self.harvest.missing - self.lost
 
     def abandon(self) -> None:
@@ -80,8 +88,8 @@ class Scatter:
         self._relays: dict[str, _Relay] = {}
         self._alarm = Alarm(node.services, self._ring)
         self._closed: CoveyError | None = None
-        node.registry.on_change.append(lambda view: node.services.soon(self._resend_soon))
-        node.connection.on_reconnect.append(self._resend_soon)
+        node.registry.on_change.append(lambda view: node.services.soon(self._poll_soon))
+        node.connection.on_reconnect.append(self._poll_soon)
 
     async def run(self, request: Envelope, members: list[Member], timeout: float | None) -> Origin:
         """Return once each member has answered or is lost, or the time is up."""
@@ -91,7 +99,9 @@ class Scatter:
         if tracer := self._node.tracer:
             tracer.begin(request)
         try:
-            self._resend(origin, monotonic())
+            self._spread(origin, origin.awaited())
+            self._alarm.set(origin.due())
+            self._check(origin)
             await origin.finished
         finally:
             if tracer:
@@ -100,9 +110,7 @@ class Scatter:
             if origin.parent and origin.parent.nested:
                 origin.parent.nested.discard(origin)
             if request.type == "request" and (awaited := origin.awaited()):
-                cancel = copy(request)
-                cancel.action, cancel.payload = "cancel", NULL
-                self._pass_cancel(cancel, awaited)
+                self._pass_cancel(replace(request, action="cancel", payload=NULL), awaited)
         return origin
 
     def close(self, reason: CoveyError) -> None:
@@ -118,9 +126,11 @@ class Scatter:
             self._relays.pop(request.correlation_id, None)
             self._pass_cancel(request, request.targets)
             return
+        if request.action == "poll":
+            self._polled(request, via)
+            return
         if self.local and request.targets == (self._node.me,):
-            send = self._node.links.send  # a leaf has nothing to collect
-            self.local.serve(request, lambda response: send(replace(response, receiver=via)))
+            self.local.serve(request, partial(self._send_up, via))  # a leaf has nothing to collect
             return
         time_left = DEFAULT_TIMEOUT if request.time_left is None else request.time_left
         relay = self._relays.get(request.correlation_id) or _Relay(request, monotonic() + time_left)
@@ -134,17 +144,39 @@ class Scatter:
 
     def on_response(self, response: Envelope) -> None:
         id = response.correlation_id
-        if response.status not in ("ok", "error") or not (
-            fan := self._origins.get(id) or self._relays.get(id)
-        ):
+        if not (fan := self._origins.get(id) or self._relays.get(id)):
             return
-        members = response.targets or (response.sender,)
-        if fan.harvest.add(Piece(members, response.payload, response.status == "error")):
+        members, status = response.targets or (response.sender,), response.status
+        if status == "unknown":
+            self._spread(fan, fan.awaited().intersection(members))
+        elif status in ("ok", "error"):
+            fan.harvest.add(Piece(members, response.payload, status == "error"))
             self._check(fan)
+
+    def _send_up(self, upstream: str, response: Envelope) -> None:
+        self._node.links.send(replace(response, receiver=upstream))
+
+    def _polled(self, poll: Envelope, via: str) -> None:
+        id, me, reply = poll.correlation_id, self._node.me, partial(self._send_up, via)
+        if relay := self._relays.get(id):
+            relay.upstream = via
+            if not relay.merging:
+                relay.harvest.want(poll.targets)
+                self._pass_poll(relay, poll)
+        elif not (self.local and poll.targets == (me,) and self.local.redirect(id, reply)):
+            unknown = Envelope(me, via, "response", NULL, time.time(), id)
+            unknown.status, unknown.targets = "unknown", poll.targets
+            reply(unknown)
+
+    def _pass_poll(self, fan: _Fan, poll: Envelope) -> None:
+        if self._forward(poll, fan.awaited()):
+            self._spread(fan, [self._node.me])
+        self._check(fan)
 
     def _spread(self, fan: _Fan, targets: Iterable[str]) -> None:
         time_left = fan.deadline - monotonic()
         request = copy(fan.request)
+        fan.request.resent = True
         request.time_left = round(time_left - min(_MARGIN, time_left * _MARGIN_SHARE), 3)
         if self._forward(request, targets) and self.local:
             self.local.serve(request, self.on_response)
@@ -196,22 +228,17 @@ class Scatter:
             response.targets, response.status = piece.members, "error" if piece.failed else "ok"
             self._node.links.send(response)
 
-    def _resend(self, origin: Origin, now: float) -> None:
-        self._spread(origin, origin.awaited())
-        origin.request.resent = True
-        # A large request takes a while to travel, and should not be chased by its own copies.
-        origin.resend_at = (
-            now + origin.pause + len(origin.request.payload) * len(origin.members) / (20 * MIB)
-        )
-        origin.pause = min(2 * origin.pause, _RESEND_EVERY)
+    def _poll(self, origin: Origin, now: float) -> None:
+        origin.poll_at, origin.pause = now + origin.pause, min(2 * origin.pause, _POLL_EVERY)
         self._alarm.set(origin.due())
-        self._check(origin)
+        poll = replace(origin.request, type="request", action="poll", payload=NULL)
+        self._pass_poll(origin, poll)
 
-    def _resend_soon(self) -> None:
+    def _poll_soon(self) -> None:
         view = self._node.registry.view
         for origin in self._origins.values():
             origin.lost.update(member.id for member in origin.members if not view.holds(member))
-            origin.pause, origin.resend_at = _RESEND_SOON, 0.0
+            origin.pause, origin.poll_at = _POLL_SOON, 0.0
             self._alarm.set(0)
 
     def _ring(self, now: float) -> None:
@@ -220,8 +247,8 @@ class Scatter:
                 continue
             if origin.deadline <= now:
                 origin.finished.set_result(None)
-            elif origin.resend_at <= now:
-                self._resend(origin, now)
+            elif origin.poll_at <= now:
+                self._poll(origin, now)
             else:
                 self._alarm.set(origin.due())
         for relay in list(self._relays.values()):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from covey.protocol import Member, UnknownMethod, UnknownTarget
+from covey.protocol import InvalidName, Member, UnknownMethod, UnknownTarget
 from covey.protocol.members import REDUCER
 from covey.protocol.names import natural_order
 from covey.topologies import Mesh, Routes, Topology
@@ -80,11 +80,11 @@ class View:
             return self.roles[target]
         if target in self.members:
             return [self.members[target]]
-        raise UnknownTarget(target, self.roles)
+        raise UnknownTarget(_as_name(target, "role"), self.roles)
 
     def workers(self, target: str, method: str) -> list[Member]:
         """Who can be given `method` now. Nobody, while that may yet change, is not an error."""
-        named = self.named(target)
+        named, method = self.named(target), _as_name(method, "method")
         ready = [member for member in named if member.state == "ready"]
         if able := [member for member in ready if member.offers(method)]:
             resting = self.topology.resting(self.routes)
@@ -118,3 +118,9 @@ class View:
         place = next((index for index, m in enumerate(ring) if m.id == watcher), None)
         others = ring if place is None else ring[place + 1 :] + ring[:place]
         return others[:WATCHERS]
+
+
+def _as_name(given: object, what: str) -> str:
+    if not isinstance(given, str):
+        raise InvalidName(f"{given!r:.80} is not text. Give the {what}'s name, in quotes.")
+    return given

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import inspect
 import threading
 from collections import deque
@@ -117,8 +118,11 @@ class Executor:
 
     def blocker(self) -> Job | None:
         """The job whose code the loop is running at this instant. For use from another thread."""
-        task = asyncio.current_task(self._loop)
-        return next((job for job in self.running.copy() if task and job.task is task), None)
+        # A task that a handler started has its context. (Task.get_context needs Python 3.12.)
+        for part in gc.get_referents(asyncio.current_task(self._loop)):
+            if isinstance(part, contextvars.Context) and (job := part.get(current_job)):
+                return job if job in self.running else None
+        return None
 
     async def in_thread(self, call: Callable[[], Any]) -> Any:
         return await self._loop.run_in_executor(self._threads, contextvars.copy_context().run, call)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from functools import partial
 
 import msgspec
 import uvloop
@@ -18,6 +19,8 @@ from covey.runtime.lifecycle import log
 from covey.runtime.observing import logs
 from covey.runtime.serving.loading import Source, code_version, load
 from covey.runtime.serving.worker import Worker
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Assignment(msgspec.Struct):
@@ -39,7 +42,7 @@ async def work(agent: Agent, assignment: Assignment) -> int:
         failure.add_done_callback(lambda _: _exit(1))
         async with worker.serving():
             told = asyncio.Event()
-            for signum in (signal.SIGTERM, signal.SIGINT):
+            for signum in _STOP_SIGNALS:
                 node.services.loop.add_signal_handler(signum, told.set)
             worker.unfit.add_done_callback(lambda _: told.set())
             await told.wait()
@@ -58,9 +61,24 @@ def _exit(status: int) -> None:
     os._exit(status)
 
 
+def _keep_signals_from_forks() -> None:
+    """A fork would hand its signals to this process's loop: ending a Pool would end the agent."""
+    release = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+    def reset() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        release()
+
+    hold = partial(signal.pthread_sigmask, signal.SIG_BLOCK, _STOP_SIGNALS)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=reset)
+
+
 def main() -> None:
     assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
     os.set_inheritable(assignment.ticks, False)
+    _keep_signals_from_forks()
     status = 1
     try:
         agent = load(assignment.source)

@@ -150,7 +150,7 @@ class Responder:
         elif action == "credit":
             if isinstance(job := self.jobs.get(request.correlation_id), StreamRequest):
                 job.credit(request.seq)
-        elif action == "poll":
+        elif action == "poll" or action == "repeat":
             self._polled(request)
 
     def serve(self, request: Envelope, reply: Reply) -> None:
@@ -166,6 +166,11 @@ class Responder:
                 self._accept(request, reply)
             except CoveyError as error:
                 reply(self.response(request, "error", Raw(encode(Failure.of(error)))))
+
+    def redirect(self, id: str, reply: Reply) -> bool:
+        if job := self.jobs.get(id):
+            job.reply = reply
+        return job is not None
 
     def cancel(self, id: str) -> None:
         if job := self.jobs.pop(id, None):
@@ -259,15 +264,19 @@ class Responder:
             if isinstance(job, StreamRequest):
                 job.credit(taken)
                 chunks = job.untaken
-            for chunk in chunks or ():
-                if chunk.seq > received:
-                    self._send(chunk)
+            owed = [chunk for chunk in chunks or () if chunk.seq > received]
             if answer and (chunks or answer.seq <= received):
-                self._send(answer)
+                owed.append(answer)
             elif not job:
-                unknown = self.response(poll, "unknown")
-                unknown.correlation_id, unknown.attempt = id, attempt
-                self._send(unknown)
+                owed = []
+            if owed and poll.action == "repeat":
+                for response in owed:
+                    self._send(response)
+            elif owed or not job:
+                notice = self.response(poll, "sent" if owed else "unknown")
+                notice.correlation_id, notice.attempt = id, attempt
+                notice.seq = received + len(owed)
+                self._send(notice)
 
     def _age(self, now: float) -> None:
         self._answers.age()

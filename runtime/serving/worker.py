@@ -193,8 +193,14 @@ class Worker:
     def _check(self, now: float) -> None:
         """On the pulse's thread. A loop that a handler never gives back cannot drain itself."""
         self._vitals.beat(now)
-        if self._supervised and self.executor.running:
-            job = self.executor.blocker()
-            if job and not job.cancelled_at and now > job.deadline + GRACE:
-                log.error("%s blocks the event loop past its deadline. Exiting.", job.handler.name)
-                os._exit(1)
+        if not (self._supervised and self.executor.running and (job := self.executor.blocker())):
+            return
+        if job.cancelled_at:  # a loop that still turns finds this job stuck, and drains
+            overdue = now > job.cancelled_at + 2 * GRACE and not (
+                self.unfit.done() or job.in_thread
+            )
+        else:
+            overdue = now > job.deadline + GRACE
+        if overdue:
+            log.error("%s blocks the event loop past its time. Exiting.", job.handler.name)
+            os._exit(1)

@@ -17,6 +17,7 @@ from covey.protocol import (
     ConfigError,
     CoveyError,
     Deadlock,
+    InvalidName,
     InvalidPayload,
     LimitExceeded,
     RemoteError,
@@ -237,6 +238,42 @@ async def test_map_is_lazy_bounded_and_in_order(start_fleet):
         assert next(source) <= 110
         assert await collect(fleet.map("a", "jitter", range(500))) == list(range(500))
         assert await collect(fleet.map("a", "jitter", [])) == []
+
+
+async def test_a_mapped_calls_time_runs_from_its_turn(start_fleet, journal):
+    async with start_fleet(probe, concurrency=1) as fleet:
+        naps = [Work(journal.path, 0.1)] * 15
+        assert len(await collect(fleet.map("probe", "work", naps, timeout=1, limit=15))) == 15
+        with pytest.raises(CallTimeout):
+            await collect(fleet.map("probe", "work", [Work(journal.path, 60)] * 2, timeout=0.05))
+
+
+async def test_map_yields_the_error_of_a_payload_that_cannot_be_sent(start_fleet):
+    async with start_fleet(probe) as fleet:
+        results = fleet.map("probe", "echo", [1, float("nan"), 3], return_exceptions=True)
+        first, error, last = await collect(results)
+        assert (first, type(error), last) == (1, InvalidPayload, 3)
+
+
+async def test_map_reads_few_large_payloads_ahead(start_fleet, monkeypatch):
+    for module in ("balance", "mapping"):
+        monkeypatch.setattr(f"covey.runtime.calls.{module}.MOST_BYTES", 10_000)
+    read = []
+    payloads = (read.append(n) or "x" * 4000 for n in range(50))
+    async with start_fleet(probe) as fleet:
+        ahead = [len(read) async for _ in fleet.map("probe", "echo", payloads)]
+    assert len(ahead) == 50 and ahead[0] <= 4
+
+
+async def test_an_object_in_place_of_its_name_says_so(start_fleet):
+    async with start_fleet(probe) as fleet:
+        for mistake in (
+            fleet.call(probe, "echo"),
+            fleet.call("probe", collect),
+            fleet.gather("probe", "echo", reduce=collect),
+        ):
+            with pytest.raises(InvalidName):
+                await mistake
 
 
 async def test_map_yields_results_while_its_source_waits(start_fleet):

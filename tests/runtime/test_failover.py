@@ -14,8 +14,8 @@ from covey.protocol import CallTimeout, CrashLimit, OutcomeUnknown, StreamInterr
 from covey.runtime import MemberLost, connect, launch
 from covey.runtime.job import MOST_CRASHES
 from covey.topologies import Hierarchical
-from tests.probe import Work
-from tests.support import FAULTS, incarnations, member, probes, replaced
+from tests.probe import Work, probe
+from tests.support import FAULTS, eventually, incarnations, member, probes, replaced
 
 
 def start(work):
@@ -112,6 +112,31 @@ async def test_answers_lost_with_a_connection_are_repeated_not_rerun(
         assert len(journal.read("start")) == 2
 
 
+@pytest.mark.parametrize("topology", ["mesh", "star"])
+@pytest.mark.parametrize("lost", [False, True])
+async def test_answers_are_sent_again_if_lost_and_not_if_slow(
+    start_fleet, journal, topology, lost, monkeypatch
+):
+    monkeypatch.setattr("covey.runtime.calls.caller.POLL_EVERY", 0.02)
+    monkeypatch.setattr("covey.runtime.calls.scatter._POLL_EVERY", 0.02)
+    async with start_fleet(probe, replicas=2, topology=topology) as fleet:
+        links, delayed, work = fleet.node.links, [], Work(journal.path)
+        deliver, links.deliver = links.deliver, lambda *arrival: delayed.append(arrival)
+        stream = fleet.stream("probe-1", "who")
+        calls = [fleet.call("probe-1", "work", work), fleet.gather("probe", "tally", work)]
+        answers = asyncio.gather(*calls, anext(stream))
+        await eventually(lambda: sum(e.status == "sent" for e, _ in delayed) >= 10)
+        await eventually(lambda: sum(e.status == "unknown" for e, _ in delayed) >= 5)
+        statuses = [e.status for e, _ in delayed if e.status in ("ok", "chunk", "end")]
+        assert sorted(statuses) == ["chunk", "end", "ok", "ok", "ok"]
+        links.deliver = deliver
+        for arrival in [] if lost else delayed:
+            deliver(*arrival)
+        called, gathered, chunk = await answers
+        assert called["attempt"] == 1 and gathered.complete and chunk == "probe-1"
+        assert len(journal.read("start")) == 3
+
+
 async def test_at_most_once_work_and_cut_streams_fail_rather_than_repeat(
     start_fleet, journal, held
 ):
@@ -167,8 +192,8 @@ async def test_minutes_of_saturation_kill_nobody(start_fleet, journal):
 
 
 async def test_a_process_whose_handler_ignores_cancellation_is_replaced(start_fleet, journal):
-    methods = ["ignore_cancellation", "sleep_in_thread", "block_loop"]
-    async with start_fleet(probes(3)) as fleet:
+    methods = ["ignore_cancellation", "sleep_in_thread", "block_loop", "block_loop_in_subtask"]
+    async with start_fleet(probes(4)) as fleet:
         stuck = fleet.members()
         bystander = start(fleet.call("probe-0", "work", Work(journal.path, 6.5)))
         forever = Work(journal.path, 600)
@@ -181,6 +206,13 @@ async def test_a_process_whose_handler_ignores_cancellation_is_replaced(start_fl
         for old in stuck:
             assert (await replaced(fleet, old)).pid != old.pid
         assert (await bystander)["attempt"] == 1
+
+
+async def test_a_signal_to_a_handlers_fork_ends_the_fork_and_not_the_agent(start_fleet):
+    async with start_fleet(probes(1)) as fleet:
+        before = incarnations(fleet)
+        assert await fleet.call("probe", "fork_and_terminate", timeout=15) == -signal.SIGTERM
+        assert await fleet.call("probe", "who") == "probe-0" and incarnations(fleet) == before
 
 
 async def test_an_agent_whose_internal_task_dies_exits_with_an_error(start_fleet):
