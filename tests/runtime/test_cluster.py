@@ -9,7 +9,7 @@ from covey.bench.cluster import scratch_cluster
 from covey.runtime import Agent, connect
 from covey.runtime.bus import jetstream
 from covey.runtime.testing import FleetStarter
-from tests.support import eventually
+from tests.support import eventually, probes
 
 echo = Agent("echo")
 
@@ -44,6 +44,8 @@ async def test_streams_have_three_copies_or_as_many_as_their_fleet_was_given(clu
         async with connect(cluster.access, fleet=lean.name) as client:
             await client.store("later")
             assert await copies(client) == {1}
+        async with FleetStarter(cluster.access)(probes(0, stream_replicas=3), name=lean.name):
+            assert await copies(lean) == {3}
 
 
 @pytest.mark.long

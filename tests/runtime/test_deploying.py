@@ -60,14 +60,18 @@ def deploy(tmp_path):
 
 @contextlib.asynccontextmanager
 async def load(fleet):
-    """Calls go on throughout the block, and any failure fails it."""
+    """Calls and tasks go on throughout the block, and any failure fails it."""
     answers, going = [], True
 
     async def keep_calling():
         while going:
             answers.append(await fleet.call("greeter", "greet", timeout=20))
 
-    callers = asyncio.gather(*(keep_calling() for _ in range(8)))
+    async def keep_submitting():
+        while going:
+            answers.append(await (await fleet.submit("greeter", "greet", retries=0)).result(20))
+
+    callers = asyncio.gather(*(work() for work in [keep_calling, keep_submitting] * 4))
     try:
         yield answers
     finally:
