@@ -10,13 +10,14 @@ import math
 from nats.aio.msg import Msg
 
 from covey.runtime.membership.view import View
+from covey.runtime.tasks.audit import Auditor
 from covey.runtime.tasks.depot import Depot, persistently
 from covey.runtime.tasks.expiry import Sweeper
 
 _KEEPERS, _STAND_BY = 2, 1.0
 # A recalled ticket may go to the lost worker's open pull, or to one that has not heard the news.
 _RECALL_PAUSES = (0.0, 0.05, 0.15, 1.0)
-_RELIST_EVERY = 30.0
+_RELIST_EVERY, _AUDIT_EVERY = 30.0, 5.0
 _SWEEP_EVERY = (0.5, 600.0)
 
 
@@ -38,7 +39,8 @@ class Keeper:
             self._catch_up()
             async with asyncio.TaskGroup() as group:
                 chores = [
-                    group.create_task(do()) for do in (self._recall, self._unshelve, self._sweep)
+                    group.create_task(do())
+                    for do in (self._recall, self._unshelve, self._sweep, self._audit)
                 ]
                 await registry.until(lambda view: self._rank() >= _KEEPERS)
                 for chore in chores:
@@ -110,6 +112,13 @@ class Keeper:
             if self._is_sweeper():
                 pause = await persistently(sweeper.sweep) - self._depot.now()
             await _within(min(max(pause, soonest), latest), self._configured)
+
+    async def _audit(self) -> None:
+        auditor = Auditor(self._depot, self._role)
+        while True:
+            await asyncio.sleep(_AUDIT_EVERY)
+            if self._node.connection.copies > 1 and not self._rank():
+                await persistently(auditor.audit)
 
     def _is_sweeper(self) -> bool:
         view = self._node.registry.view

@@ -58,6 +58,17 @@ async def test_a_scan_is_whole_even_if_it_is_served_by_a_copy_that_lags(cluster)
 
 
 @pytest.mark.long
+async def test_a_task_whose_ticket_the_cluster_lost_still_runs(cluster):
+    async with FleetStarter(cluster.access)(echo) as fleet:
+        await fleet.tasks.pause("echo")
+        task = await fleet.submit("echo", "say", "found")
+        queue = fleet.node.subjects.stream("queue")
+        assert (await jetstream.api(fleet.node.connection, f"STREAM.PURGE.{queue}"))["purged"]
+        await fleet.tasks.resume("echo")
+        assert await task.result(timeout=60) == "found"
+
+
+@pytest.mark.long
 async def test_a_write_and_a_call_outlive_the_streams_leader(cluster):
     async with FleetStarter(cluster.access)(echo, replicas=2) as fleet:
         store = await fleet.store("notes")
