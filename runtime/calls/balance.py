@@ -28,6 +28,8 @@ class Peer:
     heard_at: float = -FRESH_FOR
     ahead: int = 0
     paused_until: float = 0.0
+    # The size of the calls that were given up, which may still be queued on their way there.
+    dropped_bytes: int = 0
 
     def reported(self, load: int, *, now: float) -> None:
         self.others = load - self.mine if load > self.mine else 0

@@ -6,6 +6,7 @@ travels behind them, so the caller asks again only for what is lost, never for w
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, OrderedDict, defaultdict
 from copy import copy
@@ -17,6 +18,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from covey.protocol import (
+    BusError,
     CallTimeout,
     CoveyError,
     CrashLimit,
@@ -135,8 +137,12 @@ class Caller:
     def drop(self, call: Call) -> None:
         """Give up on a call, and cancel its handler."""
         if call.id in self.calls:
-            if call.peer:
-                self._tell(call.peer.member, "cancel", call.id)
+            if peer := call.peer:
+                self._tell(peer.member, "cancel", call.id)
+                peer.dropped_bytes += len(call.request.payload)
+                if peer.dropped_bytes >= balance.MOST_BYTES:
+                    peer.dropped_bytes, peer.paused_until = 0, math.inf
+                    self._node.services.spawn(self._resume_once_reading(peer))
             self._forget(call)
 
     def capacity(self, target: str, method: str) -> int:
@@ -176,6 +182,19 @@ class Caller:
             self._resend(call, peer)
         elif status == "sent" and response.seq > call.received:
             self._ask_about(peer, [call], repeat=True)
+
+    async def _resume_once_reading(self, peer: Peer) -> None:
+        """Calls that time out and are made again would pile up before a blocked event loop."""
+        node = self._node
+        while (view := node.registry.view).holds(peer.member):
+            try:
+                for member in view.routes.path(node.me, peer.member.id)[1:]:
+                    await node.command(member, "ping")
+                break
+            except BusError:
+                await asyncio.sleep(balance.FULL_PAUSE)
+        peer.paused_until = 0.0
+        self._pump()
 
     def _open_lane(self, target: str, method: str) -> Lane:
         peers = [self._peer(m) for m in self._node.registry.view.workers(target, method)]

@@ -28,7 +28,7 @@ from covey.runtime import Agent, Context, connect
 from covey.runtime.calls.call import STREAM_CHUNKS
 from covey.runtime.serving import responder
 from tests.probe import Work, probe
-from tests.support import eventually
+from tests.support import eventually, probes
 
 
 @dataclass
@@ -416,6 +416,25 @@ async def test_overload_waits_at_the_callers_and_nothing_is_lost(start_fleet, mo
             gate.set()
             assert await calls == list(range(200))
     assert loads[0] <= 4 and loads[1] <= 2 and sorted(runs) == list(range(200))
+
+
+async def test_calls_that_were_given_up_do_not_pile_up_before_a_blocked_agent(
+    start_fleet, journal, monkeypatch
+):
+    monkeypatch.setattr("covey.runtime.calls.balance.MOST_BYTES", 10_000)
+    async with start_fleet(probes(1)) as fleet:
+        blocked = asyncio.ensure_future(fleet.call("probe", "block_loop", Work(journal.path, 1)))
+        await journal.wait("start")
+        sent = []
+        fleet.node.links.tap = lambda source, target, envelopes: sent.extend(
+            envelope for envelope in envelopes if envelope.method == "echo" and not blocked.done()
+        )
+        for _ in range(20):
+            with contextlib.suppress(CallTimeout):
+                await fleet.call("probe", "echo", "x" * 4000, timeout=0.005)
+        assert len(sent) <= 3
+        await blocked
+        assert await fleet.call("probe", "echo", 1, timeout=30) == 1
 
 
 async def test_a_large_payload_passes_through_a_hub_and_a_huge_one_is_refused(start_fleet):
