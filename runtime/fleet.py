@@ -81,6 +81,8 @@ class Fleet:
         except asyncio.CancelledError:
             self.caller.drop(call)
             raise
+        finally:
+            del call  # or its error, this frame and the payload form a cycle, which lingers
 
     async def stream(
         self,
@@ -105,6 +107,7 @@ class Fleet:
             call.future.result()
         finally:
             self.caller.drop(call)
+            del call
 
     async def map(
         self,

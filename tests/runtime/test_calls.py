@@ -5,6 +5,7 @@ import gc
 import itertools
 import sys
 import threading
+import weakref
 from dataclasses import dataclass
 
 import msgspec
@@ -107,6 +108,20 @@ async def test_finished_and_failed_calls_leave_nothing_behind(start_fleet):
             kept for kept in gc.get_objects() if type(kept) is RemoteError and "Zero" in str(kept)
         ]
         assert not fleet.caller.calls
+
+
+async def test_a_failed_calls_payload_is_freed_without_the_garbage_collector(start_fleet, journal):
+    async with start_fleet(probe) as fleet:
+        payload = Work(journal.path, 60)
+        held = weakref.ref(payload)
+        gc.disable()
+        try:
+            with contextlib.suppress(CallTimeout):
+                await fleet.call("probe", "work", payload, timeout=0.01)
+            del payload
+            await eventually(lambda: held() is None)
+        finally:
+            gc.enable()
 
 
 async def test_handlers_that_share_a_task_do_not_share_context_variables(start_fleet):
