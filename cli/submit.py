@@ -8,9 +8,8 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from covey.cli.common import connected, json_option, print_json, printable
+from covey.cli.common import Duration, connected, json_option, print_json, printable
 from covey.cli.fleet import read_payload
-from covey.cli.tasks import SECONDS
 from covey.runtime import Fleet
 from covey.runtime.tasks.files import TaskFile, results_file
 
@@ -27,9 +26,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--id", help="The task's id, or the prefix of a file's ids.")
 @click.option("--id-column", help="The file's column that holds each task's id.")
 @click.option("--retries", type=click.IntRange(0), help="Default: 3.")
-@click.option("--backoff", type=SECONDS, help="Before the first retry; it doubles. Default: 1s.")
-@click.option("--timeout", type=SECONDS, help="For each attempt. Default: 10m.")
-@click.option("--delay", type=SECONDS, help="Before the first attempt.")
+@click.option("--backoff", type=Duration(), help="Before the first retry; it doubles. Default: 1s.")
+@click.option("--timeout", type=Duration(), help="For each attempt. Default: 10m.")
+@click.option("--delay", type=Duration(), help="Before the first attempt.")
 @json_option
 @connected
 async def submit(

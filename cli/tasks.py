@@ -2,45 +2,31 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 import click
 import msgspec
 
-from covey.cli.common import connected, json_option, print_json, print_table, printable
+from covey.cli.common import Duration, connected, json_option, print_json, print_table, printable
 from covey.runtime import Fleet, QueueStatus, TaskStatus
 from covey.runtime.tasks.status import STATES
 
-
-class Amount(click.ParamType):  # type: ignore[type-arg]
-    """A number with an optional unit."""
-
-    def __init__(self, name: str, units: Mapping[str, int], examples: str) -> None:
-        self.name, self._units, self._examples = name, units, examples
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([a-z]*)", str(value).strip().lower())
-        if not found or found[2] not in self._units:
-            self.fail(f"{value!r} is not a {self.name}. Write it as {self._examples}.", param, ctx)
-        return float(found[1]) * self._units[found[2]]
+_UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
-SECONDS = Amount("duration", {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}, "90s, 5m, 2h or 7d")
-BYTES = Amount(
-    "size",
-    {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
-    "500MB or 2GiB",
-)
+def size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.strip().lower())
+    if not found or found[2] not in _UNITS:
+        raise ValueError(f"{text!r} is not a size. Write 500MB or 2GiB.")
+    return int(float(found[1]) * _UNITS[found[2]])
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--newer-than", type=SECONDS, help="Submitted less than this long ago."),
-        click.option("--older-than", type=SECONDS, help="Submitted more than this long ago."),
+        click.option("--newer-than", type=Duration(), help="Submitted less than this long ago."),
+        click.option("--older-than", type=Duration(), help="Submitted more than this long ago."),
         click.option("--error", help="The last error holds this text, in any case."),
         click.option("--state", type=click.Choice(STATES, case_sensitive=False)),
         click.option("--method"),
@@ -186,8 +172,8 @@ async def _in_bulk(
 
 
 @tasks.command()
-@click.option("--keep", type=SECONDS, help="How long finished tasks are kept.")
-@click.option("--max-bytes", type=BYTES, help="New tasks are refused once this much is stored.")
+@click.option("--keep", type=Duration(), help="How long finished tasks are kept.")
+@click.option("--max-bytes", type=size, help="New tasks are refused once this much is stored.")
 @json_option
 @connected
 async def configure(fleet: Fleet, keep: float | None, max_bytes: int | None, as_json: bool) -> None:

@@ -2,7 +2,7 @@
 
 from covey.runtime.tasks.depot import Depot
 from covey.runtime.tasks.ledger import Records
-from covey.runtime.tasks.records import standing
+from covey.runtime.tasks.tickets import standing
 
 
 class Auditor:

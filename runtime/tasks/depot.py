@@ -1,6 +1,7 @@
 """Everything that a fleet stores for its tasks: records, tickets and large values."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -59,6 +60,7 @@ class Depot:
                 source, repeat = subjects.stored("tasks", ">"), subjects.changed("tasks", ">")
                 notices = {"src": source, "dest": repeat, "headers_only": True}
                 await self.ledger.store.ensure(republish=notices)
+                await self.ledger.trim()
                 await self.blobs.ensure()
                 await self.queue.ensure()
                 await self.used_bytes()
@@ -154,6 +156,13 @@ class Depot:
                     raise
         await jetstream.api(self.node.connection, verb, {**config, "max_bytes": -1})
         return room
+
+
+async def within(seconds: float, event: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
 
 
 async def persistently(work: Callable[..., Awaitable[T]], *args: Any) -> T:

@@ -4,21 +4,20 @@ Each is safe to do twice. The second replica does them a little later, in case t
 """
 
 import asyncio
-import contextlib
 import math
 
 from nats.aio.msg import Msg
 
 from covey.runtime.membership.view import View
 from covey.runtime.tasks.audit import Auditor
-from covey.runtime.tasks.depot import Depot, persistently
+from covey.runtime.tasks.depot import Depot, persistently, within
 from covey.runtime.tasks.expiry import Sweeper
 
 _KEEPERS, _STAND_BY = 2, 1.0
 # A recalled ticket may go to the lost worker's open pull, or to one that has not heard the news.
 _RECALL_PAUSES = (0.0, 0.05, 0.15, 1.0)
 _RELIST_EVERY, _AUDIT_EVERY = 30.0, 5.0
-_SWEEP_EVERY = (0.5, 600.0)
+_SWEEP_EVERY = (1.0, 600.0)
 
 
 class Keeper:
@@ -73,7 +72,7 @@ class Keeper:
         while await self._lost.wait():
             self._lost.clear()
             for pause in _RECALL_PAUSES[-1 if self._rank() else 0 :]:
-                if await _within(pause, self._lost):
+                if await within(pause, self._lost):
                     break
                 for method in self._depot.settings.queues.get(self._role, ()):
                     await persistently(self._depot.queue.recall, self._role, method)
@@ -102,7 +101,7 @@ class Keeper:
                         movers.create_task(move(shelf))
                     else:
                         pause = min(pause, shelf / 1000 - now)
-                await _within(pause, self._shelved)
+                await within(pause, self._shelved)
 
     async def _sweep(self) -> None:
         sweeper, (soonest, latest) = Sweeper(self._depot), _SWEEP_EVERY
@@ -111,7 +110,7 @@ class Keeper:
             pause = self._depot.settings.keep
             if self._is_sweeper():
                 pause = await persistently(sweeper.sweep) - self._depot.now()
-            await _within(min(max(pause, soonest), latest), self._configured)
+            await within(min(max(pause, soonest), latest), self._configured)
 
     async def _audit(self) -> None:
         auditor = Auditor(self._depot, self._role)
@@ -124,10 +123,3 @@ class Keeper:
         view = self._node.registry.view
         workers = (m for m in view.alive if m.state == "ready" and m.role in view.tasks.queues)
         return next((member.id for member in workers), None) == self._node.me
-
-
-async def _within(seconds: float, event: asyncio.Event) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

@@ -10,6 +10,7 @@ import msgspec
 
 from covey.protocol import BusError, Conflict, CoveyError, key_token
 from covey.protocol.limits import MIB
+from covey.runtime.bus import jetstream
 from covey.runtime.bus.store import Entry, Store
 from covey.runtime.node import Node
 from covey.runtime.tasks.records import Record, place
@@ -18,10 +19,12 @@ Records = dict[str, Record]
 # Gives a task's next record, or None to leave it. It may be called again, even on its own result.
 Change = Callable[[str, Record | None], Record | None]
 
+FLOOR = "trimmed.before"
 _CACHE_BYTES = MIB
 # More requests at once would only wait at the server, and time out there.
 _AT_ONCE = 128
 _encode = msgspec.msgpack.Encoder().encode
+EMPTY_PAGE = _encode({})
 _decode = msgspec.msgpack.Decoder(Records).decode
 
 
@@ -85,19 +88,41 @@ class Ledger:
 
     async def scan(self, *, after: int = 0) -> AsyncGenerator[tuple[Entry, Records], None]:
         """The pages written since a revision. One that changes meanwhile may come again."""
-        async with contextlib.aclosing(self.store.scan(after=after)) as entries:
+        async with contextlib.aclosing(self.store.scan("*", after=after)) as entries:
             async for entry in entries:
                 yield entry, self._unexpired(_decode(entry.value))
 
-    async def prune(self, key: str) -> list[Record]:
-        """Erase a page's expired records, unless it is being changed. Returns them."""
+    async def prune(self, key: str, *, move: bool = False) -> list[Record]:
+        """Erase a page's expired records, and return them. With `move`, write it even if none are.
+
+        A page that another writer changes meanwhile is left to a later visit.
+        """
         page = await self._fetch(key)
         kept = self._unexpired(page.records)
-        if len(kept) < len(page.records):
+        if move or len(kept) < len(page.records):
             with contextlib.suppress(Conflict):
                 await self._write(key, page, kept)
                 return [record for id, record in page.records.items() if id not in kept]
         return []
+
+    async def trim(self, *, before: int = 0) -> None:
+        """Erase the writes older than a revision, or repeat the last such erasure.
+
+        After a crash, the server brings back the earlier writes of a key whose last was erased.
+        So pages are only ever erased oldest first, up to a floor that is stored beforehand.
+        """
+        if before:
+            parts = self._node.subjects.stored("tasks", "part.>")
+            query = {"next_by_subj": parts, "seq": 1}
+            part = await jetstream.get_message(self._node.connection, self.store.stream, **query)
+            before = min(before, part["seq"]) if part else before  # a large page's parts come first
+
+            def raised(old: Entry | None) -> bytes:
+                return b"%d" % max(before, int(old.value) if old else 0)
+
+            await self.store.update(FLOOR, raised)
+        if floor := await self.store.get(FLOOR):
+            await self.store.trim(before=int(floor.value))
 
     def _ask(self, key: str, ids: list[str], change: Change | None) -> asyncio.Future[Records]:
         services = self._node.services
@@ -153,13 +178,11 @@ class Ledger:
         return page
 
     async def _write(self, key: str, old: _Page, records: Records) -> None:
-        page = _Page()
-        if records:
-            data = _encode(records)
-            page = _Page(records, await self.store.put(key, data, expect=old.revision), len(data))
+        data = _encode(records)
+        page = _Page(records, await self.store.put(key, data, expect=old.revision), len(data))
         self._remember(key, page)
         # A small value does not take away the parts of a large one that it replaces.
-        if not records or page.size <= self._node.connection.max_message < old.size:
+        if page.size <= self._node.connection.max_message < old.size:
             await self.store.delete(key, old.revision, size=old.size)
 
     def _remember(self, key: str, page: _Page) -> None:

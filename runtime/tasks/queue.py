@@ -1,9 +1,4 @@
-"""Tickets, in a JetStream work queue with one consumer for each method of each role.
-
-A ticket that is not yet due lies on a shelf, a subject named after a time, where it costs nothing
-and holds up nothing. Shelves are coarser the further off they are, so a role has about a thousand
-at most, and a ticket moves to a finer one at most a few times.
-"""
+"""Tickets, in a JetStream work queue with one consumer for each method of each role."""
 
 import math
 from base64 import b64decode
@@ -18,33 +13,16 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.jetstream import SECOND
 from covey.runtime.node import Node
 from covey.runtime.tasks.records import PAGE, Record
+from covey.runtime.tasks.tickets import Ticket, shelf_for
 
 # A ticket that its worker neither answers nor parks goes to another after this long.
 ANSWER_WITHIN = 1.0
 PULL_FOR = 5.0
-_FINEST_SHELF_MS, _SHELVES_A_LEVEL = 20, 256
 _MOST_PULLS = 10_000
 _NO_CONSUMER = 10014
 
 
-class Ticket(msgspec.Struct, omit_defaults=True):
-    role: str
-    method: str
-    turns: dict[str, int]
-    due: float = 0.0
-    version: int = 1
-
-
 read_ticket = msgspec.msgpack.Decoder(Ticket).decode
-
-
-def shelf_for(due: float, *, now: float) -> int:
-    """When, in milliseconds, to look at a ticket again."""
-    grain = _FINEST_SHELF_MS
-    while (due - now) * 1000 > grain * _SHELVES_A_LEVEL:
-        grain *= _SHELVES_A_LEVEL
-    nearest = math.ceil if grain == _FINEST_SHELF_MS else math.floor
-    return nearest(due * 1000 / grain) * grain
 
 
 class Queue:
@@ -94,9 +72,9 @@ class Queue:
             for start in range(0, len(ids), PAGE)
         ]
         for ticket in tickets:
-            await self.file(ticket, now=now)
+            await self._file(ticket, now=now)
 
-    async def file(self, ticket: Ticket, *, now: float) -> None:
+    async def _file(self, ticket: Ticket, *, now: float) -> None:
         where = f"ready.{ticket.role}.{ticket.method}"
         if ticket.due > now:
             where = f"later.{ticket.role}.{shelf_for(ticket.due, now=now)}"
@@ -108,12 +86,10 @@ class Queue:
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer(role, method)}"
         self._connection.publish(subject, request, inbox)
 
-    def discard(self, delivery: Msg) -> None:
-        self._connection.publish(delivery.reply, b"+ACK")
-
-    def give_back(self, delivery: Msg, after: float = 0) -> None:
-        delay = b' {"delay":%d}' % (after * SECOND) if after else b""
-        self._connection.publish(delivery.reply, b"-NAK" + delay)
+    def answer(self, delivery: Msg, wait: float | None) -> None:
+        """Have a ticket delivered again after `wait`, or with None throw it away."""
+        again = b'-NAK {"delay":%d}' % (wait * SECOND) if wait else b"-NAK"
+        self._connection.publish(delivery.reply, b"+ACK" if wait is None else again)
 
     async def recall(self, role: str, method: str) -> None:
         """Have every ticket that is out delivered again. A delivery gives no right to a task."""
@@ -135,7 +111,7 @@ class Queue:
     async def unshelve(self, role: str, shelf: int, *, now: float) -> None:
         """Move a shelf's tickets on. One that is cut short leaves a copy, which does no harm."""
         async for sequence, ticket in self._stored(f"later.{role}.{shelf}"):
-            await self.file(ticket, now=now)
+            await self._file(ticket, now=max(now, shelf / 1000))
             await jetstream.delete_message(self._connection, self.stream, sequence)
 
     async def _stored(

@@ -127,20 +127,6 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
         return last.failure.error(last.member)
 
 
-Standing = Literal["unwritten", "early", "ready", "held", "settled"]
-
-
-def standing(record: Record | None, turn: int, view: View, *, now: float) -> Standing:
-    """What a ticket for `turn` finds. Once all its tasks are settled, it may be thrown away."""
-    if record is None or record.turn < turn:
-        return "unwritten"
-    if record.finished or record.turn > turn:
-        return "settled"
-    if record.claim:
-        return "ready" if record.claim.is_lost(view, now=now) else "held"
-    return "early" if record.due > now else "ready"
-
-
 def claimed(record: Record, claim: Claim, view: View) -> Record:
     """A ready task under a new claim, unless the loss of its last owner has finished it."""
     if lost := record.claim:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class TaskJob(Job):
     """Its `outcome` is a result, a failure, or None if it was dropped."""
 
-    __slots__ = ("_announce", "_news", "ended", "id", "outcome", "record", "submitted")
+    __slots__ = ("_announce", "ended", "id", "loaded", "news", "outcome", "record")
 
     def __init__(
         self,
@@ -39,19 +39,19 @@ class TaskJob(Job):
         request.attempt, request.crashes = record.attempts + 1, record.crashes
         request.idempotency_key, request.trace = id, record.trace
         super().__init__(request, handler, math.inf)
-        self.id, self.record, self._news, self._announce = id, record, news, announce
+        self.id, self.record, self.news, self._announce = id, record, news, announce
         self.outcome: bytes | Failure | None = None
-        self.submitted = self.ended = False
+        self.loaded = self.ended = False
 
     def load(self, payload: bytes) -> None:
         if self.record.options.cells:
             payload = typed_cells(payload, self.handler.payload_type)
-        self.request.payload = Raw(payload)
+        self.request.payload, self.loaded = Raw(payload), True
 
     def end(self, outcome: bytes | Failure | None) -> None:
         if not self.ended:
             self.ended, self.outcome = True, outcome
-            self._news.set()
+            self.news.set()
 
     def succeed(self, result: bytes) -> None:
         self.end(result)
@@ -69,16 +69,25 @@ class TaskJob(Job):
 def typed_cells(row: bytes, kind: Any) -> bytes:
     """A row of text as `kind` reads it: "7" as a number, and an empty cell as left out or null."""
     cells = decode(row)
-    readings = [cells]
-    if isinstance(cells, dict):
-        filled = {name: cell for name, cell in cells.items() if cell != ""}
-        readings += [filled, dict.fromkeys(cells) | filled]
-        if len(cells) == 1:
-            readings += cells.values()
-    for reading in readings:
+    if not isinstance(cells, dict):
+        return row
+    fields = getattr(msgspec.inspect.type_info(kind), "fields", ())
+    for field in fields:
+        if cells.get(field.encode_name) == "" and not _takes_text(field.type):
+            if field.required:
+                cells[field.encode_name] = None
+            else:
+                del cells[field.encode_name]
+    filled = {name: cell for name, cell in cells.items() if cell != ""}
+    for reading in (cells, filled, *(cells.values() if len(cells) == 1 else ())):
         with contextlib.suppress(InvalidPayload):
             decode(data := encode(reading), kind)
             return data
         with contextlib.suppress(msgspec.ValidationError, TypeError):
             return encode(msgspec.convert(reading, kind, strict=False))
     return row
+
+
+def _takes_text(kind: object) -> bool:
+    options = getattr(kind, "types", (kind,))
+    return any(isinstance(o, msgspec.inspect.StrType | msgspec.inspect.AnyType) for o in options)

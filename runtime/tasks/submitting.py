@@ -30,6 +30,7 @@ class Lot:
     method: str
     options: Options
     trace: str
+    first_number: int  # of a new page for the ids that we choose, where no worker writes yet
     stored: asyncio.Future[dict[str, CoveyError]]
     payloads: dict[str, bytes] = field(default_factory=dict)
     size: int = 0
@@ -52,7 +53,6 @@ class Submitter:
         self._depot, self._services = depot, depot.node.services
         self._open: dict[tuple[str, str, Options, str, bool], Lot] = {}
         self._prefix, self._pages = new_prefix(), itertools.count(0, PAGE)
-        self._first_number: dict[Lot, int] = {}
         self._turnstile = asyncio.Semaphore(_AT_ONCE)
         self._room = _Room(depot)
 
@@ -73,10 +73,7 @@ class Submitter:
         ):
             lot = self._open[key] = self._new_lot(*key[:4])
         if id is None:
-            # Each lot has a page to itself, so that no worker is writing there yet.
-            if not lot.payloads:
-                self._first_number[lot] = next(self._pages)
-            id = f"{self._prefix}-{self._first_number[lot] + len(lot.payloads)}"
+            id = f"{self._prefix}-{lot.first_number + len(lot.payloads)}"
         lot.payloads[id] = payload
         lot.size += len(payload) + _RECORD_BYTES
         lot.named |= named
@@ -89,9 +86,12 @@ class Submitter:
             raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
         if workers and all(member.methods[method].streams for member in workers):
             raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
-        lot = Lot(role, method, options, trace, self._services.loop.create_future())
+        lot = Lot(
+            role, method, options, trace, next(self._pages), self._services.loop.create_future()
+        )
 
         def ended(storing: asyncio.Task[dict[str, CoveyError]]) -> None:
+            self._open.clear()  # for a lot that was cancelled before it began
             cut_short = storing.cancelled() or storing.exception()
             lot.stored.set_result(
                 dict.fromkeys(lot.payloads, closed()) if cut_short else storing.result()
@@ -102,7 +102,6 @@ class Submitter:
 
     async def _store(self, lot: Lot) -> dict[str, CoveyError]:
         self._open.clear()
-        self._first_number.clear()
         async with self._turnstile:
             try:
                 return await self._write(lot)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from covey.protocol import BusError, CoveyError
-from covey.runtime.tasks.depot import Depot
+from covey.runtime.tasks.depot import Depot, within
 from covey.runtime.tasks.errors import UnknownTask
 from covey.runtime.tasks.ledger import Records, closed, page_key
 from covey.runtime.tasks.records import Record
@@ -50,21 +50,25 @@ class Watcher:
     async def _watch(self, key: str, watch: _Watch) -> None:
         connection = self._node.connection
         subject = self._node.subjects.changed("tasks", f"value.{key}")
-        subscription = await connection.subscribe(subject, lambda _: watch.stale.set())
+        subscription = None
         try:
-            while watch.waiters:
-                with contextlib.suppress(TimeoutError):
-                    pause = max(_POLL_EVERY, len(self._watches) / _MOST_POLLS_A_SECOND)
-                    async with asyncio.timeout(pause):
-                        await watch.stale.wait()
+            while True:
                 watch.stale.clear()
                 with contextlib.suppress(BusError):  # a result outlasts any outage
                     await self._look(watch.waiters.copy())
                 watch.waiters = [waiter for waiter in watch.waiters if not waiter.future.done()]
+                if not watch.waiters:
+                    break
+                if subscription:
+                    pause = max(_POLL_EVERY, len(self._watches) / _MOST_POLLS_A_SECOND)
+                    await within(pause, watch.stale)
+                else:
+                    subscription = await connection.subscribe(subject, lambda _: watch.stale.set())
             del self._watches[key]
         except CoveyError as error:
             self._end(key, watch, error)
-        await connection.unsubscribe(subscription)
+        if subscription:
+            await connection.unsubscribe(subscription)
 
     async def _look(self, waiters: list[_Waiter]) -> None:
         await self._depot.open()

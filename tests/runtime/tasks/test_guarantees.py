@@ -15,12 +15,13 @@ from covey.protocol import CrashLimit, OutcomeUnknown, StorageFull
 from covey.protocol.limits import MIB
 from covey.runtime import launch
 from covey.runtime.job import MOST_CRASHES
-from covey.runtime.tasks import intake
-from tests.probe import Work
+from covey.runtime.tasks import expiry, tickets
+from covey.runtime.testing import FleetStarter
+from tests.probe import Work, probe
 from tests.support import FAULTS, eventually, incarnations, member, probes, replaced
 
 # Sooner than a parked ticket comes back by itself, so the death itself must have recalled it.
-PROMPTLY = intake.PARK_FOR - 3
+PROMPTLY = tickets.PARK_FOR - 3
 
 
 @FAULTS
@@ -153,3 +154,27 @@ async def test_a_small_server_is_never_filled_so_its_fleet_still_fails_over(
 
         await eventually(is_drained)
         await (await fleet.submit("probe", "who", "x" * 200_000)).result()
+
+
+async def test_a_killed_server_brings_back_no_expired_task(tmp_path, monkeypatch):
+    monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
+    async with (
+        private_server(tmp_path) as server,
+        FleetStarter(server.access)(probe) as fleet,
+    ):
+        await fleet.tasks.configure(keep=1)
+        unfinished = await fleet.submit("probe", "echo", "x" * 5000, delay=600)
+        await (await fleet.submit("probe", "echo")).result()
+
+        async def pages():
+            return [page.key async for page, _ in fleet.tasks.depot.ledger.scan()]
+
+        async def one_is_left():
+            return len(await pages()) == 1
+
+        await eventually(one_is_left)
+        server.child.signal(signal.SIGKILL)
+        await server.child.wait()
+        await server.restart()
+        assert await unfinished.payload() == "x" * 5000
+        assert [task.id async for task in fleet.tasks.list()] == [unfinished.id]

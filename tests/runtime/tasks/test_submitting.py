@@ -229,7 +229,7 @@ async def test_a_closed_fleet_leaves_nobody_waiting(fleet, covey_server):
         task = await client.submit("clerk", "hold")
         waiting = asyncio.ensure_future(task.result())
         await task.status()
-    for unanswerable in (waiting, task.status(), client.submit("clerk", "echo")):
+    for unanswerable in (waiting, task.status(), *(client.submit("clerk", "echo") for _ in "12")):
         with pytest.raises(BusError, match="closed"):
             await unanswerable
 
@@ -330,7 +330,11 @@ async def test_finished_tasks_expire_and_unfinished_ones_never_do(fleet, clerk):
     assert await (await fleet.submit("clerk", "echo", "new", id="job-1")).result() == "new"
     clerk.gate.set()
     assert await open.result() == 1
-    await drained(fleet, "tasks", "queue")
+
+    async def only_the_floor_is_left():
+        return await stored(fleet, "tasks") + await stored(fleet, "queue") == 1
+
+    await eventually(only_the_floor_is_left)
 
 
 async def test_large_values_are_carried_and_then_erased(fleet):

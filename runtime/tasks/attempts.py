@@ -1,0 +1,155 @@
+"""The tasks that one worker holds, from each claim until its outcome is stored."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from covey.protocol import Failure, Member
+from covey.runtime.job import SUSPECT_CRASHES
+from covey.runtime.lifecycle import Alarm
+from covey.runtime.tasks import records as changes
+from covey.runtime.tasks.depot import Depot, persistently
+from covey.runtime.tasks.ledger import Records
+from covey.runtime.tasks.metrics import DEAD_LETTERS, RETRIES
+from covey.runtime.tasks.records import Blob, Claim, Record
+from covey.runtime.tasks.running import TaskJob
+
+if TYPE_CHECKING:
+    from covey.runtime.agent import Handler
+    from covey.runtime.serving.executor import Executor
+
+_CHECK_EVERY = 5.0
+
+
+class Attempts:
+    def __init__(self, depot: Depot, executor: "Executor", me: Callable[[], Member]) -> None:
+        self._depot, self._node, self._executor, self._me = depot, depot.node, executor, me
+        self._jobs: set[TaskJob] = set()
+        self._checks = Alarm(self._node.services, self._check_again)
+        self.stopping = False
+        self._node.commands["check_tasks"] = lambda _: self._check()
+
+    @property
+    def unstored(self) -> int:
+        return sum(job.ended for job in self._jobs)
+
+    async def claim(self, chosen: Records, handler: "Handler") -> tuple[Records, list[TaskJob]]:
+        """Returns what the records then are, and a job for each task that was won."""
+        me, view = self._me(), self._node.registry.view
+        token, now = next(self._node.ids), self._depot.now()
+        claim = Claim(me.id, me.incarnation, view.sequence, token, now, handler.at_most_once)
+        planned = {id: changes.claimed(record, claim, view) for id, record in chosen.items()}
+        records = await persistently(self._depot.write, planned, chosen)
+        jobs, news = [], asyncio.Event()
+        for id, record in records.items():
+            if record.claim == claim:
+                jobs.append(TaskJob(id, record, handler, news, self._announce))
+                if record.attempts:
+                    self._node.stats.add(RETRIES, record.method)
+            elif record == planned[id]:
+                self._bury(id, record)
+        lost = (chosen[job.id].claim for job in jobs)
+        for member, count in Counter(claim.member for claim in lost if claim).items():
+            self._node.events.emit("reassigned", member=member, tasks=count)
+        self._jobs.update(jobs)
+        self._checks.set(monotonic() + _CHECK_EVERY)
+        return records, jobs
+
+    async def start(self, jobs: list[TaskJob]) -> None:
+        async def load(job: TaskJob) -> None:
+            self._start(job, await persistently(self._depot.load, job.record.payload))
+
+        for job in jobs:
+            if isinstance(job.record.payload, bytes):
+                self._start(job, job.record.payload)
+        await asyncio.gather(*(load(job) for job in jobs if isinstance(job.record.payload, Blob)))
+
+    async def see_through(self, jobs: list[TaskJob]) -> Records:
+        """Store the outcomes of one claim's jobs. Those that end together share a write."""
+        records, news = Records(), jobs[0].news
+        while jobs:
+            await news.wait()
+            news.clear()
+            ended, jobs = [job for job in jobs if job.ended], [job for job in jobs if not job.ended]
+            records |= await persistently(self._conclude, ended)
+            self._jobs.difference_update(ended)
+        return records
+
+    def drop_all(self) -> None:
+        for job in self._jobs:
+            self._drop(job)
+
+    def _start(self, job: TaskJob, payload: bytes | None) -> None:
+        assert job.record.claim
+        if self.stopping or job.ended or job.record.claim.incarnation != self._me().incarnation:
+            job.end(None)
+        elif payload is None:
+            job.end(Failure("InvalidPayload", "The payload is no longer stored. Submit it again."))
+        else:
+            job.load(payload)
+            if job.record.crashes < SUSPECT_CRASHES:  # a suspect's time starts once it has slots
+                job.deadline = monotonic() + job.record.options.timeout
+            self._executor.submit(job)
+
+    async def _announce(self, job: TaskJob) -> None:
+        """A suspect has its slots. Whatever has ended here is stored before it can do harm."""
+        while self.unstored:
+            await asyncio.sleep(0.005)
+        begun = {job.id: replace(job.record, begun=True)}
+        if await persistently(self._depot.write, begun, {job.id: job.record}) == begun:
+            job.record = begun[job.id]
+            self._executor.limit(job, monotonic() + job.record.options.timeout)
+        else:
+            self._drop(job)
+
+    async def _conclude(self, ended: list[TaskJob]) -> Records:
+        depot = self._depot
+        results = {job.id: job.outcome for job in ended if isinstance(job.outcome, bytes)}
+        blobs, now = await depot.set_aside(results), depot.now()
+        before, planned = {job.id: job.record for job in ended}, {}
+        for job in ended:
+            if isinstance(job.outcome, bytes):
+                record = changes.succeeded(job.record, blobs.get(job.id, job.outcome), now=now)
+            elif job.outcome:
+                record = changes.failed(job.record, job.outcome, now=now)
+            else:
+                record = changes.released(job.record, begun=bool(job.began), now=now)
+            planned[job.id] = record
+        records = await depot.write(planned, before)
+        unused: list[bytes | Blob] = [
+            b for id, b in blobs.items() if records.get(id) != planned[id]
+        ]
+        for id, record in records.items():
+            if record.state == "done":
+                unused.append(before[id].payload)
+            elif record.state == "failed" and record == planned[id]:
+                self._bury(id, record)
+        await depot.erase(unused)
+        return records
+
+    def _bury(self, id: str, record: Record) -> None:
+        self._node.stats.add(DEAD_LETTERS, record.method)
+        self._node.events.emit("dead_letter", task=id, error=str(record.error(id)))
+
+    def _drop(self, job: TaskJob) -> None:
+        if job.loaded:
+            self._executor.cancel(job)
+        job.end(None)
+
+    def _check_again(self, now: float) -> None:
+        if self._jobs:
+            self._node.services.spawn(self._check(every=_CHECK_EVERY))
+
+    async def _check(self, every: float = math.inf) -> None:
+        """Drop the jobs whose tasks were cancelled, or given to another."""
+        jobs = [job for job in self._jobs if not job.ended]
+        records = await persistently(self._depot.ledger.read, [job.id for job in jobs])
+        for job in jobs:
+            if job.id not in records or records[job.id].claim != job.record.claim:
+                self._drop(job)
+        self._checks.set(monotonic() + every)

@@ -1,0 +1,92 @@
+"""`covey submit`, `covey tasks` and `covey pause`, against agents in the test's own process."""
+
+import csv
+import json
+from dataclasses import dataclass
+
+import pytest
+from click.testing import CliRunner
+
+from covey.cli.main import main
+from covey.runtime import Agent
+
+
+@dataclass
+class Sum:
+    name: str
+    total: int
+    parts: int = 1
+
+
+@pytest.fixture
+def runs():
+    return []
+
+
+@pytest.fixture
+def covey(start_fleet, runs, tmp_path, monkeypatch):
+    clerk = Agent("clerk")
+
+    @clerk.handler
+    async def split(bill: Sum):
+        runs.append(bill.name)
+        return f"{bill.name}:{bill.total // bill.parts}"
+
+    monkeypatch.chdir(tmp_path)
+    with start_fleet(clerk, Agent("idle"), replicas={"idle": 0}) as fleet:
+
+        def covey(line, status=0):
+            environment = {"COVEY_URL": fleet.url, "COVEY_FLEET": fleet.name}
+            result = CliRunner().invoke(main, line, env=environment, catch_exceptions=False)
+            assert result.exit_code == status, result.output
+            return result.output
+
+        yield covey
+
+
+def test_a_file_is_run_once_however_often_and_however_it_is_saved(covey, runs, tmp_path):
+    (tmp_path / "a.csv").write_text("name,total,parts\n007,10,2\n=b,9,\n")
+    (tmp_path / "b.csv").write_bytes(
+        b"\xef\xbb\xbfBills\r\n\r\nName;Total;Parts\r\n007;10;2\r\n=b;9;\r\n"
+    )
+    covey("submit clerk split --from a.csv")
+    covey("submit clerk split --from b.csv --results out.csv")
+    with (tmp_path / "out.csv").open() as file:
+        rows = [(row["line"], row["result"]) for row in csv.DictReader(file)]
+    assert rows == [("4", "007:5"), ("5", "'=b:9")] and runs == ["007", "=b"]
+
+
+def test_failures_are_reported_shown_and_retried(covey, runs, tmp_path):
+    bills = [{"name": "good", "total": 4}, {"name": "bad", "total": 4, "parts": 0}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, bills)))
+    said = covey("submit clerk split --from in.jsonl --id-column name --retries 0 --results o", 1)
+    good, bad = map(json.loads, (tmp_path / "o").read_text().splitlines())
+    assert "1 gave no result" in said and good["result"] == "good:4" and "Zero" in bad["error"]
+    assert "bill.total // bill.parts" in covey("tasks show bad")
+    assert json.loads(covey("tasks show good --json"))["result"] == "good:4"
+    assert covey("tasks retry --error zerodiv --newer-than 1h --dry-run") == "1 would be retried\n"
+    covey("pause clerk")
+    assert covey("tasks retry bad") == "1 retried\n" and "paused" in covey("tasks list")
+    assert covey("tasks cancel --role clerk") == "1 cancelled\n"
+    covey("resume clerk")
+    assert runs == ["good", "bad"]
+
+
+def test_a_queue_with_no_live_worker_is_shown(covey):
+    id = covey("submit idle anything 1 --delay 0s").strip()
+    listing = covey("tasks list --state queued")
+    assert "no live worker" in listing and id in listing
+    assert json.loads(covey("tasks configure --keep 2d --max-bytes 5MB --json")) == {
+        "keep": 172_800,
+        "max_bytes": 5_000_000,
+    }
+
+
+def test_mistakes_store_and_change_nothing(covey, runs, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"name": "a", "total": 1}\n{oops\n')
+    (tmp_path / "in.csv").write_text("name,total\na,1\n")
+    assert "line 2" in covey("submit clerk split --from in.jsonl", 1)
+    assert "input file" in covey("submit clerk split --from in.csv --results in.csv", 2)
+    assert "elsewhere" in covey("submit clerk split --from in.csv --results no/out.csv", 1)
+    assert "--all" in covey("tasks cancel", 2)
+    assert json.loads(covey("tasks list --json"))["tasks"] == []

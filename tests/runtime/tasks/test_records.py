@@ -1,0 +1,94 @@
+"""The pure decisions: records, tickets and shelves."""
+
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from covey.protocol import Failure, Member, decode, encode
+from covey.runtime.job import MOST_CRASHES
+from covey.runtime.membership.view import View
+from covey.runtime.tasks import records
+from covey.runtime.tasks.records import Claim, Options, Record
+from covey.runtime.tasks.running import typed_cells
+from covey.runtime.tasks.tickets import ABANDON_AFTER, Ticket, shelf_for
+
+
+def view_of(incarnation, sequence=1):
+    member = Member(id="r-0", role="r", state="ready", incarnation=incarnation)
+    return View(members={"r-0": member}, sequence=sequence)
+
+
+def claim_by(incarnation, view=1):
+    return Claim("r-0", incarnation, view, incarnation, 1.0, False)
+
+
+@given(st.integers(0, 6), st.lists(st.sampled_from(["raise", "crash", "hand back"]), max_size=30))
+def test_a_task_is_given_up_only_when_its_attempts_are_spent(retries, fates):
+    record = Record("r", "m", b"", 0, options=Options(retries=retries, backoff=0))
+    attempts = crashes = 0
+    for life, fate in enumerate(fates):
+        record = records.claimed(record, claim_by(str(life)), view_of(str(life)))
+        assert (record.attempts, record.crashes) == (attempts, crashes)
+        if record.finished:
+            assert attempts > retries and crashes >= MOST_CRASHES
+            return
+        assert attempts <= retries or crashes < MOST_CRASHES
+        attempts += fate != "hand back"
+        if fate == "crash":
+            record, crashes = records.replace(record, begun=True), crashes + 1
+        elif fate == "hand back":
+            record = records.released(record, begun=True, now=1)
+        else:
+            record = records.failed(record, Failure("E", "", "trace"), now=1)
+            assert bool(record.finished) == (attempts > retries)
+            if record.finished:
+                return
+
+
+def test_an_owner_that_a_lagging_view_has_not_heard_of_is_not_lost():
+    claim = claim_by("new", view=5)
+    assert not claim.is_lost(view_of("old", sequence=4), now=2)
+    assert claim.is_lost(view_of("newer", sequence=6), now=2)
+
+
+def test_a_ticket_waits_for_its_records_but_not_for_ever():
+    ticket, view = Ticket("r", "m", {"a": 2}), view_of("x")
+    for behind in ({}, {"a": Record("r", "m", b"", 0, state="failed", finished=1)}):
+        assert ticket.next_look(behind, view, age=1, now=5) > 0
+        assert ticket.next_look(behind, view, age=ABANDON_AFTER, now=5) is None
+
+
+@given(st.floats(1.7e9, 2e9), st.floats(0.001, records.LONGEST_WAIT))
+def test_a_delayed_ticket_is_due_on_time_after_a_few_moves(now, delay):
+    due, moves = now + delay, 0
+    while due > now:
+        now, moves = shelf_for(due, now=now) / 1000, moves + 1
+        assert moves <= 6
+    assert now - due < 0.021
+
+
+@dataclass
+class Order:
+    code: str
+    count: int
+    note: str | None
+    rush: bool = False
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "expected"),
+    [
+        (
+            {"code": "007", "count": "3", "note": "", "rush": "TRUE"},
+            Order,
+            Order("007", 3, "", True),
+        ),
+        ({"code": "", "count": "3", "note": "n", "rush": ""}, Order, Order("", 3, "n")),
+        ({"n": "12"}, int, 12),
+        ({"n": "12"}, dict, {"n": "12"}),
+    ],
+)
+def test_cells_are_read_as_the_handler_is_annotated(cells, kind, expected):
+    assert decode(typed_cells(encode(cells), kind), kind) == expected
