@@ -41,7 +41,9 @@ async def gateway(
     await serve_until_signalled(
         fleet,
         serve(fleet, host=host, port=port, authenticate=authenticate, settings=chosen),
-        lambda serving: click.echo(f"console: {serving.link}"),
+        lambda serving: click.echo(
+            f"ready: serving {fleet.name}; console: {serving.link}", err=True
+        ),
     )
 
 

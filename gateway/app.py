@@ -58,7 +58,7 @@ class Gateway:
         if raw_path := scope.get("raw_path"):
             scope["path"] = raw_path.decode("latin-1")  # an id may hold an escaped slash
         try:
-            await self._router(scope, receive, send)
+            await self._router.app(scope, receive, send)
         except HTTPException as error:
             kind = WrongMethod if error.status_code == WrongMethod.status else NotFound
             route = f"{scope['method']} {scope['path']:.200}"

@@ -1,4 +1,4 @@
-"""The limits on connections that uvicorn lacks. None costs a request any time."""
+"""The limits on connections that uvicorn lacks, kept with one timer a connection."""
 
 import asyncio
 from typing import Any
@@ -50,6 +50,10 @@ class LimitedConnection(HttpToolsProtocol):
         else:
             message = f"The URL and headers are over {MAX_HEAD:,} bytes. Put data in the body."
             self._refuse("head", Problem("LimitExceeded", message, 431))
+
+    def resume_writing(self) -> None:
+        self._stuck_at = None
+        super().resume_writing()
 
     def _refuse(self, limit: str, problem: Problem) -> None:
         self.stats.add(metrics.CUT_OFF, limit)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import secrets
@@ -79,10 +80,17 @@ async def serve_until_signalled(
         asyncio.get_running_loop().add_signal_handler(signum, told.set)
     failure.add_done_callback(lambda _: told.set())
     async with serving as served:
+        calm_collector()
         on_ready(served)
         await told.wait()
     if failure.done():
         raise BusError(f"The gateway failed: {failure.result()}")
+
+
+def calm_collector() -> None:
+    """For a process that is only a gateway. Requests in flight would set off many collections."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 class _Server(uvicorn.Server):

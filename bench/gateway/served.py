@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from covey.agents.chat import TextWritten
 from covey.gateway import Settings, serve
-from covey.gateway.server import listening
+from covey.gateway.server import calm_collector, listening
 from covey.gateway.settings import LOOPBACK
 from covey.runtime import Agent, connect
 from covey.runtime.stats import Stats
@@ -56,6 +56,7 @@ async def _host() -> None:
         serve(fleet, port=0) as serving,
         listening(plain, LOOPBACK, 0, Settings(), Stats()) as plain_url,
     ):
+        calm_collector()
         print(serving.url, plain_url, flush=True)
         await asyncio.to_thread(sys.stdin.read)
 

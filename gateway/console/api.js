@@ -10,7 +10,8 @@ export class Refused extends Error {
 }
 
 // A template tag that escapes each value as one segment of the path.
-export const path = (fixed, ...values) => String.raw({ raw: fixed }, ...values.map(encodeURIComponent));
+export const path = (fixed, ...values) =>
+  String.raw({ raw: fixed }, ...values.map(encodeURIComponent));
 
 async function request(url, { body, signal, after } = {}) {
   const headers = { authorization: `Bearer ${sessionStorage.token ?? ""}` };
@@ -37,7 +38,7 @@ function report(error) {
 async function* eventsOf(response) {
   let rest = "";
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read()).done;) {
     const frames = (rest + read.value).split("\n\n");
     rest = frames.pop();
     for (const frame of frames) {
@@ -54,7 +55,8 @@ export async function follow(url, signal, handle, body) {
     try {
       const response = await request(url, { body, signal, after });
       if (response.status === 204) return;
-      if (response.headers.has("location")) [url, body] = [response.headers.get("location"), undefined];
+      if (response.headers.has("location"))
+        [url, body] = [response.headers.get("location"), undefined];
       report(null);
       for await (const { id, name, data } of eventsOf(response)) {
         if (name === "error") throw new Refused(data.error);

@@ -15,13 +15,18 @@ function tabulated({ columns, rows }) {
   const numeric = (at) => rows.every((row) => row[at] === null || typeof row[at] === "number");
   const cells = rows.slice(0, MOST_ROWS).map((row) => row.map((cell) => String(cell ?? "")));
   return [
-    table(columns.map((name, at) => (numeric(at) ? ">" : " ") + name), cells),
-    rows.length > MOST_ROWS && note(`These are the first ${MOST_ROWS} of ${plural(rows.length, "row")}.`),
+    table(
+      columns.map((name, at) => (numeric(at) ? ">" : " ") + name),
+      cells,
+    ),
+    rows.length > MOST_ROWS &&
+      note(`These are the first ${MOST_ROWS} of ${plural(rows.length, "row")}.`),
   ];
 }
 
 // Plotly reads a few tags, links among them, in any text that it is given.
-const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const literal = (text) =>
+  text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 // A long label would squeeze the chart. Plotly merges equal ones, so repeats get unseen spaces.
 function shortened(labels, most) {
@@ -39,8 +44,20 @@ function charted({ kind, labels, series }) {
     name: literal(clip(name, 40)),
     hovertext: labels.map(literal),
     ...(kind === "pie"
-      ? { type: "pie", labels: shortened(labels, 40), values, hole: 0.5, sort: false, hoverinfo: "text+value" }
-      : { type: kind === "line" ? "scatter" : "bar", x: shortened(labels, 20), y: values, hoverinfo: "text+y+name" }),
+      ? {
+          type: "pie",
+          labels: shortened(labels, 40),
+          values,
+          hole: 0.5,
+          sort: false,
+          hoverinfo: "text+value",
+        }
+      : {
+          type: kind === "line" ? "scatter" : "bar",
+          x: shortened(labels, 20),
+          y: values,
+          hoverinfo: "text+y+name",
+        }),
   }));
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
   const layout = {
@@ -55,9 +72,15 @@ function charted({ kind, labels, series }) {
     legend: kind === "pie" ? {} : { orientation: "h", y: 1, yanchor: "bottom" },
   };
   // It is large, so it is fetched only for the first chart.
-  plotly ??= new Promise((onload, onerror) => document.head.append(html("script", { src: "console/plotly.js", onload, onerror })));
+  plotly ??= new Promise((onload, onerror) =>
+    document.head.append(html("script", { src: "console/plotly.js", onload, onerror })),
+  );
   plotly
-    .then(() => window.Plotly.newPlot(element, traces, layout, { displayModeBar: false, responsive: true }))
-    .catch(() => show(element, problem(new Error("The chart could not be drawn. Reload the page."))));
+    .then(() =>
+      window.Plotly.newPlot(element, traces, layout, { displayModeBar: false, responsive: true }),
+    )
+    .catch(() =>
+      show(element, problem(new Error("The chart could not be drawn. Reload the page."))),
+    );
   return element;
 }

@@ -2,21 +2,46 @@
 
 import { follow, get, path, post } from "./api.js";
 import { block } from "./blocks.js";
-import { badge, button, card, choice, clip, code, form, html, note, problem, route, show } from "./dom.js";
+import {
+  badge,
+  button,
+  card,
+  choice,
+  clip,
+  code,
+  form,
+  go,
+  html,
+  note,
+  problem,
+  route,
+  show,
+} from "./dom.js";
 import { inWords, pauseForm } from "./pauses.js";
 
 export async function chat(root, { signal, roles, at: [asked, known] }) {
-  const able = Object.keys(roles).filter((name) => roles[name].methods.ask || roles[name].methods.chat);
+  const able = Object.keys(roles).filter(
+    (name) => roles[name].methods.ask || roles[name].methods.chat,
+  );
   if (!able.length) {
-    return show(root, card("Chat", note("No role here can chat. Add a model agent, a supervisor, or an ask handler.")));
+    return show(
+      root,
+      card(
+        "Chat",
+        note("No role here can chat. Add a model agent, a supervisor, or an ask handler."),
+      ),
+    );
   }
   const role = able.includes(asked) ? asked : able[0];
   const thread = known || `chat-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
   const threadUrl = path`v1/threads/${thread}`;
-  const go = (role) => (location.hash = route("chat", role));
 
   const log = html("div", { class: "log", "data-hint": `Ask ${role} something.` });
-  const text = html("textarea", { rows: 1, placeholder: `Message ${role}`, "aria-label": "Message" });
+  const text = html("textarea", {
+    rows: 1,
+    placeholder: `Message ${role}`,
+    "aria-label": "Message",
+  });
   const send = html("button", { class: "primary" }, "Send");
   const stop = button("Stop", () => post(`${threadUrl}/cancel`));
   const composer = form({ class: "row" }, submit, text, send, stop);
@@ -25,7 +50,10 @@ export async function chat(root, { signal, roles, at: [asked, known] }) {
     event.preventDefault();
     submit();
   });
-  const heading = [choice("Role", able, role, go), button("New chat", () => go(role))];
+  const heading = [
+    choice("Role", able, role, (other) => go("chat", other)),
+    button("New chat", () => go("chat", role)),
+  ];
   show(root, card(heading, log, composer));
   setBusy(false);
   text.focus();
@@ -65,7 +93,10 @@ export async function chat(root, { signal, roles, at: [asked, known] }) {
   }
 
   if (!known) return;
-  const [summary, { values }] = await Promise.all([get(threadUrl, signal), get(`${threadUrl}/state`, signal)]);
+  const [summary, { values }] = await Promise.all([
+    get(threadUrl, signal),
+    get(`${threadUrl}/state`, signal),
+  ]);
   for (const { text: question, reply } of values.turns ?? []) begin(question).reply(reply);
   const pending = () => begin(values.ask?.text ?? "");
   if (summary.runs.length) await hear(threadUrl + path`/runs/${summary.runs[0]}/events`, pending());
@@ -91,9 +122,17 @@ class Turn {
     const { id, agent, parent } = event;
     const key = `${agent} ${id}`;
     if (name === "token") this.#write(key, event);
-    else if (name === "handoff") this.#step(`handoff ${key}`, event, `asks ${event.to}: ${event.task}`, event.task);
-    else if (name === "tool_call") this.#step(`call ${key}`, event, `calls ${event.name}`, event.arguments);
-    else if (name === "tool_result") this.#step(`result ${key}`, event, `${event.failed ? "has an error" : "hears"} from ${event.name}`, event.result);
+    else if (name === "handoff")
+      this.#step(`handoff ${key}`, event, `asks ${event.to}: ${event.task}`, event.task);
+    else if (name === "tool_call")
+      this.#step(`call ${key}`, event, `calls ${event.name}`, event.arguments);
+    else if (name === "tool_result")
+      this.#step(
+        `result ${key}`,
+        event,
+        `${event.failed ? "has an error" : "hears"} from ${event.name}`,
+        event.result,
+      );
     else if (name === "block") this.#block(event.block);
     else if (name === "reply" && !parent) this.reply(event.reply);
     else if (name === "end") this.#end(event.data);
@@ -102,11 +141,16 @@ class Turn {
   reply({ text, blocks, output, status, reason }) {
     this.#text.textContent = text;
     blocks.forEach((data) => this.#block(data));
-    this.#finish(output != null && code(output), status === "stopped" && note(`It stopped early: ${reason}`));
+    this.#finish(
+      output != null && code(output),
+      status === "stopped" && note(`It stopped early: ${reason}`),
+    );
   }
 
   ask(pauses) {
-    this.#finish(pauses.map((pause) => pauseForm(pause, (answer) => this.#answer(pause.id, answer))));
+    this.#finish(
+      pauses.map((pause) => pauseForm(pause, (answer) => this.#answer(pause.id, answer))),
+    );
   }
 
   fail(error) {
@@ -135,9 +179,18 @@ class Turn {
   }
 
   #step(key, { agent, parent, attempt }, summary, detail) {
-    if (!this.#shown.has(key)) this.#shown.set(key, this.#trace.appendChild(html("details", { class: parent && "nested" })));
-    const title = [html("b", {}, agent), ` ${clip(summary, 200)}`, attempt > 1 && badge("suspect", `attempt ${attempt}`)];
-    show(this.#shown.get(key), html("summary", {}, title), typeof detail === "string" ? html("pre", {}, detail) : code(detail));
+    if (!this.#shown.has(key))
+      this.#shown.set(key, this.#trace.appendChild(html("details", { class: parent && "nested" })));
+    const title = [
+      html("b", {}, agent),
+      ` ${clip(summary, 200)}`,
+      attempt > 1 && badge("suspect", `attempt ${attempt}`),
+    ];
+    show(
+      this.#shown.get(key),
+      html("summary", {}, title),
+      typeof detail === "string" ? html("pre", {}, detail) : code(detail),
+    );
   }
 
   // A block comes when it is made, and again in the reply.

@@ -24,9 +24,19 @@ export const card = (title, ...children) =>
 
 export const note = (...text) => html("p", { class: "note" }, text);
 
-export const badge = (state, text = state) => html("span", { class: "badge", "data-state": state }, text);
+export const badge = (state, text = state) =>
+  html("span", { class: "badge", "data-state": state }, text);
 
 export const route = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
+
+// Going to where one already is starts that view afresh.
+export function go(...parts) {
+  history.pushState(null, "", route(...parts));
+  dispatchEvent(new Event("hashchange"));
+}
+
+export const total = (value, meaning) =>
+  html("div", {}, html("b", {}, value), html("small", {}, meaning));
 
 export const code = (value) => html("pre", {}, clip(JSON.stringify(value, null, 2) ?? "", 50_000));
 
@@ -53,8 +63,18 @@ export const figure = (number) => figures.format(number < 10 ? number : Math.rou
 export function table(headings, rows) {
   const style = headings.map((heading) => heading.startsWith(">") && "number");
   const head = headings.map((text, at) => html("th", { class: style[at] }, text.replace(/^>/, "")));
-  const body = rows.map((row) => html("tr", {}, row.map((cell, at) => html("td", { class: style[at] }, cell))));
-  return html("div", { class: "scroll" }, html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, body)));
+  const body = rows.map((row) =>
+    html(
+      "tr",
+      {},
+      row.map((cell, at) => html("td", { class: style[at] }, cell)),
+    ),
+  );
+  return html(
+    "div",
+    { class: "scroll" },
+    html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, body)),
+  );
 }
 
 // It is disabled while its action runs, and a failure is shown beside it.
@@ -83,9 +103,19 @@ export function form(attributes, action, ...children) {
 
 export function choice(label, options, chosen, onchange) {
   const listed = options.map((value) => html("option", { selected: value === chosen }, value));
-  return html("select", { "aria-label": label, onchange: (event) => onchange(event.target.value) }, listed);
+  return html(
+    "select",
+    { "aria-label": label, onchange: (event) => onchange(event.target.value) },
+    listed,
+  );
 }
 
 // A list of links beside the one thing that is open.
 export const listItem = (href, isOpen, title, state, detail) =>
-  html("a", { class: "item", href, "aria-current": isOpen }, html("b", {}, title), state, html("small", {}, detail));
+  html(
+    "a",
+    { class: "item", href, "aria-current": isOpen },
+    html("b", {}, title),
+    state,
+    html("small", {}, detail),
+  );

@@ -1,10 +1,19 @@
 // The fleet: its topology, its members, and what has happened to them.
 
 import { follow } from "./api.js";
-import { badge, card, clock, figure, html, note, plural, show, table } from "./dom.js";
+import { badge, card, clock, figure, html, note, plural, show, table, total } from "./dom.js";
 import { Topology } from "./topology.js";
 
-export const COLOURS = ["#4f6bed", "#0e9f8e", "#9a5bd6", "#2b9bd8", "#d1569f", "#6f9a2c", "#64748b", "#8a6d4b"];
+export const COLOURS = [
+  "#4f6bed",
+  "#0e9f8e",
+  "#9a5bd6",
+  "#2b9bd8",
+  "#d1569f",
+  "#6f9a2c",
+  "#64748b",
+  "#8a6d4b",
+];
 // Seconds that a suspicion or a death stays drawn. A launcher may replace the dead much sooner.
 const LINGER = 3;
 const MOST_NEWS = 100;
@@ -15,7 +24,12 @@ export async function fleet(root, { signal }) {
   const topology = new Topology(signal);
   const verdicts = new Map();
   let picture;
-  show(root, card("", totals, topology.element, legend), card("Members", roster), card("Events", news));
+  show(
+    root,
+    card("", totals, topology.element, legend),
+    card("Members", roster),
+    card("Events", news),
+  );
 
   function draw() {
     const { snapshot, links } = picture;
@@ -28,7 +42,11 @@ export async function fleet(root, { signal }) {
     });
     topology.update({ members, hub: snapshot.hub, links, edges: snapshot.edges });
     show(totals, totalsOf(snapshot, members));
-    show(legend, roles.map((role) => html("span", {}, dot(colourOf(role)), role)), KEY);
+    show(
+      legend,
+      roles.map((role) => html("span", {}, dot(colourOf(role)), role)),
+      KEY,
+    );
     show(roster, members.length ? rosterOf(members) : note("No agent has joined yet."));
   }
 
@@ -38,17 +56,26 @@ export async function fleet(root, { signal }) {
   }
 
   function onNews(_, { kind, time, text, details }) {
-    news.prepend(html("li", { "data-state": kind }, html("time", {}, clock(time)), html("span", {}, text)));
+    news.prepend(
+      html("li", { "data-state": kind }, html("time", {}, clock(time)), html("span", {}, text)),
+    );
     news.children[MOST_NEWS]?.remove();
     if (kind !== "suspect" && kind !== "dead") return;
     verdicts.set(details.member, { kind, time });
     if (picture) draw();
   }
 
-  await Promise.all([follow("v1/pictures", signal, onPicture), follow("v1/events", signal, onNews)]);
+  await Promise.all([
+    follow("v1/pictures", signal, onPicture),
+    follow("v1/events", signal, onNews),
+  ]);
 }
 
-const KEY = html("small", {}, "Numbers are running work, rings are slots in use, and dots are traffic.");
+const KEY = html(
+  "small",
+  {},
+  "Numbers are running work, rings are slots in use, and dots are traffic.",
+);
 
 const dot = (colour) => html("i", { class: "dot", style: `background: ${colour}` });
 
@@ -68,9 +95,8 @@ function described({ id, state, activity, host, pid, cause }, verdict, colour) {
 }
 
 function totalsOf(snapshot, members) {
-  const sum = (field) => figure(members.reduce((total, member) => total + member[field], 0));
+  const sum = (field) => figure(members.reduce((sum, member) => sum + member[field], 0));
   const ready = members.filter(({ state }) => state === "ready").length;
-  const total = (value, meaning) => html("div", {}, html("b", {}, value), html("small", {}, meaning));
   return [
     total(snapshot.topology, "topology"),
     total(figure(ready), `of ${plural(members.length, "agent")} ready`),

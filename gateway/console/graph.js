@@ -8,7 +8,8 @@ const [HEIGHT, ROW, LETTER, MARGIN] = [32, 50, 7.2, 44];
 
 // Edges have { source, target, label, conditional, reversed }: a reversed one points at its source.
 export function graph(nodes, edges, { nameOf = (node) => node, stateOf = () => "", onPick } = {}) {
-  if (nodes.length > MOST_NODES) return note(`The graph has ${nodes.length} nodes, too many to draw.`);
+  if (nodes.length > MOST_NODES)
+    return note(`The graph has ${nodes.length} nodes, too many to draw.`);
   const laid = columns(nodes, edges);
   const textOf = (node) => clip(nameOf(node), 26);
   const gap = Math.max(44, ...edges.map(({ label }) => 36 + 6 * clip(label ?? "", 18).length));
@@ -25,16 +26,37 @@ export function graph(nodes, edges, { nameOf = (node) => node, stateOf = () => "
   const drawn = [...boxes].map(([node, { x, y, width }]) =>
     svg(
       "g",
-      { class: onPick ? "node pickable" : "node", "data-state": stateOf(node), onclick: () => onPick?.(node) },
+      {
+        class: onPick ? "node pickable" : "node",
+        "data-state": stateOf(node),
+        onclick: () => onPick?.(node),
+      },
       svg("title", {}, nameOf(node)),
       svg("rect", { x, y: y - HEIGHT / 2, width, height: HEIGHT, rx: 8 }),
       svg("text", { x: x + width / 2, y }, textOf(node)),
     ),
   );
-  const arrow = { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 6, markerHeight: 6 };
-  const head = svg("marker", { ...arrow, orient: "auto-start-reverse" }, svg("path", { d: "M0 0 8 4 0 8z" }));
-  const lines = edges.map((edge) => connector(edge, boxes.get(edge.source), boxes.get(edge.target)));
-  return html("div", { class: "graph scroll" }, svg("svg", { width: x - gap + 2, height }, head, lines, drawn));
+  const arrow = {
+    id: "arrow",
+    viewBox: "0 0 8 8",
+    refX: 8,
+    refY: 4,
+    markerWidth: 6,
+    markerHeight: 6,
+  };
+  const head = svg(
+    "marker",
+    { ...arrow, orient: "auto-start-reverse" },
+    svg("path", { d: "M0 0 8 4 0 8z" }),
+  );
+  const lines = edges.map((edge) =>
+    connector(edge, boxes.get(edge.source), boxes.get(edge.target)),
+  );
+  return html(
+    "div",
+    { class: "graph scroll" },
+    svg("svg", { width: x - gap + 2, height }, head, lines, drawn),
+  );
 }
 
 // An edge that skips a column arches above it, and one that leads back dips below.
@@ -47,7 +69,10 @@ function connector({ label, conditional, reversed }, from, to) {
     [y1, y2, bend] = [y1 + (side * HEIGHT) / 2, y2 + (side * HEIGHT) / 2, side * MARGIN];
     controls = `${x1} ${y1 + bend} ${x2} ${y2 + bend}`;
   }
-  const line = { d: `M${x1} ${y1} C${controls} ${x2} ${y2}`, [reversed ? "marker-start" : "marker-end"]: "url(#arrow)" };
+  const line = {
+    d: `M${x1} ${y1} C${controls} ${x2} ${y2}`,
+    [reversed ? "marker-start" : "marker-end"]: "url(#arrow)",
+  };
   return svg(
     "g",
     { class: conditional ? "edge conditional" : "edge" },

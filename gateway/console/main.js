@@ -48,7 +48,12 @@ async function open() {
 
 function askForToken() {
   leave();
-  const token = html("input", { type: "password", "aria-label": "Token", required: true, autofocus: true });
+  const token = html("input", {
+    type: "password",
+    "aria-label": "Token",
+    required: true,
+    autofocus: true,
+  });
   function signIn() {
     sessionStorage.token = token.value.trim();
     open();

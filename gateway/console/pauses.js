@@ -8,24 +8,38 @@ export function pauseForm({ value }, answer) {
 }
 
 export function inWords(answer) {
-  if (typeof answer?.approved === "boolean") return `${answer.approved ? "Approved" : "Refused"}. ${answer.note ?? ""}`;
+  if (typeof answer?.approved === "boolean")
+    return `${answer.approved ? "Approved" : "Refused"}. ${answer.note ?? ""}`;
   return typeof answer === "string" ? answer : JSON.stringify(answer);
 }
 
 function approval({ agent, tool, arguments: given }, answer) {
-  const note = html("input", { placeholder: "A note for the model (optional)", "aria-label": "Note" });
+  const note = html("input", {
+    placeholder: "A note for the model (optional)",
+    "aria-label": "Note",
+  });
   const decide = (approved) => () => answer({ approved, note: note.value });
   return [
     html("p", {}, html("b", {}, String(agent)), " asks to call ", html("b", {}, String(tool))),
     code(given),
-    html("div", { class: "row" }, note, button("Approve", decide(true), "primary"), button("Refuse", decide(false))),
+    html(
+      "div",
+      { class: "row" },
+      note,
+      button("Approve", decide(true), "primary"),
+      button("Refuse", decide(false)),
+    ),
   ];
 }
 
 function question(value, answer) {
   const text = html("input", { placeholder: "Your answer", "aria-label": "Answer" });
   const asJson = html("input", { type: "checkbox" });
-  const send = button("Answer", () => answer(asJson.checked ? JSON.parse(text.value) : text.value), "primary");
+  const send = button(
+    "Answer",
+    () => answer(asJson.checked ? JSON.parse(text.value) : text.value),
+    "primary",
+  );
   text.addEventListener("keydown", ({ key }) => key === "Enter" && send.click());
   return [
     typeof value === "string" ? html("p", {}, value) : code(value),

@@ -1,22 +1,47 @@
 // Threads: each with its graph, its state at every step, and its pauses.
 
 import { get, path, post, watch } from "./api.js";
-import { badge, button, card, code, figure, html, listItem, moment, note, route, show } from "./dom.js";
+import {
+  badge,
+  button,
+  card,
+  code,
+  figure,
+  html,
+  listItem,
+  moment,
+  note,
+  route,
+  show,
+} from "./dom.js";
 import { graph } from "./graph.js";
 import { pauseForm } from "./pauses.js";
 
 const PAGE = 20;
-const ENDS = new Map([["__start__", "start"], ["__end__", "end"]]);
+const ENDS = new Map([
+  ["__start__", "start"],
+  ["__end__", "end"],
+]);
 
 export function runs(root, { signal, roles, at: [open] }) {
   const [list, detail] = [html("div"), html("div", { class: "detail" })];
   show(root, card("Threads", list), detail);
-  watch(signal, () => get("v1/threads", signal), (threads) => {
-    if (!open && threads.length) return location.replace(route("runs", threads[0].thread_id));
-    const item = ({ thread_id: id, role, status, updated }) =>
-      listItem(route("runs", id), id === open, id, badge(status), `${role || "a program"} · ${moment(updated)}`);
-    show(list, threads.length ? threads.map(item) : note("No workflow has run yet."));
-  });
+  watch(
+    signal,
+    () => get("v1/threads", signal),
+    (threads) => {
+      if (!open && threads.length) return location.replace(route("runs", threads[0].thread_id));
+      const item = ({ thread_id: id, role, status, updated }) =>
+        listItem(
+          route("runs", id),
+          id === open,
+          id,
+          badge(status),
+          `${role || "a program"} · ${moment(updated)}`,
+        );
+      show(list, threads.length ? threads.map(item) : note("No workflow has run yet."));
+    },
+  );
   if (open) return thread(detail, open, roles, signal);
 }
 
@@ -24,7 +49,11 @@ async function thread(root, id, roles, signal) {
   const url = path`v1/threads/${id}`;
   const [head, asking, picture] = [html("div"), html("div"), html("div")];
   const [steps, state] = [html("div", { class: "steps" }), html("div", { class: "state" })];
-  show(root, card("", head, asking, picture), card("State at each step", html("div", { class: "history" }, steps, state)));
+  show(
+    root,
+    card("", head, asking, picture),
+    card("State at each step", html("div", { class: "history" }, steps, state)),
+  );
   let [drawing, history, chosen, asked] = [null, [], null, ""];
 
   const checkpointOf = (snapshot) => snapshot.config.configurable.checkpoint_id;
@@ -33,14 +62,24 @@ async function thread(root, id, roles, signal) {
   function drawSteps() {
     const at = history.find((snapshot) => checkpointOf(snapshot) === chosen) ?? history[0];
     if (!at) return show(state, note("No step has been stored yet."));
-    show(steps, history.map((snapshot) => step(snapshot, snapshot === at)), history.at(-1).parent_config && button("Earlier steps", earlier));
+    show(
+      steps,
+      history.map((snapshot) => step(snapshot, snapshot === at)),
+      history.at(-1).parent_config && button("Earlier steps", earlier),
+    );
     show(state, code(at.values));
     if (!drawing) return;
-    const stateOf = (node) => (at.next.includes(node) ? "next" : at.metadata.nodes.includes(node) ? "ran" : "");
+    const stateOf = (node) =>
+      at.next.includes(node) ? "next" : at.metadata.nodes.includes(node) ? "ran" : "";
     show(
       picture,
       graph(drawing.nodes, drawing.edges, { nameOf: (node) => ENDS.get(node) ?? node, stateOf }),
-      html("div", { class: "legend" }, badge("done", `ran in step ${at.metadata.step}`), badge("running", "next")),
+      html(
+        "div",
+        { class: "legend" },
+        badge("done", `ran in step ${at.metadata.step}`),
+        badge("running", "next"),
+      ),
     );
   }
 
@@ -52,16 +91,28 @@ async function thread(root, id, roles, signal) {
     }
     const title = nodes.map((node) => ENDS.get(node) ?? node).join(", ") || source;
     const detail = `step ${number}${duration ? ` · ${figure(1000 * duration)} ms` : ""}`;
-    return html("button", { class: "item", "aria-current": isOpen, onclick }, html("b", {}, title), html("small", {}, detail));
+    return html(
+      "button",
+      { class: "item", "aria-current": isOpen, onclick },
+      html("b", {}, title),
+      html("small", {}, detail),
+    );
   }
 
   async function earlier() {
-    history = [...history, ...(await get(`${url}/history?limit=${PAGE}&before=${checkpointOf(history.at(-1))}`))];
+    history = [
+      ...history,
+      ...(await get(`${url}/history?limit=${PAGE}&before=${checkpointOf(history.at(-1))}`)),
+    ];
     drawSteps();
   }
 
   function drawHead({ role, owner, status, error, interrupts, driver }) {
-    const facts = [role && `role ${role}`, owner && `owned by ${owner}`, driver && `driven by ${driver}`];
+    const facts = [
+      role && `role ${role}`,
+      owner && `owned by ${owner}`,
+      driver && `driven by ${driver}`,
+    ];
     const stopped = ["failed", "cancelled", "paused"].includes(status) && !interrupts.length;
     show(
       head,
@@ -70,13 +121,18 @@ async function thread(root, id, roles, signal) {
         {},
         html("span", {}, id, badge(status)),
         role && stopped && button("Resume", () => resume({})),
-        ["running", "paused"].includes(status) && button("Cancel", () => post(`${url}/cancel`).then(refresh)),
+        ["running", "paused"].includes(status) &&
+          button("Cancel", () => post(`${url}/cancel`).then(refresh)),
       ),
       note(facts.filter(Boolean).join(" · ")),
       error && html("p", { class: "problem" }, error),
     );
     const open = interrupts.map((pause) => pause.id).join();
-    if (open !== asked) show(asking, interrupts.map((p) => pauseForm(p, (answer) => resume({ answer, pause: p.id }))));
+    if (open !== asked)
+      show(
+        asking,
+        interrupts.map((p) => pauseForm(p, (answer) => resume({ answer, pause: p.id }))),
+      );
     asked = open;
   }
 
@@ -86,12 +142,18 @@ async function thread(root, id, roles, signal) {
     if (!drawing && roles[latest.role]?.ready && roles[latest.role].methods.graph) {
       drawing = await get(path`v1/roles/${latest.role}/graph`, signal);
     }
-    if (latest.updated !== summary?.updated) history = await get(`${url}/history?limit=${PAGE}`, signal);
+    if (latest.updated !== summary?.updated)
+      history = await get(`${url}/history?limit=${PAGE}`, signal);
     return (summary = latest);
   }
 
-  const refresh = watch(signal, load, (latest) => {
-    drawHead(latest);
-    drawSteps();
-  }, 1000);
+  const refresh = watch(
+    signal,
+    load,
+    (latest) => {
+      drawHead(latest);
+      drawSteps();
+    },
+    1000,
+  );
 }

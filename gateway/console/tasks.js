@@ -7,18 +7,27 @@ const SHOWN = 50;
 const STATES = ["all", "queued", "delayed", "running", "done", "cancelled"];
 
 export function tasks(root, { signal }) {
-  const [queues, dead, latest] = ["queues", "dead-letters", "latest"].map((id) => html("div", { id }));
+  const [queues, dead, latest] = ["queues", "dead-letters", "latest"].map((id) =>
+    html("div", { id }),
+  );
   let state = "all";
   const filter = choice("State", STATES, state, (chosen) => {
     state = chosen;
     refresh();
   });
-  show(root, card("Queues", queues), card("Dead letters", dead), card(["Latest tasks", filter], latest));
+  show(
+    root,
+    card("Queues", queues),
+    card("Dead letters", dead),
+    card(["Latest tasks", filter], latest),
+  );
 
   const act = (label, url) => button(label, () => post(url).then(refresh));
-  const list = (state) => get(`v1/tasks?limit=${SHOWN}${state === "all" ? "" : `&state=${state}`}`, signal);
+  const list = (state) =>
+    get(`v1/tasks?limit=${SHOWN}${state === "all" ? "" : `&state=${state}`}`, signal);
   const handler = ({ role, method }) => `${role}.${method}`;
-  const fill = (element, headings, rows, none) => show(element, rows.length ? table(headings, rows) : note(none));
+  const fill = (element, headings, rows, none) =>
+    show(element, rows.length ? table(headings, rows) : note(none));
 
   const queueRow = (queue) => [
     [handler(queue), queue.paused && badge("paused")],
@@ -52,8 +61,18 @@ export function tasks(root, { signal }) {
 
   const refresh = watch(signal, load, ([counted, failed, recent]) => {
     const counts = [">Workers", ">Queued", ">Delayed", ">Running", ">Dead", ">Longest wait"];
-    fill(queues, ["Handler", ...counts, ">"], counted.map(queueRow), "No task has been submitted. Try covey submit.");
-    fill(dead, ["Task", "Handler", "Last error", ">Attempts", ">Failed at", ">"], failed.map(deadRow), "There are none.");
+    fill(
+      queues,
+      ["Handler", ...counts, ">"],
+      counted.map(queueRow),
+      "No task has been submitted. Try covey submit.",
+    );
+    fill(
+      dead,
+      ["Task", "Handler", "Last error", ">Attempts", ">Failed at", ">"],
+      failed.map(deadRow),
+      "There are none.",
+    );
     const headings = ["Task", "Handler", "State", "Member", ">Attempts", ">Submitted", ">"];
     fill(latest, headings, recent.map(taskRow), "There are none.");
   });

@@ -47,7 +47,12 @@ export class Topology {
     const { members, root, links } = this.#picture;
     const { clientWidth: width, clientHeight: height } = this.element;
     if (!members.length || !width) return;
-    const spots = rings(root, members.map(({ id }) => id), links, this.#parents);
+    const spots = rings(
+      root,
+      members.map(({ id }) => id),
+      links,
+      this.#parents,
+    );
     const radius = Math.max(3, Math.min(21, (0.5 * (width + height)) / members.length));
     const margin = members.length > MOST_LABELLED ? 24 : 64;
     this.#drawing.classList.toggle("crowded", members.length > MOST_LABELLED);
@@ -56,7 +61,10 @@ export class Topology {
     }
     for (const member of members) {
       const { x, y } = spots.get(member.id);
-      const goal = { x: width / 2 + x * (width / 2 - margin), y: height / 2 + y * (height / 2 - margin) };
+      const goal = {
+        x: width / 2 + x * (width / 2 - margin),
+        y: height / 2 + y * (height / 2 - margin),
+      };
       const node = this.#nodes.get(member.id) ?? this.#add(member.id, goal);
       node.goal = goal;
       dress(node, member, member.id === root ? 24 : radius);
@@ -71,7 +79,11 @@ export class Topology {
       count: svg("text", { class: "count" }),
       label: svg("text", { class: "label" }, id === CLIENT ? "clients" : clip(id, 20)),
     };
-    const group = svg("g", { "data-member": id, transform: `translate(${x} ${y})` }, Object.values(parts));
+    const group = svg(
+      "g",
+      { "data-member": id, transform: `translate(${x} ${y})` },
+      Object.values(parts),
+    );
     this.#drawing.append(group);
     return this.#nodes.set(id, { group, x, y, ...parts }).get(id);
   }
@@ -99,8 +111,11 @@ export class Topology {
 
   #blank() {
     const canvas = this.#canvas;
-    const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) => Math.round(n * devicePixelRatio));
-    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) =>
+      Math.round(n * devicePixelRatio),
+    );
+    if (canvas.width !== width || canvas.height !== height)
+      Object.assign(canvas, { width, height });
     const pen = canvas.getContext("2d");
     pen.reset();
     pen.scale(devicePixelRatio, devicePixelRatio);
@@ -115,7 +130,8 @@ function dress({ group, title, load, body, count, label }, member, radius) {
   body.setAttribute("r", radius);
   load.setAttribute("r", radius * 1.22);
   load.style.strokeDasharray = `${member.running ? Math.max(member.running / member.slots, 0.04) : 0} 1`;
-  count.textContent = radius < 10 ? "" : ({ dead: "✕", suspect: "?" }[member.state] ?? (member.running || ""));
+  count.textContent =
+    radius < 10 ? "" : ({ dead: "✕", suspect: "?" }[member.state] ?? (member.running || ""));
   label.setAttribute("y", radius + 20);
 }
 

@@ -45,9 +45,10 @@ def test_the_kubernetes_manifests_fit_their_schemas_and_hold_no_secret(tmp_path)
     assert "Secret" not in {found["kind"] for found in objects}
 
 
-def test_the_unit_passes_systemd_analyze(tmp_path):
-    unit = (DEPLOY / "systemd/covey.service").read_text()
-    file = tmp_path / "covey.service"
+@pytest.mark.parametrize("name", ["covey.service", "covey-gateway.service"])
+def test_the_unit_passes_systemd_analyze(tmp_path, name):
+    unit = (DEPLOY / "systemd" / name).read_text()
+    file = tmp_path / name
     file.write_text(unit.replace("/opt/covey/bin", str(Path(sys.executable).parent)))
     run("systemd-analyze", "verify", "--recursive-errors=no", file)
 

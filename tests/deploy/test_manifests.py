@@ -12,6 +12,7 @@ import tomllib
 from collections import defaultdict
 from pathlib import Path
 
+import httpx
 import pytest
 
 from covey.protocol import BusError
@@ -109,6 +110,21 @@ async def serves(hosts, names, access):
         assert await (await fleet.submit("counter", "count", "a b c")).result(timeout=30) == 3
 
 
+async def run_gateway(hosts, name, command, environment):
+    """Its address is given as two options, which become loopback and a free port here."""
+    url = hosts.url(name, 8420, "")
+    command = [{"0.0.0.0": "127.0.0.1", "8420": url.rpartition(":")[2]}.get(w, w) for w in command]
+    process = hosts.run(name, command, environment)
+    await passes(f"{url}/readyz")
+    headers = {"authorization": f"Bearer {SECRETS['COVEY_GATEWAY_TOKEN']}"}
+    async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
+        assert (await http.post("/v1/call/counter/count", json="a b")).status_code == 401
+        assert (await http.post("/v1/call/counter/count", json="a b", headers=headers)).json() == 2
+    process.terminate()
+    assert await asyncio.to_thread(process.wait, 10) == 0
+    assert SECRETS["COVEY_GATEWAY_TOKEN"] not in process.output()
+
+
 async def drains(process, within):
     assert within >= DRAIN + 10
     process.send_signal(signal.SIGTERM)
@@ -138,6 +154,9 @@ async def test_compose_and_the_systemd_unit_run_on_the_shipped_cluster(hosts, mo
 
     access = access_for(hosts, agents["environment"])
     await serves(hosts, ["agents", "server"], access)
+    gateway, text = services["gateway"], (DEPLOY / "systemd/covey-gateway.service").read_text()
+    for command in (["covey", *gateway["command"]], re.search("ExecStart=(.*)", text)[1].split()):
+        await run_gateway(hosts, "gateway", command, gateway["environment"])
     with pytest.raises(BusError, match="Authorization"):
         async with connect(Access(url=access.url)):
             pass
@@ -153,6 +172,7 @@ async def test_compose_and_the_systemd_unit_run_on_the_shipped_cluster(hosts, mo
 async def test_the_kubernetes_pods_pass_their_probes_and_drain(hosts):
     objects = {(o["kind"], o["metadata"]["name"].split("-")[0]): o for o in kubernetes_objects()}
     secret = {"password": SECRETS["COVEY_PASSWORD"], "route-password": SECRETS["ROUTE_PASSWORD"]}
+    secret["gateway-token"] = SECRETS["COVEY_GATEWAY_TOKEN"]
 
     def environment(container, pod):
         values = {}
@@ -188,6 +208,8 @@ async def test_the_kubernetes_pods_pass_their_probes_and_drain(hosts):
     pods = [hosts.run_image(name, agents["args"], environment(agents, name)) for name in names]
     await healthy(agents, names)
     await serves(hosts, names, access_for(hosts, environment(agents, "")))
+    (gateway,) = objects["Deployment", "gateway"]["spec"]["template"]["spec"]["containers"]
+    await run_gateway(hosts, "gateway", ["covey", *gateway["args"]], environment(gateway, ""))
     await drains(pods[0], template["terminationGracePeriodSeconds"])
 
     for node in nodes:
