@@ -16,6 +16,7 @@ from covey.protocol import CoveyError, InvalidPayload, decode, encode
 from covey.runtime import BlockingFleet, connect
 from covey.workflows import Interrupt, Runs, UnknownThread
 
+_RETRY = "/retry"
 _BAR_WIDTH = 40
 _LONGEST_NOTE = 200
 
@@ -49,10 +50,10 @@ def chat(
             if text is not None:
                 terminal.talk(Ask(text, terminal.thread, model=model))
                 return
-            _note(f"Thread {terminal.thread}. Ctrl-D leaves.")
+            _note(f"Thread {terminal.thread}. {_RETRY} resumes a failed answer, and Ctrl-D leaves.")
             for line in _lines():
                 try:
-                    terminal.talk(Ask(line, terminal.thread, model=model))
+                    terminal.talk(Ask("" if line == _RETRY else line, terminal.thread, model=model))
                 except CoveyError as error:
                     click.echo(f"Error: {printable(str(error))}", err=True)
                 except KeyboardInterrupt:

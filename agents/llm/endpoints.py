@@ -18,6 +18,7 @@ from covey.runtime import Fleet
 # Retries are made in one place, where the fleet can see them, so the provider's client makes none.
 _SETTINGS = {"timeout": 120.0, "max_retries": 0}
 _COMPATIBLE = "openai-chat"
+_STAND_IN = "test"  # pydantic-ai's, which needs no provider
 _MODELS_KEPT = 32
 
 
@@ -66,7 +67,7 @@ def _connect(endpoint: Endpoint) -> tuple[str, str, Provider[Any]]:
     if not kind:
         raise ConfigError(
             f'The model {name!r} has no known provider. Write "provider:name", such as '
-            '"anthropic:claude-sonnet-4-5", or give the `base_url` that serves it.'
+            '"anthropic:claude-sonnet-5-5", or give the `base_url` that serves it.'
         )
     if endpoint.api_key_env:
         given["api_key"] = secret(endpoint.api_key_env)
@@ -82,7 +83,9 @@ class _Site:
     def __init__(self, endpoint: Endpoint, fleet: Fleet | None) -> None:
         self.provider: Provider[Any] | None = None
         self.other = lru_cache(_MODELS_KEPT)(self._other)
-        if not isinstance(model := endpoint.model, Model):
+        is_stand_in = endpoint.model == _STAND_IN and not endpoint.base_url
+        model = infer_model(_STAND_IN) if is_stand_in else endpoint.model
+        if not isinstance(model, Model):
             self._kind, name, self.provider = _connect(endpoint)
             model = self._model(name, self.provider)
         gate = Gate(hide(f"{model.base_url or model.model_name}"), endpoint.limits, fleet)

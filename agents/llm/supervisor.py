@@ -83,11 +83,15 @@ class Supervisor(ChatRole):
     async def _decide(self, state: _State) -> Command[str]:
         work = Work(ask) if (ask := state.get("ask")) else state["work"]
         assert work
+        if work.ask.output:
+            raise ConfigError("A supervisor answers in words. Ask a model agent for an `output`.")
         session = self._session(work)
         try:
             route = await self._route(work, session, self._story(state, work, session))
             if route.next != FINISH:
                 left = session.tokens_left()
+                session.voice.say(HandedOff, idempotency_key()[:16], route.next, route.message)
+                stats_here().add(metrics.HANDOFFS, route.next)
                 work = replace(work, usage=session.usage, task=route.message, token_budget=left)
                 return Command(update={"ask": None, "work": work}, goto=route.next)
             reply = Reply(route.message or "".join(r.text for r in work.reports[-1:]))
@@ -151,8 +155,6 @@ class Supervisor(ChatRole):
             answer = voice.seek_approval(worker, {"task": work.task})
             if not answer.approved:
                 return Reply(reason=f"A person refused this task. {answer.note}".rstrip())
-        voice.say(HandedOff, idempotency_key()[:16], worker, work.task)
-        stats_here().add(metrics.HANDOFFS, worker)
         text, chain = f"{story}\n\nYour task: {work.task}", (*voice.chain, voice.agent)
         try:
             brief = Ask(text, token_budget=work.token_budget, chain=chain)

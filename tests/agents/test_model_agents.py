@@ -318,6 +318,15 @@ async def test_only_what_may_pass_is_retried_and_in_one_layer(provider, failure,
     assert len(provider.requests) == requests
 
 
+async def test_another_providers_client_adds_no_retries_either(provider, monkeypatch):
+    monkeypatch.setenv("PROVIDER_LOGIN", KEY)
+    provider.script = lambda request: Error(529, SOON)
+    options = {"base_url": provider.url, "api_key_env": "PROVIDER_LOGIN", "retries": 1}
+    with pytest.raises(ModelFailed):
+        await ModelAgent("helper", model="anthropic:claude-sonnet-5-5", **options).ask("hi")
+    assert [KEY in json.dumps(request.headers) for request in provider.requests] == [True] * 2
+
+
 async def test_a_time_out_and_a_broken_stream_are_retried_from_the_start(
     start_fleet, provider, monkeypatch
 ):

@@ -49,8 +49,8 @@ async def test_a_supervisors_work_is_shown_and_what_models_wrote_stays_text(chat
 
 
 async def test_a_conversation_outlasts_an_error_and_asks_before_a_marked_tool(chat):
-    script = ["Hello.", Error(400), call("refund", order=1), call("refund", order=2), "One of two."]
-    done = await chat("clerk", script=script, typed="Hi\n\nOops\nRefund\nY\ntoo old\n")
+    script = ["Hello.", call("refund", order=1), Error(400), call("refund", order=2), "One of two."]
+    done = await chat("clerk", script=script, typed="Hi\n\nRefund\nY\n/retry\ntoo old\n")
     assert (done.exit_code, done.stdout) == (0, "Hello.\nOne of two.\n")
     assert 'Let clerk use refund {"order":1}?' in done.stderr and "Error: scripted" in done.stderr
     assert chat.requests[-1].messages[0]["content"] == "Hi"
