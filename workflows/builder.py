@@ -164,7 +164,8 @@ class StateGraph:
 
     def _build(self, name: str) -> Graph:
         nodes = {k: replace(n, edges=[], branches=[], joins=[]) for k, n in self._nodes.items()}
-        graph = Graph(name, nodes, dict(self._fields), self._input, self._output)
+        fields, required = dict(self._fields), self._state.required
+        graph = Graph(name, nodes, fields, self._input, self._output, required=required)
 
         def leads_on(target: str) -> bool:
             if target == START:

@@ -9,6 +9,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -102,7 +103,11 @@ class CompiledStateGraph:
     ) -> Iterator[Any]:
         stream = Stream(stream_mode, subgraphs)
         run = self._run(input, config, stream, settings)
-        yield from drive(run, self._outer_loop(), stream.events)
+        with closing(drive(run, self._outer_loop(), stream.events)) as events:
+            for event in events:
+                stream.lend()
+                yield event
+                stream.lent = None
 
     async def astep(
         self,

@@ -28,6 +28,9 @@ class Message(dict[str, Any]):
             return None
         raise AttributeError(f"This message has no {key!r}.")
 
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
 
 class RemoveMessage(Message):
     """Deletes the message with this id, or all before it if given REMOVE_ALL_MESSAGES."""

@@ -31,6 +31,7 @@ from covey.workflows import (
     interrupt,
 )
 from covey.workflows.fleet import metrics, serving
+from covey.workflows.log import retention
 from tests.support import eventually
 from tests.workflows.graphs import chain, collect, note, side_by_side, thread
 
@@ -282,3 +283,24 @@ def test_the_runs_commands_list_show_resume_and_cancel(start_fleet):
         assert [line.split()[:3] for line in covey("list").splitlines()[1:]] == [
             ["one", "desk", "done"]
         ]
+
+
+async def test_a_resume_keeps_the_ttl_that_its_thread_was_given(start_fleet):
+    agent = chain(a=lambda _: {"log": [interrupt("?")]}).compile().as_agent("brief", ttl=60)
+    async with start_fleet(agent) as fleet:
+        runs = Runs(fleet)
+        await runs.wait(await runs.start("brief", {}, thread_id="kept", ttl=3600))
+        await runs.wait(await runs.resume("kept", "yes"))
+        assert await retention.expire(runs.saver, now=await runs.saver.now() + 120) == []
+
+
+async def test_a_node_that_awaits_something_cancelled_fails_its_run_once(start_fleet):
+    async def careless(state):
+        waited = asyncio.get_running_loop().create_future()
+        waited.cancel()
+        await waited
+
+    async with start_fleet(chain(careless=careless).compile().as_agent("graph")) as fleet:
+        runs = Runs(fleet)
+        with pytest.raises(RunFailed, match="'careless' awaited something that was cancelled"):
+            await runs.wait(await runs.start("graph", {}))

@@ -3,7 +3,7 @@
 import asyncio
 import operator
 from collections import Counter
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, fields, make_dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypedDict
 
@@ -24,9 +24,11 @@ from covey.workflows import (
     StateGraph,
     Superseded,
     UnknownThread,
+    WorkflowError,
     interrupt,
     task,
 )
+from covey.workflows.engine import session
 from covey.workflows.log import retention
 from tests.workflows.graphs import Log, chain, collect, note, side_by_side, thread
 
@@ -458,3 +460,95 @@ async def test_a_thousand_steps_that_each_append_a_kilobyte_store_under_five_meg
     assert sum([len(entry.value) async for entry in saver.read("t", 0)]) < 5_000_000
     assert (await graph.aget_state(thread())).values == result
     assert (await graph.aget_state(thread(checkpoint_id="401"))).values[key] == result[key][:400]
+
+
+async def test_a_reader_may_resume_at_a_pause_from_inside_its_loop(saver):
+    graph = chain(a=ask("?"), b=note("b"), c=note("c")).compile(saver, interrupt_before=["c"])
+
+    def read():
+        for event in graph.stream({}, thread()):
+            assert "__interrupt__" in event and graph.get_state(thread()).next == ("a",)
+            graph.update_state(thread(), {"log": ["edit"]})
+
+    await asyncio.to_thread(read)
+    async for event in graph.astream(Command(resume="a"), thread()):
+        if "__interrupt__" in event:
+            await graph.ainvoke(None, thread())
+    assert (await graph.aget_state(thread())).values == {"log": ["edit", "a", "b", "c"]}
+
+
+async def test_a_reader_who_would_wait_for_its_own_run_is_told_so(saver, monkeypatch):
+    monkeypatch.setattr(session, "_READER_LOOKS", 5)
+    graph = chain(a=note("a"), b=note("b")).compile(saver)
+
+    def read():
+        for _ in graph.stream({}, thread("blocking")):
+            graph.update_state(thread("blocking"), {"log": ["edit"]})
+
+    with pytest.raises(WorkflowError, match="waits for you to read its stream"):
+        await asyncio.to_thread(read)
+    async for event in graph.astream({}, thread()):
+        if "a" in event:
+            with pytest.raises(WorkflowError, match="waits for you to read its stream"):
+                await graph.ainvoke({}, thread())
+    async for _ in graph.astream({}, thread("left")):
+        break
+    assert await graph.ainvoke(None, thread("left")) == {"log": ["a", "b"]}
+
+
+def test_a_list_that_a_node_changed_in_place_is_stored_as_the_run_saw_it():
+    def meddle(state):
+        state["log"].append("in place")
+        return {"log": ["returned"]}
+
+    graph = chain(a=note("a"), b=meddle, c=note("c")).compile(InMemorySaver())
+    assert graph.invoke({}, thread()) == graph.get_state(thread()).values
+
+
+def test_a_message_can_be_edited_by_attribute():
+    def edit(state):
+        state["messages"][-1].content = "edited"
+        return state
+
+    graph = chain(state=MessagesState, edit=edit).compile(InMemorySaver())
+    graph.invoke({"messages": "hi"}, thread())
+    assert [m.content for m in graph.get_state(thread()).values["messages"]] == ["edited"]
+
+
+def test_an_added_node_may_take_a_type_of_its_own():
+    def place(point: Point):
+        return {"log": [str(point.x)]}
+
+    saver, builder = InMemorySaver(), chain(a=ask("?"))
+    builder.compile(saver).invoke({}, thread())
+    sent = Point(*range(len(fields(Point))))
+    builder.add_node(place).add_conditional_edges("a", lambda _: Send("place", sent))
+    assert builder.compile(saver).invoke(Command(resume="a"), thread()) == {"log": ["a", "0"]}
+
+
+def test_a_pause_closes_when_its_node_finishes_without_asking_again():
+    def unless_told(state):
+        return None if state["log"] else {"log": [interrupt("a?")]}
+
+    graph = side_by_side(a=unless_told, b=ask("b?")).compile(InMemorySaver())
+    graph.invoke({}, thread())
+    graph.update_state(thread(), {"log": ["told"]})
+    graph.invoke(None, thread())
+    assert graph.invoke(Command(resume="b"), thread()) == {"log": ["told", "b"]}
+
+
+async def test_history_is_whole_across_snapshots_and_its_newest_part_is_cheap(saver, monkeypatch):
+    builder = side_by_side(a=note("a"), b=note("b"))
+    for name in "ab":
+        builder.add_conditional_edges(name, lambda s, to=name: to if len(s["log"]) < 120 else END)
+    graph = builder.compile(saver)
+    await graph.ainvoke({}, thread())
+    history = await collect(graph.aget_state_history(thread()))
+    assert [len(past.values["log"]) for past in history] == list(range(122, -1, -2))
+    assert all(task.result for past in history for task in past.tasks)
+    assert (await graph.aget_state(history[40].config)).values == history[40].values
+
+    starts, read = [], saver.read
+    monkeypatch.setattr(saver, "read", lambda id, after: starts.append(after) or read(id, after))
+    assert await collect(graph.aget_state_history(thread(), limit=1)) == history[:1]
+    assert min(starts) > (await saver.last("t")).revision / 2

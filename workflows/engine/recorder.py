@@ -155,7 +155,6 @@ class Recorder:
 
     def check_new_fields(self, values: Values) -> None:
         known = self.journal.thread.fields
-        for node in self._graph.nodes.values():
-            for key in node.schema.required:
-                if known and key not in known and key not in values:
-                    raise self._mismatch(f"the field {key!r} is new and has no default.")
+        for key in self._graph.required:
+            if known and key not in known and key not in values:
+                raise self._mismatch(f"the field {key!r} is new and has no default.")

@@ -163,6 +163,8 @@ class Run:
         written = await self.checkpoint("loop", ran, results, perf_counter() - began)
         self._streamed.clear()
         if self._modes:
+            if self.held or not self.tasks:
+                self._wind_up()
             if alone:
                 self._announce(outcomes[0])
             if written:
@@ -377,12 +379,17 @@ class Run:
             updates = [update.get(ROOT, update) for update in outcome.updates if update]
             self.emit("updates", {outcome.node: shown_updates(updates)})
 
+    def _wind_up(self) -> None:
+        if self.options.stream:
+            self.options.stream.wind_up()
+
     def announce_values(self) -> None:
         if "values" in self._modes:
             self.emit("values", self.output())
 
     def announce_pause(self) -> Any:
         """The output of a paused run: what its finished tasks wrote, and its open pauses."""
+        self._wind_up()
         self.apply_finished()
         output = self.output()
         self.emit("updates", {INTERRUPT: tuple(self.interrupts)})

@@ -141,8 +141,14 @@ class Runtime(Generic[Context]):
                 elif on_a_loop:
                     return await self._begin(action, args, kwargs)
             return await on(self.run.loop, self._call_in_time(action, args, kwargs))
-        except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt):
+        except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt) as error:
             self.closed = True
+            # Passed on as it is, it would look as if the driver were being shut down.
+            if isinstance(error, asyncio.CancelledError) and _is_left_alone():
+                raise WorkflowError(
+                    f"{action.name!r} awaited something that was cancelled. Catch the "
+                    "CancelledError there, or do not cancel what it waits for."
+                ) from error
             raise
         finally:
             current.reset(token)
@@ -232,6 +238,11 @@ class Runtime(Generic[Context]):
         work = self._durably(counted, action, codec, args, kwargs)
         self._started.append(TaskFuture(work, self.run.loop))
         return self._started[-1]
+
+
+def _is_left_alone() -> bool:
+    task = asyncio.current_task() if running_loop() else None
+    return task is not None and not task.cancelling()
 
 
 class TaskFuture(Generic[T]):

@@ -15,12 +15,14 @@ from covey.workflows.control import START, Command
 from covey.workflows.engine.options import Options, configurable
 from covey.workflows.engine.run import Run
 from covey.workflows.engine.runtime import Runtime
+from covey.workflows.engine.streams import reading
 from covey.workflows.errors import (
     GraphInterrupt,
     InvalidAnswer,
     InvalidGraph,
     RunCancelled,
     UnknownThread,
+    WorkflowError,
 )
 from covey.workflows.graph.plan import Graph, ParentCommand, names_of
 from covey.workflows.log import retention, turns
@@ -34,6 +36,8 @@ from covey.workflows.loops import background_loop, on, running_loop
 MAX_THREAD_ID = 1024  # bytes
 PAUSE_ID = re.compile(r"[0-9a-f]{32}")
 _ANSWER = Codec("The answer")
+# A stream that was left is closed a moment later, and a task begun by its reader may not hold it up.
+_READER_LOOKS, _READER_PAUSE = 100, 0.01
 
 
 def _nothing_to_resume(journal: Journal) -> UnknownThread:
@@ -227,8 +231,28 @@ async def carry_out(graph: Graph, options: Options, journal: Journal, given: Any
     return await _advance(run, resumed=begun or not is_input(given))
 
 
+def _place(saver: Saver, thread_id: str) -> object:
+    return saver.fleet or saver, thread_id
+
+
+async def _refuse_to_wait_for_own_stream(saver: Saver, thread_id: str) -> None:
+    """A streamed run waits for its reader, who therefore cannot wait for that run's thread."""
+    stream = reading.get()
+    if not (stream and (lent := stream.lent)):
+        return
+    for _ in range(_READER_LOOKS):
+        if stream.lent is not lent or stream.thread != _place(saver, thread_id):
+            return
+        await on(_any_loop(), asyncio.sleep(_READER_PAUSE))
+    raise WorkflowError(
+        f"Thread {thread_id!r} is busy with a run that waits for you to read its stream. "
+        "Read the stream to its end or a pause, or close it, before changing the thread."
+    )
+
+
 @asynccontextmanager
 async def _turn(saver: Saver, thread_id: str, given: Any) -> AsyncIterator[tuple[Journal, Any]]:
+    await _refuse_to_wait_for_own_stream(saver, thread_id)
     with saver.driving() as driver:
         journal = Journal(saver, thread_id, os.urandom(8).hex(), driver.token)
         given = await on(saver.loop, _request(journal, given))
@@ -239,8 +263,10 @@ async def _turn(saver: Saver, thread_id: str, given: Any) -> AsyncIterator[tuple
 async def run_on_thread(
     graph: Graph, options: Options, saver: Saver, thread_id: str, given: Any
 ) -> Any:
-    async with _turn(saver, thread_id, given) as (journal, given):
-        return await carry_out(graph, options, journal, given)
+    stream = options.stream
+    with stream.occupying(_place(saver, thread_id)) if stream else nullcontext():
+        async with _turn(saver, thread_id, given) as (journal, given):
+            return await carry_out(graph, options, journal, given)
 
 
 async def run_without_thread(

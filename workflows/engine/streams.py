@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
 
@@ -11,6 +13,9 @@ from covey.workflows.errors import InvalidGraph
 from covey.workflows.loops import breath, on, running_loop
 
 MODES = ("values", "updates", "custom", "messages")
+
+# The stream that last gave the caller an event. A generator shares its reader's context.
+reading: ContextVar["Stream | None"] = ContextVar("covey_stream", default=None)
 
 
 class Stream:
@@ -22,13 +27,36 @@ class Stream:
         for unknown in self.modes.difference(MODES):
             raise InvalidGraph(f"There is no stream mode {unknown!r}. {suggest(unknown, MODES)}")
         self.events: SimpleQueue[Any] = SimpleQueue()
+        self.thread: object = None  # the one that its run occupies
+        self.lent: object = None  # new for each event, and None once the reader asks for the next
+        self._last: list[Any] | None = None
+
+    @contextmanager
+    def occupying(self, thread: object) -> Iterator[None]:
+        self.thread = thread
+        try:
+            yield
+        finally:
+            self.thread, last, self._last = None, self._last, None
+            for event in last or ():
+                self._put(event)
+
+    def wind_up(self) -> None:
+        """Keep the run's last events until its thread is free, so that a reader can act on them."""
+        if self.thread and self._last is None:
+            self._last = []
+
+    def lend(self) -> None:
+        self.lent = object()
+        reading.set(self)
 
     def offer(self, mode: str, data: Any, path: tuple[str, ...]) -> None:
         """Any thread may call this."""
         if mode in self.modes and (self.subgraphs or not path):
             event: tuple[Any, ...] = (mode, data) if self._tagged else (data,)
             event = (path, *event) if self.subgraphs else event
-            self._put(event if len(event) > 1 else data)
+            put = self._put if self._last is None else self._last.append
+            put(event if len(event) > 1 else data)
 
     def _put(self, event: Any) -> None:
         self.events.put(event)
@@ -56,7 +84,10 @@ class AsyncStream(Stream):
         self._changed.set()
 
     async def caught_up(self) -> None:
-        await on(self._loop, self._emptied.wait())
+        # The reader is already woken, so a quick one is served in this one turn of the loop.
+        await breath
+        if not self._emptied.is_set():
+            await on(self._loop, self._emptied.wait())
 
     async def read(self, run: Callable[[], Coroutine[Any, Any, Any]]) -> AsyncIterator[Any]:
         self._loop = asyncio.get_running_loop()
@@ -67,10 +98,13 @@ class AsyncStream(Stream):
                 await self._changed.wait()
                 self._changed.clear()
                 while self._unread:
+                    self.lend()
                     yield self._unread.popleft()
+                self.lent = None
                 self._emptied.set()
             task.result()
         finally:
+            self.lent = None
             if task.cancel():
                 await asyncio.wait([task])
             if not task.cancelled():

@@ -6,9 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 DEFAULT_THREADS = 64
+# Seconds that one idle thread stays, since waking it costs far less than asking the pool for one.
+_LINGER = 0.002
 
 # It only keeps idle threads for reuse. Limits are set per `Workers`, so that a node which waits
 # for a subgraph can never hold the last thread that the subgraph needs.
@@ -30,6 +34,7 @@ class Workers:
         self._calls: deque[_Call] = deque()
         self._results: list[tuple[asyncio.Future[Any], Any, BaseException | None]] = []
         self._spare = False
+        self._lingering: SimpleQueue[None] | None = None
 
     def call(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
@@ -40,23 +45,47 @@ class Workers:
 
     def _send_spare(self) -> None:
         with self._lock:
-            if self._spare or not (self._calls and self._room):
+            if self._spare or not (self._calls and (self._room or self._lingering)):
+                return
+            self._spare = True
+            if self._lingering:
+                self._lingering.put(None)
+                self._lingering = None
                 return
             self._room -= 1
-            self._spare = True
         _threads.submit(self._work)
 
     def _work(self) -> None:
         self._spare = False
+        wake: SimpleQueue[None] = SimpleQueue()
         while True:
             with self._lock:
-                if not self._calls:
-                    self._room += 1
-                    return
-                call = self._calls.popleft()
-            if self._calls and not self._spare:
-                self._send_spare()
-            self._run(*call)
+                call = self._calls.popleft() if self._calls else None
+                if call is None:
+                    if self._lingering:
+                        self._room += 1
+                        return
+                    self._lingering = wake
+            if call:
+                if self._calls and not self._spare:
+                    self._send_spare()
+                self._run(*call)
+            elif self._is_woken(wake):
+                self._spare = False
+            else:
+                return
+
+    def _is_woken(self, wake: SimpleQueue[None]) -> bool:
+        with suppress(Empty):
+            wake.get(timeout=_LINGER)
+            return True
+        with self._lock:
+            if self._lingering is wake:
+                self._lingering = None
+                self._room += 1
+                return False
+        wake.get()
+        return True
 
     def _run(
         self, future: asyncio.Future[Any], context: contextvars.Context, function: Callable[[], Any]

@@ -151,12 +151,13 @@ class Server:
             given = session.addressed(from_json(request.input, lambda plain: plain), journal)
             settings = encode(_Settings(request.config, request.context))
             # Whoever answers a pause need not know what the run was started with.
-            if not (session.is_input(given) or request.config or request.context is not None):
+            resumes = not session.is_input(given)
+            if resumes and not (request.config or request.context is not None):
                 settings = _inherited(thread.settings) if thread.settings else settings
             record = Requested(
                 journal.run,
                 journal.driver,
-                request.ttl or self.saver.ttl,
+                request.ttl or (thread.ttl if resumes and thread.salt else self.saver.ttl),
                 self.role,
                 request.owner,
                 encode(given),

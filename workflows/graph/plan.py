@@ -42,6 +42,7 @@ class Graph:
     input: Schema
     output: Schema
     drawing: Callable[[], Any] | None = None  # where the nodes are not what users should see
+    required: Sequence[str] = ()  # the fields that the graph's state cannot be built without
 
     def empty_values(self) -> Values:
         return {key: v for field in self.fields.values() for key, v in field.empty().items()}

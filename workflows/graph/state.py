@@ -31,6 +31,8 @@ class State:
         self.replaced: Values = {}
         self._writers: dict[str, str] = {}
         self._message_ids: dict[str, set[str]] = {}
+        # As the last write left them. A list that a node has since changed must be stored whole.
+        self._lengths = {key: len(value) for key, value in values.items() if type(value) is list}
 
     def apply(self, writer: str, updates: list[Values]) -> None:
         values = self.values
@@ -43,7 +45,8 @@ class State:
                         raise ConflictingWrites(key, self._writers[key], writer)
                     self._writers[key] = writer
                     self.replaced[key], values[key] = current, value
-                elif type(current) is list and self._only_appends(field, value):
+                elif type(current) is list and self._only_appends(field, len(current), value):
+                    self._lengths[key] += len(value)
                     if key not in self.replaced:
                         self.grown.setdefault(key, len(current))
                     # Nobody can see a change to a list that only the state holds. Growing that in
@@ -58,8 +61,16 @@ class State:
                     if isinstance(current, list | dict | set):
                         current = copy(current)  # the reducer may work in place
                     values[key] = value if current is _ABSENT else field.reducer(current, value)
+                    self._note_rewritten(key)
 
-    def _only_appends(self, field: Field, value: Any) -> bool:
+    def _note_rewritten(self, key: str) -> None:
+        self._message_ids.pop(key, None)
+        if type(value := self.values.get(key)) is list:
+            self._lengths[key] = len(value)
+
+    def _only_appends(self, field: Field, length: int, value: Any) -> bool:
+        if length != self._lengths.get(field.name):
+            return False
         if not field.holds_messages:
             return field.concatenates and type(value) is list
         seen = self._ids_in(field.name)
@@ -68,9 +79,10 @@ class State:
         return len(seen) == expected and all(message["role"] != "remove" for message in value)
 
     def _ids_in(self, key: str) -> set[str]:
-        """The id of every message that a field holds, and perhaps of some that it once held."""
+        """The id of every message that was written to a field and is still there."""
         if key not in self._message_ids:
-            self._message_ids[key] = {message["id"] for message in self.values.get(key, ())}
+            held = self.values.get(key, [])[: self._lengths.get(key, 0)]
+            self._message_ids[key] = {message["id"] for message in held}
         return self._message_ids[key]
 
     def new_messages(self, updates: list[Values]) -> list[Any]:
@@ -98,6 +110,8 @@ class State:
                 del self.values[key]
             else:
                 self.values[key] = earlier
+        for key in (*self.grown, *self.replaced):
+            self._note_rewritten(key)
         self.settle()
 
     def settle(self) -> bool:

@@ -1,12 +1,13 @@
 """A thread's earlier checkpoints."""
 
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 from covey.workflows.errors import UnknownThread
 from covey.workflows.log.records import TOP, Deleted, Result, Step, unpack
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.splice import Splice, apply_changes
-from covey.workflows.log.thread import Checkpoint, Frame, Thread
+from covey.workflows.log.thread import Checkpoint, Frame, Thread, snapshot_in
 
 # A checkpoint, the results of the step that followed, and what restores its values after that.
 _Past = tuple[Checkpoint, dict[int, Result], dict[str, Splice]]
@@ -15,30 +16,55 @@ _Past = tuple[Checkpoint, dict[int, Result], dict[str, Splice]]
 async def frames(saver: Saver, thread_id: str) -> AsyncIterator[tuple[Frame, Thread | None]]:
     """The thread at each checkpoint, newest first; the newest comes with the whole thread.
 
-    Values are wound back in place, so memory is that of the log, not of every state in it.
-    A frame is therefore valid only until the next is asked for.
+    The log is read from one snapshot to the next, going back only as far as the caller does.
+    Values are wound back in place, so a frame is valid only until the next is asked for.
     """
-    thread = Thread()
+    if (last := await saver.last(thread_id)) is None:
+        return
+    start, end = unpack(last.value).base, last.revision + 1
+    while True:
+        thread, past, earlier = await _stretch(saver, thread_id, start, end)
+        if end > last.revision and thread.top.checkpoint.id:
+            yield thread.top, thread
+        values = thread.top.values
+        for checkpoint, results, undo in reversed(past):
+            apply_changes(values, undo)
+            yield Frame(checkpoint, values, checkpoint.id, results=results), None
+        if earlier is None:
+            return
+        start, end = earlier, start
+
+
+async def _stretch(
+    saver: Saver, thread_id: str, start: int, end: int
+) -> tuple[Thread, list[_Past], int | None]:
+    """Read from revision `start` to just before `end`.
+
+    Gives the thread, the checkpoints that it left behind, and where the stretch before starts.
+    """
+    thread: Thread | None = None
     past: list[_Past] = []
-    async for entry in saver.read(thread_id, 0):
-        batch = unpack(entry.value)
-        for record in batch.records:
-            top = thread.top
-            if isinstance(record, Deleted):
-                past.clear()
-            elif isinstance(record, Step) and record.frame == TOP and top.checkpoint.id:
-                undo = {
-                    key: change.inverse(top.values.get(key, bytearray()))
-                    for key, change in record.changes.items()
-                }
-                past.append((top.checkpoint, dict(top.results), undo))
-            thread.apply(record, revision=entry.revision, time=batch.time)
-    if thread.top.checkpoint.id:
-        yield thread.top, thread
-    values = thread.top.values
-    for checkpoint, results, undo in reversed(past):
-        apply_changes(values, undo)
-        yield Frame(checkpoint, values, checkpoint.id, results=results), None
+    earlier = None
+    async with aclosing(saver.read(thread_id, max(start - 1, 0))) as entries:
+        async for entry in entries:
+            if entry.revision >= end:
+                break
+            batch = unpack(entry.value)
+            if thread is None:
+                thread = snapshot_in(batch)
+                earlier = batch.base if thread.checkpoints else None
+            for record in batch.records:
+                top = thread.top
+                if isinstance(record, Deleted):
+                    past, earlier = [], None
+                elif isinstance(record, Step) and record.frame == TOP and top.checkpoint.id:
+                    undo = {
+                        key: change.inverse(top.values.get(key, bytearray()))
+                        for key, change in record.changes.items()
+                    }
+                    past.append((top.checkpoint, dict(top.results), undo))
+                thread.apply(record, revision=entry.revision, time=batch.time)
+    return thread or Thread(), past, earlier
 
 
 async def frame_at(saver: Saver, thread_id: str, checkpoint_id: str) -> Frame:
