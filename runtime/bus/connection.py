@@ -43,7 +43,7 @@ class _DirectClient(Client):
     Were nats-py to drop this private hook, messages would take its own queues again.
     """
 
-    def _build_message(self, sid: int, *parts: Any) -> Msg | None:  # type: ignore[override]
+    def _build_message(self, sid: int, *parts: Any) -> Msg | None:
         message: Msg = super()._build_message(sid, *parts)
         if direct := getattr(getattr(self._subs.get(sid), "_cb", None), "direct", None):
             direct(message)

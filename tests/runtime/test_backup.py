@@ -70,7 +70,8 @@ async def test_every_task_accepted_before_a_backup_of_a_busy_fleet_finishes_afte
         async with FleetStarter(server.access)(echo, name=fleet.name) as fleet:
             tasks = await asyncio.gather(*(fleet.task(task.id) for task in batch))
             assert await asyncio.gather(*(task.result() for task in tasks)) == texts
-            assert {status.attempts async for status in fleet.tasks.list(state="done")} == {1}
+            # Those that were running as they were copied lost an attempt.
+            assert {status.attempts async for status in fleet.tasks.list(state="done")} <= {1, 2}
             assert (await (await fleet.task("late")).status()).state == "delayed"
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import operator
 from collections import Counter
-from dataclasses import dataclass, fields, make_dataclass
+from dataclasses import dataclass, make_dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypedDict
 
@@ -521,7 +521,7 @@ def test_an_added_node_may_take_a_type_of_its_own():
 
     saver, builder = InMemorySaver(), chain(a=ask("?"))
     builder.compile(saver).invoke({}, thread())
-    sent = Point(*range(len(fields(Point))))
+    sent = Point(0, datetime.now(UTC))
     builder.add_node(place).add_conditional_edges("a", lambda _: Send("place", sent))
     assert builder.compile(saver).invoke(Command(resume="a"), thread()) == {"log": ["a", "0"]}
 

@@ -156,7 +156,9 @@ class Thread(Stored):
                     for key, write in update.items():
                         update[key] = frame.expand(key, write)
                 if frame.pauses:  # a rerun need not ask again, once the state has been edited
-                    frame.pauses = {k: p for k, p in frame.pauses.items() if p.index != record.index}
+                    frame.pauses = {
+                        k: p for k, p in frame.pauses.items() if p.index != record.index
+                    }
                 self._progress()
             case Step():
                 self._step(record, time)
