@@ -23,7 +23,7 @@ _SHORT = 2 * MAX_NESTING  # too short to be too deep
 _find_null = re.compile(b"null").search
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
-_PACKED_FLOAT = 0xCB
+_NEWLINE, _PACKED_FLOAT = 0x0A, 0xCB
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
@@ -67,7 +67,8 @@ def encode(value: Any) -> bytes:
         _check_long(value, data)
     elif _find_null(data):
         _refuse_non_finite(value)
-    return data
+    # Only a msgspec.Raw brings line breaks, and on the bus one would end its envelope.
+    return data.replace(b"\n", b" ") if _NEWLINE in data else data
 
 
 def _check_long(value: Any, data: bytes) -> None:

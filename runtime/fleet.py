@@ -20,11 +20,11 @@ from covey.protocol import (
     decoder,
     encode,
 )
-from covey.protocol.limits import DEFAULT_TIMEOUT, MIB
+from covey.protocol.limits import MIB
 from covey.protocol.members import REDUCER, TOPIC
 from covey.runtime.bus.connection import Unanswered
 from covey.runtime.bus.store import Store
-from covey.runtime.calls.call import Call, StreamCall
+from covey.runtime.calls.call import Call, StreamCall, seconds
 from covey.runtime.calls.caller import Caller
 from covey.runtime.calls.gathered import Gathered, absentees
 from covey.runtime.calls.harvest import batches
@@ -342,10 +342,11 @@ class Fleet:
 
     async def workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
         """The replicas that can be given `method`, once there is at least one."""
+        patience = seconds(timeout)
         if members := self.view.workers(target, method):
             return members
         try:
-            async with asyncio.timeout(DEFAULT_TIMEOUT if timeout is None else timeout):
+            async with asyncio.timeout(patience):
                 await self.node.registry.until(lambda view: view.workers(target, method))
         except TimeoutError:
             raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None

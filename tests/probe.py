@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey.runtime import Agent, Context
+from covey.runtime.observing import vitals
+from covey.runtime.serving import worker
 from tests.support import Journal
 
 probe = Agent("probe")
@@ -112,6 +114,12 @@ async def block_loop(work: Work, ctx: Context):
 @probe.handler
 async def block_loop_in_subtask(work: Work, ctx: Context):
     await asyncio.gather(block_loop(work, ctx))
+
+
+@probe.handler
+async def block_loop_later(limit: float):
+    worker.STALL_LIMIT, vitals.LAG_SHOWS_FOR = limit, 0
+    asyncio.get_running_loop().call_later(0.1, time.sleep, 600)
 
 
 @probe.handler

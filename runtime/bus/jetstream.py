@@ -61,10 +61,8 @@ async def persist(
     failures, first_try = 0, monotonic()
     while True:
         began = monotonic()
+        timeout = min(2 + (began - first_try) / 4, 10)  # it grows, in case the server is only slow
         try:
-            timeout = min(
-                2 + (began - first_try) / 4, 10
-            )  # longer, in case the server is only slow
             reply = await connection.request(subject, data, headers=headers, timeout=timeout)
             answer = parse_reply(reply.data)
             connection.served()
@@ -95,7 +93,12 @@ async def stream_names(connection: Connection, subject: str) -> list[str]:
         ) from None
     except Unanswered:
         pass
-    return (await api(connection, "STREAM.NAMES", {"subject": subject}))["streams"] or []
+    names: list[str] = []
+    while True:
+        page = await api(connection, "STREAM.NAMES", {"subject": subject, "offset": len(names)})
+        names += page["streams"] or []
+        if not page["streams"] or len(names) >= page["total"]:
+            return names
 
 
 async def fleet_streams(connection: Connection, subjects: Subjects) -> list[str]:

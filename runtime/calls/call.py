@@ -23,15 +23,20 @@ STREAM_CHUNKS, STREAM_BYTES = 512, 8 * MIB
 _AFTER_PARENT = 0.05
 
 
+def seconds(timeout: float | None) -> float:
+    """A caller's `timeout`, checked, or the default."""
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    if not isinstance(timeout, int | float) or not -math.inf < timeout < math.inf:
+        raise ConfigError(f"The timeout is {timeout!r}. Give a finite number of seconds.")
+    return timeout
+
+
 def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[float, Job | None]:
     """The deadline of a new request, and the job that it is nested in, if any."""
-    if timeout is not None and (
-        type(timeout) not in (int, float) or not -math.inf < timeout < math.inf
-    ):
-        raise ConfigError(f"The timeout is {timeout!r}. Give a finite number of seconds.")
-    parent = current_job.get()
+    own, parent = monotonic() + seconds(timeout), current_job.get()
     if parent is None or parent.done or (parent.cancelled_at and not parent.handler.threaded):
-        return monotonic() + (DEFAULT_TIMEOUT if timeout is None else timeout), None
+        return own, None
     if parent.cancelled_at:
         raise CallTimeout("The call that this handler serves was cancelled. Let the handler end.")
     request.chain = (*parent.request.chain, request.sender)
@@ -47,7 +52,7 @@ def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[f
         parent.nested = set()
     parent.nested.add(nested)
     deadline = parent.deadline + _AFTER_PARENT
-    return deadline if timeout is None else min(deadline, monotonic() + timeout), parent
+    return deadline if timeout is None else min(deadline, own), parent
 
 
 class Call(Struct, eq=False):

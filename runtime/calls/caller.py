@@ -37,7 +37,7 @@ from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.payloads import NULL
 from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
-from covey.runtime.calls.call import Call, StreamCall, inherit
+from covey.runtime.calls.call import Call, StreamCall, inherit, seconds
 from covey.runtime.job import MOST_CRASHES, SUSPECT_CRASHES, current_job
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.node import Node
@@ -90,7 +90,10 @@ class Caller:
         if self._closed:
             raise self._closed
         node = self._node
-        lane = self._lanes.get((target, method)) or self._open_lane(target, method)
+        try:
+            lane = self._lanes[target, method]
+        except (KeyError, TypeError):
+            lane = self._open_lane(target, method)
         id, now = next(node.ids), monotonic()
         request = Envelope(node.me, target, "request", Raw(payload), 0, id, method)
         if idempotency_key:
@@ -124,7 +127,7 @@ class Caller:
             return refused
         call = self.open(Call, target, method, data, None, timeout)
         if call.lane and not call.parent:
-            call.allowance = DEFAULT_TIMEOUT if timeout is None else timeout
+            call.allowance = seconds(timeout)
         return call
 
     def take(self, call: StreamCall) -> Raw:

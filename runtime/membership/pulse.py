@@ -39,9 +39,8 @@ class Pulse:
         self._main, self._subjects, self._me = main, subjects, me
         self._registry, self._check, self._ticks = registry, check, ticks
         self._on_main_loop = asyncio.get_running_loop().call_soon_threadsafe
-        self.commands: dict[
-            str, Command
-        ] = {}  # those that must work while the main loop is blocked
+        # Those that must work while the main loop is blocked.
+        self.commands: dict[str, Command] = {}
         self._ids = correlation_ids()
         self._thread = LoopThread("covey-pulse")
         self._exits = contextlib.AsyncExitStack()

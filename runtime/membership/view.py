@@ -76,11 +76,11 @@ class View:
 
     def named(self, target: str) -> list[Member]:
         """Every record, of the living and the dead, that a role or a member's id stands for."""
-        if target in self.roles:
+        if _as_name(target, "role") in self.roles:
             return self.roles[target]
         if target in self.members:
             return [self.members[target]]
-        raise UnknownTarget(_as_name(target, "role"), self.roles)
+        raise UnknownTarget(target, self.roles)
 
     def workers(self, target: str, method: str) -> list[Member]:
         """Who can be given `method` now. Nobody, while that may yet change, is not an error."""

@@ -44,11 +44,15 @@ class Vitals:
         readings.hand_in(self._node, launcher, readings.read(self._node))
 
     def beat(self, now: float) -> None:
-        """Time a turn of the main loop, unless it is idle and nobody looks."""
+        """Time a turn of the main loop; only seldom while it is idle and nobody looks."""
         wanted = self._executor.running or now - self._read_at < _WATCHED_FOR
-        if wanted and self._probed_at == math.inf:
+        due = not self._lags or now - self._lags[-1][0] > LAG_SHOWS_FOR
+        if (wanted or due) and self._probed_at == math.inf:
             self._probed_at = now
             self._node.services.loop.call_soon_threadsafe(self._turned)
+
+    def blocked_for(self, now: float) -> float:
+        return max(0, now - self._probed_at)
 
     def _turned(self) -> None:
         now = monotonic()
@@ -60,7 +64,7 @@ class Vitals:
         self._read_at = now = monotonic()
         running = executor.running.copy()
         lags = [lag for at, lag in self._lags.copy() if now - at < LAG_SHOWS_FOR]
-        stats.set(metrics.LOOP_LAG, to=max(0, now - self._probed_at, *lags))
+        stats.set(metrics.LOOP_LAG, to=max([self.blocked_for(now), *lags]))
         stats.set(metrics.RUNNING, to=len(running))
         stats.set(metrics.QUEUED, to=len(executor.queued))
         stats.set(metrics.SLOTS, to=executor.concurrency)

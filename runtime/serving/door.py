@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from contextlib import aclosing
 from typing import Any
 
 from msgspec import Raw
 from nats.aio.msg import Msg
 
 from covey.protocol import (
+    CallTimeout,
     CoveyError,
     Envelope,
     Failure,
@@ -18,12 +20,17 @@ from covey.protocol import (
     encode_envelopes,
 )
 from covey.protocol.envelope import VERSION, Status, decode_envelope
+from covey.protocol.limits import MIB
 from covey.protocol.payloads import NULL
+from covey.runtime.bus.connection import Unanswered
 from covey.runtime.bus.framing import PART, frames
+from covey.runtime.calls.call import seconds
 from covey.runtime.fleet import Fleet
 from covey.runtime.membership.view import View
 
 MOST_VISITS = 4096
+# A stream waits for a receipt after this much, so that a slow reader slows its producer.
+RECEIPT_EVERY = MIB
 
 
 class Door:
@@ -72,7 +79,7 @@ class Door:
             )
 
     async def _serve(self, request: Envelope, inbox: str) -> None:
-        fleet, timeout, sent = self._fleet, request.time_left, 0
+        fleet, timeout, sent, unreceipted = self._fleet, request.time_left, 0, 0
         arguments = request.receiver, request.method, request.payload
         if self._node.tracer:
             self._node.tracer.adopt(request.trace)
@@ -85,9 +92,13 @@ class Door:
                 result = await fleet.call(*arguments, returns=Raw, **options)
                 self._reply(inbox, request, "ok", result)
             else:
-                async for chunk in fleet.stream(*arguments, returns=Raw, **options):
-                    sent += 1
-                    self._reply(inbox, request, "chunk", chunk, sent)
+                async with aclosing(fleet.stream(*arguments, returns=Raw, **options)) as chunks:
+                    async for chunk in chunks:
+                        sent += 1
+                        unreceipted += self._reply(inbox, request, "chunk", chunk, sent)
+                        if unreceipted >= RECEIPT_EVERY:
+                            await self._await_receipt(inbox, request, sent)
+                            unreceipted = 0
                 self._reply(inbox, request, "end", b"null", sent)
         except RemoteError as error:
             failure = Failure(error.type_name, error.message, error.traceback)
@@ -95,20 +106,29 @@ class Door:
         except CoveyError as error:
             self._reply(inbox, request, "error", encode(Failure.of(error)), sent)
 
+    async def _await_receipt(self, inbox: str, request: Envelope, sent: int) -> None:
+        notice = self._response(request, "sent", b"null", sent)
+        try:
+            await self._node.connection.request(inbox, notice, timeout=seconds(request.time_left))
+        except Unanswered:
+            raise CallTimeout(
+                f"The reader gave no receipt for {sent:,} chunks. "
+                'Reply to each response whose status is "sent".'
+            ) from None
+
     def _reply(
         self, inbox: str, request: Envelope, status: Status, data: bytes, seq: int = 0
-    ) -> None:
+    ) -> int:
+        """Returns how many bytes were sent."""
         if not inbox:
-            return
-        response = Envelope(
-            self._node.me,
-            request.sender,
-            "response",
-            Raw(data),
-            time.time(),
-            request.correlation_id,
-        )
-        response.status, response.seq = status, seq
-        connection = self._node.connection
-        for frame, label in frames(encode_envelopes([response]), connection.max_message):
+            return 0
+        connection, line = self._node.connection, self._response(request, status, data, seq)
+        for frame, label in frames(line, connection.max_message):
             connection.publish(inbox, frame, headers={PART: label} if label else None)
+        return len(line)
+
+    def _response(self, request: Envelope, status: Status, data: bytes, seq: int) -> bytes:
+        me, id = self._node.me, request.correlation_id
+        response = Envelope(me, request.sender, "response", Raw(data), time.time(), id)
+        response.status, response.seq = status, seq
+        return encode_envelopes([response])

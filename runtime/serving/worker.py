@@ -18,6 +18,7 @@ from covey.runtime.context import Context
 from covey.runtime.fleet import Fleet
 from covey.runtime.job import Job
 from covey.runtime.lifecycle import log
+from covey.runtime.membership.detector import STALL_LIMIT
 from covey.runtime.membership.pulse import Pulse
 from covey.runtime.membership.registry import new_incarnation
 from covey.runtime.node import Node
@@ -191,16 +192,21 @@ class Worker:
             self.node.events.emit("unfit", member=self.node.me, cause=self.unfit.result())
 
     def _check(self, now: float) -> None:
-        """On the pulse's thread. A loop that a handler never gives back cannot drain itself."""
+        """On the pulse's thread. A loop that is never given back cannot drain itself."""
         self._vitals.beat(now)
-        if not (self._supervised and self.executor.running and (job := self.executor.blocker())):
+        if not self._supervised:
             return
-        if job.cancelled_at:  # a loop that still turns finds this job stuck, and drains
+        job = self.executor.blocker() if self.executor.running else None
+        if job is None:  # a background duty or a stray task, which has no deadline
+            started = self.member.state != "starting"
+            overdue = started and self._vitals.blocked_for(now) > STALL_LIMIT
+        elif job.cancelled_at:  # a loop that still turns finds this job stuck, and drains
             overdue = now > job.cancelled_at + 2 * GRACE and not (
                 self.unfit.done() or job.in_thread
             )
         else:
             overdue = now > job.deadline + GRACE
         if overdue:
-            log.error("%s blocks the event loop past its time. Exiting.", job.handler.name)
+            culprit = job.handler.name if job else "Code outside any handler"
+            log.error("%s blocks the event loop past its time. Exiting.", culprit)
             os._exit(1)

@@ -37,6 +37,16 @@ def test_junk_is_refused_and_its_neighbours_are_not(junk):
     assert envelopes == [GOOD, GOOD] and len(refused) == 1
 
 
+@given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 3), st.binary(max_size=3))))
+def test_a_damaged_envelope_is_read_or_refused_and_spares_the_next(edits):
+    line = encode_envelopes([GOOD])
+    damaged = bytearray(line)
+    for at, length, text in edits:
+        damaged[at % len(line) : at % len(line) + length] = text
+    envelopes, refused = decode_envelopes(bytes(damaged) + b"\n" + line)
+    assert envelopes[-1] == GOOD and all("one JSON object a line" in str(e) for e in refused)
+
+
 def test_unknown_fields_are_ignored_and_the_schema_agrees():
     fields = json.loads(encode_envelopes([GOOD])) | {"from_the_future": True}
     assert decode_envelopes(json.dumps(fields).encode()) == ([GOOD], [])

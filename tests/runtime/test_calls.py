@@ -284,11 +284,23 @@ async def test_an_object_in_place_of_its_name_says_so(start_fleet):
     async with start_fleet(probe) as fleet:
         for mistake in (
             fleet.call(probe, "echo"),
+            fleet.call(["probe"], "echo"),
+            fleet.gather(["probe"], "echo"),
             fleet.call("probe", collect),
             fleet.gather("probe", "echo", reduce=collect),
         ):
             with pytest.raises(InvalidName):
                 await mistake
+        for ask in (fleet.call, fleet.gather):
+            with pytest.raises(ConfigError, match="finite number of seconds"):
+                await ask("probe", "echo", timeout="5")
+
+
+async def test_raw_json_may_span_lines(start_fleet):
+    numbers = list(range(300_000))
+    async with start_fleet(probe) as fleet:
+        pretty = msgspec.Raw(msgspec.json.format(msgspec.json.encode(numbers)))
+        assert await fleet.call("probe", "echo", pretty, timeout=30) == numbers
 
 
 async def test_map_yields_results_while_its_source_waits(start_fleet):

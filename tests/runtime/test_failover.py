@@ -208,6 +208,13 @@ async def test_a_process_whose_handler_ignores_cancellation_is_replaced(start_fl
         assert (await bystander)["attempt"] == 1
 
 
+async def test_a_process_whose_loop_is_blocked_outside_any_handler_is_replaced(start_fleet):
+    async with start_fleet(probes(1)) as fleet:
+        old = member(fleet, "probe-0")
+        await fleet.call("probe", "block_loop_later", 1)
+        assert (await replaced(fleet, old)).pid != old.pid
+
+
 async def test_a_signal_to_a_handlers_fork_ends_the_fork_and_not_the_agent(start_fleet):
     async with start_fleet(probes(1)) as fleet:
         before = incarnations(fleet)

@@ -149,6 +149,35 @@ async def test_the_door_answers_every_line_good_or_bad(start_fleet, journal):
         assert heard["payload"] == ["probe-0"]
 
 
+async def test_a_stream_through_the_door_goes_no_faster_than_its_reader(start_fleet):
+    agent, made, ended = Agent("probe"), [], asyncio.Event()
+
+    @agent.handler
+    async def endless():
+        try:
+            while True:
+                made.append(None)
+                yield "x" * 100_000
+        finally:
+            ended.set()
+
+    async with start_fleet(agent) as fleet, await nats.connect(fleet.url) as client:
+        inbox = await client.subscribe(client.new_inbox())
+        request = line("endless", None, action="stream")
+        await client.publish(f"covey.{fleet.name}.door", request, inbox.subject)
+        for round in (1, 2):
+            while (got := json.loads((message := await inbox.next_msg(30)).data))[
+                "status"
+            ] != "sent":
+                pass
+            await asyncio.sleep(0.2)
+            assert got["seq"] == 11 * round and not inbox.pending_msgs and len(made) < 200
+            if round == 2:
+                await inbox.unsubscribe()
+            await message.respond(b"")
+        await asyncio.wait_for(ended.wait(), 30)
+
+
 async def test_bad_envelopes_on_a_link_are_counted_and_their_neighbours_served(start_fleet):
     agent = Agent("probe")
     agent.handler(lambda payload: payload, name="echo")

@@ -36,7 +36,7 @@ from covey.workflows.loops import background_loop, on, running_loop
 MAX_THREAD_ID = 1024  # bytes
 PAUSE_ID = re.compile(r"[0-9a-f]{32}")
 _ANSWER = Codec("The answer")
-# A stream that was left is closed a moment later, and a task begun by its reader may not hold it up.
+# A stream that was left closes a moment later, and a task begun by its reader may not hold it up.
 _READER_LOOKS, _READER_PAUSE = 100, 0.01
 
 
