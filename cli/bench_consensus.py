@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from covey.bench import consensus_replay, consensus_rounds
+from covey.bench.consensus import replay
 from covey.cli.common import asynchronous, json_option, print_json, print_table, topology_option
 
 
@@ -26,11 +26,11 @@ def consensus(folder: Path, truth_share: float, thrifty: bool, as_json: bool) ->
     FOLDER has a subfolder for each set, with votes.csv (item, voter, answer) and truth.csv (item,
     answer).
     """
-    scores = consensus_replay.measure(folder, truth_share=truth_share, thrifty=thrifty)
+    scores = replay.measure(folder, truth_share=truth_share, thrifty=thrifty)
     if as_json:
         print_json({"sets": scores})
         return
-    rows = [*scores.items(), ("mean", consensus_replay.mean(scores.values()))]
+    rows = [*scores.items(), ("mean", replay.mean(scores.values()))]
     print_table(
         ["SET", "MAJORITY %", "COVEY %", "VOTES USED %"],
         [(name, *(f"{figure:.1f}" for figure in astuple(score))) for name, score in rows],
@@ -51,10 +51,12 @@ async def rounds(
     document: Path | None, questions: int, topology: str | None, as_json: bool
 ) -> None:
     """Measure what exchanging evidence adds to a vote of nine live voters."""
+    from covey.bench.consensus.rounds import measure  # the replay needs no bus
+
     results = [
         result
         for shape in ([topology] if topology else ["mesh", "star", "hierarchical"])
-        for result in await consensus_rounds.measure(shape, questions, document)
+        for result in await measure(shape, questions, document)
     ]
     if as_json:
         print_json({"results": results})

@@ -5,7 +5,7 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.bench.consensus_replay import Item, replay
+from covey.bench.consensus.replay import Item, replay
 from covey.consensus import credibility as limits
 from covey.consensus.credibility import Credibility
 from covey.consensus.panel import Panel

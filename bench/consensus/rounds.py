@@ -9,8 +9,8 @@ from time import perf_counter
 import nats
 from nats.aio.msg import Msg
 
-from covey.bench.consensus_readers import READERS, UNCITED, Puzzle, puzzles
-from covey.bench.consensus_replay import commonest, credit
+from covey.bench.consensus.readers import READERS, UNCITED, Puzzle, puzzles
+from covey.bench.consensus.replay import commonest, credit
 from covey.bench.harness import silent
 from covey.consensus import Decision, decide
 from covey.runtime import Fleet, FleetConfig, RoleConfig, launch
@@ -40,7 +40,7 @@ async def measure(topology: str, questions: int, document: Path | None = None) -
             document.write_text("\n".join(topics.values()), encoding="utf-8")
         quiz = puzzles(document, questions)
         readers = RoleConfig(
-            run="covey.bench.consensus_readers:make_reader",
+            run="covey.bench.consensus.readers:make_reader",
             replicas=READERS,
             options={"document": str(document.resolve())},
         )

@@ -1,0 +1,1 @@
+"""Voting, measured on recorded votes and on live fleets."""
