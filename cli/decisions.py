@@ -88,3 +88,26 @@ async def credibility(fleet: Fleet, topic: str, as_json: bool) -> None:
         ["VOTER", "WEIGHT", "ACCURACY", "EVIDENCE"],
         [(r.voter, f"{r.weight:.0%}", f"{r.accuracy:.0%}", f"{r.evidence:.1f}") for r in rows],
     )
+
+
+@decisions.command()
+@json_option
+@connected
+async def topics(fleet: Fleet, as_json: bool) -> None:
+    """List the topics, least recently used first."""
+    found = await consensus.list_topics(fleet)
+    if as_json:
+        print_json(found)
+        return
+    for topic in found:
+        click.echo(printable(brief(topic)))
+
+
+@decisions.command()
+@click.argument("topics", nargs=-1, required=True)
+@connected
+async def forget(fleet: Fleet, topics: tuple[str, ...]) -> None:
+    """Erase what was learned of the voters on TOPICS. Decisions are kept."""
+    for topic in topics:
+        await consensus.forget_topic(fleet, topic)
+        click.echo(printable(f"Forgot {brief(topic)}."))

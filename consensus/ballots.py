@@ -11,6 +11,7 @@ from covey.protocol import ConfigError, CoveyError, LimitExceeded, suggest
 
 DEFAULT_TOPIC = "general"
 MAX_QUESTION = 1_000_000
+MAX_TOPIC = 256
 MAX_CHOICE = 100_000
 MAX_REASON = 20_000
 
@@ -39,6 +40,10 @@ class Question(Struct, frozen=True, omit_defaults=True):
             raise ConfigError(f"{error}. Give text, and a list of texts as the options.") from None
         if len(question.options) == 1 or len(set(question.options)) < len(question.options):
             raise ConfigError(f"The options are {listed!r:.200}. Give two or more, each once.")
+        if not all(map(str.strip, question.options)):
+            raise ConfigError(f"The options are {listed!r:.200}. Leave out the blank one.")
+        if not 0 < len(topic) <= MAX_TOPIC:
+            raise ConfigError(f"The topic has {len(topic):,} characters. Use 1 to {MAX_TOPIC}.")
         if (size := len(text) + sum(map(len, question.options))) > MAX_QUESTION:
             remedy = "Pass long source text as `context`, which is not stored."
             raise LimitExceeded(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
 
+from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.regression import Belief, Regression, log_sum_exp
 
 # Evidence is counted in confirmed answers. Agreeing with the group is worth a tenth of one.
@@ -76,7 +77,14 @@ class Record(Struct, omit_defaults=True):
                     row[said] *= 0.9
 
 
+class Lesson(Struct, frozen=True):
+    decision: str
+    truth: str
+
+
 class Credibility(Struct):
+    topic: str = DEFAULT_TOPIC
+    latest: Lesson | None = None  # the confirmation that was learned last
     decisions: int = 0
     splits: int = 0
     # Least recently heard first.

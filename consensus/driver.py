@@ -50,7 +50,10 @@ async def decide(
     answers = Answers(asking.options, normalise)
     rules = Rules(threshold=threshold, quorum=quorum, rounds=rounds)
     stated = invited(fleet, voters)
-    panel = Panel(await records.credibility(fleet, topic), stated, asking.options)
+    known = await records.credibility(fleet, topic)
+    if not known.decisions:
+        await records.check_room_for_topic(fleet)
+    panel = Panel(known, stated, asking.options)
     vote = Deliberation(asking, panel, answers, rules)
 
     batch = next_to_ask(panel, (), {}, rules) if thrifty else list(stated)
@@ -94,9 +97,9 @@ async def _ask(
     """Each voter's reply, or the error that stands in for it."""
 
     async def ask(voter: str) -> Any:
-        member = fleet.view.members[voter]
-        if member.state != "ready":
-            return MemberLost(f"{voter} is {member.state}.")
+        member = fleet.view.members.get(voter)
+        if member is None or member.state != "ready":
+            return MemberLost(f"{voter} is {member.state if member else 'gone'}.")
         if not member.offers(method):  # as while a role's code is being replaced
             return UnknownMethod(voter, method, member.methods)
         # A call would wait for a lost member to be restarted; a gather gives up on it.

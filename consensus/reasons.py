@@ -91,7 +91,7 @@ class CitedEvidence:
         asked, given = _parts(question.text)
         sources = [*self._documents, _spaced_source(question.context), _spaced_source(given)]
         # Quoting the question back is no fabrication, and no evidence either.
-        quotes = [quote for quote in quotes if quote not in _spaced(asked)]
+        quotes = [quote for quote in quotes if quote not in _spaced_source(asked)]
         if not all(any(quote in source for source in sources) for quote in quotes):
             return 0.0
         subject = _terms(asked)
@@ -106,11 +106,13 @@ def _bearing(quote: str, subject: set[str], choice: str, question: Question) -> 
     return support * relevance * min(1.0, _FOCUSED_QUOTE / len(quote.split()))
 
 
+@lru_cache(maxsize=4)
 def _parts(text: str) -> tuple[str, str]:
     """The sentences that ask something, and the rest."""
     sentences = _SENTENCE_END.split(text)
-    asking = [sentence for sentence in sentences if sentence.endswith("?")] or sentences
-    return " ".join(asking), " ".join(s for s in sentences if s not in asking)
+    if not (asking := [sentence for sentence in sentences if sentence.endswith("?")]):
+        return text, ""
+    return " ".join(asking), " ".join(s for s in sentences if not s.endswith("?"))
 
 
 def _spaced(text: str) -> str:
@@ -119,7 +121,7 @@ def _spaced(text: str) -> str:
 
 
 # Every ballot of a round is checked against the same, perhaps long, text.
-_spaced_source = lru_cache(maxsize=4)(_spaced)
+_spaced_source = lru_cache(maxsize=8)(_spaced)
 
 
 def _terms(text: str) -> set[str]:

@@ -2,33 +2,41 @@
 
 import asyncio
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.consensus import metrics
 from covey.consensus.ballots import DEFAULT_TOPIC, Answers, Normaliser, loosely
-from covey.consensus.credibility import Credibility
+from covey.consensus.credibility import Credibility, Lesson
 from covey.consensus.decision import Decision
 from covey.consensus.panel import Panel
-from covey.protocol import CoveyError, decode, encode, key_token
+from covey.protocol import CoveyError, LimitExceeded, decode, encode, key_token
 from covey.runtime import Entry, Fleet, Store
 
 FORMAT = 1
 # Decisions are erased, oldest first, once this many later ones have been made or confirmed.
 KEPT = 10_000
 _SWEEP_EVERY = 100
+# Credibility is never erased unasked, so a topic past this many is refused.
+MAX_TOPICS = 10_000
 
 # Compare-and-set keeps processes from losing each other's lessons. Within one process, taking
 # turns spares a burst of decisions from retrying against itself.
-_turns: WeakKeyDictionary[Store, asyncio.Lock] = WeakKeyDictionary()
+_turns: WeakValueDictionary[tuple[Fleet, str], asyncio.Lock] = WeakValueDictionary()
 
 
 class UnknownDecision(CoveyError, LookupError):
     def __init__(self, id: str) -> None:
         self.id = id
         super().__init__(f"No decision has the id {id!r:.80}. `covey decisions list` shows them.")
+
+
+class UnknownTopic(CoveyError, LookupError):
+    def __init__(self, topic: str) -> None:
+        self.topic = topic
+        super().__init__(f"There is no topic {topic!r:.80}. `covey decisions topics` shows them.")
 
 
 class AlreadyConfirmed(CoveyError):
@@ -72,26 +80,48 @@ async def list_decisions(
 async def confirm(
     fleet: Fleet, id: str, truth: str, *, normalise: Normaliser = loosely
 ) -> Decision:
-    """Report a decision's true answer, and learn from it. Saying it again changes nothing."""
+    """Report a decision's true answer, and learn from it. Saying it again changes nothing.
+
+    One write learns the lesson and names it as the topic's latest. The decision is marked from
+    there, at the latest by the topic's next confirmation, so a crash loses and repeats nothing.
+    """
     decision = await get_decision(fleet, id)
+    topic, first = decision.question.topic, decision.rounds[0].choices
     answers = Answers(decision.question.options, normalise)
     for past in decision.rounds:
         for choice in past.choices.values():
             answers.spell(choice)  # so that the truth is spelled as the ballots are
-    confirmed = replace(decision, truth=(spelled := answers.spell(truth)))
+    lesson = Lesson(id, answers.spell(truth))
 
+    def learn(panel: Panel) -> bool:
+        if panel.credibility.latest != marked:
+            return False  # Another was confirmed meanwhile, perhaps this very one.
+        panel.learn_from_truth(first, lesson.truth)
+        panel.credibility.latest = lesson
+        return True
+
+    async with _turn(fleet, topic):
+        while decision.truth is None:
+            if marked := (await credibility(fleet, topic)).latest:
+                await _mark(fleet, topic, marked)
+            decision = await get_decision(fleet, id)
+            if decision.truth is None and await _learn(fleet, decision, learn):
+                await _mark(fleet, topic, lesson)
+                return replace(decision, truth=lesson.truth)
+    if answers.spell(decision.truth) != lesson.truth:
+        raise AlreadyConfirmed(id, decision.truth)
+    return decision
+
+
+async def _mark(fleet: Fleet, topic: str, lesson: Lesson) -> None:
     def mark(entry: Entry | None) -> bytes | None:
-        known = _decision(entry).truth if entry else None
-        if known is not None and answers.spell(known) != spelled:
-            raise AlreadyConfirmed(id, known)
-        return encode(confirmed) if known is None else None
+        if entry is None or (decision := _decision(entry)).truth is not None:
+            return None
+        return encode(replace(decision, truth=lesson.truth))
 
-    store, first = await _decisions(fleet), decision.rounds[0].choices
-    # Only the one whose write marks the decision goes on to learn, so nothing is learned twice.
-    if revision := await store.update(_key(decision), mark):
-        await _learn(fleet, decision, lambda panel: panel.learn_from_truth(first, spelled))
+    store = await _decisions(fleet)
+    if revision := await store.update(_key(topic, lesson.decision), mark):
         await _sweep(store, revision)
-    return confirmed
 
 
 async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
@@ -107,33 +137,71 @@ async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
     return sorted(rows, key=lambda row: row.weight, reverse=True)
 
 
+async def list_topics(fleet: Fleet) -> list[str]:
+    """The topics that have credibility, least recently used first."""
+    store = await _credibilities(fleet)
+    return [decode(entry.value, Credibility).topic async for entry in store.scan()]
+
+
+async def forget_topic(fleet: Fleet, topic: str) -> None:
+    """Erase what was learned on a topic. Its decisions stay."""
+    store = await _credibilities(fleet)
+    if (entry := await store.get(key_token(topic))) is None:
+        raise UnknownTopic(topic)
+    if latest := _credibility(entry, topic).latest:
+        await _mark(fleet, topic, latest)
+    await store.purge(key_token(topic))
+
+
 async def credibility(fleet: Fleet, topic: str) -> Credibility:
-    return _credibility(await (await _credibilities(fleet)).get(key_token(topic)))
+    return _credibility(await (await _credibilities(fleet)).get(key_token(topic)), topic)
+
+
+async def check_room_for_topic(fleet: Fleet) -> None:
+    store = await _credibilities(fleet)
+    if (topics := (await store.ensure())["state"].get("num_subjects", 0)) >= MAX_TOPICS:
+        raise LimitExceeded(
+            "The number of topics",
+            size=topics + 1,
+            limit=MAX_TOPICS,
+            remedy="Reuse one, or erase some with `covey decisions forget`.",
+        )
 
 
 async def keep(fleet: Fleet, decision: Decision, unaided_answer: str | None) -> None:
     """Store a new decision, and learn from how its voters first agreed."""
-    first, store = decision.rounds[0].choices, await _decisions(fleet)
-    revision, _ = await asyncio.gather(
-        store.put(_key(decision), encode(decision)),
-        _learn(fleet, decision, lambda panel: panel.learn_from_agreement(first, unaided_answer)),
-    )
+    topic, store = decision.question.topic, await _decisions(fleet)
+
+    def learn(panel: Panel) -> bool:
+        panel.learn_from_agreement(decision.rounds[0].choices, unaided_answer)
+        return True
+
+    async def learn_in_turn() -> None:
+        async with _turn(fleet, topic):
+            await _learn(fleet, decision, learn)
+
+    stored = store.put(_key(topic, decision.id), encode(decision))
+    revision, _ = await asyncio.gather(stored, learn_in_turn())
     await _sweep(store, revision)
 
 
-async def _learn(fleet: Fleet, decision: Decision, lesson: Callable[[Panel], None]) -> None:
+async def _learn(fleet: Fleet, decision: Decision, learn: Callable[[Panel], bool]) -> bool:
+    """Change the topic's credibility, unless `learn` declines. Says which."""
     topic, options = decision.question.topic, decision.question.options
     stated = decision.stated_weights
 
-    def change(entry: Entry | None) -> bytes:
-        known = _credibility(entry)
-        lesson(Panel(known, stated, options))
+    def change(entry: Entry | None) -> bytes | None:
+        known = _credibility(entry, topic)
+        if not learn(Panel(known, stated, options)):
+            return None
         metrics.show_credibility(fleet, topic, Panel(known, stated, options).weights)
         return encode(known)
 
-    store = await _credibilities(fleet)
-    async with _turns.setdefault(store, asyncio.Lock()):
-        await store.update(key_token(topic), change)
+    return bool(await (await _credibilities(fleet)).update(key_token(topic), change))
+
+
+def _turn(fleet: Fleet, topic: str) -> asyncio.Lock:
+    return _turns.setdefault((fleet, topic), asyncio.Lock())
 
 
 async def _sweep(store: Store, revision: int) -> None:
@@ -149,8 +217,8 @@ async def _credibilities(fleet: Fleet) -> Store:
     return await fleet.store("credibility", format=FORMAT)
 
 
-def _key(decision: Decision) -> str:
-    return f"{key_token(decision.question.topic)}.{decision.id}"
+def _key(topic: str, id: str) -> str:
+    return f"{key_token(topic)}.{id}"
 
 
 def _decision(entry: Entry) -> Decision:
@@ -158,5 +226,5 @@ def _decision(entry: Entry) -> Decision:
     return decision
 
 
-def _credibility(entry: Entry | None) -> Credibility:
-    return decode(entry.value, Credibility) if entry else Credibility()
+def _credibility(entry: Entry | None, topic: str) -> Credibility:
+    return decode(entry.value, Credibility) if entry else Credibility(topic)

@@ -31,6 +31,9 @@ def test_decisions_are_listed_explained_and_confirmed(start_fleet):
         assert "Right at first: judge-2." in covey("decisions", "confirm", id, "tuesday", *where)
         assert covey("decisions", "list", "--json", *where)[0]["truth"] == "Tuesday"
         assert covey("decisions", "credibility", "--json", *where)[0]["voter"] == "judge-2"
+        assert covey("decisions", "topics", *where) == "general\n"
+        covey("decisions", "forget", "general", *where)
+        assert covey("decisions", "topics", "--json", *where) == []
         assert "No decision has the id" in covey("decisions", "show", "nope", *where, fails=True)
 
 

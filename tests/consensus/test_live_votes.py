@@ -1,4 +1,5 @@
 import asyncio
+from itertools import count
 
 import pytest
 
@@ -7,17 +8,20 @@ from covey.consensus import (
     Review,
     SpoiledBallot,
     UnknownDecision,
+    UnknownTopic,
     confirm,
     decide,
     explain,
+    forget_topic,
     get_decision,
     list_decisions,
+    list_topics,
     metrics,
     records,
     standings,
 )
 from covey.protocol import ConfigError, LimitExceeded, UnknownMethod, UnknownTarget
-from covey.runtime import Agent, FleetConfig, RoleConfig, connect, launch, relay
+from covey.runtime import Agent, FleetConfig, RoleConfig, Store, connect, launch, relay
 from covey.topologies import Hierarchical, Star
 from tests.consensus.voters import DAYS, FORGERY, PROOF, QUESTION, follow_script, make_judge, script
 from tests.support import observed
@@ -141,6 +145,45 @@ async def test_concurrent_decisions_and_confirmations_are_each_learned_once(star
         assert [row.evidence for row in await standings(fleet)] == pytest.approx([20 * 1.1] * 3)
 
 
+@pytest.mark.parametrize("fatal_write", [1, 2])
+async def test_a_crash_within_a_confirmation_loses_and_repeats_nothing(
+    start_fleet, monkeypatch, fatal_write
+):
+    put, writes = Store.put, count(1)
+
+    async def dying(*arguments, **options):
+        revision = await put(*arguments, **options)
+        if next(writes) == fatal_write:
+            raise ConnectionError("the process dies here")
+        return revision
+
+    async with start_fleet(make_judge(), replicas=2) as fleet:
+        first, second = [await ask(fleet, "Monday", "Monday") for _ in range(2)]
+        monkeypatch.setattr(Store, "put", dying)
+        with pytest.raises(ConnectionError):
+            await confirm(fleet, first.id, "Monday")
+        await confirm(fleet, second.id, "Monday")
+        for _ in ("with no retry", "after one"):
+            assert (await get_decision(fleet, first.id)).truth == "Monday"
+            assert [row.evidence for row in await standings(fleet)] == pytest.approx([2.2] * 2)
+            await confirm(fleet, first.id, "Monday")
+
+
+async def test_a_topic_past_the_limit_is_refused_until_one_is_forgotten(start_fleet, monkeypatch):
+    monkeypatch.setattr(records, "MAX_TOPICS", 2)
+    async with start_fleet(make_judge(), replicas=2) as fleet:
+        for topic in ("tides & times", "fares", "tides & times"):
+            await ask(fleet, "Monday", "Monday", topic=topic)
+        with pytest.raises(LimitExceeded, match="topics"):
+            await ask(fleet, "Monday", "Monday", topic="routes")
+        assert await list_topics(fleet) == ["fares", "tides & times"]
+        await forget_topic(fleet, "fares")
+        assert await standings(fleet, "fares") == []
+        with pytest.raises(UnknownTopic):
+            await forget_topic(fleet, "*")
+        assert (await ask(fleet, "Monday", "Monday", topic="routes")).answer == "Monday"
+
+
 async def test_a_truth_must_be_an_answer_and_is_told_once(start_fleet):
     async with start_fleet(make_judge(), replicas=2) as fleet:
         decision = await ask(fleet, "Monday", "Monday")
@@ -196,6 +239,7 @@ async def test_a_question_that_cannot_be_put_is_refused(start_fleet):
             (ConfigError, "judge", QUESTION, "yes"),
             (ConfigError, "judge", QUESTION, ["yes"]),
             (ConfigError, "judge", QUESTION, [1, 2]),
+            (ConfigError, "judge", QUESTION, ["yes", " "]),
             (LimitExceeded, "judge", "?" * 2_000_000, DAYS),
         ]:
             with pytest.raises(error):
