@@ -142,7 +142,8 @@ def _copies(records: Mapping[str, Record], splits: int) -> dict[str, float]:
     """
     in_step, copies = dict.fromkeys(records, 1), dict.fromkeys(records, 1)
     recent = [(voter, *record.recent(splits)) for voter, record in records.items()]
-    for (a, a_part, a_lost), (b, b_part, b_lost) in combinations(recent, 2):
+    seasoned = [each for each in recent if each[1].bit_count() >= _SPLITS_TO_TELL_COPIES]
+    for (a, a_part, a_lost), (b, b_part, b_lost) in combinations(seasoned, 2):
         both = a_part & b_part
         if a_lost & both == b_lost & both and both.bit_count() >= _SPLITS_TO_TELL_COPIES:
             for voter in (a, b):

@@ -6,6 +6,9 @@ from collections.abc import Collection, Mapping
 from covey.consensus.panel import Panel
 from covey.consensus.tally import ROUNDING, Rules, shares
 
+# A voter that is asked alone is compared with nobody, so a lead that it has by luck would last.
+_ENOUGH_ALONE = 0.75
+
 
 def next_to_ask(
     panel: Panel, asked: Collection[str], choices: Mapping[str, str], rules: Rules
@@ -24,7 +27,8 @@ def next_to_ask(
     rest = math.fsum(panel.weights[voter] for voter in waiting)
     batch: list[str] = []
     for voter in sorted(waiting, key=promise, reverse=True):
-        if lead > rest + ROUNDING and rules.quorate(turnout):
+        checked = len(asked) + len(batch) > 1 or lead > _ENOUGH_ALONE
+        if checked and lead > rest + ROUNDING and rules.quorate(turnout):
             break
         batch.append(voter)
         share = panel.weights[voter]

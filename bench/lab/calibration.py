@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from statistics import fmean, geometric_mean
+from statistics import fmean
 
 import msgspec
 from scipy.optimize import nnls
@@ -25,7 +24,6 @@ MOST_AGENTS_IN_A_GRAPH = 1000
 # How much is coalesced depends on the costs, so they are guessed, fitted, and fitted again.
 _PASSES = 2
 _ROUGHLY = {WAKINGS: 50e-6, MESSAGES: 30e-6}
-_FIRST_GUESS = Costs(_ROUGHLY, _ROUGHLY, _ROUGHLY)
 
 # What was counted, and the seconds that it took.
 Observation = tuple[Mapping[str, float], float]
@@ -79,7 +77,7 @@ def estimate(
 
 def calibrate(cells: Sequence[Cell], cores: int) -> Costs:
     """Fit the CPU that each real process used to what its simulated twin was charged for."""
-    costs = _FIRST_GUESS
+    costs = Costs(_ROUGHLY, _ROUGHLY, _ROUGHLY, min(cell.trial.size for cell in cells))
     for _ in range(_PASSES):
         seen: defaultdict[str, list[Observation]] = defaultdict(list)
         for cell in cells:
@@ -87,14 +85,8 @@ def calibrate(cells: Sequence[Cell], cores: int) -> Costs:
             for name, cpu in _cpu_per_round(cell).items():
                 kind = name if name in (CLIENT, SERVER) else ROLE
                 seen[kind].append((simulation.counted(name), cpu))
-        costs = Costs(_fit(seen[ROLE]), _fit(seen[CLIENT]), _fit(seen[SERVER]))
-    # Processes slow each other through the caches, so the largest fleet is the best guide.
-    size = max(cell.trial.size for cell in cells)
-    largest = [cell for cell in cells if cell.trial.size == size]
-    stretch = geometric_mean(
-        typical(cell) / _replay(cell, costs, cores).seconds for cell in largest
-    )
-    return replace(costs, stretch=stretch)
+        costs = Costs(_fit(seen[ROLE]), _fit(seen[CLIENT]), _fit(seen[SERVER]), costs.size)
+    return costs
 
 
 def _cpu_per_round(cell: Cell) -> dict[str, float]:

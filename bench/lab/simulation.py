@@ -2,9 +2,13 @@
 
 Each process is an event loop. In one turn it takes all that has arrived, and sends what that
 leads to, one message to each neighbour. A turn occupies a core for as long as its costs add up to.
+
+Processes that share cores share their caches too, so each wakes to find its code and data evicted.
+Refilling is most of a light handler's cost. It is taken to grow as the root of their number.
 """
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +31,7 @@ Piece = tuple[int, int]  # an answer: for how many members, and its size
 
 # What CPU time is charged for. A run of a handler is charged under the handler's name.
 WAKINGS, MESSAGES, ENVELOPES, BYTES = "/wakings", "/messages", "/envelopes", "/bytes"
-ROUNDS, SERVER = "/rounds", "/server"
+REFILLS, ROUNDS, SERVER = "/refills", "/rounds", "/server"
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Costs:
     agent: Mapping[str, float]
     client: Mapping[str, float]
     server: Mapping[str, float]
-    stretch: float = 1.0  # how much longer work takes than its CPU time
+    size: int = 1  # of the smallest fleet measured, whose refills are part of the other costs
 
 
 class _Process:
@@ -47,9 +51,9 @@ class _Process:
         self.outbox: defaultdict[str, Message] = defaultdict(list)
         self.owed, self.awake = 0.0, False
         self.attention: simpy.Resource | None = None
-        self.counted = Counter[str]()
+        self.counted = defaultdict[str, float](float)
 
-    def charge(self, what: str, count: int = 1) -> None:
+    def charge(self, what: str, count: float = 1) -> None:
         self.counted[what] += count
         self.owed += count * self.costs.get(what, 0)
 
@@ -65,7 +69,8 @@ class Simulation:
     def __init__(
         self, routes: Routes, trial: Trial, costs: Costs, *, cores: int, crowded: bool
     ) -> None:
-        self._routes, self._trial, self._costs, self._crowded = routes, trial, costs, crowded
+        self._routes, self._trial, self._crowded = routes, trial, crowded
+        self._refill = max(math.sqrt(trial.size) - math.sqrt(costs.size), 0) if crowded else 0
         self._clock = simpy.Environment()
         self._cores = simpy.Resource(self._clock, cores)
         self._model = simpy.Resource(self._clock, trial.model_slots or trial.size)
@@ -82,7 +87,7 @@ class Simulation:
     def seconds(self) -> float:
         return float(self._clock.now)
 
-    def counted(self, name: str) -> Counter[str]:
+    def counted(self, name: str) -> Mapping[str, float]:
         """What a process has been charged for."""
         return self._processes[name].counted
 
@@ -189,6 +194,7 @@ class Simulation:
         if not process.awake:
             process.awake = True
             process.charge(WAKINGS)
+            process.charge(REFILLS, self._refill)
             self._clock.process(self._turns(process))
 
     def _turns(self, process: _Process) -> Steps:
@@ -226,7 +232,7 @@ class Simulation:
 
     def _work(self, process: _Process) -> simpy.Event:
         owed, process.owed = process.owed, 0
-        return self._clock.timeout(owed * self._costs.stretch)
+        return self._clock.timeout(owed)
 
     def _think(self, process: _Process, thoughts: int, then: Then) -> Steps:
         process.attention = process.attention or simpy.Resource(self._clock)

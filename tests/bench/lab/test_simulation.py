@@ -9,7 +9,7 @@ from covey.bench.lab.calibration import calibrate, estimate
 from covey.bench.lab.layouts import lay_out, routes_of
 from covey.bench.lab.plans import closed_form
 from covey.bench.lab.results import Sample
-from covey.bench.lab.simulation import ENVELOPES, MESSAGES, SERVER, Costs, Simulation
+from covey.bench.lab.simulation import ENVELOPES, MESSAGES, REFILLS, SERVER, Costs, Simulation
 from covey.bench.lab.trial import numbered
 from covey.bench.lab.workloads import WORKLOADS, find_workload
 from covey.protocol import CoveyError
@@ -85,7 +85,8 @@ def test_without_coalescing_each_envelope_is_a_message():
 
 
 def test_calibration_recovers_the_costs_that_made_the_runs():
-    truth = Costs({ENVELOPES: 1e-4, "weigh": 1e-3}, {ENVELOPES: 1e-4}, {MESSAGES: 2e-5}, 1.25)
+    agent = {ENVELOPES: 1e-4, REFILLS: 2e-4, "weigh": 1e-3}
+    truth = Costs(agent, {ENVELOPES: 1e-4}, {MESSAGES: 2e-5}, size=4)
 
     def observed(topology, size):
         simulation = played("scatter", topology, size, costs=truth, crowded=True)
@@ -102,7 +103,7 @@ def test_calibration_recovers_the_costs_that_made_the_runs():
         return made
 
     cells = [observed(t, size) for t in ("star", "mesh", "hierarchical") for size in (4, 12, 40)]
-    assert calibrate(cells[:2], cores=2).stretch == pytest.approx(1.25, rel=0.05)
+    assert calibrate(cells[:2], cores=2).agent[REFILLS] == pytest.approx(2e-4, rel=0.05)
     held_out = [
         e for e in estimate(results(*cells), calibrate_up_to=12, sizes=[]) if not e.calibrated
     ]
