@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-browser chromium test-long test-model proof dashboards lint format wheel-check schema bench-peers
+.PHONY: demo test test-browser chromium test-long test-model proof dashboards lint format wheel-check schema bench-peers bench-tasks soak
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -58,6 +58,13 @@ bench-peers: | $(UV)
 	$(UV) venv --quiet --allow-existing .tools/peers
 	$(UV) pip install --quiet --python .tools/peers . 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats
 	.tools/peers/bin/covey bench peers
+
+# Taskiq's quickest set-up needs redis-server on PATH.
+bench-tasks: | $(UV)
+	$(UV) run --quiet --no-dev --with taskiq-nats --with taskiq-redis covey bench tasks
+
+soak: | $(UV)
+	$(UV) run --quiet --no-dev covey bench soak
 
 .tools/bin/uv:
 	python3 -m venv .tools

@@ -1,16 +1,26 @@
-"""`covey bench chaos`."""
+"""`covey bench chaos` and `covey bench soak`."""
 
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
+from covey.bench.chaos.cast import Terms
 from covey.bench.chaos.run import PATIENCE, Act, Outcome, perform
-from covey.bench.chaos.sabotage import BREAKS
+from covey.bench.chaos.tampering import BREAKS
 from covey.cli.common import asynchronous, json_option, print_json, print_table
 
 _EXAMPLES = 3
+_SOAK_TASKS_A_MINUTE, _SOAK_FAULTS_A_MINUTE, _SOAK_KEEP = 1800, 5, 60.0
+
+seed_option = click.option("--seed", type=int, default=1, show_default=True)
+keep_option = click.option(
+    "--keep",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Leave the record and all output in this folder.",
+)
 
 
 @click.command()
@@ -24,7 +34,7 @@ _EXAMPLES = 3
     show_default=True,
     help="Seconds with no progress, at the end, until a caller counts as hanging.",
 )
-@click.option("--seed", type=int, default=1, show_default=True)
+@seed_option
 @click.option("--only", type=click.Choice(["server", "cluster"]), help="Default: half on each.")
 @click.option(
     "--break",
@@ -33,11 +43,7 @@ _EXAMPLES = 3
     multiple=True,
     help="Break a guarantee on purpose, to see the checker fail.",
 )
-@click.option(
-    "--keep",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Leave the record and all output in this folder.",
-)
+@keep_option
 @json_option
 @asynchronous
 async def chaos(
@@ -48,31 +54,54 @@ async def chaos(
     seed: int,
     only: str | None,
     broken: tuple[str, ...],
-    keep: Path | None,
-    as_json: bool,
+    **output: Any,
 ) -> None:
-    """Kill, freeze and cut off a working fleet, then check every task and call."""
+    """Kill, freeze and cut off a working fleet, then check every piece of its work."""
     clusters = [only == "cluster"] if only else [False, True]
-    outcomes = []
-    for index, cluster in enumerate(clusters):
-        act = Act(
+    acts = [
+        Act(
             cluster=cluster,
             tasks=(tasks + index) // len(clusters),
             faults=(faults + index) // len(clusters),
             seconds=seconds / len(clusters),
             patience=patience,
             seed=seed,
-            broken=broken,
+            terms=Terms(broken),
         )
-        label = "On a cluster of three" if cluster else "On one server"
+        for index, cluster in enumerate(clusters)
+    ]
+    await _perform(acts, **output)
 
+
+@click.command()
+@click.option("--minutes", type=click.FloatRange(10), default=20, show_default=True)
+@seed_option
+@keep_option
+@json_option
+@asynchronous
+async def soak(minutes: float, seed: int, **output: Any) -> None:
+    """Give a fleet mixed work and faults for a long time, and check that nothing grows."""
+    act = Act(
+        tasks=int(minutes * _SOAK_TASKS_A_MINUTE),
+        faults=int(minutes * _SOAK_FAULTS_A_MINUTE),
+        seconds=minutes * 60,
+        seed=seed,
+        terms=Terms(keep=_SOAK_KEEP),
+    )
+    await _perform([act], **output)
+
+
+async def _perform(acts: list[Act], keep: Path | None, as_json: bool) -> None:
+    outcomes = []
+    for act in acts:
+        label = "On a cluster of three" if act.cluster else "On one server"
         with click.progressbar(length=act.faults, label=label, file=sys.stderr) as bar:
             outcomes.append(await perform(act, keep=keep, report=lambda fault: bar.update(1)))
         if not as_json:
             _show(outcomes[-1])
     if as_json:
         print_json(outcomes)
-    if any(outcome.verdict.violations for outcome in outcomes):
+    if not all(outcome.is_sound for outcome in outcomes):
         raise click.ClickException("A guarantee was broken. --keep leaves the evidence.")
 
 
@@ -83,13 +112,23 @@ def _show(outcome: Outcome) -> None:
         figures = [f"{f(times):.2f}" if times else "-" for f in (min, statistics.median, max)]
         rows.append((name, len(all_times), len(times), *figures))
     print_table(["FAULT", "STRUCK", "HELD UP WORK", "RECOVERY: BEST s", "MEDIAN", "WORST"], rows)
-    errors = ", ".join(f"{count} {name}" for name, count in verdict.call_errors.items())
-    click.echo(f"{sum(map(len, outcome.recoveries.values()))} faults")
-    click.echo(f"{verdict.tasks:,} tasks, of which {verdict.tasks_run_twice:,} ran twice or more")
-    click.echo(
-        f"{verdict.calls:,} calls, of which {verdict.calls_run_twice:,} ran twice or more; "
-        f"errors: {errors or 'none'}"
+    click.echo(f"{sum(map(len, outcome.recoveries.values()))} faults\n")
+    print_table(
+        ["WORK", "GIVEN", "RAN TWICE OR MORE", "ERRORS"],
+        [
+            (kind, f"{t.given:,}", t.repeated, ", ".join(f"{n} {e}" for e, n in t.errors.items()))
+            for kind, t in verdict.tallies.items()
+        ],
     )
+    if outcome.trends:
+        click.echo()
+        print_table(
+            ["GAUGE", "OF", "FIRST THIRD", "SECOND", "LAST", ""],
+            [
+                (t.unit, t.of, *(f"{x:,.1f}" for x in t.thirds), "" if t.is_flat else "GREW")
+                for t in outcome.trends
+            ],
+        )
     for violation, works in verdict.violations.items():
         click.echo(f"FAILED: {violation}: {len(works):,}, such as {', '.join(works[:_EXAMPLES])}")
     if not verdict.violations:

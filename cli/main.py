@@ -42,6 +42,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "interfaces": ("bench_calls:interfaces", "Each interface, beside hand-written nats-py."),
     "failover": ("bench_calls:failover", "How soon interrupted work restarts."),
     "chaos": ("bench_chaos:chaos", "Hundreds of faults, and a check that nothing was lost."),
+    "soak": ("bench_chaos:soak", "Twenty minutes of work and faults, in which nothing may grow."),
     "metrics": ("bench_calls:metrics", "What counting and scraping cost calls."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from covey.bench.chaos.cast import CHUNKS, STEPS
 from covey.bench.chaos.plan import Fault
-from covey.bench.chaos.record import Note, is_call
+from covey.bench.chaos.record import Note, kind_of
 
 LOST = "lost"
 TWO_RESULTS = "has two results"
@@ -16,6 +17,14 @@ MADE_UP = "has a result that no run of it returned"
 RERUN = "ran again after its result was stored"
 HANGING = "left its caller hanging"
 FAILED = "failed, though nothing was wrong with it"
+WRONG = "has a result with a part missing, repeated or out of place"
+
+# A call that was on four agents as each died is rightly taken for their killer.
+_FAIR_ERRORS = {
+    "call": {"CrashLimit"},
+    "fact": {"CrashLimit"},
+    "stream": {"CrashLimit", "StreamInterrupted"},
+}
 
 
 class Strike(Struct, frozen=True):
@@ -24,23 +33,43 @@ class Strike(Struct, frozen=True):
     pids: tuple[int, ...] = ()
 
 
+class Stored(Struct):
+    """What the fleet holds at the end."""
+
+    results: dict[str, str]  # by the work's name, as its client would have noted it
+    lessons: int  # the decisions that credibility has learned from
+
+
+@dataclass
+class Tally:
+    given: int = 0
+    repeated: int = 0  # those of which some part ran twice or more
+    errors: Counter[str] = field(default_factory=Counter)
+
+
 class Verdict(Struct):
-    tasks: int
-    calls: int
-    tasks_run_twice: int
-    calls_run_twice: int
-    call_errors: dict[str, int]
+    tallies: dict[str, Tally]  # by kind of work
     violations: dict[str, list[str]]  # the work that broke each guarantee
 
 
 @dataclass(slots=True)
 class History:
-    """Everything noted about one task or call, in order."""
+    """Everything noted about one piece of work, in order."""
 
     given: Note | None = None
+    accepted: bool = False
     starts: list[Note] = field(default_factory=list)
     finishes: dict[str, Note] = field(default_factory=dict)
+    seen: set[str] = field(default_factory=set)  # values in a workflow's state
     outcomes: list[Note] = field(default_factory=list)
+
+    def repeats(self) -> Iterator[tuple[Note, Note]]:
+        """Each start of a handler, step or voter that had another after it, with that one."""
+        last: dict[str, Note] = {}
+        for start in self.starts:
+            if earlier := last.get(part := _label(start.value)):
+                yield earlier, start
+            last[part] = start
 
 
 def histories(notes: Iterable[Note]) -> dict[str, History]:
@@ -51,67 +80,88 @@ def histories(notes: Iterable[Note]) -> dict[str, History]:
             history.starts.append(note)
         elif note.kind == "finished":
             history.finishes[note.value] = note
+        elif note.kind == "saw":
+            history.seen.update(note.value.split())
         elif note.kind in ("result", "error"):
             history.outcomes.append(note)
         else:
             history.given = history.given or note
+            history.accepted |= note.kind == "accepted"
     return dict(found)
 
 
 def judge(
-    works: Mapping[str, History], stored: Mapping[str, str], strikes: Sequence[Strike], planned: int
+    works: Mapping[str, History], stored: Stored | None, strikes: Sequence[Strike], planned: int
 ) -> Verdict:
+    """With nothing `stored`, because results expire, only what clients were told is judged."""
     killed = {pid for strike in strikes if strike.fault.action == "kill" for pid in strike.pids}
-    tasks = {id: work for id, work in works.items() if work.given and not is_call(id)}
-    calls = {id: work for id, work in works.items() if work.given and is_call(id)}
-    violations = defaultdict(list)
-    for id, task in tasks.items():
-        for violation in _judge_task(task, stored.get(id)):
-            violations[violation].append(id)
-    for id, call in calls.items():
-        for violation in _judge_call(call, killed):
-            violations[violation].append(id)
-    if len(tasks) < planned:
-        violations[HANGING].append(f"the submission of {planned - len(tasks)} tasks")
-    outcomes = (note for call in calls.values() for note in call.outcomes)
-    return Verdict(
-        len(tasks),
-        len(calls),
-        sum(len(task.starts) > 1 for task in tasks.values()),
-        sum(len(call.starts) > 1 for call in calls.values()),
-        dict(Counter(note.value for note in outcomes if note.kind == "error")),
-        dict(violations),
-    )
+    tallies, violations = defaultdict[str, Tally](Tally), defaultdict(list)
+    for name, work in works.items():
+        if not work.given:
+            continue
+        tally = tallies[kind_of(name)]
+        tally.given += 1
+        tally.repeated += any(work.repeats())
+        tally.errors.update(note.value for note in work.outcomes if note.kind == "error")
+        if not work.outcomes and (work.accepted or work.given.pid not in killed):
+            violations[HANGING].append(name)
+        for violation in {*_judge_work(name, work, stored)}:
+            violations[violation].append(name)
+    if missing := planned - tallies["task"].given:
+        violations[HANGING].append(f"the submission of {missing} tasks")
+    if stored:
+        votes = [work for name, work in works.items() if kind_of(name) == "vote"]
+        decided = sum(note.kind == "result" for vote in votes for note in vote.outcomes)
+        if not decided <= stored.lessons <= len(votes):
+            lessons = f"credibility, which learned from {stored.lessons} of {decided} decisions"
+            violations[LOST if stored.lessons < decided else WRONG].append(lessons)
+    return Verdict(dict(sorted(tallies.items())), dict(violations))
 
 
-def _judge_task(task: History, stored: str | None) -> Iterator[str]:
-    seen = [note for note in task.outcomes if note.kind == "result"]
-    results = {note.value for note in seen} | ({stored} if stored else set())
-    if not stored or len(seen) < len(task.outcomes):
-        yield LOST
+def _judge_work(name: str, work: History, stored: Stored | None) -> Iterator[str]:
+    kind = kind_of(name)
+    told = [note for note in work.outcomes if note.kind == "result"]
+    results = {note.value for note in told}
+    if {note.value for note in work.outcomes} - results - _FAIR_ERRORS.get(kind, set()):
+        yield LOST if work.accepted else FAILED
+    if stored and kind not in ("call", "stream") and (told or work.accepted):
+        if kept := stored.results.get(name):
+            results.add(kept)
+        else:
+            yield LOST
     if len(results) > 1:
         yield TWO_RESULTS
-    if not task.outcomes:
-        yield HANGING
-    if results - task.finishes.keys():
-        yield MADE_UP
-    elif seen:
+    for result in results:
+        yield from _judge_result(kind, result.split(), work)
+    if kind == "task" and told and (winner := work.finishes.get(told[0].value)):
         # An earlier attempt may start late: its worker froze between its claim and its first line.
-        winner = task.finishes[seen[0].value].attempt
-        if any(start.time > seen[0].time and start.attempt >= winner for start in task.starts):
+        later = (start for start in work.starts if start.time > told[0].time)
+        if any(start.attempt >= winner.attempt for start in later):
             yield RERUN
 
 
-def _judge_call(call: History, killed: set[int]) -> Iterator[str]:
-    assert call.given
-    if not call.outcomes and call.given.pid not in killed:
-        yield HANGING
-    for outcome in call.outcomes:
-        if outcome.kind == "result" and outcome.value not in call.finishes:
-            yield MADE_UP
-        # A call that was on four agents as each died is rightly taken for their killer.
-        elif outcome.kind == "error" and outcome.value != "CrashLimit":
-            yield FAILED
+def _judge_result(kind: str, values: list[str], work: History) -> Iterator[str]:
+    if kind == "fact":  # the edges that its write added, and that a read then found
+        yield from (LOST if count == "0" else WRONG for count in values if count != "1")
+        return
+    if kind == "vote":
+        answer, *values = values
+        if answer != "-" and not any(f":{answer}:" in ballot for ballot in values):
+            yield WRONG
+    if set(values) - work.finishes.keys():
+        yield MADE_UP
+    labels = [*map(_label, values)]
+    if kind == "stream" and labels != [*map(str, range(CHUNKS))]:
+        yield WRONG
+    if kind == "run":
+        if sorted(labels) != sorted(STEPS):
+            yield WRONG
+        if work.seen - set(values):  # a step's value was stored, and later replaced
+            yield TWO_RESULTS
+
+
+def _label(value: str) -> str:
+    return value.rpartition(":")[0]
 
 
 def recoveries(works: Mapping[str, History], strikes: Sequence[Strike]) -> list[float | None]:
@@ -123,12 +173,12 @@ def recoveries(works: Mapping[str, History], strikes: Sequence[Strike]) -> list[
     repeats: defaultdict[int, list[tuple[float, float, float]]] = defaultdict(list)
     rounds = []
     for id, work in works.items():
-        for start, following in zip(work.starts, work.starts[1:], strict=False):
+        for start, following in work.repeats():
             finish = work.finishes.get(start.value)
             repeats[start.pid].append(
                 (start.time, finish.time if finish else math.inf, following.time)
             )
-        if work.starts and work.outcomes and work.given and not is_call(id):
+        if work.starts and work.outcomes and work.given and kind_of(id) == "task":
             rounds.append((work.starts[0].time, work.outcomes[0].time))
 
     def recovery(strike: Strike) -> float | None:

@@ -59,7 +59,8 @@ def schedule(seed: int, count: int, seconds: float, *, cluster: bool) -> list[Fa
     on_bus: list[tuple[Action, Victim]] = (
         [("kill", "leader"), ("partition", "leader")] if cluster else [("kill", "server")]
     )
-    times = max(int(seconds / (_CLUSTER_EVERY if cluster else _BUS_EVERY)), len(on_bus))
+    room = int(seconds / (_CLUSTER_EVERY if cluster else _BUS_EVERY))
+    times = max(min(room, count // len(_EACH)), len(on_bus))
     on_bus = (on_bus * times)[: min(times, count)]
     others = (_EACH + _MORE * count)[: count - len(on_bus)]
     chance.shuffle(others)

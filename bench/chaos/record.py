@@ -9,9 +9,10 @@ from typing import Literal
 
 import msgspec
 
-# Handlers note "started" and "finished"; clients, the rest. Each run of a handler returns a value
-# that no other does, so a result shows which run it came from.
-Kind = Literal["started", "finished", "accepted", "asked", "result", "error"]
+# Handlers note "started" and "finished"; clients, the rest; and both, what they "saw" of a
+# workflow's state. Each run of a handler returns a value that no other does, so a result shows
+# which run it came from.
+Kind = Literal["started", "finished", "saw", "accepted", "asked", "result", "error"]
 
 
 class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -23,8 +24,9 @@ class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
     attempt: int = 0
 
 
-def is_call(work: str) -> bool:
-    return work.startswith("call")
+def kind_of(work: str) -> str:
+    """Whether a name is a task's, or a call's, stream's, run's, vote's or fact's."""
+    return work.partition("-")[0]
 
 
 class Record:

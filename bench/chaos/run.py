@@ -1,4 +1,4 @@
-"""A whole run: one act on a single server, and one on a cluster of three."""
+"""One act of faults, on a single server or a cluster of three. A soak is a long, gentle one."""
 
 import asyncio
 import contextlib
@@ -7,19 +7,23 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from covey.agents.memory import Purge
 from covey.bench.chaos import checker, record
-from covey.bench.chaos.actors import FLEET, REPLICAS, Part
+from covey.bench.chaos.cast import FLEET, MEMORY, REPLICAS, Part, Terms
+from covey.bench.chaos.gauges import Gauges, Trend
 from covey.bench.chaos.plan import Fault, schedule
 from covey.bench.chaos.stage import Actor, Stage
+from covey.bench.chaos.stored import read_back
 from covey.bench.cluster import Cluster, scratch_cluster
 from covey.bench.harness import scratch_server
-from covey.protocol import LaunchError, decode
+from covey.protocol import CoveyError, LaunchError
 from covey.runtime import Fleet
 from covey.runtime.joining import open_node, outsider_id
 from covey.runtime.launching.children import Brood
@@ -30,6 +34,7 @@ _LAUNCHERS, _CLIENTS = 2, 2
 _START_WITHIN = 60.0
 # Clients need about this long to start.
 _LEAD_IN = 1.0
+_SAMPLES_A_KEEP = 30
 
 
 class Act(Struct, frozen=True, kw_only=True):
@@ -38,7 +43,7 @@ class Act(Struct, frozen=True, kw_only=True):
     faults: int
     seconds: float
     seed: int = 1
-    broken: tuple[str, ...] = ()
+    terms: Terms = Terms()  # with a `keep`, it is a soak
     patience: float = PATIENCE  # with no progress, before whoever waits counts as hanging
 
 
@@ -47,6 +52,11 @@ class Outcome(Struct):
     verdict: checker.Verdict
     # For each kind of fault, each strike's seconds to recovery, or None if it held up no work.
     recoveries: dict[str, list[float | None]]
+    trends: list[Trend]
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.verdict.violations and all(trend.is_flat for trend in self.trends)
 
 
 async def perform(
@@ -75,18 +85,19 @@ async def perform(
             else exits.enter_async_context(scratch_server())
         )
         node = await exits.enter_async_context(open_node(bus.access, FLEET, outsider_id("client")))
-        fleet = Fleet(node)
+        fleet, gauges = Fleet(node), Gauges()
         with contextlib.closing(Brood()) as brood:
-            part = Part("", bus.access, str(folder), list(act.broken))
-            strikes = await _play(act, bus, fleet, part, lambda p: Actor(p, brood, log), struck)
-            stored = await _stored_results(fleet)
+            part = Part("", bus.access, str(folder), act.terms)
+            cast = partial(Actor, brood=brood, log=log)
+            strikes = await _play(act, bus, fleet, part, cast, gauges, struck)
+            stored = None if act.terms.keep else await read_back(fleet)
         notes = itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
         works = checker.histories(notes)
     recoveries = defaultdict(list)
     for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
         recoveries[strike.fault.name].append(seconds)
     verdict = checker.judge(works, stored, strikes, act.tasks)
-    return Outcome(act, verdict, dict(sorted(recoveries.items())))
+    return Outcome(act, verdict, dict(sorted(recoveries.items())), gauges.trends())
 
 
 async def _play(
@@ -95,6 +106,7 @@ async def _play(
     fleet: Fleet,
     part: Part,
     cast: Callable[[Part], Actor],
+    gauges: Gauges,
     report: Callable[[checker.Strike], None],
 ) -> list[checker.Strike]:
     async with asyncio.TaskGroup() as group:
@@ -106,11 +118,18 @@ async def _play(
         clients = [cast(replace(part, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)]
         asking = [group.create_task(client.run()) for client in clients]
         stage = Stage(bus, fleet, launchers, clients, report)
+        soaking = []
+        if act.terms.keep:
+            launchers[0].spared = clients[0].spared = True
+            spared = [launchers[0], clients[0]]
+            soaking.append(group.create_task(_soak(fleet, spared, gauges, act.terms.keep)))
         async with asyncio.TaskGroup() as faults:
             for fault in schedule(act.seed, act.faults, act.seconds, cluster=act.cluster):
                 await asyncio.sleep(part.began + fault.at - monotonic())
                 faults.create_task(stage.strike(fault))
         await asyncio.sleep(part.began + act.seconds - monotonic())
+        for task in soaking:
+            task.cancel()
         await _done_or_stuck(asking, Path(part.folder), act.patience)
         for task in (*serving, *asking):
             task.cancel()
@@ -129,18 +148,31 @@ async def _all_ready(fleet: Fleet) -> None:
     try:
         async with asyncio.timeout(_START_WITHIN):
             await fleet.node.registry.until(
-                lambda v: len(v.routes.members) == _LAUNCHERS * REPLICAS
+                lambda v: len(v.routes.members) == _LAUNCHERS * sum(REPLICAS.values())
             )
     except TimeoutError:
         raise LaunchError("The agents did not start. Run with --keep to see why.") from None
 
 
-async def _stored_results(fleet: Fleet) -> dict[str, str]:
-    await fleet.tasks.depot.open()
-    results = {}
-    async for _, records in fleet.tasks.depot.ledger.scan():
-        for id, found in records.items():
-            results[id] = (
-                decode(found.result) if isinstance(found.result, bytes) and found.result else ""
-            )
-    return results
+async def _soak(fleet: Fleet, spared: list[Actor], gauges: Gauges, keep: float) -> None:
+    """Sample the gauges, and purge old facts, since memory never forgets by itself."""
+
+    async def purge() -> None:
+        old: list[str] = []
+        while True:
+            await asyncio.sleep(keep)
+            with contextlib.suppress(CoveyError):
+                await fleet.call(MEMORY, "purge", Purge(entities=old))
+                rows = [row async for page in fleet.stream(MEMORY, "export", {}) for row in page]
+                old = [row["subject"] for row in rows if "subject" in row]
+
+    async def sample() -> None:
+        processes = {actor.part.name: actor.family()[0] for actor in spared}
+        children = {child.pid: child for actor in spared for child in actor.family()}
+        processes |= {m.id: children[m.pid] for m in fleet.members() if m.pid in children}
+        while True:
+            await gauges.sample(fleet, processes)
+            await asyncio.sleep(keep / _SAMPLES_A_KEEP)
+
+    await fleet.tasks.configure(keep=keep)
+    await asyncio.gather(purge(), sample())

@@ -10,7 +10,7 @@ from time import monotonic
 import msgspec
 import psutil
 
-from covey.bench.chaos.actors import Part
+from covey.bench.chaos.cast import Part
 from covey.bench.chaos.checker import Strike
 from covey.bench.chaos.plan import Fault
 from covey.bench.cluster import Cluster
@@ -27,6 +27,7 @@ class Actor:
     def __init__(self, part: Part, brood: Brood, log: Callable[[str], None]) -> None:
         self.part, self._brood, self._log = part, brood, log
         self.child: Child | None = None
+        self.spared = False  # from kills, with its children, so that a leak has time to show
 
     async def run(self) -> None:
         command = [sys.executable, "-P", "-u", "-m", "covey.bench.chaos.actors"]
@@ -76,10 +77,11 @@ class Stage:
             await asyncio.sleep(0.05)
 
     def _victims(self, fault: Fault) -> list[psutil.Process]:
+        actors = self._clients if fault.victim == "client" else self._launchers
+        actors = [actor for actor in actors if not (actor.spared and fault.action == "kill")]
         if fault.victim in ("launcher", "client"):
-            actors = self._launchers if fault.victim == "launcher" else self._clients
             return [process for actor in actors for process in actor.family()[:1]]
-        ours = {process.pid: process for actor in self._launchers for process in actor.family()}
+        ours = {process.pid: process for actor in actors for process in actor.family()}
         return [
             ours[member.pid]
             for member in self._fleet.members()

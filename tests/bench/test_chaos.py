@@ -3,9 +3,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.bench.chaos import checker
-from covey.bench.chaos.checker import FAILED, HANGING, LOST, MADE_UP, RERUN, TWO_RESULTS, Strike
+from covey.bench.chaos.cast import Terms
+from covey.bench.chaos.checker import (
+    FAILED,
+    HANGING,
+    LOST,
+    MADE_UP,
+    RERUN,
+    TWO_RESULTS,
+    WRONG,
+    Stored,
+    Strike,
+)
+from covey.bench.chaos.gauges import FILES, KILOBYTES, MEGABYTES, Trend
 from covey.bench.chaos.plan import Fault, schedule
-from covey.bench.chaos.record import Note
+from covey.bench.chaos.record import Note, kind_of
 from covey.bench.chaos.run import Act, perform
 
 SHORT = Act(tasks=2000, faults=9, seconds=4)
@@ -18,27 +30,61 @@ ON_PROCESSES = {
 
 async def test_no_fault_on_one_server_breaks_a_guarantee():
     outcome = await perform(SHORT)
-    assert outcome.verdict.violations == {} and outcome.verdict.tasks == 2000
+    assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 2000
+    assert outcome.verdict.tallies.keys() == {"task", "call", "stream", "run", "vote", "fact"}
     assert outcome.recoveries.keys() >= {"kill server", "kill launcher", "freeze launcher"}
 
 
 @pytest.mark.long
 async def test_no_fault_on_a_cluster_breaks_a_guarantee():
     outcome = await perform(Act(cluster=True, tasks=5000, faults=20, seconds=30))
-    assert outcome.verdict.violations == {} and outcome.verdict.tasks == 5000
+    assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 5000
     assert outcome.recoveries.keys() == ON_PROCESSES | {"kill leader", "partition leader"}
 
 
-async def test_the_checker_fails_a_runtime_that_drops_tasks():
-    act = Act(tasks=200, faults=0, seconds=0.1, broken=("storing",))
-    assert sorted((await perform(act)).verdict.violations[LOST]) == ["client0b0-99", "client1b0-99"]
+async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
+    act = Act(tasks=200, faults=0, seconds=0.1, terms=Terms(broken=("storing",)))
+    lost = (await perform(act)).verdict.violations[LOST]
+    assert {"task-client0b0-99", "task-client1b0-99"} == {n for n in lost if kind_of(n) == "task"}
+    assert kinds(lost) == {"task", "vote", "fact", "credibility,"}
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("broken", "violation"), [("fencing", TWO_RESULTS), ("failover", HANGING)])
-async def test_the_checker_fails_a_runtime_that_mishandles_a_lost_agent(broken, violation):
-    act = Act(tasks=10_000, faults=30, seconds=25, broken=(broken,), patience=20)
-    assert violation in (await perform(act)).verdict.violations
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("broken", "violation", "victims"),
+    [("fencing", TWO_RESULTS, {"task", "run"}), ("failover", HANGING, {"call", "run"})],
+)
+async def test_the_checker_fails_a_runtime_that_mishandles_a_lost_agent(broken, violation, victims):
+    act = Act(tasks=10_000, faults=70, seconds=50, terms=Terms((broken,)), patience=15)
+    assert kinds((await perform(act)).verdict.violations[violation]) >= victims
+
+
+@pytest.mark.long
+async def test_a_soak_erases_finished_work_and_watches_the_processes_that_it_spares():
+    outcome = await perform(Act(tasks=2000, faults=10, seconds=40, terms=Terms(keep=5)))
+    trends = {(trend.unit, trend.of): trend for trend in outcome.trends}
+    assert outcome.verdict.violations == {}
+    assert {of for unit, of in trends if unit == FILES} > {"client0", "launcher0"}
+    assert trends[KILOBYTES, "tasks"].thirds[2] < 2000 * 0.2 / 2  # a record takes 0.2 KB
+
+
+@pytest.mark.parametrize(
+    ("unit", "thirds", "is_flat"),
+    [
+        (MEGABYTES, (40, 50, 51), True),
+        (MEGABYTES, (50, 52, 54), False),
+        (FILES, (20, 22, 24), False),
+        (KILOBYTES, (100, 1000, 1100), True),
+        (KILOBYTES, (100, 300, 500), False),
+    ],
+)
+def test_a_gauge_may_rise_only_while_warming_up(unit, thirds, is_flat):
+    assert Trend(unit, "any", thirds).is_flat == is_flat
+
+
+def kinds(works):
+    return {kind_of(work.split()[0]) for work in works}
 
 
 def run(work, at, value, attempt=1, pid=1):
@@ -48,7 +94,11 @@ def run(work, at, value, attempt=1, pid=1):
     ]
 
 
-DONE = [Note("accepted", "t", 0), *run("t", 1, "a", attempt=2), Note("result", "t", 3, value="a")]
+DONE = [
+    Note("accepted", "task", 0),
+    *run("task", 1, "a", attempt=2),
+    Note("result", "task", 3, value="a"),
+]
 ASKED = [Note("asked", "call", 0, pid=7)]
 
 
@@ -56,13 +106,13 @@ ASKED = [Note("asked", "call", 0, pid=7)]
     ("notes", "stored", "expected"),
     [
         (DONE, "a", set()),
-        (DONE + run("t", 0.5, "b"), "a", set()),
-        (DONE + run("t", 9, "b"), "a", set()),
+        (DONE + run("task", 0.5, "b"), "a", set()),
+        (DONE + run("task", 9, "b"), "a", set()),
         (DONE, "", {LOST}),
         (DONE[:3], "a", {HANGING}),
-        ([*DONE[:3], Note("error", "t", 3, value="UnknownTask")], "a", {LOST}),
-        (DONE + run("t", 0.5, "b"), "b", {TWO_RESULTS}),
-        (DONE + run("t", 9, "b", attempt=3), "a", {RERUN}),
+        ([*DONE[:3], Note("error", "task", 3, value="UnknownTask")], "a", {LOST}),
+        (DONE + run("task", 0.5, "b"), "b", {TWO_RESULTS}),
+        (DONE + run("task", 9, "b", attempt=3), "a", {RERUN}),
         (DONE[:2] + DONE[3:], "a", {MADE_UP}),
         ([], "", {HANGING}),
         ([*DONE, *ASKED, Note("error", "call", 1, value="BusError")], "a", {FAILED}),
@@ -73,8 +123,40 @@ ASKED = [Note("asked", "call", 0, pid=7)]
 )
 def test_the_checker_tells_each_broken_guarantee_from_what_is_allowed(notes, stored, expected):
     strikes = [Strike(Fault("kill", "client"), 1, (8,)), Strike(Fault("freeze", "client"), 1, (7,))]
-    verdict = checker.judge(checker.histories(notes), {"t": stored}, strikes, planned=1)
+    verdict = checker.judge(checker.histories(notes), Stored({"task": stored}, 0), strikes, 1)
     assert verdict.violations.keys() == expected
+
+
+TRAIL = "draft:1 check:2 price:3 approve:4 file:5"
+BALLOTS = "a-0:red:1 a-1:blue:2"
+
+
+@pytest.mark.parametrize(
+    ("work", "returned", "told", "stored", "expected"),
+    [
+        ("run", f"{TRAIL} draft:6", TRAIL, TRAIL, set()),
+        ("run", TRAIL, TRAIL, "", {LOST}),
+        ("run", f"{TRAIL} file:6", f"{TRAIL} file:6", f"{TRAIL} file:6", {WRONG}),
+        ("run", TRAIL, TRAIL[:-7], TRAIL[:-7], {WRONG}),
+        ("run", TRAIL[:-7], TRAIL, TRAIL, {MADE_UP}),
+        ("run", f"{TRAIL} draft:6", f"draft:6{TRAIL[7:]}", f"draft:6{TRAIL[7:]}", {TWO_RESULTS}),
+        ("vote", BALLOTS, f"red {BALLOTS}", f"red {BALLOTS}", set()),
+        ("vote", BALLOTS, f"red {BALLOTS}", f"blue {BALLOTS}", {TWO_RESULTS}),
+        ("vote", BALLOTS, f"green {BALLOTS}", f"green {BALLOTS}", {WRONG}),
+        ("vote", BALLOTS, "red a-1:red:2", "red a-1:red:2", {MADE_UP}),
+        ("fact", "", "1 1", "1 1", set()),
+        ("fact", "", "1 0", "1 1", {LOST, TWO_RESULTS}),
+        ("fact", "", "1 1", "", {LOST}),
+        ("stream", "0:a 1:b 2:c 3:d 4:e", "0:a 1:b 2:c 3:d 4:e", "", set()),
+        ("stream", "0:a 1:b 2:c 3:d 4:e", "0:a 1:b 3:d 4:e", "", {WRONG}),
+    ],
+)
+def test_the_checker_judges_each_other_kind_of_work(work, returned, told, stored, expected):
+    notes = [Note("asked", work, 0), Note("saw", work, 1, value="draft:1")]
+    notes += [note for value in returned.split() for note in run(work, 1, value)]
+    works = checker.histories([*notes, Note("result", work, 3, value=told)])
+    kept = Stored({work: stored}, lessons=work == "vote")
+    assert checker.judge(works, kept, [], planned=0).violations.keys() == expected
 
 
 def test_recovery_lasts_until_the_last_interrupted_run_starts_elsewhere():
@@ -84,7 +166,11 @@ def test_recovery_lasts_until_the_last_interrupted_run_starts_elsewhere():
         *run("b", 0, "3"),
         *run("b", 3, "4", pid=2),
     ]
-    notes += [Note("accepted", "c", 0), *run("c", 5, "5"), Note("result", "c", 7, value="5")]
+    notes += [
+        Note("accepted", "task", 0),
+        *run("task", 5, "5"),
+        Note("result", "task", 7, value="5"),
+    ]
     strikes = [
         Strike(Fault("freeze", "agent"), 0.5, (1,)),
         Strike(Fault("kill", "agent"), 9, (2,)),

@@ -1,0 +1,34 @@
+"""Reads back, at the end of a run, all that the fleet should have kept."""
+
+from collections import Counter
+
+from covey.agents.memory import SharedMemory
+from covey.agents.memory.files import export_rows
+from covey.bench.chaos.cast import MEMORY, TOPIC
+from covey.bench.chaos.checker import Stored
+from covey.bench.chaos.client import summary
+from covey.consensus import list_decisions, records
+from covey.protocol import decode
+from covey.runtime import Fleet
+from covey.workflows import Runs
+
+_ALL = 10**6
+
+
+async def read_back(fleet: Fleet) -> Stored:
+    results = {}
+    await fleet.tasks.depot.open()
+    async for _, page in fleet.tasks.depot.ledger.scan():
+        for id, task in page.items():
+            if isinstance(task.result, bytes) and task.result:
+                results[id] = decode(task.result)
+    runs = Runs(fleet)
+    for thread in await runs.threads(status="done", limit=_ALL):
+        results[thread.thread_id] = " ".join((await runs.state(thread.thread_id)).values["trail"])
+    for decision in await list_decisions(fleet, limit=_ALL):
+        results[decision.question.text] = summary(decision)
+    # A new replica knows only what is in JetStream.
+    graph = (await (await SharedMemory.open(fleet, MEMORY)).latest()).graph
+    facts = Counter(row.get("subject", "") for page in export_rows(graph) for row in page)
+    results |= {name: f"1 {count}" for name, count in facts.items()}
+    return Stored(results, (await records.credibility(fleet, TOPIC)).decisions)

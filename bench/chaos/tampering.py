@@ -1,0 +1,80 @@
+"""Changes to covey inside one process: faults for the checker to find, and a soak's small caps."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from covey.agents.memory import Change, Receipt, SharedMemory
+from covey.agents.memory import log as memory_log
+from covey.bench.chaos.cast import Terms
+from covey.consensus import records as decisions
+from covey.runtime import Store
+from covey.runtime.calls.caller import Caller
+from covey.runtime.tasks.depot import Depot
+from covey.runtime.tasks.ledger import Records
+from covey.workflows import JetStreamSaver
+from covey.workflows.log import recent
+
+
+def _skip_fencing() -> None:
+    """A worker writes to a task or a thread whether or not it is still its own."""
+    write, append = Depot.write, JetStreamSaver.append
+
+    async def unfenced(depot: Depot, planned: Records, before: Records) -> Records:
+        if before and all(record.claim for record in before.values()):
+            before = await depot.ledger.read(before)
+        return await write(depot, planned, before)
+
+    async def appended(saver: JetStreamSaver, thread: str, data: bytes, expect: int | None) -> int:
+        return await append(saver, thread, data, None)
+
+    patch.object(Depot, "write", unfenced).start()
+    patch.object(JetStreamSaver, "append", appended).start()
+
+
+def _skip_storing() -> None:
+    """One task in each hundred, and every decision and fact, is accepted and never stored."""
+    write, put = Depot.write, Store.put
+
+    async def leaky(depot: Depot, planned: Records, before: Records) -> Records:
+        kept = {id: record for id, record in planned.items() if before or not id.endswith("-99")}
+        return planned | await write(depot, kept, before)
+
+    async def dropped(store: Store, *args: Any, **options: Any) -> int:
+        return (
+            1 if store.name in ("decisions", "credibility") else await put(store, *args, **options)
+        )
+
+    async def forgotten(shared: SharedMemory, change: Change, **_: Any) -> Receipt:
+        return (await shared.latest()).write(change)
+
+    patch.object(Depot, "write", leaky).start()
+    patch.object(Store, "put", dropped).start()
+    patch.object(SharedMemory, "write", forgotten).start()
+
+
+def _skip_failover() -> None:
+    """A call whose replica is lost is never sent again, and a lost driver's run never adopted."""
+
+    def stranded(caller: Caller, call: Any, *_: Any, **__: Any) -> bool:
+        caller._lift(call)
+        return False
+
+    patch.object(Caller, "_reassign", stranded).start()
+    patch.object(JetStreamSaver, "reach", return_value=True).start()
+
+
+BREAKS: dict[str, Callable[[], None]] = {
+    "storing": _skip_storing,
+    "fencing": _skip_fencing,
+    "failover": _skip_failover,
+}
+
+
+def tamper(terms: Terms) -> None:
+    for name in terms.broken:
+        BREAKS[name]()
+    if terms.keep:
+        # These are capped by count, and would take hours to fill at a soak's pace.
+        decisions.KEPT = memory_log.RECEIPTS = 200
+        recent._BUDGET //= 100
