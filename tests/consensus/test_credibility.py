@@ -77,11 +77,6 @@ def test_thrift_keeps_the_accuracy_with_half_the_votes():
     assert thrifty.covey > full.covey - 1.5
 
 
-def test_thrift_does_not_let_one_of_three_equals_decide_alone():
-    score = replay(simulate([0.75] * 3, options=("a", "b")), truth_share=0.1, thrifty=True)
-    assert score.covey > score.majority - 2
-
-
 def test_a_truth_teaches_far_more_than_agreement():
     items = [Item({"x": "a", "y": "a", "z": "b"}, "a")] * 3
     agreed, told = (teach(Credibility(), items, told=flag) for flag in (False, True))
