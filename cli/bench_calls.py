@@ -11,6 +11,7 @@ from covey.bench.calls import rpc as echoes
 from covey.bench.calls.contenders import BARE, PEERS, installed
 from covey.bench.harness import environment
 from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.protocol.extras import needs
 
 rounds_option = click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 seconds_option = click.option(
@@ -84,7 +85,8 @@ async def peers(rounds: int, seconds: float, patience: float, as_json: bool) -> 
 @asynchronous
 async def interfaces(rounds: int, seconds: float, only: str, as_json: bool) -> None:
     """Time each interface beside the same thing written by hand. Needs covey[bench]."""
-    from covey.bench.calls.interfaces import measure
+    with needs("bench"):
+        from covey.bench.calls.interfaces import measure
 
     results = await measure(rounds=rounds, seconds=seconds, only=only)
     if as_json:

@@ -4,6 +4,7 @@ import click
 
 from covey.bench.memory import recall, replica, speed
 from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.protocol.extras import needs
 
 _PARTS = ("generated", "packages", "replica", "recall")
 
@@ -16,8 +17,13 @@ _PARTS = ("generated", "packages", "replica", "recall")
 @asynchronous
 async def memory(parts: tuple[str, ...], edges: int, queries: int, as_json: bool) -> None:
     """Time search beside NetworkX and Ladybug, start a replica, and measure recall."""
+    parts = parts or _PARTS
+    if {"generated", "packages"} & set(parts):
+        with needs("bench"):  # before a minute is spent on the graph
+            import ladybug  # noqa: F401
+            import networkx  # noqa: F401
     results = {}
-    for part in parts or _PARTS:
+    for part in parts:
         if part == "generated":
             rows = speed.compare(speed.generated(edges), queries)
         elif part == "packages":

@@ -16,12 +16,11 @@ from covey.bench.lab import runner
 from covey.bench.lab.experiment import Experiment, design
 from covey.bench.lab.stand import FLEET
 from covey.cli.common import json_option, print_json, print_table, printable
+from covey.protocol.extras import needs
 
-try:
+with needs("lab"):
     from covey.bench.lab import calibration, files, summary, tables
     from covey.bench.lab.claim import EXPERIMENT as CLAIM
-except ModuleNotFoundError as error:
-    raise click.ClickException(f"The lab needs {error.name}. Install covey[lab].") from None
 
 _RUN = click.Path(exists=True, path_type=Path)
 

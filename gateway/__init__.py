@@ -1,8 +1,8 @@
 """A fleet over HTTP and server-sent events, in a browser, and to other agent ecosystems."""
 
-from covey.gateway.errors import needs_extra
+from covey.protocol.extras import needs
 
-with needs_extra("gateway"):
+with needs("gateway"):
     from covey.gateway.access import OPERATE, Authenticator, Principal, Tokens
     from covey.gateway.app import Gateway
     from covey.gateway.server import Serving, serve

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from covey.protocol import errors
 from covey.protocol.errors import CoveyError, InvalidEnvelope, RemoteError
 from covey.protocol.limits import MAX_ENVELOPE
+from covey.protocol.tracebacks import users_traceback
 
 VERSION = 1
 
@@ -70,7 +71,7 @@ class Failure(Struct, omit_defaults=True):
     def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
         """`raised` marks an exception out of a handler, which travels with its traceback."""
         described = traceback.TracebackException.from_exception(error)  # survives a broken __str__
-        trace = "".join(described.format()) if raised else ""
+        trace = users_traceback(error) if raised else ""
         return cls(
             type(error).__name__,
             _printable(str(described)[:_LONGEST_TEXT]),

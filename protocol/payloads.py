@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Any, get_args
 
@@ -35,7 +35,8 @@ def _is_pydantic(kind: object) -> bool:
 def _dump_foreign(value: Any) -> Any:
     if _is_pydantic(type(value)):
         return Raw(value.__pydantic_serializer__.to_json(value, by_alias=True))
-    raise TypeError(f"{type(value).__name__} has no JSON form")
+    hint = " (is an `await` missing?)" if isinstance(value, Awaitable) else ""
+    raise TypeError(f"{type(value).__name__} has no JSON form{hint}")
 
 
 def _load_foreign(kind: Any, value: Any) -> Any:
@@ -155,7 +156,8 @@ def decoder(kind: Any = Any) -> Decode:
             load = completing(kind, msgspec.json.Decoder(kind, dec_hook=_load_foreign).decode)
         except (TypeError, NameError) as error:
             load = _through_pydantic(kind, error)
-    expected = kind.__name__ if isinstance(kind, type) else kind
+    name = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+    expected = "JSON value" if kind is Any else name
 
     def decode(data: bytes | Raw) -> Any:
         try:

@@ -2,24 +2,27 @@
 
 import asyncio
 import contextlib
+import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sized
 from concurrent.futures import Future
-from functools import partial
+from functools import partial, wraps
 from itertools import islice
 from queue import SimpleQueue
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
-from covey.protocol import ConfigError, Member
-from covey.runtime.fleet import Fleet
+from covey.protocol import ConfigError, CoveyError, Member
+from covey.runtime.fleet import Fleet, several
 from covey.runtime.lifecycle import LoopThread
 from covey.runtime.tasks.blocking import BlockingBatch, BlockingTask, BlockingTasks
 from covey.runtime.tasks.records import PAGE
 
 P = ParamSpec("P")
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 _END: Any = object()
+_NOT_OPEN = "Open the fleet first: by `with` or `async with`, or in a notebook by `.open()`."
 # Work that the loop asks of the waiting thread; None ends the wait.
 Chores = SimpleQueue[Callable[[], None] | None]
 
@@ -47,9 +50,16 @@ def _iterates(
 class BlockingFleet:
     """Fleet's methods, each returning when it is done. Safe to share among threads."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, close: Callable[[], None] = lambda: None) -> None:
         self.fleet, self.name, self.url = fleet, fleet.name, fleet.url
-        self._loop = fleet.node.services.loop
+        self._loop, self._close = fleet.node.services.loop, close
+
+    def __repr__(self) -> str:
+        return f"<BlockingFleet {self.name}{', closed' * self._loop.is_closed()}>"
+
+    def close(self) -> None:
+        """End what `open` began: leave the fleet, and drain it if it was launched here."""
+        self._close()
 
     call = _blocks(Fleet.call)
     broadcast = _blocks(Fleet.broadcast)
@@ -59,6 +69,15 @@ class BlockingFleet:
     drain = _blocks(Fleet.drain)
     describe = _blocks(Fleet.describe)
     stream = _iterates(Fleet.stream)
+    events = _iterates(Fleet.events)
+
+    def emit(self, kind: str, /, **details: Any) -> None:
+        """As Fleet.emit."""
+
+        async def emit() -> None:
+            self.fleet.emit(kind, **details)
+
+        self.run(emit())
 
     def map(
         self, target: str, method: str, payloads: Iterable[Any], **options: Any
@@ -77,7 +96,7 @@ class BlockingFleet:
     ) -> BlockingBatch:
         """As Fleet.submit_many. The input is read on the calling thread, where it may block."""
         chores: Chores = SimpleQueue()
-        items = iter(payloads)
+        items = iter(several(payloads))
         runs = _handed_over(iter(lambda: list(islice(items, PAGE)), []), chores)
         source = (payload async for run in runs for payload in run)
         return BlockingBatch(
@@ -99,12 +118,13 @@ class BlockingFleet:
         work: Coroutine[Any, Any, T],
         chores: Chores | None = None,
     ) -> T:
-        """Run any coroutine on the fleet's loop, such as `decide(fleet.fleet, ...)`."""
+        """Run any coroutine on the fleet's loop, where `fleet.fleet` is the async interface."""
         if self._loop.is_closed() or asyncio._get_running_loop() is self._loop:
             work.close()
             raise ConfigError(
-                "A blocking fleet works inside its `with` block, and not from an `async def` "
-                "handler. There, await `ctx.fleet`."
+                "This fleet is closed. Use it inside its `with` block, or get it from `.open()`."
+                if self._loop.is_closed()
+                else "A blocking fleet would stall an `async def` handler. Await `ctx.fleet`."
             )
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
@@ -131,6 +151,53 @@ class BlockingFleet:
             if not self._loop.is_closed():
                 asyncio.run_coroutine_threadsafe(items.aclose(), self._loop)
             raise
+
+
+class Blocking:
+    """Any object that works on the fleet's loop, with each method returning when it is done."""
+
+    def __init__(self, fleet: BlockingFleet, target: object) -> None:
+        self._fleet, self._target = fleet, target
+
+    def __dir__(self) -> list[str]:
+        return dir(self._target)
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._target, name)
+        if not inspect.ismethod(method):
+            return method
+
+        @wraps(method)
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            work = method(*args, **kwargs)
+            if isinstance(work, AsyncGenerator):
+                return self._fleet.iterate(work)
+            return self._fleet.run(work) if inspect.iscoroutine(work) else work
+
+        return blocking
+
+
+class EitherWay(Protocol[P, T_co]):
+    @overload
+    def __call__(
+        self, fleet: Fleet, /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T_co]: ...
+    @overload
+    def __call__(self, fleet: BlockingFleet, /, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
+
+
+def either_way(
+    function: Callable[Concatenate[Fleet, P], Coroutine[Any, Any, T]],
+) -> EitherWay[P, T]:
+    """Given a BlockingFleet in place of its Fleet, `function` returns when it is done."""
+
+    @wraps(function)
+    def call(fleet: Fleet | BlockingFleet, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if isinstance(fleet, BlockingFleet):
+            return fleet.run(function(fleet.fleet, *args, **kwargs))
+        return function(fleet, *args, **kwargs)
+
+    return cast("EitherWay[P, T]", call)
 
 
 async def _handed_over(items: Iterator[T], chores: Chores) -> AsyncGenerator[T, None]:
@@ -166,16 +233,30 @@ class Opening:
     ) -> None:
         await self._opener.__aexit__(None, None, None)
 
-    def __enter__(self) -> BlockingFleet:
+    def open(self) -> BlockingFleet:
+        """For a notebook, where no `with` can span cells. The fleet lasts until its `close`."""
         self._thread = LoopThread("covey-client")
         try:
-            return BlockingFleet(self._thread.submit(self.__aenter__()).result())
-        except BaseException:
+            return BlockingFleet(self._thread.submit(self.__aenter__()).result(), self.__exit__)
+        except BaseException as error:
             self._thread.stop()
-            raise
+            # Such an error says it all, and would be buried under a dozen of covey's frames.
+            raise error.with_traceback(None) if isinstance(error, CoveyError) else error  # noqa: B904
+
+    __enter__ = open
 
     def __exit__(self, *exception: object) -> None:
+        if self._thread.loop.is_closed():
+            return
         try:
             self._thread.submit(self.__aexit__()).result()
         finally:
             self._thread.stop()
+
+    if not TYPE_CHECKING:  # a checker would take these for features
+
+        def __getattr__(self, name):
+            raise AttributeError(f"There is no {name!r} yet. {_NOT_OPEN}")
+
+        def __await__(self):
+            raise TypeError(_NOT_OPEN)

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from time import monotonic
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from msgspec import Raw
 
@@ -41,8 +41,19 @@ from covey.runtime.tasks.handles import Batch, Task
 from covey.runtime.tasks.records import Options, OptionsGiven
 from covey.topologies import Routes, Topology
 
+T = TypeVar("T")
+
 _MERGE_BYTES = 16 * MIB
 _MERGE_TIME = 30.0
+
+
+def several(payloads: T) -> T:
+    """One payload given in place of many would be taken apart into letters or keys."""
+    if isinstance(payloads, str | bytes | Mapping):
+        raise ConfigError(
+            f"The payloads are one {type(payloads).__name__}. Give a list of them, or any iterator."
+        )
+    return payloads
 
 
 class Fleet:
@@ -130,7 +141,7 @@ class Fleet:
             raise ConfigError(f"The limit is {limit}. Give 1 or more.")
         read, caller = decoder(returns), self.caller
         results = in_order(
-            payloads,
+            several(payloads),
             lambda payload: caller.open_mapped(target, method, payload, timeout),
             caller.drop,
             lambda: limit or max(2 * caller.capacity(target, method), 1),
@@ -247,6 +258,7 @@ class Fleet:
         Their ids are PREFIX-0, PREFIX-1 and so on, or `id(payload)`. Given either, this is safe to
         repeat.
         """
+        payloads = several(payloads)
         return await handles.submit_many(
             self.tasks, role, method, payloads, prefix, id, decoder(returns), Options.of(options)
         )

@@ -53,6 +53,11 @@ def locate(url: str | Access | None, fleet: str | None) -> tuple[Access, str | N
     fleet = fleet or os.environ.get("COVEY_FLEET")
     if isinstance(url, Access):
         return url, fleet
+    if isinstance(url, os.PathLike) or (url or "").endswith(".toml"):
+        raise ConfigError(
+            f"{url} is not a server's URL. `launch` starts a fleet file; with no URL, you join "
+            "the fleet that is up in this folder."
+        )
     url = url or os.environ.get("COVEY_URL")
     here = Home.running(Path.cwd())
     if here and url in (None, "", here.access.url):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.protocol import CoveyError
+from covey.protocol.extras import needs
 
 Vectors = NDArray[np.float32]
 Embedder = Callable[[Sequence[str]], Vectors]
@@ -45,14 +46,10 @@ class SentenceModel:
     """A mean-pooled ONNX sentence model, from a folder or by its name on Hugging Face."""
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:
-        try:
+        with needs("embeddings"):
             from huggingface_hub import hf_hub_download
             from onnxruntime import InferenceSession, SessionOptions
             from tokenizers import Padding, Tokenizer, Truncation
-        except ImportError as error:
-            raise ModelUnavailable(
-                "An embedding model needs the `embeddings` extra: pip install 'covey[embeddings]'."
-            ) from error
 
         def find(file: str) -> str:
             return str(Path(model, file)) if Path(model).is_dir() else hf_hub_download(model, file)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Annotated, Any, TypedDict
 
-from covey.protocol import ConfigError
+from covey.protocol.extras import needs
 
 
 class Count(TypedDict):
@@ -19,14 +19,12 @@ class Items(TypedDict):
 
 def langgraph() -> SimpleNamespace:
     os.environ["LANGSMITH_TRACING_V2"] = os.environ["LANGSMITH_TRACING"] = "false"
-    try:
+    with needs("bench"):
         from langgraph.checkpoint.memory import InMemorySaver
         from langgraph.checkpoint.sqlite import SqliteSaver
         from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
         from langgraph.graph import END, START, StateGraph
         from langgraph.types import Send
-    except ImportError as error:
-        raise ConfigError(f"{error}. Install covey[bench] to compare with LangGraph.") from None
     names = (InMemorySaver, SqliteSaver, AsyncSqliteSaver, StateGraph, Send)
     return SimpleNamespace(START=START, END=END, **{kind.__name__: kind for kind in names})
 

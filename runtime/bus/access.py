@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 from msgspec import Struct, structs
 
 from covey.protocol import ConfigError
+from covey.protocol.extras import needs
 
 MOST_COPIES = 5  # JetStream's own limit
 
@@ -150,10 +151,8 @@ def _find(pattern: re.Pattern[bytes], path: str, setting: str, what: str) -> byt
 
 
 def _seed(path: str, setting: str) -> bytes:
-    try:
+    with needs("nkeys"):
         import nkeys  # noqa: F401
-    except ImportError:
-        raise ConfigError(f"{setting} needs an extra: pip install 'covey[nkeys]'.") from None
     return _find(_SEED, path, setting, "seed")
 
 

@@ -25,6 +25,12 @@ Weight = Annotated[float, Meta(ge=0, le=1e9)]
 _RUN = re.compile(r"\w+(\.\w+)*:\w+")
 
 
+def check_run(run: str) -> None:
+    if not _RUN.fullmatch(run) or ".py:" in run:
+        found = f"{run!r} is not module:attribute." if run else "`run` is missing."
+        raise ConfigError(f'{found} For `reader` in readers.py, write "readers:reader".')
+
+
 class RoleConfig(Struct, kw_only=True):
     run: str
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
@@ -127,10 +133,10 @@ class FleetFile(SettingsFile):
         self._check_name(role, "role", place)
         table = self.known(settings, RoleConfig, place)
         run = table["run"] = str(table.get("run", "")).strip()
-        if not _RUN.fullmatch(run) or ".py:" in run:
-            found = f"{run!r} is not module:attribute." if run else "`run` is missing."
-            example = 'For `reader` in readers.py, write run = "readers:reader".'
-            raise self.error((*place, "run") if run else place, f"{found} {example}")
+        try:
+            check_run(run)
+        except ConfigError as error:
+            raise self.error((*place, "run") if run else place, str(error)) from None
         return self._convert(table, RoleConfig, place)
 
     def _topology(self, given: Any) -> Topology:

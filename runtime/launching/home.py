@@ -42,14 +42,17 @@ class Home:
         self.path.mkdir(mode=0o700, exist_ok=True)
         self.path.chmod(0o700)
         (self.path / ".gitignore").write_text("*\n")
-        with (self.path / "lock").open("w") as lock:
+        with (self.path / "lock").open("a+") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                lock.seek(0)
                 raise LaunchError(
-                    f"A fleet is already up in {self.path.parent}. Stop it first, or join it "
-                    "with `covey run` or `connect()`."
+                    f"A fleet is already up in {self.path.parent}, held by process {lock.read()}. "
+                    "Stop it first, or join it with `covey run` or `connect()`."
                 ) from None
+            lock.truncate(0)
+            print(os.getpid(), end="", file=lock, flush=True)
             yield
 
     @contextlib.contextmanager

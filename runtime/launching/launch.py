@@ -9,15 +9,17 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from covey.protocol import ConfigError, check_name, suggest
+from covey.runtime.agent import Agent
 from covey.runtime.blocking import Opening
 from covey.runtime.bus.access import Access
 from covey.runtime.fleet import Fleet
 from covey.runtime.joining import DEFAULT_FLEET, connect, locate
-from covey.runtime.launching.config import FleetConfig, FleetFile, RoleConfig
+from covey.runtime.launching.config import FleetConfig, FleetFile, RoleConfig, check_run
 from covey.runtime.launching.launcher import Launcher, Say
 from covey.runtime.lifecycle import LoopThread, first_of
 from covey.runtime.node import Node
 from covey.runtime.observing.logs import print_line
+from covey.runtime.serving.loading import check_not_importing
 from covey.topologies import KINDS, Topology
 
 
@@ -62,6 +64,12 @@ async def up(
     say: Say = print_line,
 ) -> AsyncIterator[Launcher]:
     """As `launch`, with no client, and on the caller's own event loop."""
+    check_not_importing()
+    if isinstance(fleet, Agent):
+        raise ConfigError(
+            "Each agent runs in a process of its own, which must import it. Save it in a module, "
+            'name that in a fleet.toml (run = "module:agent"), and launch the file.'
+        )
     if isinstance(fleet, FleetConfig):
         file, config = None, copy.copy(fleet)
     else:
@@ -86,6 +94,7 @@ async def join(
     settings: RoleConfig, *, role: str | None, url: str | None, fleet: str | None
 ) -> AsyncIterator[Launcher]:
     """Add replicas of one agent to a running fleet, which keeps its topology."""
+    check_run(settings.run)
     access, name = locate(url, fleet)
     config = FleetConfig(name=name or "", agents={"": settings})
     launcher = Launcher(config, Path.cwd())

@@ -9,14 +9,17 @@ import importlib
 import inspect
 import os
 import sys
-import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
 
 from covey.protocol import ConfigError, CoveyError, decode, encode, suggest
+from covey.protocol.tracebacks import users_traceback
 from covey.runtime.agent import Agent
+
+_importing: list[str] = []
 
 
 class Source(msgspec.Struct):
@@ -33,22 +36,40 @@ class Report(msgspec.Struct):
 def load(source: Source) -> Agent:
     sys.path[:] = dict.fromkeys([source.paths[0], *sys.path, *source.paths[1:]])
     module_name, _, attribute = source.run.partition(":")
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        nearby = [path.stem for path in Path(source.paths[0]).glob("*.py")]
-        raise ConfigError(
-            f"There is no module {module_name!r} in {source.paths[0]} or installed. "
-            + suggest(module_name, nearby)
-        ) from None
+    module = _import(module_name, Path(source.paths[0]))
     if not hasattr(module, attribute):
         agents = [name for name, value in vars(module).items() if isinstance(value, Agent)]
         raise ConfigError(f"{module_name} has no {attribute!r}. {suggest(attribute, agents)}")
     agent = _build(getattr(module, attribute), source)
     agent.check()
     return agent
+
+
+def check_not_importing() -> None:
+    """A module that launched its own fleet when imported would start processes without end."""
+    if _importing:
+        raise ConfigError(
+            f"{_importing[-1]} launches a fleet when it is imported, and every agent imports it. "
+            'Put that part under `if __name__ == "__main__":`.'
+        )
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    own, taken = folder / f"{name}.py", sys.modules.get(name)
+    if taken and own.exists() and getattr(taken, "__file__", None) != str(own):
+        raise ConfigError(f"Python already has a module named {name!r}. Rename {own}.")
+    _importing.append(name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        nearby = [path.stem for path in folder.glob("*.py")]
+        raise ConfigError(
+            f"There is no module {name!r} in {folder} or installed. {suggest(name, nearby)}"
+        ) from None
+    finally:
+        _importing.pop()
 
 
 def _build(found: Any, source: Source) -> Agent:
@@ -61,10 +82,12 @@ def _build(found: Any, source: Source) -> Agent:
     if callable(found):
         found = found(_options_for(found, source.options)) if takes_options else found()
     if not isinstance(found, Agent):
-        raise ConfigError(
-            f"{source.run} gives a {type(found).__name__}. Name an Agent, or a function that "
-            "returns one."
+        remedy = (
+            'Name what its `.as_agent("ROLE")` returns.'
+            if hasattr(found, "as_agent")
+            else "Name an Agent, or a function that returns one."
         )
+        raise ConfigError(f"{source.run} gives a {type(found).__name__}. {remedy}")
     return found
 
 
@@ -98,10 +121,8 @@ def _report(source: Source) -> Report:
     except CoveyError as error:
         return Report(problem=str(error))
     except BaseException as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [f for f in frames if f.filename != __file__ and "importlib" not in f.filename]
-        lines = traceback.format_list(theirs[-3:]) + traceback.format_exception_only(error)
-        return Report(problem="Loading it failed. Mend this first:\n" + "".join(lines).rstrip())
+        trace = users_traceback(error).rstrip()
+        return Report(problem=f"Loading it failed. Mend this first:\n{trace}")
 
 
 def main() -> None:

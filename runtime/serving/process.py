@@ -5,13 +5,13 @@ import gc
 import os
 import signal
 import sys
-import traceback
 from functools import partial
 
 import msgspec
 import uvloop
 
 from covey.protocol import Member
+from covey.protocol.tracebacks import users_traceback
 from covey.runtime.agent import Agent
 from covey.runtime.bus.access import Access
 from covey.runtime.joining import open_node
@@ -87,6 +87,6 @@ def main() -> None:
         gc.freeze()
         gc.set_threshold(10_000)
         status = uvloop.new_event_loop().run_until_complete(work(agent, assignment))
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        sys.stderr.write(users_traceback(error))
     _exit(status)

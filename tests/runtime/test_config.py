@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from covey.protocol import BusError, ConfigError, LaunchError
@@ -23,6 +25,12 @@ def make(options: Options):
     agent.handler(lambda: options.greeting, name="greet")
     return agent
 """
+EAGER = """
+from pathlib import Path
+from covey.runtime import launch
+
+launch(Path(__file__).parent).open()
+"""
 
 
 @pytest.fixture
@@ -31,6 +39,7 @@ def write(tmp_path):
     folder.mkdir()
     (folder / "readers.py").write_text(READERS)
     (folder / "broken.py").write_text("\nimport not_installed\n")
+    (folder / "eager.py").write_text(EAGER)
 
     def write(text):
         (folder / "fleet.toml").write_bytes(text.encode())
@@ -87,18 +96,22 @@ def test_a_mistake_names_its_place_and_remedy(write, text, message):
         ("readers:raeder", "Did you mean 'reader'"),
         ("broken:reader", r"(?s)broken.py\", line 2.*No module named 'not_installed'"),
         ("readers:make", "missing required field `greeting`"),
+        ("eager:reader", "eager launches a fleet when it is imported.*__main__"),
+        ("queue:reader", r"already has a module named 'queue'. Rename .*queue\.py"),
     ],
 )
 async def test_a_bad_import_is_reported_before_anything_starts(write, run, message):
     file = write(f'[agents.a]\nrun = "{run}"')
+    (file.parent / "queue.py").touch()
     with pytest.raises(ConfigError, match=r"line 2, agents\.a\.run") as caught:
         await launch(file).__aenter__()
     assert caught.match(message) and not (file.parent / ".covey").exists()
 
 
 async def test_a_failing_start_up_hook_fails_the_launch_with_its_traceback(write, start_fleet):
-    with pytest.raises(LaunchError, match=r"(?s)a-0 did not start.*ZeroDivisionError"):
+    with pytest.raises(LaunchError, match=r"(?s)a-0 did not start.*ZeroDivisionError") as caught:
         await start_fleet(write('[agents.a]\nrun = "readers:failing"')).__aenter__()
+    assert str(caught.value).count('File "') == 1
 
 
 def test_a_factory_gets_its_options_on_a_private_server_that_needs_its_token(write):
@@ -108,7 +121,7 @@ def test_a_factory_gets_its_options_on_a_private_server_that_needs_its_token(wri
         assert (file.parent / ".covey").stat().st_mode & 0o777 == 0o700
         with pytest.raises(BusError, match=r"(?i)authorization"):
             connect("nats://" + fleet.url.partition("@")[2]).__enter__()
-        with pytest.raises(LaunchError, match="already up"):
+        with pytest.raises(LaunchError, match=f"already up.*process {os.getpid()}"):
             launch(file).__enter__()
 
 

@@ -1,0 +1,19 @@
+"""Tracebacks that begin in the user's own code."""
+
+import sys
+import traceback
+
+from covey.protocol.errors import CoveyError
+
+_MACHINERY = {"covey", "uvloop", *sys.stdlib_module_names}
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without the frames of covey and the standard library that led there."""
+    start = error.__traceback__
+    while start and start.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _MACHINERY:
+        start = start.tb_next
+    explains_itself = not start and isinstance(error, CoveyError | SyntaxError)
+    if not start and not explains_itself:  # covey's own fault, so its frames matter
+        start = error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, start, chain=not explains_itself))
