@@ -23,10 +23,12 @@ from covey.consensus.thrift import next_to_ask
 from covey.consensus.voters import REVISE, VOTE
 from covey.protocol import ConfigError, RemoteError, UnknownMethod
 from covey.runtime import Fleet, MemberLost
+from covey.runtime.blocking import either_way
 
 ROUND_TIMEOUT = 120.0
 
 
+@either_way
 async def decide(
     fleet: Fleet,
     voters: str | Sequence[str],

@@ -14,6 +14,7 @@ from covey.consensus.decision import Decision
 from covey.consensus.panel import Panel
 from covey.protocol import CoveyError, LimitExceeded, decode, encode, key_token
 from covey.runtime import Entry, Fleet, Store
+from covey.runtime.blocking import either_way
 
 FORMAT = 1
 # Decisions are erased, oldest first, once this many later ones have been made or confirmed.
@@ -55,6 +56,7 @@ class Standing(Struct, frozen=True):
     evidence: float  # in confirmed answers
 
 
+@either_way
 async def get_decision(fleet: Fleet, id: str) -> Decision:
     entry = await (await _decisions(fleet)).get(f"*.{key_token(id)}")
     if entry is None:
@@ -62,6 +64,7 @@ async def get_decision(fleet: Fleet, id: str) -> Decision:
     return _decision(entry)
 
 
+@either_way
 async def list_decisions(
     fleet: Fleet, *, topic: str | None = None, limit: int = 20
 ) -> list[Decision]:
@@ -77,6 +80,7 @@ async def list_decisions(
     return [_decision(entry) for entry in entries[::-1][:limit]]
 
 
+@either_way
 async def confirm(
     fleet: Fleet, id: str, truth: str, *, normalise: Normaliser = loosely
 ) -> Decision:
@@ -124,6 +128,7 @@ async def _mark(fleet: Fleet, topic: str, lesson: Lesson) -> None:
         await _sweep(store, revision)
 
 
+@either_way
 async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
     """What has been learned of each voter on a topic, most credible first."""
     known = await credibility(fleet, topic)
@@ -137,12 +142,14 @@ async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
     return sorted(rows, key=lambda row: row.weight, reverse=True)
 
 
+@either_way
 async def list_topics(fleet: Fleet) -> list[str]:
     """The topics that have credibility, least recently used first."""
     store = await _credibilities(fleet)
     return [decode(entry.value, Credibility).topic async for entry in store.scan()]
 
 
+@either_way
 async def forget_topic(fleet: Fleet, topic: str) -> None:
     """Erase what was learned on a topic. Its decisions stay."""
     store = await _credibilities(fleet)

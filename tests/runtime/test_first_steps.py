@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from covey.consensus import confirm, decide, list_decisions, standings, voter
 from covey.protocol import ConfigError, InvalidPayload, RemoteError, decode
 from covey.runtime import Agent, connect, launch
+from covey.workflows import START, Runs, StateGraph, interrupt
 
 novice = Agent("novice")
 
@@ -61,3 +63,23 @@ async def test_a_fleet_that_is_not_opened_says_how_to_open_it(tmp_path):
 def test_text_that_is_not_json_is_called_that():
     with pytest.raises(InvalidPayload, match="not a valid JSON value"):
         decode(b"hello")
+
+
+def test_votes_need_no_event_loop(start_fleet):
+    judge = Agent("judge")
+    voter(judge)(lambda question: "yes")
+    with start_fleet(judge, replicas=3) as fleet:
+        decision = decide(fleet, "judge", "Is it so?", ["yes", "no"])
+        assert confirm(fleet, decision.id, "yes").answer == "yes"
+        assert [listed.id for listed in list_decisions(fleet)] == [decision.id]
+        assert len(standings(fleet)) == 3
+
+
+def test_runs_need_no_event_loop(start_fleet):
+    builder = StateGraph(dict).add_node("ask", lambda state: {"sure": interrupt("Sure?")})
+    with start_fleet(builder.add_edge(START, "ask").compile().as_agent("asker")) as fleet:
+        runs = Runs(fleet)
+        assert runs.wait(runs.start("asker", {}, thread_id="t")).status == "paused"
+        assert runs.wait(runs.resume("t", True)).values == {"sure": True}
+        assert next(runs.history("t")) == runs.state("t")
+        assert [event.kind for event in runs.events("t")].count("end") == 2

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from covey.protocol import RemoteError, decode, key_token, suggest
-from covey.runtime import Fleet
+from covey.runtime import BlockingFleet, Fleet
+from covey.runtime.blocking import Blocking
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
 from covey.workflows.engine.session import PAUSE_ID
@@ -74,7 +75,12 @@ class ThreadSummary(Struct, frozen=True):
 
 
 class Runs:
-    """Values come as plain JSON. Use it on the fleet's event loop."""
+    """Values come as plain JSON. Given a BlockingFleet, each method returns when it is done."""
+
+    def __new__(cls, fleet: Any) -> Any:
+        if isinstance(fleet, BlockingFleet):
+            return Blocking(fleet, cls(fleet.fleet))
+        return super().__new__(cls)
 
     def __init__(self, fleet: Fleet | JetStreamSaver) -> None:
         self.saver = fleet if isinstance(fleet, JetStreamSaver) else JetStreamSaver(fleet)
