@@ -1,8 +1,9 @@
-"""The limits on connections that uvicorn lacks, kept with one timer a connection."""
+"""uvicorn's HTTP/1.1 connection, with the limits that it lacks and its refusals in JSON."""
 
 import asyncio
 from typing import Any
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
@@ -13,7 +14,27 @@ from covey.runtime.stats import Stats
 
 # Seconds. Closing with a request unread would reset the connection, and lose the refusal.
 _LINGER = 1.0
-_PIECE = MAX_HEAD // 4
+
+
+class _Pipelined(Exception):
+    """Stops the parser."""
+
+
+class _Joining:
+    """Holds a response's head until its body comes, which halves the system calls of both ends."""
+
+    def __init__(self, connection: HttpToolsProtocol) -> None:
+        self._connection, self._transport, self._held = connection, connection.transport, b""
+        self.close, self.is_closing = self._transport.close, self._transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._held:
+            held, self._held = self._held, b""
+            self._transport.writelines((held, data))
+        elif self._connection.cycle.expected_content_length:
+            self._held = data
+        else:
+            self._transport.write(data)
 
 
 class LimitedConnection(HttpToolsProtocol):
@@ -22,7 +43,9 @@ class LimitedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._head, self._refused = 0, False
+        self._room = MAX_HEAD  # for what the parser holds on to: a head, or a body's trailer
+        self._deaf = False  # it reads on only to notice the client leave
+        self._joining: Any = _Joining(self)
         self._stuck_at: Any = self._waiting_for()
         self._timer = self.loop.call_later(self.settings.patience, self._check_progress)
         if len(self.connections) > (most := self.settings.max_connections):
@@ -34,30 +57,66 @@ class LimitedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._refused or self.transport.is_closing():
-            return
-        cycle = self.cycle
-        if len(data) > _PIECE and not (cycle and cycle.more_body):  # so that a head is measured
-            self.data_received(data[:_PIECE])
-            self.data_received(data[_PIECE:])
-            return
-        super().data_received(data)
-        # A request's scope is made as its head begins, and passes to a cycle as that ends.
-        if self.cycle is not cycle or (cycle and cycle.scope is self.scope):
-            self._head = 0
-        elif (size := self._head + len(data)) < MAX_HEAD:
-            self._head = size
-        else:
-            message = f"The URL and headers are over {MAX_HEAD:,} bytes. Put data in the body."
-            self._refuse("head", Problem("LimitExceeded", message, 431))
+        self._unset_keepalive_if_required()
+        while data and not self._deaf:
+            piece, data = data[: self._room], data[self._room :]
+            self._room -= len(piece)
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + piece[upgrade.args[0] :] + data
+            except httptools.HttpParserError as error:
+                message = f"The request is not valid HTTP/1.1: {error.__context__ or error}"
+                self._refuse("malformed", Problem("Refusal", message[:300], 400))
+            if not self._room:
+                message = f"The URL and headers are over {MAX_HEAD:,} bytes. Put data in the body."
+                self._refuse("head", Problem("LimitExceeded", message, 431))
+
+    def on_message_begin(self) -> None:
+        # uvicorn would queue pipelined requests without bound, and never tell the first one that
+        # its client has left. A client sends again what a closed connection left unanswered.
+        if self.cycle and not self.cycle.response_complete:
+            self.cycle.keep_alive, self._deaf = False, True
+            raise _Pipelined
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._room = MAX_HEAD
+        super().on_headers_complete()
+        if self.cycle and self.scope["method"] != "HEAD":
+            self.cycle.transport = self._joining
+
+    def on_body(self, body: bytes) -> None:
+        self._room = MAX_HEAD
+        super().on_body(body)
 
     def resume_writing(self) -> None:
         self._stuck_at = None
         super().resume_writing()
 
+    def _should_upgrade(self) -> bool:
+        return self.scope["method"] != "CONNECT"  # so that uvicorn starts nothing for it yet
+
+    def _without_upgrade(self) -> bytes:
+        """The head again, for a new parser: the old one skips the body of such a request.
+
+        Java's client and `curl --http2` offer HTTP/2 in this way.
+        """
+        if not self._should_upgrade():
+            self._deaf, self.cycle.keep_alive = True, False
+            return b""
+        self.parser = httptools.HttpRequestParser(self)
+        line = b"%b %b HTTP/1.1" % (self.scope["method"].encode(), self.url)
+        kept = [b":".join(header) for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([line, *kept, b"\r\n"])
+
     def _refuse(self, limit: str, problem: Problem) -> None:
+        if self._deaf:
+            return
         self.stats.add(metrics.CUT_OFF, limit)
-        self._refused, body = True, msgspec.json.encode(Failed(problem))
+        self._deaf, body = True, msgspec.json.encode(Failed(problem))
+        if self.cycle:
+            self.cycle.disconnected = True  # whatever it has yet to say would follow the refusal
         head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
         self.transport.write(STATUS_LINE[problem.status] + head % len(body) + body)
         self.connections.discard(self)

@@ -1,7 +1,6 @@
 """Typed functions as routes. Their annotations both check requests and describe the API."""
 
 import inspect
-import re
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -9,9 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
+from msgspec import Raw
+from starlette.routing import compile_path
 from starlette.types import Scope
 
 from covey.gateway.access import Principal
+from covey.gateway.errors import NotFound, WrongMethod
 from covey.protocol import InvalidPayload, decoder
 from covey.runtime import Fleet
 
@@ -37,6 +39,17 @@ class Visit:
         return self.headers.get(name, b"").decode("latin-1")
 
 
+def _unparsed(body: bytes) -> Raw:
+    """Checked and put on one line. Made into objects, it could take thirty times the memory."""
+    try:
+        return Raw(msgspec.json.format(body, indent=-1))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidPayload(f"The body is not valid JSON: {error}") from None
+
+
+_READERS: dict[Any, Callable[[bytes], Any]] = {bytes: bytes, Raw: _unparsed}
+
+
 class Endpoint:
     """Its function takes a Visit, the path's parameters, `body`, and the query by keyword."""
 
@@ -46,10 +59,10 @@ class Endpoint:
         self.method, self.path, self.function = method, path, function
         self.audience, self.status = audience, status
         self.name = function.__name__
-        self.path_names: list[str] = re.findall(r"{(\w+)}", path)
+        self.pattern, _, self.path_names = compile_path(path)
         hints = get_type_hints(function, include_extras=True)
         self.returns, self.takes = hints["return"], hints.get("body")
-        self._read = bytes if self.takes is bytes else decoder(self.takes)
+        self._read = _READERS.get(self.takes) or decoder(self.takes)
         parameters = inspect.signature(function).parameters
         self.needs_body = bool(self.takes) and parameters["body"].default is inspect.Parameter.empty
         fields = [
@@ -61,12 +74,10 @@ class Endpoint:
 
     def arguments(self, scope: Scope, body: bytes) -> dict[str, Any]:
         given: dict[str, Any] = {}
-        for name in self.path_names:
-            given[name] = unquote(scope["path_params"][name])
         if query := scope["query_string"]:
             try:
                 pairs = dict(parse_qsl(query.decode("latin-1")))
-                given |= msgspec.structs.asdict(msgspec.convert(pairs, self.query, strict=False))
+                given = msgspec.structs.asdict(msgspec.convert(pairs, self.query, strict=False))
             except msgspec.ValidationError as error:
                 known = ", ".join(self.query.__struct_fields__) or "none"
                 raise InvalidPayload(f"The query is wrong: {error}. It takes: {known}.") from None
@@ -87,3 +98,15 @@ class Endpoints(list[Endpoint]):
             return function
 
         return register
+
+    def find(self, method: str, path: bytes, root: str) -> tuple[Endpoint, list[str]]:
+        """The endpoint for a request, and the values of its path's parameters."""
+        route, allowed = path.decode("latin-1").removeprefix(root) or "/", []
+        for endpoint in self:
+            if found := endpoint.pattern.fullmatch(route):
+                allowed += ["GET", "HEAD"] if endpoint.method == "GET" else [endpoint.method]
+                if method in allowed:
+                    return endpoint, [*map(unquote, found.groups())]
+        if allowed:
+            raise WrongMethod(method, allowed)
+        raise NotFound(f"There is no route {route:.200}. /openapi.json lists them.")

@@ -19,9 +19,15 @@ class Refusal(CoveyError):
 
     status = 400
 
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return []
+
 
 class Unauthenticated(Refusal):
     status = 401
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"www-authenticate", b"Bearer")]
 
 
 class Forbidden(Refusal):
@@ -34,6 +40,19 @@ class NotFound(Refusal):
 
 class WrongMethod(Refusal):
     status = 405
+
+    def __init__(self, method: str, allowed: list[str]) -> None:
+        self.allowed = ", ".join(allowed)
+        super().__init__(f"This route does not take {method}. Use {self.allowed}.")
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"allow", self.allowed.encode())]
+
+
+class ClientLeft(Refusal):
+    """Nobody hears of it, but metrics tell it from a fault of the gateway."""
+
+    status = 499
 
 
 class Unavailable(Refusal):

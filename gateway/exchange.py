@@ -1,7 +1,9 @@
-"""One request, from its credentials to its response."""
+"""One request, from its route and credentials to its response."""
 
+from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.requests import HTTPConnection
@@ -10,67 +12,69 @@ from starlette.types import Receive, Scope, Send
 
 from covey.gateway import metrics
 from covey.gateway.access import Principal
-from covey.gateway.endpoints import Endpoint, Visit
-from covey.gateway.errors import Failed, Forbidden, Problem, Unauthenticated, closing
+from covey.gateway.endpoints import Visit
+from covey.gateway.errors import ClientLeft, Failed, Forbidden, Problem, Refusal, Unauthenticated
 from covey.gateway.sse import Stream
 from covey.protocol import LimitExceeded
 
 if TYPE_CHECKING:
     from covey.gateway.app import Gateway
 
+Headers = dict[bytes, bytes]
+
 _NOBODY = Principal("nobody")
 _JSON = (b"content-type", b"application/json")
+_OWN_PAGE = (None, b"same-origin", b"none")
 _encode = msgspec.json.Encoder().encode
 
 
-class Exchange:
-    """An endpoint as an ASGI application."""
+class Exchanges:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway, self._stats = gateway, gateway.fleet.node.stats
+        self._find = lru_cache(maxsize=256)(gateway.endpoints.find)
 
-    def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
-        self._gateway, self._endpoint = gateway, endpoint
-        self._stats = gateway.fleet.node.stats
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gateway, endpoint, began = self._gateway, self._endpoint, monotonic()
-        headers, status = dict(scope["headers"]), endpoint.status
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, began, headers = self._gateway, monotonic(), dict(scope["headers"])
+        route, told = "none", []
         try:
-            principal = _NOBODY
+            # As it was sent, since an id may hold an escaped slash.
+            path = scope.get("raw_path") or quote(scope["path"]).encode()
+            endpoint, names = self._find(scope["method"], path, scope.get("root_path", ""))
+            route, status, principal = endpoint.name, endpoint.status, _NOBODY
             if endpoint.audience != "anyone":
-                principal = await self._admit(scope, headers)
+                if b"origin" in headers or headers.get(b"sec-fetch-site") not in _OWN_PAGE:
+                    self._check_origin(headers)
+                found = gateway.authenticate(HTTPConnection(scope))
+                principal = found if isinstance(found, Principal) else await _awaited(found)
+                if endpoint.audience == "operators":
+                    principal.check_operates(endpoint.path)
             body = await _read_body(receive, headers, gateway.settings.max_body)
             visit = Visit(gateway, gateway.fleet, principal, scope, headers)
-            work = endpoint.function(visit, **endpoint.arguments(scope, body))
-            result = await gateway.vigil.keep(work, receive)
+            work = endpoint.function(visit, *names, **endpoint.arguments(scope, body))
+            result = await gateway.vigil.keep(work, receive, began)
+            if isinstance(result, Response):
+                status = result.status_code
+            elif not isinstance(result, Stream):
+                result = _encode(result)
         except Exception as error:
-            result = Failed(Problem.of(error))
-            status = result.error.status
-        if isinstance(result, Response):
-            status = result.status_code
-        self._stats.observe(metrics.REQUESTS, endpoint.name, str(status), value=monotonic() - began)
-        if isinstance(result, Stream):
-            await self._stream(result, receive, send)
+            problem = Problem.of(error)
+            status, result = problem.status, _encode(Failed(problem))
+            told = error.headers() if isinstance(error, Refusal) else []
+        self._stats.observe(metrics.REQUESTS, route, str(status), value=monotonic() - began)
+        if isinstance(result, bytes):
+            told += _JSON, (b"content-length", b"%d" % len(result))
+            await send({"type": "http.response.start", "status": status, "headers": told})
+            await send({"type": "http.response.body", "body": result})
         elif isinstance(result, Response):
             await result(scope, receive, send)
+        elif scope["method"] == "HEAD":
+            await Response(media_type="text/event-stream")(scope, receive, send)
         else:
-            await respond(send, status, result)
+            await self._stream(result, receive, send)
 
-    async def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> Principal:
-        if b"origin" in headers:
-            self._check_origin(headers)
-        principal = self._gateway.authenticate(HTTPConnection(scope))
-        if principal is not None and not isinstance(principal, Principal):
-            principal = await principal
-        if principal is None:
-            raise Unauthenticated(
-                "The request has no valid credentials. Send `Authorization: Bearer TOKEN`."
-            )
-        if self._endpoint.audience == "operators":
-            principal.check_operates(self._endpoint.path)
-        return principal
-
-    def _check_origin(self, headers: dict[bytes, bytes]) -> None:
+    def _check_origin(self, headers: Headers) -> None:
         """A browser adds cookies to any site's requests, and an authenticator may read them."""
-        origin = headers[b"origin"].decode("latin-1")
+        origin = headers.get(b"origin", b"another site").decode("latin-1")
         if not (
             origin in self._gateway.settings.origins
             or headers.get(b"sec-fetch-site") == b"same-origin"
@@ -87,22 +91,24 @@ class Exchange:
             self._stats.add(metrics.STREAMS, by=-1)
 
 
-async def respond(send: Send, status: int, value: Any) -> None:
-    body = _encode(value)
-    headers = [_JSON, (b"content-length", b"%d" % len(body))]
-    if status == 401:
-        headers.append((b"www-authenticate", b"Bearer"))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+async def _awaited(found: Any) -> Principal:
+    principal = found and await found
+    if not principal:
+        raise Unauthenticated(
+            "The request has no valid credentials. Send `Authorization: Bearer TOKEN`."
+        )
+    if not isinstance(principal, Principal):
+        raise TypeError(f"The authenticator gave a {type(principal).__name__}, not a Principal.")
+    return principal
 
 
-async def _read_body(receive: Receive, headers: dict[bytes, bytes], limit: int) -> bytes:
+async def _read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
     parts, received = [], 0
     size = int(headers.get(b"content-length", 0))
     while size <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise closing()
+            raise ClientLeft
         parts.append(message["body"])
         size = max(size, received := received + len(parts[-1]))
         if size <= limit and not message.get("more_body"):

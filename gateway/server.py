@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from covey.gateway import metrics, synadia
 from covey.gateway.access import OPERATE, Authenticator, Principal, Tokens
@@ -22,7 +21,6 @@ from covey.gateway.connections import LimitedConnection
 from covey.gateway.settings import DEFAULT_PORT, LOOPBACK, Settings
 from covey.protocol import BusError, LaunchError
 from covey.runtime import Fleet
-from covey.runtime.stats import Stats
 
 TOKEN_VARIABLE = "COVEY_GATEWAY_TOKEN"
 _BACKLOG, _SPARE_FILES = 2048, 1024
@@ -61,7 +59,7 @@ async def serve(
     for role in (*settings.a2a, *settings.synadia):
         fleet.view.workers(role, "ask")  # raises if the role is unknown, or cannot be asked
     async with (
-        listening(gateway, host, port, settings, fleet.node.stats) as url,
+        _listening(gateway, host, port) as url,
         synadia.offered(gateway),
     ):
         try:
@@ -100,13 +98,11 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def listening(
-    app: ASGIApp, host: str, port: int | None, settings: Settings, stats: Stats
-) -> AsyncIterator[str]:
-    """Run an application under the gateway's HTTP server, and give its URL."""
+async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIterator[str]:
+    settings, stats = gateway.settings, gateway.fleet.node.stats
     allow_files(settings.max_connections)
     config = uvicorn.Config(
-        app,
+        gateway.app,
         http=type("Connection", (LimitedConnection,), {"settings": settings, "stats": stats}),
         interface="asgi3",
         ws="none",
@@ -125,6 +121,10 @@ async def listening(
         stats.set(metrics.CONNECTIONS, to=len(connections))
 
     with _bind(host, port) as listener:
+        # Connections inherit these. Without the first, asyncio's own loop delays each answer by
+        # 40 ms; without the second, a client whose host has vanished could be waited on for ever.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         serving = asyncio.create_task(server.serve([listener]))
         stats.on_read.append(count)
         try:

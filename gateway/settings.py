@@ -1,8 +1,10 @@
 """What can be set on a gateway, limits included."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from covey.protocol import ConfigError
 from covey.protocol.limits import MIB
 
 LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8420
@@ -24,3 +26,14 @@ class Settings:
     keep_alive: float = 15.0
     # Seconds that calls have to finish once the gateway is told to close.
     grace: float = 5.0
+
+    def __post_init__(self) -> None:
+        for name in ("origins", "a2a", "synadia"):
+            if isinstance(getattr(self, name), str):
+                raise ConfigError(f"`{name}` must be a list, not one string.")
+        # As a browser writes it.
+        origins = [origin.strip().lower().removesuffix("/") for origin in self.origins]
+        object.__setattr__(self, "origins", origins)
+        for origin in origins:
+            if not re.fullmatch(r"[a-z-]+://[^/*\s]+", origin):
+                raise ConfigError(f"{origin!r} is not one site. Write it as https://app.example.")

@@ -88,7 +88,7 @@ async def _calls(setup: _Setup, rounds: int, seconds: float) -> list[Figure]:
     requests = {
         "a 200-byte call": (gateway, gateway.request("POST", call, encode("x" * 200))),
         "the gateway's empty endpoint": (gateway, gateway.request("GET", "/healthz")),
-        "an empty Starlette application": (setup.plain, setup.plain.request("GET", "/")),
+        "an empty Starlette application on uvicorn": (setup.plain, setup.plain.request("GET", "/")),
         "a 100 kB call": (gateway, gateway.request("POST", call, encode(["x" * 97] * 1000))),
     }
     contenders = {

@@ -1,10 +1,12 @@
 """The other processes: two agents, and a gateway beside an empty Starlette application."""
 
 import asyncio
+import socket
 import sys
 import time
 from typing import Any, TypedDict
 
+import uvicorn
 import uvloop
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -12,11 +14,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from covey.agents.chat import TextWritten
-from covey.gateway import Settings, serve
-from covey.gateway.server import calm_collector, listening
+from covey.gateway import serve
+from covey.gateway.server import calm_collector
 from covey.gateway.settings import LOOPBACK
 from covey.runtime import Agent, connect
-from covey.runtime.stats import Stats
 from covey.workflows import START, StateGraph, get_stream_writer
 
 mirror = Agent("mirror")
@@ -50,15 +51,16 @@ async def _empty(request: Request) -> Response:
 
 async def _host() -> None:
     """Prints its two addresses, and serves until its standard input closes."""
-    plain = Starlette(routes=[Route("/", _empty)])
-    async with (
-        connect() as fleet,
-        serve(fleet, port=0) as serving,
-        listening(plain, LOOPBACK, 0, Settings(), Stats()) as plain_url,
-    ):
+    app, listener = Starlette(routes=[Route("/", _empty)]), socket.create_server((LOOPBACK, 0))
+    quiet: Any = {"log_config": None, "access_log": False}
+    plain = uvicorn.Server(uvicorn.Config(app, proxy_headers=False, server_header=False, **quiet))
+    beside = asyncio.create_task(plain.serve([listener]))
+    async with connect() as fleet, serve(fleet, port=0) as serving:
         calm_collector()
-        print(serving.url, plain_url, flush=True)
+        print(serving.url, f"http://{LOOPBACK}:{listener.getsockname()[1]}", flush=True)
         await asyncio.to_thread(sys.stdin.read)
+    plain.should_exit = True
+    await beside
 
 
 if __name__ == "__main__":

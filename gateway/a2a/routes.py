@@ -32,14 +32,18 @@ async def agent_card(visit: Visit, role: str) -> Any:
     """Public, since it is how a client learns that it needs a token."""
     _check_offered(visit, role)
     description = (await visit.fleet.describe(role))[ASK].doc or f"The covey role {role}."
-    url = str(Request(visit.scope).url.replace(query="")).removesuffix(_CARD)
+    url = Request(visit.scope).url.replace(query="")
+    if visit.header(b"x-forwarded-proto").startswith("https"):
+        url = url.replace(scheme="https")  # or the client would send its token in the clear
     bearer = types.HTTPAuthSecurityScheme(scheme="bearer")
     card = types.AgentCard(
         name=role,
         description=description,
         version=max(member.code_version for member in visit.fleet.members(role)),
         supported_interfaces=[
-            types.AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0")
+            types.AgentInterface(
+                url=str(url).removesuffix(_CARD), protocol_binding="JSONRPC", protocol_version="1.0"
+            )
         ],
         capabilities=types.AgentCapabilities(streaming=True),
         security_schemes={"token": types.SecurityScheme(http_auth_security_scheme=bearer)},

@@ -12,6 +12,7 @@ from covey.gateway.errors import Forbidden
 from covey.gateway.routes import Seconds
 from covey.gateway.sse import Stream, frame
 from covey.protocol import Member, check_name, key_token
+from covey.protocol.payloads import NULL
 from covey.runtime import Fleet
 
 endpoints = Endpoints()
@@ -53,7 +54,7 @@ async def call(
     visit: Visit,
     target: str,
     method: str,
-    body: Any = None,
+    body: Raw = NULL,
     *,
     timeout: Seconds | None = None,
     key: str | None = None,
@@ -71,7 +72,7 @@ async def stream(
     visit: Visit,
     target: str,
     method: str,
-    body: Any = None,
+    body: Raw = NULL,
     *,
     timeout: Seconds | None = None,
     key: str | None = None,
