@@ -30,13 +30,13 @@ from covey.runtime.observing import tail as taps
     "--correlation-id",
     "id",
     default="",
-    help="Only this correlation id. With * at its end, all that start so.",
+    help="Only this correlation id or task id. With * at its end, all that start so.",
 )
 @click.option("--count", "-n", type=click.IntRange(1), help="Stop after this many.")
 @json_option
 @connected
 async def tail(fleet: Fleet, role: str, id: str, count: int | None, as_json: bool) -> None:
-    """Print envelopes as they pass, one line for each edge that they cross."""
+    """Print envelopes and attempts at tasks as they pass, a line for each edge that they cross."""
     shown = 0
     async with contextlib.aclosing(taps.tail(fleet, target=role, correlation_id=id)) as sightings:
         async for seen in sightings:

@@ -8,6 +8,6 @@ REQUESTS = Metric.histogram(
     "route",
     "status",
 )
-STREAMS = Metric.gauge("gateway_streams", "Event streams that are open.")
-CONNECTIONS = Metric.gauge("gateway_connections", "HTTP connections that are open.")
+STREAMS = Metric.gauge("gateway_streams", "Event streams that are open.", summed=True)
+CONNECTIONS = Metric.gauge("gateway_connections", "HTTP connections that are open.", summed=True)
 CUT_OFF = Metric.counter("gateway_cut_off", "Connections ended for passing a limit.", "limit")

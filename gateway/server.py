@@ -137,6 +137,7 @@ async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIter
                 stalled.transport.abort()
             await serving
             stats.on_read.remove(count)
+            count()
 
 
 def _bind(host: str, port: int | None) -> socket.socket:

@@ -75,6 +75,8 @@ class EventLog:
         self, *, after: int = 0, since: float = 0.0, follow: bool = False
     ) -> AsyncGenerator[Event, None]:
         """The events past revision `after` that are no older than the time `since`."""
+        if since:
+            after = await self._last_before(since - 1e-5, after)  # gets and scans round apart
         entries = (self._store.follow if follow else self._store.scan)(after=after)
         async with contextlib.aclosing(entries):
             async for entry in entries:
@@ -82,3 +84,15 @@ class EventLog:
                     continue
                 event = msgspec.json.decode(entry.value, type=Event)
                 yield msgspec.structs.replace(event, time=entry.time, revision=entry.revision)
+
+    async def _last_before(self, time: float, low: int) -> int:
+        """The revision, `low` or above, after which events are no older than `time`."""
+        high = await self.latest()
+        while low < high:
+            middle = (low + high) // 2
+            entry = await self._store.first(after=middle)
+            if entry and entry.time < time:
+                low = entry.revision
+            else:
+                high = middle
+        return low

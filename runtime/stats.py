@@ -37,14 +37,16 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
     help: str
     labels: Labels = ()
     buckets: tuple[float, ...] = ()
+    summed: bool = False
 
     @classmethod
     def counter(cls, name: str, help: str, *labels: str) -> "Metric":
         return cls("counter", name, help, labels)
 
     @classmethod
-    def gauge(cls, name: str, help: str, *labels: str) -> "Metric":
-        return cls("gauge", name, help, labels)
+    def gauge(cls, name: str, help: str, *labels: str, summed: bool = False) -> "Metric":
+        """Clients share one series: the value last set or, if `summed`, the sum of live ones'."""
+        return cls("gauge", name, help, labels, summed=summed)
 
     @classmethod
     def histogram(
@@ -107,12 +109,15 @@ class Table(dict[Metric, Series]):
         return table
 
     def since(self, earlier: "Table") -> "Table":
-        """The series that have changed: counts by how much, and gauges to what."""
+        """The series that have changed: counts by how much, and gauges to what.
+
+        A summed gauge is always news, since it counts only while its process keeps telling it.
+        """
         news = Table(self._most)
         for metric, series in self.items():
             known: dict[Labels, Numbers] = earlier.get(metric) or {}
             for labels, numbers in series.items():
-                if (before := known.get(labels, [])) != numbers:
+                if (before := known.get(labels, [])) != numbers or metric.summed:
                     counts = before and metric.kind != "gauge"
                     news[metric][labels] = [*map(sub, numbers, before)] if counts else numbers
         return news

@@ -1,5 +1,6 @@
 # Every launcher reports the whole fleet's queues and storage, hence `max` for those.
 # Durations are in minutes, or `N * 60` seconds: the proof runs these rules with a shorter minute.
+# A runbook's link begins with the external label `docs`: see prometheus.yml.
 groups:
   - name: covey
     rules:
@@ -9,14 +10,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.member }} of {{ $labels.fleet }} is dead or does not answer."
-          runbook_url: docs/runbooks.md#coveyagentdead
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveyagentdead'
 
       - alert: CoveyCrashLoop
         expr: sum by (fleet, role, member) (increase(covey_deaths_total[10m])) >= 3
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.member }} of {{ $labels.fleet }} keeps dying."
-          runbook_url: docs/runbooks.md#coveycrashloop
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveycrashloop'
 
       - alert: CoveyErrorRateHigh
         expr: |
@@ -26,7 +27,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over 5% of {{ $labels.role }}.{{ $labels.method }} fails in {{ $labels.fleet }}."
-          runbook_url: docs/runbooks.md#coveyerrorratehigh
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveyerrorratehigh'
 
       - alert: CoveyWorkStuck
         expr: |
@@ -36,7 +37,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Work on {{ $labels.member }} of {{ $labels.fleet }} is not finishing."
-          runbook_url: docs/runbooks.md#coveyworkstuck
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveyworkstuck'
 
       - alert: CoveyHubSaturated
         expr: |
@@ -49,7 +50,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.member }} of {{ $labels.fleet }} relays for others and cannot keep up."
-          runbook_url: docs/runbooks.md#coveyhubsaturated
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveyhubsaturated'
 
       - alert: CoveyQueueHasNoWorker
         expr: |
@@ -59,7 +60,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Tasks for {{ $labels.role }}.{{ $labels.method }} in {{ $labels.fleet }} have no worker."
-          runbook_url: docs/runbooks.md#coveyqueuehasnoworker
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveyqueuehasnoworker'
 
       - alert: CoveyBacklogGrowing
         expr: |
@@ -69,14 +70,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Tasks for {{ $labels.role }}.{{ $labels.method }} in {{ $labels.fleet }} come faster than they are done."
-          runbook_url: docs/runbooks.md#coveybackloggrowing
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveybackloggrowing'
 
       - alert: CoveyDeadLetters
         expr: max by (fleet, role, method) (covey_queue_tasks{state="failed"}) > 0
         labels: {severity: warning}
         annotations:
           summary: "Tasks for {{ $labels.role }}.{{ $labels.method }} in {{ $labels.fleet }} used up their attempts."
-          runbook_url: docs/runbooks.md#coveydeadletters
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveydeadletters'
 
       - alert: CoveyQuorumFailing
         expr: |
@@ -86,7 +87,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Over 10% of the votes in {{ $labels.fleet }} end with no quorum."
-          runbook_url: docs/runbooks.md#coveyquorumfailing
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveyquorumfailing'
 
       - alert: CoveyStorageNearlyFull
         expr: max by (fleet, store) (covey_storage_used_bytes / covey_storage_limit_bytes) > 0.8
@@ -94,7 +95,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The store {{ $labels.store }} of {{ $labels.fleet }} is over 80% full."
-          runbook_url: docs/runbooks.md#coveystoragenearlyfull
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveystoragenearlyfull'
 
       - alert: CoveyBusUnreachable
         expr: max by (fleet, instance) (covey_bus_up) == 0
@@ -102,7 +103,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} of {{ $labels.fleet }} gets no answer from NATS."
-          runbook_url: docs/runbooks.md#coveybusunreachable
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveybusunreachable'
 
       - alert: CoveyLauncherDown
         expr: up{job="covey"} == 0 or absent(covey_bus_up)
@@ -110,4 +111,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A launcher cannot be scraped, so its fleet's other alerts may be silent."
-          runbook_url: docs/runbooks.md#coveylauncherdown
+          runbook_url: '{{ or $externalLabels.docs "docs" }}/runbooks.md#coveylauncherdown'

@@ -3,6 +3,7 @@ rule_files: [alerts.yml]
 tests:
   - name: a member stays down, and one that restarts at once is no alarm
     interval: 1m
+    external_labels: {docs: "https://git.example/docs"}
     input_series:
       - series: 'covey_member_up{fleet="f", role="a", member="a-0"}'
         values: 1 1 0x10
@@ -16,7 +17,7 @@ tests:
           - exp_labels: {fleet: f, role: a, member: a-0, severity: critical}
             exp_annotations:
               summary: a-0 of f is dead or does not answer.
-              runbook_url: docs/runbooks.md#coveyagentdead
+              runbook_url: https://git.example/docs/runbooks.md#coveyagentdead
 
   - name: three deaths are a loop, and one is not
     interval: 1m

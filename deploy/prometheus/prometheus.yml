@@ -1,6 +1,8 @@
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
+  # Alerts link to runbooks.md under this address. Give that of docs/ in your copy of covey.
+  # external_labels: {docs: "https://git.example/covey/blob/main/docs"}
 
 rule_files: [alerts.yml]
 

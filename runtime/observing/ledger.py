@@ -1,14 +1,16 @@
 """Adds up many processes' readings, so that a counter never falls when its process restarts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from covey.runtime.observing.readings import Reading
-from covey.runtime.stats import Table, Tally
+from covey.runtime.stats import Metric, Table, Tally
 
 MOST_SERIES = 20_000
-COUNTS, GAUGES = ("counter", "histogram"), ("gauge",)
+_CLIENT = "client"
+# Seconds after its last news that a client counts as gone.
+_GONE_AFTER = 5.0
 
 
 class Ledger:
@@ -16,6 +18,7 @@ class Ledger:
         self.totals = Tally(Table(MOST_SERIES))
         self._latest: dict[str, tuple[Reading, Table]] = {}
         self._roles: dict[str, str] = {}
+        self._shares: dict[str, tuple[float, Table]] = {}
 
     def record(self, role: str, member: str, reading: Reading) -> None:
         """`reading` has all that its process has counted since it started."""
@@ -25,28 +28,54 @@ class Ledger:
         table = reading.table()
         self._latest[member], self._roles[member] = (reading, table), role
         news = table.since(known) if last and last.pid == reading.pid else table
-        _merge(self.totals.table, news, role, member, kinds=COUNTS)
+        _merge(self.totals.table, news, _is_count, role, member)
 
-    def add(self, role: str, member: str, news: Table, kinds: tuple[str, ...]) -> None:
-        """`news` has only what is new. Its gauges stand until they are set again."""
-        _merge(self.totals.table, news, role, member, kinds=kinds)
+    def add_counts(self, news: Reading) -> None:
+        """A client's `news` has only what is new."""
+        _merge(self.totals.table, news.table(), _is_count)
 
-    def statement(self, present: Iterable[str]) -> Table:
-        """The totals, and the gauges of the members that are `present`."""
+    def set_gauges(self, news: Reading, *, now: float) -> None:
+        """A client's gauge stands until any client sets it; a summed one, while the client lives."""
+        table = news.table()
+        _merge(self.totals.table, table, lambda metric: _is_gauge(metric) and not metric.summed)
+        self._shares = self._live_shares(now)
+        if any(metric.summed for metric in table):
+            self._shares[news.source] = now, table
+
+    def statement(self, present: Iterable[str], *, now: float) -> Table:
+        """The totals, and the gauges of live clients and of the members that are `present`."""
         table = self.totals.table.copied(MOST_SERIES)
         for member in present:
-            _merge(table, self._latest[member][1], self._roles[member], member, kinds=GAUGES)
+            _merge(table, self._latest[member][1], _is_gauge, self._roles[member], member)
+        for _, share in self._live_shares(now).values():
+            _merge(table, share, lambda metric: metric.summed)
         return table
 
+    def _live_shares(self, now: float) -> dict[str, tuple[float, Table]]:
+        return {id: share for id, share in self._shares.items() if now - share[0] < _GONE_AFTER}
 
-def _merge(totals: Table, news: Table, role: str, member: str, *, kinds: tuple[str, ...]) -> None:
+
+def _is_gauge(metric: Metric) -> bool:
+    return metric.kind == "gauge"
+
+
+def _is_count(metric: Metric) -> bool:
+    return metric.kind != "gauge"
+
+
+def _merge(
+    totals: Table,
+    news: Table,
+    wanted: Callable[[Metric], bool],
+    role: str = _CLIENT,
+    member: str = _CLIENT,
+) -> None:
     for metric, series in news.items():
-        if metric.kind not in kinds:
+        if not wanted(metric):
             continue
+        replaces = _is_gauge(metric) and not metric.summed
         added = {k: v for k, v in (("role", role), ("member", member)) if k not in metric.labels}
         merged = totals[replace(metric, labels=(*metric.labels, *added))]
         for labels, numbers in series.items():
             total = merged[(*labels, *added.values())]
-            total[:] = (
-                numbers if metric.kind == "gauge" else map(sum, zip(total, numbers, strict=True))
-            )
+            total[:] = numbers if replaces else map(sum, zip(total, numbers, strict=True))

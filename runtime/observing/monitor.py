@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import shutil
 from collections import Counter
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, get_args
 
@@ -15,7 +14,7 @@ from covey.protocol.members import State
 from covey.runtime.events import Event
 from covey.runtime.membership.view import View
 from covey.runtime.observing import metrics, readings, storage
-from covey.runtime.observing.ledger import COUNTS, GAUGES, MOST_SERIES, Ledger
+from covey.runtime.observing.ledger import MOST_SERIES, Ledger
 from covey.runtime.observing.queues import Queues
 from covey.runtime.observing.readings import ANY_LAUNCHER, Reading
 from covey.runtime.stats import Table, Tally
@@ -52,8 +51,8 @@ class Monitor:
             subscribe, control = connection.subscribe, node.subjects.control
             await subscribe(control(node.me, "counted"), self._last_reading)
             news = control(ANY_LAUNCHER, "counted")
-            await subscribe(news, partial(self._client_news, COUNTS), ANY_LAUNCHER)
-            await subscribe(news, partial(self._client_news, GAUGES))
+            await subscribe(news, self._client_counts, ANY_LAUNCHER)
+            await subscribe(news, self._client_gauges)
             for kind in _COUNTED:
                 await subscribe(node.events.subject(kind), self._count_event, ANY_LAUNCHER)
 
@@ -66,7 +65,7 @@ class Monitor:
         for id, reading in found.items():
             self._ledger.record(mine[id].role, id, reading)
         self._ledger.record("launcher", "launcher", readings.read(self._node))
-        tally = Tally(self._ledger.statement([*found, "launcher"]))
+        tally = Tally(self._ledger.statement([*found, "launcher"], now=monotonic()))
         tally.table.update(shared.table)
         self._add_members(tally, answered=set(found))
         return tally.table
@@ -149,9 +148,13 @@ class Monitor:
             if member := self._node.registry.view.members.get(reading.source):
                 self._ledger.record(member.role, member.id, reading)
 
-    def _client_news(self, kinds: tuple[str, ...], message: Msg) -> None:
+    def _client_counts(self, message: Msg) -> None:
         with contextlib.suppress(CoveyError):
-            self._ledger.add("client", "client", decode(message.data, Reading).table(), kinds)
+            self._ledger.add_counts(decode(message.data, Reading))
+
+    def _client_gauges(self, message: Msg) -> None:
+        with contextlib.suppress(CoveyError):
+            self._ledger.set_gauges(decode(message.data, Reading), now=monotonic())
 
     def _count_event(self, message: Msg) -> None:
         with contextlib.suppress(CoveyError):

@@ -67,7 +67,7 @@ class _Tap:
 async def tail(
     fleet: "Fleet", *, target: str = "", correlation_id: str = ""
 ) -> AsyncGenerator[Sighting, None]:
-    """`target` is a role or a member. A `correlation_id` that ends in * is a prefix."""
+    """`target` is a role or a member. `correlation_id` may be a task's id, or a prefix and *."""
     node, missed = fleet.node, 0
     if target:
         fleet.view.named(target)
@@ -109,7 +109,7 @@ def _subject(node: Node, order: _Order) -> str:
 
 
 class Taps:
-    """A member's side. It sees what the member sends, and what outside clients send to it."""
+    """A member's side. It sees what the member sends, and what clients and queues give it."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -152,15 +152,20 @@ class Taps:
         self, order: _Order, source: str, target: str, envelopes: list[Envelope]
     ) -> list[Envelope]:
         if (id := order.correlation_id).endswith("*"):
-            envelopes = [e for e in envelopes if e.correlation_id.startswith(id[:-1])]
+            envelopes = [e for e in envelopes if any(i.startswith(id[:-1]) for i in _ids(e))]
         elif id:
-            envelopes = [e for e in envelopes if e.correlation_id == id]
+            envelopes = [e for e in envelopes if id in _ids(e)]
         if order.target:
             ids = {m.id for m in self._node.registry.view.roles.get(order.target, ())}
             ids.add(order.target)
             if source not in ids and target not in ids:
                 envelopes = [e for e in envelopes if e.sender in ids or e.receiver in ids]
         return envelopes
+
+
+def _ids(envelope: Envelope) -> tuple[str, str]:
+    """Each attempt at a task has a correlation id of its own, and the task's id as its key."""
+    return envelope.correlation_id, envelope.idempotency_key
 
 
 def _sighting(source: str, target: str, envelope: Envelope) -> Sighting:

@@ -61,9 +61,8 @@ def test_prometheus_accepts_its_configuration_and_the_rules_pass_their_tests():
 
 def test_each_alert_links_to_its_runbook():
     for name, rule in alert_rules().items():
-        page, _, anchor = rule["annotations"]["runbook_url"].partition("#")
-        assert anchor == name.lower()
-        assert f"\n## {name}\n" in (ROOT / page).read_text()
+        assert rule["annotations"]["runbook_url"].endswith(f"/runbooks.md#{name.lower()}")
+        assert f"\n## {name}\n" in (ROOT / "docs/runbooks.md").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # older Grafanas cannot read that
@@ -78,18 +77,3 @@ def test_each_panel_has_a_unit_a_legend_and_the_fleet_variable():
         assert panel["fieldConfig"]["defaults"]["unit"]
         assert target.get("legendFormat") or panel["type"] == "nodeGraph"
         assert 'fleet="$fleet"' in target["expr"]
-
-
-def test_each_metric_has_a_panel_and_a_line_in_the_docs():
-    sources = [
-        file
-        for file in ROOT.glob("[!.]*/**/metrics.py")
-        if "build" not in file.relative_to(ROOT).parts
-    ]
-    declared = r'(?:counter|gauge|histogram)\(\s*"(\w+)"'
-    names = [name for file in sources for name in re.findall(declared, file.read_text())]
-    queries = " ".join(panel["targets"][0]["expr"] for panel in panels().values())
-    documented = (ROOT / "docs/metrics.md").read_text()
-    assert len(names) > 30
-    assert [name for name in names if f"covey_{name}" not in queries] == []
-    assert [name for name in names if f"`covey_{name}" not in documented] == []

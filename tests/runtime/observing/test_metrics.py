@@ -114,6 +114,14 @@ async def test_two_launchers_together_count_a_passing_client_once(launched, cove
         assert [(seen("member_up"), seen("shelf")) for seen in scrapes] == [(1, 5), (1, 5)]
 
 
+async def test_two_clients_summed_gauges_add_up(launched, covey_server):
+    streams = Metric.gauge("streams", "Open ones.", summed=True)
+    async with launched() as (launcher, one), connect(covey_server, fleet=one.name) as other:
+        one.stats.set(streams, to=2)
+        other.stats.set(streams, to=3)
+        await shows(launcher, lambda seen: seen("streams") == 5)
+
+
 async def test_readiness_follows_whether_the_agent_takes_work(launched, journal, monkeypatch):
     monkeypatch.setattr("covey.runtime.observing.monitor._READY_WITHIN", 0.3)
     async with launched() as (launcher, fleet):
@@ -210,8 +218,24 @@ def test_the_ledger_holds_the_sum_of_all_that_was_read(steps):
         ledger.record("a", "a-0", readings[-1])
         if step == "stale":
             ledger.record("a", "a-0", readings[amount % len(readings)])
-        (series,) = ledger.statement(["a-0"]).values()
+        (series,) = ledger.statement(["a-0"], now=0).values()
         assert series == {("en", "a", "a-0"): [counted]}
+
+
+def test_a_summed_gauge_is_the_sum_over_the_clients_that_still_tell_it():
+    streams, ledger = Metric.gauge("streams", "Open ones.", summed=True), Ledger()
+
+    def tell(client, value, now):
+        (tally := Tally()).set(streams, to=value)
+        ledger.set_gauges(Reading.of(client, tally.table.since(tally.table)), now=now)
+
+    def total(now):
+        return [n for series in ledger.statement([], now=now).values() for (n,) in series.values()]
+
+    tell("killed", 100, now=0)
+    tell("alive", 7, now=0)
+    tell("alive", 5, now=3)
+    assert [total(now=3), total(now=6), total(now=9)] == [[105], [5], []]
 
 
 def test_a_metric_that_new_code_declares_anew_is_shown_once():

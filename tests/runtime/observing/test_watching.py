@@ -182,8 +182,22 @@ async def test_a_flood_of_failures_is_stored_as_the_first_and_a_sum(start_fleet)
         assert str(events[0]).startswith("fail failed on reader-0: ValueError: no such page (")
         assert sum(event.details["count"] for event in events) == 200
         assert len(events) < 10
-        later = watcher.node.events.read(since=events[-1].time)
-        assert [event async for event in later] == events[-1:]
+
+
+async def test_events_since_a_time_are_found_without_reading_those_before(start_fleet):
+    async with start_fleet() as fleet:
+        log = fleet.node.events
+        for number in range(40):
+            fleet.emit("kept" if number % 4 else "erased")
+        while await log.latest() < 40:
+            await asyncio.sleep(0.01)
+        await log._store.purge("erased")
+        events = [event async for event in log.read()]
+        for since in (1, *(event.time for event in events[::7]), events[-1].time + 1):
+            later = [event for event in events if event.time >= since]
+            assert [event async for event in log.read(since=since)] == later
+            skipped = await log._last_before(since, 0)
+            assert all(event.time > since - 1e-5 for event in events if event.revision > skipped)
 
 
 def test_an_event_of_any_shape_can_be_told():
