@@ -5,11 +5,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from covey.gateway.access import Authenticator
 from covey.gateway.endpoints import Endpoints
-from covey.gateway.errors import needs_extra
 from covey.gateway.exchange import Exchanges
 from covey.gateway.routes import calls, chat, console, decisions, members, openapi, runs, tasks
 from covey.gateway.settings import Settings
 from covey.gateway.vigil import Vigil
+from covey.protocol.extras import needs
 from covey.runtime import Fleet
 from covey.workflows import Runs
 
@@ -27,7 +27,7 @@ class Gateway:
         self.vigil = Vigil(fleet.node.services, settings.grace)
         self.endpoints = Endpoints(endpoint for module in _ROUTES for endpoint in module.endpoints)
         if settings.a2a:
-            with needs_extra("a2a"):
+            with needs("a2a"):
                 from covey.gateway.a2a.routes import endpoints
             self.endpoints += endpoints
         self.app: ASGIApp = Exchanges(self).serve

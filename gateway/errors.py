@@ -1,8 +1,6 @@
 """Errors as callers see them: a status, a type and a message, and never a traceback."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -72,7 +70,8 @@ class Problem(Struct, frozen=True):
             log.error("A request failed.", exc_info=error)
             return cls("InternalError", "The gateway failed. Its log has the cause.", 500)
         if isinstance(error, protocol.RemoteError | workflows.RunFailed):
-            return cls(error.type_name, error.message, 502)
+            too_large = error.type_name == protocol.LimitExceeded.__name__  # a retry would not help
+            return cls(error.type_name, error.message, 413 if too_large else 502)
         return cls(type(error).__name__, str(error), _status_of(error))
 
 
@@ -101,13 +100,3 @@ def _status_of(error: CoveyError) -> int:
 
 def closing() -> Unavailable:
     return Unavailable("This gateway is closing. Connect again; runs and tasks carry on.")
-
-
-@contextlib.contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"{error.name} is not installed. In covey's folder, run: pip install '.[{extra}]'"
-        ) from error

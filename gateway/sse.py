@@ -17,6 +17,8 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),
 ]
+# A comment. After a blank line too, some clients would report an empty event.
+_STILL_HERE = b":\n"
 
 
 def frame(name: str, data: Any, id: int | None = None) -> bytes:
@@ -44,7 +46,7 @@ class Stream(Generic[T]):
             while not (
                 await asyncio.wait(endings, timeout=keep_alive, return_when=asyncio.FIRST_COMPLETED)
             )[0]:
-                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": _STILL_HERE, "more_body": True})
         finally:
             gone.cancel()
             writing.cancel()

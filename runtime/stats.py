@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from operator import sub
 from typing import Literal
 
@@ -52,7 +53,8 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
     def histogram(
         cls, name: str, help: str, *labels: str, buckets: Sequence[float] = BUCKETS
     ) -> "Metric":
-        return cls("histogram", name, help, labels, tuple(sorted(set(map(float, buckets)))))
+        bounds = sorted({float(bound) for bound in buckets if isfinite(bound)})
+        return cls("histogram", name, help, labels, tuple(bounds))
 
     @property
     def width(self) -> int:
@@ -125,20 +127,25 @@ class Table(dict[Metric, Series]):
 
 @dataclass(slots=True)
 class Tally:
-    """Counts declared metrics, on any thread."""
+    """Counts declared metrics, on any thread. NaN and infinity, which JSON lacks, are ignored."""
 
     table: Table = field(default_factory=Table)
 
     def add(self, counter: Metric, *labels: str, by: float = 1) -> None:
-        self.table[counter][labels][0] += by
+        if by < 0 and counter.kind == "counter":
+            raise ConfigError(f"{counter.name} is a counter, so it cannot fall. Declare a gauge.")
+        if isfinite(by):
+            self.table[counter][labels][0] += float(by)
 
     def set(self, gauge: Metric, *labels: str, to: float) -> None:
-        self.table[gauge][labels][0] = float(to)
+        if isfinite(to):
+            self.table[gauge][labels][0] = float(to)
 
     def observe(self, histogram: Metric, *labels: str, value: float) -> None:
-        numbers = self.table[histogram][labels]
-        numbers[bisect_left(histogram.buckets, value)] += 1
-        numbers[-1] += value
+        if isfinite(value):
+            numbers = self.table[histogram][labels]
+            numbers[bisect_left(histogram.buckets, value)] += 1
+            numbers[-1] += float(value)
 
 
 @dataclass(slots=True)

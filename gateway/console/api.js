@@ -42,8 +42,8 @@ async function* eventsOf(response) {
     const frames = (rest + read.value).split("\n\n");
     rest = frames.pop();
     for (const frame of frames) {
-      const [, id, name, data] = /^(?:id: (\d+)\n)?event: (\w+)\ndata: (.*)$/s.exec(frame) ?? [];
-      if (name) yield { id, name, data: JSON.parse(data) };
+      const [, id, name, data] = /^(?::\n)*(?:id: (\d+)\n)?event: (\w+)\ndata: (.*)$/s.exec(frame);
+      yield { id, name, data: JSON.parse(data) };
     }
   }
 }

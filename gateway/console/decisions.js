@@ -1,6 +1,6 @@
 // Votes, round by round.
 
-import { get, watch } from "./api.js";
+import { get, path, watch } from "./api.js";
 import {
   badge,
   card,
@@ -18,23 +18,24 @@ import {
 export function decisions(root, { signal, at: [open] }) {
   const [list, detail] = [html("div"), html("div", { class: "detail" })];
   show(root, card("Decisions", list), detail);
-  watch(
-    signal,
-    () => get("v1/decisions?limit=50", signal),
-    (found) => {
-      const shown = found.find(({ id }) => id === open) ?? found[0];
-      const item = ({ id, question, outcome, answer, time }) =>
-        listItem(
-          route("decisions", id),
-          id === shown.id,
-          question.text,
-          badge(outcome),
-          `${answer ?? "no answer"} · ${moment(time)}`,
-        );
-      show(list, found.length ? found.map(item) : note("No vote has been held yet."));
-      show(detail, shown && [verdict(shown), shown.rounds.map((_, index) => round(shown, index))]);
-    },
-  );
+
+  async function load() {
+    const latest = await get("v1/decisions?limit=50", signal);
+    return [latest, open ? await get(path`v1/decisions/${open}`, signal) : latest[0]];
+  }
+
+  watch(signal, load, ([latest, shown]) => {
+    const item = ({ id, question, outcome, answer, time }) =>
+      listItem(
+        route("decisions", id),
+        id === shown.id,
+        question.text,
+        badge(outcome),
+        `${answer ?? "no answer"} · ${moment(time)}`,
+      );
+    show(list, latest.length ? latest.map(item) : note("No vote has been held yet."));
+    show(detail, shown && [verdict(shown), shown.rounds.map((_, index) => round(shown, index))]);
+  });
 }
 
 function verdict({ question, outcome, ending, answer, support, certainty, truth, unasked }) {

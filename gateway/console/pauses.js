@@ -34,7 +34,13 @@ function approval({ agent, tool, arguments: given }, answer) {
 
 function question(value, answer) {
   const text = html("input", { placeholder: "Your answer", "aria-label": "Answer" });
-  const asJson = html("input", { type: "checkbox" });
+  // As text, "false" would be true to Python. The box follows what is typed, until it is touched.
+  const guess = () => (asJson.checked = /^\s*((true|false)\s*$|[[{])/.test(text.value));
+  const asJson = html("input", {
+    type: "checkbox",
+    onchange: () => text.removeEventListener("input", guess),
+  });
+  text.addEventListener("input", guess);
   const send = button(
     "Answer",
     () => answer(asJson.checked ? JSON.parse(text.value) : text.value),

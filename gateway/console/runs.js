@@ -5,6 +5,7 @@ import {
   badge,
   button,
   card,
+  choice,
   code,
   figure,
   html,
@@ -18,17 +19,24 @@ import { graph } from "./graph.js";
 import { pauseForm } from "./pauses.js";
 
 const PAGE = 20;
+const STATUSES = ["all", "running", "paused", "failed", "done", "cancelled"];
 const ENDS = new Map([
   ["__start__", "start"],
   ["__end__", "end"],
 ]);
 
+let wanted = "all"; // it outlasts the view, which starts afresh for each thread
+
 export function runs(root, { signal, roles, at: [open] }) {
   const [list, detail] = [html("div"), html("div", { class: "detail" })];
-  show(root, card("Threads", list), detail);
-  watch(
+  const filter = choice("Status", STATUSES, wanted, (chosen) => {
+    wanted = chosen;
+    refresh();
+  });
+  show(root, card(["Threads", filter], list), detail);
+  const refresh = watch(
     signal,
-    () => get("v1/threads", signal),
+    () => get(`v1/threads?status=${wanted === "all" ? "" : wanted}`, signal),
     (threads) => {
       if (!open && threads.length) return location.replace(route("runs", threads[0].thread_id));
       const item = ({ thread_id: id, role, status, updated }) =>
@@ -39,7 +47,7 @@ export function runs(root, { signal, roles, at: [open] }) {
           badge(status),
           `${role || "a program"} · ${moment(updated)}`,
         );
-      show(list, threads.length ? threads.map(item) : note("No workflow has run yet."));
+      show(list, threads.length ? threads.map(item) : note("There are none."));
     },
   );
   if (open) return thread(detail, open, roles, signal);

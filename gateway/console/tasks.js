@@ -60,7 +60,7 @@ export function tasks(root, { signal }) {
   }
 
   const refresh = watch(signal, load, ([counted, failed, recent]) => {
-    const counts = [">Workers", ">Queued", ">Delayed", ">Running", ">Dead", ">Longest wait"];
+    const counts = [">Workers", ">Queued", ">Delayed", ">Running", ">Dead letters", ">Longest wait"];
     fill(
       queues,
       ["Handler", ...counts, ">"],

@@ -16,6 +16,7 @@ from covey.gateway.sse import Stream, frame
 from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
 from covey.workflows.fleet.runs import ThreadSummary
 from covey.workflows.graph.drawing import Drawing
+from covey.workflows.log.thread import Status
 
 endpoints = Endpoints()
 
@@ -151,11 +152,11 @@ async def cancel_thread(visit: Visit, thread: str, *, run: str = "") -> ThreadSu
 
 @endpoints.add("GET /v1/threads")
 async def list_threads(
-    visit: Visit, *, role: str = "", status: str = "", limit: Limit = 50
+    visit: Visit, *, role: str = "", status: Status | None = None, limit: Limit = 50
 ) -> list[ThreadSummary]:
     """Your newest threads; for an operator, everyone's."""
-    owner = visit.principal.owner
-    return await visit.gateway.runs.threads(role=role, owner=owner, status=status, limit=limit)
+    owner, runs = visit.principal.owner, visit.gateway.runs
+    return await runs.threads(role=role, owner=owner, status=status or "", limit=limit)
 
 
 @endpoints.add("GET /v1/threads/{thread}")

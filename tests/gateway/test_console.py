@@ -13,7 +13,7 @@ from playwright.async_api import async_playwright, expect
 from covey.agents import memory
 from covey.agents.memory.service import Options
 from covey.consensus import decide
-from covey.gateway import serve
+from covey.gateway import Settings, serve
 from covey.runtime import FleetConfig, RoleConfig
 from covey.workflows import Runs
 from tests.consensus.voters import DAYS, FORGERY, PROOF, QUESTION, make_judge, script
@@ -158,6 +158,10 @@ async def test_a_run_shows_its_graph_and_steps_and_its_pause_is_answered(fleet):
         await expect(page.locator(".pause p")).to_have_text(f"Ship {MARKUP}?")
         await expect(page.locator('.node[data-state="next"] text')).to_have_text("review")
         await save(page, "runs")
+        await page.get_by_label("Status").select_option("done")
+        await expect(page.locator("a.item b")).to_have_text(["order-1"])
+        await page.get_by_label("Answer", exact=True).fill("false")
+        await expect(page.get_by_label("as JSON")).to_be_checked()
         await page.get_by_label("Answer", exact=True).fill("by sea")
         await press(page, "Answer")
         await expect(page.locator(".state")).to_contain_text('"shipped"')
@@ -184,7 +188,7 @@ async def test_chat_streams_draws_blocks_asks_for_approval_and_survives_a_reload
         await page.get_by_label("Message").fill(text)
         await page.keyboard.press("Enter")
 
-    async with console(fleet, "", authenticate=tokens) as page:
+    async with console(fleet, "", authenticate=tokens, settings=Settings(keep_alive=0.1)) as page:
         await page.get_by_label("Token").fill(token("ada"))
         await press(page, "Sign in")
         await expect(page.locator("nav a")).to_have_text(["chat", "runs"])

@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from covey.gateway import metrics
+from covey.gateway.settings import MAX_HEAD
 from covey.runtime.bus import jetstream
 from tests.gateway.test_runs import start
 from tests.gateway.visitors import client, listening, refusal, token, visiting
@@ -40,20 +41,52 @@ async def test_a_body_or_head_past_its_limit_is_refused_without_being_read(fleet
 
     async with visiting(fleet, max_body=1000) as http:
         assert (await http.post("/v1/call/desk/echo", json="x" * 998)).is_success
-        for content in (in_pieces(), b"1" * 1_000_000):
+        for content in (b"1" * 1001, in_pieces(), b"1" * 1_000_000):
             response = await http.post("/v1/call/desk/echo", content=content)
             assert refusal(response) == (413, "LimitExceeded") and "1,000." in response.text
         promised = head("POST /v1/call/desk/echo", f"content-length: {10**12}")
         async with connection(http, promised) as reader:
             assert await status_and_type(reader) == (413, "LimitExceeded")
-        for size in (70_000, 1_000_000):
+        fits = MAX_HEAD - len(head("GET /healthz", "long: "))
+        async with connection(http, head("GET /healthz", "long: " + "x" * fits)) as reader:
+            assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+        for size in (fits + 1, 1_000_000):
             async with connection(http, head("GET /healthz", "long: " + "x" * size)) as reader:
                 assert await status_and_type(reader) == (431, "LimitExceeded")
 
 
+async def test_requests_that_are_odd_as_http_get_their_answer_or_a_refusal(http):
+    def echo(*headers):
+        return head("POST /v1/call/desk/echo", "content-length: 2", *headers) + "42"
+
+    chunked = head("POST /v1/call/desk/echo", "transfer-encoding: chunked")
+    for sent in [
+        echo("connection: upgrade", "upgrade: h2c"),
+        echo("expect: 100-continue"),
+        echo().replace("HTTP/1.1", "HTTP/1.0"),
+        chunked + "1\r\n4\r\n1\r\n2\r\n0\r\n\r\n",
+    ]:
+        async with connection(http, sent) as reader:
+            assert b"HTTP/1.1 200" in await reader.readuntil(b"\r\n\r\n42")
+    async with connection(http, echo() * 3) as reader:  # the client sends the rest again
+        answer = await reader.read()
+        assert answer.count(b"HTTP/1.1") == 1 and b"connection: close" in answer
+    for sent in ("\x16\x03\x01 hello\r\n\r\n", echo("content-length: 3"), chunked + "oops\r\n"):
+        async with connection(http, sent) as reader:
+            assert await status_and_type(reader) == (400, "Refusal")
+    async with connection(http, head("CONNECT /")) as reader:
+        assert await status_and_type(reader) == (405, "WrongMethod")
+    for path in ("/v1/fleet", "/console/main.js"):
+        response = await http.head(path)
+        assert (response.status_code, response.content) == (200, b"")
+    for body in ('"é"'.encode("latin-1"), '"a"'.encode("utf-16")):
+        assert refusal(await http.post("/v1/call/desk/echo", content=body))[0] == 422
+
+
 async def test_a_connection_past_the_limit_is_told_so_and_room_comes_back(fleet):
     async with visiting(fleet, max_connections=2) as http:
-        async with connection(http), connection(http):
+        async with connection(http), connection(http, head("GET /healthz")) as last:
+            assert await last.readline() == b"HTTP/1.1 200 OK\r\n"
             assert refusal(await http.get("/healthz")) == (503, "Unavailable")
 
         async def is_served():
@@ -83,7 +116,7 @@ async def test_a_reader_that_stops_reading_stalls_nobody_and_is_cut_off(fleet, s
                 await signs["flood ended"].wait()
             signs["halfway"].set()
             text = (await patient.aread()).decode()
-    assert "\n:\n" in text and "event: end" in text
+    assert "\n:\n" in text and ":\n\n" not in text and "event: end" in text
 
 
 async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):

@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.protocol import CallTimeout, ConfigError, LaunchError, RemoteError, encode
+from covey.protocol import CallTimeout, ConfigError, LaunchError, RemoteError, decode, encode
 from covey.runtime import Metric, connect
 from covey.runtime.launching.config import FleetFile
 from covey.runtime.observing.exposition import families
@@ -236,6 +237,19 @@ def test_a_summed_gauge_is_the_sum_over_the_clients_that_still_tell_it():
     tell("alive", 7, now=0)
     tell("alive", 5, now=3)
     assert [total(now=3), total(now=6), total(now=9)] == [[105], [5], []]
+
+
+def test_no_number_that_a_user_counts_spoils_the_reading_of_its_process():
+    tally, score = Tally(), Metric.gauge("score", "The last score.")
+    sizes = Metric.histogram("sizes", "Sizes.", buckets=[1, numpy.inf])
+    for number in (numpy.float32(2), numpy.int64(3), numpy.nan, numpy.inf):
+        tally.add(PAGES, "en", by=number)
+        tally.set(score, to=number)
+        tally.observe(sizes, value=number)
+    with pytest.raises(ConfigError, match="cannot fall"):
+        tally.add(PAGES, "en", by=-1)
+    table = decode(encode(Reading.of("a-0", tally.table)), Reading).table()
+    assert table == {PAGES: {("en",): [5]}, score: {(): [3]}, sizes: {(): [0, 2, 5]}}
 
 
 def test_a_metric_that_new_code_declares_anew_is_shown_once():
