@@ -33,6 +33,7 @@ test-model: | $(UV)
 proof: | $(UV)
 	bash .ci/install-tools
 	PATH="$(CURDIR)/.tools/proof/bin:$$PATH" $(RUN) --group proof pytest -q tests/deploy
+	PATH="$(CURDIR)/.tools/proof/bin:$$PATH" $(RUN) pytest -q -m prometheus tests/test_flagship.py
 
 dashboards: | $(UV)
 	$(RUN) --group proof python deploy/grafana/dashboards.py
