@@ -35,7 +35,7 @@ class Ledger:
         _merge(self.totals.table, news.table(), _is_count)
 
     def set_gauges(self, news: Reading, *, now: float) -> None:
-        """A client's gauge stands until any client sets it; a summed one, while the client lives."""
+        """A gauge stands until any client sets it; a summed one, while its client lives."""
         table = news.table()
         _merge(self.totals.table, table, lambda metric: _is_gauge(metric) and not metric.summed)
         self._shares = self._live_shares(now)
