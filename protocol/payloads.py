@@ -44,6 +44,8 @@ def _load_foreign(kind: Any, value: Any) -> Any:
         return kind.__pydantic_validator__.validate_json(msgspec.json.encode(value))
     if isinstance(value, kind):
         return value
+    if isinstance(value, dict) and kind.__init__ is dict.__init__:  # a dict with added methods
+        return kind(value)
     raise TypeError(f"{kind.__name__} cannot be read from JSON")
 
 

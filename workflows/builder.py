@@ -14,7 +14,9 @@ from covey.workflows.graph.nodes import (
     Join,
     Node,
     Retry,
+    Runnable,
     Timeout,
+    as_function,
     commanded_destinations,
     name_of,
     named_destinations,
@@ -24,7 +26,7 @@ from covey.workflows.graph.schema import ROOT, Field, Schema
 from covey.workflows.log.savers import Saver
 from covey.workflows.remote import Remote
 
-NodeFunction = Callable[..., Any] | CompiledStateGraph | Remote
+NodeFunction = Callable[..., Any] | CompiledStateGraph | Remote | Runnable
 
 
 class StateGraph:
@@ -78,8 +80,9 @@ class StateGraph:
         error_handler: Callable[..., Any] | None = None,
         destinations: Collection[str] = (),
         defer: bool = False,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Add a function, a compiled graph or a `Remote`, under a name or its own."""
+        """Add a function, a compiled graph, a `Remote` or a runnable, under a name or its own."""
         name, given = (node, action) if isinstance(node, str) else (name_of(node), node)
         if name in self._nodes or name == END or not name:
             raise InvalidGraph(f"The node name {name!r} is taken or reserved. Choose another.")
@@ -88,9 +91,12 @@ class StateGraph:
         schema = input_schema and self._schema(input_schema)
         if isinstance(given, CompiledStateGraph | Remote):
             given = given.as_node(self._fields)
+        elif isinstance(given, Runnable):
+            given = as_function(given)
         runs = Action(name, given, retry_policy, timeout)
         destinations = [*destinations, *commanded_destinations(runs.returns)]
-        self._nodes[name] = Node(name, runs, schema or self._schema_of(runs), defer, destinations)
+        schema = schema or self._schema_of(runs)
+        self._nodes[name] = Node(name, runs, schema, defer, destinations, dict(metadata or {}))
         if error_handler:
             handler = f"{name}.error_handler"
             self.add_node(handler, error_handler).add_error_edge(name, handler)

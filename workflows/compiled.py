@@ -1,5 +1,6 @@
 """A graph that is ready to run. Each blocking method wraps its async twin."""
 
+import asyncio
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -10,7 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from covey.protocol import suggest
@@ -22,6 +23,7 @@ from covey.workflows.engine.options import Options, configurable, merged
 from covey.workflows.engine.run import Run
 from covey.workflows.engine.runtime import current
 from covey.workflows.engine.streams import AsyncStream, Stream
+from covey.workflows.engine.workers import DEFAULT_THREADS
 from covey.workflows.errors import GraphInterrupt, InvalidGraph
 from covey.workflows.graph.drawing import Drawing, draw
 from covey.workflows.graph.plan import Graph, names_of
@@ -30,12 +32,18 @@ from covey.workflows.log import retention
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.thread import Frame
-from covey.workflows.loops import block, block_each, drive, each_on, on, running_loop
+from covey.workflows.loops import (
+    background_loop,
+    block,
+    block_each,
+    drive,
+    each_on,
+    on,
+    running_loop,
+)
 from covey.workflows.snapshots import StateSnapshot
 
 if TYPE_CHECKING:
-    import asyncio
-
     from covey.runtime import Agent
 
 
@@ -53,6 +61,7 @@ class CompiledStateGraph:
     interrupt_before: frozenset[str] = frozenset()
     interrupt_after: frozenset[str] = frozenset()
     context_schema: Any = None
+    config: RunnableConfig = field(default_factory=dict)  # the defaults of every run
 
     def __post_init__(self) -> None:
         if self.checkpointer is not None and not isinstance(self.checkpointer, Saver):
@@ -68,16 +77,71 @@ class CompiledStateGraph:
     def get_graph(self) -> Drawing:
         return self.graph.drawing() if self.graph.drawing else draw(self.graph)
 
+    def with_config(
+        self, config: RunnableConfig | None = None, **more: Any
+    ) -> "CompiledStateGraph":
+        """A copy whose runs start from this config."""
+        return replace(self, config=merged(self.config, {**(config or {}), **more}))
+
     async def ainvoke(
-        self, input: Any, config: RunnableConfig | None = None, **settings: Unpack[RunSettings]
+        self,
+        input: Any,
+        config: RunnableConfig | None = None,
+        *,
+        stream_mode: str | Sequence[str] = "values",
+        **settings: Unpack[RunSettings],
     ) -> Any:
-        """Run to the end or a pause. With None or a `Command` as input, resume the thread."""
-        return await self._run(input, config, None, settings)
+        """Run to the end or a pause. With None or a `Command` as input, resume the thread.
+
+        Gives the state, or with another `stream_mode` the list of its events.
+        """
+        if stream_mode == "values":
+            return await self._run(input, config, None, settings)
+        return [e async for e in self.astream(input, config, stream_mode=stream_mode, **settings)]
 
     def invoke(
-        self, input: Any, config: RunnableConfig | None = None, **settings: Unpack[RunSettings]
+        self,
+        input: Any,
+        config: RunnableConfig | None = None,
+        *,
+        stream_mode: str | Sequence[str] = "values",
+        **settings: Unpack[RunSettings],
     ) -> Any:
-        return block(self._run(input, config, None, settings), self._outer_loop())
+        if stream_mode == "values":
+            return block(self._run(input, config, None, settings), self._outer_loop())
+        return list(self.stream(input, config, stream_mode=stream_mode, **settings))
+
+    async def abatch(
+        self,
+        inputs: Sequence[Any],
+        config: RunnableConfig | Sequence[RunnableConfig] | None = None,
+        *,
+        return_exceptions: bool = False,
+        **settings: Unpack[RunSettings],
+    ) -> list[Any]:
+        """Run on each input, side by side. All runs end before the first error is raised."""
+        configs = config if isinstance(config, Sequence) else [config or {}] * len(inputs)
+        if len(configs) != len(inputs):
+            raise InvalidGraph(f"There are {len(configs)} configs. Give one, or {len(inputs)}.")
+        limit = self.options(configs[0], {}).max_concurrency if configs else None
+        room = asyncio.Semaphore(limit or DEFAULT_THREADS)
+
+        async def run(given: Any, config: RunnableConfig) -> Any:
+            async with room:
+                return await self._run(given, config, None, settings)
+
+        results = await asyncio.gather(*map(run, inputs, configs), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException) and not (
+                return_exceptions and isinstance(result, Exception)
+            ):
+                raise result
+        return results
+
+    def batch(self, inputs: Sequence[Any], config: Any = None, **settings: Any) -> list[Any]:
+        return block(
+            self.abatch(inputs, config, **settings), self._outer_loop() or background_loop()
+        )
 
     def astream(
         self,
@@ -132,18 +196,18 @@ class CompiledStateGraph:
     def step(self, state: Any, *tasks: str | Send, **settings: Any) -> StateSnapshot:
         return block(self.astep(state, *tasks, **settings))
 
-    async def aget_state(self, config: RunnableConfig) -> StateSnapshot:
+    async def aget_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        """With `subgraphs`, a task that is part way through one has its `state`, as JSON values."""
         saver, thread_id = self._thread(config)
         if not saver.loop:
             await retention.sweep_if_due(saver)
         load, load_latest = (self._loader(saver, thread_id, latest) for latest in (False, True))
         checkpoint_id = configurable(config, "checkpoint_id")
-        return await on(
-            saver.loop, snapshots.state_of(saver, thread_id, checkpoint_id, load, load_latest)
-        )
+        reading = snapshots.state_of(saver, thread_id, checkpoint_id, load, load_latest, subgraphs)
+        return await on(saver.loop, reading)
 
-    def get_state(self, config: RunnableConfig) -> StateSnapshot:
-        return block(self.aget_state(config), self._saver_loop())
+    def get_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        return block(self.aget_state(config, subgraphs=subgraphs), self._saver_loop())
 
     def aget_state_history(
         self, config: RunnableConfig, **filters: Any
@@ -207,7 +271,7 @@ class CompiledStateGraph:
         if type(context) is dict and self.context_schema:
             context = self.context_schema(**context)
         return Options(
-            config,
+            merged(self.config, config) if self.config else config,
             context,
             self.interrupt_before if before is None else self.graph.breakpoints(before),
             self.interrupt_after if after is None else self.graph.breakpoints(after),
@@ -223,6 +287,7 @@ class CompiledStateGraph:
         settings: RunSettings,
     ) -> Any:
         parent, saver = current.get(), self.checkpointer
+        config = merged(self.config, config) if self.config else config
         thread_id = configurable(config, "thread_id")
         # Inside a node it is a subgraph, unless it has a checkpointer and thread of its own.
         if (
@@ -243,7 +308,7 @@ class CompiledStateGraph:
     def _thread(self, config: RunnableConfig | None) -> tuple[Saver, str]:
         if self.checkpointer is None:
             raise InvalidGraph("This graph keeps no threads. Compile it with a checkpointer.")
-        if not (thread_id := configurable(config, "thread_id")):
+        if not (thread_id := configurable(merged(self.config, config), "thread_id")):
             raise InvalidGraph(
                 'A checkpointed graph needs a thread: pass {"configurable": {"thread_id": ...}}.'
             )
@@ -257,14 +322,14 @@ class CompiledStateGraph:
         journal = parent.run.recorder.journal
         return journal.thread_id == thread_id and (journal.saver is saver or bool(saver.loop))
 
-    def _outer_loop(self) -> "asyncio.AbstractEventLoop | None":
+    def _outer_loop(self) -> asyncio.AbstractEventLoop | None:
         """A subgraph's steps are stored from its parent's loop, beside the parent's own."""
         parent = current.get()
         if parent and not parent.closed and parent.run.recorder:
             return parent.run.loop
         return self._saver_loop()
 
-    def _saver_loop(self) -> "asyncio.AbstractEventLoop | None":
+    def _saver_loop(self) -> asyncio.AbstractEventLoop | None:
         """Where a blocking call goes if it is made from a thread that has a loop of its own."""
         return self.checkpointer.loop if self.checkpointer and running_loop() else None
 

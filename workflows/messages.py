@@ -31,6 +31,16 @@ class Message(dict[str, Any]):
     def __setattr__(self, key: str, value: Any) -> None:
         self[key] = value
 
+    def pretty_print(self) -> None:
+        calls = [f"{call.get('name')}({call.get('args')})" for call in self.tool_calls]
+        print(f" {self.type} ".center(80, "="), self.get("content", ""), *calls, sep="\n")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_after_validator_function(cls, core_schema.dict_schema())
+
 
 class RemoveMessage(Message):
     """Deletes the message with this id, or all before it if given REMOVE_ALL_MESSAGES."""

@@ -12,6 +12,7 @@ from covey.workflows.engine.options import configurable
 from covey.workflows.log import history
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import plain, shown_updates, stored_names
+from covey.workflows.log.records import TOP
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.thread import Frame, Thread, call_index
 
@@ -27,6 +28,7 @@ class PregelTask(Struct, frozen=True):
     interrupts: tuple[Interrupt, ...] = ()
     result: Any = None
     duration: float | None = None
+    state: "StateSnapshot | None" = None  # of its subgraph, if that was asked for
 
 
 class StateSnapshot(Struct, frozen=True):
@@ -49,27 +51,42 @@ def config_of(thread_id: str, checkpoint: int) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, **at}}
 
 
-def _snapshot(thread_id: str, frame: Frame, load: Load, latest: Thread | None) -> StateSnapshot:
+def _snapshot(
+    thread_id: str,
+    frame: Frame,
+    load: Load,
+    latest: Thread | None,
+    subgraphs: bool = False,
+    name: str = TOP,
+) -> StateSnapshot:
     checkpoint = frame.checkpoint
     if not checkpoint.id:
         return StateSnapshot({}, (), config_of(thread_id, 0))
     pauses: dict[int, list[Interrupt]] = {}
     for pause in latest.pauses if latest else ():
-        interrupt = Interrupt(decode(pause.value), pause.id)
-        pauses.setdefault(call_index(pause.frame, pause.index), []).append(interrupt)
+        if pause.frame.startswith(name):
+            index = call_index(pause.frame.removeprefix(name), pause.index)
+            pauses.setdefault(index, []).append(Interrupt(decode(pause.value), pause.id))
+    inner = {
+        call_index(child.removeprefix(name), 0): _snapshot(
+            thread_id, latest.frames[child], load_plain, latest, subgraphs, child
+        )
+        for child in frame.children
+        if subgraphs and latest
+    }
     tasks = []
-    for index, name in enumerate(stored_names(checkpoint.next)):
+    for index, node in enumerate(stored_names(checkpoint.next)):
         if result := frame.results.get(index):
             update = shown_updates([plain(update) for update in result.updates])
-            tasks.append(PregelTask(name, (), update, result.duration))
+            tasks.append(PregelTask(node, (), update, result.duration))
         else:
-            tasks.append(PregelTask(name, tuple(pauses.get(index, ()))))
+            tasks.append(PregelTask(node, tuple(pauses.get(index, ())), state=inner.get(index)))
     due = [task.name for task in tasks if not latest or task.duration is None]
     return StateSnapshot(
         load(frame),
         # A step whose tasks have all finished is still due: it has its barrier to pass.
         tuple(due or (task.name for task in tasks)),
-        config_of(thread_id, checkpoint.id),
+        {} if name else config_of(thread_id, checkpoint.id),  # a subgraph is no place to fork from
         {
             "source": checkpoint.source,
             "step": checkpoint.step,
@@ -78,20 +95,25 @@ def _snapshot(thread_id: str, frame: Frame, load: Load, latest: Thread | None) -
             "run_id": checkpoint.run,
         },
         datetime.fromtimestamp(checkpoint.time, UTC).isoformat(),
-        config_of(thread_id, checkpoint.parent) if checkpoint.parent else None,
+        config_of(thread_id, checkpoint.parent) if checkpoint.parent and not name else None,
         tuple(tasks),
         tuple(interrupt for task in tasks for interrupt in task.interrupts),
     )
 
 
 async def state_of(
-    saver: Saver, thread_id: str, checkpoint_id: str | None, load: Load, load_latest: Load
+    saver: Saver,
+    thread_id: str,
+    checkpoint_id: str | None,
+    load: Load,
+    load_latest: Load,
+    subgraphs: bool = False,
 ) -> StateSnapshot:
     journal = Journal(saver, thread_id)
     await journal.refresh()
     thread = journal.thread
     if checkpoint_id in (None, str(thread.top.checkpoint.id)):
-        return _snapshot(thread_id, thread.top, load_latest, thread)
+        return _snapshot(thread_id, thread.top, load_latest, thread, subgraphs)
     return _snapshot(thread_id, await history.frame_at(saver, thread_id, checkpoint_id), load, None)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, TypedDict
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from langchain_core.runnables import RunnableLambda
 from langgraph import errors, graph, types
 from langgraph.checkpoint.memory import InMemorySaver
 
@@ -162,5 +163,38 @@ def test_editing_replaying_and_forking_give_the_same_states():
         yield compiled.invoke({"total": 2}, paused.config)
         yield compiled.invoke(library.Command(update={"last": "me"}), thread())
         yield list(compiled.stream({"total": 5}, thread("other")))
+
+    assert list(transcript(workflows)) == list(transcript(LANGGRAPH))
+
+
+def test_runnables_batches_and_bound_configs_port_unchanged():
+    def describe(state, config):
+        return {"last": f"{config['metadata']['kind']} {config['configurable']['user']}"}
+
+    def transcript(library):
+        builder = library.StateGraph(State).add_edge(library.START, "double")
+        builder.add_node("double", RunnableLambda(lambda state: {"log": state["log"]}))
+        builder.add_node(describe, metadata={"kind": "for"}).add_edge("double", "describe")
+        compiled = builder.compile().with_config({"configurable": {"user": "me"}})
+        yield compiled.batch([{"log": ["a"]}, {"log": ["b"]}])
+        yield [type(result) for result in compiled.batch([{"log": 1}], return_exceptions=True)]
+        yield compiled.invoke({"log": ["a"]}, thread(user="you"), stream_mode="updates")
+
+    assert list(transcript(workflows)) == list(transcript(LANGGRAPH))
+
+
+def test_a_paused_subgraph_shows_its_own_state():
+    def transcript(library):
+        inner = library.StateGraph(State).add_edge(library.START, "a")
+        inner.add_sequence([("a", lambda _: {"last": "a"}), ("b", lambda _: library.interrupt(1))])
+        compiled = inner.compile()
+        for saver in (None, library.InMemorySaver()):
+            outer = library.StateGraph(State).add_edge(library.START, "inner")
+            compiled = outer.add_node("inner", compiled).compile(saver)
+        compiled.invoke({"total": 1}, thread())
+        state = compiled.get_state(thread(), subgraphs=True)
+        while state:
+            yield state.values, state.next, [pause.value for pause in state.interrupts]
+            state = state.tasks[0].state
 
     assert list(transcript(workflows)) == list(transcript(LANGGRAPH))

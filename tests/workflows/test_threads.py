@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from dataclasses import dataclass, make_dataclass
 from datetime import UTC, datetime
+from random import Random
 from typing import Annotated, Any, TypedDict
 
 import pydantic
@@ -18,6 +19,7 @@ from covey.workflows import (
     InMemorySaver,
     InvalidAnswer,
     InvalidValue,
+    Message,
     MessagesState,
     RunCancelled,
     Send,
@@ -25,6 +27,8 @@ from covey.workflows import (
     Superseded,
     UnknownThread,
     WorkflowError,
+    add_messages,
+    codec,
     interrupt,
     task,
 )
@@ -434,6 +438,69 @@ class Whole(TypedDict):
     log: list[str]
 
 
+def merge(left: dict, right: dict) -> dict:
+    """As people write it."""
+    return {**left, **right}
+
+
+def merge_deeply(left, right):
+    for key, more in right.items():
+        left.setdefault(key, []).extend(more)
+    return left
+
+
+def looping(hint, update, steps):
+    async def step(state):
+        return {"value": update(state["count"], state), "count": state["count"] + 1}
+
+    builder = chain(state=TypedDict("Loop", {"value": hint, "count": int}), step=step)
+    return builder.add_conditional_edges("step", lambda s: "step" if s["count"] < steps else END)
+
+
+@pytest.mark.parametrize(
+    ("hint", "update"),
+    [
+        (Annotated[dict[int, Point], merge], lambda n, _: {n: POINT}),
+        (Annotated[dict, operator.or_], lambda n, _: {str(n): [n]}),
+        (Annotated[list[Point], lambda old, new: old + new], lambda n, _: [POINT]),
+    ],
+)
+def test_a_step_that_only_adds_encodes_only_what_it_adds(hint, update, monkeypatch):
+    sizes, encode = [], codec.encode
+    monkeypatch.setattr(codec, "encode", lambda v: sizes.append(len(encode(v))) or encode(v))
+    graph = looping(hint, update, 100).compile(InMemorySaver())
+    result = graph.invoke({"count": 0}, thread())
+    assert len(result["value"]) == 100 and max(sizes) < 50
+    assert graph.get_state(thread()).values == result
+
+
+@pytest.mark.parametrize(
+    ("hint", "update"),
+    [
+        (Annotated[dict[int, int], merge], lambda n, _: {n // 2: n}),
+        (Annotated[dict[str, list[int]], merge_deeply], lambda n, _: {"all": [n], str(n): [n]}),
+        (Annotated[list[int], lambda old, new: new + old], lambda n, _: [n]),
+    ],
+)
+def test_checkpoints_follow_a_reducer_that_does_more_than_add(hint, update):
+    graph = looping(hint, update, 60).compile(InMemorySaver())
+    seen = [repr(state) for state in graph.stream({"count": 0}, thread(), stream_mode="values")]
+    stored = [repr(state.values) for state in graph.get_state_history(thread())]
+    assert stored[::-1] == seen
+
+
+async def test_a_sliding_window_stores_only_what_enters_it():
+    def slide(n, state):
+        return [*state["value"][-50:], Random(n).randbytes(512).hex()]
+
+    saver = InMemorySaver()
+    graph = looping(list[str], slide, 300).compile(saver)
+    await graph.ainvoke({"count": 0, "value": []}, thread())
+    assert sum([len(entry.value) async for entry in saver.read("t", 0)]) < 1_500_000
+    history = [state.values["value"] async for state in graph.aget_state_history(thread())]
+    assert history[100] == [Random(n).randbytes(512).hex() for n in range(149, 200)]
+
+
 class Merged(TypedDict):
     log: Annotated[list[str], lambda log, more: log + more]
 
@@ -513,6 +580,18 @@ def test_a_message_can_be_edited_by_attribute():
     graph = chain(state=MessagesState, edit=edit).compile(InMemorySaver())
     graph.invoke({"messages": "hi"}, thread())
     assert [m.content for m in graph.get_state(thread()).values["messages"]] == ["edited"]
+
+
+def test_messages_come_back_under_a_reducer_of_ones_own_and_in_a_model():
+    class Chat(pydantic.BaseModel):
+        recent: Annotated[list[Message], lambda old, new: add_messages(old, new)[-2:]]
+
+    graph = chain(state=Chat, echo=lambda chat: {"recent": ("ai", chat.recent[-1].content)})
+    graph = graph.compile(InMemorySaver())
+    for text in "ab":
+        graph.invoke({"recent": text}, thread())
+    recent = graph.get_state(thread()).values["recent"]
+    assert [(message.type, message.content) for message in recent] == [("human", "b"), ("ai", "b")]
 
 
 def test_an_added_node_may_take_a_type_of_its_own():

@@ -7,7 +7,7 @@ from covey.workflows.control import NodeError, Recovery, Send, Task
 from covey.workflows.errors import GraphMismatch, InvalidValue, RunFailed
 from covey.workflows.graph.plan import DEFERRED, Graph, Outcome
 from covey.workflows.graph.schema import Values
-from covey.workflows.graph.state import State
+from covey.workflows.graph.state import State, after, first, joined
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import stored_names
 from covey.workflows.log.records import Failure, Recovering, Result, Sent, StoredTask
@@ -36,12 +36,12 @@ class Recorder:
             changes[key] = splice(stored.get(key), data)
         for key, length in () if whole else state.grown.items():
             old = stored.get(key)
-            if old is None or not old.startswith(b"["):
+            if old is None or not old.startswith((b"[", b"{")):
                 old, length = None, 0
-            added = values[key][length:]
+            added = after(values[key], length)
             data, typed = self._graph.fields[key].codec.dump(added)
             if typed is not added:
-                values[key] = [*values[key][:length], *typed]
+                values[key] = joined(first(values[key], length), type(added)(typed))
             changes[key] = extension(old, data) if old else Splice(data)
         return changes
 

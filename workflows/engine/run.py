@@ -60,6 +60,7 @@ class Run:
         self.config, self.context = options.config, options.context
         self.max_concurrency = options.max_concurrency
         self.frame: str = parent.subgraph_frame() if parent else TOP
+        self._path = path_of(self.frame)
         self.recorder = journal and Recorder(graph, journal, self.frame)
         # On a fleet, events are stored with the thread.
         home = journal.saver.fleet if journal else None
@@ -344,10 +345,10 @@ class Run:
 
     def emit(self, mode: str, data: Any) -> None:
         """Offer an event to the reader of this graph, and of each that it runs inside."""
-        run, path = self, path_of(self.frame)
+        run = self
         while True:
             if run.options.stream:
-                run.options.stream.offer(mode, data, path[len(path_of(run.frame)) :])
+                run.options.stream.offer(mode, data, self._path[len(run._path) :])
             if not run.parent:
                 return
             run = run.parent.run

@@ -59,8 +59,9 @@ class Runtime(Generic[Context]):
     @property
     def config(self) -> RunnableConfig:
         place = {"langgraph_node": self.node, "langgraph_step": self.run.step + 1}
-        config = self.run.config
-        return {"configurable": {}, **config, "metadata": {**config.get("metadata", {}), **place}}
+        config, node = self.run.config, self.run.graph.nodes[self.node]
+        metadata = {**config.get("metadata", {}), **node.metadata, **place}
+        return {"configurable": {}, **config, "metadata": metadata}
 
     @property
     def fleet(self) -> "Fleet":

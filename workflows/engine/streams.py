@@ -52,11 +52,16 @@ class Stream:
 
     def offer(self, mode: str, data: Any, path: tuple[str, ...]) -> None:
         """Any thread may call this."""
-        if mode in self.modes and (self.subgraphs or not path):
-            event: tuple[Any, ...] = (mode, data) if self._tagged else (data,)
-            event = (path, *event) if self.subgraphs else event
-            put = self._put if self._last is None else self._last.append
-            put(event if len(event) > 1 else data)
+        if mode not in self.modes or (path and not self.subgraphs):
+            return
+        if self.subgraphs:
+            data = (path, mode, data) if self._tagged else (path, data)
+        elif self._tagged:
+            data = mode, data
+        if self._last is None:
+            self._put(data)
+        else:
+            self._last.append(data)
 
     def _put(self, event: Any) -> None:
         self.events.put(event)
@@ -72,31 +77,39 @@ class AsyncStream(Stream):
     def __init__(self, mode: str | Sequence[str], subgraphs: bool) -> None:
         super().__init__(mode, subgraphs)
         self._unread: deque[Any] = deque()
-        self._changed, self._emptied = asyncio.Event(), asyncio.Event()
-        self._emptied.set()
+        self._changed: asyncio.Future[None] | None = None  # what the reader waits for
+        self._emptied = asyncio.Event()
 
     def _put(self, event: Any) -> None:
         if running_loop() is not self._loop:
             self._loop.call_soon_threadsafe(self._put, event)
             return
         self._unread.append(event)
-        self._emptied.clear()
-        self._changed.set()
+        self._wake_reader()
+
+    def _wake_reader(self, _: object = None) -> None:
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)
 
     async def caught_up(self) -> None:
         # The reader is already woken, so a quick one is served in this one turn of the loop.
         await breath
-        if not self._emptied.is_set():
-            await on(self._loop, self._emptied.wait())
+        if self._unread or self.lent:
+            await on(self._loop, self._until_read())
+
+    async def _until_read(self) -> None:
+        if self._unread or self.lent:
+            self._emptied.clear()
+            await self._emptied.wait()
 
     async def read(self, run: Callable[[], Coroutine[Any, Any, Any]]) -> AsyncIterator[Any]:
         self._loop = asyncio.get_running_loop()
         task = asyncio.create_task(run())
-        task.add_done_callback(lambda _: self._changed.set())
+        task.add_done_callback(self._wake_reader)
         try:
             while self._unread or not task.done():
-                await self._changed.wait()
-                self._changed.clear()
+                self._changed = self._loop.create_future()
+                await self._changed
                 while self._unread:
                     self.lend()
                     yield self._unread.popleft()

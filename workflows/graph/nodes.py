@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Protocol, get_args, get_origin, runtime_checkable
 
 from covey.workflows.control import Command, NodeError, RetryPolicy
 from covey.workflows.errors import InvalidGraph
@@ -19,6 +19,20 @@ EXTRAS = ("config", "writer", "runtime", "error")
 def name_of(function: Any) -> str:
     name = getattr(function, "name", None) or getattr(function, "__name__", type(function).__name__)
     return str(name)
+
+
+@runtime_checkable
+class Runnable(Protocol):
+    """Such as a LangChain chain."""
+
+    async def ainvoke(self, input: Any, config: Any = None) -> Any: ...
+
+
+def as_function(runnable: Runnable) -> Callable[..., Any]:
+    async def node(state: Any, config: Any) -> Any:
+        return await runnable.ainvoke(state, config)
+
+    return node
 
 
 class Signature:
@@ -129,6 +143,7 @@ class Node:
     schema: Schema
     deferred: bool = False
     destinations: Sequence[str] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
     announces: bool = True  # whether its update is streamed
     edges: list[str] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)

@@ -6,6 +6,7 @@ import operator
 from collections import abc
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -30,6 +31,19 @@ _CONCRETE: dict[Any, type] = {
     abc.MutableMapping: dict,
 }
 _CONCATENATIONS = (operator.add, operator.iadd, operator.concat, operator.iconcat)
+_LIST_EXTENDERS = (*_CONCATENATIONS, lambda a, b: a + b, lambda a, b: [*a, *b])
+_DICT_EXTENDERS = (operator.or_, operator.ior, lambda a, b: a | b, lambda a, b: {**a, **b})
+
+
+def _is_among(reducer: Any, known: tuple[Any, ...]) -> bool:
+    """Whether it is one of `known`, or compiles to the same instructions and so does the same."""
+
+    def identity(function: Any) -> Any:
+        if type(function) is not FunctionType:
+            return function
+        return function.__code__.co_argcount, function.__code__.co_code
+
+    return identity(reducer) in map(identity, known)
 
 
 def hints_of(thing: Any) -> dict[str, Any]:
@@ -65,14 +79,20 @@ class Field:
             self.reducer = next(filter(callable, reversed(notes)), self.reducer)
         self.kind = hint
         self.holds_messages = self.reducer is add_messages
-        self.concatenates = self.reducer in _CONCATENATIONS
+        # The type of value to which the reducer only adds, so that a step need store only that.
+        self.extends: type | None = None
+        origin = get_origin(hint) or hint
+        if self.holds_messages or _is_among(self.reducer, _LIST_EXTENDERS):
+            self.extends = list
+        elif _is_among(self.reducer, _DICT_EXTENDERS) and _CONCRETE.get(origin, origin) is dict:
+            self.extends = dict
 
         label = "The state" if name == ROOT else f"The field {name!r}"
         self.codec = Codec(label, hint)
         self.update_codec = self.codec
         if self.holds_messages:
             self.codec = self.update_codec = _MessagesCodec(label, list[dict[str, Any]])
-        elif self.reducer and not self.concatenates:
+        elif self.reducer and self.reducer not in _CONCATENATIONS:
             self.update_codec = Codec(label, *self._update_kinds(self.reducer))
 
     def _update_kinds(self, reducer: Callable[..., Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
+from itertools import islice
 from sys import getrefcount
 from typing import Any
 
@@ -17,22 +18,38 @@ def _count_sole_references() -> int:
     return getrefcount(current)
 
 
-# What `getrefcount` says of a list that only the state holds.
+# What `getrefcount` says of a value that only the state holds.
 _SOLE = _count_sole_references()
+
+
+def first(items: Any, count: int) -> Any:
+    """The start of a list or dict."""
+    return items[:count] if type(items) is list else dict(islice(items.items(), count))
+
+
+def after(items: Any, count: int) -> Any:
+    """The rest of a list or dict, found without passing its start."""
+    if type(items) is list:
+        return items[count:]
+    return dict([*islice(reversed(items.items()), max(len(items) - count, 0))][::-1])
+
+
+def joined(items: Any, more: Any) -> Any:
+    return items + more if type(items) is list else items | more
 
 
 class State:
     def __init__(self, fields: Mapping[str, Field], values: Values) -> None:
         self._fields = fields
         self.values = values
-        # Since the last barrier: lists that only grew, with their earlier lengths, and
+        # Since the last barrier: lists and dicts that only grew, with their earlier lengths, and
         # every other field written, with its earlier value.
         self.grown: dict[str, int] = {}
         self.replaced: Values = {}
         self._writers: dict[str, str] = {}
         self._message_ids: dict[str, set[str]] = {}
-        # As the last write left them. A list that a node has since changed must be stored whole.
-        self._lengths = {key: len(value) for key, value in values.items() if type(value) is list}
+        # As the last write left them. One that a node has since changed must be stored whole.
+        self._lengths = {k: len(v) for k, v in values.items() if isinstance(v, list | dict)}
 
     def apply(self, writer: str, updates: list[Values]) -> None:
         values = self.values
@@ -45,18 +62,20 @@ class State:
                         raise ConflictingWrites(key, self._writers[key], writer)
                     self._writers[key] = writer
                     self.replaced[key], values[key] = current, value
-                elif type(current) is list and self._only_appends(field, len(current), value):
+                elif self._only_adds(field, current, value):
                     self._lengths[key] += len(value)
                     if key not in self.replaced:
                         self.grown.setdefault(key, len(current))
-                    # Nobody can see a change to a list that only the state holds. Growing that in
+                    # Nobody can see a change to a value that only the state holds. Growing that in
                     # place keeps the cost of a step from rising with the length of the run.
-                    if getrefcount(current) == _SOLE:
+                    if getrefcount(current) != _SOLE:
+                        values[key] = joined(current, value)
+                    elif field.extends is list:
                         current += value
                     else:
-                        values[key] = current + value
+                        current |= value
                 else:
-                    earlier = current[: self.grown.pop(key)] if key in self.grown else current
+                    earlier = first(current, self.grown.pop(key)) if key in self.grown else current
                     self.replaced.setdefault(key, earlier)
                     if isinstance(current, list | dict | set):
                         current = copy(current)  # the reducer may work in place
@@ -65,14 +84,16 @@ class State:
 
     def _note_rewritten(self, key: str) -> None:
         self._message_ids.pop(key, None)
-        if type(value := self.values.get(key)) is list:
+        if isinstance(value := self.values.get(key), list | dict):
             self._lengths[key] = len(value)
 
-    def _only_appends(self, field: Field, length: int, value: Any) -> bool:
-        if length != self._lengths.get(field.name):
+    def _only_adds(self, field: Field, current: Any, value: Any) -> bool:
+        kind: Any = field.extends
+        alike = kind is type(current) is type(value)
+        if not alike or len(current) != self._lengths.get(field.name):
             return False
         if not field.holds_messages:
-            return field.concatenates and type(value) is list
+            return field.extends is list or current.keys().isdisjoint(value)
         seen = self._ids_in(field.name)
         expected = len(seen) + len(value)
         seen.update(message["id"] for message in value)
@@ -104,7 +125,7 @@ class State:
     def undo(self) -> None:
         """Go back to the last barrier."""
         for key, length in self.grown.items():
-            self.values[key] = self.values[key][:length]
+            self.values[key] = first(self.values[key], length)
         for key, earlier in self.replaced.items():
             if earlier is _ABSENT:
                 del self.values[key]
