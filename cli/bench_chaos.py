@@ -15,7 +15,13 @@ from covey.cli.common import asynchronous, json_option, print_json, print_table
 _EXAMPLES = 3
 _SOAK_TASKS_A_MINUTE, _SOAK_FAULTS_A_MINUTE, _SOAK_KEEP = 1800, 5, 60.0
 
-seed_option = click.option("--seed", type=int, default=1, show_default=True)
+seed_option = click.option(
+    "--seed",
+    type=int,
+    default=1,
+    show_default=True,
+    help="Fixes the faults' kinds, times and lengths.",
+)
 keep_option = click.option(
     "--keep",
     type=click.Path(file_okay=False, path_type=Path),
@@ -24,9 +30,23 @@ keep_option = click.option(
 
 
 @click.command()
-@click.option("--tasks", type=click.IntRange(1), default=104_000, show_default=True)
-@click.option("--faults", type=click.IntRange(0), default=220, show_default=True)
-@click.option("--seconds", type=click.FloatRange(1), default=170, show_default=True)
+@click.option(
+    "--tasks",
+    type=click.IntRange(1),
+    default=104_000,
+    show_default=True,
+    help="How many to submit.",
+)
+@click.option(
+    "--faults", type=click.IntRange(0), default=220, show_default=True, help="How many to strike."
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(1),
+    default=170,
+    show_default=True,
+    help="How long work and faults last.",
+)
 @click.option(
     "--patience",
     type=click.FloatRange(0),
@@ -74,7 +94,9 @@ async def chaos(
 
 
 @click.command()
-@click.option("--minutes", type=click.FloatRange(10), default=20, show_default=True)
+@click.option(
+    "--minutes", type=click.FloatRange(10), default=20, show_default=True, help="How long it lasts."
+)
 @seed_option
 @keep_option
 @json_option

@@ -18,7 +18,14 @@ PARTS = ("backlog", "delayed", "failover", "throughput")
 @click.argument("parts", type=click.Choice(PARTS), nargs=-1)
 @rounds_option
 @seconds_option
-@click.option("--tasks", "size", type=click.IntRange(10), default=1_000_000, show_default=True)
+@click.option(
+    "--tasks",
+    "size",
+    type=click.IntRange(10),
+    default=1_000_000,
+    show_default=True,
+    help="The backlog. A tenth as many are delayed.",
+)
 @json_option
 @asynchronous
 async def tasks(

@@ -25,10 +25,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--wait", is_flag=True, help="Wait until the tasks have finished.")
 @click.option("--id", help="The task's id, or the prefix of a file's ids.")
 @click.option("--id-column", help="The file's column that holds each task's id.")
-@click.option("--retries", type=click.IntRange(0), help="Default: 3.")
+@click.option("--retries", type=click.IntRange(0), help="Attempts after the first. Default: 3.")
 @click.option("--backoff", type=Duration(), help="Before the first retry; it doubles. Default: 1s.")
-@click.option("--timeout", type=Duration(), help="For each attempt. Default: 10m.")
-@click.option("--delay", type=Duration(), help="Before the first attempt.")
+@click.option("--timeout", type=Duration(), help="The time limit of each attempt. Default: 10m.")
+@click.option("--delay", type=Duration(), help="The wait before the first attempt.")
 @json_option
 @connected
 async def submit(
@@ -49,7 +49,10 @@ async def submit(
     if source is None:
         if results or id_column:
             raise click.UsageError("--results and --id-column go with --from FILE.")
-        task = await fleet.submit(role, method, read_payload(payload or "null"), id=id, **options)
+        value = read_payload(payload or "null")
+        if misfit := await fleet.tasks.misfit(role, method, [value]):
+            raise click.ClickException(misfit[1])
+        task = await fleet.submit(role, method, value, id=id, **options)
         if wait:
             result = await task.result()
             print_json({"id": task.id, "result": result} if as_json else result)

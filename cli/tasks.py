@@ -28,9 +28,14 @@ def filtered(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--newer-than", type=Duration(), help="Submitted less than this long ago."),
         click.option("--older-than", type=Duration(), help="Submitted more than this long ago."),
         click.option("--error", help="The last error holds this text, in any case."),
-        click.option("--state", type=click.Choice(STATES, case_sensitive=False)),
-        click.option("--method"),
-        click.option("--role"),
+        click.option(
+            "--state",
+            "--status",
+            type=click.Choice(STATES, case_sensitive=False),
+            help="Only tasks in this state. A dead letter's is failed.",
+        ),
+        click.option("--method", help="Only this method's tasks."),
+        click.option("--role", help="Only this role's tasks."),
     ):
         command = option(command)
     return command
@@ -55,7 +60,9 @@ def tasks() -> None:
 
 @tasks.command("list")
 @filtered
-@click.option("--limit", type=click.IntRange(0), default=50, show_default=True)
+@click.option(
+    "--limit", type=click.IntRange(0), default=50, show_default=True, help="The most tasks to show."
+)
 @json_option
 @connected
 async def list_tasks(fleet: Fleet, limit: int, as_json: bool, **filters: Any) -> None:

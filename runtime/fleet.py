@@ -239,8 +239,9 @@ class Fleet:
     ) -> Task:
         """Store a task, which then gets done whoever dies. A repeated `id` gives the same task."""
         read = decoder(returns)
-        id = await handles.submit(self.tasks, role, method, payload, id, Options.of(options))
-        return Task(self.tasks, id, read)
+        return await handles.submit(
+            self.tasks, role, method, payload, id, read, Options.of(options)
+        )
 
     async def submit_many(
         self,
@@ -265,9 +266,7 @@ class Fleet:
 
     async def task(self, id: str, *, returns: Any = Any) -> Task:
         """Find a task, whoever submitted it."""
-        task = Task(self.tasks, id, decoder(returns))
-        await task.status()
-        return task
+        return await handles.find(self.tasks, id, decoder(returns))
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or one role's, including the dead that have not been replaced."""

@@ -71,7 +71,7 @@ def read_rows(
     Columns named in `required` or `optional` match whatever their case and spacing, and come back
     spelled as asked. Other CSV columns come back in snake_case, and other JSON keys as they are.
     """
-    known = {_fold(name): name for name in (*required, *optional)}
+    known = {fold(name): name for name in (*required, *optional)}
     lines = _lines(path)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     if Path(path).suffix.lower() in _JSON_SUFFIXES or "".join(head).lstrip().startswith("{"):
@@ -115,7 +115,8 @@ def _lines(path: str | Path) -> Iterator[str]:
         raise TableError(path, None, f"{error.strerror}. Check the path.") from None
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
+    """Columns that differ only in case, spacing or punctuation are one."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
@@ -134,7 +135,7 @@ def _json_rows(
     for number, value in _json_values(path, lines):
         if not isinstance(value, dict):
             raise TableError(path, number, 'this is not an object. Write {"name": value, ...}.')
-        names = [known.get(_fold(key)) or key for key in value]
+        names = [known.get(fold(key)) or key for key in value]
         _check_names(path, number, names, required)
         yield Row(path, number, dict(zip(names, value.values(), strict=True)))
 
@@ -150,7 +151,7 @@ def _csv_rows(
     delimiter, start = _find_header(head, known)
     records = _records(path, chain(head[start:], rest), delimiter, start)
     header_line, header = next(records, (None, []))
-    names = [known.get(_fold(cell)) or "_".join(cell.lower().split()) for cell in header]
+    names = [known.get(fold(cell)) or "_".join(cell.lower().split()) for cell in header]
     _check_names(path, header_line, [name for name in names if name], required)
     # An unnamed first column is the row index that data frames write.
     unnamed = [index for index, name in enumerate(names) if index and not name]
@@ -198,7 +199,7 @@ def _find_header(head: list[str], known: dict[str, str]) -> tuple[str, int]:
 
     delimiters = sorted(_DELIMITERS, key=regularity, reverse=True)
     matches = {
-        (delimiter, index): len(known.keys() & map(_fold, cells))
+        (delimiter, index): len(known.keys() & map(fold, cells))
         for delimiter in delimiters
         for index, cells in enumerate(tables[delimiter])
     }

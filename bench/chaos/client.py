@@ -47,11 +47,13 @@ class Client:
                 group.create_task(self._see_through(name, go_on))
             for first in range(0, part.tasks, _BATCH):
                 prefix = f"task-{part.name}b{first}"
-                ids = [f"{prefix}-{index}" for index in range(min(_BATCH, part.tasks - first))]
+                # Every other batch has unrelated ids, which are stored another way.
+                mark = "x" * (first // _BATCH % 2)
+                ids = [f"{prefix}-{n}{mark}" for n in range(min(_BATCH, part.tasks - first))]
                 if ids[-1] not in accepted:
                     due = part.began + part.seconds * first / part.tasks
                     await asyncio.sleep(due - monotonic())
-                    await _patiently(self._submit, prefix, ids)
+                    await _patiently(self._submit, ids)
                     for id in ids:
                         group.create_task(self._see_through(id, self._collect))
 
@@ -80,10 +82,8 @@ class Client:
             print(name, repr(error))
             self._record.note("error", name, value=type(error).__name__)
 
-    async def _submit(self, prefix: str, ids: list[str]) -> None:
-        await self._fleet.submit_many(
-            WORKER, "work", ids, prefix=prefix, retries=_RETRIES, backoff=0.01
-        )
+    async def _submit(self, ids: list[str]) -> None:
+        await self._fleet.submit_many(WORKER, "work", ids, id=str, retries=_RETRIES, backoff=0.01)
         self._record.note("accepted", *ids)
 
     async def _collect(self, id: str) -> str:

@@ -19,9 +19,9 @@ async def read_back(fleet: Fleet) -> Stored:
     results = {}
     await fleet.tasks.depot.open()
     async for _, page in fleet.tasks.depot.ledger.scan():
-        for id, task in page.items():
+        for key, task in page.items():
             if isinstance(task.result, bytes) and task.result:
-                results[id] = decode(task.result)
+                results[task.id or key] = decode(task.result)
     runs = Runs(fleet)
     for thread in await runs.threads(status="done", limit=_ALL):
         results[thread.thread_id] = " ".join((await runs.state(thread.thread_id)).values["trail"])

@@ -17,6 +17,10 @@ async def backup(
     file: str | os.PathLike[str], url: str | Access | None = None, *, fleet: str | None = None
 ) -> archive.Manifest:
     """Write all of a fleet's stored data to `file`. The fleet may go on working meanwhile."""
+    if _is_here(url) and not Home(Path.cwd()).path.exists():
+        raise archive.BackupError(
+            f"No fleet has stored anything in {Path.cwd()}. Go to its folder, or give --url."
+        )
     async with _reached(url, fleet) as (connection, fleet):
         name = await choose_fleet(connection, fleet, existing=True)
         return await archive.save(connection, name, Path(file))
@@ -30,13 +34,17 @@ async def restore(
         return await archive.load(connection, Path(file))
 
 
+def _is_here(url: str | Access | None) -> bool:
+    """Whether the fleet is this folder's, and is not up."""
+    return not (url or os.environ.get("COVEY_URL") or Home.running(Path.cwd()))
+
+
 @contextlib.asynccontextmanager
 async def _reached(
     url: str | Access | None, fleet: str | None
 ) -> AsyncIterator[tuple[Connection, str | None]]:
     async with contextlib.AsyncExitStack() as exits:
-        here = Path.cwd()
-        if not (url or os.environ.get("COVEY_URL") or Home.running(here)):
-            url = (await exits.enter_async_context(private_server(here))).access
+        if _is_here(url):
+            url = (await exits.enter_async_context(private_server(Path.cwd()))).access
         access, fleet = locate(url, fleet)
         yield await exits.enter_async_context(Connection.opened(access, "backup")), fleet

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from base64 import b64decode
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -92,6 +92,22 @@ class Store:
         if len(value) > self._connection.max_message:
             return await self._put_large(key, value, headers, expect)
         return await self._write(key, value, headers, expect, patience)
+
+    async def try_create(self, values: Mapping[str, bytes]) -> set[str]:
+        """One try at each of many small, new keys. Returns those that are known to be written."""
+        headers, request = {_FORMAT: str(self.format), _EXPECT: "0"}, self._connection.request
+        replies = {
+            key: request(self._values + _checked(key, _KEY), value, headers=headers, timeout=2)
+            for key, value in values.items()
+        }
+        written = set()
+        for key, reply in replies.items():
+            try:
+                jetstream.parse_reply((await reply).data)
+            except CoveyError:
+                continue
+            written.add(key)
+        return written
 
     def post(self, key: str, value: bytes) -> None:
         """Write a small value with no promise that it is stored."""

@@ -93,6 +93,8 @@ class Orders:
     async def _running(self, role: str) -> dict[str, list[str]]:
         """The launchers that run a role, each with its replicas."""
         view, connection = self._node.registry.view, self._node.connection
+        if role in view.members and role not in view.roles:
+            raise ConfigError(f"{role} is one member. Name its role, {view.members[role].role}.")
         if role not in view.roles:
             raise UnknownTarget(role, view.roles)
         expected = {member.launcher: member for member in view.roles[role] if member.alive}

@@ -20,7 +20,7 @@ async def usage(node: Node) -> Usage:
     account = await jetstream.api(node.connection, "INFO", patience=0)
     sizes = {store: stream["state"]["bytes"] for store, stream in (await streams(node)).items()}
     used = {"(account)": (account["storage"], max(account["limits"]["max_storage"], 0))}
-    if "tasks" in sizes:  # their limit covers their large values too
-        size = sizes.pop("tasks") + sizes.pop("blobs", 0)
+    if "tasks" in sizes:  # their limit covers their large values and tickets too
+        size = sizes.pop("tasks") + sizes.pop("blobs", 0) + sizes.pop("queue", 0)
         used["tasks"] = size, node.registry.view.tasks.max_bytes
     return used | {store: (size, 0) for store, size in sizes.items()}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.protocol import Failure, Member
+from covey.protocol import CoveyError, Failure, Member
 from covey.runtime.job import SUSPECT_CRASHES
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.tasks import records as changes
@@ -91,7 +91,11 @@ class Attempts:
         elif payload is None:
             job.end(Failure("InvalidPayload", "The payload is no longer stored. Submit it again."))
         else:
-            job.load(payload)
+            try:
+                job.load(payload)
+            except CoveyError as error:
+                job.end(Failure("InvalidPayload", str(error)))
+                return
             if job.record.crashes < SUSPECT_CRASHES:  # a suspect's time starts once it has slots
                 job.deadline = monotonic() + job.record.options.timeout
             self._executor.submit(job)
@@ -134,7 +138,7 @@ class Attempts:
 
     def _bury(self, id: str, record: Record) -> None:
         self._node.stats.add(DEAD_LETTERS, record.method)
-        self._node.events.emit("dead_letter", task=id, error=str(record.error(id)))
+        self._node.events.emit("dead_letter", task=record.id or id, error=str(record.error(id)))
 
     def _drop(self, job: TaskJob) -> None:
         if job.loaded:

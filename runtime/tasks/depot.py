@@ -84,9 +84,9 @@ class Depot:
             await self.node.registry.update_tasks(add)
 
     async def used_bytes(self) -> int:
-        """What records and large values take up. This also sets the clock."""
+        """What records, large values and tickets take up. This also sets the clock."""
         used = 0
-        for store in (self.ledger.store, self.blobs):
+        for store in (self.ledger.store, self.blobs, self.queue):
             asked = time.time()
             info = await jetstream.api(self.node.connection, f"STREAM.INFO.{store.stream}")
             told = datetime.fromisoformat(info["ts"]).timestamp()

@@ -3,12 +3,12 @@
 import asyncio
 import builtins
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from covey.protocol import ConfigError, CoveyError, UnknownTarget
+from covey.protocol import BusError, ConfigError, CoveyError, UnknownTarget, encode
 from covey.runtime.node import Node
 from covey.runtime.tasks import records as changes
 from covey.runtime.tasks.depot import SHORTEST_KEEP, Depot
@@ -20,6 +20,7 @@ from covey.runtime.tasks.submitting import Submitter, check_id
 from covey.runtime.tasks.watching import Watcher
 
 _BULK = 1024
+_ASKED_BYTES = 64 * 1024
 
 
 class Tasks:
@@ -83,6 +84,26 @@ class Tasks:
             )
         )
 
+    async def misfit(
+        self, role: str, method: str, payloads: Iterable[Any], *, cells: bool = False
+    ) -> tuple[int, str] | None:
+        """The index of the first payload that the handler's annotation refuses, and why.
+
+        A replica is asked. If none answers, or a payload is large, it is left to its task to fail.
+        """
+        workers, done = self._node.registry.view.workers(role, method), 0
+        texts = (
+            data.decode() if len(data) < _ASKED_BYTES else None for data in map(encode, payloads)
+        )
+        with contextlib.suppress(BusError):
+            while workers and (some := _up_to(_ASKED_BYTES, texts)):
+                if found := await self._node.command(
+                    workers[0].id, "misfit", (method, some, cells)
+                ):
+                    return done + found[0], found[1]
+                done += len(some)
+        return None
+
     async def reissue(self) -> int:
         """Give every unfinished task a new ticket, as restored tasks need. Returns how many."""
 
@@ -93,15 +114,19 @@ class Tasks:
         return await self._in_bulk(Filter(), _is_open, post)
 
     async def read(self, ids: Collection[str]) -> Records:
+        """These tasks' records, by key."""
         await self.depot.open()
-        records = await self.depot.ledger.read(map(check_id, ids))
+        homes = await self.depot.ledger.read(map(check_id, ids))
+        keys = {id: home.alias_of for id, home in homes.items() if home.alias_of}
+        records = {id: home for id, home in homes.items() if id not in keys}
+        records |= await self.depot.ledger.read(keys.values())
         for id in ids:
-            if id not in records:
+            if keys.get(id, id) not in records:
                 raise UnknownTask(id)
         return records
 
-    def status_of(self, id: str, record: Record) -> TaskStatus:
-        return status_of(id, record, self._node.registry.view, now=self.depot.now())
+    def status_of(self, key: str, record: Record) -> TaskStatus:
+        return status_of(key, record, self._node.registry.view, now=self.depot.now())
 
     async def _requeue(self, records: Records) -> int:
         now = self.depot.now()
@@ -158,7 +183,7 @@ class Tasks:
         seen = set()
         async with contextlib.aclosing(self.depot.ledger.scan()) as pages:
             async for page, records in pages:
-                if page.key not in seen:
+                if records and page.key not in seen:
                     seen.add(page.key)
                     yield admitted(records)
 
@@ -166,6 +191,15 @@ class Tasks:
         view = self._node.registry.view
         if role not in (known := {*view.roles, *view.tasks.queues, *view.tasks.paused}):
             raise UnknownTarget(role, known)
+
+
+def _up_to(size: int, texts: Iterator[str | None]) -> builtins.list[str | None]:
+    taken = []
+    for text in texts:
+        taken.append(text)
+        if (size := size - len(text or "") - 16) < 0:
+            break
+    return taken
 
 
 def _is_open(record: Record) -> bool:

@@ -1,12 +1,15 @@
 """Erases finished tasks once they have been kept long enough."""
 
+import math
+from contextlib import aclosing
+
 from covey.runtime.bus.store import Entry
 from covey.runtime.tasks.depot import Depot
-from covey.runtime.tasks.ledger import EMPTY_PAGE, FLOOR
+from covey.runtime.tasks.ledger import EMPTY_PAGE, FLOOR, Records
 from covey.runtime.tasks.records import Blob
 
-# After this long, a large value that no record names never will be, and a page that is still in
-# use is written anew, so that the empty ones behind it can go.
+# This long past its expiry, a large value or a ticket with no record will never have one. A
+# page that is still in use is then written anew, so that the empty ones behind it can go.
 _SETTLED_AFTER = 3600.0
 
 
@@ -15,8 +18,8 @@ class Sweeper:
 
     def __init__(self, depot: Depot) -> None:
         self._depot, self._ledger = depot, depot.ledger
-        self._keep = self._blobs_begun = 0.0
-        self._page = self._blob = 0
+        self._keep = self._round_began = 0.0
+        self._page = self._blob = self._ticket = 0
 
     async def sweep(self) -> float:
         """Returns the time before which nothing more expires."""
@@ -25,30 +28,38 @@ class Sweeper:
         await self._ledger.trim()
         while (page := await self._ledger.store.first(after=self._page)) and self._expired(page):
             if page.key != FLOOR:
-                await self._prune(page.key)
+                await self._prune(page)
             self._page = page.revision
         await self._trim_empty_pages()
+        if self._depot.now() > self._round_began + max(self._keep, _SETTLED_AFTER):
+            self._round_began = self._depot.now()
+            self._blob = self._ticket = 0  # some were still in use last time
         await self._erase_orphans()
+        await self._discard_tickets()
         return (page.time if page else self._depot.now()) + self._keep
 
     def _expired(self, entry: Entry) -> bool:
         return entry.time + self._keep < self._depot.now()
 
-    def _settled(self, entry: Entry) -> bool:
-        return self._expired(entry) and entry.time + _SETTLED_AFTER < self._depot.now()
+    def _settled(self, time: float) -> bool:
+        return time + self._keep + _SETTLED_AFTER < self._depot.now()
 
-    async def _prune(self, key: str, *, move: bool = False) -> None:
-        erased = await self._ledger.prune(key, move=move)
+    async def _prune(self, page: Entry, *, settled: bool = False) -> None:
+        erased = await self._ledger.prune(page, settled=settled)
         await self._depot.erase(value for r in erased for value in (r.payload, r.result))
 
     async def _trim_empty_pages(self) -> None:
         passed = last_page = 0
+        seen: dict[str, Records] = {}
+        old = self._depot.now() - self._keep  # a newer alias may yet get its record
         while page := await self._ledger.store.first(after=passed):
             if page.key != FLOOR:
-                if page.value != EMPTY_PAGE:
-                    if not self._settled(page):
+                if page.value != EMPTY_PAGE and not (
+                    page.time < old and await self._ledger.is_spent(page, seen)
+                ):
+                    if not self._settled(page.time):
                         break
-                    await self._prune(page.key, move=True)
+                    await self._prune(page, settled=True)
                 last_page = page.revision
             passed = page.revision
         if last_page:
@@ -56,11 +67,22 @@ class Sweeper:
 
     async def _erase_orphans(self) -> None:
         depot = self._depot
-        if depot.now() > self._blobs_begun + max(self._keep, _SETTLED_AFTER):
-            self._blobs_begun, self._blob = depot.now(), 0  # some were still in use last time
-        while (blob := await depot.blobs.first(after=self._blob)) and self._settled(blob):
+        while (blob := await depot.blobs.first(after=self._blob)) and self._settled(blob.time):
             records = await self._ledger.page(blob.key.partition(".")[0])
             values = (value for r in records.values() for value in (r.payload, r.result))
             if not any(isinstance(value, Blob) and value.key == blob.key for value in values):
                 await depot.blobs.purge(blob.key)
             self._blob = blob.revision
+
+    async def _discard_tickets(self) -> None:
+        """Those of cancelled tasks, which no worker sees if they are delayed or there is none."""
+        depot = self._depot
+        async with aclosing(depot.queue.stored(">", after=self._ticket)) as tickets:
+            async for sequence, time, ticket in tickets:
+                if not self._settled(time):
+                    return
+                records = await self._ledger.read(ticket.turns)
+                view, now = depot.node.registry.view, depot.now()
+                if ticket.next_look(records, view, age=math.inf, now=now) is None:
+                    await depot.queue.discard(sequence)
+                self._ticket = sequence

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, Unpack
@@ -78,7 +79,11 @@ class TaskFile:
         def id_of(payload: Any) -> str:
             return f"{prefix}-{self._id_of(payload)}" if prefix else self._id_of(payload)
 
-        options["cells"] = not self._is_json
+        cells = options["cells"] = not self._is_json
+        every = (payload for _, payload in self.rows())
+        if misfit := await fleet.tasks.misfit(role, method, every, cells=cells):
+            line, _ = next(itertools.islice(self.rows(), misfit[0], None))
+            raise TableError(self.path, line, f"{misfit[1]}. Correct it, or delete the row.")
         batch = await fleet.submit_many(
             role,
             method,

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from covey.protocol import CallTimeout, CoveyError, InvalidPayload, decode, encode
-from covey.protocol.limits import MIB
+from covey.protocol.limits import MAX_KEY, MIB
 from covey.protocol.payloads import Decode
 from covey.runtime.tasks.desk import Tasks
 from covey.runtime.tasks.errors import UnknownTask
@@ -19,26 +19,26 @@ from covey.runtime.tasks.submitting import Lot, check_id, new_prefix
 
 # How far bulk submission runs ahead of the server, and `results` ahead of its reader.
 _LOTS_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
+_LONGEST_NUMBER = 20
 
 
 class Task:
     """A stored task. Dropping the handle, or giving up on its result, leaves the task as it is."""
 
-    __slots__ = ("_read", "_tasks", "id")
+    __slots__ = ("_key", "_read", "_tasks", "id")
 
-    def __init__(self, tasks: Tasks, id: str, read: Decode) -> None:
-        self._tasks, self.id, self._read = tasks, id, read
+    def __init__(self, tasks: Tasks, id: str, key: str, read: Decode) -> None:
+        self._tasks, self.id, self._key, self._read = tasks, id, key, read
 
     def __repr__(self) -> str:
         return f"Task({self.id!r})"
 
     async def result(self, timeout: float | None = None) -> Any:
         """Wait until it has finished. A dead letter raises what a call would have."""
-        record = self._tasks.depot.ledger.done(self.id)
+        record = self._tasks.depot.ledger.done(self._key)
         if record is None:
             try:
-                finished = self._tasks.watcher.until([self.id], _is_finished)
-                record = (await asyncio.wait_for(finished, timeout))[self.id]
+                record = await asyncio.wait_for(self._until(_is_finished), timeout)
             except TimeoutError:
                 raise CallTimeout(
                     f"The task {self.id!r} has not finished yet, and carries on. Wait again."
@@ -58,7 +58,7 @@ class Task:
         record = await self._record()
         yield self._tasks.status_of(self.id, record)
         while not record.finished:
-            record = (await self._tasks.watcher.until([self.id], record.__ne__))[self.id]
+            record = await self._until(record.__ne__)
             yield self._tasks.status_of(self.id, record)
 
     async def cancel(self) -> bool:
@@ -70,20 +70,34 @@ class Task:
         return bool(await self._tasks.retry(ids=[self.id]))
 
     async def _record(self) -> Record:
-        return (await self._tasks.read([self.id]))[self.id]
+        (record,) = (await self._tasks.read([self.id])).values()
+        return record
+
+    async def _until(self, satisfied: Callable[[Record], object]) -> Record:
+        if record := (await self._tasks.watcher.until([self._key], satisfied)).get(self._key):
+            return record
+        raise UnknownTask(self.id)
 
 
 class Batch:
     """Tasks that were submitted together, in order. Numbered ones take no memory."""
 
-    def __init__(self, tasks: Tasks, prefix: str, ids: Sequence[int | str], read: Decode) -> None:
-        self._tasks, self.prefix, self._ids, self._read = tasks, prefix, ids, read
+    def __init__(
+        self,
+        tasks: Tasks,
+        prefix: str,
+        ids: Sequence[int | str],
+        keys: dict[str, str],
+        read: Decode,
+    ) -> None:
+        self._tasks, self.prefix, self._ids, self._keys, self._read = tasks, prefix, ids, keys, read
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def __getitem__(self, index: int) -> Task:
-        return Task(self._tasks, self._id(self._ids[index]), self._read)
+        name = self._ids[index]
+        return Task(self._tasks, self._id(name), self._key(name), self._read)
 
     def __iter__(self) -> Iterator[Task]:
         return (self[index] for index in range(len(self)))
@@ -97,38 +111,39 @@ class Batch:
 
     async def runs(self, *, return_exceptions: bool = False) -> AsyncGenerator[list[Any], None]:
         """As `results`, in lists of those that are at hand together."""
-        until = self._tasks.watcher.until
-        pages = (list(ids) for _, ids in groupby(map(self._id, self._ids), lambda id: place(id)[0]))
+        until, count = self._tasks.watcher.until, 0
+        pages = (list(on) for _, on in groupby(map(self._key, self._ids), lambda k: place(k)[0]))
         ahead: deque[tuple[list[str], asyncio.Future[Records]]] = deque()
         try:
             while True:
-                while len(ahead) < _PAGES_AHEAD and (ids := next(pages, None)):
-                    ahead.append((ids, until(ids, _is_finished)))
+                while len(ahead) < _PAGES_AHEAD and (keys := next(pages, None)):
+                    ahead.append((keys, until(keys, _is_finished)))
                 if not ahead:
                     return
-                ids, first_finished = ahead.popleft()
-                run = []
+                keys, first_finished = ahead.popleft()
+                id, run = self._id(self._ids[count]), []
                 try:
                     records = await first_finished
-                    run.append(await _outcome(self._tasks, ids[0], records[ids[0]], self._read))
+                    run.append(await _outcome(self._tasks, id, records.get(keys[0]), self._read))
                 except CoveyError as error:
                     if not return_exceptions:
                         raise
                     run.append(error)
                 else:
-                    run += self._at_hand(ids[1:], records)
-                if rest := ids[len(run) :]:
+                    run += self._at_hand(keys[1:], records)
+                if rest := keys[len(run) :]:
                     ahead.appendleft((rest, until(rest, _is_finished)))
+                count += len(run)
                 yield run
         finally:
             for _, unread in ahead:
                 if not unread.cancel():
                     unread.exception()
 
-    def _at_hand(self, ids: list[str], records: Records) -> Iterator[Any]:
+    def _at_hand(self, keys: list[str], records: Records) -> Iterator[Any]:
         """The leading results that need no wait and raise nothing."""
         with suppress(InvalidPayload):
-            for record in map(records.get, ids):
+            for record in map(records.get, keys):
                 if not record or record.state != "done" or not isinstance(record.result, bytes):
                     return
                 yield self._read(record.result)
@@ -136,15 +151,29 @@ class Batch:
     def _id(self, name: int | str) -> str:
         return name if isinstance(name, str) else f"{self.prefix}-{name}"
 
+    def _key(self, name: int | str) -> str:
+        return self._keys.get(id := self._id(name), id)
+
+
+async def find(tasks: Tasks, id: str, read: Decode) -> Task:
+    (key,) = await tasks.read([id])
+    return Task(tasks, id, key, read)
+
 
 async def submit(
-    tasks: Tasks, role: str, method: str, payload: Any, id: str | None, options: Options
-) -> str:
+    tasks: Tasks,
+    role: str,
+    method: str,
+    payload: Any,
+    id: str | None,
+    read: Decode,
+    options: Options,
+) -> Task:
     named = id is not None and bool(check_id(id))
     id, lot = tasks.submitter.add(role, method, encode(payload), options, id, named)
     if error := (await asyncio.shield(lot.stored)).get(id):
         raise error.with_traceback(None)
-    return id
+    return Task(tasks, id, lot.keys.get(id, id), read)
 
 
 async def submit_many(
@@ -161,6 +190,7 @@ async def submit_many(
     prefix = new_prefix() if prefix is None else check_id(prefix)
     lots: deque[Lot] = deque()
     ids: list[str] = []
+    keys: dict[str, str] = {}
     count = 0
 
     def add(payload: Any) -> bool:
@@ -168,6 +198,8 @@ async def submit_many(
         nonlocal count
         if id_of:
             ids.append(check_id(id_of(payload)))
+        elif len(prefix) > MAX_KEY - _LONGEST_NUMBER:
+            check_id(f"{prefix}-{count}")
         id = ids[-1] if id_of else f"{prefix}-{count}"
         _, lot = tasks.submitter.add(role, method, encode(payload), options, id, named)
         count += 1
@@ -178,8 +210,10 @@ async def submit_many(
 
     async def confirm(most: int) -> None:
         while len(lots) > most:
-            for error in (await asyncio.shield(lots.popleft().stored)).values():
+            lot = lots.popleft()
+            for error in (await asyncio.shield(lot.stored)).values():
                 raise error
+            keys.update(lot.keys)
 
     try:
         if isinstance(payloads, AsyncIterable):
@@ -195,13 +229,13 @@ async def submit_many(
         if count and not id_of:
             error.add_note(f"Some tasks may be stored. To go on, repeat with prefix={prefix!r}.")
         raise
-    return Batch(tasks, prefix, ids if id_of else range(count), read)
+    return Batch(tasks, prefix, ids if id_of else range(count), keys, read)
 
 
-async def _outcome(tasks: Tasks, id: str, record: Record, read: Decode) -> Any:
-    if record.state != "done":
+async def _outcome(tasks: Tasks, id: str, record: Record | None, read: Decode) -> Any:
+    if record and record.state != "done":
         raise record.error(id)
-    if (result := await tasks.depot.load(record.result)) is None:
+    if not record or (result := await tasks.depot.load(record.result)) is None:
         raise UnknownTask(id)
     return read(result)
 

@@ -5,14 +5,15 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nats.aio.msg import Msg
 
-from covey.protocol import Member
+from covey.protocol import CoveyError, Member, decode
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.membership.view import View
 from covey.runtime.tasks.attempts import Attempts
+from covey.runtime.tasks.cells import typed_cells
 from covey.runtime.tasks.depot import Depot, persistently
 from covey.runtime.tasks.keeper import Keeper
 from covey.runtime.tasks.ledger import Records
@@ -54,6 +55,7 @@ class Intake:
         self._reserved = 0
         self._pull_due = False
         self._pulls = Alarm(self._node.services, lambda now: self._pull())
+        self._node.commands["misfit"] = self._misfit
 
     @property
     def in_hand(self) -> int:
@@ -80,6 +82,18 @@ class Intake:
 
     def drop_all(self) -> None:
         self._attempts.drop_all()
+
+    def _misfit(self, question: Any) -> tuple[int, str] | None:
+        """The first of some payloads that a method would refuse, and why."""
+        method, payloads, cells = question
+        kind = self._handlers[method].payload_type if method in self._handlers else None
+        for index, payload in enumerate(payloads if kind else ()):
+            try:
+                if payload:
+                    (typed_cells if cells else decode)(payload.encode(), kind)
+            except CoveyError as error:
+                return index, str(error)
+        return None
 
     def _view_changed(self, view: View) -> None:
         for method in view.tasks.queues.get(self._me().role, ()):

@@ -76,6 +76,15 @@ class Ledger:
             id: record for found in await asyncio.gather(*edits) for id, record in found.items()
         }
 
+    async def create(self, records: Records) -> Records:
+        """Store each record whose id has none, quickest on new pages. Returns what the ids have."""
+        pages = defaultdict[str, Records](dict)
+        for id, record in records.items():
+            pages[page_key(id)][id] = record
+        new = await self.store.try_create({key: _encode(page) for key, page in pages.items()})
+        others = [id for key, page in pages.items() if key not in new for id in page]
+        return records | await self.change(others, lambda id, old: None if old else records[id])
+
     async def page(self, key: str) -> Records:
         """All that a page holds, expired or not."""
         return (await self._fetch(key)).records
@@ -87,23 +96,47 @@ class Ledger:
         return record if record and record.state == "done" and not self._expired(record) else None
 
     async def scan(self, *, after: int = 0) -> AsyncGenerator[tuple[Entry, Records], None]:
-        """The pages written since a revision. One that changes meanwhile may come again."""
+        """The tasks on each page written since a revision. One that changes may come again."""
         async with contextlib.aclosing(self.store.scan("*", after=after)) as entries:
             async for entry in entries:
-                yield entry, self._unexpired(_decode(entry.value))
+                records = self._unexpired(_decode(entry.value))
+                yield entry, {key: r for key, r in records.items() if not r.alias_of}
 
-    async def prune(self, key: str, *, move: bool = False) -> list[Record]:
-        """Erase a page's expired records, and return them. With `move`, write it even if none are.
+    async def prune(self, entry: Entry, *, settled: bool = False) -> list[Record]:
+        """Erase a page's expired records, and return them.
 
-        A page that another writer changes meanwhile is left to a later visit.
+        One that is `settled` also loses its aliases of nothing, and is written in any case. One
+        that has changed since `entry` is left to a later visit.
         """
-        page = await self._fetch(key)
+        key, size = entry.key, len(entry.value)
+        page = _Page(_decode(entry.value), entry.revision, size) if size else await self._fetch(key)
+        if page.revision != entry.revision:
+            return []
         kept = self._unexpired(page.records)
-        if move or len(kept) < len(page.records):
+        if settled:
+            kept = await self._without_spent_aliases(kept, {})
+        if settled or len(kept) < len(page.records):
             with contextlib.suppress(Conflict):
                 await self._write(key, page, kept)
                 return [record for id, record in page.records.items() if id not in kept]
         return []
+
+    async def is_spent(self, entry: Entry, seen: dict[str, Records]) -> bool:
+        """Whether a page holds only aliases of nothing. `seen` keeps the pages read for that."""
+        if not entry.value:  # a large one
+            return False
+        return not await self._without_spent_aliases(_decode(entry.value), seen)
+
+    async def _without_spent_aliases(self, records: Records, seen: dict[str, Records]) -> Records:
+        kept = {}
+        for id, record in records.items():
+            if record.alias_of and (key := page_key(record.alias_of)) not in seen:
+                if len(seen) >= _AT_ONCE:
+                    seen.clear()
+                seen[key] = await self.page(key)
+            if not record.alias_of or record.alias_of in seen[key]:
+                kept[id] = record
+        return kept
 
     async def trim(self, *, before: int = 0) -> None:
         """Erase the writes older than a revision, or repeat the last such erasure.

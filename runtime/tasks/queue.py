@@ -4,6 +4,7 @@ import math
 from base64 import b64decode
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -96,7 +97,7 @@ class Queue:
         consumer, info = self._consumer(role, method), await self.ensure_consumer(role, method)
         last, count = info["delivered"]["stream_seq"], info["delivered"]["consumer_seq"]
         if info["num_ack_pending"]:
-            async for sequence, _ in self._stored(f"ready.{role}.{method}", until=last):
+            async for sequence, _, _ in self.stored(f"ready.{role}.{method}", until=last):
                 self._connection.publish(f"$JS.ACK.{consumer}.1.{sequence}.{count}.0.0", b"-NAK")
 
     def shelved(self, role: str) -> str:
@@ -110,20 +111,25 @@ class Queue:
 
     async def unshelve(self, role: str, shelf: int, *, now: float) -> None:
         """Move a shelf's tickets on. One that is cut short leaves a copy, which does no harm."""
-        async for sequence, ticket in self._stored(f"later.{role}.{shelf}"):
+        async for sequence, _, ticket in self.stored(f"later.{role}.{shelf}"):
             await self._file(ticket, now=max(now, shelf / 1000))
-            await jetstream.delete_message(self._connection, self.stream, sequence)
+            await self.discard(sequence)
 
-    async def _stored(
-        self, where: str, until: float = math.inf
-    ) -> AsyncGenerator[tuple[int, Ticket], None]:
-        subject, sequence = self._subject(where), 0
+    async def discard(self, sequence: int) -> None:
+        await jetstream.delete_message(self._connection, self.stream, sequence)
+
+    async def stored(
+        self, where: str, *, after: int = 0, until: float = math.inf
+    ) -> AsyncGenerator[tuple[int, float, Ticket], None]:
+        """Each ticket's sequence and time too. A work queue allows no second consumer."""
+        subject, sequence = self._subject(where), after
         while message := await jetstream.get_message(
             self._connection, self.stream, next_by_subj=subject, seq=sequence + 1
         ):
             if (sequence := message["seq"]) > until:
                 return
-            yield sequence, read_ticket(b64decode(message["data"]))
+            time = datetime.fromisoformat(message["time"]).timestamp()
+            yield sequence, time, read_ticket(b64decode(message["data"]))
 
     def _subject(self, where: str) -> str:
         return self._subjects.stored("queue", where)

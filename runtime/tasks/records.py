@@ -3,8 +3,12 @@
 A record's `turn` grows whenever the task goes to the back of its queue. A ticket names the turn
 that it stands for, and is stored before the record reaches that turn, so that no task ever waits
 without a ticket.
+
+A record's key is its task's id. But unrelated ids would each need a page, so tasks that are stored
+together under such ids get neighbouring keys, and each id holds only an alias of its key.
 """
 
+import contextlib
 import hashlib
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -115,9 +119,18 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     history: tuple[Attempt, ...] = ()
     result: bytes | Blob = b""
     finished: float = 0.0
+    id: str = ""  # if that is not its key
+    alias_of: str = ""  # a key; an alias has nothing else
 
-    def error(self, id: str) -> CoveyError:
+    def suspicion(self, *, more: int = 0) -> int:
+        """The deaths that it answers for, after any `more`. A suspect's last attempt is alone."""
+        crashes = self.crashes + more
+        is_last = crashes >= SUSPECT_CRASHES and self.failures + more >= self.options.retries
+        return max(crashes, MOST_CRASHES - 1) if is_last else crashes
+
+    def error(self, key: str) -> CoveyError:
         """Why a finished task has no result."""
+        id = self.id or key
         if self.state == "cancelled":
             return TaskCancelled(id)
         last = self.history[-1]
@@ -125,6 +138,10 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
         if last.crashed and last.failure.type != OutcomeUnknown.__name__:
             return CrashLimit(f"The task {id!r}", [a.member for a in self.history if a.crashed])
         return last.failure.error(last.member)
+
+
+def alias(key: str) -> Record:
+    return Record("", "", b"", 0, alias_of=key)
 
 
 def claimed(record: Record, claim: Claim, view: View) -> Record:
@@ -187,7 +204,7 @@ def _crashed(record: Record, cause: str, *, now: float) -> Record:
     assert record.claim
     failures, crashes, once = record.failures + 1, record.crashes + 1, record.claim.at_most_once
     failure = _unknown(record.claim) if once else Failure("Crash", cause or "its agent was lost")
-    over = once or (failures > record.options.retries and crashes >= MOST_CRASHES)
+    over = once or (failures > record.options.retries and crashes > SUSPECT_CRASHES)
     return _ended(
         record,
         failure,
@@ -234,5 +251,6 @@ def place(id: str) -> tuple[str, int]:
 def digest(payload: bytes) -> bytes:
     """The same for equal payloads, whatever the order of their keys."""
     if payload[0] in b"[{":
-        payload = msgspec.json.encode(msgspec.json.decode(payload), order="sorted")
+        with contextlib.suppress(ValueError, msgspec.DecodeError):  # raw JSON, such as [1e999]
+            payload = msgspec.json.encode(msgspec.json.decode(payload), order="sorted")
     return hashlib.blake2b(payload, digest_size=12).digest()

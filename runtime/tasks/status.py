@@ -49,11 +49,11 @@ def state_of(record: Record, view: View, *, now: float) -> State:
     return "delayed" if record.state == "queued" and record.due > now else record.state
 
 
-def status_of(id: str, record: Record, view: View, *, now: float) -> TaskStatus:
+def status_of(key: str, record: Record, view: View, *, now: float) -> TaskStatus:
     last = record.history[-1] if record.history else None
     runner = record.claim or last
     return TaskStatus(
-        id,
+        record.id or key,
         record.role,
         record.method,
         state_of(record, view, now=now),

@@ -1,8 +1,10 @@
 """Stores new tasks. Those submitted together share a ticket and a write."""
 
 import asyncio
+import contextlib
 import itertools
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -13,13 +15,15 @@ from covey.runtime.tasks.depot import Depot
 from covey.runtime.tasks.errors import TaskIdInUse
 from covey.runtime.tasks.expiry import Sweeper
 from covey.runtime.tasks.ledger import Records, closed
-from covey.runtime.tasks.records import PAGE, Options, Record, digest, place
+from covey.runtime.tasks.records import PAGE, Options, Record, alias, digest, place
 
 _AT_ONCE = 16
 _LOT_BYTES = 4 * MIB
 # What a record takes besides its payload, once it has a history.
 _RECORD_BYTES = 200
 _MEASURE_EVERY = 1.0
+# Ids on this many pages are given neighbouring keys: one write for each page, in place of three.
+_SCATTERED = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +39,7 @@ class Lot:
     payloads: dict[str, bytes] = field(default_factory=dict)
     size: int = 0
     named: bool = False  # by the caller, so some may exist already
+    keys: dict[str, str] = field(default_factory=dict)  # of the ids that are aliases
 
 
 def check_id(id: str) -> str:
@@ -109,9 +114,9 @@ class Submitter:
                 return dict.fromkeys(lot.payloads, error)
 
     async def _write(self, lot: Lot) -> dict[str, CoveyError]:
-        depot = self._depot
-        await depot.open_queue(lot.role, lot.method)
-        found = await depot.ledger.read(lot.payloads) if lot.named else {}
+        await self._depot.open_queue(lot.role, lot.method)
+        began = monotonic()
+        found = await self._find(lot) if lot.named else {}
         new = {id: payload for id, payload in lot.payloads.items() if id not in found}
         refused: dict[str, CoveyError] = {}
         try:
@@ -120,27 +125,63 @@ class Submitter:
                 found |= await self._create(lot, new)
         except StorageFull as error:
             refused = dict.fromkeys(new, error)
-        if lot.named:
-            for id, record in found.items():
-                work = lot.role, lot.method, digest(lot.payloads[id])
-                if (record.role, record.method, record.digest) != work:
-                    refused[id] = TaskIdInUse(id, record.role, record.method)
+        is_late = monotonic() - began > self._depot.settings.keep / 2
+        if is_late and not await self._renew(lot.keys, new):
+            return await self._write(lot)
+        for id, record in found.items():
+            if record.alias_of:  # another client made it one meanwhile
+                return await self._write(lot)
+            work = lot.role, lot.method, digest(lot.payloads[id])
+            if (record.role, record.method, record.digest) != work:
+                refused[id] = TaskIdInUse(id, record.role, record.method)
         return refused
 
+    async def _find(self, lot: Lot) -> Records:
+        """Settle each id's key, and return the tasks that exist, by id."""
+        ledger, ours = self._depot.ledger, Records()
+        if len({place(id)[0] for id in lot.payloads}) >= _SCATTERED:
+            with contextlib.suppress(StorageFull):
+                await self._room.take(lot.size)
+                numbers = enumerate(lot.payloads, lot.first_number)
+                ours = {id: alias(f"{self._prefix}-{number}") for number, id in numbers}
+        homes = await (ledger.create(ours) if ours else ledger.read(lot.payloads))
+        lot.keys = {id: home.alias_of for id, home in homes.items() if home.alias_of}
+        theirs = {id: key for id, key in lot.keys.items() if homes[id] != ours.get(id)}
+        records = await ledger.read(theirs.values())
+        if not await self._renew(theirs, [id for id, key in theirs.items() if key not in records]):
+            return await self._find(lot)
+        found = {id: home for id, home in homes.items() if not home.alias_of}
+        return found | {id: records[key] for id, key in theirs.items() if key in records}
+
+    async def _renew(self, keys: dict[str, str], ids: Iterable[str]) -> bool:
+        """Write aliases again, so that no sweep takes them. False if one has become another's."""
+        aliases = {id: alias(keys[id]) for id in ids if id in keys}
+        homes = await self._depot.ledger.change(aliases, lambda id, old: old or aliases[id])
+        return homes == aliases
+
     async def _create(self, lot: Lot, payloads: dict[str, bytes]) -> Records:
-        depot = self._depot
-        blobs, now = await depot.set_aside(payloads), depot.now()
-        role, method, options, trace = lot.role, lot.method, lot.options, lot.trace
-        due = now + options.delay if options.delay else 0.0
+        """Returns, by id, what another client stored first."""
+        depot, ids = self._depot, {lot.keys.get(id, id): id for id in payloads}
+        blobs = await depot.set_aside({key: payloads[id] for key, id in ids.items()})
+        now = depot.now()
+        due = now + lot.options.delay if lot.options.delay else 0.0
         planned = {
-            id: Record(
-                role, method, digest(data), now, blobs.get(id, data), options, trace, due=due
+            key: Record(
+                lot.role,
+                lot.method,
+                digest(payloads[id]),
+                now,
+                blobs.get(key, payloads[id]),
+                lot.options,
+                lot.trace,
+                due=due,
+                id="" if id == key else id,
             )
-            for id, data in payloads.items()
+            for key, id in ids.items()
         }
         records = await depot.write(planned, {})
-        await depot.erase(blob for id, blob in blobs.items() if records[id].payload != blob)
-        return records
+        await depot.erase(blob for key, blob in blobs.items() if records[key].payload != blob)
+        return {ids[key]: record for key, record in records.items() if record is not planned[key]}
 
 
 def _begins_page(id: str, lot: Lot) -> bool:

@@ -60,7 +60,7 @@ class Ticket(Struct):
         for id, found in self.standings(records, view, now=now).items():
             if found == "ready" and slots > 0:
                 record = chosen[id] = records[id]
-                slots -= slots_needed(record.crashes + bool(record.claim), concurrency)
+                slots -= slots_needed(record.suspicion(more=bool(record.claim)), concurrency)
         return chosen
 
     def next_look(

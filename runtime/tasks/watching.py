@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from covey.protocol import BusError, CoveyError
 from covey.runtime.tasks.depot import Depot, within
-from covey.runtime.tasks.errors import UnknownTask
 from covey.runtime.tasks.ledger import Records, closed, page_key
 from covey.runtime.tasks.records import Record
 
@@ -36,7 +35,7 @@ class Watcher:
     def until(
         self, ids: list[str], satisfied: Callable[[Record], object]
     ) -> asyncio.Future[Records]:
-        """The records of ids on one page, once the first of them is `satisfied`."""
+        """The records of keys on one page, once the first of them is `satisfied` or absent."""
         services, key = self._node.services, page_key(ids[0])
         waiter = _Waiter(ids, satisfied, services.loop.create_future())
         if not (watch := self._watches.get(key)):
@@ -75,11 +74,7 @@ class Watcher:
         records = await self._depot.ledger.read(id for waiter in waiters for id in waiter.ids)
         for waiter in waiters:
             first = records.get(waiter.ids[0])
-            if waiter.future.done():
-                continue
-            if first is None:
-                waiter.future.set_exception(UnknownTask(waiter.ids[0]))
-            elif waiter.satisfied(first):
+            if not waiter.future.done() and (first is None or waiter.satisfied(first)):
                 waiter.future.set_result(records)
 
     def _end(self, key: str, watch: _Watch, error: CoveyError) -> None:

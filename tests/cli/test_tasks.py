@@ -88,5 +88,8 @@ def test_mistakes_store_and_change_nothing(covey, runs, tmp_path):
     assert "line 2" in covey("submit clerk split --from in.jsonl", 1)
     assert "input file" in covey("submit clerk split --from in.csv --results in.csv", 2)
     assert "elsewhere" in covey("submit clerk split --from in.csv --results no/out.csv", 1)
+    (tmp_path / "unfit.csv").write_text("name,total\n" + "a,1\n" * 5000 + "b,lots\n")
+    assert "line 5002" in (said := covey("submit clerk split --from unfit.csv", 1))
+    assert "total" in said and "name" in covey("submit clerk split {}", 1)
     assert "--all" in covey("tasks cancel", 2)
     assert json.loads(covey("tasks list --json"))["tasks"] == []

@@ -14,7 +14,6 @@ from covey.bench.proxy import Proxy
 from covey.protocol import CrashLimit, OutcomeUnknown, StorageFull
 from covey.protocol.limits import MIB
 from covey.runtime import launch
-from covey.runtime.job import MOST_CRASHES
 from covey.runtime.tasks import expiry, tickets
 from covey.runtime.testing import FleetStarter
 from tests.probe import Work, probe
@@ -99,7 +98,7 @@ async def test_a_poison_task_fails_alone(start_fleet, journal):
         with pytest.raises(CrashLimit, match="probe-0"):
             await poison.result()
         assert len([result async for result in innocent.results()]) == 6
-        assert len(journal.read("poison")) == (await poison.status()).attempts == MOST_CRASHES
+        assert len(journal.read("poison")) == (await poison.status()).attempts == 3
 
 
 async def test_slow_is_not_dead(start_fleet, journal):

@@ -1,17 +1,19 @@
 """The pure decisions: records, tickets and shelves."""
 
 from dataclasses import dataclass
+from datetime import date
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
-from covey.protocol import Failure, Member, decode, encode
-from covey.runtime.job import MOST_CRASHES
+from covey.protocol import Failure, InvalidPayload, Member, decode, encode
+from covey.runtime.job import SUSPECT_CRASHES, slots_needed
 from covey.runtime.membership.view import View
 from covey.runtime.tasks import records
+from covey.runtime.tasks.cells import typed_cells
 from covey.runtime.tasks.records import Claim, Options, Record
-from covey.runtime.tasks.running import typed_cells
 from covey.runtime.tasks.tickets import ABANDON_AFTER, Ticket, shelf_for
 
 
@@ -27,14 +29,15 @@ def claim_by(incarnation, view=1):
 @given(st.integers(0, 6), st.lists(st.sampled_from(["raise", "crash", "hand back"]), max_size=30))
 def test_a_task_is_given_up_only_when_its_attempts_are_spent(retries, fates):
     record = Record("r", "m", b"", 0, options=Options(retries=retries, backoff=0))
-    attempts = crashes = 0
+    attempts = crashes = was_alone = 0
     for life, fate in enumerate(fates):
         record = records.claimed(record, claim_by(str(life)), view_of(str(life)))
         assert (record.attempts, record.crashes) == (attempts, crashes)
         if record.finished:
-            assert attempts > retries and crashes >= MOST_CRASHES
+            assert attempts > retries and was_alone
             return
-        assert attempts <= retries or crashes < MOST_CRASHES
+        assert attempts <= retries or crashes <= SUSPECT_CRASHES
+        was_alone = slots_needed(record.suspicion(), 64) == 64
         attempts += fate != "hand back"
         if fate == "crash":
             record, crashes = records.replace(record, begun=True), crashes + 1
@@ -77,6 +80,12 @@ class Order:
     rush: bool = False
 
 
+class Scan(BaseModel):
+    docId: int = 0
+    URL: str = ""
+    due: date | None = None
+
+
 @pytest.mark.parametrize(
     ("cells", "kind", "expected"),
     [
@@ -88,7 +97,23 @@ class Order:
         ({"code": "", "count": "3", "note": "n", "rush": ""}, Order, Order("", 3, "n")),
         ({"n": "12"}, int, 12),
         ({"n": "12"}, dict, {"n": "12"}),
+        ({"n": "12", "m": ""}, dict[str, int], {"n": 12}),
+        ({"doc_id": "7", "url": "u", "due": ""}, Scan, Scan(docId=7, URL="u")),
+        ({"docid": "", "due": "2026-05-01"}, Scan, Scan(due=date(2026, 5, 1))),
     ],
 )
 def test_cells_are_read_as_the_handler_is_annotated(cells, kind, expected):
     assert decode(typed_cells(encode(cells), kind), kind) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "culprit"),
+    [
+        ({"code": "a", "count": "3", "note": "", "rush": "soon"}, Order, "rush"),
+        ({"code": "a", "count": "1,234", "note": ""}, Order, "count"),
+        ({"doc_id": "7", "due": "01/02/2026"}, Scan, "due"),
+    ],
+)
+def test_a_row_that_does_not_fit_names_the_cell(cells, kind, culprit):
+    with pytest.raises(InvalidPayload, match=culprit):
+        typed_cells(encode(cells), kind)

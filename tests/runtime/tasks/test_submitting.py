@@ -1,10 +1,15 @@
 """Tasks from the submitter's side, with agents in the test's own process."""
 
 import asyncio
+import contextlib
+import itertools
+import random
+import uuid
 from collections import Counter
 from dataclasses import dataclass
 
 import pytest
+from msgspec import Raw
 
 from covey.protocol import (
     BusError,
@@ -21,6 +26,9 @@ from covey.protocol import (
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.runtime import Agent, Context, TaskCancelled, TaskIdInUse, UnknownTask, connect
 from covey.runtime.bus import jetstream
+from covey.runtime.tasks import expiry
+from covey.runtime.tasks.audit import Auditor
+from covey.runtime.tasks.records import Record
 from tests.support import eventually
 
 
@@ -128,16 +136,33 @@ async def test_an_id_names_one_piece_of_work(fleet, clerk):
     assert clerk.runs == {"a b.*/é": 1}
 
 
-async def test_of_two_clients_racing_for_ids_one_wins_each(fleet, clerk, covey_server):
+def unrelated(count):
+    return [str(uuid.UUID(int=random.Random(n).getrandbits(128))) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("ids", "rival_retries"),
+    [
+        ([f"race-{n}" for n in range(100)], itertools.repeat(3)),
+        (unrelated(100), itertools.repeat(3)),
+        (unrelated(100), itertools.count()),  # which share no lot, and so get no aliases
+    ],
+    ids=["numbered", "unrelated", "unrelated, against lone ones"],
+)
+async def test_of_two_clients_racing_for_ids_one_wins_each(
+    fleet, clerk, covey_server, ids, rival_retries
+):
     async with connect(covey_server, fleet=fleet.name) as rival:
-        ids = [f"race-{n}" for n in range(100)]
         mine, theirs = await asyncio.gather(
             *(
                 asyncio.gather(
-                    *(client.submit("clerk", "echo", client.id, id=id) for id in ids),
+                    *(
+                        client.submit("clerk", "echo", client.id, id=id, retries=next(retries))
+                        for id in ids
+                    ),
                     return_exceptions=True,
                 )
-                for client in (fleet, rival)
+                for client, retries in [(fleet, itertools.repeat(3)), (rival, rival_retries)]
             )
         )
         for a, b in zip(mine, theirs, strict=True):
@@ -153,10 +178,105 @@ async def test_bulk_submission_keeps_order_and_is_safe_to_repeat(start_fleet, cl
         batch = await fleet.submit_many("clerk", "echo", iter(range(1000)), prefix="run")
         assert [result async for result in batch.results()] == list(range(1000))
         assert (len(batch), batch[-1].id) == (1000, "run-999")
-        named = await fleet.submit_many("clerk", "echo", "abca", id=str.upper)
-        assert [result async for result in named.results()] == list("abca")
+        named = await fleet.submit_many("clerk", "echo", [*"abca"], id=str.upper)
+        assert [result async for result in named.results()] == [*"abca"]
         assert len(clerk.runs) == clerk.runs.total() == 1003
         await drained(fleet, "queue")
+
+
+async def test_unrelated_ids_share_pages_and_are_known_only_by_their_own_names(fleet, clerk):
+    ids = unrelated(64)
+    await fleet.submit("clerk", "echo", ids[0], id=ids[0])
+    for _ in range(2):
+        batch = await fleet.submit_many("clerk", "echo", ids, id=str)
+        assert [result async for result in batch.results()] == [task.id for task in batch] == ids
+    assert await (await fleet.task(ids[9])).result() == ids[9]
+    assert await (await fleet.submit("clerk", "echo", ids[9], id=ids[9])).result() == ids[9]
+    assert sorted(status.id for status in await listed(fleet)) == sorted(ids)
+    assert clerk.runs == dict.fromkeys(ids, 1)
+    assert len([page async for _, page in fleet.tasks.depot.ledger.scan() if page]) == 3
+
+    held = await fleet.submit_many("clerk", "echo", [*"wxyz"], id=str, delay=600)
+    assert await held[1].cancel() and (await held[1].status()).id == "x"
+    with pytest.raises(TaskCancelled, match="'x'"):
+        await held[1].result()
+
+
+async def test_unrelated_ids_leave_nothing_behind(fleet):
+    await fleet.tasks.configure(keep=1)
+    batch = await fleet.submit_many("clerk", "echo", unrelated(100), id=str)
+    assert len([result async for result in batch.results()]) == 100
+
+    async def only_the_floor_is_left():
+        return await stored(fleet, "tasks") == 1
+
+    await eventually(only_the_floor_is_left)
+
+
+async def test_an_expired_id_can_be_used_again(fleet, clerk, monkeypatch):
+    await fleet.tasks.configure(keep=1)
+    ids, sweeper = unrelated(8), expiry.Sweeper(fleet.tasks.depot)
+    batch = await fleet.submit_many("clerk", "echo", ids, id=str)
+    await batch[-1].result()
+
+    async def has_expired():
+        return not await listed(fleet)
+
+    await eventually(has_expired)
+    with pytest.raises(UnknownTask, match=ids[0]):
+        await batch[0].result()
+    again = await fleet.submit("clerk", "hold", id=ids[0])
+    monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
+
+    async def only_one_task_is_left():
+        await sweeper.sweep()
+        return await stored(fleet, "tasks") == 3  # its alias, its page and the floor
+
+    await eventually(only_one_task_is_left)
+    clerk.gate.set()
+    assert await (await fleet.task(ids[0])).result() == await again.result() == 1
+
+
+async def test_cancelled_tasks_free_their_room_though_no_worker_ever_comes(
+    start_fleet, clerk, monkeypatch
+):
+    monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
+    async with start_fleet(clerk, replicas=0) as fleet:
+        await fleet.tasks.configure(keep=1, max_bytes=30_000)
+        wanted = await fleet.submit("clerk", "hold")
+        with pytest.raises(StorageFull):
+            for _ in range(200):
+                await (await fleet.submit("clerk", "echo")).cancel()
+
+        async def one_ticket_is_left():
+            with contextlib.suppress(StorageFull):  # a client that finds no room sweeps
+                await fleet.submit("clerk", "echo", "x" * 30_000)
+            return await stored(fleet, "queue") == 1
+
+        await eventually(one_ticket_is_left)
+        async with start_fleet(clerk, name=fleet.name):
+            clerk.gate.set()
+            assert await wanted.result() == 1
+
+
+async def test_raw_json_that_python_cannot_read_is_still_a_payload(fleet):
+    task = await fleet.submit("clerk", "echo", Raw(b"[1e999]"), id="huge")
+    with pytest.raises(InvalidPayload):
+        await task.result()
+
+
+async def test_an_audit_gives_a_ticket_to_a_task_that_has_none_and_to_no_other(fleet, clerk):
+    depot = fleet.tasks.depot
+    await fleet.submit("clerk", "hold")
+    await fleet.submit("clerk", "echo", delay=600)
+    await eventually(lambda: clerk.runs)
+    stranded = Record("clerk", "echo", b"", depot.now(), b"7")
+    await depot.ledger.change(["stranded"], lambda id, old: stranded)
+    auditor = Auditor(depot, "clerk")
+    await auditor.audit()
+    assert await stored(fleet, "queue") == 2  # its ticket may only be late
+    await auditor.audit()
+    assert await (await fleet.task("stranded")).result() == 7 and clerk.runs.total() == 2
 
 
 async def test_a_batch_raises_or_yields_its_errors_in_place(fleet):

@@ -1,0 +1,65 @@
+"""A CSV row, which is all text, as the payload that a handler's annotation asks for. No I/O."""
+
+import contextlib
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from covey.protocol import InvalidPayload, decode, encode
+from covey.runtime.signatures import json_schema
+from covey.runtime.tables import fold
+
+
+class _Field(NamedTuple):
+    name: str
+    required: bool
+    takes_text: bool
+
+
+def typed_cells(row: bytes, kind: Any) -> bytes:
+    """Text becomes a number, an empty cell is left out or null, and `doc_id` finds `docId`."""
+    given, fields, cells = decode(row), _fields(kind), {}
+    if kind is None or not isinstance(given, dict):
+        return row
+    for column, cell in given.items():
+        field = fields.get(column) or fields.get(fold(column)) or _Field(column, True, True)
+        if cell != "" or field.takes_text:
+            cells[field.name] = cell
+        elif field.required:
+            cells[field.name] = None
+    readings = [cells]
+    if not fields:  # such as dict[str, int], or the one cell as a str
+        readings.append({column: cell for column, cell in cells.items() if cell != ""})
+        readings += cells.values() if len(cells) == 1 else ()
+    for reading in readings:
+        with contextlib.suppress(InvalidPayload):
+            decode(data := encode(reading), kind)
+            return data
+        try:
+            return encode(msgspec.convert(reading, kind, strict=False, dec_hook=_validated))
+        except (msgspec.ValidationError, TypeError) as error:
+            problem = error
+    raise InvalidPayload(f"The row is not a valid {getattr(kind, '__name__', kind)}: {problem}")
+
+
+def _validated(kind: Any, value: Any) -> Any:
+    return decode(encode(value), kind)
+
+
+@lru_cache(maxsize=1024)
+def _fields(kind: Any) -> dict[str, _Field]:
+    """By name, and by folded name."""
+    schema = json_schema(kind)
+    fields = [
+        _Field(name, name in schema.get("required", ()), _takes_text(described))
+        for name, described in schema.get("properties", {}).items()
+    ]
+    return {fold(field.name): field for field in fields} | {field.name: field for field in fields}
+
+
+def _takes_text(schema: dict[str, Any]) -> bool:
+    return any(
+        option.get("type", "string") == "string" and not option.keys() & {"$ref", "enum", "format"}
+        for option in schema.get("anyOf", [schema])
+    )
