@@ -54,3 +54,12 @@ spec:
   selector: {app: covey-gateway}
   ports:
     - {name: http, port: 8420, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gateway
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: covey-gateway}

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import secrets
-from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -128,11 +127,8 @@ async def retry_task(visit: Visit, id: str) -> Changed:
 async def list_tasks(
     visit: Visit, *, role: str | None = None, state: str | None = None, limit: Limit = 100
 ) -> list[TaskStatus]:
-    """The tasks that changed last. Dead letters have the state `failed`."""
-    latest: deque[TaskStatus] = deque(maxlen=limit)
-    async for status in visit.fleet.tasks.list(role=role, state=state):
-        latest.appendleft(status)
-    return list(map(_shown, latest))
+    """The newest tasks first. Dead letters have the state `failed`."""
+    return list(map(_shown, await visit.fleet.tasks.newest(limit, role=role, state=state)))
 
 
 @endpoints.add("GET /v1/queues", "operators")

@@ -132,6 +132,14 @@ class Store:
         """As `scan`, and then each new entry as it is stored."""
         return self._read(pattern, after, follow=True)
 
+    async def reaching_back(self, pattern: str = ">") -> AsyncGenerator[int, None]:
+        """Ever earlier revisions to `scan` after, ending with 0. A stream reads only forward."""
+        last, reach = await self.get(pattern), 64
+        while last and last.revision > reach:
+            yield last.revision - reach
+            reach *= 8
+        yield 0
+
     async def purge(self, pattern: str, *, before: int | None = None) -> None:
         """Erase the matching entries, or those older than revision `before`."""
         values = self._values + _checked(pattern, _PATTERN)

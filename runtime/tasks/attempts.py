@@ -7,9 +7,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec import Raw
 from msgspec.structs import replace
 
-from covey.protocol import CoveyError, Failure, Member
+from covey.protocol import CoveyError, Envelope, Failure, Member, encode
 from covey.runtime.job import SUSPECT_CRASHES
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.tasks import records as changes
@@ -76,6 +77,8 @@ class Attempts:
             await news.wait()
             news.clear()
             ended, jobs = [job for job in jobs if job.ended], [job for job in jobs if not job.ended]
+            if (tap := self._node.links.tap) and (told := [_answer(j) for j in ended if j.outcome]):
+                tap(self._node.me, told[0].receiver, told)
             records |= await persistently(self._conclude, ended)
             self._jobs.difference_update(ended)
         return records
@@ -98,6 +101,8 @@ class Attempts:
                 return
             if job.record.crashes < SUSPECT_CRASHES:  # a suspect's time starts once it has slots
                 job.deadline = monotonic() + job.record.options.timeout
+            if tap := self._node.links.tap:
+                tap(job.request.sender, self._node.me, [job.request])
             self._executor.submit(job)
 
     async def _announce(self, job: TaskJob) -> None:
@@ -157,3 +162,13 @@ class Attempts:
             if job.id not in records or records[job.id].claim != job.record.claim:
                 self._drop(job)
         self._checks.set(monotonic() + every)
+
+
+def _answer(job: TaskJob) -> Envelope:
+    """An attempt's outcome, as `covey tail` shows it."""
+    request, result = job.request, job.outcome
+    answer = replace(request, sender=request.receiver, receiver=request.sender, type="response")
+    if not isinstance(result, bytes):
+        answer.status, result = "error", encode(result)
+    answer.payload = Raw(result)
+    return answer

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -39,6 +40,25 @@ class Tasks:
             async for records in pages:
                 for id, record in records.items():
                     yield self.status_of(id, record)
+
+    async def newest(self, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
+        """The matching tasks that were submitted last, newest first. Older ones are not read."""
+        filter, ledger = Filter(**filters), self.depot.ledger
+        if filter.role is not None:
+            self._check_role(filter.role)
+        await self.depot.open()
+        best = Records()
+        async for after in ledger.store.reaching_back("*"):
+            horizon = math.inf  # a task on an earlier page was submitted before this
+            async for page, records in ledger.scan(after=after):
+                horizon = min(horizon, page.time)
+                best = {key: record for key, record in best.items() if key not in records}
+                best = dict(
+                    sorted((best | self._admitted(filter, records)).items(), key=_age)[-limit:]
+                )
+            if len(best) == limit and min(r.submitted for r in best.values()) >= horizon:
+                break
+        return [self.status_of(*task) for task in reversed(best.items())]
 
     async def queues(self) -> builtins.list[QueueStatus]:
         """Every queue's depth. The first call reads all tasks; later ones, only what changed."""
@@ -172,20 +192,19 @@ class Tasks:
         if filter.role is not None:
             self._check_role(filter.role)
         await self.depot.open()
-
-        def admitted(records: Records) -> Records:
-            view, now = self._node.registry.view, self.depot.now()
-            return {id: r for id, r in records.items() if filter.admits(r, view, now=now)}
-
         if filter.ids is not None:
-            yield admitted(await self.read(filter.ids))
+            yield self._admitted(filter, await self.read(filter.ids))
             return
         seen = set()
         async with contextlib.aclosing(self.depot.ledger.scan()) as pages:
             async for page, records in pages:
                 if records and page.key not in seen:
                     seen.add(page.key)
-                    yield admitted(records)
+                    yield self._admitted(filter, records)
+
+    def _admitted(self, filter: Filter, records: Records) -> Records:
+        view, now = self._node.registry.view, self.depot.now()
+        return {id: r for id, r in records.items() if filter.admits(r, view, now=now)}
 
     def _check_role(self, role: str) -> None:
         view = self._node.registry.view
@@ -200,6 +219,12 @@ def _up_to(size: int, texts: Iterator[str | None]) -> builtins.list[str | None]:
         if (size := size - len(text or "") - 16) < 0:
             break
     return taken
+
+
+def _age(task: tuple[str, Record]) -> tuple[float, int, str]:
+    """Tasks that were submitted together have keys that count up."""
+    key, record = task
+    return record.submitted, len(key), key
 
 
 def _is_open(record: Record) -> bool:

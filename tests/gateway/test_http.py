@@ -5,6 +5,7 @@ from openapi_spec_validator import validate
 
 from covey.gateway import Principal, Tokens, metrics, serve
 from covey.protocol import ConfigError, LaunchError
+from covey.workflows import Runs
 from tests.consensus.voters import DAYS, PROOF, QUESTION, make_judge, script
 from tests.gateway.visitors import bearer, client, heard, refusal, visiting
 from tests.support import eventually
@@ -148,6 +149,24 @@ async def test_a_dead_letter_is_listed_without_its_traceback_and_retried(http, s
     signs["mended"].set()
     assert (await http.post("/v1/queues/desk/fail/retry", headers=OPERATOR)).json() == {"tasks": 1}
     assert (await http.get(f"{url}/result")).json() == "mended"
+
+
+async def test_tasks_and_threads_are_listed_newest_first_however_many_there_are(http, fleet):
+    async def listed(url, field):
+        return [found[field] for found in (await http.get(url, headers=OPERATOR)).json()]
+
+    oldest = await fleet.submit("desk", "echo", id="oldest", delay=600)
+    for number in range(70):
+        await fleet.submit("desk", "echo", id=f"{number}th")
+        await Runs(fleet).start("orders", {"item": "tea"}, thread_id=str(number))
+    await fleet.submit_many("desk", "echo", range(12), prefix="batch")
+    await oldest.cancel()
+    tasks = [*(f"batch-{n}" for n in range(11, -1, -1)), *(f"{n}th" for n in range(69, -1, -1))]
+    for limit in (1, 14, 70, 1000):
+        assert await listed(f"/v1/tasks?limit={limit}", "id") == [*tasks, "oldest"][:limit]
+        threads = await listed(f"/v1/threads?limit={limit}", "thread_id")
+        assert threads == [str(number) for number in range(69, -1, -1)][:limit]
+    assert await listed("/v1/tasks?state=cancelled", "id") == ["oldest"]
 
 
 async def test_anyone_may_hold_a_vote_but_only_an_operator_opens_a_topic(start_fleet):

@@ -183,22 +183,19 @@ class Runs:
         self, *, role: str = "", owner: str = "", status: str = "", limit: int = 50
     ) -> list[ThreadSummary]:
         """The newest threads that match."""
-        ids = [
-            listing.thread_id
-            for listing in reversed(await self.saver.listings())
-            if role in ("", listing.role) and owner in ("", listing.owner)
-        ]
         found: list[ThreadSummary] = []
-        for first in range(0, len(ids), _READ_AT_ONCE):
-            if len(found) >= limit:
-                break
-            journals = await asyncio.gather(*map(self._read, ids[first : first + _READ_AT_ONCE]))
-            found += [
-                _summary(journal)
-                for journal in journals
-                if journal.thread.salt and status in ("", journal.thread.status)
-            ]
-        return found[:limit]
+        async for listed in self.saver.newest_listings():
+            ids = [t.thread_id for t in listed if role in ("", t.role) and owner in ("", t.owner)]
+            for first in range(0, len(ids), _READ_AT_ONCE):
+                reads = map(self._read, ids[first : first + _READ_AT_ONCE])
+                found += [
+                    _summary(journal)
+                    for journal in await asyncio.gather(*reads)
+                    if journal.thread.salt and status in ("", journal.thread.status)
+                ]
+                if len(found) >= limit:
+                    return found[:limit]
+        return found
 
     async def state(self, thread_id: str, checkpoint_id: str | None = None) -> StateSnapshot:
         load = snapshots.load_plain

@@ -91,6 +91,15 @@ class JetStreamSaver(Saver):
         found = [decode(e.value, Listing) async for e in (await self.index()).scan("thread.*")]
         return sorted(found, key=lambda listing: listing.created)
 
+    async def newest_listings(self) -> AsyncGenerator[list[Listing], None]:
+        """Every listing, newest first, in batches that are read only when they are asked for."""
+        index, seen = await self.index(), set[str]()
+        async for after in index.reaching_back("thread.*"):
+            entries = index.scan("thread.*", after=after)
+            found = {e.key: decode(e.value, Listing) async for e in entries if e.key not in seen}
+            seen.update(found)
+            yield sorted(found.values(), key=lambda listing: -listing.created)
+
     async def now(self) -> float:
         index = await self.index()
         await index.put("clock", b"")

@@ -77,6 +77,20 @@ async def test_a_tail_follows_one_call_over_every_edge(start_fleet):
     assert {(s.correlation_id, s.attempt, s.preview) for s in seen} == {(wanted, 1, '"mine"')}
 
 
+async def test_a_tail_follows_a_task_through_its_attempts(start_fleet):
+    async with start_fleet(reader) as fleet, tailing(fleet, correlation_id="job-*") as seen:
+        await (await fleet.submit("reader", "echo", id="other")).result()
+        await (await fleet.submit("reader", "echo", "mine", id="job-a")).result()
+        await fleet.submit("reader", "fail", id="job-b", retries=1, backoff=0.01)
+        await eventually(lambda: len(seen) == 6)
+    assert [(s.source, s.kind, s.attempt) for s in seen] == [
+        *[("tasks", "call", 1), ("reader-0", "ok", 1)],
+        *[("tasks", "call", 1), ("reader-0", "error", 1)],
+        *[("tasks", "call", 2), ("reader-0", "error", 2)],
+    ]
+    assert seen[1].preview == '"mine"' and "no such page" in seen[-1].preview
+
+
 async def test_a_tail_of_one_member_says_what_it_could_not_show(start_fleet, monkeypatch):
     monkeypatch.setattr(taps, "MOST_A_SECOND", 5)
     async with start_fleet(reader, replicas=2) as fleet:
