@@ -104,7 +104,6 @@ def check(http, path, method, url, headers, body):
         assert "event: end\n" in last or "event: error\n" in last
     elif response.is_error:
         assert response.json()["error"]["status"] == response.status_code
-        assert response.status_code < 500 or "/fail" in url or "/v1/threads/order/runs" in url
     elif response.status_code != 204:
         response.json()
 

@@ -34,6 +34,8 @@ async def test_a_call_gives_its_result_or_an_error_with_the_cause(http, fleet):
         assert refusal(response) == expected
         assert cause in response.json()["error"]["message"]
     assert refusal(await http.get("/v1/call/desk/add")) == (405, "WrongMethod")
+    run = {"role": "orders", "input": {"item": "tea"}, "thread_id": "x" * 2000}
+    assert refusal(await http.post("/v1/runs", json=run)) == (413, "LimitExceeded")
     assert sum(fleet.node.stats.table[metrics.REQUESTS]["call", "200"][:-1]) == 2
 
 
