@@ -146,18 +146,18 @@ async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
 async def list_topics(fleet: Fleet) -> list[str]:
     """The topics that have credibility, least recently used first."""
     store = await _credibilities(fleet)
-    return [decode(entry.value, Credibility).topic async for entry in store.scan()]
+    return [decode(entry.value, Credibility).topic async for entry in store.scan() if entry.value]
 
 
 @either_way
 async def forget_topic(fleet: Fleet, topic: str) -> None:
     """Erase what was learned on a topic. Its decisions stay."""
     store = await _credibilities(fleet)
-    if (entry := await store.get(key_token(topic))) is None:
+    if not (entry := await store.get(key_token(topic))) or not entry.value:
         raise UnknownTopic(topic)
     if latest := _credibility(entry, topic).latest:
         await _mark(fleet, topic, latest)
-    await store.purge(key_token(topic))
+    await store.put(key_token(topic), b"")  # after a purge, a crash would revive an older value
 
 
 async def credibility(fleet: Fleet, topic: str) -> Credibility:
@@ -166,7 +166,8 @@ async def credibility(fleet: Fleet, topic: str) -> Credibility:
 
 async def check_room_for_topic(fleet: Fleet) -> None:
     store = await _credibilities(fleet)
-    if (topics := (await store.ensure())["state"].get("num_subjects", 0)) >= MAX_TOPICS:
+    at_most = (await store.ensure())["state"].get("num_subjects", 0)
+    if at_most >= MAX_TOPICS and (topics := len(await list_topics(fleet))) >= MAX_TOPICS:
         raise LimitExceeded(
             "The number of topics",
             size=topics + 1,
@@ -234,4 +235,4 @@ def _decision(entry: Entry) -> Decision:
 
 
 def _credibility(entry: Entry | None, topic: str) -> Credibility:
-    return decode(entry.value, Credibility) if entry else Credibility(topic)
+    return decode(entry.value, Credibility) if entry and entry.value else Credibility(topic)

@@ -320,7 +320,7 @@ class Fleet:
         if name not in self._stores:
             node = self.node
             store = Store(node.connection, node.subjects, name, format=format, history=history)
-            await store.ensure()
+            await store.open()
             self._stores[name] = store
         return self._stores[name]
 

@@ -91,9 +91,13 @@ def histories(notes: Iterable[Note]) -> dict[str, History]:
 
 
 def judge(
-    works: Mapping[str, History], stored: Stored | None, strikes: Sequence[Strike], planned: int
+    works: Mapping[str, History],
+    stored: Stored | None,
+    strikes: Sequence[Strike],
+    planned: int,
+    keep: float = math.inf,
 ) -> Verdict:
-    """With nothing `stored`, because results expire, only what clients were told is judged."""
+    """If results expire after `keep`, nothing is `stored`, and what clients were told is judged."""
     killed = {pid for strike in strikes if strike.fault.action == "kill" for pid in strike.pids}
     tallies, violations = defaultdict[str, Tally](Tally), defaultdict(list)
     for name, work in works.items():
@@ -105,7 +109,7 @@ def judge(
         tally.errors.update(note.value for note in work.outcomes if note.kind == "error")
         if not work.outcomes and (work.accepted or work.given.pid not in killed):
             violations[HANGING].append(name)
-        for violation in {*_judge_work(name, work, stored)}:
+        for violation in {*_judge_work(name, work, stored, keep)}:
             violations[violation].append(name)
     if missing := planned - tallies["task"].given:
         violations[HANGING].append(f"the submission of {missing} tasks")
@@ -118,11 +122,13 @@ def judge(
     return Verdict(dict(sorted(tallies.items())), dict(violations))
 
 
-def _judge_work(name: str, work: History, stored: Stored | None) -> Iterator[str]:
+def _judge_work(name: str, work: History, stored: Stored | None, keep: float) -> Iterator[str]:
     kind = kind_of(name)
     told = [note for note in work.outcomes if note.kind == "result"]
     results = {note.value for note in told}
-    if {note.value for note in work.outcomes} - results - _FAIR_ERRORS.get(kind, set()):
+    expires = max((note.time for note in work.finishes.values()), default=math.inf) + keep
+    in_time = {note.value for note in work.outcomes if note.time < expires}
+    if in_time - results - _FAIR_ERRORS.get(kind, set()):
         yield LOST if work.accepted else FAILED
     if stored and kind not in ("call", "stream") and (told or work.accepted):
         if kept := stored.results.get(name):

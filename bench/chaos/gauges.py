@@ -28,8 +28,8 @@ class Trend(Struct, frozen=True):
 
     @property
     def is_flat(self) -> bool:
-        (_, before, after), (amount, share) = self.thirds, _SLACK[self.unit]
-        return self.of == _GROWING or after <= before * (1 + share) + amount
+        (*before, after), (amount, share) = self.thirds, _SLACK[self.unit]
+        return self.of == _GROWING or after <= max(before) * (1 + share) + amount
 
 
 class Gauges:

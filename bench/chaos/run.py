@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import shutil
 import tempfile
 from collections import defaultdict
@@ -96,7 +97,7 @@ async def perform(
     recoveries = defaultdict(list)
     for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
         recoveries[strike.fault.name].append(seconds)
-    verdict = checker.judge(works, stored, strikes, act.tasks)
+    verdict = checker.judge(works, stored, strikes, act.tasks, act.terms.keep or math.inf)
     return Outcome(act, verdict, dict(sorted(recoveries.items())), gauges.trends())
 
 

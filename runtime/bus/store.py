@@ -61,6 +61,17 @@ class Store:
             **{"max_msgs_per_subject": -1 if self.history else 1, **config},
         )
 
+    async def open(self) -> None:
+        """As `ensure`, and begin the stream with a message that no `purge` takes.
+
+        NATS 2.10 does not write down that it purged a stream's first messages, so a crash would
+        bring them back.
+        """
+        if not (await self.ensure())["state"]["last_seq"]:
+            anchor = self._subjects.stored(self.name, "anchor")
+            with contextlib.suppress(Conflict):
+                await jetstream.persist(self._connection, anchor, headers={_EXPECT: "0"})
+
     async def get(self, key: str) -> Entry | None:
         """The latest entry of a key, or of all keys that match a pattern."""
         while found := await self._fetch(last_by_subj=self._values + _checked(key, _PATTERN)):
@@ -141,7 +152,10 @@ class Store:
         yield 0
 
     async def purge(self, pattern: str, *, before: int | None = None) -> None:
-        """Erase the matching entries, or those older than revision `before`."""
+        """Erase the matching entries, or those older than revision `before`.
+
+        Without `history`, a crash of the server can bring back a value that these had replaced.
+        """
         values = self._values + _checked(pattern, _PATTERN)
         parts = self._parts + pattern + ("" if pattern.endswith(">") else ".*.*")
         doomed = [parts] if before is None else await self._parts_before(values, parts, before)

@@ -31,12 +31,12 @@ class TaskJob(Job):
         announce: Callable[["TaskJob"], Awaitable[None]],
     ) -> None:
         assert record.claim
-        claim = record.claim
+        claim, name = record.claim, record.id or id
         request = Envelope(
-            "tasks", claim.member, "request", NULL, claim.at, f"{claim.token}-{id}", record.method
+            "tasks", claim.member, "request", NULL, claim.at, f"{claim.token}-{name}", record.method
         )
         request.attempt, request.crashes = record.attempts + 1, record.suspicion()
-        request.idempotency_key, request.trace = record.id or id, record.trace
+        request.idempotency_key, request.trace = name, record.trace
         super().__init__(request, handler, math.inf)
         self.id, self.record, self.news, self._announce = id, record, news, announce
         self.outcome: bytes | Failure | None = None

@@ -127,6 +127,12 @@ def test_the_checker_tells_each_broken_guarantee_from_what_is_allowed(notes, sto
     assert verdict.violations.keys() == expected
 
 
+@pytest.mark.parametrize(("keep", "expected"), [(5, set()), (60, {LOST})])
+def test_a_result_may_be_gone_only_once_it_has_expired(keep, expected):
+    works = checker.histories([*DONE[:3], Note("error", "task", 30, value="UnknownTask")])
+    assert checker.judge(works, None, [], 1, keep).violations.keys() == expected
+
+
 TRAIL = "draft:1 check:2 price:3 approve:4 file:5"
 BALLOTS = "a-0:red:1 a-1:blue:2"
 

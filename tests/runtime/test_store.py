@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ from covey.protocol import Conflict, InvalidName, key_token
 from covey.runtime import Store
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.store import NewerFormat
+from covey.runtime.launching.server import private_server
+from covey.runtime.testing import FleetStarter
 
 
 @pytest.fixture
@@ -33,6 +36,18 @@ async def test_one_of_many_racing_writers_wins(fleet):
     assert await store.get("other") is None
 
 
+async def test_a_killed_server_brings_back_nothing_that_was_purged(tmp_path):
+    async with private_server(tmp_path) as server, FleetStarter(server.access)() as fleet:
+        store = await fleet.store("s", history=True)
+        for key in "abab":
+            await store.put(key, key.encode())
+        await store.purge("a")
+        server.child.signal(signal.SIGKILL)
+        await server.child.wait()
+        await server.restart()
+        assert await values(store.scan()) == [b"b", b"b"]
+
+
 async def test_concurrent_updates_lose_nothing(fleet):
     store = await fleet.store("s")
     append = lambda entry: (entry.value if entry else b"") + b"x"  # noqa: E731
@@ -53,7 +68,7 @@ async def test_a_log_is_read_in_order_from_any_revision(fleet):
 
 async def test_large_values_are_whole_and_leave_nothing_behind(fleet):
     store, log = await fleet.store("s"), await fleet.store("log", history=True)
-    large = [os.urandom(5_000_000) for _ in range(3)]
+    large, empty = [os.urandom(5_000_000) for _ in range(3)], await stored_bytes(fleet, store)
     for value in large:
         await store.update("key", lambda _, value=value: value)
         last = await log.put("key", value)
@@ -63,7 +78,7 @@ async def test_large_values_are_whole_and_leave_nothing_behind(fleet):
     assert await values(log.scan()) == large[-1:]
     assert await stored_bytes(fleet, store) < 5_100_000 > await stored_bytes(fleet, log)
     await store.purge("key")
-    assert await stored_bytes(fleet, store) == 0
+    assert await stored_bytes(fleet, store) == empty
 
 
 async def test_free_text_cannot_reach_a_subject(fleet):

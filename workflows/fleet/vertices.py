@@ -66,7 +66,7 @@ def _unpack(data: bytes, kind: Any) -> Any:
 
 
 async def _store(fleet: Fleet) -> Store:
-    return await fleet.store("vertices", format=1)
+    return await fleet.store("vertices", format=1, history=True)  # so that erasing is final
 
 
 class _Order(Struct):
@@ -228,6 +228,7 @@ class _Driver:
             self.revision = await self.store.put(key, _pack(progress), expect=self.revision)
         except Conflict:
             raise Superseded(self.job) from None
+        await self.store.purge(key, before=self.revision)
         self.saved = progress
 
     async def _replicas(self) -> list[Member]:
