@@ -14,7 +14,7 @@ from covey.cli.common import asynchronous, json_option, print_json, print_table
 @json_option
 @asynchronous
 async def gateway(rounds: int, seconds: float, streams: int, as_json: bool) -> None:
-    """Time calls beside an empty endpoint, and tokens among open streams. Needs covey[gateway]."""
+    """Time calls beside an empty route, and tokens among open streams. Needs the gateway extra."""
     figures = await measure(rounds=rounds, seconds=seconds, streams=streams)
     if as_json:
         print_json({"environment": environment("starlette", "uvicorn"), "figures": figures})

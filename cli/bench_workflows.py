@@ -19,7 +19,7 @@ from covey.cli.common import asynchronous, json_option, print_json, print_table
 @json_option
 @asynchronous
 async def workflows(rounds: int, only: str, steps: int, tasks: int, as_json: bool) -> None:
-    """Time state graphs beside LangGraph, and see how costs grow. Needs covey[bench]."""
+    """Time state graphs beside LangGraph, and see how costs grow. Needs the bench extra."""
     comparisons = await versus.measure(rounds=rounds, only=only)
     figures = await growth.measure(steps=steps, tasks=tasks) if only in "growth" else []
     if as_json:

@@ -1,6 +1,8 @@
-"""Optional dependencies. A missing one is reported by the name of its extra."""
+"""Optional dependencies. A missing one is reported with its extra, and how to install that."""
 
 import contextlib
+import shlex
+import sys
 from collections.abc import Iterator
 
 from covey.protocol.errors import ConfigError
@@ -12,6 +14,20 @@ def needs(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"{error.name} is not installed. Add its extra: pip install 'covey[{extra}]'"
-        ) from None
+        raise ConfigError(f"{error.name} is not installed. {how_to_add(extra)}") from None
+
+
+def how_to_add(extra: str) -> str:
+    """Names the extra's own packages: covey is in no index, and its source may be gone."""
+    from importlib.metadata import distribution  # slow to import
+
+    covey = distribution("covey")
+    declared = (requirement.partition("; ") for requirement in covey.requires or ())
+    packages = [package for package, _, marker in declared if marker == f'extra == "{extra}"']
+    packages = [package for package in packages if not package.startswith("covey[")]
+    # An environment that uv made has no pip.
+    if (covey.read_text("INSTALLER") or "").strip() == "uv":
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        installer = [sys.executable, "-m", "pip", "install"]
+    return f"Add covey's `{extra}` extra:\n  {shlex.join([*installer, *packages])}"

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -14,6 +15,7 @@ from covey.protocol.limits import MAX_REPLICAS
 from covey.protocol.names import member_id
 from covey.runtime.bus.access import MOST_COPIES
 from covey.runtime.observing.listener import parse_address
+from covey.runtime.serving.options import folded
 from covey.runtime.serving.worker import DRAIN_TIMEOUT
 from covey.topologies import KINDS, Topology
 from covey.topologies.routes import Graph
@@ -56,6 +58,15 @@ class FleetConfig(Struct, kw_only=True):
     agents: dict[str, RoleConfig] = {}
 
 
+def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names what a word processor or a chat left there, which may be invisible."""
+    if at := re.search(r"line (\d+), column (\d+)", str(error)):
+        found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+        if not found.isascii() or found == "`":
+            return f" There it has a {unicodedata.name(found, ascii(found)).lower()}."
+    return ""
+
+
 class SettingsFile:
     """TOML that people write. Keys are read in any letter case."""
 
@@ -68,8 +79,8 @@ class SettingsFile:
             raise ConfigError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
             raise ConfigError(
-                f"{self.path} is not valid TOML: {error}. Lines read `key = value`, with text in "
-                'straight "quotes", and comments start with #.'
+                f"{self.path} is not valid TOML: {error}.{_odd_character(self._text, error)} Lines "
+                'read `key = value`, with text in straight "quotes", and comments start with #.'
             ) from None
         except OSError as error:
             raise ConfigError(f"{self.path} cannot be read: {error.strerror}.") from None
@@ -88,19 +99,17 @@ class SettingsFile:
             raise self.error(place, "This must be a table: [agents.NAME], then its keys.")
         known: dict[str, Any] = {}
         for key, value in table.items():
-            field = key.lower().replace("-", "_")
+            field = folded(key)
             if field not in kind.__struct_fields__:
-                misplaced = place and field in FleetConfig.__struct_fields__
-                hint = (
-                    "Move it above the first [table]."
-                    if misplaced
-                    else suggest(key, kind.__struct_fields__)
-                )
+                hint = self._hint(field, kind, place)
                 raise self.error((*place, key), f"This key is unknown here. {hint}")
             if field in known:
                 raise self.error((*place, key), "This key is given twice. Remove one.")
             known[field] = value
         return known
+
+    def _hint(self, field: str, kind: type[Struct], place: tuple[str, ...]) -> str:
+        return suggest(field, kind.__struct_fields__)
 
 
 class FleetFile(SettingsFile):
@@ -128,6 +137,19 @@ class FleetFile(SettingsFile):
         self._check_members(config, config.topology)
         return config
 
+    def _hint(self, field: str, kind: type[Struct], place: tuple[str, ...]) -> str:
+        kinds = " or ".join(
+            name for name, shape in KINDS.items() if field in shape.__struct_fields__
+        )
+        if kinds:
+            return f"It goes under [topology], where `kind` is {kinds}."
+        if kind is FleetConfig and field in RoleConfig.__struct_fields__:
+            return "It goes under [agents.NAME]."
+        if place and field in FleetConfig.__struct_fields__:
+            return "Move it above the first [table]."
+        hint = super()._hint(field, kind, place)
+        return f"{hint} A role's own settings go in `options`." if kind is RoleConfig else hint
+
     def _role(self, role: str, settings: Any) -> RoleConfig:
         place = ("agents", role)
         self._check_name(role, "role", place)
@@ -137,12 +159,18 @@ class FleetFile(SettingsFile):
             check_run(run)
         except ConfigError as error:
             raise self.error((*place, "run") if run else place, str(error)) from None
-        return self._convert(table, RoleConfig, place)
+        config = self._convert(table, RoleConfig, place)
+        if isinstance(config.weight, list) and 1 < len(config.weight) < config.replicas:
+            found = f"There are {len(config.weight)} weights for {config.replicas} replicas."
+            raise self.error((*place, "weight"), f"{found} Give one, or one for each.")
+        return config
 
     def _topology(self, given: Any) -> Topology:
         table = given if isinstance(given, dict) else {"kind": given}
         key = next((key for key in table if key.lower() == "kind"), "kind")
-        kind = str(table.pop(key, "custom" if "edges" in table else "")).strip().lower()
+        kind = (
+            str(table.pop(key, "custom" if "edges" in map(folded, table) else "")).strip().lower()
+        )
         if kind not in KINDS:
             found = f"{kind!r} is not a topology." if kind else "`kind` is missing."
             raise self.error(("topology",), f"{found} {suggest(kind, KINDS)}")

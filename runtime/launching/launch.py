@@ -81,7 +81,7 @@ async def up(
     launcher = Launcher(config, Path(folder or "."), say, file)
     for role, report in (await launcher.inspect()).items():
         if report.problem and file:
-            raise file.error(("agents", role, "run"), report.problem)
+            raise file.error(("agents", role, *report.place), report.problem)
         if report.problem:
             raise ConfigError(f"{role}: {report.problem}")
     url = url or os.environ.get("COVEY_URL") or config.url

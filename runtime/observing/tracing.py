@@ -4,6 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from covey.protocol.extras import how_to_add
 from covey.runtime.lifecycle import log
 
 if TYPE_CHECKING:
@@ -24,6 +25,6 @@ def tracer_for(fleet: str, me: str) -> "Tracer | None":
             spans.export_to_collector(fleet, me)
     except ImportError:
         # Not an error: platforms set these variables for every process that they run.
-        log.warning("%s is set, but traces need `pip install 'covey[otel]'`.", _ENDPOINTS[0])
+        log.warning("%s is set, but nothing is traced. %s", _ENDPOINTS[0], how_to_add("otel"))
         return None
     return spans.Tracer(me) if spans.has_provider() else None

@@ -15,9 +15,10 @@ from typing import Any
 
 import msgspec
 
-from covey.protocol import ConfigError, CoveyError, decode, encode, suggest
+from covey.protocol import ConfigError, CoveyError, suggest
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.agent import Agent
+from covey.runtime.serving.options import BadOption, read_options
 
 _importing: list[str] = []
 
@@ -31,6 +32,7 @@ class Source(msgspec.Struct):
 class Report(msgspec.Struct):
     role: str = ""
     problem: str = ""
+    place: tuple[str, ...] = ("run",)  # the keys, under the role's, that lead to the problem
 
 
 def load(source: Source) -> Agent:
@@ -75,7 +77,7 @@ def _import(name: str, folder: Path) -> ModuleType:
 def _build(found: Any, source: Source) -> Agent:
     takes_options = callable(found) and bool(inspect.signature(found).parameters)
     if source.options and not takes_options:
-        raise ConfigError(
+        raise BadOption(
             f"{source.run} takes no options. Remove them, or name a function that takes the "
             "options and returns an Agent."
         )
@@ -96,7 +98,7 @@ def _options_for(factory: Any, options: dict[str, Any]) -> Any:
     parameter = next(iter(inspect.signature(factory, eval_str=True).parameters.values()))
     if parameter.annotation is parameter.empty:
         return options
-    return decode(encode(options), parameter.annotation)
+    return read_options(options, parameter.annotation)
 
 
 def code_version(source: Source) -> str:
@@ -118,6 +120,8 @@ def code_version(source: Source) -> str:
 def _report(source: Source) -> Report:
     try:
         return Report(role=load(source).role)
+    except BadOption as error:
+        return Report(problem=str(error), place=("options", *error.place))
     except CoveyError as error:
         return Report(problem=str(error))
     except BaseException as error:

@@ -17,8 +17,13 @@ reader, failing = Agent("reader"), Agent("failing")
 failing.on_start(lambda: 1 / 0)
 
 @dataclass
+class Voice:
+    loud: bool = False
+
+@dataclass
 class Options:
     greeting: str
+    voice: Voice | None = None
 
 def make(options: Options):
     agent = Agent("any")
@@ -81,6 +86,15 @@ def test_a_topology_table_chooses_the_hub_and_relays(write):
         ('topology = {kind = "star", hub = "reader-2"}\n' + AGENT, "neither a role nor a member"),
         ('topology.edges = [["reader-0", "reader-0"]]\n' + AGENT, "No edges lead .* to reader-1"),
         ("name = docs", r"not valid TOML: .*line 1"),
+        ('name =\xa0"docs"', "line 1, column 7.*no-break space"),
+        (AGENT + "options.a = “b”", "line 4.*left double quotation mark"),
+        ("```toml\n" + AGENT, "line 1.*grave accent"),
+        (AGENT + "weight = [1, -2]", "line 4, agents.reader.weight"),
+        (AGENT.replace("2", "3") + "weight = [1, 2]", "line 4, .*2 weights for 3 replicas"),
+        (AGENT + 'model = "gpt"', "line 4, .*go in `options`"),
+        ('hub = "reader"\n' + AGENT, r"line 1, hub: .*under \[topology\].* star or hier"),
+        ('[topology]\nkind = "star"\nfan_out = 2\n' + AGENT, "line 3, .*`kind` is hierarchical"),
+        ("replicas = 2\n" + AGENT, r"line 1, replicas: .*under \[agents.NAME\]"),
         ("", "There is no agent"),
     ],
 )
@@ -95,7 +109,6 @@ def test_a_mistake_names_its_place_and_remedy(write, text, message):
         ("reeders:reader", "no module 'reeders'.* Did you mean 'readers'"),
         ("readers:raeder", "Did you mean 'reader'"),
         ("broken:reader", r"(?s)broken.py\", line 2.*No module named 'not_installed'"),
-        ("readers:make", "missing required field `greeting`"),
         ("eager:reader", "eager launches a fleet when it is imported.*__main__"),
         ("queue:reader", r"already has a module named 'queue'. Rename .*queue\.py"),
     ],
@@ -108,6 +121,20 @@ async def test_a_bad_import_is_reported_before_anything_starts(write, run, messa
     assert caught.match(message) and not (file.parent / ".covey").exists()
 
 
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("", "line 1, agents.a.options: .*missing required field `greeting`"),
+        ('options.greeting = "a"\noptions.vioce = {}', "line 4, .*Did you mean 'voice'"),
+        ("[agents.a.options.voice]\nlowd = true", r"line 4, .*options\.voice\.lowd: .*'loud'"),
+        ("options.greeting = 1", r"line 3, .*Expected `str`, got `int` - at `\$.greeting`"),
+    ],
+)
+def test_a_mistake_in_options_is_reported_with_its_line(write, lines, message):
+    with pytest.raises(ConfigError, match=message):
+        launch(write(f'[agents.a]\nrun = "readers:make"\n{lines}')).open()
+
+
 async def test_a_failing_start_up_hook_fails_the_launch_with_its_traceback(write, start_fleet):
     with pytest.raises(LaunchError, match=r"(?s)a-0 did not start.*ZeroDivisionError") as caught:
         await start_fleet(write('[agents.a]\nrun = "readers:failing"')).__aenter__()
@@ -115,7 +142,7 @@ async def test_a_failing_start_up_hook_fails_the_launch_with_its_traceback(write
 
 
 def test_a_factory_gets_its_options_on_a_private_server_that_needs_its_token(write):
-    file = write('[agents.a]\nrun = "readers:make"\nweight = [2.5]\noptions.greeting = "hi"')
+    file = write('[agents.a]\nrun = "readers:make"\nweight = [2.5]\nOptions.Greeting = "hi"')
     with launch(file) as fleet:
         assert fleet.call("a", "greet") == "hi" and fleet.members()[0].weight == 2.5
         assert (file.parent / ".covey").stat().st_mode & 0o777 == 0o700
