@@ -22,7 +22,7 @@ def _print(timings: list[agents.Timing], as_json: bool) -> None:
 @json_option
 @asynchronous
 async def supervisor(rounds: int, as_json: bool) -> None:
-    """Time hand-offs and requests, with a simulated model that takes no time. Needs the llm extra."""
+    """Time hand-offs and requests, with an instant, simulated model. Needs the llm extra."""
     _print(await agents.overheads(rounds), as_json)
 
 
