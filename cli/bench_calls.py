@@ -84,7 +84,7 @@ async def peers(rounds: int, seconds: float, patience: float, as_json: bool) -> 
 @json_option
 @asynchronous
 async def interfaces(rounds: int, seconds: float, only: str, as_json: bool) -> None:
-    """Time each interface beside the same thing written by hand. Needs covey[bench]."""
+    """Time each interface beside the same thing written by hand. Needs the bench extra."""
     with needs("bench"):
         from covey.bench.calls.interfaces import measure
 

@@ -79,7 +79,7 @@ def test_a_roles_page_lists_each_option_with_its_default(page, kind, shared):
 def test_a_roles_page_shows_each_key_at_every_depth(page, kind):
     structs, text = structs_in(inspect.type_info(kind)), (DOCS / page).read_text()
     for field in (field.name for struct in structs for field in struct.fields):
-        assert re.search(rf"`{field}`|\b{field} = ", text), field
+        assert re.search(rf"`{field}`|[{{,] {field}[, ]|^(# )?{field} = ", text, re.M), field
 
 
 def structs_in(kind):
