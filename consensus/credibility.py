@@ -18,6 +18,7 @@ MAX_LABELS = 16
 _SPLITS_KEPT = 64
 # A model may fall this far behind the best, in log-likelihood, and so can still come back.
 _LARGEST_LAG = 8.0
+_LARGE_PANEL, _LEAN_PER_VOTER = 7, 1 / 3
 
 # The features of an answer. Each voter behind it is a further one: see `own_feature`.
 HEADS, SKILL, HABIT, BASE_RATE = "heads", "skill", "habit", "base rate"
@@ -100,10 +101,16 @@ class Credibility(Struct):
             labels.setdefault(option, len(labels))
         return labels if options and len(labels) <= MAX_LABELS else {}
 
-    def trust(self) -> list[tuple[float, Regression]]:
-        """Each model, with its posterior probability."""
-        total = log_sum_exp([model.log_likelihood for model in self.models])
-        return [(math.exp(model.log_likelihood - total), model) for model in self.models]
+    def trust(self, voters: int) -> list[tuple[float, Regression]]:
+        """Each model, with its posterior probability for a panel of this many voters.
+
+        Among few, weights can only differ from a head count by overruling a large share of them.
+        So the prior leans to the first model, and away from the last.
+        """
+        lean = max(_LARGE_PANEL - voters, 0) * _LEAN_PER_VOTER
+        odds = [m.log_likelihood + lean * (1 - rank) for rank, m in enumerate(self.models)]
+        total = log_sum_exp(odds)
+        return [(math.exp(odd - total), m) for odd, m in zip(odds, self.models, strict=True)]
 
     def count(
         self, choices: Mapping[str, str], answer: str, options: Sequence[str], worth: float

@@ -43,7 +43,7 @@ class Panel:
         self.records = {v: credibility.voters.get(v, _STRANGER) for v in sorted(stated)}
         self._labels = credibility.numbered(options)
         self._wrong_answers = (len(options) or _FREE_ANSWERS) - 1
-        self._trust = credibility.trust()
+        self._trust = credibility.trust(len(stated))
 
         stranger = 1 / (1 + self._wrong_answers * math.exp(-_STRANGER_SKILL))
         usual = math.fsum(stated.values()) / len(stated)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from covey.consensus.panel import Panel
 from covey.consensus.tally import ROUNDING, Rules, shares
 
-# A voter that is asked alone is compared with nobody, so a lead that it has by luck would last.
-_ENOUGH_ALONE = 0.75
+# Were one voter's word enough, its rivals would go unheard, and a lead it had by luck would last.
+_FEWEST_BACKERS = 2
 
 
 def next_to_ask(
@@ -22,13 +22,15 @@ def next_to_ask(
         # The benefit of the doubt gets a little-known voter asked, and so known.
         return panel.strengths[voter] + 1 / math.sqrt(1 + panel.records[voter].answered)
 
-    held = sorted(shares(panel.weights, choices).values(), reverse=True)
+    behind = shares(panel.weights, choices)
+    held = sorted(behind.values(), reverse=True)
+    backers = sum(behind[choice] == held[0] for choice in choices.values())
     lead, turnout = sum(held[:1]) - sum(held[1:2]), sum(held)
     rest = math.fsum(panel.weights[voter] for voter in waiting)
     batch: list[str] = []
     for voter in sorted(waiting, key=promise, reverse=True):
-        checked = len(asked) + len(batch) > 1 or lead > _ENOUGH_ALONE
-        if checked and lead > rest + ROUNDING and rules.quorate(turnout):
+        seconded = backers + len(batch) >= _FEWEST_BACKERS
+        if seconded and lead > rest + ROUNDING and rules.quorate(turnout):
             break
         batch.append(voter)
         share = panel.weights[voter]

@@ -1,6 +1,8 @@
 """Recorded votes, replayed through the consensus core and scored against the known answers."""
 
+import logging
 import random
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass
@@ -56,12 +58,17 @@ def load(folder: Path) -> list[Item]:
     votes: dict[str, dict[str, str]] = {}
     for (item, voter), answer in _answers(votes_path, "item", "voter").items():
         votes.setdefault(item, {})[voter] = answer
+    if not votes:
+        raise TableError(votes_path, None, "it has no votes. Add rows of item, voter and answer.")
     truths = _answers(truth_path, "item")
     items = [Item(choices, truths.get((item,))) for item, choices in sorted(votes.items())]
     if not any(item.truth in item.choices.values() for item in items):
         raise TableError(
             truth_path, None, f"no row matches {votes_path}. Spell items and answers alike in both."
         )
+    if unvoted := [item for (item,) in truths if item not in votes]:
+        note = "%s: there are no votes for %d of its items, such as %.80r. They are not scored."
+        logging.getLogger(__name__).warning(note, truth_path, len(unvoted), unvoted[0])
     return items
 
 
@@ -118,7 +125,7 @@ def _answers(path: Path, *key_columns: str) -> dict[tuple[str, ...], str]:
     answers: dict[tuple[str, ...], str] = {}
     for row in read_rows(path, [*key_columns, "answer"]):
         if answer := loosely(row.text("answer")):
-            key = tuple(map(row.text, key_columns))
+            key = tuple(unicodedata.normalize("NFKC", row.text(column)) for column in key_columns)
             if not all(key):
                 raise row.error(f"the answer has no {key_columns[key.index('')]}. Fill it in.")
             if answers.setdefault(key, answer) != answer:

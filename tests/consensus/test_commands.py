@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from covey.bench.consensus.replay import load
 from covey.bench.demo import vote
 from covey.bench.demo.agents import reader
 from covey.cli.main import main
@@ -59,8 +60,14 @@ def test_the_replay_scores_each_item_before_learning_from_it(recorded):
 
     assert replayed("--truth-share", 0) == {"majority": 50, "covey": 50, "votes_used": 100}
     assert 85 < replayed("--truth-share", 1)["covey"] < 100
-    assert replayed("--truth-share", 1, "--thrifty")["votes_used"] < 80
+    assert replayed("--truth-share", 1, "--thrifty")["votes_used"] < 90
     assert "mean" in covey("bench", "consensus", recorded)
+
+
+def test_a_truth_that_matches_no_vote_is_named(recorded, caplog):
+    (recorded / "truth.csv").write_text("item,answer\n\uff11,yes\n#REF!,no\n", encoding="utf-8")
+    assert [item.truth for item in load(recorded) if item.truth] == ["yes"]
+    assert "no votes for 1 of its items, such as '#REF!'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import math
 import random
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ from covey.consensus import credibility as limits
 from covey.consensus.credibility import Credibility
 from covey.consensus.panel import Panel
 from covey.consensus.tally import Rules, count
+from covey.consensus.thrift import next_to_ask
 
 OPTIONS = ("a", "b", "c")
 
@@ -75,6 +77,20 @@ def test_thrift_keeps_the_accuracy_with_half_the_votes():
     full, thrifty = (replay(items, truth_share=0.1, thrifty=flag) for flag in (False, True))
     assert (full.votes_used, thrifty.votes_used < 55) == (100, True)
     assert thrifty.covey > full.covey - 1.5
+
+
+@pytest.mark.parametrize("thrifty", [False, True])
+def test_one_of_three_equals_does_not_come_to_overrule_the_others(thrifty):
+    score = replay(simulate([0.75] * 3, options=("a", "b")), truth_share=0.1, thrifty=thrifty)
+    assert score.covey > score.majority - 2
+
+
+def test_thrift_takes_no_single_voters_word():
+    panel = Panel(Credibility(), {"x": 50, "y": 2, "z": 1}, OPTIONS)
+    assert next_to_ask(panel, (), {}, Rules()) == ["x", "y"]
+    for second, further in (("a", []), ("b", ["z"])):
+        choices = {"x": "a", "y": second}
+        assert next_to_ask(panel, choices, choices, Rules()) == further
 
 
 def test_a_truth_teaches_far_more_than_agreement():
