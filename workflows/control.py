@@ -47,11 +47,12 @@ class Command(
     graph: str | None = None
 
 
-class Interrupt(Struct, frozen=True):
+class Interrupt(Struct, frozen=True, omit_defaults=True):
     """An open pause: what `interrupt()` was given, and the id by which to answer it."""
 
     value: Any
     id: str
+    choices: list[Any] | None = None  # the only answers it takes, if `response_schema` lists them
 
 
 class NodeError(Struct, frozen=True):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from covey.protocol import CoveyError
 
+_BY_ID = "Command(resume={id: answer})"
+
 
 class WorkflowError(CoveyError):
     """The base of every workflow error."""
@@ -69,11 +71,11 @@ class InvalidAnswer(WorkflowError):
 
     def __init__(self, problem: str, pauses: Sequence[str]) -> None:
         self.pauses = list(pauses)
-        remedy = (
-            f"Open pauses: {', '.join(pauses)}. Answer by id: Command(resume={{id: answer}})."
-            if pauses
-            else "No question is open."
-        )
+        remedy = "No question is open."
+        if len(pauses) > 1:
+            remedy = f"Open pauses: {', '.join(pauses)}. Answer by id: {_BY_ID}."
+        elif pauses:
+            remedy = f"Pause {pauses[0]} still waits for its answer."
         super().__init__(f"{problem} {remedy}")
 
 

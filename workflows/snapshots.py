@@ -6,12 +6,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from covey.protocol import decode
 from covey.workflows.control import Interrupt, RunnableConfig
 from covey.workflows.engine.options import configurable
 from covey.workflows.log import history
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.plain import plain, shown_updates, stored_names
+from covey.workflows.log.plain import interrupt_of, plain, shown_updates, stored_names
 from covey.workflows.log.records import TOP
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.thread import Frame, Thread, call_index
@@ -66,7 +65,7 @@ def _snapshot(
     for pause in latest.pauses if latest else ():
         if pause.frame.startswith(name):
             index = call_index(pause.frame.removeprefix(name), pause.index)
-            pauses.setdefault(index, []).append(Interrupt(decode(pause.value), pause.id))
+            pauses.setdefault(index, []).append(interrupt_of(pause))
     inner = {
         call_index(child.removeprefix(name), 0): _snapshot(
             thread_id, latest.frames[child], load_plain, latest, subgraphs, child

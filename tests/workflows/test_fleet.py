@@ -304,3 +304,23 @@ async def test_a_node_that_awaits_something_cancelled_fails_its_run_once(start_f
         runs = Runs(fleet)
         with pytest.raises(RunFailed, match="'careless' awaited something that was cancelled"):
             await runs.wait(await runs.start("graph", {}))
+
+
+async def test_an_answer_that_does_not_fit_ends_its_run_as_paused(start_fleet):
+    shop = Agent("shop")
+    shop.handler(lambda agreed: f"agreed: {agreed}", name="note")
+
+    def ask(state, runtime):
+        agreed = interrupt("?", response_schema=bool)
+        return {"log": [runtime.blocking.call("shop", "note", agreed)]}
+
+    async with start_fleet(shop, chain(ask=ask).compile().as_agent("asker")) as fleet:
+        runs = Runs(fleet)
+        [pause] = (await runs.wait(await runs.start("asker", {}, thread_id="t"))).interrupts
+        misfit = await runs.resume("t", "perhaps")
+        with pytest.raises(RunFailed, match=f"Pause {pause.id} still waits"):
+            await runs.wait(misfit)
+        [end] = await collect(runs.events("t", misfit.run_id, kinds=["end"]))
+        assert end.data["status"] == "paused"
+        assert end.data["interrupts"][0]["choices"] == [True, False]
+        assert (await runs.wait(await runs.resume("t", False))).values == {"log": ["agreed: False"]}

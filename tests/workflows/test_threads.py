@@ -5,8 +5,9 @@ import operator
 from collections import Counter
 from dataclasses import dataclass, make_dataclass
 from datetime import UTC, datetime
+from enum import Enum
 from random import Random
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import pydantic
 import pytest
@@ -287,6 +288,29 @@ def test_an_answer_of_the_wrong_type_leaves_its_pause_open():
     with pytest.raises(InvalidAnswer, match="not a valid Note"):
         graph.invoke(Command(resume=5), thread())
     assert graph.invoke(Command(resume=Note(text="ok")), thread()) == {"log": ["ok"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "choices"),
+    [
+        (bool, [True, False]),
+        (Literal["a", 1], ["a", 1]),
+        (Enum("E", {"A": "a"}), ["a"]),
+        (int, None),
+    ],
+)
+def test_a_pause_lists_the_answers_that_it_takes(schema, choices):
+    graph = chain(a=lambda _: interrupt("?", response_schema=schema)).compile(InMemorySaver())
+    [pause] = graph.invoke({}, thread())["__interrupt__"]
+    assert pause.choices == choices and graph.get_state(thread()).interrupts == (pause,)
+
+
+def test_an_answer_to_a_failed_run_is_told_how_to_resume_it():
+    graph = chain(a=lambda _: 1 / 0).compile(InMemorySaver())
+    with pytest.raises(ZeroDivisionError):
+        graph.invoke({}, thread())
+    with pytest.raises(InvalidAnswer, match="failed: resume with no answer"):
+        graph.invoke(Command(resume="x"), thread())
 
 
 def test_editing_the_state_keeps_an_open_pause():

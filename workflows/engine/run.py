@@ -323,8 +323,8 @@ class Run:
 
     def pause(self, runtime: Runtime[Any], pause: Interrupt) -> None:
         if self.recorder:
-            value = _PAUSE_VALUE.encode(pause.value)
-            record = Paused(self.frame, runtime.index, runtime.node, pause.id, value)
+            value, choices = map(_PAUSE_VALUE.encode, (pause.value, pause.choices))
+            record = Paused(self.frame, runtime.index, runtime.node, pause.id, value, choices)
             self._unstored_pauses.append(record)
         inner: Runtime[Any] | None = runtime
         while inner:

@@ -5,9 +5,20 @@ import concurrent.futures
 import hashlib
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import ContextVar
+from enum import EnumType
 from functools import partial, wraps
 from itertools import count
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    TypeVar,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
@@ -26,7 +37,7 @@ from covey.workflows.log.thread import call_name
 from covey.workflows.loops import on, refuse_to_block, running_loop
 
 if TYPE_CHECKING:
-    from covey.runtime import Fleet
+    from covey.runtime import BlockingFleet, Fleet
     from covey.workflows.engine.run import Run
 
 T = TypeVar("T")
@@ -71,6 +82,13 @@ class Runtime(Generic[Context]):
                 'with as_agent(), or pass {"fleet": fleet} in the config.'
             )
         return self.run.fleet
+
+    @property
+    def blocking(self) -> "BlockingFleet":
+        """The fleet, for a plain `def` node."""
+        from covey.runtime import BlockingFleet  # which loads the bus
+
+        return BlockingFleet(self.fleet)
 
     @property
     def idempotency_key(self) -> str:
@@ -123,7 +141,7 @@ class Runtime(Generic[Context]):
                 return Codec("The answer", response_schema or Any).load(answer)
             except InvalidValue as error:
                 unwind = InvalidAnswer(f"{error}.", [id])
-        self.run.pause(self, Interrupt(value, id))
+        self.run.pause(self, Interrupt(value, id, _choices(response_schema)))
         raise unwind
 
     async def call(self, action: Action, /, *args: Any, **kwargs: Any) -> Any:
@@ -239,6 +257,14 @@ class Runtime(Generic[Context]):
         work = self._durably(counted, action, codec, args, kwargs)
         self._started.append(TaskFuture(work, self.run.loop))
         return self._started[-1]
+
+
+def _choices(kind: Any) -> list[Any] | None:
+    if kind is bool:
+        return [True, False]
+    if isinstance(kind, EnumType):
+        return [member.value for member in list[Any](kind)]
+    return list(get_args(kind)) if get_origin(kind) is Literal else None
 
 
 def _is_left_alone() -> bool:

@@ -58,6 +58,10 @@ def addressed(given: Any, journal: Journal) -> Any:
     if not (by_id and all(isinstance(key, str) and PAUSE_ID.fullmatch(key) for key in answers)):
         if len(open_ids) > 1:
             raise InvalidAnswer("The answer does not say which pause it is for.", open_ids)
+        if thread.status in ("failed", "cancelled"):
+            raise InvalidAnswer(
+                f"The last run ended as {thread.status}: resume with no answer.", []
+            )
         if not thread.is_paused:
             raise InvalidAnswer("There is nothing to answer, or it was already answered.", [])
         # A breakpoint asks nothing, so any answer just lifts it.
@@ -132,8 +136,11 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
         if not (ticket and ticket.request.role and (stopped or _is_cut_off(journal))):
             cancelled = stopped or isinstance(error, RunCancelled)
             failure = None if cancelled else Failure.of(error)
+            ending: Ending = "cancelled" if cancelled else "failed"
+            if isinstance(error, InvalidAnswer) and journal.thread.is_paused:
+                ending = "paused"  # only the answer failed
             with suppress(CoveyError):
-                await on(loop, turns.end(journal, "cancelled" if cancelled else "failed", failure))
+                await on(loop, turns.end(journal, ending, failure))
         raise
     status: Ending = "paused" if journal.thread.is_paused else "done"
     await on(loop, turns.end(journal, status, None))

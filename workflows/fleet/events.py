@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from covey.protocol import decode
 from covey.workflows.errors import UnknownThread
 from covey.workflows.fleet.saver import JetStreamSaver
 from covey.workflows.log.journal import MAX_BATCH
-from covey.workflows.log.plain import plain, shown_updates, stored_names
+from covey.workflows.log.plain import interrupt_of, plain, shown_updates, stored_names
 from covey.workflows.log.records import (
     Adopted,
     Answered,
@@ -59,7 +60,11 @@ def offset_before(revision: int) -> int:
 
 
 def open_pauses(thread: Thread) -> list[dict[str, Any]]:
-    return [{"id": p.id, "node": p.node, "value": decode(p.value)} for p in thread.pauses]
+    return [{**_question(pause), "node": pause.node} for pause in thread.pauses]
+
+
+def _question(pause: Paused) -> dict[str, Any]:
+    return msgspec.to_builtins(interrupt_of(pause))  # type: ignore[no-any-return]
 
 
 def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
@@ -85,7 +90,7 @@ def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
         case Adopted():
             return "adopted", None
         case Paused():
-            return "paused", {"id": record.id, "value": decode(record.value)}
+            return "paused", _question(record)
         case Answered():
             return "answered", {"id": record.id, "value": decode(record.value)}
         case Ended(failure=failure):

@@ -20,7 +20,7 @@ from covey.workflows.fleet.saver import JetStreamSaver
 from covey.workflows.graph.drawing import Drawing
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.plain import plain, stored_names
+from covey.workflows.log.plain import interrupt_of, plain, stored_names
 from covey.workflows.log.records import Cancelled, Ended, Failure
 from covey.workflows.log.thread import Status, Thread, Ticket
 from covey.workflows.snapshots import StateSnapshot
@@ -261,7 +261,7 @@ def result_of(run: RunHandle, ended: Ended, thread: Thread, pick: Pick | None) -
 
 
 def _interrupts(thread: Thread) -> list[Interrupt]:
-    return [Interrupt(decode(pause.value), pause.id) for pause in thread.pauses]
+    return list(map(interrupt_of, thread.pauses))
 
 
 def _summary(journal: Journal) -> ThreadSummary:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from covey.protocol import BusError, CoveyError, LimitExceeded, decode, encode
+from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Entry, Fleet
 from covey.runtime.calls.balance import pinned
 from covey.runtime.lifecycle import log
@@ -15,7 +16,7 @@ from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import START, Command
 from covey.workflows.engine import session
 from covey.workflows.engine.options import Options, merged
-from covey.workflows.errors import RunFailed
+from covey.workflows.errors import InvalidAnswer, RunCancelled, RunFailed
 from covey.workflows.fleet.events import Event
 from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs, result_of
 from covey.workflows.fleet.saver import JetStreamSaver
@@ -181,11 +182,11 @@ class Server:
                 )
                 given = self._input(decode(ticket.request.input))
                 await session.carry_out(self.compiled.graph, options, journal, given)
+        except (InvalidAnswer, RunCancelled) as error:
+            log.info("The run on thread %r stopped: %s", journal.thread_id, error)
         except Exception as error:
-            trace = None if isinstance(error, CoveyError) else error
-            log.warning(
-                "The run on thread %r stopped: %s", journal.thread_id, error, exc_info=trace
-            )
+            trace = users_traceback(error).rstrip()
+            log.warning("The run on thread %r failed:\n%s", journal.thread_id, trace)
 
     async def keep_watch(self) -> None:
         try:

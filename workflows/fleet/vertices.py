@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from covey.protocol import Conflict, CoveyError, Member, key_token, suggest
 from covey.runtime import Agent, Context, Fleet, Store
+from covey.runtime.blocking import either_way
 from covey.workflows.engine.runtime import get_runtime, in_run
 from covey.workflows.errors import (
     GraphMismatch,
@@ -322,6 +323,7 @@ class _Driver:
             await self.fleet.gather(self.role, "forget", self.job, timeout=5)
 
 
+@either_way
 async def run_vertices_on(
     fleet: Fleet,
     role: str,

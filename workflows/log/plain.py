@@ -3,12 +3,17 @@
 from typing import Any
 
 from covey.protocol import decode
+from covey.workflows.control import Interrupt
 from covey.workflows.graph.schema import ROOT
-from covey.workflows.log.records import StoredTask
+from covey.workflows.log.records import Paused, StoredTask
 
 
 def plain(values: dict[str, Any]) -> Any:
     return decode(values[ROOT]) if ROOT in values else {k: decode(v) for k, v in values.items()}
+
+
+def interrupt_of(pause: Paused) -> Interrupt:
+    return Interrupt(decode(pause.value), pause.id, decode(pause.choices))
 
 
 def stored_names(tasks: list[StoredTask]) -> list[str]:

@@ -136,6 +136,7 @@ class Paused(Stored, tag=9):
     node: str
     id: str
     value: bytes
+    choices: bytes = b"null"
 
 
 class Answered(Stored, tag=10):
