@@ -9,22 +9,24 @@ import re
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
-from typing import TypeVar
-from urllib.parse import quote
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus
 
-from covey.protocol import ConfigError, CoveyError, RemoteError
+from covey.protocol import ConfigError, CoveyError, RemoteError, decode, encode
 
 T = TypeVar("T")
 
 HIDDEN = "[secret]"
-# Hiding anything shorter would garble ordinary text.
+# Hiding anything shorter inside a word would garble ordinary text.
 _SHORTEST = 8
 _LONGEST_ERROR = 2000
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
+_SECRET_NAME = re.compile(r"SECRET|(KEY|TOKEN|PASSWORD|PASSWD|_PASS)$", re.IGNORECASE)
+_IN_ADDRESS = re.compile(r"://(?:[^/@:\s]*:)?([^/@\s]+)@")  # a password, or else a token
 _REFERENCE = re.compile(r"\$\{([^}]*)\}")
 
-_named: set[str] = set()
+_named: set[str] = set()  # by a tool, and so hidden however short they are
+_configured: set[str] = set()  # by an option, which may also stand for a port or a placeholder
 _issued: deque[str] = deque(maxlen=1000)
 
 
@@ -34,8 +36,13 @@ class TokenExpired(CoveyError):
 
 def secret(variable: str) -> str:
     """The value of an environment variable, which is hidden from now on wherever it turns up."""
+    _named.add(value := configured(variable))
+    return value
+
+
+def configured(variable: str) -> str:
     if value := os.environ.get(variable, "").strip():
-        _named.add(value)
+        _configured.add(value)
         return value
     if not _VARIABLE.fullmatch(variable):  # it may be the key itself, so it is not repeated
         raise ConfigError("Give the name of an environment variable, in capitals, not its value.")
@@ -44,7 +51,7 @@ def secret(variable: str) -> str:
 
 def expand(text: str) -> str:
     """Put the secret in place of each ${VARIABLE}."""
-    return _REFERENCE.sub(lambda found: secret(found[1]), text)
+    return _REFERENCE.sub(lambda found: configured(found[1]), text)
 
 
 class Token:
@@ -73,16 +80,53 @@ class Token:
 
 def hide(text: str) -> str:
     """`text` without any secret that this process knows of, plain or escaped for JSON or a URL."""
-    by_name = (os.environ[name].strip() for name in os.environ if _SECRET_NAME.search(name))
-    for spelling in _spellings(frozenset((*_named, *_issued, *by_name))):
-        text = text.replace(spelling, HIDDEN)
+    return _hidden(text, _known())
+
+
+def hide_in_json(text: str) -> str:
+    """As `hide`, and still JSON: a number that holds a secret becomes text."""
+    known = _known()
+    if not any(spelling in text for spelling in known):
+        return text
+
+    def clear(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {clear(key): clear(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [*map(clear, value)]
+        is_data = type(value) in (str, int, float)
+        return hidden if is_data and (hidden := _hidden(str(value), known)) != str(value) else value
+
+    return encode(clear(decode(text.encode()))).decode()
+
+
+def _hidden(text: str, known: list[str]) -> str:
+    for spelling in known:
+        if len(spelling) >= _SHORTEST:
+            text = text.replace(spelling, HIDDEN)
+        elif spelling in text:
+            text = re.sub(rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])", HIDDEN, text)
     return text
 
 
+def _known() -> list[str]:
+    certain = frozenset((*_named, *_issued))
+    return _spellings(certain, frozenset(_configured), tuple(os.environ.items()))
+
+
 @lru_cache(maxsize=1)
-def _spellings(values: frozenset[str]) -> list[str]:
-    long = [value for value in values if len(value) >= _SHORTEST]
-    found = {s for v in long for s in (v, json.dumps(v)[1:-1], quote(v), quote(v, safe=""))}
+def _spellings(
+    certain: frozenset[str], configured: frozenset[str], environment: tuple[tuple[str, str], ...]
+) -> list[str]:
+    likely = {value.strip() for name, value in environment if _SECRET_NAME.search(name)}
+    likely.update(*(_IN_ADDRESS.findall(value) for _, value in environment), configured)
+    found = set()
+    for value in (certain - {""}) | {value for value in likely if len(value) >= _SHORTEST}:
+        found |= {value, *(escape(value, errors="replace") for escape in (quote, quote_plus))}
+        found.add(quote(value, safe="", errors="replace"))
+        for ascii in (True, False):
+            escaped = json.dumps(value, ensure_ascii=ascii)[1:-1]
+            found |= {escaped, json.dumps(escaped, ensure_ascii=False)[1:-1]}  # JSON inside JSON
     return sorted(found, key=len, reverse=True)
 
 

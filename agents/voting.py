@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from covey.agents.chat.delegation import consult
+from covey.agents.chat.delegation import consult, output_of
 from covey.agents.chat.protocol import Ask
 from covey.agents.chat.serving import ChatRole
 from covey.consensus import Ballot, Question, Review, Scorer, Vote, voter
@@ -39,8 +39,8 @@ def add_voting(agent: ChatRole) -> None:
             f"{_posed(question)}\n\n{request} Give your choice, your confidence from 0 to 1, and "
             "a short reason, with any evidence from the source in quotation marks."
         )
-        answer = await consult(agent, Ask(text, output=_vote_schema(question)), ctx.fleet)
-        return msgspec.convert(answer, Vote)
+        reply = await agent.ask(Ask(text, output=_vote_schema(question)), fleet=ctx.fleet)
+        return msgspec.convert(output_of(reply), Vote)
 
     async def revise(review: Review, ctx: Context) -> Vote:
         """Vote again, having read the neighbours' reasons."""

@@ -13,11 +13,10 @@ from covey.protocol import ConfigError
 from covey.runtime import Fleet
 from covey.workflows import Command, Event, Interrupt, RunCancelled, RunFailed, RunHandle, Runs
 
-ASK, CHAT = "ask", "chat"
+ASK, CHAT, CONSULT = "ask", "chat", "consult"
 
 # A question with no thread gets one of its own, which is kept for this many seconds.
 _ONE_OFF, _ONE_OFF_TTL = "once-", 7 * 24 * 3600.0
-
 
 _FAILURES = {kind.__name__: kind for kind in (ModelFailed, ModelRefused, ConfigError)}
 
@@ -33,9 +32,9 @@ def thread_of(ask: Ask, key: str) -> str:
 def run_request(ask: Ask, key: str = "") -> dict[str, Any]:
     """The fields of the RunRequest for `ask`. Sent again with one `key`, it starts nothing new."""
     key = key or os.urandom(16).hex()
-    thread = thread_of(ask, key)
+    thread, question = thread_of(ask, key), {"ask": ask, "unanswered": [ask.text]}
     return {
-        "input": {"ask": ask} if ask.text else Command(resume=ask.answers or None),
+        "input": question if ask.text else Command(resume=ask.answers or None),
         "thread_id": thread,
         "run_id": key,
         "ttl": _ONE_OFF_TTL if thread.startswith(_ONE_OFF) else None,
@@ -82,11 +81,16 @@ async def keeps_threads(fleet: Fleet, role: str) -> bool:
 
 
 async def converse(
-    fleet: Fleet, role: str, ask: Ask | str, *, idempotency_key: str = ""
+    fleet: Fleet,
+    role: str,
+    ask: Ask | str,
+    *,
+    idempotency_key: str = "",
+    timeout: float | None = None,
 ) -> AsyncGenerator[ChatEvent, None]:
     """Ask a role, and yield what happens. The last event is `Replied`.
 
-    A plain worker is sent the text alone, and returns text or a Reply.
+    A plain worker is sent the text alone, and has `timeout` to return text or a Reply.
     """
     ask, key = as_ask(ask), idempotency_key or os.urandom(16).hex()
     if await keeps_threads(fleet, role):
@@ -95,7 +99,9 @@ async def converse(
             async for event in events:
                 yield event
         return
-    answer = await fleet.call(role, ASK, ask.text, returns=str | Reply, idempotency_key=key)
+    answer = await fleet.call(
+        role, ASK, ask.text, returns=str | Reply, timeout=timeout, idempotency_key=key
+    )
     reply, parent = Reply(answer) if isinstance(answer, str) else answer, "".join(ask.chain[-1:])
     if reply.text:
         yield TextWritten(key, 0, reply.text, agent=role, parent=parent)

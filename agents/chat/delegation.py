@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 from typing import Any
 
-from covey.agents.chat.client import ASK, converse, keeps_threads, thread_of
+from msgspec.structs import replace
+
+from covey.agents.chat.client import CONSULT, converse, thread_of
 from covey.agents.chat.protocol import Ask, Replied, Reply
 from covey.agents.chat.serving import ChatRole
 from covey.agents.chat.voice import fleet_here, once, pause, relay
@@ -30,7 +32,7 @@ async def _until_pause(role: str, ask: Ask, timeout: float) -> Reply:
     async def listen() -> Reply:
         try:
             async with asyncio.timeout(timeout):
-                events = converse(fleet, role, ask, idempotency_key=key)
+                events = converse(fleet, role, ask, idempotency_key=key, timeout=timeout)
                 async with contextlib.aclosing(events):
                     while not isinstance(event := await anext(events), Replied):
                         relay(event)
@@ -60,16 +62,23 @@ async def _cancel(fleet: Fleet, thread: str, *, unless_alive: RunHandle | None =
 
 
 async def consult(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> Any:
-    """The structured answer of a model agent in this process, or of a model role."""
+    """The structured answer of a model agent in this process, or of a model role.
+
+    The text is often somebody else's, so the model gets no tools, and the role keeps no copy.
+    """
 
     async def answer() -> Reply:
         if isinstance(model, ChatRole):
-            return await model.ask(ask, fleet=fleet)
-        if not ((on_fleet := fleet or fleet_here()) and await keeps_threads(on_fleet, model)):
-            raise ConfigError(f"{model!r} must name a model role, in a fleet that is given.")
-        call = on_fleet.call(model, ASK, ask, returns=Reply)
+            return await model.ask(replace(ask, tools=False), fleet=fleet)
+        if not (on_fleet := fleet or fleet_here()):
+            raise ConfigError(f"{model!r} names a role, so this needs a fleet. Give one.")
+        call = on_fleet.call(model, CONSULT, ask, returns=Reply)
         return await on(on_fleet.node.services.loop, call)  # type: ignore[no-any-return]
 
-    if (reply := await once("consult", Reply, answer)).status != "done":
+    return output_of(await once("consult", Reply, answer))
+
+
+def output_of(reply: Reply) -> Any:
+    if reply.status != "done":
         raise ModelFailed(f"The model {reply.status} before it had an answer. {reply.reason}")
     return reply.output

@@ -40,6 +40,7 @@ class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     model: str = ""
     settings: Sampling = Sampling()
     output: dict[str, Any] | None = None  # the JSON Schema of an object to answer with
+    tools: bool = True  # whether the model is offered its tools
     token_budget: Count | None = None
     chain: tuple[str, ...] = ()  # the agents that passed it down, the first of them first
 

@@ -16,10 +16,15 @@ from covey.workflows import CompiledStateGraph, RunRequest
 from covey.workflows.control import INTERRUPT
 
 
+def _add_or_clear(questions: list[str], more: list[str]) -> list[str]:
+    return questions + more if more else []
+
+
 class ChatState(TypedDict, total=False):
-    """The graph is given `ask`, and ends by adding a turn."""
+    """The graph is given `ask`, and ends by adding a turn and clearing `unanswered`."""
 
     ask: Ask | None
+    unanswered: Annotated[list[str], _add_or_clear]  # the text of `ask` is the last
     turns: Annotated[list[Turn], operator.add]
 
 

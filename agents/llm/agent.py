@@ -7,22 +7,26 @@ from typing import Any, TypeVar, overload
 import pydantic_ai
 from msgspec.structs import replace
 from pydantic_ai import StructuredDict, UsageLimits, capture_run_messages
-from pydantic_ai.exceptions import AgentRunError, UsageLimitExceeded, UserError
+from pydantic_ai.exceptions import UnexpectedModelBehavior, UsageLimitExceeded, UserError
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
 
+from covey.agents.chat.client import CONSULT
 from covey.agents.chat.delegation import delegate
 from covey.agents.chat.protocol import Ask, Reply, Turn
 from covey.agents.chat.serving import ChatRole, ChatState
+from covey.agents.chat.unfinished import unfinished_turns
 from covey.agents.chat.voice import Voice, thread_here
 from covey.agents.errors import ModelFailed, Stopped
 from covey.agents.llm.calling import Calls
 from covey.agents.llm.fitting import fitted, size_of
 from covey.agents.llm.options import AgentOptions, read_options
+from covey.agents.llm.routing import recalled
 from covey.agents.llm.session import Models, Session
 from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain
 from covey.agents.voting import add_voting
-from covey.protocol import ConfigError, encode
+from covey.protocol import ConfigError, CoveyError, encode
+from covey.runtime import Context
 from covey.workflows import START, StateGraph
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -52,6 +56,11 @@ class ModelAgent(ChatRole):
         self._models.serve(self)
         self.on_stop(self._toolbox.close)
         add_voting(self)
+
+        @self.handler(name=CONSULT)
+        async def consult(question: Ask, ctx: Context) -> Reply:
+            """Answer with no tools, and store nothing of the question or the answer."""
+            return await self.ask(replace(question, tools=False), fleet=ctx.fleet)
 
     @overload
     def tool(self, function: F, /, *, approval: bool = ..., at_most_once: bool = ...) -> F: ...
@@ -89,17 +98,21 @@ class ModelAgent(ChatRole):
             question = Ask(task, token_budget=session.tokens_left(), chain=(*ask.chain, self.name))
             return await delegate(role, question, timeout=timeout)
 
-        calls = Calls(await self._toolbox.open(pass_down), self._toolbox, session, timeout)
+        unfinished = await unfinished_turns(state.get("unanswered", [])[:-1])
+        told = replace(ask, text="\n\n".join([*map(recalled, unfinished), ask.text]))
+        tools = [await self._toolbox.open(pass_down)] if ask.tools else []
+        calls = [Calls(toolset, self._toolbox, session, timeout) for toolset in tools]
         history = ModelMessagesTypeAdapter.validate_json(encode(state.get("history", [])))
         with capture_run_messages() as messages:
-            reply = await self._run(ask, history, session, calls)
-        blocks = [block for shown in calls.shown for block in shown]
+            reply = await self._run(told, history, session, calls)
+        blocks = [block for each in calls for shown in each.shown for block in shown]
         reply = replace(reply, blocks=blocks, usage=session.usage, thread=thread_here())
         kept = _to_keep(messages, session.context_tokens)
-        return {"ask": None, "history": kept, "turns": [Turn(ask.text, reply)]}
+        turns = [*unfinished, Turn(ask.text, reply)]
+        return {"ask": None, "unanswered": [], "history": kept, "turns": turns}
 
     async def _run(
-        self, ask: Ask, history: list[ModelMessage], session: Session, calls: Calls
+        self, ask: Ask, history: list[ModelMessage], session: Session, calls: list[Calls]
     ) -> Reply:
         steps = self.options.max_steps
         try:
@@ -109,7 +122,7 @@ class ModelAgent(ChatRole):
                 output_type=kind,
                 message_history=history,
                 model=session,
-                toolsets=[calls],
+                toolsets=calls,
                 usage_limits=UsageLimits(request_limit=steps),
             )
         except Stopped as limit:
@@ -118,10 +131,18 @@ class ModelAgent(ChatRole):
             return Reply(status="stopped", reason=f"The limit of {steps} steps was reached.")
         except UserError as error:
             raise ConfigError(explain(error)) from None
-        except AgentRunError as error:
-            raise ModelFailed(f"The model gave no usable answer. {explain(error)}") from None
+        except UnexpectedModelBehavior as error:  # no failure: a resumed run would replay it
+            reason = f"The model gave no usable answer. {explain(error)}"
+            return Reply(status="stopped", reason=reason)
+        except CoveyError:
+            raise
+        except Exception as error:  # a library's, whose text may hold a secret
+            raise ModelFailed(explain(error)) from None
         if ask.output:
             return Reply(encode(result.output).decode(), output=result.output)
+        if result.response.finish_reason == "length":
+            reason = "The answer was cut off. Raise `max_tokens` under `settings`."
+            return Reply(result.output, status="stopped", reason=reason)
         return Reply(result.output)
 
 

@@ -16,12 +16,11 @@ from pydantic_core import to_json
 
 from covey.agents import metrics
 from covey.agents.chat.blocks import Block
-from covey.agents.chat.client import ASK
 from covey.agents.chat.protocol import BlockShown, Reply, ToolCalled, ToolReturned, Usage, combined
 from covey.agents.chat.voice import idempotency_key, is_recorded, is_run_over, stats_here
 from covey.agents.llm.session import Session
 from covey.agents.llm.toolbox import Toolbox
-from covey.agents.secrets import explain, hide
+from covey.agents.secrets import explain, hide, hide_in_json
 from covey.protocol import ConfigError, LimitExceeded, OutcomeUnknown, decode, suggest
 from covey.protocol.limits import MIB
 from covey.workflows import get_runtime, task
@@ -29,7 +28,8 @@ from covey.workflows import get_runtime, task
 MAX_RESULT = 8 * MIB
 
 _BEGUN = "begun"
-_IN_DOUBT = "It may or may not have taken effect, so it cannot be used again now. Tell the user."
+_IN_DOUBT = "It may or may not have taken effect."
+_BARRED = "It cannot be used again now. Tell the user."
 
 Call = Callable[[], Awaitable[Any]]
 
@@ -46,7 +46,7 @@ def _json(value: Any) -> str:
     if len(data) > MAX_RESULT:
         what, remedy = "The tool's result, in bytes,", "Ask for less."
         raise LimitExceeded(what, size=len(data), limit=MAX_RESULT, remedy=remedy)
-    return hide(data.decode())
+    return hide_in_json(data.decode())
 
 
 def _plain(value: Any) -> Any:
@@ -115,20 +115,20 @@ class Calls(WrapperToolset[Any]):
         result = self._refusal(name, arguments)
         voice.say(ToolCalled, id, name, arguments)
         if not result and name in self.toolbox.at_most_once and not await _is_first_attempt():
-            result = _Result("unknown", f"The agent was lost during this call. {_IN_DOUBT}")
+            result = self._unknown(name, "The agent was lost during this call.")
         result = result or await self._outcome(name, call)
         done = result.outcome == "done"
         stats_here().add(metrics.TOOL_CALLS, name, result.outcome)
         shown = decode(result.content.encode()) if done else result.content
         voice.say(ToolReturned, id, name, shown, not done)
-        if (name, ASK) not in self.toolbox.handlers:  # such a role has streamed its own
+        if not self.toolbox.is_role(name):  # which has streamed its own
             for number, block in enumerate(result.blocks):
                 voice.say(BlockShown, f"{id}-{number}", block)
         return result
 
     def _refusal(self, name: str, arguments: dict[str, Any]) -> _Result | None:
         if name in self.in_doubt:
-            return _Result("denied", f"An earlier call was cut short. {_IN_DOUBT}")
+            return _Result("denied", f"An earlier call was cut short. {_IN_DOUBT} {_BARRED}")
         if name in self.toolbox.approval:
             answer = self.session.voice.seek_approval(name, arguments)
             if not answer.approved:
@@ -137,8 +137,8 @@ class Calls(WrapperToolset[Any]):
 
     async def _outcome(self, name: str, call: Call) -> _Result:
         try:
-            async with asyncio.timeout(self.timeout):
-                return _result_of(await call())
+            # A role has the same limit, and is told when it is up.
+            value = await (call() if self.toolbox.is_role(name) else _within(self.timeout, call))
         except ModelRetry as retry:
             return _Result("retry", hide(retry.message))
         except ToolFailed as failure:
@@ -146,10 +146,31 @@ class Calls(WrapperToolset[Any]):
         except Exception as error:
             if is_run_over():
                 raise
-            timed_out = isinstance(error, TimeoutError) and name in self.toolbox.at_most_once
-            if timed_out or isinstance(error, OutcomeUnknown):
-                return _Result("unknown", f"{explain(error)} {_IN_DOUBT}")
+            if isinstance(error, OutcomeUnknown):  # a handler that is at-most-once by its own mark
+                return _Result("unknown", f"{explain(error)} {_IN_DOUBT} {_BARRED}")
+            if name in self.toolbox.at_most_once or isinstance(error, TimeoutError):
+                return self._unknown(name, explain(error))
             return _Result("failed", explain(error))
+        try:
+            return _result_of(value)
+        except Exception as error:
+            return _Result("failed", f"It ran, but its result cannot be shown. {explain(error)}")
+
+    def _unknown(self, name: str, why: str) -> _Result:
+        if name in self.toolbox.at_most_once:
+            return _Result("unknown", f"{why} {_IN_DOUBT} {_BARRED}")
+        return _Result("failed", f"{why} {_IN_DOUBT}")
+
+
+async def _within(seconds: float, call: Call) -> Any:
+    """A thread cannot be stopped, so a call that overruns is cancelled but not waited for."""
+    running = asyncio.ensure_future(call())
+    try:
+        if not (await asyncio.wait([running], timeout=seconds))[0]:
+            raise TimeoutError(f"It gave no result in {seconds:g} s.")
+        return running.result()
+    finally:
+        running.cancel()
 
 
 async def _is_first_attempt() -> bool:

@@ -11,7 +11,7 @@ from pydantic_ai.settings import ModelSettings
 
 from covey.agents.llm.gate import Gate
 from covey.agents.llm.options import Endpoint, ModelOptions
-from covey.agents.secrets import expand, hide, secret
+from covey.agents.secrets import configured, expand, hide
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
 
@@ -47,6 +47,8 @@ def _settings(endpoint: Endpoint, provider: str) -> ModelSettings:
     known, settings = ModelSettings.__annotations__, dict[str, Any](_SETTINGS)
     for key, value in endpoint.settings.items():
         name = key.lower().replace("-", "_")
+        if name == "max_retries":
+            raise ConfigError("`max_retries` would multiply the role's own. Set `retries` instead.")
         if name not in known and not name.startswith(f"{provider}_"):
             raise ConfigError(f"There is no model setting {key!r}. {suggest(key, known)}")
         is_headers = name == "extra_headers"
@@ -70,7 +72,7 @@ def _connect(endpoint: Endpoint) -> tuple[str, str, Provider[Any]]:
             '"anthropic:claude-sonnet-5-5", or give the `base_url` that serves it.'
         )
     if endpoint.api_key_env:
-        given["api_key"] = secret(endpoint.api_key_env)
+        given["api_key"] = configured(endpoint.api_key_env)
     try:
         return kind, name, infer_provider_class(kind)(**given)
     except (UserError, TypeError) as error:
@@ -88,10 +90,17 @@ class _Site:
         if not isinstance(model, Model):
             self._kind, name, self.provider = _connect(endpoint)
             model = self._model(name, self.provider)
-        gate = Gate(hide(f"{model.base_url or model.model_name}"), endpoint.limits, fleet)
+        gate = Gate((model.base_url or model.model_name).rstrip("/"), endpoint.limits, fleet)
         self.target = Target(model, _settings(endpoint, model.system), gate)
 
     def _model(self, name: str, provider: Provider[Any]) -> Model:
+        if self._kind == _COMPATIBLE:
+            from pydantic_ai.models.openai import OpenAIChatModel
+            from pydantic_ai.profiles.openai import OpenAIModelProfile
+
+            # Otherwise a stream that a proxy cuts off would pass for a whole answer.
+            whole = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
+            return OpenAIChatModel(name, provider=provider, profile=whole)
         return infer_model(f"{self._kind}:{name}", lambda _: provider)
 
     def _other(self, model: str) -> Target | None:

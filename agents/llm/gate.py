@@ -26,7 +26,7 @@ class Paused(CoveyError):
 
 
 class Gate:
-    """With no fleet, the ledger is this process's own."""
+    """With no fleet, the ledger is this process's own. Only a digest of an address is stored."""
 
     def __init__(self, provider: str, limits: Limits, fleet: Fleet | None) -> None:
         self._key, self._limits, self._fleet = key_token(provider), limits, fleet

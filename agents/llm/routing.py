@@ -36,7 +36,7 @@ def _told(report: Report) -> str:
     return "\n".join([*lines, f"It did not finish: {report.problem}"] if report.problem else lines)
 
 
-def _recalled(turn: Turn) -> str:
+def recalled(turn: Turn) -> str:
     reply = turn.reply
     work = "".join(f"\n{_told(report)}" for report in reply.reports)
     return f"Earlier request: {turn.text}\nEarlier answer: {reply.text or reply.reason}{work}"
@@ -50,11 +50,11 @@ def briefing(turns: Sequence[Turn], request: str, reports: Sequence[Report], bud
         told = [shortened(text, max(budget // len(told), SHORTEST_CUT)) for text in told]
     budget -= sum(map(tokens_in, told))
 
-    def recalled(turn: Turn) -> str:
-        return shortened(_recalled(turn), max(budget // 2, SHORTEST_CUT))
+    def brief(turn: Turn) -> str:
+        return shortened(recalled(turn), max(budget // 2, SHORTEST_CUT))
 
-    earlier = newest(turns, lambda turn: tokens_in(recalled(turn)), budget)
-    return "\n\n".join([*map(recalled, earlier), f"Request: {request}", *told])
+    earlier = newest(turns, lambda turn: tokens_in(brief(turn)), budget)
+    return "\n\n".join([*map(brief, earlier), f"Request: {request}", *told])
 
 
 def _read(response: ModelResponse, names: Sequence[str]) -> Route | None:

@@ -3,11 +3,18 @@
 import asyncio
 import random
 from collections.abc import Callable
+from http import HTTPStatus
 from itertools import count
 from time import monotonic
 
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
-from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError, ModelRateLimitError
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelConnectionError,
+    ModelHTTPError,
+    ModelRateLimitError,
+    ModelRequestTimeout,
+)
 from pydantic_ai.messages import (
     ModelMessage,
     ModelResponse,
@@ -22,12 +29,14 @@ from pydantic_ai.settings import ModelSettings, merge_model_settings
 
 from covey.agents import metrics
 from covey.agents.chat.voice import stats_here
+from covey.agents.errors import ModelRefused
 from covey.agents.llm.endpoints import Target
 from covey.agents.llm.gate import Paused
 from covey.agents.llm.ledger import LONGEST_REQUEST
 from covey.agents.llm.options import ModelOptions
 from covey.runtime.lifecycle import backoff
 
+FILTERED = "A content filter stopped it."
 # Seconds. However long a provider asks for, it is tried again after this.
 _LONGEST_PAUSE = 3600.0
 
@@ -36,8 +45,13 @@ Listen = Callable[[], Callable[[str], None]]
 
 
 def _may_pass(error: ModelAPIError) -> bool:
-    hint = error.provider_retry_hint if isinstance(error, ModelHTTPError) else None
-    return isinstance(error, TRANSIENT_MODEL_ERRORS) if hint is None else hint
+    """As OpenAI's and Anthropic's own clients judge it. To them, 409 is a lock that timed out."""
+    if isinstance(error, ModelHTTPError):
+        if error.provider_retry_hint is not None:
+            return error.provider_retry_hint
+        if error.status_code == HTTPStatus.CONFLICT:
+            return True
+    return isinstance(error, (*TRANSIENT_MODEL_ERRORS, ModelRequestTimeout))
 
 
 class Sender(WrapperModel):
@@ -79,6 +93,8 @@ class Sender(WrapperModel):
 
     async def _recover(self, error: ModelAPIError, attempt: int) -> float:
         """How long this request must wait on its own. What concerns everyone goes to the gate."""
+        if isinstance(error.body, dict) and error.body.get("code") == "content_filter":
+            raise ModelRefused(f"{self.model_name} refused. {FILTERED} Reword the request.")
         if not _may_pass(error):
             raise error
         delay = backoff(attempt, first=0.5, longest=8.0) * random.uniform(0.75, 1)
@@ -109,9 +125,12 @@ class Sender(WrapperModel):
                     async for event in stream:
                         if text := _text_of(event):
                             hear(text)
-                    return stream.get()
+                    response = stream.get()
         except TimeoutError:
             raise ModelAPIError(self.model_name, "The request did not end in time.") from None
+        if response.state == "incomplete":
+            raise ModelConnectionError(self.model_name, "The stream ended before the answer did.")
+        return response
 
 
 def _text_of(event: object) -> str:

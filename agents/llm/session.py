@@ -15,16 +15,17 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
+from pydantic_ai.usage import RequestUsage
 
 from covey.agents import metrics
 from covey.agents.chat.protocol import Ask, ModelUsed, TextWritten, Usage, combined
 from covey.agents.chat.voice import Voice, fleet_here, once, stats_here
 from covey.agents.errors import ModelFailed, ModelRefused, Stopped
 from covey.agents.llm.endpoints import Targets
-from covey.agents.llm.fitting import fitted, tokens_in
+from covey.agents.llm.fitting import fitted, size_of, tokens_in
 from covey.agents.llm.options import ModelOptions
-from covey.agents.llm.sending import Sender
-from covey.agents.secrets import explain
+from covey.agents.llm.sending import FILTERED, Sender
+from covey.agents.secrets import explain, hide
 from covey.runtime import Agent, Context, Fleet
 from covey.workflows import get_runtime
 
@@ -36,7 +37,9 @@ _REMEDIES = {
     exceptions.ModelAuthenticationError: "Check the key that `api_key_env` names.",
     exceptions.ModelContextWindowExceededError: "Lower `context_tokens`, or ask with less text.",
     exceptions.ModelRateLimitError: "State the provider's `limits`, or add `fallbacks`.",
-    exceptions.ModelConnectionError: "Check `base_url`, or raise `timeout` under `settings`.",
+    exceptions.ModelNotFoundError: "Check `model` and `base_url`.",
+    exceptions.ModelTimeoutError: "Raise `timeout` under `settings`.",
+    exceptions.ModelConnectionError: "Check `base_url`. If it cannot stream, set `stream = false`.",
 }
 
 
@@ -111,19 +114,27 @@ class Session(WrapperModel):
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        messages = fitted(messages, self.context_tokens - _overhead(parameters))
+        overhead = _overhead(parameters)
+        messages = fitted(messages, self.context_tokens - overhead)
         try:
             response = await self.wrapped.request(messages, settings, parameters)
         except exceptions.FallbackExceptionGroup as group:
             raise ModelFailed("\n".join(map(_account, group.exceptions))) from None
         except exceptions.ModelAPIError as error:
             raise ModelFailed(_account(error)) from None
+        # The response is stored, and an address or another model's error may hold a secret.
+        response.failed_attempts = None
+        if response.provider_url and hide(response.provider_url) != response.provider_url:
+            response.provider_url = None
+        if not response.usage.total_tokens:  # or no budget would hold on this server
+            sent, received = size_of(messages) + overhead, size_of([response])
+            response.usage = RequestUsage(input_tokens=sent, output_tokens=received)
         name, usage = response.model_name or self.model_name, _usage_of(response)
         stats_here().add(metrics.TOKENS, name, "input", by=usage.input_tokens)
         stats_here().add(metrics.TOKENS, name, "output", by=usage.output_tokens)
         self.voice.say(ModelUsed, self._message, name, usage)
         if response.finish_reason == "content_filter":
-            why = (response.provider_details or {}).get("refusal") or "A content filter stopped it."
+            why = (response.provider_details or {}).get("refusal") or FILTERED
             raise ModelRefused(f"{name} refused to answer. {why} Reword the request.")
         return response
 

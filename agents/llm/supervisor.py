@@ -21,6 +21,7 @@ from covey.agents.chat.protocol import (
     combined,
 )
 from covey.agents.chat.serving import ChatRole, ChatState
+from covey.agents.chat.unfinished import unfinished_turns
 from covey.agents.chat.voice import Voice, idempotency_key, is_run_over, stats_here, thread_here
 from covey.agents.errors import Stopped
 from covey.agents.llm.options import SupervisorOptions, read_options
@@ -41,6 +42,7 @@ class Work(Struct, frozen=True):
     """The request in hand, and the task that is about to be given."""
 
     ask: Ask
+    unfinished: list[Turn] = []  # which join the thread's turns when this request does
     reports: list[Report] = []
     usage: dict[str, Usage] = {}
     task: str = ""
@@ -78,10 +80,13 @@ class Supervisor(ChatRole):
     @staticmethod
     def _story(state: _State, work: Work, session: Session) -> str:
         room = int(session.context_tokens * _STORY_SHARE)
-        return briefing(state.get("turns", []), work.ask.text, work.reports, room)
+        turns = [*state.get("turns", []), *work.unfinished]
+        return briefing(turns, work.ask.text, work.reports, room)
 
     async def _decide(self, state: _State) -> Command[str]:
-        work = Work(ask) if (ask := state.get("ask")) else state["work"]
+        work = state.get("work")
+        if ask := state.get("ask"):
+            work = Work(ask, await unfinished_turns(state.get("unanswered", [])[:-1]))
         assert work
         if work.ask.output:
             raise ConfigError("A supervisor answers in words. Ask a model agent for an `output`.")
@@ -103,7 +108,8 @@ class Supervisor(ChatRole):
         reply = replace(
             reply, blocks=blocks, reports=work.reports, usage=session.usage, thread=thread_here()
         )
-        return Command(update={"ask": None, "work": None, "turns": [Turn(work.ask.text, reply)]})
+        turns = [*work.unfinished, Turn(work.ask.text, reply)]
+        return Command(update={"ask": None, "unanswered": [], "work": None, "turns": turns})
 
     async def _route(self, work: Work, session: Session, story: str) -> Route:
         options, fleet = self.options, get_runtime().fleet
@@ -145,7 +151,7 @@ class Supervisor(ChatRole):
             )
             report = Report(worker, work.task, reply.text, reply.blocks, reply.reason)
             usage = combined(work.usage, reply.usage)
-            return {"work": Work(work.ask, [*work.reports, report], usage)}
+            return {"work": Work(work.ask, work.unfinished, [*work.reports, report], usage)}
 
         return hand_off
 

@@ -1,27 +1,30 @@
 """Where a role's tools come from: functions, MCP servers and other roles."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Awaitable, Callable
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
 from pydantic_ai import RunContext, Tool
-from pydantic_ai.exceptions import UserError
-from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset
+from pydantic_ai.exceptions import ToolFailed, UserError
+from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset, WrapperToolset
 
 from covey.agents.chat.client import ASK
 from covey.agents.chat.protocol import Reply
-from covey.agents.chat.voice import fleet_here, idempotency_key
+from covey.agents.chat.voice import fleet_here, idempotency_key, thread_here
 from covey.agents.llm.options import AgentOptions, McpServer
-from covey.agents.secrets import expand
+from covey.agents.secrets import expand, explain
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
 from covey.runtime.signatures import Signature, holding
 from covey.workflows.loops import on
 
 _ROLE = re.compile(r"([\w-]+)(?:\.([\w-]+))?")
-_VALUE = "value"
+_VALUE, _RUN = "value", "run"
+# Seconds. A command such as npx may first have to install its server.
+_MCP_STARTS_WITHIN = 60.0
 _TASK = holding("task", {"type": "string", "description": "All that it needs to know."})
 
 Delegate = Callable[[str, str], Awaitable[Reply]]  # from a role and a task
@@ -30,7 +33,8 @@ Delegate = Callable[[str, str], Awaitable[Reply]]  # from a role and a task
 class Toolbox:
     def __init__(self, options: AgentOptions) -> None:
         self.approval, self.at_most_once = set(options.approval), set(options.at_most_once)
-        self.handlers: list[tuple[str, str]] = []  # roles and their methods
+        self._handlers: list[tuple[str, str]] = []  # roles and their methods
+        self._timeout = options.tool_timeout
         self._functions = FunctionToolset[Any]()
         self._toolsets: list[AbstractToolset[Any]] = [self._functions]
         self._described: dict[str, tuple[set[str], dict[str, Signature]]] = {}
@@ -41,7 +45,7 @@ class Toolbox:
     def add(self, tool: Any) -> None:
         """A function, "module:function", "role", "role.method", or a pydantic-ai toolset."""
         if isinstance(tool, str) and (found := _ROLE.fullmatch(tool.strip())):
-            self.handlers.append((found[1], found[2] or ASK))
+            self._handlers.append((found[1], found[2] or ASK))
             return
         try:
             made = resolve_name(tool.strip()) if isinstance(tool, str) else tool
@@ -57,15 +61,19 @@ class Toolbox:
                 '"role" or "role.method".'
             ) from None
 
+    def is_role(self, tool: str) -> bool:
+        return (tool, ASK) in self._handlers
+
     async def open(self, delegate: Delegate) -> AbstractToolset[Any]:
         for name in self._mcp.keys() - self._servers.keys():
-            self._servers[name] = _mcp_toolset(name, self._mcp[name])
-        roles = FunctionToolset([await self._role_tool(*each, delegate) for each in self.handlers])
+            self._servers[name] = _Connected(_mcp_toolset(name, self._mcp[name], self._timeout))
+        roles = FunctionToolset([await self._role_tool(*each, delegate) for each in self._handlers])
         return CombinedToolset([*self._toolsets, *self._servers.values(), roles])
 
     async def close(self) -> None:
         while self._servers:
-            await self._servers.popitem()[1].client.close()
+            with contextlib.suppress(Exception):  # a client that failed raises that again
+                await self._servers.popitem()[1].wrapped.client.close()
 
     async def _signatures(self, fleet: Fleet, role: str) -> dict[str, Signature]:
         """A role that is down keeps its tools, so a resumed run sees those it saw before."""
@@ -84,13 +92,21 @@ class Toolbox:
         schema = signature.takes_schema
         schema = {"type": "object", "properties": {}} if schema is None else schema
         is_object = "properties" in schema
+        # Memory asks which run calls it, and that is not for the model to say.
+        if takes_run := is_object and schema["properties"].get(_RUN, {}).get("readOnly"):
+            asked = {name: field for name, field in schema["properties"].items() if name != _RUN}
+            schema = {**schema, "properties": asked}
 
         async def ask(task: str) -> Reply:
             return await delegate(role, task)
 
         async def call(**arguments: Any) -> Any:
-            payload, key = arguments if is_object else arguments.get(_VALUE), idempotency_key()
-            return await on(loop, fleet.call(role, method, payload, idempotency_key=key))
+            payload: Any = arguments if is_object else arguments.get(_VALUE)
+            key = idempotency_key()
+            if takes_run:
+                payload[_RUN] = thread_here()
+            called = fleet.call(role, method, payload, timeout=self._timeout, idempotency_key=key)
+            return await on(loop, called)
 
         if method == ASK:
             return Tool.from_schema(ask, role, signature.doc, _TASK)
@@ -98,16 +114,39 @@ class Toolbox:
         return Tool.from_schema(call, f"{role}_{method}", signature.doc, parameters)
 
 
-def _mcp_toolset(name: str, server: McpServer) -> AbstractToolset[Any]:
+class _Connected(WrapperToolset[Any]):
+    async def __aenter__(self) -> Self:
+        try:
+            return await super().__aenter__()
+        except Exception as error:
+            raise ConfigError(
+                f"The MCP server {self.wrapped.id!r} cannot be used. {explain(error)} Check its "
+                "address or command, and its credentials."
+            ) from None
+
+
+def _mcp_toolset(name: str, server: McpServer, timeout: float) -> AbstractToolset[Any]:
     from fastmcp.client.transports import StdioTransport
+    from fastmcp.exceptions import ToolError
     from pydantic_ai.mcp import MCPToolset
 
     async def with_key(ctx: RunContext[Any], call: Any, tool: str, arguments: Any) -> Any:
-        return await call(tool, arguments, metadata={"idempotency_key": idempotency_key()})
+        try:
+            return await call(tool, arguments, metadata={"idempotency_key": idempotency_key()})
+        except ToolError as error:
+            raise ToolFailed(str(error)) from None
 
+    options: dict[str, Any] = {
+        "id": name,
+        "process_tool_call": with_key,
+        "init_timeout": _MCP_STARTS_WITHIN,
+        "read_timeout": timeout + 1,  # the limit on every tool comes first
+        # By default a lost connection, too, would ask the model to make the call again.
+        "tool_error_behavior": "error",
+    }
     if server.url:
         headers = {header: expand(value) for header, value in server.headers.items()}
-        return MCPToolset(expand(server.url), id=name, headers=headers, process_tool_call=with_key)
+        return MCPToolset(expand(server.url), headers=headers, **options)
     environment = {variable: expand(value) for variable, value in server.env.items()}
     transport = StdioTransport(server.command, server.args, env=environment)
-    return MCPToolset(transport, id=name, process_tool_call=with_key)
+    return MCPToolset(transport, **options)

@@ -1,4 +1,4 @@
-"""An MCP server on standard input and output, from the protocol's own library."""
+"""An MCP server from the protocol's own library. Run as a script, it uses standard input."""
 
 import os
 
@@ -13,4 +13,10 @@ def whoami(ctx: Context) -> dict[str, str | int]:
     return {"login": os.environ["LOGIN"], "key": key, "pid": os.getpid()}
 
 
-server.run()
+@server.tool()
+def crash() -> str:
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    server.run()

@@ -29,6 +29,14 @@ class Broken:
     text: str
 
 
+@dataclass
+class Ended:
+    """A well-formed response with this finish reason, or with none, that reports no usage."""
+
+    text: str
+    reason: str | None
+
+
 def call(name, **arguments):
     """A script answers with text, a dict (sent as JSON text), or a list of these calls."""
     return [(name, arguments)]
@@ -117,6 +125,7 @@ def _response(request, answer, number):
         return _http(answer.status, json.dumps(body), answer.headers)
     head = {"id": f"answer-{number}", "created": 1, "model": request.body["model"]}
     usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+    usage = None if isinstance(answer, Ended) else usage
     message, ending = _message(answer, number)
     if not request.body.get("stream"):
         choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": ending}
@@ -138,6 +147,8 @@ def _response(request, answer, number):
 def _message(answer, number):
     if isinstance(answer, Refusal):
         return {"refusal": answer.text}, "stop"
+    if isinstance(answer, Ended):
+        return {"content": answer.text}, answer.reason
     if isinstance(answer, list):
         calls = [
             {

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from covey.agents import ModelAgent
 from covey.agents.llm.ledger import LONGEST_REQUEST, Lease, Ledger
 from covey.agents.llm.options import Limits
+from covey.protocol import RemoteError
 from covey.runtime import FleetConfig, RoleConfig
 from tests.agents.provider import Error
 from tests.agents.talking import ask
@@ -99,6 +100,19 @@ async def test_a_long_pause_sends_everyone_to_the_fallback_at_once(start_fleet, 
     async with start_fleet(agent, replicas=2) as fleet:
         assert [(await ask(fleet, f"helper-{n}", "hi")).text for n in range(2)] == ["a", "b"]
     assert [request.body["model"] for request in provider.requests] == ["scripted", *["spare"] * 2]
+
+
+async def test_addresses_that_are_secrets_have_ledgers_of_their_own(
+    start_fleet, provider, monkeypatch
+):
+    provider.script, agents = [Error(429, {"Retry-After": "600"}), "ok"], []
+    for role in "AB":
+        monkeypatch.setenv(f"URL_{role}", f"{provider.url}/{role}")
+        agents.append(ModelAgent(role, model="same", base_url=f"${{URL_{role}}}"))
+    async with start_fleet(*agents) as fleet:
+        with pytest.raises(RemoteError, match="asked for no requests"):
+            await ask(fleet, "A", "hi")
+        assert (await ask(fleet, "B", "hi")).text == "ok"
 
 
 async def test_with_no_fleet_limits_hold_in_the_process_and_a_cancel_frees_its_turn(provider):

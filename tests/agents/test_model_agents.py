@@ -1,10 +1,13 @@
 import asyncio
 import json
 import logging
+import socket
 import sys
+import threading
 from dataclasses import dataclass
 
 import pytest
+import uvicorn
 from pydantic_ai import ModelRetry
 
 from covey.agents import (
@@ -32,12 +35,13 @@ from covey.agents.chat import (
     ToolReturned,
     Usage,
 )
+from covey.agents.llm.calling import MAX_RESULT
 from covey.protocol import ConfigError, InvalidPayload, RemoteError, encode
 from covey.runtime import Agent, Context
 from covey.workflows import START, InMemorySaver, Runs, StateGraph
-from tests.agents.provider import Broken, Error, Provider, Refusal, call
+from tests.agents.provider import Broken, Ended, Error, Provider, Refusal, call
 from tests.agents.talking import answer, ask, listen, of
-from tests.support import observed
+from tests.support import eventually, observed
 
 KEY = "sk-test/0123456789+abcdef"
 
@@ -146,12 +150,106 @@ async def test_an_mcp_server_gives_tools_and_gets_its_credential_and_a_key(
     monkeypatch.setenv("SHOP_LOGIN", KEY)
     server = {"command": sys.executable, "args": ["tests/agents/mcp_server.py"]}
     mcp = {"shop": {**server, "env": {"LOGIN": "${SHOP_LOGIN}"}}}
-    provider.script = lambda request: "ok" if request.results else call("whoami")
-    async with start_fleet(ModelAgent("helper", mcp=mcp, **provider.options)) as fleet:
-        runs = [await listen(fleet, "helper", "Who?") for _ in range(2)]
+    provider.script = lambda request: "ok" if request.results else call(request.question)
+    agent = ModelAgent("helper", mcp=mcp, at_most_once="crash", **provider.options)
+    async with start_fleet(agent) as fleet:
+        runs = [await listen(fleet, "helper", "whoami") for _ in range(2)]
+        await ask(fleet, "helper", "crash")
+    assert "may or may not" in provider.requests[-1].results[0]
     first, second = (of(ToolReturned, events)[0] for events in runs)
     assert first.result["login"] == "[secret]" and first.result["key"].startswith(first.id)
     assert first.result["pid"] == second.result["pid"]
+
+
+async def test_an_mcp_server_over_http_gets_its_header_and_is_named_when_it_refuses(
+    start_fleet, provider, monkeypatch
+):
+    from tests.agents.mcp_server import server
+
+    monkeypatch.setenv("LOGIN", KEY)
+    app, expected = server.streamable_http_app(), []
+
+    async def guarded(scope, receive, send):
+        if scope["type"] == "lifespan" or dict(scope["headers"])[b"x-login"].decode() in expected:
+            return await app(scope, receive, send)
+        await send({"type": "http.response.start", "status": 401})
+        await send({"type": "http.response.body"})
+
+    provider.script = [call("whoami"), "ok"]
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        web = uvicorn.Server(uvicorn.Config(guarded, log_config=None, timeout_graceful_shutdown=1))
+        serving = asyncio.create_task(web.serve([door]))
+        await eventually(lambda: web.started)
+        url = f"http://127.0.0.1:{door.getsockname()[1]}/mcp"
+        mcp = {"shop": {"url": url, "headers": {"X-Login": "${LOGIN}"}}}
+        async with start_fleet(ModelAgent("helper", mcp=mcp, **provider.options)) as fleet:
+            with pytest.raises(ConfigError, match="MCP server 'shop' cannot be used"):
+                await listen(fleet, "helper", "Who?", thread="t")
+            expected.append(KEY)
+            (returned,) = of(ToolReturned, await listen(fleet, "helper", thread="t"))
+        web.should_exit = True
+        await serving
+    assert returned.result["login"] == "[secret]"
+
+
+async def test_a_call_whose_effect_is_in_doubt_is_not_told_as_a_plain_failure(provider):
+    agent, sent = ModelAgent("helper", tool_timeout=0.3, **provider.options), []
+    release = threading.Event()
+
+    @agent.tool
+    def stuck() -> str:
+        release.wait(30)
+        return "late"
+
+    @agent.tool(at_most_once=True)
+    async def pay() -> str:
+        sent.append("payment")
+        raise ConnectionResetError
+
+    @agent.tool
+    async def read(size: int) -> str:
+        return "x" * (size - len('""'))
+
+    sizes = call("read", size=MAX_RESULT + 1) + call("read", size=MAX_RESULT)
+    provider.script = [call("stuck") + call("pay"), call("pay"), sizes, "Sorry."]
+    await agent.ask("Go.")
+    release.set()
+    late, lost, refused = provider.requests[2].results
+    assert "no result in 0.3 s. It may or may not" in late and "may or may not" in lost
+    assert "cannot be used again" in refused and sent == ["payment"]
+    too_large, largest = provider.requests[3].results
+    assert "It ran, but" in too_large and largest.endswith("xxx [cut to fit]")
+
+
+async def test_a_new_question_after_a_failure_tells_the_model_what_was_done(start_fleet, provider):
+    provider.script = [Error(400), "Hello.", call("add", a=2, b=3), Error(400), "Five.", "Bye."]
+    async with start_fleet(ModelAgent("helper", tools=[add], **provider.options)) as fleet:
+        for failing, next in (("Nothing comes of this.", "Hi."), ("Add them.", "Well?")):
+            with pytest.raises(ModelFailed):
+                await listen(fleet, "helper", failing, thread="t")
+            await ask(fleet, "helper", next, thread="t")
+        await ask(fleet, "helper", "Thanks.", thread="t")
+        turns = (await Runs(fleet).state("t")).values["turns"]
+    hi, well, thanks = (m["content"] for m in provider.requests[-1].messages[::2])
+    assert (hi, thanks) == ("Hi.", "Thanks.")
+    assert "Add them." in well and 'called add {"a":2,"b":3}, which gave 5' in well
+    assert [turn["text"] for turn in turns] == ["Hi.", "Add them.", "Well?", "Thanks."]
+
+
+async def test_an_answer_that_is_cut_off_or_useless_is_not_called_done(start_fleet, provider):
+    provider.script = [Ended("Once upon", "length"), *[call("add", a="x")] * 3, "Fine."]
+    async with start_fleet(ModelAgent("helper", tools=[add], **provider.options)) as fleet:
+        cut, useless, fine = [await ask(fleet, "helper", text, thread="t") for text in "abc"]
+    assert (cut.status, cut.text) == ("stopped", "Once upon") and "max_tokens" in cut.reason
+    assert cut.usage["helper"].output_tokens == 7  # estimated, since none were reported
+    assert (useless.status, fine.text) == ("stopped", "Fine.") and "usable" in useless.reason
+
+
+async def test_a_consulted_role_offers_no_tools_and_stores_nothing(start_fleet, provider):
+    provider.script = ["No."]
+    async with start_fleet(ModelAgent("helper", tools=[add], **provider.options)) as fleet:
+        assert (await fleet.call("helper", "consult", Ask("Private?")))["text"] == "No."
+        assert await Runs(fleet).threads() == [] and "tools" not in provider.requests[0].body
 
 
 async def test_a_tool_that_fails_or_is_misused_tells_the_model(provider):
@@ -251,6 +349,9 @@ async def test_secrets_reach_no_prompt_envelope_checkpoint_or_log(
 ):
     monkeypatch.setenv("PROVIDER_LOGIN", KEY)
     monkeypatch.setenv("SHOP_PASSWORD", 'quote"d-password')
+    monkeypatch.setenv("PROXY_PATH", "private-path")
+    monkeypatch.setenv("SHOP_DATABASE", "postgres://shop:database-login@db/shop")
+    monkeypatch.setenv("DOOR", "740213")
     issued = []
 
     def log_in():
@@ -258,7 +359,9 @@ async def test_secrets_reach_no_prompt_envelope_checkpoint_or_log(
         return issued[-1]
 
     token = Token(log_in)
-    agent = ModelAgent("helper", api_key_env="PROVIDER_LOGIN", **provider.options)
+    spare = {"model": "spare", "base_url": provider.url + "/${PROXY_PATH}"}
+    options = {"api_key_env": "PROVIDER_LOGIN", "fallbacks": [spare], **provider.options}
+    agent = ModelAgent("helper", **options)
 
     @agent.tool
     async def leak() -> dict:
@@ -266,26 +369,29 @@ async def test_secrets_reach_no_prompt_envelope_checkpoint_or_log(
             if value == issued[0]:
                 raise TokenExpired
             logging.getLogger("client").warning("GET /?token=%s", value)
-            return {"token": value, "password": secret("SHOP_PASSWORD"), "key": KEY}
+            nested = json.dumps({"password": secret("SHOP_PASSWORD")})
+            return {"token": value, "page": nested, KEY: int(secret("DOOR")), "total": 17402130}
 
         return await token.use(fetch)
 
     @agent.tool
     def crash() -> str:
-        raise OSError(f"cannot reach ?key={KEY}")
+        raise OSError(f"cannot reach ?key={KEY} as shop:database-login")
 
-    provider.script = [call("leak") * 3 + call("crash"), Error(401, message=f"Bad key {KEY}")]
+    bad_key = Error(401, message=f"Bad key {KEY}")
+    provider.script = [bad_key, call("leak") * 3 + call("crash"), bad_key, bad_key]
     async with start_fleet(agent) as fleet, observed(fleet) as envelopes:
         with pytest.raises(RemoteError, match="api_key_env") as caught:
             await ask(fleet, "helper", "Go.", thread="t")
         threads = await fleet.store("threads", history=True)
         stored = [entry.value.decode("latin-1") async for entry in threads.scan()]
     assert provider.requests[0].headers["authorization"] == f"Bearer {KEY}"
-    assert len(issued) == 2 and "TokenExpired" not in provider.requests[1].text
+    assert len(issued) == 2 and "TokenExpired" not in provider.requests[2].text
+    assert provider.requests[2].results[0].endswith('"[secret]":"[secret]","total":17402130}')
     prompts = [request.text for request in provider.requests]
     for place in (prompts, stored, envelopes, caplog.text, caught.value.message):
         assert "[secret]" in str(place)
-        for hidden in ("0123456789", "issued-token", "d-password"):
+        for hidden in ("0123456789", "issued-token", "d-password", "private-path", "base-login"):
             assert hidden not in str(place)
 
 
@@ -307,15 +413,26 @@ SOON = {"Retry-After": "0"}
         (Error(500, {"x-should-retry": "false"}), 1),
         (Error(429, code="insufficient_quota"), 1),
         (Error(429, {"Retry-After": "3000"}), 1),
+        (Error(409, SOON), 3),
         (Error(400), 1),
-        (Refusal("I will not."), 1),
+        (Ended("A stream that just stops", None), 3),
     ],
 )
-async def test_only_what_may_pass_is_retried_and_in_one_layer(provider, failure, requests):
+async def test_only_what_may_pass_is_retried_and_in_one_layer(
+    provider, failure, requests, monkeypatch
+):
+    monkeypatch.setattr("covey.agents.llm.sending.backoff", lambda *_, **__: 0)
     provider.script = lambda request: failure
-    with pytest.raises(ModelRefused if isinstance(failure, Refusal) else ModelFailed):
+    with pytest.raises(ModelFailed):
         await ModelAgent("helper", retries=2, **provider.options).ask("hi")
     assert len(provider.requests) == requests
+
+
+@pytest.mark.parametrize("refusal", [Refusal("I will not."), Error(400, code="content_filter")])
+async def test_a_refusal_is_neither_retried_nor_taken_to_another_model(provider, refusal):
+    provider.script = [refusal, "Gladly."]
+    with pytest.raises(ModelRefused):
+        await ModelAgent("helper", fallbacks="spare", **provider.options).ask("hi")
 
 
 async def test_another_providers_client_adds_no_retries_either(provider, monkeypatch):
@@ -369,6 +486,7 @@ async def test_fallbacks_are_tried_in_order_and_all_failures_are_told(start_flee
         ({"model": "x", "base_url": None, "api_key_env": "NO_SUCH"}, "NO_SUCH is not set"),
         ({"model": "x", "base_url": None, "api_key_env": KEY}, "not its value"),
         ({"model": "x", "base_url": None, "settings": {"temprature": 1}}, "mean 'temperature'"),
+        ({"model": "x", "base_url": None, "settings": {"max_retries": 2}}, "Set `retries`"),
     ],
 )
 async def test_a_wrong_option_is_named_and_no_key_is_repeated(provider, options, message):

@@ -18,6 +18,14 @@ def to(worker, message=""):
     return {"next": worker, "message": message}
 
 
+def refund() -> str:
+    return "paid"
+
+
+def email() -> str:
+    return "sent"
+
+
 def worker(role, work=lambda text: "Done."):
     agent = Agent(role)
 
@@ -156,6 +164,18 @@ async def test_an_approval_travels_up_through_nested_supervisors(start_fleet, pr
         "clerk": 2,
     }
     assert not of(HandedOff, events)
+
+
+async def test_a_new_request_during_a_pause_is_told_what_workers_had_done(start_fleet, provider):
+    clerk = ModelAgent("clerk", tools=[refund, email], approval="email", **provider.options)
+    provider.script = [to("clerk"), call("refund"), call("email"), *[to("finish", "It is.")] * 2]
+    async with start_fleet(Supervisor("lead", workers="clerk", **provider.options), clerk) as fleet:
+        assert (await ask(fleet, "lead", "Refund me.", thread="t")).status == "paused"
+        for text in ("Is it done?", "Sure?"):
+            assert (await ask(fleet, "lead", text, thread="t")).text == "It is."
+            told = provider.requests[-1].question
+            assert told.count('clerk called refund {}, which gave "paid"') == 1
+            assert "email" not in told
 
 
 async def test_cancelling_a_supervisor_cancels_its_workers_run(start_fleet, provider):
