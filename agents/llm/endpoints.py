@@ -10,13 +10,14 @@ from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
 from covey.agents.llm.gate import Gate
+from covey.agents.llm.ledger import LONGEST_REQUEST
 from covey.agents.llm.options import Endpoint, ModelOptions
 from covey.agents.secrets import configured, expand, hide
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
 
 # Retries are made in one place, where the fleet can see them, so the provider's client makes none.
-_SETTINGS = {"timeout": 120.0, "max_retries": 0}
+_SETTINGS = {"timeout": 120.0, "request_timeout": LONGEST_REQUEST, "max_retries": 0}
 _COMPATIBLE = "openai-chat"
 _STAND_IN = "test"  # pydantic-ai's, which needs no provider
 _MODELS_KEPT = 32
@@ -53,6 +54,8 @@ def _settings(endpoint: Endpoint, provider: str) -> ModelSettings:
             raise ConfigError(f"There is no model setting {key!r}. {suggest(key, known)}")
         is_headers = name == "extra_headers"
         settings[name] = {k: expand(v) for k, v in value.items()} if is_headers else value
+    if not 0 < settings["request_timeout"] <= LONGEST_REQUEST:
+        raise ConfigError(f"`request_timeout` must be over 0 and at most {LONGEST_REQUEST:g} s.")
     return cast(ModelSettings, settings)
 
 

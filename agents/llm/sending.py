@@ -1,19 +1,23 @@
 """One request to one model: within the provider's limits, retried, streamed and counted."""
 
 import asyncio
+import contextlib
 import random
 from collections.abc import Callable
 from http import HTTPStatus
 from itertools import count
 from time import monotonic
+from typing import Any
 
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
+from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import (
     ModelAPIError,
     ModelConnectionError,
     ModelHTTPError,
     ModelRateLimitError,
     ModelRequestTimeout,
+    ModelServerError,
 )
 from pydantic_ai.messages import (
     ModelMessage,
@@ -32,7 +36,6 @@ from covey.agents.chat.voice import stats_here
 from covey.agents.errors import ModelRefused
 from covey.agents.llm.endpoints import Target
 from covey.agents.llm.gate import Paused
-from covey.agents.llm.ledger import LONGEST_REQUEST
 from covey.agents.llm.options import ModelOptions
 from covey.runtime.lifecycle import backoff
 
@@ -52,6 +55,14 @@ def _may_pass(error: ModelAPIError) -> bool:
         if error.status_code == HTTPStatus.CONFLICT:
             return True
     return isinstance(error, (*TRANSIENT_MODEL_ERRORS, ModelRequestTimeout))
+
+
+def _wait_asked(error: ModelAPIError) -> float:
+    """In seconds, or 0. The providers' clients also take a fraction, which pydantic-ai does not."""
+    if error.retry_after is None and isinstance(error, ModelHTTPError):
+        with contextlib.suppress(ValueError):
+            return max(0.0, float((error.headers or {}).get("retry-after", "")))
+    return error.retry_after or 0.0
 
 
 class Sender(WrapperModel):
@@ -98,9 +109,8 @@ class Sender(WrapperModel):
         if not _may_pass(error):
             raise error
         delay = backoff(attempt, first=0.5, longest=8.0) * random.uniform(0.75, 1)
-        if error.retry_after is not None or isinstance(error, ModelRateLimitError):
-            pause = delay if error.retry_after is None else error.retry_after
-            await self._target.gate.pause(self.model_name, min(pause, _LONGEST_PAUSE))
+        if (asked := _wait_asked(error)) or isinstance(error, ModelRateLimitError):
+            await self._target.gate.pause(self.model_name, min(asked or delay, _LONGEST_PAUSE))
             delay = 0
         if attempt > self._options.retries:
             raise error
@@ -116,20 +126,21 @@ class Sender(WrapperModel):
         # asked for. But with a schema in force, many servers cannot call any other tool.
         if self.profile.get("supports_json_schema_output") and not parameters.function_tools:
             parameters = parameters.with_default_output_mode("native")
-        try:
-            async with asyncio.timeout(LONGEST_REQUEST):
-                if not (self._options.stream and parameters.output_mode == "text"):
-                    return await self.wrapped.request(messages, settings, parameters)
-                hear = self._listen()
-                async with self.wrapped.request_stream(messages, settings, parameters) as stream:
-                    async for event in stream:
-                        if text := _text_of(event):
-                            hear(text)
-                    response = stream.get()
-        except TimeoutError:
-            raise ModelAPIError(self.model_name, "The request did not end in time.") from None
+        # These two functions, unlike a model's own methods, enforce `request_timeout`.
+        how: dict[str, Any] = {"model_settings": settings, "model_request_parameters": parameters}
+        if self._options.stream and parameters.output_mode == "text":
+            hear = self._listen()
+            async with model_request_stream(self.wrapped, messages, **how) as stream:
+                async for event in stream:
+                    if text := _text_of(event):
+                        hear(text)
+                response = stream.get()
+        else:
+            response = await model_request(self.wrapped, messages, **how)
         if response.state == "incomplete":
             raise ModelConnectionError(self.model_name, "The stream ended before the answer did.")
+        if response.finish_reason == "error":
+            raise ModelServerError(self.model_name, "The provider failed during the answer.")
         return response
 
 

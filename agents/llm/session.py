@@ -39,6 +39,7 @@ _REMEDIES = {
     exceptions.ModelRateLimitError: "State the provider's `limits`, or add `fallbacks`.",
     exceptions.ModelNotFoundError: "Check `model` and `base_url`.",
     exceptions.ModelTimeoutError: "Raise `timeout` under `settings`.",
+    exceptions.ModelRequestTimeout: "Raise that time-out under `settings`.",
     exceptions.ModelConnectionError: "Check `base_url`. If it cannot stream, set `stream = false`.",
 }
 

@@ -1,21 +1,19 @@
 """Where a role's tools come from: functions, MCP servers and other roles."""
 
-import contextlib
 import re
 import warnings
 from collections.abc import Awaitable, Callable
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any
 
-from pydantic_ai import RunContext, Tool
-from pydantic_ai.exceptions import ToolFailed, UserError
-from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset, WrapperToolset
+from pydantic_ai import Tool
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset
 
 from covey.agents.chat.client import ASK
 from covey.agents.chat.protocol import Reply
 from covey.agents.chat.voice import fleet_here, idempotency_key, thread_here
-from covey.agents.llm.options import AgentOptions, McpServer
-from covey.agents.secrets import expand, explain
+from covey.agents.llm.options import AgentOptions
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
 from covey.runtime.signatures import Signature, holding
@@ -23,8 +21,6 @@ from covey.workflows.loops import on
 
 _ROLE = re.compile(r"([\w-]+)(?:\.([\w-]+))?")
 _VALUE, _RUN = "value", "run"
-# Seconds. A command such as npx may first have to install its server.
-_MCP_STARTS_WITHIN = 60.0
 _TASK = holding("task", {"type": "string", "description": "All that it needs to know."})
 
 Delegate = Callable[[str, str], Awaitable[Reply]]  # from a role and a task
@@ -38,7 +34,11 @@ class Toolbox:
         self._functions = FunctionToolset[Any]()
         self._toolsets: list[AbstractToolset[Any]] = [self._functions]
         self._described: dict[str, tuple[set[str], dict[str, Signature]]] = {}
-        self._mcp, self._servers = options.mcp, dict[str, Any]()
+        self._mcp = None
+        if options.mcp:  # The import takes seconds: too long for every role, or for a question.
+            from covey.agents.llm.mcp import McpServers
+
+            self._mcp = McpServers(options.mcp, options.tool_timeout)
         for tool in options.tools:
             self.add(tool)
 
@@ -65,15 +65,13 @@ class Toolbox:
         return (tool, ASK) in self._handlers
 
     async def open(self, delegate: Delegate) -> AbstractToolset[Any]:
-        for name in self._mcp.keys() - self._servers.keys():
-            self._servers[name] = _Connected(_mcp_toolset(name, self._mcp[name], self._timeout))
+        servers = self._mcp.toolsets() if self._mcp else []
         roles = FunctionToolset([await self._role_tool(*each, delegate) for each in self._handlers])
-        return CombinedToolset([*self._toolsets, *self._servers.values(), roles])
+        return CombinedToolset([*self._toolsets, *servers, roles])
 
     async def close(self) -> None:
-        while self._servers:
-            with contextlib.suppress(Exception):  # a client that failed raises that again
-                await self._servers.popitem()[1].wrapped.client.close()
+        if self._mcp:
+            await self._mcp.close()
 
     async def _signatures(self, fleet: Fleet, role: str) -> dict[str, Signature]:
         """A role that is down keeps its tools, so a resumed run sees those it saw before."""
@@ -112,41 +110,3 @@ class Toolbox:
             return Tool.from_schema(ask, role, signature.doc, _TASK)
         parameters = schema if is_object else holding(_VALUE, schema)
         return Tool.from_schema(call, f"{role}_{method}", signature.doc, parameters)
-
-
-class _Connected(WrapperToolset[Any]):
-    async def __aenter__(self) -> Self:
-        try:
-            return await super().__aenter__()
-        except Exception as error:
-            raise ConfigError(
-                f"The MCP server {self.wrapped.id!r} cannot be used. {explain(error)} Check its "
-                "address or command, and its credentials."
-            ) from None
-
-
-def _mcp_toolset(name: str, server: McpServer, timeout: float) -> AbstractToolset[Any]:
-    from fastmcp.client.transports import StdioTransport
-    from fastmcp.exceptions import ToolError
-    from pydantic_ai.mcp import MCPToolset
-
-    async def with_key(ctx: RunContext[Any], call: Any, tool: str, arguments: Any) -> Any:
-        try:
-            return await call(tool, arguments, metadata={"idempotency_key": idempotency_key()})
-        except ToolError as error:
-            raise ToolFailed(str(error)) from None
-
-    options: dict[str, Any] = {
-        "id": name,
-        "process_tool_call": with_key,
-        "init_timeout": _MCP_STARTS_WITHIN,
-        "read_timeout": timeout + 1,  # the limit on every tool comes first
-        # By default a lost connection, too, would ask the model to make the call again.
-        "tool_error_behavior": "error",
-    }
-    if server.url:
-        headers = {header: expand(value) for header, value in server.headers.items()}
-        return MCPToolset(expand(server.url), headers=headers, **options)
-    environment = {variable: expand(value) for variable, value in server.env.items()}
-    transport = StdioTransport(server.command, server.args, env=environment)
-    return MCPToolset(transport, **options)

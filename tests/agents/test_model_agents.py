@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import pytest
 import uvicorn
-from pydantic_ai import ModelRetry
+from pydantic_ai import ModelResponse, ModelRetry, TextPart
+from pydantic_ai.models.function import FunctionModel
 
 from covey.agents import (
     Approval,
@@ -171,9 +172,10 @@ async def test_an_mcp_server_over_http_gets_its_header_and_is_named_when_it_refu
 
     async def guarded(scope, receive, send):
         if scope["type"] == "lifespan" or dict(scope["headers"])[b"x-login"].decode() in expected:
-            return await app(scope, receive, send)
-        await send({"type": "http.response.start", "status": 401})
-        await send({"type": "http.response.body"})
+            await app(scope, receive, send)
+        else:
+            await send({"type": "http.response.start", "status": 401})
+            await send({"type": "http.response.body"})
 
     provider.script = [call("whoami"), "ok"]
     with socket.create_server(("127.0.0.1", 0)) as door:
@@ -402,7 +404,7 @@ async def test_a_providers_usual_key_is_not_sent_to_another_address(provider, mo
     assert KEY not in json.dumps(provider.requests[0].headers)
 
 
-SOON = {"Retry-After": "0"}
+SOON = {"Retry-After": "0.01"}
 
 
 @pytest.mark.parametrize(
@@ -413,7 +415,8 @@ SOON = {"Retry-After": "0"}
         (Error(500, {"x-should-retry": "false"}), 1),
         (Error(429, code="insufficient_quota"), 1),
         (Error(429, {"Retry-After": "3000"}), 1),
-        (Error(409, SOON), 3),
+        *[(Error(status), 3) for status in (408, 409, 501, 520)],
+        (Error(429, {"Retry-After": "3000.5"}), 1),
         (Error(400), 1),
         (Ended("A stream that just stops", None), 3),
     ],
@@ -426,6 +429,20 @@ async def test_only_what_may_pass_is_retried_and_in_one_layer(
     with pytest.raises(ModelFailed):
         await ModelAgent("helper", retries=2, **provider.options).ask("hi")
     assert len(provider.requests) == requests
+
+
+@pytest.mark.parametrize("limit", ["timeout", "request_timeout", "first_event_timeout"])
+async def test_each_kind_of_time_out_ends_a_request(provider, limit):
+    provider.script = [asyncio.Future()]
+    with pytest.raises(ModelFailed, match="under `settings`"):
+        await ModelAgent("helper", retries=0, settings={limit: 0.2}, **provider.options).ask("hi")
+
+
+async def test_an_answer_that_ends_in_an_error_or_is_empty_is_asked_for_again():
+    answers = [ModelResponse([TextPart("Half")], finish_reason="error"), ModelResponse([])]
+    answers.append(ModelResponse([TextPart("Whole.")]))
+    agent = ModelAgent("helper", model=FunctionModel(lambda *_: answers.pop(0)), stream=False)
+    assert (await agent.ask("hi")).text == "Whole."
 
 
 @pytest.mark.parametrize("refusal", [Refusal("I will not."), Error(400, code="content_filter")])
