@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Self
+from unicodedata import normalize
 
 from msgspec import Struct
 
@@ -178,14 +179,18 @@ def words(relation: str) -> str:
 
 
 def fold(name: str) -> str:
-    """Names that differ only in case or spacing are one name."""
-    folded = " ".join(name.casefold().split())
+    """Names that differ only in case, spacing or how an accent is encoded are one name."""
+    folded = " ".join(_caseless(name).split())
     return name if folded == name else folded  # one string fewer in memory
 
 
 def label(text: str) -> str:
     """Relations and layers are lower case, with underscores between words."""
-    return "_".join(text.casefold().replace("_", " ").replace("-", " ").split())
+    return "_".join(_caseless(text).replace("_", " ").replace("-", " ").split())
+
+
+def _caseless(text: str) -> str:
+    return normalize("NFC", text.casefold())
 
 
 def _label(field: str, text: str) -> str:

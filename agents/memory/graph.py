@@ -4,7 +4,8 @@ Edges are rows in append-only columns. Edge `e` has two halves: `2e` leaves its 
 `2e + 1` leaves its object, so `half ^ 1` is the way back. A half's *kind* is its relation, layer
 and direction. Each node lists the halves that leave it, by kind and then by falling gain (the
 edge's weight times the importance of the node it reaches). So the best edges of any relation are
-found by bisection, however many edges the node has.
+found by bisection, however many edges the node has. Each node also keeps a one-byte bound on the
+gain of each kind, which lets a search look a step ahead without going there.
 """
 
 from array import array
@@ -42,6 +43,10 @@ Halves: TypeAlias = Ints
 FOREVER = 2**62
 # An edge shows its newest passages. Older ones stay on its earlier versions.
 MAX_PASSAGES = 8
+# Bounds kept for each node. Kinds share them beyond this many, which only makes them looser.
+SLOTS = 64
+# A gain is below `level / LEVELS`. Level 0 means that there is no such half.
+LEVELS = 254
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
 
@@ -94,6 +99,9 @@ class Graph:
         for node, aliases in tables.aliases.items():
             self._alias(node, aliases)
         self._types = {pair: number for number, pair in enumerate(tables.types)}
+        # Every layer that is or was in use.
+        self.layers = {KNOWLEDGE, *tables.layers, *(layer for _, layer in tables.types)}
+        self.layers.update(str(replaced.entity.layer) for replaced in tables.replaced)
         self._kind_of = tables.kinds.__getitem__
         holds = np.repeat(np.asarray(tables.until) == FOREVER, 2)
         self._active = self._by_node(np.flatnonzero(holds))
@@ -102,10 +110,8 @@ class Graph:
             for node, halves in enumerate(self._by_node(np.flatnonzero(~holds)))
             if halves
         }
-        # For each node, bit `kind % 64` of every kind that has ever left it.
-        self.sieve = array("Q", bytes(8 * len(tables.names)))
-        bits = np.uint64(1) << (np.asarray(tables.kinds) % 64).astype(np.uint64)
-        np.bitwise_or.at(np.asarray(self.sieve), np.asarray(tables.origins), bits)
+        # At `node * SLOTS + kind % SLOTS`, the level of the greatest gain that it has ever had.
+        self.levels = self._levels()
         # For each type, the greatest weight that it has ever had.
         ceilings = np.zeros(len(tables.types))
         np.maximum.at(ceilings, np.asarray(tables.kinds)[::2] >> 1, np.asarray(tables.weights))
@@ -210,11 +216,21 @@ class Graph:
             yield kind, low, high
             low = high
 
-    def sifted(self, halves: Halves, bits: int) -> Halves:
-        """The halves that reach a node with any of these bits in its sieve."""
-        candidates = np.asarray(halves)
-        sieves = np.asarray(self.sieve)[np.asarray(self.tables.origins)[candidates ^ 1]]
-        return array("i", candidates[sieves & np.uint64(bits) != 0].tobytes())
+    def _levels(self) -> "array[int]":
+        tables = self.tables
+        origins, peaks = np.asarray(tables.origins), np.array(tables.importance)
+        for entity in (replaced.entity for replaced in tables.replaced):
+            node = self.nodes[fold(entity.name)]
+            peaks[node] = max(peaks[node], entity.importance or 0)
+        gains = np.asarray(tables.weights)[:, None] * peaks[origins.reshape(-1, 2)[:, ::-1]]
+        slots = origins.astype(np.intp) * SLOTS + np.asarray(tables.kinds) % SLOTS
+        levels = array("B", bytes(SLOTS * len(tables.names)))
+        np.maximum.at(np.asarray(levels), slots, (gains.ravel() * LEVELS).astype(np.uint8) + 1)
+        return levels
+
+    def _raise_level(self, half: int) -> None:
+        slot = self.tables.origins[half] * SLOTS + self.tables.kinds[half] % SLOTS
+        self.levels[slot] = max(self.levels[slot], int(-self._rank(half)[0] * LEVELS) + 1)
 
     def _by_node(self, halves: NDArray[np.integer]) -> list[Halves]:
         tables = self.tables
@@ -237,7 +253,7 @@ class Graph:
             tables.layers.append(layer)
             tables.importance.append(1.0)
             self._active.append(array("i"))
-            self.sieve.append(0)
+            self.levels.frombytes(bytes(SLOTS))
         return node
 
     def _alias(self, node: int, aliases: Sequence[str]) -> None:
@@ -251,6 +267,7 @@ class Graph:
         before = self.entity(node) if known else None
         if entity.layer is not None:
             tables.layers[node] = entity.layer
+            self.layers.add(entity.layer)
         if entity.description is not None:
             tables.descriptions[node] = entity.description
         if entity.aliases is not None:
@@ -260,7 +277,9 @@ class Graph:
             self._alias(node, entity.aliases)
         if entity.importance is not None and entity.importance != tables.importance[node]:
             tables.importance[node] = entity.importance
-            self._unsorted.update(tables.origins[half ^ 1] for half in self._active[node])
+            for half in self._active[node]:
+                self._unsorted.add(tables.origins[half ^ 1])
+                self._raise_level(half ^ 1)
         if before is not None and before != self.entity(node):
             tables.replaced.append(Replaced(tables.time, before))
 
@@ -283,6 +302,7 @@ class Graph:
         number = self._types.setdefault((fact.relation, fact.layer), len(tables.types))
         if number == len(tables.types):
             tables.types.append((fact.relation, fact.layer))
+            self.layers.add(fact.layer)
         kind = 2 * number
         outgoing, incoming = self._active[subject], self._active[object]
         out_low, out_high = self.run(outgoing, kind)
@@ -311,8 +331,8 @@ class Graph:
         tables.since.append(tables.time)
         tables.until.append(FOREVER)
         tables.passages.append(passages)
-        self.sieve[subject] |= 1 << kind % 64
-        self.sieve[object] |= 2 << kind % 64
+        self._raise_level(half)
+        self._raise_level(half + 1)
         self.ceilings[number] = max(fact.weight, self.ceilings.get(number, 0))
         # Incoming first: for an edge from a node to itself, this leaves the other run in place.
         insort(incoming, half + 1, in_low, in_high, key=self._rank)

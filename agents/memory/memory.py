@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from covey.agents.memory import snapshot
 from covey.agents.memory.embedding import Cached, Embedder, spelling
+from covey.agents.memory.errors import InvalidQuery
 from covey.agents.memory.facts import (
     KNOWLEDGE,
     Change,
@@ -22,6 +23,7 @@ from covey.agents.memory.linking import Linker
 from covey.agents.memory.query import Answer, Query
 from covey.agents.memory.questions import read_question
 from covey.agents.memory.search import MAX_STEPS, Rules, Walk
+from covey.protocol import suggest
 
 MAX_CHAINS = 5
 
@@ -85,9 +87,12 @@ class Memory:
 
     def query(self, query: Query) -> Answer:
         view, question = View(self.graph, query.at), query.question or ""
-        layers = set(map(label, query.layers or ()))
+        layers, known = set(map(label, query.layers or ())), self.graph.layers
         if "*" in layers:
-            layers = {*view.layers, *(layer for _, layer in self.graph.tables.types)}
+            layers = known
+        elif layers and layers.isdisjoint(known):
+            layer = min(layers)
+            raise InvalidQuery(f"Memory has no layer {layer!r}. {suggest(layer, known):.500}")
         if query.start:
             start, mention = self._linker().find(query.start, question), query.start
             layers = layers or {view.layers[start]}

@@ -3,23 +3,29 @@
 No step raises a score, so paths leave the heap in order of score. The heap holds only the best
 unused half of each run, and its successor enters when it leaves. The work therefore grows with the
 number of paths asked for, and not with the degrees of the nodes on them.
+
+A chain counts only once it is finished, so a part of one is ranked by the most that it could score:
+its next step by the bound of the node that it has reached, and the rest by their kinds' ceilings.
 """
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count, islice
 
+import numpy as np
+
 from covey.agents.memory.errors import InvalidQuery
 from covey.agents.memory.facts import label
-from covey.agents.memory.graph import Halves, View
+from covey.agents.memory.graph import LEVELS, SLOTS, Halves, View
 from covey.agents.memory.query import Path, Pruned, Query, Reason
 from covey.protocol import suggest
 
 # Steps tried before a search gives up. Only a `via` with few matches behind hubs gets near it.
 MAX_STEPS = 300_000
-# A run longer than this is sifted for dead ends all at once, and not half by half.
-SIFT_ABOVE = 64
+# In a chain, up to FEW halves are ranked one by one, and more than that BATCH at a time.
+FEW, BATCH = 16, 1024
 EXAMPLES = 3
 
 # A path under way: its score, its nodes and its halves.
@@ -68,7 +74,12 @@ class Walk:
     ) -> None:
         self._rules, self._view = rules, rules.view
         self._allowed = chain or [rules.kinds] * rules.query.hops
-        self._chained, self._max_steps = bool(chain), max_steps
+        self._chained, self._steps_left = bool(chain), max_steps
+        ceilings = rules.view.graph.ceilings
+        self._ceilings = [max((ceilings[k >> 1] for k in kinds), default=0) for kinds in chain]
+        # For each step of a chain but the last, the slots of the step after it.
+        self._ahead = [[kind % SLOTS for kind in kinds] for kinds in chain[1:]]
+        self._ranked: dict[tuple[int, int], Halves] = {}
         self._visited: list[Trail] = [(1.0, (start,), ())]
         self._strayed = 0  # steps along an allowed edge to a node of another layer
         self.complete = True
@@ -85,52 +96,63 @@ class Walk:
         view, allowed, graph = self._view, self._allowed, self._view.graph
         origins, weights, importance = graph.tables.origins, graph.tables.weights, view.importance
         threshold, layers = self._rules.query.threshold, self._rules.layers
+        levels, ceilings, ahead = graph.levels, self._ceilings, self._ahead
         # Among equal scores the shortest path is best, but a chain only counts once it is finished.
         by_length = -1 if self._chained else 1
-        heap: list[tuple[float, int, int, float, Trail, Halves, int, int]] = []
+        heap: list[tuple[float, int, int, float, Trail, Halves, int, int, bool]] = []
         arrival = count()
-        # In the middle of a chain, a node that lacks the next step's kind is not worth a visit.
-        # And a path under way is ranked by the most that it could score once it is finished.
-        sieve, onward, ceilings = graph.sieve, [0] * len(allowed), []
-        if self._chained:
-            ceilings = [max((graph.ceilings[k >> 1] for k in ks), default=0) for ks in allowed]
-            onward[:-1] = [sum({1 << kind % 64 for kind in kinds}) for kinds in allowed[1:]]
 
-        def offer(trail: Trail, halves: Halves, low: int, high: int) -> None:
-            depth = len(trail[2])
-            if needed := onward[depth]:
-                while not sieve[origins[halves[low] ^ 1]] & needed:
-                    low += 1
-                    if low == high:
-                        return
-            half = halves[low]
-            best = score = trail[0] * (weights[half >> 1] * importance[origins[half ^ 1]])
-            for ceiling in ceilings[depth + 1 :]:
-                best *= ceiling
+        def offer(trail: Trail, halves: Halves, low: int, high: int, by_gain: bool = False) -> None:
+            """Queue the first of some halves. If they are `by_gain`, it stands for all of them."""
+            half, depth = halves[low], len(trail[2])
+            node = origins[half ^ 1]
+            best = score = trail[0] * (weights[half >> 1] * importance[node])
+            if depth < len(ahead):
+                level = LEVELS * by_gain
+                for slot in ahead[depth]:
+                    level = max(level, levels[node * SLOTS + slot])
+                if not level:
+                    return
+                best *= min(level / LEVELS, ceilings[depth + 1])
+                for ceiling in ceilings[depth + 2 :]:
+                    best *= ceiling
             if best >= threshold:
-                length = by_length * depth
-                heappush(heap, (-best, length, next(arrival), score, trail, halves, low, high))
+                rank = (-best, by_length * depth, next(arrival))
+                heappush(heap, (*rank, score, trail, halves, low, high, by_gain))
+
+        def look_ahead(trail: Trail, halves: Halves, low: int, high: int) -> None:
+            self._steps_left -= min(high - low, FEW)
+            if high - low <= FEW:
+                for each in range(low, high):
+                    offer(trail, halves, each, each + 1)
+                return
+            end = min(low + BATCH, high)
+            if ranked := self._by_promise(len(trail[2]), halves, low, end):
+                offer(trail, ranked, 0, len(ranked))
+            if end < high:
+                offer(trail, halves, end, high, True)
 
         def extend(trail: Trail) -> None:
-            halves, kinds = view.leaving(trail[1][-1]), allowed[len(trail[2])]
+            depth = len(trail[2])
+            halves, kinds = view.leaving(trail[1][-1]), allowed[depth]
+            enter = look_ahead if depth < len(ahead) else offer
             if 2 * len(kinds) <= len(halves):
                 for kind in kinds:
                     low, high = graph.run(halves, kind)
-                    if high - low > SIFT_ABOVE and (needed := onward[len(trail[2])]):
-                        if sifted := graph.sifted(halves[low:high], needed):
-                            offer(trail, sifted, 0, len(sifted))
-                    elif low < high:
-                        offer(trail, halves, low, high)
+                    if low < high:
+                        enter(trail, halves, low, high)
             else:
                 for kind, low, high in graph.runs(halves):
                     if kind in kinds:
-                        offer(trail, halves, low, high)
+                        enter(trail, halves, low, high)
 
         extend(self._visited[0])
-        for _ in range(self._max_steps):
-            if not heap:
-                return
-            _, _, _, score, before, halves, low, high = heappop(heap)
+        while heap and self._steps_left > 0:
+            self._steps_left -= 1
+            _, _, _, score, before, halves, low, high, by_gain = heappop(heap)
+            if by_gain:
+                look_ahead(before, halves, low, high)
+                continue
             if low + 1 < high:
                 offer(before, halves, low + 1, high)
             half = halves[low]
@@ -148,6 +170,20 @@ class Walk:
             if not finished:
                 extend(trail)
         self.complete = not heap
+
+    def _by_promise(self, depth: int, halves: Halves, low: int, high: int) -> Halves:
+        """A run in the order that `offer` ranks it, without the halves that lead nowhere."""
+        if (key := (depth, halves[low])) not in self._ranked:
+            graph, run = self._view.graph, np.asarray(halves[low:high])
+            nodes = np.asarray(graph.tables.origins)[run ^ 1]
+            levels = np.asarray(graph.levels).reshape(-1, SLOTS)
+            level = levels[nodes[:, None], self._ahead[depth]].max(axis=1, initial=0)
+            run, nodes, level = (column[level > 0] for column in (run, nodes, level))
+            gains = np.asarray(graph.tables.weights)[run >> 1]
+            gains *= np.asarray(self._view.importance)[nodes]
+            promise = gains * np.minimum(level / LEVELS, self._ceilings[depth + 1])
+            self._ranked[key] = array("i", run[np.argsort(-promise)].tobytes())
+        return self._ranked[key]
 
     def explain(self) -> dict[Reason, Pruned]:
         """The steps that each rule refused, from the start and from every path visited."""

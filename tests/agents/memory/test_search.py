@@ -2,6 +2,7 @@
 
 from collections import Counter
 from datetime import UTC, datetime
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -16,8 +17,10 @@ from covey.agents.memory import (
     Match,
     Memory,
     Purge,
+    Query,
     Relation,
     UnknownEntity,
+    search,
 )
 from covey.agents.memory.snapshot import UnreadableSnapshot
 
@@ -97,6 +100,14 @@ class Twin:
                     yield from self.paths(options, (*nodes, there), onward, (*said, step))
 
 
+@pytest.fixture(scope="module", params=[(search.FEW, search.BATCH), (0, 1), (1, 2)])
+def batches(request):
+    """Small ones send these small graphs down the paths that hubs take."""
+    with patch.multiple(search, FEW=request.param[0], BATCH=request.param[1]):
+        yield
+
+
+@pytest.mark.usefixtures("batches")
 @given(st.lists(CHANGES, min_size=2, max_size=6), OPTIONS)
 def test_search_matches_brute_force_now_in_the_past_and_after_a_snapshot(changes, options):
     def check(memory, expected, **more):
@@ -120,6 +131,15 @@ def test_search_matches_brute_force_now_in_the_past_and_after_a_snapshot(changes
     memory.add(Entity("a"))
     without_b = [(s, said) for s, said in moments[-1][1] if not any("b" in step for step in said)]
     check(memory, without_b)
+
+
+def test_a_chain_in_the_past_is_bounded_by_the_importance_of_then():
+    memory = Memory()
+    memory.add(Fact("a", "r", "b"), Fact("b", "r", "c"), Entity("c", importance=0.05))
+    then = memory.add(Entity("c", importance=1)).time
+    memory.add(Entity("c", importance=0.05))
+    for each in (memory, Memory.load(memory.dump())):
+        assert [len(each.search("a", via=["r", "r"], at=at).paths) for at in (then, None)] == [1, 0]
 
 
 def test_explain_counts_what_each_rule_removed():
@@ -152,8 +172,35 @@ def test_a_hub_of_100000_edges_costs_no_more_steps_than_the_paths_asked_for(monk
     assert answer.pruned["threshold"].count == 99_998
     assert len(memory.search("n7").paths) == 20
     memory.add(Fact("n99998", "is", "last"))
-    assert [path.entity for path in memory.search("n7", via=["in", "in", "is"]).paths] == ["last"]
     assert not memory.search("n7", via=["in", "in", "in"], threshold=0).complete
+    monkeypatch.undo()
+    assert [path.entity for path in memory.search("n7", via=["in", "in", "is"]).paths] == ["last"]
+
+
+def test_an_accent_is_one_letter_however_it_is_encoded():
+    memory = Memory()
+    memory.add(Fact("Zo\u00eb", "aim\u00e9", "a"), Fact("ZOE\u0308", "aime\u0301", "b"))
+    assert len(memory.ask("Who is Zoe\u0308?", relations=["aime\u0301"]).paths) == 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "make"),
+    [
+        (1_000, lambda n: Fact("a" * n, "r", "b")),
+        (100_000, lambda n: Fact("a", "r", "b", passage="\u00e9" * n)),
+        (100_000, lambda n: Entity("a", description="x" * n)),
+        (100, lambda n: Entity("a", ["b"] * n)),
+        (100_000, lambda n: Change([Fact("a", "r", "b")] * n)),
+        (2_000, lambda n: Query(question="?" * n)),
+        (12, lambda n: Query("a", hops=n)),
+        (12, lambda n: Query("a", via=["r"] * n)),
+        (10_000, lambda n: Query("a", limit=n)),
+    ],
+)
+def test_each_limit_is_allowed_and_one_more_is_refused_by_number(limit, make):
+    make(limit)
+    with pytest.raises((InvalidFact, InvalidQuery), match=f"{limit:,}"):
+        make(limit + 1)
 
 
 def test_superseded_and_forgotten_facts_stay_in_history():
@@ -196,6 +243,7 @@ def test_a_purge_leaves_no_trace_in_shared_passages_or_history():
         (lambda: Memory().add(("a", "r", "b")), InvalidFact, "in place of a Fact"),
         (lambda: Match(relation="r"), InvalidFact, "subject or an object"),
         (lambda: Memory().search("a", hops=0), InvalidQuery, "hops"),
+        (lambda: Memory().search("a", layers=["knowlege"]), InvalidQuery, "mean 'knowledge'"),
         (lambda: Memory().search("a"), UnknownEntity, "spelling"),
         (lambda: Memory.load(Memory().dump()[:-5]), UnreadableSnapshot, "whole"),
         (lambda: Memory.load(b"\x92\x02\xc0"), UnreadableSnapshot, "Upgrade"),
