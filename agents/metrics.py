@@ -1,4 +1,4 @@
-"""What model agents and supervisors count."""
+"""What model agents, supervisors and graph memory count."""
 
 from covey.runtime import Metric
 
@@ -8,3 +8,8 @@ REQUEST_TIME = Metric.histogram("model_request_duration_seconds", "Time in a req
 LIMIT_WAIT = Metric.counter("model_limit_wait_seconds", "Time held by provider limits.", "model")
 TOOL_CALLS = Metric.counter("tool_calls", "Tool calls that models made.", "tool", "outcome")
 HANDOFFS = Metric.counter("handoffs", "Work that supervisors gave out.", "worker")
+
+MEMORY_SIZE = Metric.gauge("memory_items", "Entities and edges held, past ones too.", "kind")
+MEMORY_EDGES = Metric.counter("memory_edges", "Edges that this replica changed.", "change")
+MEMORY_SEARCHES = Metric.counter("memory_searches", "Searches and recalls.", "outcome")
+MEMORY_REJECTED = Metric.counter("memory_rejected_facts", "Facts that `remember` refused.")

@@ -36,10 +36,16 @@ def memory() -> None:
 @json_option
 @connected
 async def import_(fleet: Fleet, file: Path, role: str, as_json: bool) -> None:
-    """Add the rows of a CSV or JSON Lines FILE. If any row is bad, none is added."""
+    """Add the rows of a CSV or JSON Lines FILE. A malformed row stops it before it begins."""
     changes = read_changes(file)
-    receipts = [await fleet.call(role, "write", change, returns=Receipt) for change in changes]
-    rows = sum(change.size for change in changes)
+    receipts, rows = [], 0
+    try:
+        for change in changes:
+            receipts.append(await fleet.call(role, "write", change, returns=Receipt))
+            rows += change.size
+    finally:
+        if 0 < len(receipts) < len(changes):
+            click.echo(f"Only {rows:,} rows were stored. Importing again is safe.", err=True)
     added, ended = sum(r.added for r in receipts), sum(r.ended for r in receipts)
     if as_json:
         print_json({"rows": rows, "added": added, "superseded": ended})

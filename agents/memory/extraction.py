@@ -1,10 +1,13 @@
-"""Facts from text: what a model is asked, and which of its answers are believed."""
+"""Facts from a model: what it is asked, and which of its answers are believed."""
 
 import json
 import re
-from typing import Any
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import accumulate, islice
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct, ValidationError, convert
 
 from covey.agents.memory.embedding import STOP_WORDS
 from covey.agents.memory.errors import InvalidFact
@@ -12,13 +15,18 @@ from covey.agents.memory.facts import Fact, fold
 from covey.protocol import CoveyError
 
 MAX_ENTITY_WORDS, MAX_RELATION_WORDS = 12, 5
-MAX_FACTS = 1_000
 _PLACEHOLDERS = frozenset(["none", "null", "n/a", "unknown", "subject", "relation", "object"])
-_FIELDS = ("subject", "relation", "object")
+_NAMELESS = (STOP_WORDS | _PLACEHOLDERS) - {"will"}
 
 
 class ExtractionFailed(CoveyError):
     """No facts could be read from a text."""
+
+
+class Triple(Struct, forbid_unknown_fields=True):
+    subject: Annotated[str, Meta(description="A name, never a pronoun.")]
+    relation: Annotated[str, Meta(description="A short verb phrase, such as works_at.")]
+    object: str
 
 
 class Rejected(Struct):
@@ -26,8 +34,8 @@ class Rejected(Struct):
     reason: str
 
 
-def request(text: str, relations: list[str]) -> dict[str, Any]:
-    """The payload for a model role's `ask`."""
+def ask(text: str, relations: list[str]) -> dict[str, Any]:
+    """An `Ask`, as JSON so that a memory need not import the workflow engine."""
     known = f"Use these relations where they fit: {', '.join(relations)}.\n" if relations else ""
     prompt = (
         "List the facts that the text states. Answer with JSON only, in this form:\n"
@@ -35,21 +43,34 @@ def request(text: str, relations: list[str]) -> dict[str, Any]:
         f"Copy each subject and object from the text, and use names, never pronouns.\n{known}"
         f"The text, as a JSON string:\n{json.dumps(text, ensure_ascii=False)}"
     )
-    fact = _object({field: {"type": "string"} for field in _FIELDS})
+    fact = _object({field: {"type": "string"} for field in Triple.__struct_fields__})
     return {"text": prompt, "output": _object({"facts": {"type": "array", "items": fact}})}
 
 
-def validate(reply: Any, text: str, source: str) -> tuple[list[Fact], list[Rejected]]:
+def proposed(reply: dict[str, Any]) -> list[Any]:
+    if not isinstance(found := (reply.get("output") or {}).get("facts"), list):
+        raise ExtractionFailed(
+            f"The extractor gave no list of facts, so nothing was stored. {reply.get('reason', '')}"
+            " Give it less text at once, or use a stronger model."
+        )
+    return found
+
+
+def validate(
+    proposals: Sequence[Any], text: str, source: str, *, from_text: bool
+) -> tuple[list[Fact], list[Rejected]]:
+    """Facts taken `from_text` must name what it names, and keep only the sentences that do."""
     facts, rejected = [], []
     sentences = re.split(r"(?<=[.!?])\s+", text.strip())
-    for proposal in _proposals(reply)[:MAX_FACTS]:
+    folded = [*map(fold, sentences)]
+    for proposal in proposals:
         try:
-            fact = _plausible(proposal, fold(text))
-        except InvalidFact as error:
+            fact = _plausible(proposal, text, source)
+            if from_text:
+                fact.passage = " ".join(sentences[_stating(fact, folded)])
+            facts.append(fact)
+        except (InvalidFact, ValidationError) as error:
             rejected.append(Rejected(proposal, str(error)))
-            continue
-        fact.passage, fact.source = _passage(fact, sentences) or text, source
-        facts.append(fact)
     return facts, rejected
 
 
@@ -57,55 +78,43 @@ def _object(properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": [*properties]}
 
 
-def _proposals(reply: Any) -> list[Any]:
-    found = (reply.get("output") or reply.get("text")) if isinstance(reply, dict) else reply
-    if isinstance(found, str) and (opening := re.search(r"[{\[]", found)):
-        try:  # models put prose or a code fence around their JSON
-            found = json.JSONDecoder().raw_decode(found, opening.start())[0]
-        except (ValueError, RecursionError):
-            found = None
-    found = found.get("facts") if isinstance(found, dict) else found
-    if not isinstance(found, list):
-        raise ExtractionFailed(
-            f'The extractor answered {reply!r:.200}, not {{"facts": [...]}}. Nothing was stored. '
-            "Try again, or use a stronger model."
-        )
-    return found
-
-
-def _plausible(proposal: Any, text: str) -> Fact:
-    if not isinstance(proposal, dict):
-        raise InvalidFact("It is not an object with a subject, a relation and an object.")
-    values = (proposal.get(field, "") for field in _FIELDS)
-    subject, relation, object = (str(v) if type(v) in (int, float) else v for v in values)
-    fact = Fact(subject, relation, object)
+def _plausible(proposal: Any, text: str, source: str) -> Fact:
+    if isinstance(proposal, dict):  # a model may add fields, or write a year as a number
+        values = {field: proposal.get(field, "") for field in Triple.__struct_fields__}
+        proposal = {f: str(v) if type(v) in (int, float) else v for f, v in values.items()}
+    triple = convert(proposal, Triple)
+    fact = Fact(triple.subject, triple.relation, triple.object, passage=text, source=source)
     if fact.relation in _PLACEHOLDERS or fact.relation.count("_") >= MAX_RELATION_WORDS:
         raise InvalidFact(f"{fact.relation!r} is not a relation.")
     for name in (fact.subject, fact.object):
         key = fold(name)
-        pronoun = key in STOP_WORDS and not (name.isupper() and len(name) > 1)
-        if pronoun or key in _PLACEHOLDERS or not any(map(str.isalnum, key)):
+        is_acronym = name.isalpha() and name.isupper() and len(name) > 1  # "US", "WHO"
+        if (key in _NAMELESS and not is_acronym) or not any(map(str.isalnum, key)):
             raise InvalidFact(f"{name!r} names nothing.")
         if key.count(" ") >= MAX_ENTITY_WORDS:
             raise InvalidFact(f"{name!r:.80} is a sentence, not an entity.")
-        if not _mentions(text, key):
-            raise InvalidFact(f"{name!r} is not in the text.")
     if fold(fact.subject) == fold(fact.object):
         raise InvalidFact("The subject and the object are the same.")
     return fact
 
 
-def _mentions(text: str, name: str) -> bool:
-    # Only ASCII letters bound a word, since many scripts put no spaces between words.
-    return bool(re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", text))
-
-
-def _passage(fact: Fact, sentences: list[str]) -> str:
+def _stating(fact: Fact, sentences: list[str]) -> slice:
     """The fewest consecutive sentences that name both entities."""
-    subjects, objects = (
-        [n for n, sentence in enumerate(sentences) if _mentions(fold(sentence), fold(name))]
-        for name in (fact.subject, fact.object)
-    )
-    spans = [sorted((first, second)) for first in subjects[:100] for second in objects[:100]]
-    low, high = min(spans, key=lambda span: span[1] - span[0], default=(0, -1))
-    return " ".join(sentences[low : high + 1])
+    subjects, objects = _naming(fact.subject, sentences), _naming(fact.object, sentences)
+    spans = [sorted((first, second)) for first in subjects for second in objects]
+    low, high = min(spans, key=lambda pair: pair[1][1] - pair[0][0])
+    return slice(low[0], max(low[1], high[1]) + 1)
+
+
+def _naming(name: str, sentences: list[str]) -> list[tuple[int, int]]:
+    """The first and last sentence of each mention. They differ for a name such as "Dr. Lee"."""
+    starts = [0, *accumulate(len(sentence) + 1 for sentence in sentences)]
+    # Only ASCII letters bound a word, since many scripts put no spaces between words.
+    found = re.finditer(rf"(?<![a-z0-9]){re.escape(fold(name))}(?![a-z0-9])", " ".join(sentences))
+    mentions = [
+        (bisect(starts, each.start()) - 1, bisect(starts, each.end() - 1) - 1)
+        for each in islice(found, 100)
+    ]
+    if not mentions:
+        raise InvalidFact(f"{name!r} is not in the text.")
+    return mentions

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import chain, islice
+from difflib import get_close_matches
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from covey.agents.memory.errors import InvalidFact
-from covey.agents.memory.facts import KNOWLEDGE, Change, Entity, Fact, Passage, Relation
+from covey.agents.memory.facts import KNOWLEDGE, Change, Entity, Fact, Passage, Relation, fold
 from covey.agents.memory.graph import Graph, View
 from covey.runtime.tables import Row, TableError, read_rows
 
@@ -43,15 +45,15 @@ def export_rows(graph: Graph, at: datetime | None = None) -> Iterator[list[dict[
     for node in range(len(tables.names)):
         entity = view.entity(node)
         described = entity.aliases or entity.description or entity.importance != 1
-        if described or entity.layer != implied.get(node, entity.layer):
+        is_also_alias = graph.aliased.get(fold(entity.name))  # a fact would be linked to the other
+        if described or is_also_alias or entity.layer != implied.get(node, entity.layer):
             declared.append(_row(entity, "entity"))
     facts = (
         _row(Fact(e.subject, e.relation, e.object, e.weight, p.text, p.source, e.layer))
         for e in map(graph.edge, edges.tolist())
         for p in e.passages or [Passage()]
     )
-    rows = chain(declared, facts)
-    return iter(lambda: list(islice(rows, 500)), [])
+    return _batches(chain(declared, facts))
 
 
 def _row(item: Fact | Entity | Relation, name: str = "") -> dict[str, Any]:
@@ -68,12 +70,23 @@ def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
             batch, text = [], 0
         batch.append(item)
         text += len(msgspec.json.encode(item))
-    yield batch
+    if batch:
+        yield batch
+
+
+@lru_cache
+def _check_columns(*given: str) -> None:
+    """Other columns are left out, but a misspelt one would lose its values unnoticed."""
+    absent = [column for column in COLUMNS if column not in given]
+    for name in given:
+        if name not in COLUMNS and (meant := get_close_matches(name.lower(), absent, cutoff=0.8)):
+            raise InvalidFact(f"{name!r} is no column. Rename it to {meant[0]!r}, or delete it.")
 
 
 def _item(row: Row) -> Fact | Entity | Relation:
     text = row.text
     try:
+        _check_columns(*row.cells)
         if text("subject") or text("object"):
             weight = row.number("weight")
             return Fact(

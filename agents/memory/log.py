@@ -32,6 +32,8 @@ _GROUP_BYTES = MIB // 2
 _PART_BYTES = 16 * MIB
 # NATS frees a stream's file only when all of it is trimmed, and a file holds up to 8 MB.
 _PADDING_BYTES = 9 * MIB
+# Seconds that a purge has to clear the files, before other replicas take its maker for lost.
+PURGE_GRACE = 10.0
 
 
 class _Commit(Struct, omit_defaults=True):
@@ -49,6 +51,7 @@ class _Base(Struct):
     revision: int
     parts: list[str]
     receipts: dict[str, Receipt]
+    purged_at: int = 0  # the revision of the latest purge
 
 
 class SharedMemory:
@@ -62,13 +65,23 @@ class SharedMemory:
         self._writing, self._restoring = asyncio.Lock(), asyncio.Lock()
         self._unsaved = 0
         self._erased = 0  # edges, by the latest purge
-        self._due = asyncio.Event()
+        self._purged_at = 0
+        self._due, self._purged = asyncio.Event(), asyncio.Event()
 
     @classmethod
     async def open(cls, fleet: Fleet, name: str = "memory", embed: Embedder = spelling) -> Self:
         shared = cls(await fleet.store(f"graph-{name}", format=FORMAT, history=True), embed)
         await shared.latest()
         return shared
+
+    @property
+    def entities(self) -> int:
+        return len(self._memory.graph.tables.names)
+
+    @property
+    def edges(self) -> int:
+        """Past ones included."""
+        return len(self._memory.graph.tables.weights)
 
     async def latest(self) -> Memory:
         """The memory with every write acknowledged so far, by any replica. Only read from it."""
@@ -104,14 +117,15 @@ class SharedMemory:
 
     async def save(self, *, scrub: bool = False) -> None:
         """Take a snapshot and trim the log behind it. `scrub` leaves no old bytes in its files."""
-        if scrub:
+        if scrub or await self._is_purge_unfinished():
             await self._store.put("padding", bytes(_PADDING_BYTES))
         async with self._writing:
             while not (mark := await self._append()):
                 await self.latest()
         graph, data = self._memory.graph, self._memory.dump()
         starts, name = range(0, len(data), _PART_BYTES), uuid.uuid4().hex
-        base = _Base(self.revision, [f"snapshot.{name}.{n}" for n in starts], dict(self._receipts))
+        parts = [f"snapshot.{name}.{start}" for start in starts]
+        base = _Base(self.revision, parts, dict(self._receipts), self._purged_at)
         for key, start in zip(base.parts, starts, strict=True):
             await self._store.put(key, data[start : start + _PART_BYTES])
 
@@ -128,6 +142,7 @@ class SharedMemory:
         """Follow the log and take snapshots, until cancelled."""
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._follow)
+            tasks.start_soon(self._finish_purges)
             while True:
                 await self._due.wait()
                 await self.save()
@@ -136,6 +151,18 @@ class SharedMemory:
         async with contextlib.aclosing(self._store.follow("log", after=self.revision)) as entries:
             async for entry in entries:
                 await self._take(entry)
+
+    async def _finish_purges(self) -> None:
+        while True:
+            await self._purged.wait()
+            self._purged.clear()
+            await asyncio.sleep(PURGE_GRACE)
+            if await self._is_purge_unfinished():
+                await self.save()
+
+    async def _is_purge_unfinished(self) -> bool:
+        oldest = await self._store.first(after=0)
+        return oldest is not None and oldest.revision <= self._purged_at
 
     def _group(self, id: str, change: Change) -> dict[str, Change]:
         """This change and others that are waiting, to share one write to disk."""
@@ -161,12 +188,9 @@ class SharedMemory:
             return None
         if self.revision == commit.previous:
             self._apply(commit, revision)
-        if changes and self._unsaved >= max(SNAPSHOT_EVERY, self._edges() // 10):
+        if changes and self._unsaved >= max(SNAPSHOT_EVERY, self.edges // 10):
             self._due.set()
         return revision
-
-    def _edges(self) -> int:
-        return len(self._memory.graph.tables.weights)
 
     async def _take(self, entry: Entry) -> None:
         if entry.revision > self.revision:
@@ -183,7 +207,8 @@ class SharedMemory:
         while len(self._receipts) > RECEIPTS:
             del self._receipts[next(iter(self._receipts))]
         if commit.purge is not None:
-            self._erased = self._memory.purge(commit.purge)
+            self._erased, self._purged_at = self._memory.purge(commit.purge), revision
+            self._purged.set()
         elif not commit.changes:
             self._unsaved = 0
             self._due.clear()
@@ -207,4 +232,5 @@ class SharedMemory:
                     if base.revision > self.revision:
                         self._memory.replace(graph)
                         self.revision, self._receipts = base.revision, base.receipts
-                        self._unsaved = 0
+                        self._unsaved, self._purged_at = 0, base.purged_at
+                        self._purged.set()

@@ -4,27 +4,29 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any
 
 import anyio
 from msgspec import Meta, Struct, field, json
 from msgspec.structs import replace
 
+from covey.agents import metrics
 from covey.agents.memory import extraction
 from covey.agents.memory.embedding import SentenceModel, spelling
 from covey.agents.memory.errors import AmbiguousEntity, UnknownEntity
-from covey.agents.memory.extraction import ExtractionFailed, Rejected
+from covey.agents.memory.extraction import ExtractionFailed, Rejected, Triple
 from covey.agents.memory.facts import (
     KNOWLEDGE,
     MAX_TEXT,
     Change,
     Edge,
     Entity,
-    Fact,
     Match,
     Purge,
     Receipt,
     Relation,
+    statement,
 )
 from covey.agents.memory.files import export_rows
 from covey.agents.memory.graph import View
@@ -33,6 +35,7 @@ from covey.agents.memory.memory import Memory
 from covey.agents.memory.query import MAX_LIMIT, Answer, Query
 from covey.agents.memory.recording import Work, fleet_change, with_origin
 from covey.runtime import Agent, Context
+from covey.runtime.stats import Stats
 
 _PROMPT_RELATIONS = 50
 # Members come and go in bursts, and only where a burst ends is worth recording.
@@ -46,18 +49,14 @@ class Options(Struct, forbid_unknown_fields=True):
     record: bool = False
 
 
-class Triple(Struct, forbid_unknown_fields=True):
-    subject: Annotated[str, Meta(description="A name, never a pronoun.")]
-    relation: Annotated[str, Meta(description="A short verb phrase, such as works_at.")]
-    object: str
-
-
 class Remember(Struct, omit_defaults=True, forbid_unknown_fields=True):
     facts: Sequence[Triple] = ()
     text: Annotated[
         str, Meta(max_length=MAX_TEXT, description="The passage that states the facts.")
     ] = ""
     source: Annotated[str, Meta(description="Where it came from, such as a file or URL.")] = ""
+    # A model role fills this in with its thread, and does not show it to its model.
+    run: Annotated[str, Meta(extra_json_schema={"readOnly": True})] = ""
 
 
 class Remembered(Struct):
@@ -107,6 +106,7 @@ def role(options: Options) -> Agent:
         declared = (await _latest(ctx)).graph.tables.relations
         if changed := [r for r in options.relations if declared.get(r.name) != r]:
             await _shared(ctx).write(Change(relations=changed))
+        ctx.fleet.stats.on_read.append(partial(_measure, _shared(ctx), ctx.fleet.stats))
 
     @agent.background
     async def maintain(ctx: Context) -> None:
@@ -121,15 +121,18 @@ def role(options: Options) -> Agent:
 
         Given only `text`, memory finds the facts in it.
         """
-        text, source, rejected = request.text, request.source, list[Rejected]()
-        facts = [Fact(f.subject, f.relation, f.object, 1.0, text, source) for f in request.facts]
-        if not facts:
-            facts, rejected = extraction.validate(await extract(text, ctx), text, source)
-        work = Work(ctx.idempotency_key, ctx.sender) if options.record else None
-        await _commit(Change(facts), work, request, ctx)
-        return Remembered([f"{f.subject} {f.relation} {f.object}" for f in facts], rejected)
+        triples = request.facts or await extract(request.text, ctx)
+        facts, rejected = extraction.validate(
+            triples, request.text, request.source, from_text=not request.facts
+        )
+        ctx.fleet.stats.add(metrics.MEMORY_REJECTED, by=len(rejected))
+        if facts:
+            tools = [f"{ctx.member.role}.remember"]
+            work = Work(ctx.idempotency_key, ctx.sender, request.run, tools)
+            await _commit(Change(facts), work if options.record else None, request, ctx)
+        return Remembered([statement(f.subject, f.relation, f.object) for f in facts], rejected)
 
-    async def extract(text: str, ctx: Context) -> Any:
+    async def extract(text: str, ctx: Context) -> list[Any]:
         if not options.extractor or not text.strip():
             raise ExtractionFailed(
                 "There are no `facts`. Give some, or give `text` to a memory whose `extractor` "
@@ -137,7 +140,9 @@ def role(options: Options) -> Agent:
             )
         types = (await _latest(ctx)).graph.tables.types
         relations = [name for name, layer in types if layer == KNOWLEDGE][:_PROMPT_RELATIONS]
-        return await ctx.fleet.call(options.extractor, "ask", extraction.request(text, relations))
+        # Unlike `ask`, this gives the text no tools to steer, and keeps no copy of it.
+        reply = await ctx.fleet.call(options.extractor, "consult", extraction.ask(text, relations))
+        return extraction.proposed(reply)
 
     for handler in (recall, write, record, search, history, entity, purge, export, stats):
         agent.handler(handler)
@@ -150,7 +155,7 @@ async def recall(request: Recall, ctx: Context) -> Recollection:
     Name a person or thing in it: "What did the colleagues of Ada's adviser write?"
     """
     try:
-        paths = (await _latest(ctx)).ask(request.question, limit=request.limit).paths
+        paths = (await search(Query(question=request.question, limit=request.limit), ctx)).paths
     except (UnknownEntity, AmbiguousEntity) as error:
         return Recollection([], str(error))
     answers = []
@@ -173,7 +178,13 @@ async def record(request: Record, ctx: Context) -> Receipt:
 
 async def search(query: Query, ctx: Context) -> Answer:
     """The best paths from an entity, or for a question."""
-    return (await _latest(ctx)).query(query)
+    memory, outcome = await _latest(ctx), "refused"
+    try:
+        answer = memory.query(query)
+        outcome = "cut_short" if not answer.complete else "found" if answer.paths else "empty"
+        return answer
+    finally:
+        ctx.fleet.stats.add(metrics.MEMORY_SEARCHES, outcome)
 
 
 async def history(match: Match, ctx: Context) -> list[Edge]:
@@ -188,7 +199,9 @@ async def entity(mention: Mention, ctx: Context) -> Entity:
 
 async def purge(request: Purge, ctx: Context) -> int:
     """Erase entities or facts for good, history included. Returns how many edges went."""
-    return await _shared(ctx).purge(request)
+    erased = await _shared(ctx).purge(request)
+    ctx.fleet.stats.add(metrics.MEMORY_EDGES, "purged", by=erased)
+    return erased
 
 
 async def export(request: Export, ctx: Context) -> AsyncIterator[list[dict[str, Any]]]:
@@ -215,7 +228,15 @@ async def _commit(change: Change, work: Work | None, request: Struct, ctx: Conte
         change = with_origin((await _latest(ctx)).link(change), work)
     # A caller may use one idempotency key for several different writes.
     digest = hashlib.sha256(json.encode((ctx.idempotency_key, request))).hexdigest()
-    return await _shared(ctx).write(change, id=digest[:32])
+    receipt = await _shared(ctx).write(change, id=digest[:32])
+    ctx.fleet.stats.add(metrics.MEMORY_EDGES, "added", by=receipt.added)
+    ctx.fleet.stats.add(metrics.MEMORY_EDGES, "ended", by=receipt.ended)
+    return receipt
+
+
+def _measure(shared: SharedMemory, stats: Stats) -> None:
+    stats.set(metrics.MEMORY_SIZE, "entities", to=shared.entities)
+    stats.set(metrics.MEMORY_SIZE, "edges", to=shared.edges)
 
 
 async def _record_fleet(ctx: Context) -> None:

@@ -216,6 +216,12 @@ DASHBOARDS = {
         chart("Tool calls", "ops", rate("tool_calls_total", "tool, outcome")),
         chart("Hand-offs", "ops", rate("handoffs_total", "role, worker")),
     ],
+    ("memory", "Graph memory"): [
+        chart("Entities and edges held", "short", level("memory_items", "member, kind")),
+        chart("Edges changed", "ops", rate("memory_edges_total", "role, change")),
+        chart("Searches", "ops", rate("memory_searches_total", "role, outcome")),
+        chart("Facts rejected", "short", increase("memory_rejected_facts_total", "role")),
+    ],
     ("gateway", "Gateway"): [
         chart(
             "HTTP requests",

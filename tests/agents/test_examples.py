@@ -5,9 +5,10 @@ from pathlib import Path
 
 from covey.agents import Chart, ModelAgent, Series
 from covey.agents.chat import HandedOff
-from covey.agents.memory import Options, role
+from covey.agents.memory import Options, Query, role
 from covey.runtime.launching.config import FleetFile
 from covey.runtime.serving.loading import Source, load
+from covey.workflows import Runs
 from tests.agents.provider import call
 from tests.agents.talking import ask, listen, of
 
@@ -72,7 +73,13 @@ async def test_a_model_role_uses_graph_memory_and_extracts_for_it(start_fleet, p
     provider.script += [call("memory_recall", question="Where does Ada live?"), "In Paris."]
     helper = ModelAgent("helper", tools=["memory.remember", "memory.recall"], **provider.options)
     reader = ModelAgent("reader", **provider.options)
-    async with start_fleet(helper, reader, role(Options(extractor="reader"))) as fleet:
-        await ask(fleet, "helper", "Note that Ada lives in Paris. Where does she live?")
+    memory = role(Options(extractor="reader", record=True))
+    async with start_fleet(helper, reader, memory) as fleet:
+        await ask(fleet, "helper", "Note that Ada lives in Paris. Where does she live?", thread="t")
+        origin = Query("run:t", via=["includes", "produced"])
+        (path,) = (await fleet.call("memory", "search", origin))["paths"]
+        assert len(await Runs(fleet).threads()) == 1  # the extractor kept no copy
+    assert path["entity"] == "Ada lives in Paris"
+    assert '"run"' not in json.dumps(provider.requests[0].body["tools"])
     remembered, recalled = provider.requests[-1].results
-    assert "Ada lives_in Paris" in remembered and "Paris" in recalled and "error" not in recalled
+    assert "Ada lives in Paris" in remembered and "Paris" in recalled and "error" not in recalled

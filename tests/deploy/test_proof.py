@@ -49,6 +49,7 @@ judge = {{ run = "tests.deploy.agents:judge", replicas = 2 }}
 flow = {{ run = "tests.deploy.agents:flow" }}
 clerk = {{ run = "tests.deploy.agents:clerk", options = MODEL }}
 lead = {{ run = "tests.deploy.agents:lead", options = MODEL }}
+memory = {{ run = "covey.agents.memory:role" }}
 """
 
 # For each alert: the panel that shows its fault, where in both to look, and the value to pass.
@@ -174,12 +175,18 @@ def healthy_load(fleet, http, load, folder):
     async def question():
         await fleet.call("lead", "ask", "How many?")
 
+    async def memory():
+        names = ("It", f"Page {load.done['memory']}")
+        facts = [{"subject": name, "relation": "in", "object": "Book"} for name in names]
+        await fleet.call("memory", "remember", {"facts": facts})
+        await fleet.call("memory", "recall", {"question": "What is in Book?"})
+
     async def visit():
         assert (await http.post("/v1/stream/hub/echo", json=1)).is_success
         with contextlib.suppress(httpx.TransportError):
             await http.get("/healthz", headers={"too-long": "x" * 70_000})
 
-    for work in (echoes, task, vote, workflow, visit):
+    for work in (echoes, task, vote, workflow, memory, visit):
         load.repeat(work)
     load.repeat(question, every=2)
 
@@ -273,6 +280,10 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
                 'covey_handler_errors_total{method="fail"}': done["failure"] + 3 * 2,
                 "covey_model_tokens_total": 15 * len(provider.requests),
                 "covey_handoffs_total": done["question"],
+                'covey_memory_items{kind="edges"}': done["memory"],
+                "covey_memory_edges_total": done["memory"],
+                'covey_memory_searches_total{outcome="found"}': done["memory"],
+                "covey_memory_rejected_facts_total": done["memory"],
                 'covey_gateway_request_duration_seconds_count{status="200"}': done["visit"],
                 "covey_task_retries_total": 3,
                 "covey_dead_letters_total": 3,

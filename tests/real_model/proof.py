@@ -2,6 +2,7 @@
 
 from covey.agents import ModelAgent, Sampling, Supervisor
 from covey.agents.chat import HandedOff, TextWritten, ToolCalled, ToolReturned
+from covey.agents.memory import Change, Fact, Options, Remember, Remembered, role
 from covey.consensus import Vote, decide, voter
 from covey.runtime import Agent
 from tests.agents.talking import listen, of
@@ -28,6 +29,20 @@ async def test_a_tool_is_called_and_its_result_goes_back_to_the_model(start_flee
     assert asked and [call.arguments["city"] for call in of(ToolCalled, events)] == asked
     assert of(ToolReturned, events)[0].result == "sunny"
     assert events[-1].reply.usage["guide"].requests > 1
+
+
+async def test_a_model_finds_facts_for_memory_and_another_recalls_them(start_fleet, model):
+    text, reader = "Ada lives in Paris.", ModelAgent("reader", **model)
+    guide = ModelAgent("guide", tools="memory.recall", max_steps=2, **model)
+    async with start_fleet(reader, guide, role(Options(extractor="reader"))) as fleet:
+        found = await fleet.call("memory", "remember", Remember(text=text), returns=Remembered)
+        stored = await fleet.call("memory", "stats")
+        await fleet.call("memory", "write", Change([Fact("Ada", "lives_in", "Paris")]))
+        events = await listen(fleet, "guide", "Recall this question: Where does Ada live?")
+    print(found, events)
+    assert (found.facts or found.rejected) and stored["facts"] == len(set(found.facts))
+    assert of(ToolCalled, events)[0].name == "memory_recall"
+    assert "answers" in of(ToolReturned, events)[0].result
 
 
 async def test_a_supervisor_routes_to_a_live_worker_and_ends(start_fleet, model):

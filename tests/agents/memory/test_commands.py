@@ -6,8 +6,10 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from covey.agents.memory import Options, role
+from covey.agents.memory import Fact, Memory, Options, role
+from covey.agents.memory.files import read_changes
 from covey.cli.main import main
+from covey.runtime.tables import TableError
 
 FACTS = """Our people
 
@@ -55,6 +57,26 @@ async def test_one_bad_row_stops_the_whole_import(memory, tmp_path):
     (tmp_path / "bad.csv").write_text("subject,relation,object\na,r,b\na,,c\n")
     assert "line 3: The relation must be" in (await memory("import", tmp_path / "bad.csv")).output
     assert (await memory("export")).output.split() == ["subject,relation,object"]
+
+
+def test_a_misspelt_column_is_named_and_a_foreign_one_is_left_out(tmp_path):
+    (file := tmp_path / "facts.csv").write_text("id,subject,relation,object,weigth\n1,a,r,b,0.5\n")
+    with pytest.raises(TableError, match=r"'weigth' is no column\. Rename it to 'weight'"):
+        read_changes(file)
+    file.write_text("id,subject,relation,object,subject id\n1,a,r,b,7\n")
+    assert read_changes(file)[0].facts == [Fact("a", "r", "b")]
+
+
+async def test_an_export_stays_text_and_keeps_namesakes_apart(memory, tmp_path):
+    rows = [{"subject": "Apple", "relation": "+is", "object": "=1+1", "passage": "@SUM(A1)"}]
+    for row in (*rows, {"entity": "Apple Inc.", "aliases": ["Apple"]}):
+        (tmp_path / "in.jsonl").write_text(json.dumps(row))
+        await memory("import", tmp_path / "in.jsonl")
+    await memory("export", out := tmp_path / "out.csv")
+    assert "Apple,'+is,'=1+1,1.0,'@SUM(A1)" in out.read_text()
+    copy = Memory()
+    copy.write(*read_changes(out))
+    assert [str(path) for path in copy.search("=1+1").paths] == ["Apple +is =1+1"]
 
 
 def test_the_benchmarks_peers_agree_with_covey():

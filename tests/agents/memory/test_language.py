@@ -11,7 +11,7 @@ from covey.agents.memory import (
     Relation,
     SentenceModel,
 )
-from covey.agents.memory.extraction import ExtractionFailed, validate
+from covey.agents.memory.extraction import ExtractionFailed, Triple, proposed, validate
 
 ACADEMY = [
     Fact("Ada Byron", "advised_by", "Bob"),
@@ -88,11 +88,20 @@ def test_extraction_keeps_only_facts_that_the_text_can_bear():
         (None, "met", "Bob"),
     ]
     reply = [dict(zip(("subject", "relation", "object"), t, strict=True)) for t in triples]
-    facts, rejected = validate({"output": {"facts": [*reply, "junk"]}}, text, "diary")
+    facts, rejected = validate([*reply, "junk"], text, "diary", from_text=True)
     assert facts == [
         Fact("Ada", "met", "Bob", 1.0, "Ada met Bob in 1833.", "diary"),
         Fact("Ada", "met_in", "1833", 1.0, "Ada met Bob in 1833.", "diary"),
     ]
     assert len(rejected) == 7
-    with pytest.raises(ExtractionFailed, match="Nothing was stored"):
-        validate("I cannot {do that", text, "")
+    with pytest.raises(ExtractionFailed, match=r"nothing was stored\. Cut off"):
+        proposed({"status": "stopped", "reason": "Cut off."})
+
+
+def test_a_passage_is_the_sentences_that_name_both_entities():
+    text = "It rained. Will met Dr. Lee. They talked. Lee left for the US. It was late."
+    triples = [Triple("Will", "met", "Dr. Lee"), Triple("US", "hosts", "Dr. Lee")]
+    assert [fact.passage for fact in validate(triples, text, "", from_text=True)[0]] == [
+        "Will met Dr. Lee.",
+        "Will met Dr. Lee. They talked. Lee left for the US.",
+    ]

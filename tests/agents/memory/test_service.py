@@ -1,8 +1,10 @@
 """The shared memory and its role, on a real server."""
 
 import asyncio
+import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +22,10 @@ from covey.agents.memory import (
     log,
     role,
 )
-from covey.runtime import Agent, FleetConfig, RoleConfig, launch
+from covey.bench.cluster import scratch_cluster
+from covey.runtime import Agent, FleetConfig, RoleConfig, Store, launch
+from covey.runtime.testing import FleetStarter
+from tests.support import eventually
 
 
 async def reached(fleet, start=None, target="memory", **options):
@@ -77,10 +82,18 @@ async def test_killing_replicas_during_writes_loses_and_splits_nothing(start_fle
         assert (stats["facts"], stats["versions"]) == (16_000, 16_000)
 
 
+def files_with(word, *folders):
+    found = []
+    for folder, _, names in (entry for top in folders for entry in os.walk(top)):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                found += [f"{folder}/{name}"] * (word in Path(folder, name).read_bytes())
+    return found
+
+
 async def test_a_purge_reaches_other_replicas_and_the_servers_files(tmp_path):
     def on_disk(word):
-        files = (file for file in (tmp_path / ".covey").rglob("*") if file.is_file())
-        return any(word in file.read_bytes() for file in files)
+        return files_with(word, tmp_path)
 
     (tmp_path / "fleet.toml").write_text('[agents.relay]\nrun = "covey.runtime:relay"')
     async with launch(tmp_path / "fleet.toml") as fleet:
@@ -97,16 +110,70 @@ async def test_a_purge_reaches_other_replicas_and_the_servers_files(tmp_path):
             ]
 
 
+@pytest.mark.parametrize("lost_at", ["put", "trim"])
+async def test_a_purge_whose_maker_was_lost_is_finished_by_the_next_replica(
+    start_fleet, monkeypatch, lost_at
+):
+    monkeypatch.setattr(log, "PURGE_GRACE", 0)
+    async with start_fleet() as fleet:
+        store = await fleet.store("graph-memory", history=True)
+        maker = await SharedMemory.open(fleet)
+        await maker.write(Change([Fact("Zebulon", "has", "Quinsy"), Fact("Ada", "has", "tea")]))
+        await maker.save()
+        step = getattr(Store, lost_at)
+
+        async def until_logged(self, key="", *more, **options):
+            if key != "log":
+                raise ConnectionError
+            return await step(self, key, *more, **options)
+
+        async def until_trimmed(*_, **__):
+            raise ConnectionError
+
+        async def is_erased():
+            return not any([b"Zebulon" in entry.value async for entry in store.scan()])
+
+        with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+            patch.setattr(Store, lost_at, until_logged if lost_at == "put" else until_trimmed)
+            await maker.purge(Purge(["Zebulon"]))
+        assert not await is_erased()
+        async with start_fleet(role(Options()), name=fleet.name):
+            await eventually(is_erased)
+            assert await reached(fleet, "Ada") == ["tea"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
+async def test_on_a_cluster_writes_outlive_the_leader_and_a_purge_clears_every_node():
+    async with scratch_cluster(sync=False) as cluster:
+        folders = [server._home.path for server in cluster.servers]
+        async with FleetStarter(cluster.access)(role(Options()), replicas=2) as fleet:
+            stream = (await fleet.store("graph-memory", history=True)).stream
+            for n in range(60):
+                if n == 20:
+                    await cluster.kill(leader := await cluster.leader(stream))
+                if n == 40:
+                    await cluster.start(leader)
+                change = Change([Fact(f"Zebulon {n}", "has", "Quinsy"), Fact("Ada", "has", f"{n}")])
+                receipt = await fleet.call(f"memory-{n % 2}", "write", change, timeout=120)
+                assert receipt["added"] == 2
+                assert len(await reached(fleet, "Ada", f"memory-{1 - n % 2}", limit=99)) == n + 1
+            await cluster.leader(stream)
+            assert all(files_with(b"Quinsy", folder) for folder in folders)
+            assert await fleet.call("memory", "purge", Purge(["Quinsy"])) == 60
+            await eventually(lambda: not files_with(b"Quinsy", *folders))
+            assert (await (await SharedMemory.open(fleet)).latest()).history(Match("Ada"))[59]
+
+
 @pytest.fixture
 def reader():
     agent = Agent("reader")
 
     @agent.handler
-    async def ask(request: dict) -> str:
+    async def consult(request: dict) -> dict:
         assert "Ada wrote Notes." in request["text"]
-        return """Here: ```json
-        {"facts": [{"subject": "Ada", "relation": "wrote", "object": "Notes"},
-                   {"subject": "Ada", "relation": "wrote", "object": "Hamlet"}]}```"""
+        facts = [{"subject": "Ada", "relation": "wrote", "object": o} for o in ("Notes", "Hamlet")]
+        return {"output": {"facts": facts}}
 
     @agent.handler
     async def read(text: str, ctx) -> dict:
@@ -126,6 +193,8 @@ async def test_text_is_remembered_through_a_model_role_and_recalled(start_fleet,
         assert (found["answer"], found["passages"]) == ("Ada", ["Ada wrote Notes."])
         nothing = await fleet.call("memory", "recall", {"question": "Who is Bob?"})
         assert "names no entity" in nothing["note"]
+        vague = {"facts": [{"subject": "She", "relation": "likes", "object": "tea"}]}
+        assert (await fleet.call("memory", "remember", vague))["facts"] == []
 
 
 async def test_a_question_crosses_layers_only_when_asked_to(start_fleet, reader):
@@ -135,7 +204,7 @@ async def test_a_question_crosses_layers_only_when_asked_to(start_fleet, reader)
         question = "Which agent ran the task that produced the fact Ada wrote Notes?"
         assert (await reached(fleet, question=question, layers=["*"]))[0] == "agent:reader-0"
 
-        work = {"task": "t1", "run": "r1", "agent": "reader-0", "tools": ["reader.ask"]}
+        work = {"task": "t1", "run": "r1", "agent": "reader-0", "tools": ["reader.read"]}
         await fleet.call("memory", "record", {"work": work})
         while "talks_to" not in (await fleet.call("memory", "stats"))["relations"]:
             await asyncio.sleep(0.05)
