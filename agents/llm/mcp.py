@@ -34,7 +34,7 @@ class McpServers:
     async def close(self) -> None:
         while self._open:
             with contextlib.suppress(Exception):  # a client that failed raises that again
-                await self._open.popitem()[1].client.close()
+                await self._open.popitem()[1].client.close()  # type: ignore[no-untyped-call]
 
 
 class _Named(WrapperToolset[Any]):
