@@ -40,16 +40,17 @@ def chat(
 ) -> None:
     """Talk to a supervisor, a model agent, or any role with an `ask` handler.
 
-    With TEXT, ask that and exit. Ctrl-C cancels an answer, and Ctrl-D leaves.
+    With TEXT, ask that and exit, with status 1 if a limit stopped the answer. Ctrl-C cancels an
+    answer, and Ctrl-D leaves.
     """
     with connect(url, fleet=fleet) as client:
         client.fleet.view.workers(role, "ask")  # refuses a wrong name before anything is typed
         terminal = _Terminal(client, role, thread or f"chat-{os.urandom(4).hex()}", as_json)
         with contextlib.suppress(EOFError):
-            terminal.settle(terminal.open_pauses())
+            terminal.settle(Reply(pauses=terminal.open_pauses()))
             if text is not None:
-                terminal.talk(Ask(text, terminal.thread, model=model))
-                return
+                reply = terminal.talk(Ask(text, terminal.thread, model=model))
+                sys.exit(int(reply.status != "done"))
             _note(f"Thread {terminal.thread}. {_RETRY} resumes a failed answer, and Ctrl-D leaves.")
             for line in _lines():
                 try:
@@ -94,17 +95,18 @@ class _Terminal:
         except UnknownThread:
             return []
 
-    def talk(self, ask: Ask) -> None:
-        self.settle(self._follow(ask).pauses)
+    def talk(self, ask: Ask) -> Reply:
+        return self.settle(self._follow(ask))
 
-    def settle(self, pauses: list[Interrupt]) -> None:
-        while pauses:
+    def settle(self, reply: Reply) -> Reply:
+        while reply.pauses:
             try:
-                answers = {pause.id: _answer(pause.value) for pause in pauses}
+                answers = {pause.id: _answer(pause.value) for pause in reply.pauses}
             except EOFError:
                 again = f"covey chat {self._role} --thread {self.thread}"
                 raise click.ClickException(f"The run waits for an answer. Run: {again}") from None
-            pauses = self._follow(Ask(thread=self.thread, answers=answers)).pauses
+            reply = self._follow(Ask(thread=self.thread, answers=answers))
+        return reply
 
     def _follow(self, ask: Ask) -> Reply:
         try:

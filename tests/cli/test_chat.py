@@ -48,6 +48,11 @@ async def test_a_supervisors_work_is_shown_and_what_models_wrote_stays_text(chat
     assert done.stderr == "lead -> artist: Draw.\nartist: Drawn.\\x1b[2J\nTokens: lead 30\n"
 
 
+async def test_an_answer_that_was_stopped_is_no_success(chat):
+    stopped = await chat("lead", "Chart it.", script=[{"next": "artist", "message": "Draw."}] * 2)
+    assert stopped.exit_code == 1 and "Stopped: artist was about to" in stopped.stdout
+
+
 async def test_a_conversation_outlasts_an_error_and_asks_before_a_marked_tool(chat):
     script = ["Hello.", call("refund", order=1), Error(400), call("refund", order=2), "One of two."]
     done = await chat("clerk", script=script, typed="Hi\n\nRefund\nY\n/retry\ntoo old\n")
