@@ -38,12 +38,17 @@ class NoResponders(Unanswered):
 
 
 class _DirectClient(Client):
-    """Calls back as a message is parsed: in the order of arrival, and a turn of the loop sooner.
+    """Skips nats-py's queues in both directions, each of which costs a turn of the loop."""
 
-    Were nats-py to drop this private hook, messages would take its own queues again.
-    """
+    def write_now(self) -> None:
+        if self._pending and self._transport and self.is_connected:
+            # The reading side notices a broken connection, and senders resend.
+            with contextlib.suppress(OSError, RuntimeError):
+                self._transport.writelines(self._pending)
+                self._pending, self._pending_data_size = [], 0
 
     def _build_message(self, sid: int, *parts: Any) -> Msg | None:
+        """Call back as a message is parsed, and so in the order of arrival."""
         message: Msg = super()._build_message(sid, *parts)
         if direct := getattr(getattr(self._subs.get(sid), "_cb", None), "direct", None):
             direct(message)
@@ -64,7 +69,7 @@ class Connection:
         self._unserved_since = self._unserved_until = -math.inf
         self.on_reconnect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
-        self.client: Client = _DirectClient()
+        self.client = _DirectClient()
         self._loop = asyncio.get_running_loop()
         self._inbox = self.client.new_inbox()
         self._tokens = itertools.count()

@@ -22,6 +22,8 @@ from covey.runtime.stats import Stats
 # and a link holds back while too many are owed.
 _RECEIPT_EVERY, _MOST_OWED, _RECEIPT_WITHIN = MIB // 2, 4, 15.0
 _MOST_REMEMBERED = 4096
+# This many envelopes, or one so large, leave at once: the receiver then works while more are made.
+_BATCH, _LARGE = 128, 32_000
 
 
 @dataclass(slots=True)
@@ -33,7 +35,7 @@ class _Link:
 
 
 class Links:
-    """Sends what is bound for one neighbour in one turn of the loop as one message."""
+    """Sends what is bound for one neighbour in one turn of the loop together."""
 
     def __init__(
         self, connection: Connection, subjects: Subjects, me: str, view: View, stats: Stats
@@ -63,11 +65,13 @@ class Links:
 
     def send(self, envelope: Envelope) -> None:
         hop = self._hops.get(envelope.receiver) or self._find_hop(envelope.receiver)
-        if (queued := self._outbox.get(hop)) is not None:
-            queued.append(envelope)
-            return
-        self._outbox[hop] = [envelope]
-        self._flush_soon()
+        if (queued := self._outbox.get(hop)) is None:
+            queued = self._outbox[hop] = []
+            self._flush_soon()
+        queued.append(envelope)
+        if (len(queued) >= _BATCH or len(envelope.payload) > _LARGE) and hop != self.me:
+            self.transmit(hop, self._outbox.pop(hop))
+            self._connection.client.write_now()
 
     def may_pass(self, envelope: Envelope) -> bool:
         """Count a hop. While views differ, routes can form a loop; this is what ends it."""
@@ -83,12 +87,13 @@ class Links:
 
     def flush(self) -> None:
         outbox, self._outbox, self._flush_due = self._outbox, {}, False
+        mine = outbox.pop(self.me, ())
         for hop, envelopes in outbox.items():
-            if hop == self.me:
-                for envelope in envelopes:
-                    self.deliver(envelope, hop)
-            else:
-                self.transmit(hop, envelopes)
+            self.transmit(hop, envelopes)
+        self._connection.client.write_now()
+        # Last, since what these send may leave at once, and must not overtake the rest.
+        for envelope in mine:
+            self.deliver(envelope, self.me)
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
