@@ -180,6 +180,11 @@ class Responder:
         for id in [id for id, job in self.jobs.items() if job.request.sender in senders]:
             self.cancel(id)
 
+    def callers(self) -> set[str]:
+        """Who was answered lately."""
+        answers = (*self._answers.young.values(), *self._answers.old.values())
+        return {answer.receiver for answer in answers}
+
     def forget(self) -> None:
         """For a new incarnation: whatever the old one held has been given to others."""
         self._executor.cancel_all()

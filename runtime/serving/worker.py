@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from covey.protocol import BusError, Envelope, LaunchError, Member
+from covey.protocol import BusError, CoveyError, Envelope, LaunchError, Member
 from covey.protocol.members import State
 from covey.protocol.payloads import NULL
 from covey.runtime.agent import Agent, Handler
@@ -98,6 +98,12 @@ class Worker:
                 async with asyncio.timeout(_FAREWELL_WITHIN):
                     await self._become("draining")
             await asyncio.sleep(_LINGER)
+        awaited = self._in_hand() or sum(
+            await asyncio.gather(*map(self._awaited_by, self.responder.callers()))
+        )
+        return awaited or self._in_hand()
+
+    def _in_hand(self) -> int:
         jobs = (*self.executor.running, *self.executor.queued)
         return (
             sum(not job.cancelled_at for job in jobs)
@@ -105,6 +111,13 @@ class Worker:
             + len(self._door.visits)
             + self.node.links.holding
         )
+
+    async def _awaited_by(self, caller: str) -> int:
+        """A slow relay may still hold answers, which the news of this stop would overtake."""
+        try:
+            return int(await self.node.command(caller, "awaiting", self.node.me))
+        except CoveyError:
+            return 0
 
     async def drain(self, timeout: float = DRAIN_TIMEOUT) -> None:
         give_up = monotonic() + timeout

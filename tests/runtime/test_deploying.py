@@ -148,6 +148,19 @@ async def test_a_drained_member_finishes_its_work_takes_no_more_and_stays_away(
             await fleet.drain("probe-7")
 
 
+async def test_a_draining_member_stays_until_a_slow_hub_has_passed_its_answers_on(
+    start_fleet, journal, held, release
+):
+    async with start_fleet(probes(2, topology="star")) as fleet:
+        call = asyncio.ensure_future(fleet.call("probe-1", "work_once", held, timeout=30))
+        await journal.wait("start")
+        blocked = asyncio.ensure_future(fleet.call("probe-0", "block_loop", Work(journal.path, 2)))
+        await journal.wait("start", 2)
+        release()
+        await asyncio.gather(fleet.drain("probe-1"), blocked)
+        assert await call == {"member": "probe-1", "attempt": 1}
+
+
 async def test_a_role_scales_across_its_launchers_down_to_none_and_back(start_fleet):
     async with start_fleet(probes(0)) as fleet, start_fleet(probes(0), name=fleet.name):
         await fleet.scale("probe", 3)
