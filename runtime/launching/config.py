@@ -9,8 +9,17 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from covey.protocol import ConfigError, InvalidName, check_name, suggest
+from covey.protocol import (
+    ConfigError,
+    InvalidName,
+    InvalidPayload,
+    check_name,
+    decode,
+    encode,
+    suggest,
+)
 from covey.protocol.limits import MAX_REPLICAS
 from covey.protocol.names import member_id
 from covey.runtime.bus.access import MOST_COPIES
@@ -56,6 +65,17 @@ class FleetConfig(Struct, kw_only=True):
     drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = DRAIN_TIMEOUT
     metrics: bool | int | str = True
     agents: dict[str, RoleConfig] = {}
+
+    def checked(self) -> "FleetConfig":
+        """A copy. Values that were set in Python have not been checked, and some get stored."""
+        try:
+            config: FleetConfig = decode(encode(replace(self, topology=None)), FleetConfig)
+        except InvalidPayload as error:
+            raise ConfigError(f"{error}. Correct the value.") from None
+        for role, settings in config.agents.items():
+            check_name(role, "role")
+            check_run(settings.run)
+        return replace(config, topology=self.topology)
 
 
 def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:

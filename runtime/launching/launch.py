@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import os
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -71,11 +70,11 @@ async def up(
             'name that in a fleet.toml (run = "module:agent"), and launch the file.'
         )
     if isinstance(fleet, FleetConfig):
-        file, config = None, copy.copy(fleet)
+        file, config = None, fleet.checked()
     else:
         file = FleetFile(fleet)
         config, folder = file.read(), folder or file.path.parent
-    if topology is not None:
+    if (topology := topology or config.topology) is not None:
         config.topology = topology_named(topology)
     config.name = config.name or os.environ.get("COVEY_FLEET") or DEFAULT_FLEET
     launcher = Launcher(config, Path(folder or "."), say, file)
@@ -107,12 +106,12 @@ async def join(
 
 
 def topology_named(topology: str | Topology) -> Topology:
-    if not isinstance(topology, str):
+    if isinstance(topology, Topology):
         return topology
-    plain = [kind for kind in KINDS if kind != "custom"]
-    if topology.lower() not in plain:
-        raise ConfigError(f"{topology!r} is not a topology. {suggest(topology, plain)}")
-    return KINDS[topology.lower()]()  # type: ignore[call-arg]
+    name, plain = str(topology).lower(), [kind for kind in KINDS if kind != "custom"]
+    if name not in plain:
+        raise ConfigError(f"{topology!r} is not a topology. {suggest(name, plain)}")
+    return KINDS[name]()  # type: ignore[call-arg]
 
 
 @contextlib.asynccontextmanager

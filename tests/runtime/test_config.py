@@ -3,7 +3,7 @@ import os
 import pytest
 
 from covey.protocol import BusError, ConfigError, LaunchError
-from covey.runtime import connect, launch
+from covey.runtime import FleetConfig, RoleConfig, connect, launch
 from covey.runtime.launching.binary import find_server
 from covey.runtime.launching.config import FleetFile
 from covey.topologies import Hierarchical, Star
@@ -168,3 +168,19 @@ def test_a_server_binary_that_is_too_old_is_refused_by_name(tmp_path, monkeypatc
         monkeypatch.setenv(name, str(value))
     with pytest.raises(LaunchError, match=r"is only 2\.9\.10.*brew install"):
         find_server()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"topology": "starr"}, "Did you mean 'star'"),
+        ({"topology": Star}, "is not a topology"),
+        ({"drain_timeout": "soon"}, "drain_timeout"),
+        ({"agents": {"reader": RoleConfig(run="readers:reader", replicas=-1)}}, "replicas"),
+        ({"agents": {"reader": RoleConfig(run="readers.py")}}, "not module:attribute"),
+    ],
+)
+async def test_settings_given_in_python_are_checked_too(settings, message, tmp_path):
+    with pytest.raises(ConfigError, match=message):
+        async with launch(FleetConfig(**settings), folder=tmp_path):
+            pass
