@@ -55,9 +55,10 @@ schema: | $(UV)
 	$(RUN) python -c 'import json, covey.protocol as p; print(json.dumps(p.json_schema(), indent=1))' \
 		> docs/envelope.schema.json
 
+# Temporal is run too if its `temporal` command is on PATH.
 bench-peers: | $(UV)
 	$(UV) venv --quiet --allow-existing .tools/peers
-	$(UV) pip install --quiet --python .tools/peers . 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats
+	$(UV) pip install --quiet --python .tools/peers . 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats temporalio
 	.tools/peers/bin/covey bench peers
 
 # Taskiq's quickest set-up needs redis-server on PATH.

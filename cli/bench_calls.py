@@ -13,7 +13,9 @@ from covey.bench.harness import environment
 from covey.cli.common import asynchronous, json_option, print_json, print_table
 from covey.protocol.extras import needs
 
-rounds_option = click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+rounds_option = click.option(
+    "--rounds", type=click.IntRange(1), default=5, show_default=True, help="Samples of each."
+)
 seconds_option = click.option(
     "--seconds", type=click.FloatRange(0.01), default=1.0, show_default=True, help="Of each sample."
 )
@@ -65,7 +67,8 @@ async def peers(rounds: int, seconds: float, patience: float, as_json: bool) -> 
     if absent := [name for name in PEERS if name not in present]:
         click.echo(
             f"Not installed, so not run: {', '.join(absent)}. For all of them: "
-            "pip install 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats",
+            "pip install 'faststream[nats]' 'autogen-ext[grpc]' taskiq-nats temporalio, "
+            "and put Temporal's `temporal` command on PATH.",
             err=True,
         )
     results = await echoes.measure(present, rounds=rounds, seconds=seconds)

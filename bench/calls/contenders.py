@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import importlib.util
+import shutil
 import socket
 import sys
 import tempfile
@@ -26,7 +27,9 @@ PEERS = {
     "FastStream": ("on_faststream", "faststream"),
     "AutoGen": ("on_autogen", "autogen_ext"),
     "Taskiq": ("on_taskiq", "taskiq_nats"),
+    "Temporal": ("on_temporal", "temporalio"),
 }
+_OWN_SERVER = ("AutoGen", "Temporal")
 ECHO = "covey.bench.calls.agents:echo"
 
 
@@ -38,7 +41,8 @@ class Service:
 
 
 def installed() -> list[str]:
-    return [name for name, (_, package) in PEERS.items() if importlib.util.find_spec(package)]
+    found = [name for name, (_, package) in PEERS.items() if importlib.util.find_spec(package)]
+    return [name for name in found if name != "Temporal" or shutil.which("temporal")]
 
 
 @contextlib.asynccontextmanager
@@ -76,9 +80,9 @@ async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[
     module, url, began = PEERS[name][0], access.secret_url, perf_counter()
     with contextlib.closing(Brood()) as brood:
         if name == "AutoGen":
-            # Its host lets only one worker serve a type of agent.
-            url, workers = _free_address(), 1
-            await start_peer(brood, f"{module}:host", url)
+            workers = 1  # its host lets only one worker serve a type of agent
+        if name in _OWN_SERVER:
+            await start_peer(brood, f"{module}:host", url := _free_address())
             began = perf_counter()
         pids = [await start_peer(brood, f"{module}:serve", url) for _ in range(workers)]
         took = perf_counter() - began

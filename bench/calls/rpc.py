@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import psutil
@@ -38,10 +38,7 @@ async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[
         services = {name: await exits.enter_async_context(s) for name, s in starters.items()}
         memory = {name: _megabytes(service) for name, service in services.items()}
         echoes = {name: partial(service.call, Work(TEXT)) for name, service in services.items()}
-        best = {}
-        for name, echo in echoes.items():
-            rates = {n: await rate(echo, n, seconds / 2) for n in _IN_FLIGHT}
-            best[name] = max(rates, key=rates.__getitem__)
+        best = {name: await _best_in_flight(echo, seconds / 2) for name, echo in echoes.items()}
         throughput = await interleave(
             {name: partial(rate, echo, best[name], seconds) for name, echo in echoes.items()},
             rounds,
@@ -66,6 +63,15 @@ async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[
         )
         for name, service in services.items()
     ]
+
+
+async def _best_in_flight(echo: Callable[[], Awaitable[object]], seconds: float) -> int:
+    rates: dict[int, float] = {}
+    for in_flight in _IN_FLIGHT:
+        # More than a second's work in flight gains nothing, and Temporal's server refuses it.
+        if in_flight <= max(rates.values(), default=in_flight):
+            rates[in_flight] = await rate(echo, in_flight, seconds)
+    return max(rates, key=rates.__getitem__)
 
 
 def _megabytes(service: Service) -> float:
