@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-browser chromium test-long test-model proof dashboards lint format wheel-check schema bench-peers bench-tasks soak
+.PHONY: demo test test-browser chromium test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks soak
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -54,6 +54,9 @@ wheel-check: | $(UV)
 schema: | $(UV)
 	$(RUN) python -c 'import json, covey.protocol as p; print(json.dumps(p.json_schema(), indent=1))' \
 		> docs/envelope.schema.json
+
+reference: | $(UV)
+	$(RUN) python docs/write_cli.py > docs/cli.md
 
 # Temporal is run too if its `temporal` command is on PATH.
 bench-peers: | $(UV)

@@ -6,7 +6,9 @@ from covey.bench import agents
 from covey.bench.harness import environment
 from covey.cli.common import asynchronous, json_option, print_json, print_table
 
-rounds_option = click.option("--rounds", type=click.IntRange(1), default=30, show_default=True)
+rounds_option = click.option(
+    "--rounds", type=click.IntRange(1), default=30, show_default=True, help="Samples of each."
+)
 
 
 def _print(timings: list[agents.Timing], as_json: bool) -> None:
@@ -27,7 +29,9 @@ async def supervisor(rounds: int, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--tools", type=click.IntRange(1), default=1000, show_default=True)
+@click.option(
+    "--tools", type=click.IntRange(1), default=1000, show_default=True, help="Tools in each graph."
+)
 @rounds_option
 @json_option
 @asynchronous

@@ -105,7 +105,9 @@ async def interfaces(rounds: int, seconds: float, only: str, as_json: bool) -> N
 
 
 @click.command()
-@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option(
+    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Samples of each."
+)
 @json_option
 @asynchronous
 async def failover(rounds: int, as_json: bool) -> None:
@@ -119,9 +121,20 @@ async def failover(rounds: int, as_json: bool) -> None:
 
 @click.command()
 @click.option(
-    "--agents", type=click.IntRange(1), multiple=True, default=(10, 100), show_default=True
+    "--agents",
+    type=click.IntRange(1),
+    multiple=True,
+    default=(10, 100),
+    show_default=True,
+    help="A fleet's size. May be repeated.",
 )
-@click.option("--seconds", type=click.FloatRange(0.01), default=15.0, show_default=True)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.01),
+    default=15.0,
+    show_default=True,
+    help="Of each sample.",
+)
 @json_option
 @asynchronous
 async def footprint(agents: tuple[int, ...], seconds: float, as_json: bool) -> None:

@@ -43,7 +43,13 @@ def consensus(folder: Path, truth_share: float, thrifty: bool, as_json: bool) ->
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="English text to be quizzed on. Default: Python's language reference.",
 )
-@click.option("--questions", type=click.IntRange(1), default=200, show_default=True)
+@click.option(
+    "--questions",
+    type=click.IntRange(1),
+    default=200,
+    show_default=True,
+    help="Questions to put to the voters.",
+)
 @topology_option
 @json_option
 @asynchronous

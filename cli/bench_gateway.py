@@ -8,9 +8,23 @@ from covey.cli.common import asynchronous, json_option, print_json, print_table
 
 
 @click.command()
-@click.option("--rounds", type=click.IntRange(1, 100), default=7, show_default=True)
-@click.option("--seconds", type=click.FloatRange(0.01, 60), default=0.5, show_default=True)
-@click.option("--streams", type=click.IntRange(1, 4000), default=1000, show_default=True)
+@click.option(
+    "--rounds", type=click.IntRange(1, 100), default=7, show_default=True, help="Samples of each."
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.01, 60),
+    default=0.5,
+    show_default=True,
+    help="Of each sample.",
+)
+@click.option(
+    "--streams",
+    type=click.IntRange(1, 4000),
+    default=1000,
+    show_default=True,
+    help="Streams to hold open.",
+)
 @json_option
 @asynchronous
 async def gateway(rounds: int, seconds: float, streams: int, as_json: bool) -> None:

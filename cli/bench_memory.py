@@ -11,8 +11,16 @@ _PARTS = ("generated", "packages", "replica", "recall")
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
-@click.option("--edges", type=click.IntRange(1_000), default=1_000_000, show_default=True)
-@click.option("--queries", type=click.IntRange(1), default=300, show_default=True)
+@click.option(
+    "--edges",
+    type=click.IntRange(1_000),
+    default=1_000_000,
+    show_default=True,
+    help="Of the generated graph.",
+)
+@click.option(
+    "--queries", type=click.IntRange(1), default=300, show_default=True, help="Searches to time."
+)
 @json_option
 @asynchronous
 async def memory(parts: tuple[str, ...], edges: int, queries: int, as_json: bool) -> None:

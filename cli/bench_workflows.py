@@ -8,7 +8,9 @@ from covey.cli.common import asynchronous, json_option, print_json, print_table
 
 
 @click.command()
-@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option(
+    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Samples of each."
+)
 @click.option("--only", default="", help='Cases whose name holds this, as "fan-out" or "growth".')
 @click.option(
     "--steps", type=click.IntRange(10), default=10_000, show_default=True, help="Of the long run."

@@ -28,7 +28,9 @@ url_option = click.option(
 fleet_option = click.option("--fleet", help="The fleet's name, if the server has several.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 topology_option = click.option(
-    "--topology", type=click.Choice(["mesh", "star", "hierarchical"], case_sensitive=False)
+    "--topology",
+    type=click.Choice(["mesh", "star", "hierarchical"], case_sensitive=False),
+    help="How the agents are connected.",
 )
 
 

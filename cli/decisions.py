@@ -18,7 +18,9 @@ def decisions() -> None:
 
 @decisions.command("list")
 @click.option("--topic", help="Only this topic's.")
-@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
+@click.option(
+    "--limit", type=click.IntRange(1), default=20, show_default=True, help="The most to list."
+)
 @json_option
 @connected
 async def list_(fleet: Fleet, topic: str | None, limit: int, as_json: bool) -> None:
@@ -75,7 +77,9 @@ async def confirm(fleet: Fleet, id: str, answer: str, as_json: bool) -> None:
 
 
 @decisions.command()
-@click.option("--topic", default=DEFAULT_TOPIC, show_default=True)
+@click.option(
+    "--topic", default=DEFAULT_TOPIC, show_default=True, help="Credibility is kept for each topic."
+)
 @json_option
 @connected
 async def credibility(fleet: Fleet, topic: str, as_json: bool) -> None:

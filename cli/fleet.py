@@ -56,9 +56,19 @@ async def up(file: Path, url: str | None, topology: str | None, console: bool) -
 @url_option
 @fleet_option
 @click.option("--role", help="Serve under this role instead of the agent's own.")
-@click.option("--replicas", type=click.IntRange(1, 1000), default=1, show_default=True)
 @click.option(
-    "--concurrency", type=click.IntRange(1, 100_000), default=DEFAULT_CONCURRENCY, show_default=True
+    "--replicas",
+    type=click.IntRange(1, 1000),
+    default=1,
+    show_default=True,
+    help="Processes to start.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 100_000),
+    default=DEFAULT_CONCURRENCY,
+    show_default=True,
+    help="Handlers that may run at once in each.",
 )
 @asynchronous
 async def run(

@@ -24,9 +24,19 @@ from covey.runtime.launching.launcher import Launcher
 @click.option(
     "--synadia", multiple=True, metavar="ROLE", help="Offer a role to NATS agent tooling."
 )
-@click.option("--max-body", type=click.IntRange(1), default=Settings.max_body, show_default=True)
 @click.option(
-    "--max-connections", type=click.IntRange(1), default=Settings.max_connections, show_default=True
+    "--max-body",
+    type=click.IntRange(1),
+    default=Settings.max_body,
+    show_default=True,
+    help="Bytes in a request's body.",
+)
+@click.option(
+    "--max-connections",
+    type=click.IntRange(1),
+    default=Settings.max_connections,
+    show_default=True,
+    help="Connections open at once.",
 )
 @connected
 async def gateway(

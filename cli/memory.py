@@ -60,7 +60,11 @@ async def import_(fleet: Fleet, file: Path, role: str, as_json: bool) -> None:
 @click.option("--via", multiple=True, help="The relation of each step in turn.")
 @click.option("--hops", type=int, help="The longest path. Default: 3.")
 @click.option("--threshold", type=float, help="The lowest score. Default: 0.1.")
-@click.option("--direction", type=click.Choice(["both", "out", "in"], case_sensitive=False))
+@click.option(
+    "--direction",
+    type=click.Choice(["both", "out", "in"], case_sensitive=False),
+    help="Follow edges from subject to object (out), back, or both.",
+)
 @click.option("--layer", "layers", multiple=True, help="The layers to search; '*' for all.")
 @click.option("--limit", type=int, help="The most paths. Default: 20.")
 @click.option("--explain", is_flag=True, help="Show what each pruning removed.")

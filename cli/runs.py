@@ -42,8 +42,11 @@ def _echo_pauses(pauses: list[Interrupt]) -> None:
 @click.option(
     "--status",
     type=click.Choice(["running", "paused", "done", "failed", "cancelled"], case_sensitive=False),
+    help="Only threads in this state.",
 )
-@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option(
+    "--limit", type=click.IntRange(1), default=50, show_default=True, help="The most to list."
+)
 @json_option
 @connected
 async def list_threads(

@@ -32,7 +32,13 @@ _STYLES = {
 
 
 @click.command()
-@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1.0, show_default=True)
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=1.0,
+    show_default=True,
+    help="Seconds between views.",
+)
 @click.option("--once", is_flag=True, help="Print one view and exit, as when output is piped.")
 @json_option
 @connected

@@ -30,6 +30,12 @@ def test_a_pages_examples_run(page, tmp_path):
             assert done.returncode == 0, f"{text}\n{done.stderr}"
 
 
+def test_the_reference_of_commands_is_current_and_explains_each_option():
+    written = subprocess.check_output([sys.executable, ROOT / "docs/write_cli.py"], text=True)
+    assert written == (ROOT / "docs/cli.md").read_text(), "Run `make reference`."
+    assert re.findall(r"^\| `--.*` \| (?:\[.*\])? \|$", written, re.MULTILINE) == []
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [*PAGES, ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]:
         prose = BLOCK.sub("", page.read_text())
