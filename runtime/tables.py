@@ -120,6 +120,10 @@ def fold(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+def snake_case(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
 def _json_values(path: str | Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines, 1):
         if line.strip():
@@ -151,7 +155,7 @@ def _csv_rows(
     delimiter, start = _find_header(head, known)
     records = _records(path, chain(head[start:], rest), delimiter, start)
     header_line, header = next(records, (None, []))
-    names = [known.get(fold(cell)) or "_".join(cell.lower().split()) for cell in header]
+    names = [known.get(fold(cell)) or snake_case(cell) for cell in header]
     _check_names(path, header_line, [name for name in names if name], required)
     # An unnamed first column is the row index that data frames write.
     unnamed = [index for index, name in enumerate(names) if index and not name]

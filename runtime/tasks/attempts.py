@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 from msgspec.structs import replace
 
-from covey.protocol import CoveyError, Envelope, Failure, Member, encode
+from covey.protocol import Envelope, Failure, Member, encode
 from covey.runtime.job import SUSPECT_CRASHES
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.tasks import records as changes
@@ -96,7 +96,7 @@ class Attempts:
         else:
             try:
                 job.load(payload)
-            except CoveyError as error:
+            except Exception as error:  # a model's own validators may raise anything
                 job.end(Failure("InvalidPayload", str(error)))
                 return
             if job.record.crashes < SUSPECT_CRASHES:  # a suspect's time starts once it has slots

@@ -1,6 +1,7 @@
 """A CSV row, which is all text, as the payload that a handler's annotation asks for. No I/O."""
 
 import contextlib
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,11 +11,19 @@ from covey.protocol import InvalidPayload, decode, encode
 from covey.runtime.signatures import json_schema
 from covey.runtime.tables import fold
 
+# Not 1,234, which reads two ways.
+_DECIMAL_COMMA = re.compile(r"[+-]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
+_PLAINER = {
+    "Invalid RFC3339 encoded date": "Expected a date such as 2026-12-31",
+    "Invalid RFC3339 encoded datetime": "Expected a time such as 2026-12-31T23:59:00",
+}
+
 
 class _Field(NamedTuple):
     name: str
     required: bool
-    takes_text: bool
+    takes_text: bool = True
+    takes_fraction: bool = False
 
 
 def typed_cells(row: bytes, kind: Any) -> bytes:
@@ -23,8 +32,10 @@ def typed_cells(row: bytes, kind: Any) -> bytes:
     if kind is None or not isinstance(given, dict):
         return row
     for column, cell in given.items():
-        field = fields.get(column) or fields.get(fold(column)) or _Field(column, True, True)
-        if cell != "" or field.takes_text:
+        field = fields.get(column) or fields.get(fold(column)) or _Field(column, True)
+        if field.takes_fraction and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell):
+            cells[field.name] = cell.replace(",", ".")
+        elif cell != "" or field.takes_text:
             cells[field.name] = cell
         elif field.required:
             cells[field.name] = None
@@ -40,6 +51,10 @@ def typed_cells(row: bytes, kind: Any) -> bytes:
             return encode(msgspec.convert(reading, kind, strict=False, dec_hook=_validated))
         except (msgspec.ValidationError, TypeError) as error:
             problem = error
+    why, _, where = str(problem).rpartition(" - at `$.")
+    if (name := where.removesuffix("`")) in cells:
+        wanted = _PLAINER.get(why) or why.partition(", got")[0]
+        raise InvalidPayload(f"{name} is {cells[name] or ''!r:.80}. {wanted}.")
     raise InvalidPayload(f"The row is not a valid {getattr(kind, '__name__', kind)}: {problem}")
 
 
@@ -52,14 +67,17 @@ def _fields(kind: Any) -> dict[str, _Field]:
     """By name, and by folded name."""
     schema = json_schema(kind)
     fields = [
-        _Field(name, name in schema.get("required", ()), _takes_text(described))
+        _field(name, described, required=name in schema.get("required", ()))
         for name, described in schema.get("properties", {}).items()
     ]
     return {fold(field.name): field for field in fields} | {field.name: field for field in fields}
 
 
-def _takes_text(schema: dict[str, Any]) -> bool:
-    return any(
+def _field(name: str, schema: dict[str, Any], *, required: bool) -> _Field:
+    options = schema.get("anyOf", [schema])
+    text = any(
         option.get("type", "string") == "string" and not option.keys() & {"$ref", "enum", "format"}
-        for option in schema.get("anyOf", [schema])
+        for option in options
     )
+    number = any(option.get("type") == "number" for option in options)
+    return _Field(name, required, text, number and not text)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from covey.runtime.bus.store import Entry
 from covey.runtime.tasks.depot import Depot
-from covey.runtime.tasks.ledger import EMPTY_PAGE, FLOOR, Records
+from covey.runtime.tasks.ledger import EMPTY_PAGE, Records
 from covey.runtime.tasks.records import Blob
 
 # This long past its expiry, a large value or a ticket with no record will never have one. A
@@ -26,20 +26,24 @@ class Sweeper:
         if self._keep != self._depot.settings.keep:
             self._keep, self._page = self._depot.settings.keep, 0
         await self._ledger.trim()
-        while (page := await self._ledger.store.first(after=self._page)) and self._expired(page):
-            if page.key != FLOOR:
-                await self._prune(page)
-            self._page = page.revision
+        oldest = await self._prune_expired()
         await self._trim_empty_pages()
         if self._depot.now() > self._round_began + max(self._keep, _SETTLED_AFTER):
             self._round_began = self._depot.now()
             self._blob = self._ticket = 0  # some were still in use last time
         await self._erase_orphans()
         await self._discard_tickets()
-        return (page.time if page else self._depot.now()) + self._keep
+        return oldest + self._keep
 
-    def _expired(self, entry: Entry) -> bool:
-        return entry.time + self._keep < self._depot.now()
+    async def _prune_expired(self) -> float:
+        """Returns when the oldest page that has not expired was written."""
+        async with aclosing(self._ledger.walk(after=self._page)) as pages:
+            async for page in pages:
+                if page.time + self._keep >= self._depot.now():
+                    return page.time
+                await self._prune(page)
+                self._page = page.revision
+        return self._depot.now()
 
     def _settled(self, time: float) -> bool:
         return time + self._keep + _SETTLED_AFTER < self._depot.now()
@@ -49,21 +53,18 @@ class Sweeper:
         await self._depot.erase(value for r in erased for value in (r.payload, r.result))
 
     async def _trim_empty_pages(self) -> None:
-        passed = last_page = 0
-        seen: dict[str, Records] = {}
+        passed, seen = 0, dict[str, Records]()
         old = self._depot.now() - self._keep  # a newer alias may yet get its record
-        while page := await self._ledger.store.first(after=passed):
-            if page.key != FLOOR:
-                if page.value != EMPTY_PAGE and not (
-                    page.time < old and await self._ledger.is_spent(page, seen)
-                ):
+        async with aclosing(self._ledger.walk()) as pages:
+            async for page in pages:
+                is_spent = page.time < old and await self._ledger.is_spent(page, seen)
+                if page.value != EMPTY_PAGE and not is_spent:
                     if not self._settled(page.time):
                         break
                     await self._prune(page, settled=True)
-                last_page = page.revision
-            passed = page.revision
-        if last_page:
-            await self._ledger.trim(before=last_page + 1)
+                passed = page.revision
+        if passed:
+            await self._ledger.trim(before=passed + 1)
 
     async def _erase_orphans(self) -> None:
         depot = self._depot

@@ -11,7 +11,7 @@ import msgspec
 
 from covey.protocol import CoveyError, encode
 from covey.runtime.fleet import Fleet
-from covey.runtime.tables import Row, TableError, read_json_lines, read_rows, write_csv
+from covey.runtime.tables import Row, TableError, read_json_lines, read_rows, snake_case, write_csv
 from covey.runtime.tasks.errors import TaskCancelled
 from covey.runtime.tasks.handles import Batch
 from covey.runtime.tasks.records import OptionsGiven, digest
@@ -33,19 +33,17 @@ class TaskFile:
                 path, None, "this is not a file that can be read twice. Save it as one."
             )
         self.path, self._is_json = path, path.suffix.lower() in _JSON_SUFFIXES
-        self._id_column = id_column
-        if id_column and not self._is_json:
-            self._id_column = "_".join(
-                id_column.lower().split()
-            )  # as every other column is spelled
+        self._id_column = snake_case(id_column) if id_column and not self._is_json else id_column
         self.count, self._content, payload = 0, hashlib.blake2b(digest_size=8), None
+        works: dict[str, bytes] = {}
         for line, payload in self.rows():
             try:
-                self._content.update(digest(encode(payload)))
-                if id_column:
-                    check_id(self._id_of(payload))
+                self._content.update(work := digest(encode(payload)))
+                id = id_column and check_id(self._id_of(payload))
             except CoveyError as error:
                 raise TableError(path, line, str(error)) from None
+            if id and works.setdefault(id, work) != work:
+                raise TableError(path, line, f"an earlier row has the id {id!r:.80}. Change one.")
             self.count += 1
         if not self.count:
             raise TableError(path, None, "it has no rows. A CSV file needs a header above them.")
@@ -83,7 +81,9 @@ class TaskFile:
         every = (payload for _, payload in self.rows())
         if misfit := await fleet.tasks.misfit(role, method, every, cells=cells):
             line, _ = next(itertools.islice(self.rows(), misfit[0], None))
-            raise TableError(self.path, line, f"{misfit[1]}. Correct it, or delete the row.")
+            raise TableError(
+                self.path, line, f"{misfit[1].rstrip('.')}. Correct it, or delete the row."
+            )
         batch = await fleet.submit_many(
             role,
             method,

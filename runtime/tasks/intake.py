@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nats.aio.msg import Msg
 
-from covey.protocol import CoveyError, Member, decode
+from covey.protocol import Member, decode
 from covey.runtime.lifecycle import Alarm
 from covey.runtime.membership.view import View
 from covey.runtime.tasks.attempts import Attempts
@@ -91,7 +91,7 @@ class Intake:
             try:
                 if payload:
                     (typed_cells if cells else decode)(payload.encode(), kind)
-            except CoveyError as error:
+            except Exception as error:  # a model's own validators may raise anything
                 return index, str(error)
         return None
 

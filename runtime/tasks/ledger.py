@@ -102,6 +102,20 @@ class Ledger:
                 records = self._unexpired(_decode(entry.value))
                 yield entry, {key: r for key, r in records.items() if not r.alias_of}
 
+    async def walk(self, *, after: int = 0) -> AsyncGenerator[Entry, None]:
+        """The pages past a revision, each asked of the leader: what erases must skip none."""
+        width = 1
+        while True:
+            revisions, used = range(after, after + width), 0
+            answers = await asyncio.gather(*(self.store.first(after=r) for r in revisions))
+            while after in revisions:
+                if not (entry := answers[after - revisions.start]):
+                    return
+                if entry.key != FLOOR:
+                    yield entry
+                after, used = entry.revision, used + 1
+            width = min(2 * used, _AT_ONCE)  # ask further ahead where pages lie close together
+
     async def prune(self, entry: Entry, *, settled: bool = False) -> list[Record]:
         """Erase a page's expired records, and return them.
 

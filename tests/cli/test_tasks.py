@@ -91,5 +91,7 @@ def test_mistakes_store_and_change_nothing(covey, runs, tmp_path):
     (tmp_path / "unfit.csv").write_text("name,total\n" + "a,1\n" * 5000 + "b,lots\n")
     assert "line 5002" in (said := covey("submit clerk split --from unfit.csv", 1))
     assert "total" in said and "name" in covey("submit clerk split {}", 1)
+    (tmp_path / "twice.csv").write_text("name,total\na,1\nb,2\na,3\n")
+    assert "line 4" in covey("submit clerk split --from twice.csv --id-column name", 1)
     assert "--all" in covey("tasks cancel", 2)
     assert json.loads(covey("tasks list --json"))["tasks"] == []

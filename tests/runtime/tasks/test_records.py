@@ -84,6 +84,7 @@ class Scan(BaseModel):
     docId: int = 0
     URL: str = ""
     due: date | None = None
+    price: float = 0
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ class Scan(BaseModel):
         ({"n": "12"}, dict, {"n": "12"}),
         ({"n": "12", "m": ""}, dict[str, int], {"n": 12}),
         ({"doc_id": "7", "url": "u", "due": ""}, Scan, Scan(docId=7, URL="u")),
+        ({"price": "1200,75", "url": "1,5"}, Scan, Scan(price=1200.75, URL="1,5")),
         ({"docid": "", "due": "2026-05-01"}, Scan, Scan(due=date(2026, 5, 1))),
     ],
 )
@@ -110,7 +112,8 @@ def test_cells_are_read_as_the_handler_is_annotated(cells, kind, expected):
     ("cells", "kind", "culprit"),
     [
         ({"code": "a", "count": "3", "note": "", "rush": "soon"}, Order, "rush"),
-        ({"code": "a", "count": "1,234", "note": ""}, Order, "count"),
+        ({"code": "a", "count": "1,234", "note": ""}, Order, "count is '1,234'"),
+        ({"price": "1,234"}, Scan, "price"),
         ({"doc_id": "7", "due": "01/02/2026"}, Scan, "due"),
     ],
 )

@@ -23,12 +23,12 @@ from covey.protocol import (
     UnknownMethod,
     UnknownTarget,
 )
-from covey.protocol.limits import MAX_PAYLOAD, MIB
+from covey.protocol.limits import MAX_KEY, MAX_PAYLOAD, MIB
 from covey.runtime import Agent, Context, TaskCancelled, TaskIdInUse, UnknownTask, connect
 from covey.runtime.bus import jetstream
 from covey.runtime.tasks import expiry
 from covey.runtime.tasks.audit import Auditor
-from covey.runtime.tasks.records import Record
+from covey.runtime.tasks.records import KEPT_ATTEMPTS, LONGEST_WAIT, Record
 from tests.support import eventually
 
 
@@ -465,6 +465,37 @@ async def test_large_values_are_carried_and_then_erased(fleet):
     assert await (await fleet.submit("clerk", "echo", large)).result() == large
     with pytest.raises(LimitExceeded):
         await fleet.submit("clerk", "echo", "x" * MAX_PAYLOAD)
+
+
+@pytest.mark.parametrize(
+    ("option", "most", "too_much"),
+    [
+        ("id", "é" * MAX_KEY, "é" * (MAX_KEY + 1)),
+        ("retries", 1_000_000, 1_000_001),
+        ("delay", LONGEST_WAIT, LONGEST_WAIT + 1),
+        ("backoff", LONGEST_WAIT, LONGEST_WAIT + 1),
+        ("timeout", LONGEST_WAIT, LONGEST_WAIT + 1),
+    ],
+    ids=lambda value: str(value)[:8],
+)
+async def test_each_option_works_at_its_limit_and_is_refused_past_it(fleet, option, most, too_much):
+    with pytest.raises((ConfigError, InvalidName), match=option):
+        await fleet.submit("clerk", "echo", **{option: too_much})
+    task = await fleet.task((await fleet.submit("clerk", "echo", 7, **{option: most})).id)
+    assert await task.cancel() if option == "delay" else await task.result() == 7
+
+
+async def test_a_long_history_keeps_its_last_attempts(fleet):
+    task = await fleet.submit("clerk", "flaky", KEPT_ATTEMPTS, retries=KEPT_ATTEMPTS, backoff=0)
+    assert await task.result() == KEPT_ATTEMPTS + 1
+    history = (await task.status()).history
+    assert len(history) == KEPT_ATTEMPTS and history[0].failure.message.startswith("attempt 2 ")
+
+
+@pytest.mark.long
+async def test_the_largest_payload_comes_back_as_a_result(fleet):
+    largest = "x" * (MAX_PAYLOAD - len('""'))
+    assert len(await (await fleet.submit("clerk", "echo", largest)).result()) == len(largest)
 
 
 async def test_a_full_store_refuses_new_work_and_still_drains_and_cancels(fleet, clerk):
