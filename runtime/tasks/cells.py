@@ -28,7 +28,7 @@ class _Field(NamedTuple):
 
 def typed_cells(row: bytes, kind: Any) -> bytes:
     """Text becomes a number, an empty cell is left out or null, and `doc_id` finds `docId`."""
-    given, fields, cells = decode(row), _fields(kind), {}
+    given, fields, cells = decode(row), _fields(kind), dict[str, Any]()
     if kind is None or not isinstance(given, dict):
         return row
     for column, cell in given.items():
