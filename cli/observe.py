@@ -45,9 +45,10 @@ async def tail(fleet: Fleet, role: str, id: str, count: int | None, as_json: boo
             else:
                 if seen.missed:
                     click.echo(f"... {seen.missed:,} not shown; narrow with --role or --id")
+                what = f"{seen.type} {seen.kind} {seen.method}".rstrip()
                 _echo(
-                    f"{_clock(seen.time)[11:]} {seen.source} -> {seen.target}  {seen.type} "
-                    f"{seen.kind} {seen.method}  id={seen.correlation_id} hops={seen.hops} "
+                    f"{_clock(seen.time)[11:]} {seen.source} -> {seen.target}  {what}  "
+                    f"id={seen.correlation_id} hops={seen.hops} "
                     f"attempt={seen.attempt}  {seen.payload_bytes:,} B {seen.preview}"
                 )
             if (shown := shown + 1) == count:
@@ -81,7 +82,7 @@ async def inspect(fleet: Fleet, member: str, as_json: bool) -> None:
             _echo(f"    {line}")
     if unshown := found.running + found.queued - len(found.work):
         click.echo(f"\n... and {unshown:,} more")
-    if not found.blocked_by:
+    if not found.blocked_by and "run_until_complete" not in found.loop_stack[-1]:  # else it is idle
         click.echo()
         _echo(f"The event loop is at {found.loop_stack[-1]}")
 
@@ -96,14 +97,18 @@ async def events(
     fleet: Fleet, since: float | None, kind: tuple[str, ...], follow: bool, as_json: bool
 ) -> None:
     """Print the stored log of deaths, reassignments and failures, oldest first."""
-    start = 0.0 if since is None else time.time() - since
+    start, seen = 0.0 if since is None else time.time() - since, set()
     async for event in fleet.node.events.read(since=start, follow=follow):
+        seen.add(event.kind)
         if kind and event.kind not in kind:
             continue
         if as_json:
             print_json(event)
         else:
             _echo(f"{_clock(event.time)}  {event.kind:<11} {event}")
+    if not seen.intersection(kind or seen):
+        others = f" There are other kinds: {', '.join(sorted(seen))}." if seen else ""
+        click.echo(f"No such event is stored.{others}", err=True)
 
 
 @click.command()

@@ -77,16 +77,16 @@ async function thread(root, id, roles, signal) {
     );
     show(state, code(at.values));
     if (!drawing) return;
-    const stateOf = (node) =>
-      at.next.includes(node) ? "next" : at.metadata.nodes.includes(node) ? "ran" : "";
+    const ran = new Set(history.slice(history.indexOf(at)).flatMap((step) => step.metadata.nodes));
+    const stateOf = (node) => (at.next.includes(node) ? "next" : ran.has(node) ? "ran" : "");
     show(
       picture,
       graph(drawing.nodes, drawing.edges, { nameOf: (node) => ENDS.get(node) ?? node, stateOf }),
       html(
         "div",
         { class: "legend" },
-        badge("done", `ran in step ${at.metadata.step}`),
-        badge("running", "next"),
+        badge("done", `ran by step ${at.metadata.step}`),
+        at.next.length > 0 && badge("running", "next"),
       ),
     );
   }

@@ -1,4 +1,4 @@
-// The fleet drawn live. Members are SVG; edges and their traffic are painted on a canvas beneath.
+// The fleet drawn live. Members are SVG, over a canvas for edges and another for their traffic.
 
 import { clip, html, svg } from "./dom.js";
 import { rings } from "./layout.js";
@@ -9,13 +9,15 @@ const MOST_EDGES = 400; // the busiest
 const CROSSING = 1600; // milliseconds for a dot to cross an edge
 
 export class Topology {
-  #canvas = html("canvas");
+  #edges = html("canvas");
+  #traffic = html("canvas", { class: "traffic" });
   #drawing = svg("svg", { role: "img", "aria-label": "The fleet's members and their traffic" });
   #nodes = new Map();
   #parents = new Map();
-  #picture = { members: [], links: [], flows: [] };
+  #picture = { members: [], links: [], lines: [], flows: [] };
   #painted = 0;
-  element = html("div", { class: "topology" }, this.#canvas, this.#drawing);
+  #moved = false;
+  element = html("div", { class: "topology" }, this.#edges, this.#traffic, this.#drawing);
 
   constructor(signal) {
     const resized = new ResizeObserver(() => this.#arrange());
@@ -38,6 +40,8 @@ export class Topology {
       members: [outside, ...members],
       root: members.some(({ id }) => id === hub) ? hub : CLIENT,
       links: [...entry, ...links],
+      // A mesh links everyone, so it is drawn by the edges that have ever been used.
+      lines: hub || links.length ? [...entry, ...links] : mostUsed(edges),
       flows: flows.slice(0, MOST_EDGES),
     };
     this.#arrange();
@@ -47,6 +51,7 @@ export class Topology {
     const { members, root, links } = this.#picture;
     const { clientWidth: width, clientHeight: height } = this.element;
     if (!members.length || !width) return;
+    this.#moved = true;
     const spots = rings(
       root,
       members.map(({ id }) => id),
@@ -94,34 +99,53 @@ export class Topology {
     for (const node of this.#nodes.values()) {
       const [right, down] = [node.goal.x - node.x, node.goal.y - node.y];
       if (Math.abs(right) + Math.abs(down) < 0.2) continue;
+      this.#moved = true;
       node.x += ease * right;
       node.y += ease * down;
       node.group.setAttribute("transform", `translate(${node.x} ${node.y})`);
     }
-    const pen = this.#blank();
     const colours = getComputedStyle(this.element);
-    pen.strokeStyle = colours.getPropertyValue("--edge");
-    for (const [a, b] of this.#picture.links) line(pen, this.#nodes.get(a), this.#nodes.get(b), 1);
-    pen.strokeStyle = pen.fillStyle = colours.getPropertyValue("--accent");
-    for (const { source, target, envelopes } of this.#picture.flows) {
-      const [from, to] = [this.#nodes.get(source), this.#nodes.get(target)];
-      if (from && to) flow(pen, from, to, Math.log10(1 + envelopes.per_second), now);
-    }
+    const flows = this.#picture.flows
+      .map(({ source, target, envelopes }) => ({
+        from: this.#nodes.get(source),
+        to: this.#nodes.get(target),
+        weight: Math.log10(1 + envelopes.per_second),
+      }))
+      .filter(({ from, to }) => from && to);
+    if (this.#moved) this.#paintEdges(flows, colours);
+    this.#moved = false;
+    const pen = blank(this.#traffic);
+    pen.fillStyle = colours.getPropertyValue("--accent");
+    for (const flow of flows) dots(pen, flow, now);
   }
 
-  #blank() {
-    const canvas = this.#canvas;
-    const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) =>
-      Math.round(n * devicePixelRatio),
-    );
-    if (canvas.width !== width || canvas.height !== height)
-      Object.assign(canvas, { width, height });
-    const pen = canvas.getContext("2d");
-    pen.reset();
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    return pen;
+  // Long lines cost far more than dots, so they are not painted in every frame.
+  #paintEdges(flows, colours) {
+    const pen = blank(this.#edges);
+    pen.strokeStyle = colours.getPropertyValue("--edge");
+    for (const [a, b] of this.#picture.lines) line(pen, this.#nodes.get(a), this.#nodes.get(b), 1);
+    pen.strokeStyle = colours.getPropertyValue("--accent");
+    pen.globalAlpha = 0.1;
+    for (const { from, to, weight } of flows) line(pen, from, to, 1 + 2 * weight);
   }
 }
+
+function blank(canvas) {
+  const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) =>
+    Math.round(n * devicePixelRatio),
+  );
+  if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+  const pen = canvas.getContext("2d");
+  pen.reset();
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  return pen;
+}
+
+const mostUsed = (edges) =>
+  edges
+    .toSorted((a, b) => b.envelopes.total - a.envelopes.total)
+    .slice(0, MOST_EDGES)
+    .map(({ source, target }) => [source, target]);
 
 function dress({ group, title, load, body, count, label }, member, radius) {
   group.dataset.state = member.state;
@@ -144,19 +168,14 @@ function line(pen, from, to, width) {
   pen.stroke();
 }
 
-// Ten times the traffic makes the line wider, and adds two dots.
-function flow(pen, from, to, weight, now) {
-  pen.globalAlpha = 0.1;
-  line(pen, from, to, 1 + 2 * weight);
-  pen.globalAlpha = 0.85;
-  const dots = Math.ceil(2 * weight);
+// Ten times the traffic adds two dots.
+function dots(pen, { from, to, weight }, now) {
+  const count = Math.ceil(2 * weight);
   const phase = now / CROSSING + (from.goal.x * 0.013 + to.goal.y * 0.007);
-  pen.beginPath();
-  for (let dot = 0; dot < dots; dot++) {
-    const along = (phase + dot / dots) % 1;
-    const [x, y] = [from.x + along * (to.x - from.x), from.y + along * (to.y - from.y)];
-    pen.moveTo(x, y);
-    pen.arc(x, y, 2.2, 0, 2 * Math.PI);
+  for (let dot = 0; dot < count; dot++) {
+    const along = (phase + dot / count) % 1;
+    pen.beginPath();
+    pen.arc(from.x + along * (to.x - from.x), from.y + along * (to.y - from.y), 2.2, 0, 2 * Math.PI);
+    pen.fill();
   }
-  pen.fill();
 }

@@ -95,9 +95,9 @@ async def test_agents_turn_suspect_and_dead_and_work_moves_while_the_page_is_ope
 
         await expect(page.locator('.topology [data-state="ready"]')).to_have_count(13)
         await expect(page.locator(".roster tbody td:last-child").last).not_to_have_text("0")
-        frames = [await page.evaluate("document.querySelector('canvas').toDataURL()")]
+        frames = [await page.evaluate("document.querySelector('.traffic').toDataURL()")]
         await page.evaluate("new Promise((done) => setTimeout(done, 200))")
-        assert await page.evaluate("document.querySelector('canvas').toDataURL()") not in frames
+        assert await page.evaluate("document.querySelector('.traffic').toDataURL()") not in frames
 
         os.kill(member(fleet, "writer-2").pid, signal.SIGKILL)
         await expect(drawn("writer-2", "dead")).to_be_visible()
@@ -133,7 +133,8 @@ async def test_a_hundred_agents_are_drawn(start_fleet):
     ):
         await expect(page.locator('.topology [data-state="ready"]')).to_have_count(100)
         await expect(page.locator(".roster tbody td:last-child").last).not_to_have_text("0")
-        print("frames:", await page.evaluate(timing))
+        for _ in range(3):
+            print("frames:", await page.evaluate(timing))
         await save(page, "hundred")
 
 
