@@ -131,8 +131,9 @@ async def _tokens(setup: _Setup, rounds: int, company: str) -> list[Figure]:
 async def _streams(setup: _Setup, rounds: int, count: int) -> list[Figure]:
     """Each stream follows a run of its own, and all stay open while single tokens are timed."""
     readers, before = [Reader() for _ in range(count)], setup.megabytes
-    async with setup.gateway.connected(readers):
+    async with contextlib.AsyncExitStack() as connections:
         for reader in readers:
+            await connections.enter_async_context(setup.gateway.connected([reader]))
             setup.follow(reader, await setup.speak(1000, _CROWD_TOKEN_EVERY))
 
         async def until_each_has(tokens: int) -> float:

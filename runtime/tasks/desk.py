@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import contextlib
-import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ from covey.runtime.tasks.status import Census, Filter, QueueStatus, TaskStatus, 
 from covey.runtime.tasks.submitting import Submitter, check_id
 from covey.runtime.tasks.watching import Watcher
 
-_BULK = 1024
+_BULK, _RECENT = 1024, 2000
 _ASKED_BYTES = 64 * 1024
 
 
@@ -42,23 +41,21 @@ class Tasks:
                     yield self.status_of(id, record)
 
     async def newest(self, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
-        """The matching tasks that were submitted last, newest first. Older ones are not read."""
+        """The newest matching tasks first, chosen among at least the 2,000 that changed last."""
         filter, ledger = Filter(**filters), self.depot.ledger
         if filter.role is not None:
             self._check_role(filter.role)
         await self.depot.open()
-        best = Records()
         async for after in ledger.store.reaching_back("*"):
-            horizon = math.inf  # a task on an earlier page was submitted before this
-            async for page, records in ledger.scan(after=after):
-                horizon = min(horizon, page.time)
-                best = {key: record for key, record in best.items() if key not in records}
-                best = dict(
-                    sorted((best | self._admitted(filter, records)).items(), key=_age)[-limit:]
-                )
-            if len(best) == limit and min(r.submitted for r in best.values()) >= horizon:
+            best, read = Records(), 0
+            async for _, records in ledger.scan(after=after):
+                read += len(records)
+                best |= self._admitted(filter, records)
+                if len(best) > limit:
+                    best = dict(sorted(best.items(), key=_age)[-limit:])
+            if len(best) == limit and read >= _RECENT:
                 break
-        return [self.status_of(*task) for task in reversed(best.items())]
+        return [self.status_of(*task) for task in sorted(best.items(), key=_age, reverse=True)]
 
     async def queues(self) -> builtins.list[QueueStatus]:
         """Every queue's depth. The first call reads all tasks; later ones, only what changed."""
