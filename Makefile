@@ -15,7 +15,7 @@ test: | $(UV)
 	$(RUN) pytest -q -n 4 --dist worksteal
 
 test-browser: chromium | $(UV)
-	$(RUN) pytest -q -m 'browser and not long' tests/gateway/test_console.py
+	$(RUN) pytest -q -m 'browser and not long'
 
 chromium:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { \
