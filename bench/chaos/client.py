@@ -38,6 +38,8 @@ class Client:
         for note in record.read(part.record_of(part.name)):
             if note.kind in ("accepted", "result", "error"):
                 (accepted if note.kind == "accepted" else ended).add(note.work)
+        # Some batches have unrelated ids, which cost a write each: on a cluster, six on one disk.
+        every = 2 if self._fleet.node.connection.copies == 1 else 10
         async with asyncio.TaskGroup() as group:
             for kind, (loops, pace) in _LOOPS.items():
                 for loop in range(loops):
@@ -47,8 +49,7 @@ class Client:
                 group.create_task(self._see_through(name, go_on))
             for first in range(0, part.tasks, _BATCH):
                 prefix = f"task-{part.name}b{first}"
-                # Every other batch has unrelated ids, which are stored another way.
-                mark = "x" * (first // _BATCH % 2)
+                mark = "x" * (first // _BATCH % every == 1)
                 ids = [f"{prefix}-{n}{mark}" for n in range(min(_BATCH, part.tasks - first))]
                 if ids[-1] not in accepted:
                     due = part.began + part.seconds * first / part.tasks

@@ -114,6 +114,7 @@ async def _play(
         launchers = [cast(replace(part, name=f"launcher{n}")) for n in range(_LAUNCHERS)]
         serving = [group.create_task(launcher.run()) for launcher in launchers]
         await _all_ready(fleet)
+        await fleet.tasks.depot.open()  # its streams have no leader to strike until they exist
         part = replace(part, began=monotonic() + _LEAD_IN, seconds=act.seconds)
         shares = (len(range(n, act.tasks, _CLIENTS)) for n in range(_CLIENTS))
         clients = [cast(replace(part, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)]
