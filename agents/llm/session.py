@@ -3,8 +3,8 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
 from typing import cast
 
 import msgspec
@@ -67,14 +67,19 @@ class Models:
 
 
 class Session(WrapperModel):
-    """Use it inside a node. `usage` has what this question has cost so far, by agent."""
+    """Use it inside a node. `usage` has what this question has cost so far, by agent.
 
-    def __init__(self, models: Models, ask: Ask, voice: Voice, usage: dict[str, Usage]) -> None:
+    A node that ends with the model's answer has its own checkpoint, and needs no `stores`.
+    """
+
+    def __init__(
+        self, models: Models, ask: Ask, voice: Voice, usage: dict[str, Usage], stores: bool = True
+    ) -> None:
         options = models.options
         targets = models.targets(fleet_here()).for_question(ask.model)
         first, *others = (Sender(target, options, self._listen) for target in targets)
         super().__init__(FallbackModel(first, *others) if others else first)
-        self.voice, self.usage = voice, usage
+        self.voice, self.usage, self._stores = voice, usage, stores
         self.context_tokens = options.context_tokens or min(_room_in(t.model) for t in targets)
         self._overrides = cast(ModelSettings, msgspec.to_builtins(ask.settings))
         self._budget = min(options.token_budget or math.inf, ask.token_budget or math.inf)
@@ -95,17 +100,9 @@ class Session(WrapperModel):
     ) -> ModelResponse:
         self.tokens_left()
         self._message, self._attempts = get_runtime().key_for("message")[:16], 0
-        response = None
-
-        async def send() -> Raw:
-            nonlocal response
-            settings = merge_model_settings(model_settings, self._overrides)
-            response = await self._send(messages, settings, model_request_parameters)
-            return Raw(ModelMessagesTypeAdapter.dump_json([response], exclude_none=True))
-
-        stored = await once("model", Raw, send)
-        answer = response or ModelMessagesTypeAdapter.validate_json(bytes(stored))[0]
-        assert isinstance(answer, ModelResponse)
+        settings = merge_model_settings(model_settings, self._overrides)
+        send = partial(self._send, messages, settings, model_request_parameters)
+        answer = await (_stored(send) if self._stores else send())
         self.usage = combined(self.usage, {self.voice.agent: _usage_of(answer)})
         return answer
 
@@ -149,6 +146,18 @@ class Session(WrapperModel):
             written += len(text)
 
         return hear
+
+
+async def _stored(send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
+    fresh = None
+
+    async def sent() -> Raw:
+        nonlocal fresh
+        fresh = await send()
+        return Raw(ModelMessagesTypeAdapter.dump_json([fresh], exclude_none=True))
+
+    stored = await once("model", Raw, sent)
+    return fresh or cast(ModelResponse, ModelMessagesTypeAdapter.validate_json(bytes(stored))[0])
 
 
 def _room_in(model: Model) -> int:

@@ -75,7 +75,8 @@ class Supervisor(ChatRole):
         self._models.serve(self)
 
     def _session(self, work: Work) -> Session:
-        return Session(self._models, work.ask, Voice(self.name, work.ask.chain), work.usage)
+        voice = Voice(self.name, work.ask.chain)
+        return Session(self._models, work.ask, voice, work.usage, stores=False)
 
     @staticmethod
     def _story(state: _State, work: Work, session: Session) -> str:

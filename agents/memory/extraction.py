@@ -37,10 +37,11 @@ class Rejected(Struct):
 def ask(text: str, relations: list[str]) -> dict[str, Any]:
     """An `Ask`, as JSON so that a memory need not import the workflow engine."""
     known = f"Use these relations where they fit: {', '.join(relations)}.\n" if relations else ""
+    # With no example, since a small model copies an example's relation into its facts.
     prompt = (
-        "List the facts that the text states. Answer with JSON only, in this form:\n"
-        '{"facts": [{"subject": "Marie Curie", "relation": "born_in", "object": "Warsaw"}]}\n'
-        f"Copy each subject and object from the text, and use names, never pronouns.\n{known}"
+        "List the facts that the text states, each once. The subject and the object are names "
+        "copied from the text, never pronouns. The relation is the verb that joins them.\n"
+        f"{known}"
         f"The text, as a JSON string:\n{json.dumps(text, ensure_ascii=False)}"
     )
     fact = _object({field: {"type": "string"} for field in Triple.__struct_fields__})

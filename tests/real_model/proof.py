@@ -39,7 +39,7 @@ async def test_a_model_finds_facts_for_memory_and_another_recalls_them(start_fle
         stored = await fleet.call("memory", "stats")
         await fleet.call("memory", "write", Change([Fact("Ada", "lives_in", "Paris")]))
         events = await listen(fleet, "guide", "Recall this question: Where does Ada live?")
-    print(found, events)
+
     assert (found.facts or found.rejected) and stored["facts"] == len(set(found.facts))
     assert of(ToolCalled, events)[0].name == "memory_recall"
     assert "answers" in of(ToolReturned, events)[0].result

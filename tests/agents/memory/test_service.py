@@ -197,6 +197,23 @@ async def test_text_is_remembered_through_a_model_role_and_recalled(start_fleet,
         assert (await fleet.call("memory", "remember", vague))["facts"] == []
 
 
+async def test_a_replica_counts_what_it_holds_changes_and_finds(start_fleet):
+    memory, kept = role(Options()), []
+    memory.on_start(lambda ctx: kept.append(ctx.fleet.stats))
+    async with start_fleet(memory) as fleet:
+        facts = [{"subject": name, "relation": "in", "object": "Book"} for name in ("It", "Page")]
+        await fleet.call("memory", "remember", {"facts": facts})
+        for question in ("What is in Book?", "Who is Bob?"):
+            await fleet.call("memory", "recall", {"question": question})
+        for refresh in kept[0].on_read:
+            refresh()
+    counted = {m.name: dict(series) for m, series in kept[0].table.items() if "memory_" in m.name}
+    assert counted["memory_items"] == {("entities",): [2], ("edges",): [1]}
+    assert counted["memory_edges"] == {("added",): [1], ("ended",): [0]}
+    assert counted["memory_searches"] == {("found",): [1], ("refused",): [1]}
+    assert counted["memory_rejected_facts"] == {(): [1]}
+
+
 async def test_a_question_crosses_layers_only_when_asked_to(start_fleet, reader):
     async with start_fleet(role(Options(extractor="reader", record=True)), reader) as fleet:
         await fleet.call("reader", "read", "Ada wrote Notes.")
