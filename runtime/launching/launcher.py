@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import sys
@@ -39,6 +40,8 @@ Say = Callable[[str, str], None]
 # Past the time for draining, a process has this long for its shut-down hooks.
 _EXIT_WITHIN = 10.0
 _STALL_CHECK_EVERY = 5.0
+# More processes than this, all importing, would starve the launcher that must vouch for them.
+LOADING_AT_ONCE = max(8, os.cpu_count() or 1)
 
 
 class Launcher:
@@ -61,6 +64,7 @@ class Launcher:
         self.metrics_url = ""
         self.replicas: list[Replica] = []
         self.taken: set[str] = set()
+        self.turns = asyncio.Semaphore(LOADING_AT_ONCE)
         self.server: PrivateServer | None = None
 
     def staff(self, role: str) -> list[Replica]:

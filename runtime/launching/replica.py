@@ -50,9 +50,10 @@ class Replica:
         self._ticks, self._ticked = -1, 0.0
         self._leaving = asyncio.Event()
         self._verdict = ""
+        self._turn = contextlib.ExitStack()  # to load the agent's code; it ends at the first tick
         # Resolves at the first exit, with the child's last words.
         self._first_exit: asyncio.Future[str] = self._node.services.loop.create_future()
-        self._task = self._node.services.spawn(self._keep_running())
+        self._task = self._node.services.spawn(self._run_in_turn())
         self._task.add_done_callback(lambda _: launcher.taken.discard(self.id))
 
     def is_ready(self, view: View) -> bool:
@@ -108,6 +109,12 @@ class Replica:
             self._verdict = f"it was stalled for {STALL_LIMIT:g} s, and its launcher killed it"
             self.child.signal(signal.SIGKILL)
 
+    async def _run_in_turn(self) -> None:
+        await self._launcher.turns.acquire()
+        with self._turn:
+            self._turn.callback(self._launcher.turns.release)
+            await self._keep_running()
+
     async def _keep_running(self) -> None:
         crashes = 0
         while not self._leaving.is_set():
@@ -128,6 +135,8 @@ class Replica:
         os.set_blocking(self._ticks, False)
         os.set_blocking(child_end, False)
         self._ticked, self._verdict = monotonic(), ""
+        self._node.services.loop.add_reader(self._ticks, self._turn.close)
+        self._turn.callback(self._node.services.loop.remove_reader, self._ticks)
         try:
             child = self.child = launcher.brood.spawn(
                 [*_COMMAND, self.role],
@@ -148,6 +157,7 @@ class Replica:
             await child.feed(msgspec.json.encode(assignment))
             status = await child.wait()
         finally:
+            self._turn.close()
             os.close(self._ticks)
             self._ticks = -1
         cause = self._verdict or describe_exit(status)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from covey.cli.main import main
 from covey.protocol import ConfigError, LaunchError, UnknownTarget
 from covey.runtime import Agent, launch
+from covey.runtime.launching import launcher
 from covey.runtime.launching.orders import spread
 from tests.probe import Work
 from tests.support import eventually, is_running, member, probes
@@ -175,6 +176,31 @@ async def test_a_role_scales_across_its_launchers_down_to_none_and_back(start_fl
             await fleet.scale("probe", -1)
         with pytest.raises(UnknownTarget, match="Did you mean 'probe'"):
             await fleet.restart("prob")
+
+
+async def test_replicas_load_in_turn_but_their_hooks_may_wait_for_later_ones(
+    start_fleet, deploy, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(launcher, "LOADING_AT_ONCE", 1)
+    hook = STARTS.format("while len(ctx.fleet.members()) < 2: await asyncio.sleep(0.01)")
+    notes = tmp_path / "loading"
+    loading = f"""
+    import time
+    for mark in "<>":
+        open({str(notes)!r}, "a").write(mark)
+        time.sleep(0.1)
+"""
+    async with start_fleet(deploy(loading + hook)):
+        assert "<<" not in notes.read_text() and notes.read_text().count("<>") >= 2
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+async def test_two_hundred_agents_start_and_work_with_no_false_death(start_fleet):
+    async with start_fleet(probes(200)) as fleet:
+        for _ in range(100):
+            assert len((await fleet.gather("probe", "who")).answers) == 200
+        assert [event async for event in fleet.events() if event.kind == "dead"] == []
 
 
 @pytest.mark.long
