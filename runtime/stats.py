@@ -196,6 +196,5 @@ class Stats(Tally):
     handlers: defaultdict[str, Timing] = field(default_factory=lambda: defaultdict(Timing))
     refused: Counter[str] = field(default_factory=Counter)
     relayed: int = 0
-    reassigned: int = 0
     # Called before each reading, perhaps on another thread, to set gauges.
     on_read: list[Callable[[], None]] = field(default_factory=list)

@@ -348,7 +348,6 @@ class Caller:
             self._lift(call)
             self._place_again(call, first=False)
         for member, count in (+moved).items():
-            self._node.stats.reassigned += count
             self._node.events.emit("reassigned", member=member, calls=count)
         self._poll_soon()
 

@@ -10,7 +10,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import psutil
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
@@ -22,7 +21,7 @@ from covey.runtime.lifecycle import backoff
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.pulse import TICK
 from covey.runtime.membership.view import View
-from covey.runtime.membership.watcher import STOPPED, SWEEP
+from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP, can_run
 from covey.runtime.serving.process import Assignment
 
 if TYPE_CHECKING:
@@ -93,16 +92,7 @@ class Replica:
         self._task.cancel()
 
     def frozen(self) -> bool:
-        try:
-            status = psutil.Process(self.child.pid).status() if self.child else psutil.STATUS_DEAD
-        except psutil.NoSuchProcess:
-            return True
-        return status in (
-            psutil.STATUS_STOPPED,
-            psutil.STATUS_TRACING_STOP,
-            psutil.STATUS_ZOMBIE,
-            psutil.STATUS_DEAD,
-        )
+        return not self.child or not can_run(self.child.pid)
 
     def check_stall(self) -> None:
         if self.child and self.child.running and self.tick_age() > STALL_LIMIT:
@@ -220,7 +210,7 @@ class Replica:
         record = self._node.registry.view.members.get(self.id)
         if not probe.reply or not record or not self._is_my_child(record):
             return
-        if self.frozen():
-            self._node.connection.publish(probe.reply, STOPPED)
-        elif vouches(tick_age=self.tick_age(), sweeping=probe.data == SWEEP):
-            self._node.connection.publish(probe.reply)
+        vouched = not self.frozen() and vouches(
+            tick_age=self.tick_age(), sweeping=probe.data == SWEEP
+        )
+        self._node.connection.publish(probe.reply, b"" if vouched else NO_EXCUSE)

@@ -18,6 +18,8 @@ GRACE_AFTER_OUTAGE = 3.0
 # Ticks this old mean the process is starved or holds the GIL, rather than cut off.
 VOUCH_AFTER = 0.75
 STALL_LIMIT = 300.0
+# For a process that may be starved, along with the launcher that should speak for it.
+STARVED_PATIENCE = 10.0
 
 
 @dataclass
@@ -39,6 +41,9 @@ class Detector:
         if now < self._excused_until:
             return []
         return [member for member, due in self._due.items() if due <= now]
+
+    def long_silent(self, member: str, *, now: float) -> bool:
+        return now - self._due.get(member, now) > STARVED_PATIENCE
 
     def next_suspicion(self) -> float:
         return max(min(self._due.values(), default=float("inf")), self._excused_until)

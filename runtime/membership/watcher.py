@@ -6,20 +6,34 @@ from collections.abc import Callable
 from time import monotonic
 
 import msgspec
+import psutil
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from covey.protocol import BusError, Conflict, Member, Subjects, decode_envelopes
-from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.connection import Connection, NoResponders
 from covey.runtime.events import EventLog
 from covey.runtime.membership.detector import BEAT_EVERY, PROBE_EVERY, PROBES, Detector
 from covey.runtime.membership.registry import Registry, member_key, view_store
 from covey.runtime.membership.view import View
 
 SWEEP = b"sweep"
-# A launcher's answer for a child that is stopped: the launcher lives, the child does not.
-STOPPED = b"stopped"
+# A launcher's answer for a child that is stopped, or that ticks and so could answer for itself.
+NO_EXCUSE = b"no excuse"
 _SWEEP_EVERY = 2.0
+_HALTED = (
+    psutil.STATUS_STOPPED,
+    psutil.STATUS_TRACING_STOP,
+    psutil.STATUS_ZOMBIE,
+    psutil.STATUS_DEAD,
+)
+
+
+def can_run(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() not in _HALTED
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Watcher:
@@ -86,16 +100,23 @@ class Watcher:
     async def _probe(self, member: Member, question: bytes) -> None:
         began = monotonic()
         answers: set[bytes] = set()
+        unheard = False  # neither it nor its launcher has a connection
 
         def note(reply: asyncio.Future[Msg]) -> None:
-            if not reply.exception():
+            nonlocal unheard
+            if error := reply.exception():
+                unheard = isinstance(error, NoResponders)
+            else:
                 answers.add(reply.result().data)
-                if reply.result().data != STOPPED:
+                if reply.result().data != NO_EXCUSE:
                     self._detector.heard(member.id, now=monotonic())
 
         def silent() -> bool:
             suspected = question == SWEEP or member.id in self._detector.suspects(now=monotonic())
-            return suspected and answers <= {STOPPED}
+            return suspected and answers <= {NO_EXCUSE}
+
+        def excused() -> bool:
+            return question != SWEEP and not answers and not unheard and self._may_starve(member)
 
         for probe in range(PROBES):
             subject = self._subjects.probe(member.id)
@@ -105,15 +126,28 @@ class Watcher:
                 return
             if probe == 0 and question != SWEEP:
                 self._events.emit("suspect", member=member.id)
-                if not answers:
+                if not answers and not excused():
                     self._sweep()
         reachable = await self._connection.round_trip(timeout=1)
-        if (
-            reachable
-            and silent()
-            and self._detector.may_blame(probing_since=began, now=monotonic())
-        ):
+        on_time = self._detector.may_blame(probing_since=began, now=monotonic())
+        if reachable and on_time and silent() and not excused():
             await self._declare_dead(member)
+
+    def _may_starve(self, member: Member) -> bool:
+        """Whether it and its launcher, both silent, may only be short of CPU.
+
+        An outsider cannot tell, and can wait: any member that could take the work will act.
+        """
+        if self._detector.long_silent(member.id, now=monotonic()):
+            return False
+        if self._is_sibling(member):
+            return can_run(member.pid)
+        return self._me not in self._view.members
+
+    def _is_sibling(self, member: Member) -> bool:
+        """Whether we have one launcher. No child outlives it, so its silence is not its death."""
+        me = self._registry.view.members.get(self._me)
+        return member.launcher == (me.launcher if me else self._me)
 
     def _sweep(self) -> None:
         """A launcher is silent too. Its members may have died with their watchers, so ask all."""
@@ -121,7 +155,7 @@ class Watcher:
             return
         self._swept_at = monotonic()
         for member in self._registry.view.alive:
-            if member.id != self._me and member.id not in self._probing:
+            if member.id not in self._probing and not self._is_sibling(member):
                 self._investigate(member, SWEEP)
 
     async def _declare_dead(self, member: Member) -> None:

@@ -57,6 +57,18 @@ def shell(tmp_path):
         process.wait()
 
 
+async def test_a_starved_launcher_gets_no_stalled_agent_blamed_and_hides_no_frozen_one(
+    shell, journal
+):
+    launcher = await shell.start("up", "probes.toml", "--topology", "mesh")
+    async with shell.connect() as fleet:
+        launcher.send_signal(signal.SIGSTOP)
+        await fleet.call("probe-0", "hold_gil_idle", Work(journal.path, 3), timeout=30)
+        assert [event async for event in fleet.events() if event.kind == "dead"] == []
+        os.kill(member(fleet, "probe-1").pid, signal.SIGSTOP)
+        await eventually(lambda: member(fleet, "probe-1").state == "dead")
+
+
 async def test_the_starter_runs_and_can_be_looked_at_and_called(shell):
     first_call = shell.run("init").stdout.splitlines()[-1]
     assert "would be overwritten" in shell.run("init").stderr
