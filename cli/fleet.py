@@ -145,7 +145,9 @@ def read_payload(argument: str) -> Any:
         return decode(sys.stdin.buffer.read() if argument == "-" else argument.encode())
     except InvalidPayload as error:
         raise click.BadParameter(
-            f"{error}. Text needs quotes: '\"hello\"'.", param_hint="JSON"
+            f'{error}. Text needs quotes: \'"hello"\'. An object reads \'{{"key": "value"}}\', '
+            "and a file is given as `- < FILE`.",
+            param_hint="JSON",
         ) from None
 
 

@@ -26,7 +26,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "drain": ("deploy:drain", "Let one member finish its work and exit."),
     "backup": ("deploy:backup", "Write a fleet's data to a file."),
     "restore": ("deploy:restore", "Load a backup into an empty server."),
-    "runs": ("runs:runs", "List, show, resume or cancel workflow runs."),
+    "runs": ("runs:runs", "Start, list, show, resume or cancel workflow runs."),
     "submit": ("submit:submit", "Store durable tasks: one, or a file of them."),
     "tasks": ("tasks:tasks", "List, retry and cancel durable tasks."),
     "pause": ("tasks:pause", "Start no more of a role's tasks."),

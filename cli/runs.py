@@ -7,16 +7,20 @@ import click
 import msgspec
 
 from covey.cli.common import connected, json_option, print_json, print_table, printable
+from covey.cli.fleet import read_payload
 from covey.protocol import decode, encode
 from covey.runtime import Fleet
-from covey.workflows import Interrupt, Runs
+from covey.workflows import Interrupt, RunHandle, Runs
 
 thread_argument = click.argument("thread_id", metavar="THREAD")
+wait_option = click.option(
+    "--wait/--no-wait", default=True, help="Wait for the run to end or pause."
+)
 
 
 @click.group()
 def runs() -> None:
-    """List, show, resume or cancel workflow runs. Each is named by its thread."""
+    """Start, list, show, resume or cancel workflow runs. Each is named by its thread."""
 
 
 def _when(moment: float | str | None) -> str:
@@ -35,6 +39,38 @@ def _echo(label: str, value: Any) -> None:
 def _echo_pauses(pauses: list[Interrupt]) -> None:
     for pause in pauses:
         _echo("pause", f"{pause.id} {encode(pause.value).decode()}")
+        if pause.choices:
+            _echo("choices", pause.choices)
+
+
+async def _report(client: Runs, run: RunHandle, *, wait: bool, as_json: bool) -> None:
+    if not as_json:
+        _echo("thread", run.thread_id)
+    result = await client.wait(run) if wait else None
+    if as_json:
+        print_json(result or run)
+    elif result:
+        _echo("status", result.status)
+        _echo_pauses(result.interrupts)
+        _echo("state", encode(result.values).decode())
+    else:
+        _echo("run", run.run_id)
+
+
+@runs.command()
+@click.argument("role")
+@click.argument("payload", metavar="JSON")
+@click.option("--thread", "thread_id", default="", help="Its thread. Default: a new one.")
+@wait_option
+@json_option
+@connected
+async def start(
+    fleet: Fleet, role: str, payload: str, thread_id: str, wait: bool, as_json: bool
+) -> None:
+    """Start a run on a role that serves a graph. JSON of - is read from stdin."""
+    client = Runs(fleet)
+    run = await client.start(role, read_payload(payload), thread_id=thread_id)
+    await _report(client, run, wait=wait, as_json=as_json)
 
 
 @runs.command("list")
@@ -119,7 +155,7 @@ async def show(
 @click.option(
     "--role", default="", help="A role that serves the graph, if a program began the thread."
 )
-@click.option("--wait/--no-wait", default=True, help="Wait for the run to end or pause again.")
+@wait_option
 @json_option
 @connected
 async def resume(
@@ -140,15 +176,7 @@ async def resume(
     given = answer if answer_json is None else decode(answer_json.encode())
     client = Runs(fleet)
     run = await client.resume(thread_id, given, pause=pause, role=role)
-    result = await client.wait(run) if wait else None
-    if as_json:
-        print_json(result or run)
-    elif result:
-        _echo("status", result.status)
-        _echo_pauses(result.interrupts)
-        _echo("state", encode(result.values).decode())
-    else:
-        _echo("run", run.run_id)
+    await _report(client, run, wait=wait, as_json=as_json)
 
 
 @runs.command()

@@ -17,7 +17,7 @@ from playwright.async_api import async_playwright, expect
 
 from covey.workflows import Runs
 from tests.cli.test_fleet import COVEY, shell  # noqa: F401
-from tests.gateway.test_console import OFFLINE, press
+from tests.gateway.test_console import OFFLINE, press, save
 from tests.runtime.observing.scraping import scrape
 from tests.support import eventually, member, replaced
 
@@ -98,7 +98,7 @@ async def test_a_refusal_is_remembered_and_learned_from_across_a_kill_and_a_rest
         "Birch Analytics owned by Alder Group; Alder Hosting owned by Alder Group; "
         "Purchasing refused Alder Hosting"
     ]
-    assert "Alder Group" in service.type(SECOND[-1])
+    assert 'choices ["sign","refuse"]' in service.type(SECOND[-1])
     best, *others = json.loads(service.type("covey decisions credibility --json"))
     assert best["voter"] == "finance-0" and best["weight"] > others[0]["weight"]
 
@@ -116,8 +116,8 @@ async def test_the_console_shows_the_vote_and_takes_the_answer(service):
         await page.get_by_role("link", name="runs").click()
         await page.get_by_role("link", name=re.compile("hosting.*paused")).click()
         await expect(page.locator(".pause")).to_contain_text(CLAUSE)
-        await page.get_by_label("Answer", exact=True).fill("sign")
-        await press(page, "Answer")
+        await save(page, "review")
+        await press(page, "sign")
         assert (await service.case("hosting", "done"))["verdict"] == "sign"
 
 

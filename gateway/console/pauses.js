@@ -2,8 +2,9 @@
 
 import { button, code, html } from "./dom.js";
 
-export function pauseForm({ value }, answer) {
-  const fields = value?.type === "approval" ? approval(value, answer) : question(value, answer);
+export function pauseForm({ value, choices }, answer) {
+  const fields =
+    value?.type === "approval" ? approval(value, answer) : question(value, choices, answer);
   return html("div", { class: "pause" }, fields);
 }
 
@@ -32,7 +33,20 @@ function approval({ agent, tool, arguments: given }, answer) {
   ];
 }
 
-function question(value, answer) {
+function question(value, choices, answer) {
+  const choose = (choice) => button(label(choice), () => answer(choice));
+  return [
+    typeof value === "string" ? html("p", {}, value) : code(value),
+    html("div", { class: "row" }, choices ? choices.map(choose) : freeText(answer)),
+  ];
+}
+
+function label(choice) {
+  if (typeof choice === "boolean") return choice ? "Yes" : "No";
+  return inWords(choice);
+}
+
+function freeText(answer) {
   const text = html("input", { placeholder: "Your answer", "aria-label": "Answer" });
   // As text, "false" would be true to Python. The box follows what is typed, until it is touched.
   const guess = () => (asJson.checked = /^\s*((true|false)\s*$|[[{])/.test(text.value));
@@ -47,8 +61,5 @@ function question(value, answer) {
     "primary",
   );
   text.addEventListener("keydown", ({ key }) => key === "Enter" && send.click());
-  return [
-    typeof value === "string" ? html("p", {}, value) : code(value),
-    html("div", { class: "row" }, text, html("label", {}, asJson, "as JSON"), send),
-  ];
+  return [text, html("label", {}, asJson, "as JSON"), send];
 }

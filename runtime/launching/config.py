@@ -136,6 +136,8 @@ class FleetFile(SettingsFile):
     def __init__(self, path: str | PathLike[str]) -> None:
         path = Path(path)
         path = path / "fleet.toml" if path.is_dir() else path
+        if path.suffix == ".py":
+            raise ConfigError(f'{path} is code. Give a fleet.toml with run = "{path.stem}:AGENT".')
         if not path.exists():
             raise ConfigError(f"There is no {path}. `covey init` writes one.")
         super().__init__(path)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from covey.protocol import CoveyError, UnknownTarget
+from covey.protocol import ConfigError, CoveyError, UnknownTarget
 from covey.runtime.bus.connection import Unanswered
 from covey.runtime.job import Job
 from covey.runtime.serving import executor as executor_module
@@ -47,6 +47,9 @@ class Inspection(Struct):
 
 async def inspect(fleet: "Fleet", member: str) -> Inspection:
     record = fleet.view.members.get(member)
+    if member in fleet.view.roles:
+        ids = ", ".join(replica.id for replica in fleet.members(member)) or "it has none"
+        raise ConfigError(f"{member} is a role. Name a member ({ids}).")
     if record is None:
         raise UnknownTarget(member, fleet.view.members)
     if not record.alive:

@@ -42,6 +42,7 @@ async def test_an_operator_sees_what_is_stuck_and_what_happened(shell, journal):
         )
         await eventually(lambda: tail.poll() == 0)  # it saw the caller ask after its call
         call.cancel()
+        assert "probe is a role. Name a member (probe-0" in shell.run("inspect", "probe").stderr
 
     rows = {line.split()[0]: line.split()[1:] for line in top.splitlines() if line.strip()}
     assert top.startswith("default: star, 2 of 2 ready, hub probe-0")

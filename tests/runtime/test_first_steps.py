@@ -56,6 +56,8 @@ async def test_a_fleet_that_is_not_opened_says_how_to_open_it(tmp_path):
         await connect()
     with pytest.raises(ConfigError, match="Save it in a module"):
         launch(novice).open()
+    with pytest.raises(ConfigError, match=r'is code.*run = "readers:AGENT"'):
+        launch("readers.py").open()
     with pytest.raises(ConfigError, match="`launch` starts a fleet file"):
         connect(tmp_path / "fleet.toml").open()
 

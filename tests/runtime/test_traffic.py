@@ -104,7 +104,8 @@ def line(method="echo", payload=1, **fields):
     return json.dumps(envelope | fields).encode() + b"\n"
 
 
-DEEP = line(payload="here").replace(b'"here"', b"[" * 100_000 + b"]" * 100_000)
+# Past what the parser can follow on any Python: newer ones go as far as the C stack allows.
+DEEP = line(payload="here").replace(b'"here"', b"[" * 450_000 + b"]" * 450_000)
 BAD_LINES = [b"{not json\n", b'{"sender": 1}\n', b"\xff\xfe\n", DEEP, line(version=99)]
 
 

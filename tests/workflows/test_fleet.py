@@ -283,6 +283,8 @@ def test_the_runs_commands_list_show_resume_and_cancel(start_fleet):
         assert [line.split()[:3] for line in covey("list").splitlines()[1:]] == [
             ["one", "desk", "done"]
         ]
+        started = covey("start", "desk", '{"log": ["x"]}', "--no-wait", "--json")
+        assert covey("show", started["thread_id"], "--json")["role"] == "desk"
 
 
 async def test_a_resume_keeps_the_ttl_that_its_thread_was_given(start_fleet):
