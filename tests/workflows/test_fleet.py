@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from covey.cli.main import main
+from covey.protocol import BusError, RemoteError
 from covey.runtime import Agent, Context, connect
 from covey.workflows import (
     END,
@@ -64,6 +65,23 @@ async def test_a_node_can_be_a_roles_handler_and_keeps_its_key_across_retries(st
         result = await builder.compile().ainvoke({"items": [Item("fig")]}, {"fleet": fleet})
     assert result == {"items": [Item("fig"), Item("figs")]}
     assert keys == [keys[0]] * 2
+
+
+async def test_a_run_whose_first_driver_never_listed_it_is_listed_when_adopted(
+    start_fleet, monkeypatch
+):
+    async def cut_off(saver, listing):
+        monkeypatch.undo()
+        raise BusError("The server is away.")
+
+    monkeypatch.setattr(JetStreamSaver, "enlist", cut_off)
+    builder = StateGraph(Basket).add_node("keep", lambda state: {}).add_edge(START, "keep")
+    async with start_fleet(builder.compile().as_agent("shop")) as fleet:
+        runs = Runs(fleet)
+        with pytest.raises(RemoteError, match="away"):
+            await runs.start("shop", {"items": []}, thread_id="t")
+        (listed,) = await eventually(lambda: runs.threads(status="done"))
+        assert listed.thread_id == "t"
 
 
 def test_a_dag_runs_its_tasks_on_roles_from_blocking_code(start_fleet):

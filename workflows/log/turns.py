@@ -38,9 +38,14 @@ async def join_queue(journal: Journal, request: Requested) -> None:
         check_access(journal, request.role, request.owner)
         await journal.post(request)
     # Repeated until there is a checkpoint, so that a crash just here hides no data.
-    if not (thread := journal.thread).checkpoints or changes_listing:
-        listing = Listing(journal.thread_id, thread.role, thread.owner, thread.ttl, thread.created)
-        await journal.saver.enlist(listing)
+    if not journal.thread.checkpoints or changes_listing:
+        await _enlist(journal)
+
+
+async def _enlist(journal: Journal) -> None:
+    thread = journal.thread
+    listing = Listing(journal.thread_id, thread.role, thread.owner, thread.ttl, thread.created)
+    await journal.saver.enlist(listing)
 
 
 def _ahead_of(journal: Journal) -> Ticket | None:
@@ -84,6 +89,8 @@ async def adopt(journal: Journal) -> bool:
     while ticket := journal.thread.queue.get(journal.run):
         if await journal.saver.reach(ticket.driver):
             return False
+        if not journal.thread.checkpoints:
+            await _enlist(journal)  # its driver may have been lost before it did so
         if await journal.attempt(Adopted(journal.run, journal.driver)):
             return True
     return False
