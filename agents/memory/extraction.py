@@ -37,12 +37,15 @@ class Rejected(Struct):
 def ask(text: str, relations: list[str]) -> dict[str, Any]:
     """An `Ask`, as JSON so that a memory need not import the workflow engine."""
     known = f"Use these relations where they fit: {', '.join(relations)}.\n" if relations else ""
-    # With no example, since a small model copies an example's relation into its facts.
+    # An example without its text has a small model copy the example's relation into its facts.
     prompt = (
-        "List the facts that the text states, each once. The subject and the object are names "
-        "copied from the text, never pronouns. The relation is the verb that joins them.\n"
-        f"{known}"
-        f"The text, as a JSON string:\n{json.dumps(text, ensure_ascii=False)}"
+        "List the facts that the last text states. Copy each subject and object from it, and use "
+        f"names, never pronouns.\n{known}\n"
+        'Text: "Marie Curie discovered radium."\n'
+        '{"facts": [{"subject": "Marie Curie", "relation": "discovered", "object": "radium"}]}\n\n'
+        'Text: "The Nile flows through Egypt."\n'
+        '{"facts": [{"subject": "Nile", "relation": "flows through", "object": "Egypt"}]}\n\n'
+        f"Text: {json.dumps(text, ensure_ascii=False)}"
     )
     fact = _object({field: {"type": "string"} for field in Triple.__struct_fields__})
     return {"text": prompt, "output": _object({"facts": {"type": "array", "items": fact}})}
