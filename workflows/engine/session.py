@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from covey.protocol import BusError, CoveyError, LimitExceeded, encode
+from covey.protocol import BusError, CoveyError, LimitExceeded
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
 from covey.workflows.engine.options import Options, configurable
@@ -76,7 +76,7 @@ def addressed(given: Any, journal: Journal) -> Any:
 async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
     """Read the thread, and keep this process's other requests back until this one has joined."""
     saver = journal.saver
-    if (size := len(encode(journal.thread_id))) > MAX_THREAD_ID:
+    if (size := len(journal.thread_id.encode(errors="replace"))) > MAX_THREAD_ID:
         raise LimitExceeded(
             "A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it."
         )
