@@ -50,6 +50,8 @@ def measured(cells: Sequence[Cell], cores: int, colours: Colours) -> str:
             places = [cell.trial.size for cell in group] if len(sizes) > 1 else None
             _plot(time, name, places, colours, [1000 * f.wall for f in figures], _margins(figures))
             _plot(envelopes, name, places, colours, [f.envelopes for f in figures])
+            if group[-1].trial.size != sizes[-1]:
+                continue  # its largest trial failed
             shares = cpu_shares(group[-1])
             agents = [share for process, share in shares.items() if process != CLIENT]
             cpu.plot([name] * len(agents), agents, "o", color=colours[name], alpha=0.55, ms=5)

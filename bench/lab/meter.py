@@ -82,8 +82,8 @@ class Meter:
         identity = hop, envelope.correlation_id, answer and (envelope.seq, *envelope.targets[:1])
         if (
             identity in self._seen
-            or envelope.action in ("poll", "cancel")
-            or envelope.status == "unknown"
+            or envelope.action in ("poll", "repeat", "cancel")
+            or envelope.status in ("sent", "unknown")
         ):
             self._resent += 1
             return
