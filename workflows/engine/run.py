@@ -61,7 +61,7 @@ class Run:
         self.max_concurrency = options.max_concurrency
         self.frame: str = parent.subgraph_frame() if parent else TOP
         self._path = path_of(self.frame)
-        self.recorder = journal and Recorder(graph, journal, self.frame)
+        self.recorder = Recorder(graph, journal, self.frame) if journal else None
         # On a fleet, events are stored with the thread.
         home = journal.saver.fleet if journal else None
         self._on_a_fleet = home is not None
