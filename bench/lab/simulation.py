@@ -4,7 +4,8 @@ Each process is an event loop. In one turn it takes all that has arrived, and se
 leads to, one message to each neighbour. A turn occupies a core for as long as its costs add up to.
 
 Processes that share cores share their caches too, so each wakes to find its code and data evicted.
-Refilling is most of a light handler's cost. It is taken to grow as the root of their number.
+Refilling is most of a light handler's cost. It grows with their number, and levels off once
+nothing is left to evict: the share that survives is taken to fall as the root of that number.
 """
 
 import math
@@ -70,7 +71,7 @@ class Simulation:
         self, routes: Routes, trial: Trial, costs: Costs, *, cores: int, crowded: bool
     ) -> None:
         self._routes, self._trial, self._crowded = routes, trial, crowded
-        self._refill = max(math.sqrt(trial.size) - math.sqrt(costs.size), 0) if crowded else 0
+        self._refill = max(1 - math.sqrt(costs.size / trial.size), 0) if crowded else 0
         self._clock = simpy.Environment()
         self._cores = simpy.Resource(self._clock, cores)
         self._model = simpy.Resource(self._clock, trial.model_slots or trial.size)
