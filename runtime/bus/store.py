@@ -14,7 +14,7 @@ from covey.protocol import Conflict, CoveyError, InvalidName, LimitExceeded, Sub
 from covey.protocol.envelope import correlation_ids
 from covey.protocol.limits import MAX_ENVELOPE
 from covey.runtime.bus import jetstream
-from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.connection import Connection, Unanswered
 
 _KEY = re.compile(r"[\w=-]+(\.[\w=-]+)*", re.ASCII)
 _PATTERN = re.compile(r"(([\w=-]+|\*)\.)*([\w=-]+|\*|>)", re.ASCII)
@@ -190,7 +190,13 @@ class Store:
             if found and found[1].get(_WRITE) == headers[_WRITE]:
                 return found[0].revision
             raise
-        return int(stored["seq"])
+        revision = int(stored["seq"])
+        # A leader notes a write's id before it is committed, so "duplicate" is not yet proof.
+        if stored.get("duplicate") and (self.history or not revision):
+            found = await self._fetch(seq=revision) if revision else None
+            if not found or found[1].get(_WRITE) != headers[_WRITE]:
+                raise Unanswered(f"A write to {self.name} is in doubt. Read it, then retry.")
+        return revision
 
     async def _put_large(
         self, key: str, value: bytes, headers: dict[str, str], expect: int | None
