@@ -193,6 +193,9 @@ class Store:
         revision = int(stored["seq"])
         # A leader notes a write's id before it is committed, so "duplicate" is not yet proof.
         if stored.get("duplicate") and (self.history or not revision):
+            if not self.history and expect is None and _PARTS not in headers:  # safe to repeat
+                again = headers | {_WRITE: next(self._writes)}
+                return await self._write(key, value, again, expect, patience)
             found = await self._fetch(seq=revision) if revision else None
             if not found or found[1].get(_WRITE) != headers[_WRITE]:
                 raise Unanswered(f"A write to {self.name} is in doubt. Read it, then retry.")

@@ -70,6 +70,14 @@ async def test_a_write_called_a_duplicate_counts_only_if_it_is_there(fleet, monk
         with pytest.raises(BusError, match="in doubt"):
             await log.put("key", b"lost")
 
+    async def never_at_first(*request, **options):
+        monkeypatch.undo()
+        return {"seq": 0, "duplicate": True}
+
+    store = await fleet.store("s")
+    monkeypatch.setattr(jetstream, "persist", never_at_first)
+    assert await store.put("key", b"again") == (await store.get("key")).revision
+
 
 async def test_concurrent_updates_lose_nothing(fleet):
     store = await fleet.store("s")
