@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from covey.protocol import CoveyError, RemoteError, UnknownTarget
+from covey.protocol import ConfigError, CoveyError, RemoteError, UnknownTarget
 from covey.runtime import Event, relay
 from covey.runtime.bus.connection import NoResponders
 from covey.runtime.observing import tail as taps
@@ -150,7 +150,7 @@ async def test_inspection_shows_where_each_piece_of_work_stands(start_fleet):
         assert work["pass_on"].awaits == ["reader-1"]
         assert (work["echo"].age_seconds, work["echo"].sender) == (None, "reader-1")
         assert work["trickle"].age_seconds > work["hang"].age_seconds > 0
-        with pytest.raises(UnknownTarget, match="reader-1"):
+        with pytest.raises(ConfigError, match="reader-1"):
             await inspect(fleet, "reader")
         for call in calls:
             call.cancel()
