@@ -13,7 +13,7 @@ from covey.bench.calls.peers import TEXT, Work
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.topologies import Star
 
-_IN_FLIGHT = (16, 64, 256, 1024, 2048)
+_IN_FLIGHT = (16, 64, 128, 256, 512, 1024, 2048)
 
 
 class Result(Struct):
