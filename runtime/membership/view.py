@@ -110,7 +110,9 @@ class View:
         return now is not None and now.alive and now.incarnation == member.incarnation
 
     def lost_since(self, earlier: "View") -> list[str]:
-        return [m.id for m in earlier.members.values() if m.alive and not self.holds(m)]
+        # Every node asks at every change, and nearly all records are the same objects as before.
+        changed = (m for id, m in earlier.members.items() if self.members.get(id) is not m)
+        return [m.id for m in changed if m.alive and not self.holds(m)]
 
     def watched_by(self, watcher: str) -> list[Member]:
         """The next members around a ring, so each has the same few watchers at any size."""

@@ -27,6 +27,7 @@ from covey.runtime.bus.framing import PART, frames
 from covey.runtime.calls.call import seconds
 from covey.runtime.fleet import Fleet
 from covey.runtime.membership.view import View
+from covey.topologies import Mesh
 
 MOST_VISITS = 4096
 # A stream waits for a receipt after this much, so that a slow reader slows its producer.
@@ -49,7 +50,9 @@ class Door:
     def _is_mine(self, view: View) -> bool:
         """Outsiders enter at the hub or root, or in a mesh anywhere."""
         me = view.members.get(self._node.me)
-        return me is not None and me.state == "ready" and view.routes.entry in (None, me.id)
+        if me is None or me.state != "ready":
+            return False
+        return isinstance(view.topology, Mesh) or view.routes.entry == me.id
 
     def _knock(self, message: Msg) -> None:
         for line in filter(bytes.strip, message.data.split(b"\n")):
