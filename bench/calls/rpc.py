@@ -44,9 +44,10 @@ async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[
             rounds,
             warm_up=False,
         )
+        # Many short samples, since latency follows where the scheduler has put each process.
         timed = await interleave(
-            {name: partial(latencies, echo, seconds / 3) for name, echo in echoes.items()},
-            rounds,
+            {name: partial(latencies, echo, seconds / 10) for name, echo in echoes.items()},
+            rounds * 8,
             warm_up=False,
         )
     p50 = {name: [statistics.median(run) for run in runs] for name, runs in timed.items()}
