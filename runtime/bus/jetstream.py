@@ -26,6 +26,7 @@ _UNAVAILABLE = (10008, 10009, 10118, 10158)
 _NO_ROOM = (10023, 10028, 10047)
 
 _PULL_COUNT, _PULL_BYTES, _PULL_SECONDS = 2000, 8 << 20, 5
+_END_CHECKS = 4
 
 
 class Refused(BusError):
@@ -155,17 +156,29 @@ async def delete_message(connection: Connection, stream: str, sequence: int) -> 
 
 
 async def read(
-    connection: Connection, stream: str, subject: str, *, after: int, follow: bool
+    connection: Connection,
+    stream: str,
+    subject: str,
+    *,
+    after: int,
+    follow: bool,
+    overwritten: bool = False,
 ) -> AsyncGenerator[tuple[int, float, Msg], None]:
-    """The sequence, time and message of everything on `subject`, in order, across outages."""
+    """The sequence, time and message of everything on `subject`, in order, across outages.
 
-    async def newest() -> int:
-        """On a cluster the reader may be put on a copy that lags, so the leader is asked too."""
-        if connection.copies == 1:
-            return 0
+    Where messages are `overwritten`, the server's count of what remains drops the old one before
+    it gains the new, so an apparent end is checked: only a few times, as writes may never stop.
+    """
+
+    async def last_sequence() -> int:
         last = await get_message(connection, stream, last_by_subj=subject)
         return last["seq"] if last else 0
 
+    async def newest() -> int:
+        """On a cluster the reader may be put on a copy that lags, so the leader is asked too."""
+        return await last_sequence() if connection.copies > 1 else 0
+
+    checks = _END_CHECKS if overwritten else 0
     while True:
         config = {
             "filter_subject": subject,
@@ -222,6 +235,8 @@ async def read(
                 after, remaining = where.sequence.stream, where.num_pending
                 yield after, where.timestamp.timestamp(), message
             else:
+                if checks and after >= end:
+                    checks, end = checks - 1, await last_sequence()
                 if after >= end:
                     return
         finally:

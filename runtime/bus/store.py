@@ -233,7 +233,12 @@ class Store:
     async def _read(self, pattern: str, after: int, *, follow: bool) -> AsyncGenerator[Entry, None]:
         subject = self._values + _checked(pattern, _PATTERN)
         messages = jetstream.read(
-            self._connection, self.stream, subject, after=after, follow=follow
+            self._connection,
+            self.stream,
+            subject,
+            after=after,
+            follow=follow,
+            overwritten=not self.history,
         )
         async with contextlib.aclosing(messages):
             async for revision, time, message in messages:

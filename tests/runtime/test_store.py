@@ -126,3 +126,19 @@ async def test_data_from_a_later_version_is_refused_by_name(fleet):
     older = Store(fleet.node.connection, fleet.node.subjects, "s", format=1, history=False)
     with pytest.raises(NewerFormat, match="Upgrade covey"):
         await older.get("key")
+
+
+async def test_a_scan_misses_no_key_that_is_being_overwritten(fleet):
+    store = await fleet.store("notes")
+
+    async def write(keys):
+        for key in keys:
+            await store.put(key, b"")
+
+    async def scan():
+        return {entry.key async for entry in store.scan()}
+
+    await write("abc")
+    for _ in range(100):
+        *found, _ = await asyncio.gather(scan(), scan(), scan(), write("ab"))
+        assert found == [set("abc")] * 3
