@@ -80,6 +80,20 @@ class RemoteError(CoveyError):
             self.add_note(f"\nOn {member}:\n{traceback.rstrip()}")
 
 
+class Escaped(CoveyError):
+    """Users' code raised what is not an Exception, such as SystemExit. That is the `__cause__`."""
+
+    def __init__(self, what: str, type_name: str, message: str) -> None:
+        self.type_name, self.message = type_name, message
+        remedy = (
+            "It awaited something that was cancelled. Catch the CancelledError there, or do not "
+            "cancel what it waits for."
+            if type_name == "CancelledError"
+            else "Raise an ordinary exception there instead."
+        )
+        super().__init__(f"{what} raised {type_name}({message}). {remedy}")
+
+
 class CallTimeout(CoveyError, TimeoutError):
     """No answer came within the time limit."""
 

@@ -8,6 +8,14 @@ from covey.protocol.errors import CoveyError
 _MACHINERY = {"covey", "uvloop", *sys.stdlib_module_names}
 
 
+def message_of(error: BaseException) -> str:
+    """`str(error)`, even if its `__str__` is broken, and fit to be encoded."""
+    try:
+        return str(error).encode(errors="backslashreplace").decode()
+    except BaseException:
+        return "<exception str() failed>"
+
+
 def users_traceback(error: BaseException) -> str:
     """Without the frames of covey and the standard library that led there."""
     start = error.__traceback__

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey.protocol import CallTimeout, CoveyError, Failure, encode
 from covey.runtime.context import Context
+from covey.runtime.guard import release
 from covey.runtime.job import SUSPECT_CRASHES, Job, current_job, slots_needed
 from covey.runtime.lifecycle import Alarm, Services
 from covey.runtime.stats import Stats
@@ -190,6 +191,7 @@ class Executor:
         except BaseException as error:  # even sys.exit() is the handler's failure, not the agent's
             if not job.cancelled_at:
                 failure = Failure.of(error, raised=call is not None)
+            release(error)
         job.done, job.task = True, None
         self.running.remove(job)
         self.used -= job.slots

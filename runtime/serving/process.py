@@ -14,6 +14,7 @@ from covey.protocol import Member
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.agent import Agent
 from covey.runtime.bus.access import Access
+from covey.runtime.guard import ignore_keyboard_interrupts
 from covey.runtime.joining import open_node
 from covey.runtime.lifecycle import log
 from covey.runtime.observing import logs
@@ -44,6 +45,7 @@ async def work(agent: Agent, assignment: Assignment) -> int:
             told = asyncio.Event()
             for signum in _STOP_SIGNALS:
                 node.services.loop.add_signal_handler(signum, told.set)
+            ignore_keyboard_interrupts()
             worker.unfit.add_done_callback(lambda _: told.set())
             await told.wait()
             if worker.unfit.done():
