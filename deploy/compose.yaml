@@ -10,7 +10,7 @@ x-nats-environment: &nats-environment
     "nats://route:${ROUTE_PASSWORD}@nats-2:6222"]
 
 x-nats: &nats
-  image: nats:2.10.27-alpine
+  image: nats:2.15.1-alpine
   command: [nats-server, --config, /etc/nats/nats.conf]
   restart: unless-stopped
   healthcheck:

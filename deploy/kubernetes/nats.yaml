@@ -40,7 +40,7 @@ spec:
             matchLabels: {app: nats}
       containers:
         - name: nats
-          image: nats:2.10.27-alpine
+          image: nats:2.15.1-alpine
           command: [nats-server, --config, /etc/nats/nats.conf]
           env:
             - name: NATS_NAME

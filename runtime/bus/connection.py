@@ -20,7 +20,7 @@ from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
 from covey.runtime.lifecycle import Alarm, Services, log
 
-OLDEST_SERVER = (2, 10)
+OLDEST_SERVER = (2, 14)
 CONNECT_WITHIN = 5.0
 # Longer than an election takes, so by then it is this server that is cut off from its cluster.
 STRANDED_AFTER = 10.0

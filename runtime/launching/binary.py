@@ -1,4 +1,4 @@
-"""Finds a nats-server, or fetches one from the operating system's signed archive."""
+"""Finds a nats-server that is new enough, and has one fetched if there is none."""
 
 import fcntl
 import os
@@ -12,12 +12,9 @@ from pathlib import Path
 from covey.protocol import LaunchError
 from covey.runtime.bus.connection import OLDEST_SERVER
 
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-# Debian 12's own server is too old, and Debian 13's runs on it.
-_SUITE = "trixie"
 _INSTALL = (
-    "Install NATS 2.10 or newer (`brew install nats-server`, or "
-    "`conda install -c conda-forge nats-server`), or set COVEY_NATS_SERVER to its path."
+    f"Install NATS {OLDEST_SERVER[0]}.{OLDEST_SERVER[1]} or newer (`brew install nats-server`, or "
+    "see https://nats.io/download), or set COVEY_NATS_SERVER to its path."
 )
 
 
@@ -30,63 +27,56 @@ def find_server() -> str:
         return on_path
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "covey"
     cached = cache / "nats-server"
-    if not cached.exists():
-        if os.environ.get("COVEY_NO_DOWNLOAD") or not (
-            _KEYRING.exists() and shutil.which("apt-get")
-        ):
-            found = f"{on_path} {_unfit(on_path)}" if on_path else "There is no nats-server on PATH"
-            raise LaunchError(f"{found}. {_INSTALL}")
+    if not _unfit(cached):
+        return str(cached)
+    if os.environ.get("COVEY_NO_DOWNLOAD"):
+        seen = on_path or (cached.exists() and cached)
+        found = f"{seen} {_unfit(seen)}" if seen else "There is no nats-server on PATH"
+        raise LaunchError(f"{found}, and COVEY_NO_DOWNLOAD is set. {_INSTALL}")
+    try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not cached.exists():
+            if _unfit(cached):  # Another process may have fetched it while this one waited.
                 _fetch(cached)
+    except OSError as error:
+        raise LaunchError(
+            f"nats-server cannot be saved in {cache}: {error.strerror or error}. {_INSTALL}"
+        ) from None
     return str(cached)
 
 
-def _unfit(server: str) -> str:
+def _unfit(server: str | Path) -> str:
+    """Why this program will not do, or nothing if it will."""
     try:
-        printed = subprocess.run([server, "--version"], capture_output=True, text=True).stdout
+        printed = subprocess.run([server, "--version"], capture_output=True).stdout
     except OSError as error:
         return f"cannot be run ({error.strerror})"
-    if not (version := re.search(r"(\d+)\.(\d+)\.\d+", printed)):
+    if not (version := re.search(rb"(\d+)\.(\d+)\.\d+", printed)):
         return "is not a NATS server"
-    return "" if (int(version[1]), int(version[2])) >= OLDEST_SERVER else f"is only {version[0]}"
+    new_enough = (int(version[1]), int(version[2])) >= OLDEST_SERVER
+    return "" if new_enough else f"is only {version[0].decode()}"
 
 
 def _fetch(destination: Path) -> None:
-    """apt does the download and checks the signature, in a private folder and without root."""
-    print(
-        f"covey: fetching nats-server from Debian's signed archive into {destination.parent}, "
-        "once. COVEY_NO_DOWNLOAD=1 forbids this.",
-        file=sys.stderr,
-    )
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+    """Try each source in turn. Only a server that runs here replaces `destination`."""
+    from covey.runtime.launching import downloads
 
-        def run(*command: str) -> str:
-            done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
-            if done.returncode:
-                raise LaunchError(f"Fetching nats-server failed: {done.stderr.strip()}\n{_INSTALL}")
-            return done.stdout
-
-        folder = Path(scratch)
-        mirrors = run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
-        mirror = next((uri for uri in mirrors.split() if uri.endswith("/debian/")), None)
-        if mirror is None:
-            raise LaunchError(f"apt has no Debian mirror to fetch nats-server from. {_INSTALL}")
-        (folder / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {_SUITE} main\n")
-        (folder / "lists" / "partial").mkdir(parents=True)
-        private = [
-            f"-oDir::Etc::SourceList={folder}/sources.list",
-            "-oDir::Etc::SourceParts=-",
-            f"-oDir::State::Lists={folder}/lists",
-            f"-oDir::Cache={folder}",
-            "-oAcquire::Languages=none",
-        ]
-        run("apt-get", *private, "update")
-        run("apt-get", *private, "download", "nats-server")
-        run("dpkg", "-x", str(next(folder.glob("nats-server*.deb"))), "unpacked")
-        server = next(folder.glob("unpacked/usr/*bin/nats-server"))
-        if problem := _unfit(str(server)):
-            raise LaunchError(f"Debian's nats-server {problem}. {_INSTALL}")
-        server.replace(destination)
+    failures = []
+    for source, download in downloads.sources().items():
+        print(
+            f"covey: fetching nats-server from {source} into {destination.parent}, once. "
+            "COVEY_NO_DOWNLOAD=1 forbids this.",
+            file=sys.stderr,
+        )
+        with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+            try:
+                server = download(Path(scratch))
+                if problem := _unfit(server):
+                    raise LaunchError(f"its server {problem}")
+            except LaunchError as error:
+                failures.append(f"Fetching nats-server from {source} failed: {error}.")
+            else:
+                server.replace(destination)
+                return
+    raise LaunchError("\n".join([*failures, _INSTALL]))

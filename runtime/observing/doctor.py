@@ -21,8 +21,6 @@ from covey.runtime.launching.home import Home
 from covey.runtime.membership.registry import fleet_names
 from covey.runtime.observing import storage
 
-# Releases from the first of these up to the second can lose a whole stream in a crash.
-_LOSES_STREAMS = (2, 10, 20), (2, 10, 23)
 _NEARLY_FULL = 0.8
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _SYNC = "Put `sync_interval: always` in the `jetstream` block of every server's configuration."
@@ -68,13 +66,7 @@ async def examine(
 
 def judge_server(info: Mapping[str, Any], access: Access) -> Iterator[Finding]:
     """From the greeting that a server sends."""
-    found = f"NATS {info['version']}"
-    version = tuple(map(int, re.findall(r"\d+", info["version"])[:3]))
-    if _LOSES_STREAMS[0] <= version < _LOSES_STREAMS[1]:
-        found += " can lose a whole stream in a crash"
-        yield Finding("version", "failure", found, "Upgrade to 2.10.23 or newer.")
-    else:
-        yield Finding("version", "ok", found)
+    yield Finding("version", "ok", f"NATS {info['version']}")  # An older one cannot be joined.
 
     if info.get("auth_required"):
         yield Finding("credentials", "ok", "required, and accepted")

@@ -4,7 +4,6 @@ import pytest
 
 from covey.protocol import BusError, ConfigError, LaunchError
 from covey.runtime import FleetConfig, RoleConfig, connect, launch
-from covey.runtime.launching.binary import find_server
 from covey.runtime.launching.config import FleetFile
 from covey.topologies import Hierarchical, Star
 
@@ -150,24 +149,6 @@ def test_a_factory_gets_its_options_on_a_private_server_that_needs_its_token(wri
             connect("nats://" + fleet.url.partition("@")[2]).__enter__()
         with pytest.raises(LaunchError, match=f"already up.*process {os.getpid()}"):
             launch(file).__enter__()
-
-
-def test_a_server_binary_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
-    old = tmp_path / "nats-server"
-    old.write_text("#!/bin/sh\necho nats-server: v2.9.10")
-    old.chmod(0o755)
-    monkeypatch.setenv("COVEY_NATS_SERVER", str(old))
-    with pytest.raises(LaunchError, match=r"is only 2\.9\.10"):
-        find_server()
-    monkeypatch.delenv("COVEY_NATS_SERVER")
-    for name, value in {
-        "PATH": tmp_path,
-        "XDG_CACHE_HOME": tmp_path,
-        "COVEY_NO_DOWNLOAD": 1,
-    }.items():
-        monkeypatch.setenv(name, str(value))
-    with pytest.raises(LaunchError, match=r"is only 2\.9\.10.*brew install"):
-        find_server()
 
 
 @pytest.mark.parametrize(

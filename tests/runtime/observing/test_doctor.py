@@ -49,10 +49,10 @@ async def test_a_wrong_token_is_a_failure_that_does_not_repeat_it(covey_server):
     assert "hunter2" not in repr(finding)
 
 
-def test_a_release_that_loses_streams_and_an_exposed_server_fail():
-    greeting = {"version": "2.10.22", "host": "0.0.0.0", "port": 4222}
+def test_an_exposed_server_fails():
+    greeting = {"version": "2.15.1", "host": "0.0.0.0", "port": 4222}
     found = {f.check: f.verdict for f in judge_server(greeting, Access(url="nats://nats-0:4222"))}
-    assert found == {"version": "failure", "credentials": "failure", "encryption": "warning"}
+    assert found == {"version": "ok", "credentials": "failure", "encryption": "warning"}
 
 
 def test_too_few_copies_and_too_little_room_are_pointed_out():
