@@ -28,6 +28,7 @@ from covey.runtime import Agent, Context, TaskCancelled, TaskIdInUse, UnknownTas
 from covey.runtime.bus import jetstream
 from covey.runtime.tasks import expiry
 from covey.runtime.tasks.audit import Auditor
+from covey.runtime.tasks.keeper import Keeper
 from covey.runtime.tasks.records import KEPT_ATTEMPTS, LONGEST_WAIT, Record
 from tests.support import eventually
 
@@ -213,26 +214,33 @@ async def test_unrelated_ids_leave_nothing_behind(fleet):
     await eventually(only_the_floor_is_left)
 
 
-async def test_an_expired_id_can_be_used_again(fleet, clerk, monkeypatch):
-    await fleet.tasks.configure(keep=1)
+@pytest.mark.parametrize("swept", [False, True], ids=["before a sweep", "after a sweep"])
+async def test_an_expired_id_can_be_used_again(fleet, clerk, monkeypatch, swept):
+    # What is stored depends on whether a sweep comes first, so only this test may sweep.
+    monkeypatch.setattr(Keeper, "_is_sweeper", lambda _: False)
     ids, sweeper = unrelated(8), expiry.Sweeper(fleet.tasks.depot)
     batch = await fleet.submit_many("clerk", "echo", ids, id=str)
     await batch[-1].result()
+    await fleet.tasks.configure(keep=1)
 
     async def has_expired():
         return not await listed(fleet)
 
+    async def a_sweep_leaves(count):
+        await sweeper.sweep()
+        return await stored(fleet, "tasks") == count
+
     await eventually(has_expired)
+    if swept:
+        await eventually(lambda: a_sweep_leaves(1))  # the floor
     with pytest.raises(UnknownTask, match=ids[0]):
         await batch[0].result()
     again = await fleet.submit("clerk", "hold", id=ids[0])
     monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
 
-    async def only_one_task_is_left():
-        await sweeper.sweep()
-        return await stored(fleet, "tasks") == 3  # its alias, its page and the floor
-
-    await eventually(only_one_task_is_left)
+    # The floor and the task's page are left, and its old alias unless that was swept away.
+    await eventually(lambda: a_sweep_leaves(2 if swept else 3))
+    await fleet.tasks.configure(keep=3600)
     clerk.gate.set()
     assert await (await fleet.task(ids[0])).result() == await again.result() == 1
 
