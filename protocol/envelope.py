@@ -92,8 +92,11 @@ def _printable(text: str) -> str:
 
 
 def correlation_ids() -> Iterator[str]:
-    """Globally unique ids: a random prefix, then a count."""
-    return map(f"{secrets.token_urlsafe(12)}%x".__mod__, itertools.count())
+    """Globally unique ids: a random prefix, then a count.
+
+    They are hexadecimal because people pass them to commands, where a leading "-" is an option.
+    """
+    return map(f"{secrets.token_hex(12)}%x".__mod__, itertools.count())
 
 
 encode_envelopes = msgspec.json.Encoder().encode_lines

@@ -17,6 +17,7 @@ from covey.protocol import (
     json_schema,
     key_token,
 )
+from covey.protocol.envelope import correlation_ids
 from tests.protocol.test_payloads import JSON
 
 GOOD = Envelope("a", "b", "request", Raw(b"1"), 1.5, "id")
@@ -75,3 +76,7 @@ def test_a_name_that_would_change_a_subject_is_refused(name):
 def test_different_texts_get_different_single_tokens(a, b):
     assert (key_token(a) == key_token(b)) == (a == b)
     assert not set(key_token(a)) & set(".*> \n")
+
+
+def test_no_id_looks_like_an_option_on_a_command_line():
+    assert all(next(correlation_ids()).isalnum() for _ in range(1000))
