@@ -11,6 +11,13 @@ from nats.aio.msg import Msg
 
 from covey.protocol import BusError, Conflict, StorageFull, Subjects
 from covey.runtime.bus.connection import Connection, NoResponders, Unanswered
+from covey.runtime.bus.quotas import (
+    MOST_CONSUMERS,
+    REMEDIES,
+    TOO_MANY_CONSUMERS,
+    Quotas,
+    more_bytes,
+)
 from covey.runtime.lifecycle import backoff
 
 PATIENCE = 30.0
@@ -23,10 +30,13 @@ _NAME_IN_USE = 10058
 _NO_PEERS = 10005
 _WRONG_SEQUENCE = (10071, 10164)
 _UNAVAILABLE = (10008, 10009, 10118, 10158)
-_NO_ROOM = (10023, 10028, 10047)
+_NO_ROOM = (10002, 10023, 10028, 10047)
+_TOO_MANY_REQUESTS = 10167
 
 _PULL_COUNT, _PULL_BYTES, _PULL_SECONDS = 2000, 8 << 20, 5
 _END_CHECKS = 4
+# Most consumers belong to brief scans, so one that is refused waits this long for another to end.
+_CONSUMER_WAIT = 3.0
 
 
 class Refused(BusError):
@@ -34,7 +44,12 @@ class Refused(BusError):
 
     def __init__(self, code: int, description: str) -> None:
         self.code = code
-        super().__init__(f"JetStream refused: {description} (error {code}).")
+        remedy = REMEDIES.get(code, "")
+        super().__init__(f"JetStream refused: {description} (error {code}). {remedy}".rstrip())
+
+
+class Overloaded(Unanswered):
+    """A stream is behind, and dropped a write unread. Another try may succeed."""
 
 
 def parse_reply(data: bytes) -> dict[str, Any]:
@@ -46,8 +61,14 @@ def parse_reply(data: bytes) -> dict[str, Any]:
         raise Conflict("Another writer changed this key first. Read it again, then retry.")
     if code in _UNAVAILABLE:
         raise Unanswered(f"JetStream is unavailable: {description}.")
-    if code in _NO_ROOM or "maximum" in description or "no space" in description:
-        raise StorageFull(f"JetStream has no room: {description}. Let work drain, or add storage.")
+    if code == _TOO_MANY_REQUESTS:
+        raise Overloaded(f"JetStream is behind: {description} (error {code}). {REMEDIES[code]}")
+    if "maximum bytes" in description:
+        stream = reply["stream"]
+        raise StorageFull(f"{stream} has reached its `max_bytes`. {more_bytes(stream)}")
+    if code in _NO_ROOM or "no space" in description:
+        remedy = REMEDIES.get(code, "Let work drain, or add storage.")
+        raise StorageFull(f"JetStream has no room: {description}. {remedy}")
     raise Refused(code, description)
 
 
@@ -68,6 +89,12 @@ async def persist(
             answer = parse_reply(reply.data)
             connection.served()
             return answer
+        except Overloaded:
+            connection.served()
+            if monotonic() > first_try + patience:
+                raise
+            failures += 1
+            await asyncio.sleep(backoff(failures, first=0.02, longest=1))
         except Unanswered as error:
             connection.unserved(since=began)
             if monotonic() > first_try + patience or connection.client.is_closed:
@@ -112,14 +139,31 @@ async def set_copies(connection: Connection, stream: str, copies: int) -> None:
         await api(connection, f"STREAM.UPDATE.{stream}", config | {"num_replicas": copies})
 
 
+async def quotas(connection: Connection, patience: float = PATIENCE) -> Quotas:
+    return Quotas.of(await api(connection, "INFO", patience=patience), connection.copies)
+
+
+async def _lift_consumer_cap(connection: Connection, info: dict[str, Any]) -> dict[str, Any]:
+    """A stream that names no cap, as those of covey 0.1 do, gets the server's default of 1,000."""
+    config = info["config"]
+    if config["max_consumers"] <= 0:
+        cap = (await quotas(connection)).consumers or MOST_CONSUMERS
+        # A server that cannot change the cap has no default one.
+        with contextlib.suppress(Refused, StorageFull):
+            verb = f"STREAM.UPDATE.{config['name']}"
+            return await api(connection, verb, config | {"max_consumers": cap})
+    return info
+
+
 async def ensure_stream(connection: Connection, name: str, **config: Any) -> dict[str, Any]:
     """The stream's description. A missing one is created, in the connection's number of copies."""
     try:
-        return await api(connection, f"STREAM.INFO.{name}")
+        return await _lift_consumer_cap(connection, await api(connection, f"STREAM.INFO.{name}"))
     except Refused as error:
         if error.code != NO_STREAM:
             raise
     config = {"name": name, "storage": "file", "num_replicas": connection.copies, **config}
+    config = (await quotas(connection)).fit(config)
     give_up = monotonic() + PATIENCE
     while True:
         try:
@@ -153,6 +197,21 @@ async def delete_message(connection: Connection, stream: str, sequence: int) -> 
     except Refused as error:
         if error.code not in _ALREADY_GONE:
             raise
+
+
+async def create_consumer(
+    connection: Connection, stream: str, config: dict[str, Any]
+) -> dict[str, Any]:
+    request, give_up = {"stream_name": stream, "config": config}, monotonic() + _CONSUMER_WAIT
+    failures = 0
+    while True:
+        try:
+            return await api(connection, f"CONSUMER.CREATE.{stream}", request)
+        except Refused as error:
+            if error.code != TOO_MANY_CONSUMERS or monotonic() > give_up:
+                raise
+            failures += 1
+            await asyncio.sleep(backoff(failures, first=0.01, longest=0.25))
 
 
 async def read(
@@ -191,9 +250,7 @@ async def read(
         }
         try:
             end = await newest()
-            made = await api(
-                connection, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}
-            )
+            made = await create_consumer(connection, stream, config)
         except Unanswered:
             if follow and not connection.client.is_closed:
                 continue
@@ -207,7 +264,7 @@ async def read(
             remaining, delivered, asked = made["num_pending"], 0, 0
             while follow or remaining:
                 if not asked:
-                    asked = _PULL_COUNT
+                    asked = min(made["config"].get("max_batch") or _PULL_COUNT, _PULL_COUNT)
                     pull = {"batch": asked, "max_bytes": _PULL_BYTES}
                     pull |= {"expires": _PULL_SECONDS * SECOND} if follow else {"no_wait": True}
                     connection.publish(

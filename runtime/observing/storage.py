@@ -17,10 +17,16 @@ async def streams(node: Node) -> dict[str, dict[str, Any]]:
 
 
 async def usage(node: Node) -> Usage:
-    account = await jetstream.api(node.connection, "INFO", patience=0)
-    sizes = {store: stream["state"]["bytes"] for store, stream in (await streams(node)).items()}
-    used = {"(account)": (account["storage"], max(account["limits"]["max_storage"], 0))}
+    quotas, found = await jetstream.quotas(node.connection, patience=0), await streams(node)
+    sizes = {store: stream["state"]["bytes"] for store, stream in found.items()}
+    used = {"(account)": (quotas.used_bytes, quotas.bytes)}
     if "tasks" in sizes:  # their limit covers their large values and tickets too
         size = sizes.pop("tasks") + sizes.pop("blobs", 0) + sizes.pop("queue", 0)
         used["tasks"] = size, node.registry.view.tasks.max_bytes
-    return used | {store: (size, 0) for store, size in sizes.items()}
+    return used | {store: (size, refused_at(found[store])) for store, size in sizes.items()}
+
+
+def refused_at(stream: dict[str, Any]) -> int:
+    """The size at which a stream refuses writes, or 0. One that drops its oldest never does."""
+    config = stream["config"]
+    return max(int(config["max_bytes"]), 0) if config["discard"] == "new" else 0

@@ -36,6 +36,7 @@ class _Lane:
     asked_until: float = math.inf
     backlog: int = 0
     ticket_size: int = 1
+    max_batch: int = 0  # the most that the server lets one pull ask for, or 0 for any number
 
 
 class Intake:
@@ -108,7 +109,8 @@ class Intake:
 
     async def _open_lane(self, method: str) -> None:
         await self._depot.open()
-        await self._queue.ensure_consumer(self._me().role, method)
+        consumer = await self._queue.ensure_consumer(self._me().role, method)
+        self._lanes[method].max_batch = consumer["config"].get("max_batch", 0)
         self._lanes[method].asked_until = 0
         self._pull_soon()
 
@@ -138,7 +140,8 @@ class Intake:
         for method, lane in self._lanes.items():
             if not lane.asked or lane.asked_until <= now:
                 # No more than are waiting, since an open pull takes tickets even if we freeze.
-                lane.asked = max(min(math.ceil(free / lane.ticket_size), lane.backlog), 1)
+                wanted = max(min(math.ceil(free / lane.ticket_size), lane.backlog), 1)
+                lane.asked = min(wanted, lane.max_batch or wanted)
                 lane.asked_until = now + PULL_FOR
                 self._queue.pull(self._me().role, method, lane.asked, f"{self._inbox}.{method}")
             self._pulls.set(lane.asked_until)
