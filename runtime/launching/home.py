@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.protocol import LaunchError
 from covey.runtime.bus.access import Access
+from covey.runtime.launching import disk
 
 
 class Address(msgspec.Struct):
     access: Access
     fleet: str
+    # The device and inode of the `.covey/` that it was made for. A copy of the folder has others.
+    owner: str = ""
 
 
 class Home:
@@ -23,9 +27,20 @@ class Home:
         self._address = self.path / "address.json"
 
     @classmethod
+    def nearest(cls, folder: Path) -> "Home | None":
+        """That of the fleet which `folder` belongs to, whether or not it is up.
+
+        The search goes upwards, and ends at the first folder with a fleet file or a fleet's data.
+        """
+        for candidate in (folder, *folder.parents):
+            if any(os.path.lexists(candidate / name) for name in ("fleet.toml", ".covey")):
+                return cls(candidate)
+        return None
+
+    @classmethod
     def running(cls, folder: Path) -> Address | None:
-        """The address of the fleet that is up in `folder`, or in the nearest folder above it."""
-        for home in map(cls, (folder, *folder.parents)):
+        """The address of the fleet that `folder` belongs to, if that fleet is up."""
+        if home := cls.nearest(folder):
             # A launcher holds the lock for as long as it lives, so a stale address is never used.
             try:
                 with (home.path / "up").open() as lock:
@@ -33,44 +48,55 @@ class Home:
             except BlockingIOError:
                 return home.last_address()
             except OSError:
-                continue
+                pass
         return None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Be the only launcher that runs a private server here."""
-        self.path.mkdir(mode=0o700, exist_ok=True)
-        self.path.chmod(0o700)
-        (self.path / ".gitignore").write_text("*\n")
-        with (self.path / "lock").open("a+") as lock:
+        with disk.writing(self.path):
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            self.path.chmod(0o700)
+            lock = (self.path / "lock").open("a+b", buffering=0)
+        with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 lock.seek(0)
                 raise LaunchError(
-                    f"A fleet is already up in {self.path.parent}, held by process {lock.read()}. "
-                    "Stop it first, or join it with `covey run` or `connect()`."
+                    f"A fleet is already up in {self.path.parent}, held by process "
+                    f"{lock.read().decode()}. Stop it first, or join it with `covey run` or "
+                    "`connect()`."
                 ) from None
-            lock.truncate(0)
-            print(os.getpid(), end="", file=lock, flush=True)
+            with disk.writing(self.path):
+                lock.truncate(0)
+                lock.write(b"%d" % os.getpid())
+            self.write(".gitignore", b"*\n")
             yield
 
     @contextlib.contextmanager
     def announced(self, address: Address) -> Iterator[None]:
-        self.write("address.json", msgspec.json.encode(address))
-        with (self.path / "up").open("w") as lock:
+        self.write("address.json", msgspec.json.encode(replace(address, owner=self._identity())))
+        with self.write("up", b"").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def last_address(self) -> Address | None:
+        """An address that came with a copy of the folder is the original's, and is left to it."""
         try:
-            return msgspec.json.decode(self._address.read_bytes(), type=Address)
-        except (FileNotFoundError, msgspec.DecodeError):
+            address = msgspec.json.decode(self._address.read_bytes(), type=Address)
+        except (OSError, msgspec.DecodeError):
             return None
+        return address if address.owner == self._identity() else None
 
     def write(self, name: str, data: bytes) -> Path:
-        """Write a file that only its owner can read."""
-        path = self.path / name
-        with open(path, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-            file.write(data)
-        return path
+        """Write a file that only its owner can read. If that fails, the old file stays whole."""
+        draft = self.path / f"{name}.new"
+        with disk.writing(self.path):
+            with open(draft, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
+                file.write(data)
+            return draft.replace(self.path / name)
+
+    def _identity(self) -> str:
+        status = self.path.stat()
+        return f"{status.st_dev}:{status.st_ino}"

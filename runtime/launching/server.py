@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from covey.protocol import LaunchError
 from covey.runtime.bus.access import Access
+from covey.runtime.launching import disk
 from covey.runtime.launching.binary import find_server
 from covey.runtime.launching.children import Brood, Child, describe_exit
 from covey.runtime.launching.home import Home
@@ -57,15 +58,15 @@ class PrivateServer:
     async def restart(self) -> None:
         """Start at the same address as before."""
         folder = self._home.path
+        limit = await asyncio.to_thread(disk.storage_limit, folder)
         config = {
             "host": "127.0.0.1",
             "port": self._port,
             "authorization": {"token": self._token},
-            "ports_file_dir": str(folder),
             "max_pending": 256 << 20,
             "write_deadline": "60s",
             "jetstream": {
-                "store_dir": str(folder),
+                "max_file_store": limit,
                 "sync_interval": "always" if self._sync else "2m",
             },
             **self._settings,
@@ -76,7 +77,11 @@ class PrivateServer:
         for stale in folder.glob("*.ports"):
             stale.unlink()
         binary = await asyncio.to_thread(find_server)
-        child = self.child = self._brood.spawn([binary, "--config", str(file)], self._log)
+        # The folder is given as an argument because a configuration file cannot spell every name.
+        command = [binary, "--config", str(file), "--ports_file_dir", str(folder)]
+        if "jetstream" not in self._settings:
+            command += ["--store_dir", str(folder)]
+        child = self.child = self._brood.spawn(command, self._log)
         await child.feed(b"")
         while not (ports := b"".join(file.read_bytes() for file in folder.glob("*.ports"))):
             if not child.running:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -17,11 +18,13 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.joining import locate, open_node, outsider_id
+from covey.runtime.launching import disk
 from covey.runtime.launching.home import Home
 from covey.runtime.membership.registry import fleet_names
 from covey.runtime.observing import storage
 
 _NEARLY_FULL = 0.8
+_LITTLE_FREE = 100 << 20
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _SYNC = "Put `sync_interval: always` in the `jetstream` block of every server's configuration."
 
@@ -38,6 +41,8 @@ async def examine(
 ) -> list[Finding]:
     """`monitor` is the URL of the server's monitoring port, the one place that tells of syncing."""
     findings: list[Finding] = []
+    if home := _private_home(url):
+        findings.append(await asyncio.to_thread(judge_disk, home.path))
     check = "connection"
     try:
         access, fleet = locate(url, fleet)
@@ -49,7 +54,7 @@ async def examine(
             account = await jetstream.api(connection, "INFO", patience=2)
             findings.append(Finding(check, "ok", f"on, with {account['streams']} streams"))
             check = "sync"
-            findings.append(judge_sync(await _jetstream_settings(access, monitor)))
+            findings.append(judge_sync(await _jetstream_settings(home, monitor)))
             check = "fleet"
             if fleet and fleet not in fleets:
                 raise ConfigError(f"There is no fleet {fleet!r}. {suggest(fleet, fleets)}")
@@ -59,9 +64,35 @@ async def examine(
                     findings.append(judge_copies(name, streams, wanted=wanted))
                     findings.append(judge_room(name, await storage.usage(node)))
     except CoveyError as error:
-        found, _, remedy = str(error).rpartition(". ")
-        findings.append(Finding(check, "failure", found or remedy, found and remedy))
+        findings.append(_failure(check, error))
     return findings
+
+
+def _failure(check: str, error: CoveyError) -> Finding:
+    found, _, remedy = str(error).rpartition(". ")
+    return Finding(check, "failure", found or remedy, found and remedy)
+
+
+def _private_home(url: str | Access | None) -> Home | None:
+    """This folder's home, if its private server is the one to examine. It need not be up."""
+    home = Home.nearest(Path.cwd())
+    if not home or not os.path.lexists(home.path):
+        return None
+    url = url.url if isinstance(url, Access) else url or os.environ.get("COVEY_URL")
+    address = home.last_address()
+    ours = (address.access.url, address.access.secret_url) if address else ()
+    return home if not url or url in ours else None
+
+
+def judge_disk(folder: Path) -> Finding:
+    try:
+        free = disk.check(folder)
+    except CoveyError as error:
+        return _failure("disk", error)
+    found = f"{free >> 20:,} MiB free for {folder}"
+    if free < _LITTLE_FREE:
+        return Finding("disk", "warning", found, "Free some space before the disk fills.")
+    return Finding("disk", "ok", found)
 
 
 def judge_server(info: Mapping[str, Any], access: Access) -> Iterator[Finding]:
@@ -128,17 +159,10 @@ def judge_room(fleet: str, usage: storage.Usage) -> Finding:
     return Finding(check, "ok", "no store is near its limit")
 
 
-async def _jetstream_settings(access: Access, monitor: str | None) -> Mapping[str, Any] | None:
+async def _jetstream_settings(home: Home | None, monitor: str | None) -> Mapping[str, Any] | None:
     if monitor:
         return await asyncio.to_thread(_monitored_settings, monitor)
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        home = Home(folder)
-        if (address := home.last_address()) and address.access.url == access.url:
-            private: dict[str, Any] = json.loads((home.path / "nats.conf").read_bytes())[
-                "jetstream"
-            ]
-            return private
-    return None
+    return json.loads((home.path / "nats.conf").read_bytes())["jetstream"] if home else None
 
 
 def _monitored_settings(monitor: str) -> Mapping[str, Any]:
