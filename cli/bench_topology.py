@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 import uvloop
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from covey.bench.lab import results as records
 from covey.bench.lab import runner
 from covey.bench.lab.experiment import Experiment, design
 from covey.bench.lab.stand import FLEET
+from covey.cli import terminal
 from covey.cli.common import json_option, print_json, print_table, printable
 from covey.protocol.extras import needs
 
@@ -159,7 +159,7 @@ class _Progress(Progress):
     def __init__(self, total: int | None) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         doing = TextColumn("{task.description}", markup=False)
-        console = Console(stderr=True)
+        console = terminal.console(stderr=True)
         super().__init__(*columns, doing, console=console, auto_refresh=False, transient=True)
         self._bar, self._told = self.add_task("", total=total), set[str]()
 
@@ -171,7 +171,7 @@ class _Progress(Progress):
 
 
 def _show(found: Iterable[tables.Table | None]) -> None:
-    console = Console()
+    console = terminal.console()
     for table in filter(None, found):
         table = table.fitted(console.width) if console.is_terminal else table
         print_table(table.header, table.rows, printable(table.title))

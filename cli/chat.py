@@ -11,7 +11,8 @@ import click
 from covey.agents import chat as protocol
 from covey.agents.chat import Approval, Ask, Block, Chart, ChatEvent, Reply
 from covey.agents.chat.voice import is_approval
-from covey.cli.common import fleet_option, print_json, print_table, printable, url_option
+from covey.cli.common import fleet_option, print_json, print_table, url_option
+from covey.cli.terminal import echo_dim
 from covey.protocol import CoveyError, InvalidPayload, decode, encode
 from covey.runtime import BlockingFleet, connect
 from covey.workflows import Interrupt, Runs, UnknownThread
@@ -51,14 +52,16 @@ def chat(
             if text is not None:
                 reply = terminal.talk(Ask(text, terminal.thread, model=model))
                 sys.exit(int(reply.status != "done"))
-            _note(f"Thread {terminal.thread}. {_RETRY} resumes a failed answer, and Ctrl-D leaves.")
+            echo_dim(
+                f"Thread {terminal.thread}. {_RETRY} resumes a failed answer, and Ctrl-D leaves."
+            )
             for line in _lines():
                 try:
                     terminal.talk(Ask("" if line == _RETRY else line, terminal.thread, model=model))
                 except CoveyError as error:
-                    click.echo(f"Error: {printable(str(error))}", err=True)
+                    click.echo(f"Error: {error}", err=True)
                 except KeyboardInterrupt:
-                    _note("Cancelled.")
+                    echo_dim("Cancelled.")
 
 
 def _read(prompt: str) -> str:
@@ -70,10 +73,6 @@ def _lines() -> Iterator[str]:
     while True:
         if line := _read("> " if sys.stdin.isatty() else ""):
             yield line
-
-
-def _note(text: str) -> None:
-    click.secho(printable(text), dim=True, err=True)
 
 
 def _brief(value: Any) -> str:
@@ -132,35 +131,34 @@ class _Terminal:
         if isinstance(event, protocol.TextWritten):
             if not (self._writing and self._writing.id == event.id and event.at):
                 self._end_line()
-                click.secho(
-                    f"{event.agent}: " if event.parent else "", nl=False, dim=True, err=True
-                )
-            aside, self._writing = bool(event.parent), event
-            click.secho(printable(event.text), nl=False, dim=aside, err=aside)
+                if event.parent:
+                    echo_dim(f"{event.agent}: ", nl=False)
+            self._writing = event
+            (echo_dim if event.parent else click.echo)(event.text, nl=False)
             return
         self._end_line()
         match event:
             case protocol.HandedOff():
-                _note(f"{event.agent} -> {event.to}: {event.task}")
+                echo_dim(f"{event.agent} -> {event.to}: {event.task}")
             case protocol.ToolCalled():
-                _note(f"{event.agent} calls {event.name} {_brief(event.arguments)}")
+                echo_dim(f"{event.agent} calls {event.name} {_brief(event.arguments)}")
             case protocol.ToolReturned(failed=True):
-                _note(f"{event.name} failed: {_brief(event.result)}")
+                echo_dim(f"{event.name} failed: {_brief(event.result)}")
             case protocol.Replied(reply=reply):
                 for block in reply.blocks:
                     _draw(block)
                 if reply.status == "stopped":
-                    click.echo(printable(f"Stopped: {reply.reason}\n{reply.text}".strip()))
+                    click.echo(f"Stopped: {reply.reason}\n{reply.text}".strip())
                 if used := [f"{agent} {usage.tokens:,}" for agent, usage in reply.usage.items()]:
-                    _note(f"Tokens: {', '.join(used)}")
+                    echo_dim(f"Tokens: {', '.join(used)}")
 
 
 def _answer(question: Any) -> Any:
     if is_approval(question):
         call = f"{question['tool']} {encode(question['arguments']).decode()}"
-        said = _read(printable(f"Let {question['agent']} use {call}? [y, or say why not] "))
+        said = _read(f"Let {question['agent']} use {call}? [y, or say why not] ")
         return said.lower() in ("y", "yes") or Approval(False, said)
-    said = _read(printable(f"{encode(question).decode()}\nAnswer: "))
+    said = _read(f"{encode(question).decode()}\nAnswer: ")
     try:
         return decode(said.encode())
     except InvalidPayload:

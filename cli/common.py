@@ -9,7 +9,10 @@ import click
 import msgspec
 import uvloop
 
+from covey.cli import terminal
 from covey.runtime import connect
+from covey.runtime.observing.escaping import printable as printable
+from covey.runtime.observing.escaping import printable_json
 
 AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
 
@@ -78,13 +81,14 @@ def connected(command: AsyncCommand) -> Callable[..., None]:
     return run
 
 
-def print_json(value: Any) -> None:
-    click.echo(msgspec.json.encode(value))
+def print_json(value: Any, *, indent: int = -1) -> None:
+    """On one line, unless it is to be indented. It is UTF-8 in any locale."""
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+    click.echo(printable_json(text).encode())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """Cells are printed as text, whatever markup or control characters they hold."""
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -94,10 +98,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
         table.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console()
+    console = terminal.console()
     console.width = console.width if console.is_terminal else 10_000
     console.print(table)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -5,7 +5,7 @@ import time
 import click
 
 from covey import consensus
-from covey.cli.common import connected, json_option, print_json, print_table, printable
+from covey.cli.common import connected, json_option, print_json, print_table
 from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.explanation import brief
 from covey.runtime import Fleet
@@ -57,7 +57,7 @@ async def show(fleet: Fleet, id: str, as_json: bool) -> None:
     if as_json:
         print_json(decision)
         return
-    click.echo(printable(consensus.explain(decision)))
+    click.echo(consensus.explain(decision))
 
 
 @decisions.command(context_settings={"ignore_unknown_options": True})  # so that -1 is an answer
@@ -104,7 +104,7 @@ async def topics(fleet: Fleet, as_json: bool) -> None:
         print_json(found)
         return
     for topic in found:
-        click.echo(printable(brief(topic)))
+        click.echo(brief(topic))
 
 
 @decisions.command()
@@ -114,4 +114,4 @@ async def forget(fleet: Fleet, topics: tuple[str, ...]) -> None:
     """Erase what was learned of the voters on TOPICS. Decisions are kept."""
     for topic in topics:
         await consensus.forget_topic(fleet, topic)
-        click.echo(printable(f"Forgot {brief(topic)}."))
+        click.echo(f"Forgot {brief(topic)}.")

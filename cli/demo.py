@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import click
-from rich.console import Console
 
 from covey.bench.demo.analysis import find_documents
 from covey.bench.demo.story import Story
+from covey.cli import terminal
 from covey.cli.common import asynchronous, json_option, print_json, print_table, topology_option
 
 _SHOWN = 15
@@ -26,7 +26,7 @@ async def demo(folder: Path | None, topology: str | None, show_all: bool, as_jso
     The default is the Python standard library's sources.
     """
     root, documents = find_documents(folder)
-    story = Story(documents, Console(stderr=as_json, highlight=False))
+    story = Story(documents, terminal.console(stderr=as_json, highlight=False))
     story.tell(f"Analysing {len(documents)} documents in {root}")
     findings = await story.run(topology or "mesh")
     terms = {str(Path(path).relative_to(root)): t for path, t in findings.documents.items()}

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from covey.cli.common import (
     asynchronous,
@@ -131,10 +130,7 @@ async def call(
     value = read_payload(payload)
     try:
         async for result in fleet.stream(role, method, value, timeout=timeout, key=key):
-            if as_json:
-                print_json(result)
-            else:
-                click.echo(msgspec.json.format(msgspec.json.encode(result)))
+            print_json(result, indent=-1 if as_json else 2)
     except RemoteError as error:
         click.echo(error.traceback, err=True, nl=False)
         raise

@@ -75,8 +75,11 @@ class LazyGroup(click.Group):
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
+        from covey.cli import terminal
         from covey.protocol import CoveyError
 
+        terminal.guard()
+        ctx.color = True  # Otherwise click would drop some escapes from a pipe, and not show them.
         try:
             return super().invoke(ctx)
         except CoveyError as error:

@@ -10,7 +10,9 @@ import msgspec
 from covey.agents.memory import Answer, Query, Receipt
 from covey.agents.memory.files import COLUMNS, read_changes
 from covey.cli.common import connected, json_option, print_json, print_table
+from covey.cli.terminal import data_output
 from covey.runtime import Fleet
+from covey.runtime.observing.escaping import printable_json
 from covey.runtime.tables import write_csv
 
 _EXPORT_SECONDS = 3600
@@ -105,9 +107,9 @@ async def export(fleet: Fleet, file: str, at: datetime | None, role: str, as_jso
     pages = fleet.stream(role, "export", {"at": at}, timeout=_EXPORT_SECONDS)
     rows = [row async for page in pages for row in page]  # whole before the file is touched
     try:
-        with click.open_file(file, "w", encoding="utf-8", atomic=file != "-") as output:
+        with data_output(file) as output:
             if as_json or file.lower().endswith((".jsonl", ".ndjson")):
-                output.write(msgspec.json.Encoder().encode_lines(rows).decode())
+                output.write(printable_json(msgspec.json.Encoder().encode_lines(rows).decode()))
             else:
                 used = {column for row in rows for column in row}.union(COLUMNS[:3])
                 header = [column for column in COLUMNS if column in used]

@@ -14,7 +14,6 @@ from covey.cli.common import (
     json_option,
     print_json,
     print_table,
-    printable,
     url_option,
 )
 from covey.runtime import Fleet
@@ -135,4 +134,4 @@ def _clock(moment: float) -> str:
 
 def _echo(line: str) -> None:
     """One line, whatever the text of users and models within it holds."""
-    click.echo(printable(line).replace("\n", "\\n"))
+    click.echo(line.replace("\n", "\\n"))

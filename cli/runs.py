@@ -6,7 +6,7 @@ from typing import Any
 import click
 import msgspec
 
-from covey.cli.common import connected, json_option, print_json, print_table, printable
+from covey.cli.common import connected, json_option, print_json, print_table
 from covey.cli.fleet import read_payload
 from covey.protocol import decode, encode
 from covey.runtime import Fleet
@@ -33,7 +33,7 @@ def _when(moment: float | str | None) -> str:
 
 
 def _echo(label: str, value: Any) -> None:
-    click.echo(printable(f"{label:8}{value if isinstance(value, str) else encode(value).decode()}"))
+    click.echo(f"{label:8}{value if isinstance(value, str) else encode(value).decode()}")
 
 
 def _echo_pauses(pauses: list[Interrupt]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 import msgspec
 
-from covey.cli.common import Duration, connected, json_option, print_json, print_table, printable
+from covey.cli.common import Duration, connected, json_option, print_json, print_table
 from covey.runtime import Fleet, QueueStatus, TaskStatus
 from covey.runtime.tasks.status import STATES
 
@@ -135,13 +135,13 @@ async def show(fleet: Fleet, id: str, as_json: bool) -> None:
     }
     for label, fact in {"task": id, **facts}.items():
         if fact:
-            click.echo(printable(f"{label:<10} {fact}"))
+            click.echo(f"{label:<10} {fact}")
     ended = status.attempts - (status.state == "running")
     for number, attempt in enumerate(status.history, ended - len(status.history) + 1):
         failure, took = attempt.failure, attempt.ended - attempt.started
         outcome = failure.traceback or f"{failure.type}: {failure.message}" if failure else "done"
         heading = f"attempt {number} on {attempt.member}, {_clock(attempt.started)}, {took:.3f} s"
-        click.echo(printable(f"\n{heading}\n{outcome.rstrip()}"))
+        click.echo(f"\n{heading}\n{outcome.rstrip()}")
 
 
 @tasks.command()

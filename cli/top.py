@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 import click
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from covey.cli import terminal
 from covey.cli.common import connected, json_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.observing.snapshot import Edge, MemberStats, Snapshot, Snapshots
@@ -44,7 +45,7 @@ _STYLES = {
 @connected
 async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
     """Watch members, rates, queues and recent events, until Ctrl-C."""
-    snapshots, console, recent = Snapshots(fleet), Console(), deque[Event](maxlen=_EVENTS)
+    snapshots, console, recent = Snapshots(fleet), terminal.console(), deque[Event](maxlen=_EVENTS)
 
     async def follow() -> None:
         after = max(await fleet.node.events.latest() - _EVENTS, 0)
@@ -62,7 +63,7 @@ async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
     else:
         with (
             contextlib.suppress(asyncio.CancelledError),
-            Live(screen=True, auto_refresh=False) as live,
+            Live(console=console, screen=True, auto_refresh=False) as live,
         ):
             while True:
                 live.update(_draw(await snapshots.take(), recent, console.height), refresh=True)

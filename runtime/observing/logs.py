@@ -9,6 +9,7 @@ from typing import Any
 
 from covey.protocol import ConfigError, suggest
 from covey.runtime.job import Job, current_job
+from covey.runtime.observing.escaping import printable, printable_json
 
 # The first choice is the default.
 _CHOICES = {"FORMAT": ("text", "json"), "LEVEL": ("info", "debug", "warning", "error")}
@@ -47,10 +48,25 @@ def configure(agent: str) -> None:
 def print_line(source: str, line: str) -> None:
     """A launcher's output. As JSON, every line is an object, whoever wrote it."""
     if _setting("FORMAT") == "text":
-        line = f"{source} | {line}"
-    elif not line.startswith(_JSON_START):
+        line = printable(f"{source} | {line}")
+    elif line.startswith(_JSON_START):
+        line = printable_json(line)
+    else:
         line = json.dumps({"time": _stamp(datetime.now(UTC)), "agent": source, "message": line})
     sys.stderr.write(line + "\n")
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    """covey's own records quote users' errors, and in a user's program no launcher prints them."""
+    if (message := record.getMessage()) != (safe := printable(message)):
+        record.msg, record.args = safe, None
+    if record.exc_info:
+        record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+for _logger in ("covey", "covey.gateway"):
+    logging.getLogger(_logger).addFilter(_escape_record)
 
 
 def check_settings() -> None:
