@@ -1,19 +1,27 @@
 """Values to JSON and back: JSON values, dataclasses, msgspec structs and pydantic models."""
 
-import contextlib
 import math
 import re
-import sys
-from collections.abc import Awaitable, Callable
-from functools import lru_cache
-from typing import Any, get_args
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from covey.protocol.defaults import completing
 from covey.protocol.errors import InvalidPayload, LimitExceeded
 from covey.protocol.limits import MAX_NESTING, MAX_PAYLOAD
+from covey.protocol.marks import (
+    SURROGATE_MARK,
+    ZONE_MARK,
+    hide_surrogates,
+    load_surrogates,
+    load_zones,
+    mark_surrogates,
+)
+from covey.protocol.reading import loader
+from covey.protocol.values import types_in
+from covey.protocol.writing import Unfaithful, dump_foreign, simpler
 
 Decode = Callable[[bytes | Raw], Any]
 
@@ -23,37 +31,20 @@ _SHORT = 2 * MAX_NESTING  # too short to be too deep
 _find_null = re.compile(b"null").search
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
-_NEWLINE, _PACKED_FLOAT = 0x0A, 0xCB
+_NEWLINE, _BACKSLASH, _PACKED_FLOAT = 0x0A, 0x5C, 0xCB
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
-def _is_pydantic(kind: object) -> bool:
-    # By attribute, so that an agent that does not use pydantic never imports it.
-    return hasattr(kind, "__pydantic_validator__")
-
-
-def _dump_foreign(value: Any) -> Any:
-    if _is_pydantic(type(value)):
-        return Raw(value.__pydantic_serializer__.to_json(value, by_alias=True))
-    hint = " (is an `await` missing?)" if isinstance(value, Awaitable) else ""
-    raise TypeError(f"{type(value).__name__} has no JSON form{hint}")
-
-
-def _load_foreign(kind: Any, value: Any) -> Any:
-    if _is_pydantic(kind):
-        return kind.__pydantic_validator__.validate_json(msgspec.json.encode(value))
-    if isinstance(value, kind):
-        return value
-    if isinstance(value, dict) and kind.__init__ is dict.__init__:  # a dict with added methods
-        return kind(value)
-    raise TypeError(f"{kind.__name__} cannot be read from JSON")
+_dump = msgspec.json.Encoder(enc_hook=dump_foreign).encode
 
 
 def _fields_of(value: Any) -> Any:
-    return list(vars(value).values()) if _is_pydantic(type(value)) else None
+    try:
+        return simpler(value)
+    except TypeError:  # a part of a model that only pydantic can write
+        return None
 
 
-_dump = msgspec.json.Encoder(enc_hook=_dump_foreign).encode
 _pack = msgspec.msgpack.Encoder(enc_hook=_fields_of).encode
 
 
@@ -61,7 +52,14 @@ def encode(value: Any) -> bytes:
     """`value` as JSON, within the limits on size and nesting."""
     try:
         data = _dump(value)
+    except Unfaithful as error:
+        raise InvalidPayload(
+            f"The payload cannot be sent: {error}. Send what should travel in plain fields, "
+            'or send `model_dump(mode="json")`.'
+        ) from None
     except (TypeError, ValueError, RecursionError) as error:
+        if "surrogate" in str(error) and (hidden := hide_surrogates(value)) is not value:
+            return mark_surrogates(encode(hidden))
         raise InvalidPayload(
             f"The payload cannot be sent: {error}. Use JSON values, dataclasses, msgspec structs "
             f"or pydantic models, nested at most {MAX_NESTING} deep."
@@ -132,39 +130,30 @@ def _refuse_non_finite(value: Any) -> None:
             )
 
 
-def _through_pydantic(kind: Any, refusal: Exception) -> Decode:
-    """msgspec cannot tell the members of a union of models apart. Their own library can."""
-    if pydantic := sys.modules.get("pydantic"):
-        with contextlib.suppress(TypeError, NameError, pydantic.PydanticUserError):
-            adapter = pydantic.TypeAdapter(kind)
-            if adapter.pydantic_complete and _mentions_pydantic(kind):
-                return lambda data: adapter.validate_json(bytes(data))
-    raise InvalidPayload(f"{kind} cannot describe a payload: {refusal}") from refusal
-
-
-def _mentions_pydantic(kind: Any) -> bool:
-    return _is_pydantic(kind) or any(map(_mentions_pydantic, get_args(kind)))
-
-
 @lru_cache(maxsize=1024)
-def decoder(kind: Any = Any) -> Decode:
-    """A function that reads JSON as `kind`, or raises InvalidPayload naming the field."""
-    load: Decode
-    if isinstance(kind, type) and _is_pydantic(kind):
-        validate = kind.__pydantic_validator__.validate_json  # type: ignore[attr-defined]
-        load = lambda data: validate(bytes(data))  # noqa: E731
-    else:
-        try:
-            load = completing(kind, msgspec.json.Decoder(kind, dec_hook=_load_foreign).decode)
-        except (TypeError, NameError) as error:
-            load = _through_pydantic(kind, error)
+def decoder(kind: Any = Any, *, first: bool = False) -> Decode:
+    """A function that reads JSON as `kind`, or raises InvalidPayload naming the field.
+
+    `first` is for data whose writer checked it: a union's first member settles any doubt.
+    """
+    try:
+        load = loader(kind, first)
+    except (TypeError, NameError) as error:
+        raise InvalidPayload(f"{kind} cannot describe a payload: {error}") from error
     name = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
     expected = "JSON value" if kind is Any else name
+    # A Raw part is read later, by a decoder that needs to find its zones still there.
+    zones = not any(part is Raw for part in types_in(kind))
+
+    def load_marked(data: bytes) -> Any:
+        read = partial(load_surrogates, load) if SURROGATE_MARK in data else load
+        return load_zones(read, data) if zones and ZONE_MARK in data else read(data)
 
     def decode(data: bytes | Raw) -> Any:
         try:
-            return load(data)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            # Formatting is the quickest way to a Raw's bytes.
+            return load_marked(text) if _BACKSLASH in (text := b"%b" % data) else load(data)
+        except (ValueError, OverflowError, msgspec.DecodeError, RecursionError) as error:
             raise InvalidPayload(f"The payload is not a valid {expected}: {error}") from None
 
     return decode

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar, overload
@@ -10,12 +9,18 @@ from typing import Any, TypeVar, overload
 from msgspec import Raw
 
 from covey.protocol import ConfigError, CoveyError, Method, check_name, decoder
+from covey.protocol.annotations import hints_of, layers_of, name_of, written_hints
 from covey.protocol.members import REDUCER, TOPIC
 from covey.protocol.payloads import NULL
 from covey.runtime.context import Context
 
 F = TypeVar("F", bound=Callable[..., Any])
 Bind = Callable[[Raw, Context | None], Callable[[], Any]]
+
+
+def _is_special(function: Any) -> bool:
+    kinds = (inspect.isasyncgenfunction, inspect.isgeneratorfunction, inspect.iscoroutinefunction)
+    return any(is_kind(function) for is_kind in kinds)
 
 
 class Handler:
@@ -25,9 +30,15 @@ class Handler:
         self, name: str, function: Callable[..., Any], *, at_most_once: bool = False
     ) -> None:
         self.name, self.function, self.at_most_once = name, function, at_most_once
-        is_async_generator = inspect.isasyncgenfunction(function)
-        self.streams = is_async_generator or inspect.isgeneratorfunction(function)
-        self.threaded = not is_async_generator and not inspect.iscoroutinefunction(function)
+        # A plain decorator hands on the generator that it wraps. If it wraps an `async def` it
+        # may well run that to its end, so it gets a thread.
+        layers = list(layers_of(function))
+        telling = next((layer for layer in layers if _is_special(layer)), None)
+        is_async_generator = inspect.isasyncgenfunction(telling)
+        self.streams = is_async_generator or inspect.isgeneratorfunction(telling)
+        outermost = next((layer for layer in layers if inspect.isfunction(layer)), function)
+        is_async = any(map(inspect.iscoroutinefunction, (function, outermost)))
+        self.threaded = not is_async_generator and not is_async
         # Whether it has been seen to wait for anything.
         self.waits = self.streams or self.threaded
         self.slots = 0 if name.startswith(REDUCER) else 1
@@ -35,19 +46,31 @@ class Handler:
     @cached_property
     def hints(self) -> dict[str, Any]:
         # Read late, since an annotation may name a class that is defined further down.
-        try:
-            return typing.get_type_hints(self.function, include_extras=True)
-        except NameError as error:
+        return hints_of(self.function, {"Context": Context})
+
+    def _needed_hint(self, name: str) -> Any:
+        """Only a payload's annotation has to be readable."""
+        *_, inner = layers_of(self.function)
+        if name not in self.hints and (written := written_hints(inner).get(name)):
             raise ConfigError(
-                f"An annotation of {self.name} cannot be read: {error}. "
-                "Define or import that name at the top level of its module."
-            ) from None
+                f"An annotation of {self.name} cannot be read: {written!r}. Define or import its "
+                "names at the top level of its module, outside `if TYPE_CHECKING`."
+            )
+        return self.hints.get(name, Any)
+
+    @cached_property
+    def _open_parameters(self) -> list[inspect.Parameter]:
+        """Those that no partial has filled."""
+        partials = [f for f in layers_of(self.function) if isinstance(f, functools.partial)]
+        filled = {name for partial in partials for name in partial.keywords}
+        parameters = inspect.signature(self.function).parameters
+        return [parameter for name, parameter in parameters.items() if name not in filled]
 
     @cached_property
     def parameters(self) -> tuple[inspect.Parameter | None, inspect.Parameter | None]:
         """The one that takes the payload, and the one that takes the context."""
         payloads, context = [], None
-        for parameter in inspect.signature(self.function).parameters.values():
+        for parameter in self._open_parameters:
             if self.hints.get(parameter.name) is Context or parameter.name == "ctx":
                 context = parameter
             else:
@@ -66,25 +89,31 @@ class Handler:
     @property
     def payload_type(self) -> Any:
         payload = self.parameters[0]
-        return self.hints.get(payload.name, Any) if payload else None
+        return self._needed_hint(payload.name) if payload else None
 
     @cached_property
     def bind(self) -> Bind:
         """Makes the call for a payload, having checked it against the annotation."""
         (payload, context), function = self.parameters, self.function
+        kind = self.payload_type
         try:
-            read = decoder(self.payload_type)
+            read = decoder(kind)
         except (CoveyError, TypeError) as error:
             raise ConfigError(f"The payload of {self.name} cannot be typed so: {error}") from None
         optional = payload is not None and payload.default is not payload.empty
         if payload and not context and not optional and payload.kind != payload.KEYWORD_ONLY:
             return lambda data, _: functools.partial(function, read(data))
 
+        by_position = [p.name for p in self._open_parameters if p.kind is p.POSITIONAL_ONLY]
+
         def bind(data: Raw, ctx: Context | None) -> Callable[[], Any]:
             arguments = {context.name: ctx} if context else {}
             if payload and not (optional and data == NULL):
                 arguments[payload.name] = read(data)
-            return functools.partial(function, **arguments)
+            if not by_position:
+                return functools.partial(function, **arguments)
+            leading = [arguments.pop(name) for name in by_position if name in arguments]
+            return functools.partial(function, *leading, **arguments)
 
         return bind
 
@@ -114,7 +143,7 @@ class Agent:
         """
 
         def register(function: F) -> F:
-            method = check_name(name or function.__name__, "method")
+            method = check_name(name or name_of(function), "method")
             self._add(Handler(method, function, at_most_once=at_most_once))
             return function
 
@@ -140,7 +169,7 @@ class Agent:
         """Register a merge of two answers, for `gather`. Order and grouping must not matter."""
 
         def register(function: F) -> F:
-            reducer = check_name(name or function.__name__, "reducer")
+            reducer = check_name(name or name_of(function), "reducer")
             self._add(_Fold(REDUCER + reducer, function))
             return function
 
@@ -148,17 +177,17 @@ class Agent:
 
     def on_start(self, function: F) -> F:
         """Run before this replica is given any work."""
-        self.starts.append(Handler(function.__name__, function))
+        self.starts.append(Handler(name_of(function), function))
         return function
 
     def on_stop(self, function: F) -> F:
         """Run after this replica has drained."""
-        self.stops.append(Handler(function.__name__, function))
+        self.stops.append(Handler(name_of(function), function))
         return function
 
     def background(self, function: F) -> F:
         """Run an `async def` for as long as the replica serves. If it raises, the replica exits."""
-        self.backgrounds.append(Handler(function.__name__, function))
+        self.backgrounds.append(Handler(name_of(function), function))
         return function
 
     def check(self) -> None:
@@ -190,10 +219,10 @@ class _Fold(Handler):
 
     @cached_property
     def bind(self) -> Bind:
-        names = list(inspect.signature(self.function).parameters)
+        names = [parameter.name for parameter in self._open_parameters]
         if len(names) != 2:
             raise ConfigError(f"{self.name} must take two answers and return their merge.")
-        read = decoder(list[self.hints.get(names[0], Any)])  # type: ignore[misc]
+        read = decoder(list[self._needed_hint(names[0])])  # type: ignore[misc]
         if self.threaded:
             return lambda data, _: functools.partial(functools.reduce, self.function, read(data))
         return lambda data, _: functools.partial(self._fold, read(data))

@@ -3,13 +3,26 @@
 import inspect
 import sys
 import types
-import typing
 from collections.abc import Mapping
-from functools import lru_cache, reduce
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Union, get_args, get_origin
+from functools import lru_cache, partial, reduce
+from pathlib import PurePath
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NewType,
+    NotRequired,
+    Required,
+    Union,
+    get_args,
+    get_origin,
+)
 
 import msgspec
 from msgspec import Struct
+
+from covey.protocol.annotations import hints_of, layers_of
 
 if TYPE_CHECKING:
     from covey.runtime.agent import Handler
@@ -47,12 +60,13 @@ def _signature(handler: "Handler") -> Signature:
     takes, returns = handler.payload_type, handler.hints.get("return", Any)
     if handler.streams:
         returns = next(iter(get_args(returns)), Any)
-    doc, gives = inspect.getdoc(handler.function) or "", shape_of(returns)
+    described = next(f for f in layers_of(handler.function) if not isinstance(f, partial))
+    doc, gives = inspect.getdoc(described) or "", shape_of(returns)
     if takes is None:
         return Signature(doc, None, {}, gives, None, json_schema(returns))
     schema = json_schema(takes)
     required = schema.get("required", ()) if isinstance(takes, type) else ()
-    hints = typing.get_type_hints(takes) if required else {}
+    hints = hints_of(takes) if required else {}
     fields = {name: shape_of(hints.get(name, Any)) for name in required}
     return Signature(doc, shape_of(takes), fields, gives, schema, json_schema(returns))
 
@@ -62,6 +76,8 @@ def json_schema(kind: Any) -> dict[str, Any]:
     foreign: dict[str, Any] = {}
 
     def describe_foreign(other: Any) -> dict[str, Any]:
+        if isinstance(other, type) and issubclass(other, PurePath):
+            return {"type": "string"}
         found = other.model_json_schema() if hasattr(other, "model_json_schema") else {}
         foreign.update(found.pop("$defs", {}))
         return found or {"title": other.__name__}
@@ -88,7 +104,7 @@ def holding(name: str, schema: dict[str, Any]) -> dict[str, Any]:
 
 def shape_of(kind: Any) -> Shape:
     origin, parts = get_origin(kind), get_args(kind)
-    if origin is Annotated:
+    if origin in (Annotated, Required, NotRequired):
         return shape_of(parts[0])
     if origin is Literal:
         return Shape(_LITERAL, values=parts)

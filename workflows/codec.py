@@ -1,14 +1,19 @@
 """Values to JSON, with proof that they will come back as they are."""
 
-import dataclasses
+import marshal
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
-from covey.protocol import InvalidPayload, LimitExceeded, decoder, encode
+from covey.protocol import InvalidPayload, LimitExceeded, decode, decoder, encode
+from covey.protocol.losses import first_dropped, first_loss
+from covey.protocol.marks import with_zones
+from covey.protocol.values import attributes_of, types_in
 from covey.workflows.errors import InvalidValue
+
+__all__ = ["Codec", "attributes_of"]
+
+_KEEP_ALL = (Any, str, int, bool, None, type(None), list, dict)
 
 
 class Codec:
@@ -18,29 +23,37 @@ class Codec:
         self.label, self._kinds = label, kinds or (Any,)
 
     @cached_property
-    def _decoders(self) -> list[Callable[[Any], Any]]:
+    def _decoders(self) -> list[tuple[Any, Callable[[Any], Any], bool]]:
         # Built on first use: a graph without checkpoints may hold values of any type.
-        return [decoder(kind) for kind in self._kinds]
+        return [(kind, decoder(kind, first=True), _may_drop(kind)) for kind in self._kinds]
 
     def encode(self, value: Any) -> bytes:
         try:
-            return encode(value)
+            return with_zones(value, encode(value))
         except (InvalidPayload, LimitExceeded) as error:
             raise InvalidValue(f"{self.label} cannot be stored. {error}") from None
 
     def load(self, data: bytes | bytearray) -> Any:
+        """Raises InvalidValue if the declared type would refuse or drop any of the data."""
         if data == b"null":
             return None
-        problems = []
+        problems: list[Any] = []
+        dropped = None
         try:
-            for decode in self._decoders:
+            for kind, read, may_drop in self._decoders:
+                if dropped and kind is Any:
+                    break
                 try:
-                    return decode(data)
+                    value = read(data)
                 except InvalidPayload as error:
                     problems.append(error)
+                    continue
+                if not may_drop or (path := _dropped(data, value)) is None:
+                    return value
+                dropped = dropped or f"It has no place for `${path}`, which would be lost"
         except InvalidPayload as error:
             problems.append(error)
-        raise InvalidValue(f"{self.label} does not fit its declared type. {problems[0]}")
+        raise InvalidValue(f"{self.label} does not fit its declared type. {dropped or problems[0]}")
 
     def convert(self, plain: Any) -> Any:
         """A plain JSON value, as the declared type."""
@@ -50,10 +63,10 @@ class Codec:
         """The JSON, and the value to go on with: the one a resumed run would see."""
         data = self.encode(value)
         back = self.load(data)
-        if (back == value) is True:
+        if _same_builtins(value, back):
             return data, value
-        if lost := _first_loss(value, back):
-            was, becomes = lost
+        if lost := first_loss(value, back):
+            _, was, becomes = lost
             raise InvalidValue(
                 f"{self.label} holds {was!r:.80}, which would come back from a checkpoint as "
                 f"{becomes!r:.80}. Declare its exact type, or store plain JSON values."
@@ -61,27 +74,22 @@ class Codec:
         return data, back
 
 
-def _first_loss(value: Any, back: Any) -> tuple[Any, Any] | None:
-    """The first part of `value` that `back` fails to preserve. Gaining a type is no loss."""
-    if isinstance(value, list | tuple) and isinstance(back, list | tuple):
-        pairs = zip(value, back, strict=True)
-    elif isinstance(value, dict) and isinstance(back, dict):
-        if len(back) < len(value) or any(type(k) is not str and k not in back for k in value):
-            return value, back
-        pairs = zip(value.values(), map(back.get, value, value.values()), strict=True)
-    elif type(value) in (dict, list, str, int) or value == back:
-        return None
-    elif type(value) is type(back) and (attributes := attributes_of(value)):
-        return _first_loss(attributes, attributes_of(back))
-    else:
-        return value, back
-    return next(filter(None, (_first_loss(*pair) for pair in pairs)), None)
+def _may_drop(kind: Any) -> bool:
+    return any(getattr(part, "__origin__", part) not in _KEEP_ALL for part in types_in(kind))
 
 
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a dataclass, struct or pydantic model."""
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.asdict(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(value) if hasattr(value, "model_fields_set") else None
+def _dropped(data: bytes | bytearray, value: Any) -> str | None:
+    try:
+        if encode(value) == data:
+            return None
+    except InvalidPayload:  # what cannot be written again can still be compared
+        pass
+    return first_dropped(decode(bytes(data)), value)
+
+
+def _same_builtins(value: Any, back: Any) -> bool:
+    """Unlike `==`, marshal tells a dict from a Counter and 1 from 1.0. Its bytes are not kept."""
+    try:
+        return type(value) is type(back) and marshal.dumps(value, 2) == marshal.dumps(back, 2)
+    except ValueError:
+        return False

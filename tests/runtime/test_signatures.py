@@ -1,13 +1,16 @@
+import functools
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NewType, TypeVar
 
 import jsonschema
 import pydantic
 import pytest
 
-from covey.protocol import UnknownTarget, decode, encode
+from covey.protocol import ConfigError, UnknownTarget, decode, encode
 from covey.runtime import Agent
+from covey.runtime.agent import Handler
 from covey.runtime.signatures import Shape, StandIn, json_schema, shape_of, type_of
 
 Url = NewType("Url", str)
@@ -84,3 +87,43 @@ def test_a_schema_holds_every_definition_that_it_refers_to():
     validator = jsonschema.Draft202012Validator(json_schema(Tree))
     assert validator.is_valid({**leaf, "children": [leaf]})
     assert not validator.is_valid({**leaf, "children": [{**leaf, "book": {"author": {}}}]})
+
+
+def passed_on(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+class Suffix:
+    async def __call__(self, path: Path, ctx, /) -> str:
+        return path.suffix
+
+
+async def test_partials_objects_and_decorated_generators_are_handlers(start_fleet):
+    def joined(first, middle, path: Path):
+        return first + middle + path.name
+
+    async def parts(path: Path):
+        yield path.name
+
+    def plain_parts(path: Path):
+        yield path.name
+
+    agent = Agent("w")
+    agent.handler(functools.partial(joined, "<", middle="-"))
+    for function in (Suffix(), passed_on(parts), passed_on(plain_parts)):
+        agent.handler(function)
+    async with start_fleet(agent) as fleet:
+        assert await fleet.call("w", "joined", "a/b.c") == "<-b.c"
+        assert await fleet.call("w", "Suffix", Path("a/b.c")) == ".c"
+        for method in ("parts", "plain_parts"):
+            assert [part async for part in fleet.stream("w", method, "a/b.c")] == ["b.c"]
+
+
+def test_only_the_annotation_of_the_payload_has_to_be_imported():
+    async def go(text: "str", context: "Context") -> "Unknown": ...  # noqa: F821
+    async def stuck(text: "Unknown"): ...  # noqa: F821
+
+    handler = Handler("go", go)
+    assert handler.payload_type is str and handler.wants_context
+    with pytest.raises(ConfigError, match="'Unknown'"):
+        _ = Handler("stuck", stuck).bind

@@ -1,0 +1,133 @@
+"""Finds what a value loses on its way through JSON, and what a type drops when it reads some."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from covey.protocol.aliases import keys_of
+from covey.protocol.marks import zone_of
+from covey.protocol.values import SCALARS, SEQUENCES, SETS, attributes_of, is_pydantic
+
+Loss = tuple[str, Any, Any]  # the path to a part, what it was, and what it becomes
+
+
+def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None) -> Loss | None:
+    """The first part of `value` that `back` fails to keep. Gaining a type is no loss.
+
+    Losing a type is none either if `plain` is given, which makes a value's plain JSON form.
+    """
+    kind = type(value)
+    pairs: Iterable[tuple[Any, Any, Any]]
+    if kind in SCALARS and type(back) in SCALARS:
+        # Text may be tidied or parsed by the type that reads it, but only on its first way in.
+        return None if value == back or (kind is str and not plain) else ("", value, back)
+    if isinstance(value, SEQUENCES) and isinstance(back, SEQUENCES):
+        if len(value) != len(back) or (not plain and _settings(value, back, "maxlen")):
+            return "", value, back
+        pairs = zip(range(len(value)), value, back, strict=True)
+    elif isinstance(value, dict) and isinstance(back, dict):
+        retyped = not plain and any(type(key) is not str and key not in back for key in value)
+        refilled = isinstance(back, defaultdict) and _settings(value, back, "default_factory")
+        if len(back) < len(value) or retyped or (refilled and not plain):
+            return "", value, back
+        pairs = ((key, part, back[key]) for key, part in value.items() if key in back)
+    elif not plain and kind in (dict, list, str, int):
+        return None
+    elif (had := attributes_of(value)) is not None and (has := attributes_of(back)) is not None:
+        # Of a subclass in a field of its base's type, pydantic sends only the base's fields.
+        if not _same_class(kind, type(back)) and not (plain and isinstance(value, type(back))):
+            return "", value, back
+        pairs = ((name, had.get(name), part) for name, part in has.items())
+    elif _equal(value, back, zones=not plain) or (plain and _equal_as(plain, value, back)):
+        return None
+    else:
+        return "", value, back
+    for step, was, becomes in pairs:
+        if lost := first_loss(was, becomes, plain):
+            return f".{step}{lost[0]}", lost[1], lost[2]
+    return None
+
+
+def _settings(value: Any, back: Any, name: str) -> bool:
+    """Whether two containers differ in a setting that both have."""
+    return hasattr(back, name) and getattr(value, name, getattr(back, name)) != getattr(back, name)
+
+
+def _same_class(one: type, other: type) -> bool:
+    """Pydantic makes a class for `Box[int]`, which stands for the same thing as `Box`."""
+    origins = [getattr(k, "__pydantic_generic_metadata__", {}).get("origin") for k in (one, other)]
+    return (origins[0] or one) is (origins[1] or other)
+
+
+def _equal(value: Any, back: Any, *, zones: bool) -> bool:
+    if isinstance(value, datetime) and isinstance(back, datetime):
+        # In an hour that the clocks repeat, `==` is false between any two zones.
+        if value.isoformat() != back.isoformat():
+            return False
+        # A zone whose offset depends on the date is lost unless it came back by name.
+        varies = value.tzinfo is not None and value.tzinfo.utcoffset(None) is None
+        return not (zones and varies) or (zone_of(value) or "") == zone_of(back)
+    try:
+        return bool(value == back)
+    except (TypeError, ValueError):  # arrays compare item by item
+        return False
+
+
+def _equal_as(plain: Callable[[Any], Any], value: Any, back: Any) -> bool:
+    try:
+        return bool(plain(value) == plain(back))
+    except (TypeError, ValueError):
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _fields_by_key(kind: Any) -> dict[str, str | None] | None:
+    """The attribute that each key of the JSON fills, if the keys are not the attributes' names."""
+    if issubclass(kind, msgspec.Struct):
+        keys = dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
+        tag = kind.__struct_config__.tag_field
+        return {**keys, tag: None} if tag else {**keys}
+    return keys_of(kind) if is_pydantic(kind) else None
+
+
+def first_dropped(plain: Any, value: Any) -> str | None:
+    """The path to the first part of `plain` with no place in `value`, which was read from it."""
+    if not isinstance(plain, dict | list):
+        return "" if type(plain) is int and type(value) is float and plain != value else None
+    pairs: Iterable[tuple[Any, Any, Any]] = ()
+    attributes = attributes_of(value)
+    if getattr(value, "__pydantic_root_model__", False):
+        return first_dropped(plain, value.root)
+    if isinstance(plain, list):
+        if isinstance(value, msgspec.Struct):
+            tag = [None] if value.__struct_config__.tag_field else []
+            value = [*tag, *msgspec.structs.astuple(value)]
+        if isinstance(value, SEQUENCES + SETS) and len(value) < len(plain):
+            return f".{len(value)}"
+        if isinstance(value, SEQUENCES):
+            pairs = zip(range(len(plain)), plain, value, strict=False)
+        elif isinstance(value, SETS) and plain:
+            # Order is lost, so each item need only have its place in one of the members.
+            for index, item in enumerate(plain):
+                if all(first_dropped(item, member) is not None for member in value):
+                    return f".{index}"
+    elif attributes is not None:
+        names = {name: name for name in attributes}
+        extra = {name: name for name in getattr(value, "model_extra", None) or ()}
+        fields = (_fields_by_key(type(value)) or names) | extra  # type: ignore[arg-type]
+        if unknown := [key for key in plain if key not in fields]:
+            return f".{unknown[0]}"
+        pairs = ((k, part, attributes.get(fields[k] or "")) for k, part in plain.items())
+    elif isinstance(value, dict):
+        if len(value) < len(plain):
+            return f".{next(key for key in plain if key not in value)}"
+        typed = zip(plain.items(), value.values(), strict=False)
+        pairs = ((key, part, value.get(key, other)) for (key, part), other in typed)
+    for step, part, read in pairs:
+        if (path := first_dropped(part, read)) is not None:
+            return f".{step}{path}"
+    return None

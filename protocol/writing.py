@@ -1,0 +1,105 @@
+"""The JSON form of the values that msgspec does not know."""
+
+from collections import deque
+from collections.abc import Awaitable, Mapping
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from covey.protocol.losses import first_loss
+from covey.protocol.reading import loader
+from covey.protocol.values import attributes_of, is_pydantic
+
+# The parts of a pydantic schema whose values come back as they were written.
+_FAITHFUL = frozenset(
+    {"model", "model-fields", "model-field", "default", "nullable", "definitions", "definition-ref"}
+    | {"list", "dict", "str", "int", "float", "bool", "none", "literal", "computed-field"}
+)
+
+
+class Unfaithful(TypeError):
+    """A model would not arrive as it was sent."""
+
+
+def simpler(value: Any) -> Any:
+    """The value as one that msgspec knows. A model becomes its fields."""
+    if isinstance(value, float):
+        return float.__float__(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int.__int__(value)
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, deque):
+        return list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_pydantic(type(value)):
+        return attributes_of(value)
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    if is_scalar and value.dtype.kind in "biuf" and type(value.item()) in (bool, int, float):
+        return value.item()
+    hint = " (is an `await` missing?)" if isinstance(value, Awaitable) else ""
+    raise TypeError(f"{type(value).__name__} has no JSON form{hint}")
+
+
+def dump_foreign(value: Any) -> Any:
+    return Raw(_dump_model(value)) if is_pydantic(type(value)) else simpler(value)
+
+
+@lru_cache(maxsize=1024)
+def _traits(kind: Any) -> tuple[bool, bool]:
+    """Whether a model is sure to come back as it was, and whether it has a `Json[...]` field."""
+    found, stack = set(), [kind.__pydantic_core_schema__]
+    while stack:
+        if isinstance(item := stack.pop(), list | tuple):
+            stack += item
+        elif isinstance(item, dict):
+            if isinstance(item.get("type"), str):
+                found.add(item["type"])
+                found.update(
+                    key for key in item if key.startswith("serialization_ex") and item[key]
+                )
+                if item.get("post_init") or item.get("custom_init"):
+                    found.add("function")
+                if item.get("config", {}).get("extra_fields_behavior") == "allow":
+                    found.add("any")
+                item = {
+                    key: part for key, part in item.items() if key not in ("default", "metadata")
+                }
+            stack += item.values()
+    return found <= _FAITHFUL, "json" in found
+
+
+def _plain(value: Any) -> Any:
+    def foreign(other: Any) -> Any:
+        if hasattr(other, "get_secret_value") or not hasattr(other, "__get_pydantic_core_schema__"):
+            return simpler(other)
+        return Raw(_dump_model(other)) if is_pydantic(type(other)) else str(other)
+
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=foreign))
+
+
+def _dump_model(value: Any) -> bytes:
+    kind = type(value)
+    faithful, holds_json = _traits(kind)
+    data: bytes = value.__pydantic_serializer__.to_json(
+        value, by_alias=True, round_trip=holds_json, fallback=simpler
+    )
+    if faithful:
+        return data
+    try:
+        back = loader(kind)(data)
+    except ValueError as error:
+        raise Unfaithful(f"{kind.__name__} cannot read its own JSON: {error}") from None
+    if lost := first_loss(value, back, _plain):
+        # The values are left out of the message, since they may be secret.
+        raise Unfaithful(
+            f"{kind.__name__}{lost[0]} would not arrive as it is, because it is a secret, is "
+            "excluded, or is changed by a serializer, a validator or a union"
+        )
+    return data
