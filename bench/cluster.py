@@ -81,7 +81,7 @@ class Cluster:
                 await asyncio.sleep(0.05)
             connection.copies = len(self.servers)
             await jetstream.ensure_stream(connection, "formed", storage="memory")
-            await jetstream.api(connection, "STREAM.DELETE.formed")
+            await jetstream.delete_stream(connection, "formed")
 
     def _lead_to(self, node: int, port: int) -> None:
         for (_, far_end), route in self._routes.items():

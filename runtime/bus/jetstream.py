@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
+from datetime import datetime
 from time import monotonic
 from typing import Any
 
@@ -157,6 +158,31 @@ async def _lift_consumer_cap(connection: Connection, info: dict[str, Any]) -> di
 
 async def ensure_stream(connection: Connection, name: str, **config: Any) -> dict[str, Any]:
     """The stream's description. A missing one is created, in the connection's number of copies."""
+    info = await _find_or_create(connection, name, config)
+    # An old stream is known everywhere, and asking would only wait out any election.
+    age = datetime.fromisoformat(info["ts"]) - datetime.fromisoformat(info["created"])
+    if info.get("cluster", {}).get("name") and age.total_seconds() < PATIENCE:
+        await _until_listed(connection, name, info["config"]["subjects"][0])
+    return info
+
+
+async def _until_listed(connection: Connection, name: str, subject: str) -> None:
+    """Wait until a cluster's leader has caught up with a stream's creation.
+
+    The server that holds a new stream can answer for it sooner, and until then the leader refuses
+    requests with "stream not found". Only the leader lists streams, so its list is the proof.
+    """
+    failures, give_up, query = 0, monotonic() + PATIENCE, {"subject": subject}
+    while name not in ((await api(connection, "STREAM.NAMES", query))["streams"] or ()):
+        if monotonic() > give_up:
+            raise Unanswered(f"The cluster does not list {name}. Check its servers' logs.")
+        failures += 1
+        await asyncio.sleep(backoff(failures, first=0.005, longest=0.25))
+
+
+async def _find_or_create(
+    connection: Connection, name: str, config: dict[str, Any]
+) -> dict[str, Any]:
     try:
         return await _lift_consumer_cap(connection, await api(connection, f"STREAM.INFO.{name}"))
     except Refused as error:
@@ -179,6 +205,15 @@ async def ensure_stream(connection: Connection, name: str, **config: Any) -> dic
                     "room. Start them, or lower `stream_replicas`."
                 ) from None
             await asyncio.sleep(0.1)
+
+
+async def delete_stream(connection: Connection, name: str) -> None:
+    """One that has gone already is no error, since a slow deletion is asked for twice."""
+    try:
+        await api(connection, f"STREAM.DELETE.{name}")
+    except Refused as error:
+        if error.code != NO_STREAM:
+            raise
 
 
 async def get_message(connection: Connection, stream: str, **query: Any) -> dict[str, Any] | None:

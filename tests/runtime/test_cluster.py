@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from covey.bench.cluster import scratch_cluster
 from covey.runtime import Agent, connect
 from covey.runtime.bus import jetstream
+from covey.runtime.bus.connection import Connection
 from covey.runtime.testing import FleetStarter
 from tests.support import eventually, probes
 
@@ -46,6 +47,32 @@ async def test_streams_have_three_copies_or_as_many_as_their_fleet_was_given(clu
             assert await copies(client) == {1}
         async with FleetStarter(cluster.access)(probes(0, stream_replicas=3), name=lean.name):
             assert await copies(lean) == {3}
+
+
+async def test_a_new_stream_can_be_used_at_once_though_the_clusters_leader_lags(
+    cluster, monkeypatch
+):
+    """The lag is simulated, since a real one is rare: the leader misses three requests."""
+    api, lag = jetstream.api, 0
+
+    async def lagging(connection, verb, *args, **options):
+        nonlocal lag
+        if lag and verb.startswith(("STREAM.NAMES", "STREAM.MSG.GET")):
+            lag -= 1
+            if verb == "STREAM.NAMES":
+                return {"streams": None, "total": 0}
+            raise jetstream.Refused(jetstream.NO_STREAM, "stream not found")
+        return await api(connection, verb, *args, **options)
+
+    monkeypatch.setattr(jetstream, "api", lagging)
+    async with Connection.opened(cluster.access, "test") as connection:
+        for _ in ("made", "found"):
+            lag = 3
+            await jetstream.ensure_stream(connection, "new", num_replicas=1)
+            assert await jetstream.get_message(connection, "new", last_by_subj="new") is None
+        for _ in ("deleted", "gone already"):
+            await jetstream.delete_stream(connection, "new")
+        assert await jetstream.stream_names(connection, "new") == []
 
 
 @pytest.mark.long
