@@ -1,82 +1,54 @@
-"""A backup: a zip file that holds a manifest, and a snapshot of each of a fleet's streams."""
+"""A backup: a zip file that holds a manifest, and a file for each of a fleet's streams.
 
+In format 2 that file is the stream's messages. In format 1 it is a snapshot that NATS wrote.
+"""
+
+import asyncio
 import contextlib
 import os
+import sqlite3
 import tempfile
 import time
 import zipfile
+import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.protocol import BusError, CoveyError, Member, Subjects
-from covey.runtime.backup import snapshots
-from covey.runtime.backup.tasks import catch_up
+from covey.protocol import BusError, Member, Subjects
+from covey.protocol.limits import MIB
+from covey.runtime.backup import loading, records, snapshot, tasks
+from covey.runtime.backup.copying import Copy
+from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.joining import outsider_id
-from covey.runtime.launching.server import private_server
 from covey.runtime.membership.registry import Registry
 from covey.runtime.node import Node
-from covey.runtime.tasks.depot import Depot
-from covey.runtime.tasks.desk import Tasks
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
-_TRIES = 3
-
-
-class BackupError(CoveyError):
-    """A backup cannot be written, read or restored."""
-
-
-class SavedStream(Struct):
-    config: dict[str, Any]
-    state: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return str(self.config["name"])
-
-
-class Manifest(Struct):
-    format: int
-    fleet: str
-    time: float
-    streams: list[SavedStream]
-
-    def stream(self, store: str) -> SavedStream | None:
-        name = Subjects(self.fleet).stream(store)
-        return next((stream for stream in self.streams if stream.name == name), None)
-
-    @property
-    def messages(self) -> int:
-        return sum(stream.state["messages"] for stream in self.streams)
 
 
 async def save(connection: Connection, fleet: str, path: Path) -> Manifest:
-    """The file appears only once it has been restored on trial. Only its owner can read it."""
+    """The file appears only once it is whole. Only its owner can read it."""
     if path.exists():  # an older backup may be replaced, and nothing else
         with _reading(path):
             pass
     try:
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.touch(0o600)
-            for tries_left in reversed(range(_TRIES)):
-                try:
-                    manifest = await _take(connection, fleet, draft)
-                    break
-                except BusError:
-                    if not tries_left:
-                        raise
+        with (
+            tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder,
+            contextlib.closing(Copy(connection, Path(folder, "copy"))) as copy,
+        ):
+            manifest, draft = await _take(connection, Subjects(fleet), copy), Path(folder, "draft")
+            await asyncio.to_thread(_write, manifest, copy, draft)
             draft.replace(path)
-    except OSError as error:
-        raise BackupError(f"{path} cannot be written: {error.strerror}. Name another.") from None
+    except (OSError, sqlite3.OperationalError) as error:
+        cause = getattr(error, "strerror", error)
+        raise BackupError(f"{path} cannot be written: {cause}. Name another.") from None
     return manifest
 
 
@@ -89,12 +61,14 @@ async def load(connection: Connection, path: Path) -> Manifest:
                 f"{connection.access!r} already holds data of the fleet {manifest.fleet!r} "
                 f"({', '.join(present)}). Restore into a server that has none."
             )
-        if damaged := archive.testzip():
+        if damaged := await asyncio.to_thread(archive.testzip):
             raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         try:
             await _upload(connection, archive, manifest)
-            if manifest.stream("tasks"):
-                await Tasks(await _node(connection, manifest.fleet)).reissue()
+            node = Node(connection, manifest.fleet, outsider_id("client"))
+            await node.start()
+            await _dismiss_members(node.registry)
+            await tasks.resume(node, manifest)
         except BaseException:
             await connection.services.close()
             with contextlib.suppress(BusError):
@@ -104,52 +78,45 @@ async def load(connection: Connection, path: Path) -> Manifest:
     return manifest
 
 
-async def _take(live: Connection, fleet: str, path: Path) -> Manifest:
-    """Through a scratch server, since only loading shows that a busy stream's snapshot is whole."""
-    await _write(live, Subjects(fleet), path)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        async with (
-            private_server(Path(folder).absolute(), sync=False) as server,
-            Connection.opened(server.access, "backup") as copy,
-        ):
-            with _reading(path) as (archive, rough):
-                await _upload(copy, archive, rough)
-            node = await _node(copy, fleet)
-            if tasks := rough.stream("tasks"):
-                source = Depot(await _node(live, fleet))
-                await catch_up(Depot(node), source, after=tasks.state["last_seq"])
-            await _dismiss_members(node.registry)
-            return await _write(copy, node.subjects, path)
+async def _take(connection: Connection, subjects: Subjects, copy: Copy) -> Manifest:
+    began, left_out = time.time(), set(map(subjects.stream, tasks.LEFT_OUT))
+    first = set(map(subjects.stream, tasks.FIRST))
+    # A stream that appears meanwhile may hold what a copied value names.
+    while rest := set(await jetstream.fleet_streams(connection, subjects)) - {
+        *left_out,
+        *copy.streams,
+    }:
+        for stream in sorted(rest, key=lambda name: (name not in first, name)):
+            await copy.add(stream)
+    await tasks.complete(copy, subjects)
+    return Manifest(FORMAT, subjects.fleet, began, [await copy.describe(s) for s in copy.streams])
 
 
-async def _write(connection: Connection, subjects: Subjects, path: Path) -> Manifest:
-    manifest = Manifest(FORMAT, subjects.fleet, time.time(), [])
-    # Tickets are left out, and made anew from the records. Those precede the values they name.
-    streams = set(await jetstream.fleet_streams(connection, subjects)) - {subjects.stream("queue")}
+def _write(manifest: Manifest, copy: Copy, path: Path) -> None:
+    path.touch(0o600)
     with path.open("wb") as output:
-        with zipfile.ZipFile(output, "w") as archive:
-            for stream in sorted(streams, key=lambda s: (s != subjects.stream("tasks"), s)):
-                with archive.open(stream, "w", force_zip64=True) as file:
-                    found = await snapshots.download(connection, stream, file)
-                manifest.streams.append(SavedStream(found["config"], found["state"]))
+        with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for stream in manifest.streams:
+                with archive.open(stream.name, "w", force_zip64=True) as file:
+                    records.write_messages(file, copy.messages(stream.name))
             archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
         output.flush()
         os.fsync(output)
-    return manifest
 
 
 async def _upload(connection: Connection, archive: zipfile.ZipFile, manifest: Manifest) -> None:
+    quotas = await jetstream.quotas(connection)
     # The view is what makes a fleet exist, so it comes last.
     for stream in sorted(manifest.streams, key=lambda stream: stream is manifest.stream("view")):
-        config = stream.config | {"num_replicas": connection.copies}
+        config = records.portable(stream.config) | {"num_replicas": connection.copies}
+        config, state = quotas.fit(config, holding=stream.state["bytes"]), stream.state
         with archive.open(stream.name) as file:
-            await snapshots.upload(connection, config, stream.state, file)
-
-
-async def _node(connection: Connection, fleet: str) -> Node:
-    node = Node(connection, fleet, outsider_id("client"))
-    await node.start()
-    return node
+            if manifest.format == 1:
+                pieces: Iterator[bytes] = iter(partial(file.read, MIB), b"")
+            else:
+                messages = records.read_messages(file)
+                pieces = snapshot.encode(config, messages, last_sequence=state["last_seq"])
+            await loading.upload(connection, config, state, pieces)
 
 
 @contextlib.contextmanager
@@ -157,15 +124,15 @@ def _reading(path: Path) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
     try:
         with zipfile.ZipFile(path) as archive:
             fields = msgspec.json.decode(archive.read(_MANIFEST), type=dict)
-            if fields["format"] != FORMAT:
+            if fields["format"] not in range(1, FORMAT + 1):
                 raise BackupError(
-                    f"{path} has format {fields['format']}, and this covey reads {FORMAT}. "
+                    f"{path} has format {fields['format']}, and this covey reads up to {FORMAT}. "
                     "Upgrade covey."
                 )
             yield archive, msgspec.convert(fields, Manifest)
     except OSError as error:
         raise BackupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    except (zipfile.BadZipFile, KeyError, msgspec.DecodeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, msgspec.DecodeError) as error:
         raise BackupError(
             f"{path} is not a covey backup, or is damaged ({error}). Name another file."
         ) from None

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from covey.runtime.backup import archive
+from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.joining import choose_fleet, locate
@@ -15,10 +16,10 @@ from covey.runtime.launching.server import private_server
 
 async def backup(
     file: str | os.PathLike[str], url: str | Access | None = None, *, fleet: str | None = None
-) -> archive.Manifest:
+) -> Manifest:
     """Write all of a fleet's stored data to `file`. The fleet may go on working meanwhile."""
     if _is_here(url) and not Home(Path.cwd()).path.exists():
-        raise archive.BackupError(
+        raise BackupError(
             f"No fleet has stored anything in {Path.cwd()}. Go to its folder, or give --url."
         )
     async with _reached(url, fleet) as (connection, fleet):
@@ -26,9 +27,7 @@ async def backup(
         return await archive.save(connection, name, Path(file))
 
 
-async def restore(
-    file: str | os.PathLike[str], url: str | Access | None = None
-) -> archive.Manifest:
+async def restore(file: str | os.PathLike[str], url: str | Access | None = None) -> Manifest:
     """Load a backup into a server that does not hold its fleet. Then start the fleet there."""
     async with _reached(url, None) as (connection, _):
         return await archive.load(connection, Path(file))

@@ -1,33 +1,59 @@
-"""What tasks need of a backup, since their streams are copied one after another."""
+"""All that a backup knows of tasks."""
 
-from msgspec.structs import replace
+import msgspec
 
-from covey.runtime.tasks.depot import Depot
-from covey.runtime.tasks.ledger import Records
+from covey.protocol import Subjects
+from covey.runtime.backup.copying import Copy
+from covey.runtime.backup.records import Manifest
+from covey.runtime.node import Node
+from covey.runtime.tasks.desk import Tasks
+from covey.runtime.tasks.ledger import FLOOR, Records
 from covey.runtime.tasks.records import Blob
 
+# Tickets are left out, and made anew from the records.
+LEFT_OUT = ("queue",)
+# A record is written after the large values that it names, so it is copied before them.
+FIRST = ("tasks",)
 
-async def catch_up(copy: Depot, live: Depot, *, after: int) -> None:
-    """Copy again each page written since revision `after`, with its large values.
 
-    Otherwise a task that finished between two snapshots would have neither payload nor result.
+async def complete(copy: Copy, subjects: Subjects) -> None:
+    """Copy again each page that names a large value which had gone before its turn came.
+
+    Otherwise a task that finished between the two streams would have neither payload nor result.
     """
-    await copy.open()
-    for key in {page.key async for page in live.ledger.store.scan(after=after)}:
-        records, earlier = await live.ledger.page(key), None
-        # A value that is gone means that the page has changed once more.
-        while records != earlier and not await _copy_page(records, copy, live):
-            records, earlier = await live.ledger.page(key), records
+    pages, blobs = subjects.stream("tasks"), subjects.stream("blobs")
+    prefix = subjects.stored("tasks", "value.")
+    for subject in copy.subjects(prefix):
+        key, earlier = subject.removeprefix(prefix), None
+        # A page that has not changed lacks the value on the server too.
+        while (page := copy.latest(subject)) != earlier and not _is_whole(copy, subjects, key):
+            earlier = page
+            await copy.refresh(pages, subject)
+            await copy.refresh(pages, subjects.stored("tasks", f"part.{key}.>"))
+            await copy.refresh(blobs, subjects.stored("blobs", f"*.{key}.>"))
 
 
-async def _copy_page(records: Records, copy: Depot, live: Depot) -> bool:
-    copied = dict(records)
-    for id, record in records.items():
-        for field, blob in (("payload", record.payload), ("result", record.result)):
-            if isinstance(blob, Blob) and await copy.load(blob) is None:
-                if (value := await live.load(blob)) is None:
-                    return False
-                moved = replace(blob, revision=await copy.blobs.put(blob.key, value))
-                copied[id] = replace(copied[id], **{field: moved})
-    await copy.ledger.change(copied, lambda id, _: copied[id])
-    return True
+async def resume(node: Node, manifest: Manifest) -> None:
+    if manifest.stream("tasks"):
+        await Tasks(node).reissue()
+
+
+def _is_whole(copy: Copy, subjects: Subjects, key: str) -> bool:
+    if key == FLOOR:
+        return True
+    if (page := _value(copy, subjects, "tasks", key)) is None:
+        return False
+    records = msgspec.msgpack.decode(page, type=Records).values()
+    blobs = (v for r in records for v in (r.payload, r.result) if isinstance(v, Blob))
+    return all(_value(copy, subjects, "blobs", blob.key) is not None for blob in blobs)
+
+
+def _value(copy: Copy, subjects: Subjects, store: str, key: str) -> bytes | None:
+    """A store's value, joined if it was written in parts, or None if any of it is missing."""
+    if not (entry := copy.latest(subjects.stored(store, f"value.{key}"))):
+        return None
+    if not (count := int(entry.headers.get("Covey-Parts", 0))):
+        return entry.data
+    write = subjects.stored(store, f"part.{key}.{entry.headers['Nats-Msg-Id']}")
+    parts = [part.data for index in range(count) if (part := copy.latest(f"{write}.{index}"))]
+    return b"".join(parts) if len(parts) == count else None

@@ -14,6 +14,7 @@ FLEET_STREAMS = 10
 # A required `max_bytes` is reserved at once, so each stream takes only a share of the account.
 _SHARES = 16
 _SHARE_OF_UNLIMITED = 256 * MIB
+_IMPOSED = "covey.max_bytes_imposed"
 
 TOO_MANY_CONSUMERS, TOO_MANY_STREAMS = 10026, 10027
 REMEDIES = {
@@ -73,15 +74,19 @@ class Quotas(Struct, frozen=True):
     def fit(self, config: Mapping[str, Any], *, holding: int = 0) -> dict[str, Any]:
         """A stream's settings as this account accepts them, with room for `holding` bytes."""
         fitted = {**config, "max_consumers": self.consumers or MOST_CONSUMERS}
+        if _IMPOSED in fitted.get("metadata", ()):  # by the account that it was backed up from
+            fitted["metadata"] = {k: v for k, v in fitted["metadata"].items() if k != _IMPOSED}
+            fitted |= {"max_bytes": -1, "discard": "old"}
         if (size := fitted.get("max_bytes", 0)) > 0:
             if fitted.get("discard") == "new":
                 # The server would drop the oldest messages of a stream that is loaded too full.
                 fitted["max_bytes"] = max(size, holding)
             else:
                 cap = self.share if self.max_bytes_required else self.stream_bytes
-                fitted["max_bytes"] = min(size, cap or size)
+                fitted["max_bytes"] = min(size, max(cap or size, holding))
         elif self.max_bytes_required:
             # By default a full stream drops its oldest messages, which here are accepted work.
             roomy = min(2 * holding, self.stream_bytes or 2 * holding)
             fitted |= {"max_bytes": max(self.share, roomy, holding), "discard": "new"}
+            fitted["metadata"] = {**fitted.get("metadata", {}), _IMPOSED: "true"}
         return fitted

@@ -11,6 +11,7 @@ from covey.bench.harness import scratch_server
 from covey.cli.main import main
 from covey.runtime import Agent, connect
 from covey.runtime.backup import BackupError, backup, restore
+from covey.runtime.backup.copying import Copy
 from covey.runtime.launching.server import private_server
 from covey.runtime.testing import FleetStarter
 
@@ -75,6 +76,42 @@ async def test_every_task_accepted_before_a_backup_of_a_busy_fleet_finishes_afte
             assert (await (await fleet.task("late")).status()).state == "delayed"
 
 
+async def test_a_task_that_finishes_between_two_streams_keeps_its_result(
+    start_fleet, tmp_path, monkeypatch
+):
+    async def add(copy, stream):
+        await original(copy, stream)
+        if stream.endswith("~tasks"):
+            await fleet.tasks.resume("echo")
+            await asyncio.gather(*(task.result() for task in tasks))
+            async with asyncio.timeout(30):
+                while await fleet.tasks.depot.blobs.first(after=0) == first_payload:
+                    await asyncio.sleep(0.01)
+
+    texts, original = ["small " * 1000, "large " * 400_000], Copy.add
+    monkeypatch.setattr(Copy, "add", add)
+    async with start_fleet(echo) as fleet:
+        await fleet.tasks.pause("echo")
+        tasks = [await fleet.submit("echo", "say", text) for text in texts]
+        first_payload = await fleet.tasks.depot.blobs.first(after=0)
+        await backup(tmp_path / "fleet.zip", fleet.url, fleet=fleet.name)
+    async with scratch_server(sync=False) as server:
+        await restore(tmp_path / "fleet.zip", server.access)
+        async with FleetStarter(server.access)(echo, name=fleet.name) as fleet:
+            assert [await (await fleet.task(task.id)).result(30) for task in tasks] == texts
+
+
+async def test_with_a_url_neither_command_needs_a_local_server(saved, tmp_path, monkeypatch):
+    path, before = saved
+    async with scratch_server() as first, scratch_server() as second:
+        monkeypatch.setenv("COVEY_NATS_SERVER", str(tmp_path / "absent"))
+        await restore(path, first.access)
+        await backup(path, first.access)
+        await restore(path, second.access)
+        async with connect(second.access) as fleet:
+            assert await contents(fleet) == before
+
+
 @pytest.mark.long
 async def test_a_backup_moves_to_a_cluster_and_back(saved):
     path, before = saved
@@ -98,7 +135,7 @@ async def test_a_damaged_backup_is_refused_and_leaves_the_server_empty(saved, tm
             with pytest.raises(BackupError, match="damaged"):
                 await restore(damaged, server.access)
         with zipfile.ZipFile(damaged, "w") as archive:
-            archive.writestr("manifest.json", '{"format": 2}')
+            archive.writestr("manifest.json", '{"format": 3}')
         with pytest.raises(BackupError, match="Upgrade"):
             await restore(damaged, server.access)
         await restore(path, server.access)
@@ -123,6 +160,6 @@ async def test_with_no_url_the_commands_use_this_folders_own_data(saved, tmp_pat
     path, before = saved
     monkeypatch.chdir(tmp_path)
     assert "restored fleet" in await covey("restore", path.name)
-    assert json.loads(await covey("backup", "again.zip", "--json"))["format"] == 1
+    assert json.loads(await covey("backup", "again.zip", "--json"))["format"] == 2
     async with private_server(tmp_path) as server, connect(server.access) as fleet:
         assert await contents(fleet) == before

@@ -7,7 +7,8 @@ import json
 import pytest
 
 from covey.protocol import BusError, StorageFull
-from covey.runtime import Agent
+from covey.runtime import Agent, connect
+from covey.runtime.backup import backup, restore
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.launching.server import private_server
@@ -133,3 +134,29 @@ async def test_scans_take_turns_where_consumers_are_capped(tmp_path, monkeypatch
             await scan()
         [(verdict, remedy)] = await complaints(fleet)
         assert verdict == "failure" and "max_consumers" in remedy
+
+
+async def test_a_backup_takes_on_the_limits_of_each_account_that_it_moves_to(tmp_path):
+    async def max_bytes(access):
+        await restore(path, access)
+        await backup(path, access)
+        async with connect(access) as fleet:
+            store = await fleet.store("notes")
+            assert (await store.get("key")).value == bytes(2_000_000)
+            return (await store.ensure())["config"]["max_bytes"]
+
+    path = tmp_path / "fleet.zip"
+    account = {"max_bytes_required": True, "max_file": 16 << 20, "max_consumers": 5}
+    for name in "abcd":
+        (tmp_path / name).mkdir()
+    async with limited(tmp_path / "a") as fleet:
+        await (await fleet.store("notes")).put("key", bytes(2_000_000))
+        await backup(path, fleet.url)
+    async with limited_server(tmp_path / "b", {"max_streams": 2}) as access:
+        for _ in range(2):  # so the first left nothing behind
+            with pytest.raises(BusError, match="max_streams"):
+                await restore(path, access)
+    async with limited_server(tmp_path / "c", account, limits={"max_request_batch": 2}) as access:
+        assert await max_bytes(access) > 2_000_000
+    async with limited_server(tmp_path / "d") as access:
+        assert await max_bytes(access) == -1

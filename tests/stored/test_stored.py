@@ -10,7 +10,7 @@ from covey.agents.memory import Answer, Match, Query
 from covey.consensus import confirm, list_decisions, standings
 from covey.protocol import InvalidPayload
 from covey.runtime import launch
-from covey.runtime.backup import restore
+from covey.runtime.backup import backup, restore
 from covey.runtime.launching.server import private_server
 from covey.workflows import Runs
 
@@ -27,6 +27,17 @@ async def test_a_saved_store_opens_whole(name, tmp_path):
     else:
         async with private_server(tmp_path) as server:
             await restore(HERE / name, server.access)
+    async with launch(tmp_path / "fleet.toml") as fleet:
+        await asyncio.gather(*(check(fleet) for check in (tasks, threads, votes, memory)))
+
+
+async def test_a_saved_store_opens_whole_from_a_backup_in_todays_format(tmp_path):
+    for file in ("fleet.toml", "keepers.py"):
+        shutil.copy(HERE / file, tmp_path)
+    shutil.unpack_archive(HERE / "0.1.store.zip", tmp_path / "old")
+    async with private_server(tmp_path / "old") as old, private_server(tmp_path) as new:
+        await backup(tmp_path / "fleet.zip", old.access)
+        await restore(tmp_path / "fleet.zip", new.access)
     async with launch(tmp_path / "fleet.toml") as fleet:
         await asyncio.gather(*(check(fleet) for check in (tasks, threads, votes, memory)))
 

@@ -1,0 +1,47 @@
+"""Creates a stream on a server from a snapshot."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+from covey.protocol import BusError
+from covey.runtime.bus import jetstream
+from covey.runtime.bus.connection import Connection
+
+_CHUNK = 256 * 1024
+_SILENCE = 15.0
+# The server indexes a stream before it answers the last chunk.
+_LOAD_WITHIN = 600.0
+
+
+async def upload(
+    connection: Connection, config: dict[str, Any], state: dict[str, Any], snapshot: Iterator[bytes]
+) -> None:
+    stream, size = config["name"], min(_CHUNK, connection.max_message)
+    # The server gives up after a few seconds of silence, and the first piece takes the longest.
+    piece = await asyncio.to_thread(next, snapshot, b"")
+    request = {"config": config, "state": state}
+    begun = await jetstream.api(connection, f"STREAM.RESTORE.{stream}", request)
+    subject = begun["deliver_subject"]
+    while piece:
+        for start in range(0, len(piece), size):
+            reply = await connection.request(subject, piece[start : start + size], timeout=_SILENCE)
+            if refusal := reply.data.decode(errors="replace"):
+                raise BusError(f"The server refused {stream}: {refusal}.")
+        piece = await asyncio.to_thread(next, snapshot, b"")
+    loaded = jetstream.parse_reply((await connection.request(subject, timeout=_LOAD_WITHIN)).data)
+    found = loaded["state"]
+    if found["last_seq"] < state["last_seq"] or (
+        found["messages"] < state["messages"] and not _drops_messages(config)
+    ):
+        raise BusError(
+            f"The server loaded only {found['messages']:,} of the {state['messages']:,} records "
+            f"of {stream}. See its log, or use another backup."
+        )
+
+
+def _drops_messages(config: dict[str, Any]) -> bool:
+    """Whether a stream may rightly hold less than was loaded into it."""
+    is_capped = config.get("max_bytes", 0) > 0 or config.get("max_msgs", 0) > 0
+    expires = config.get("max_age") or config.get("allow_msg_ttl")
+    return bool(expires or (is_capped and config.get("discard") != "new"))
