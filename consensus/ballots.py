@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from covey.protocol import ConfigError, CoveyError, LimitExceeded, suggest
+from covey.runtime.guard import Guard, describe
 
 DEFAULT_TOPIC = "general"
 MAX_QUESTION = 1_000_000
@@ -91,9 +92,11 @@ class Answers:
                 f"The answer has {len(text):,} characters; the limit is {MAX_CHOICE:,}."
             )
         try:
-            normal = self._normalise(text)
+            with Guard("The normaliser"):
+                normal = self._normalise(text)
         except Exception as error:  # A user's normaliser may refuse an answer in any way.
-            raise SpoiledBallot(f"{text!r:.80} cannot be normalised: {error!r}.") from error
+            kind, message = describe(error)
+            raise SpoiledBallot(f"{text!r:.80} cannot be normalised: {kind}: {message}.") from error
         if normal in ("", None):
             raise SpoiledBallot("The answer is empty.")
         if not self._options:

@@ -1,14 +1,14 @@
 """Judging reasons, and the default rule by which a voter changes its mind."""
 
 import asyncio
-import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from covey.consensus.ballots import Ballot, Question, Vote
 from covey.consensus.rounds import Review
 from covey.protocol import ConfigError
+from covey.runtime.guard import guarded
 
 Scorer = Callable[[Question, Ballot], float | Awaitable[float]]
 """How well a ballot's reason supports its choice, from 0 to 1."""
@@ -35,9 +35,8 @@ async def revise_by_reasons(review: Review, scorer: Scorer) -> Vote:
     """The default rule: score each distinct reason once, then `reconsider`."""
     ballots = (review.own, *review.neighbours)
     argued = {(ballot.choice, ballot.reason): ballot for ballot in ballots if ballot.reason}
-    scores = {case: scorer(review.question, ballot) for case, ballot in argued.items()}
-    if slow := {case: score for case, score in scores.items() if inspect.isawaitable(score)}:
-        scores.update(zip(slow, await asyncio.gather(*slow.values()), strict=True))
+    scoring = (guarded("The scorer", partial(scorer, review.question, b)) for b in argued.values())
+    scores = dict(zip(argued, await asyncio.gather(*scoring), strict=True))
     quality = {b.voter: _checked(scores.get((b.choice, b.reason), 0.0)) for b in ballots}
     return reconsider(review, quality)
 

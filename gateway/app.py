@@ -1,5 +1,8 @@
 """The gateway as an ASGI application."""
 
+import itertools
+import secrets
+
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -24,6 +27,8 @@ class Gateway:
     ) -> None:
         self.fleet, self.runs, self.authenticate = fleet, Runs(fleet), authenticate
         self.settings = settings = settings or Settings()
+        # Consecutive numbers share their writes.
+        self.task_ids = map(f"{secrets.token_hex(8)}-%d".__mod__, itertools.count())
         self.vigil = Vigil(fleet.node.services, settings.grace)
         self.endpoints = Endpoints(endpoint for module in _ROUTES for endpoint in module.endpoints)
         if settings.a2a:
@@ -43,6 +48,7 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
+            self.fleet.node.services.check_loop()
             await self.app(scope, receive, send)
 
     def close(self) -> None:

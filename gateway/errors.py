@@ -7,6 +7,7 @@ from msgspec import Struct
 from covey import protocol, workflows
 from covey.consensus import AlreadyConfirmed
 from covey.protocol import ConfigError, CoveyError
+from covey.protocol.errors import Escaped
 from covey.runtime.tasks.errors import TaskCancelled, TaskIdInUse
 
 log = logging.getLogger("covey.gateway")
@@ -66,7 +67,7 @@ class Problem(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: Exception) -> "Problem":
-        if not isinstance(error, CoveyError):
+        if not isinstance(error, CoveyError) or isinstance(error, Escaped):
             log.error("A request failed.", exc_info=error)
             return cls("InternalError", "The gateway failed. Its log has the cause.", 500)
         if isinstance(error, protocol.RemoteError | workflows.RunFailed):

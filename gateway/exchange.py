@@ -16,6 +16,7 @@ from covey.gateway.endpoints import Visit
 from covey.gateway.errors import ClientLeft, Failed, Forbidden, Problem, Refusal, Unauthenticated
 from covey.gateway.sse import Stream
 from covey.protocol import LimitExceeded
+from covey.runtime.guard import Guard
 
 if TYPE_CHECKING:
     from covey.gateway.app import Gateway
@@ -25,6 +26,7 @@ Headers = dict[bytes, bytes]
 _NOBODY = Principal("nobody")
 _JSON = (b"content-type", b"application/json")
 _OWN_PAGE = (None, b"same-origin", b"none")
+_AUTHENTICATING = Guard("The authenticator")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -44,8 +46,9 @@ class Exchanges:
             if endpoint.audience != "anyone":
                 if b"origin" in headers or headers.get(b"sec-fetch-site") not in _OWN_PAGE:
                     self._check_origin(headers)
-                found = gateway.authenticate(HTTPConnection(scope))
-                principal = found if isinstance(found, Principal) else await _awaited(found)
+                with _AUTHENTICATING:
+                    found = gateway.authenticate(HTTPConnection(scope))
+                    principal = found if isinstance(found, Principal) else await _awaited(found)
                 if endpoint.audience == "operators":
                     principal.check_operates(endpoint.path)
             body = await _read_body(receive, headers, gateway.settings.max_body)

@@ -81,7 +81,7 @@ class RemoteError(CoveyError):
 
 
 class Escaped(CoveyError):
-    """Users' code raised what is not an Exception, such as SystemExit. That is the `__cause__`."""
+    """Users' code raised what cannot be passed on, such as SystemExit. That is the `__cause__`."""
 
     def __init__(self, what: str, type_name: str, message: str) -> None:
         self.type_name, self.message = type_name, message

@@ -5,6 +5,7 @@ import traceback
 
 from covey.protocol.errors import CoveyError
 
+UNPRINTABLE = "<exception str() failed>"
 _MACHINERY = {"covey", "uvloop", *sys.stdlib_module_names}
 
 
@@ -13,7 +14,7 @@ def message_of(error: BaseException) -> str:
     try:
         return str(error).encode(errors="backslashreplace").decode()
     except BaseException:
-        return "<exception str() failed>"
+        return UNPRINTABLE
 
 
 def users_traceback(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sized
 from concurrent.futures import Future
 from functools import partial, wraps
@@ -52,7 +53,8 @@ class BlockingFleet:
 
     def __init__(self, fleet: Fleet, close: Callable[[], None] = lambda: None) -> None:
         self.fleet, self.name, self.url = fleet, fleet.name, fleet.url
-        self._loop, self._close = fleet.node.services.loop, close
+        self._services = fleet.node.services
+        self._loop, self._close = self._services.loop, close
 
     def __repr__(self) -> str:
         return f"<BlockingFleet {self.name}{', closed' * self._loop.is_closed()}>"
@@ -119,8 +121,10 @@ class BlockingFleet:
         chores: Chores | None = None,
     ) -> T:
         """Run any coroutine on the fleet's loop, where `fleet.fleet` is the async interface."""
-        if self._loop.is_closed() or asyncio._get_running_loop() is self._loop:
+        on_the_loop = asyncio._get_running_loop() is self._loop
+        if self._services.inherited or self._loop.is_closed() or on_the_loop:
             work.close()
+            self._services.check_process()
             raise ConfigError(
                 "This fleet is closed. Use it inside its `with` block, or get it from `.open()`."
                 if self._loop.is_closed()
@@ -148,7 +152,7 @@ class BlockingFleet:
             while (item := self.run(take(), chores)) is not _END:
                 yield item
         except GeneratorExit:
-            if not self._loop.is_closed():
+            if not self._loop.is_closed() and not self._services.inherited:
                 asyncio.run_coroutine_threadsafe(items.aclose(), self._loop)
             raise
 
@@ -220,9 +224,10 @@ class Opening:
     """A fleet about to be opened: `async with` gives a Fleet, and `with` a BlockingFleet."""
 
     def __init__(self, opener: contextlib.AbstractAsyncContextManager[Fleet]) -> None:
-        self._opener = opener
+        self._opener, self._pid = opener, 0
 
     async def __aenter__(self) -> Fleet:
+        self._pid = os.getpid()
         return await self._opener.__aenter__()
 
     async def __aexit__(
@@ -231,7 +236,8 @@ class Opening:
         error: BaseException | None = None,
         trace: TracebackType | None = None,
     ) -> None:
-        await self._opener.__aexit__(None, None, None)
+        if self._pid == os.getpid():  # A fork leaves the fleet to its parent.
+            await self._opener.__aexit__(None, None, None)
 
     def open(self) -> BlockingFleet:
         """For a notebook, where no `with` can span cells. The fleet lasts until its `close`."""
@@ -246,7 +252,7 @@ class Opening:
     __enter__ = open
 
     def __exit__(self, *exception: object) -> None:
-        if self._thread.loop.is_closed():
+        if self._thread.loop.is_closed() or self._pid != os.getpid():
             return
         try:
             self._thread.submit(self.__aexit__()).result()

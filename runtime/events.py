@@ -1,5 +1,6 @@
 """A bounded, stored log of what happened to a fleet."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from string import Formatter
@@ -51,7 +52,7 @@ class Event(msgspec.Struct, frozen=True):
 class EventLog:
     def __init__(self, connection: Connection, subjects: Subjects, source: str) -> None:
         self._store = Store(connection, subjects, "events", format=1, history=True)
-        self._subjects, self._source = subjects, source
+        self._subjects, self._source, self._services = subjects, source, connection.services
 
     async def ensure(self) -> None:
         await self._store.ensure(max_bytes=_MOST_BYTES, max_msgs_per_subject=_MOST_OF_A_KIND)
@@ -64,7 +65,12 @@ class EventLog:
         """Record an event, unless the bus is down. Nothing may depend on one arriving."""
         brief = {k: v[:_LONGEST_DETAIL] if isinstance(v, str) else v for k, v in details.items()}
         event = Event(check_name(kind, "event"), self._source, brief)
-        self._store.post(kind, msgspec.json.encode(event))
+        data, services = msgspec.json.encode(event), self._services
+        services.check_process()
+        if asyncio._get_running_loop() is services.loop:
+            self._store.post(kind, data)
+        elif not services.loop.is_closed():  # A plain `def` handler emits from its thread.
+            services.loop.call_soon_threadsafe(self._store.post, kind, data)
 
     async def latest(self) -> int:
         """The revision of the newest event."""

@@ -238,6 +238,7 @@ class Fleet:
         **options: Unpack[OptionsGiven],
     ) -> Task:
         """Store a task, which then gets done whoever dies. A repeated `id` gives the same task."""
+        self.node.services.check_loop()
         read = decoder(returns)
         return await handles.submit(
             self.tasks, role, method, payload, id, read, Options.of(options)
@@ -259,6 +260,7 @@ class Fleet:
         Their ids are PREFIX-0, PREFIX-1 and so on, or `id(payload)`. Given either, this is safe to
         repeat.
         """
+        self.node.services.check_loop()
         payloads = several(payloads)
         return await handles.submit_many(
             self.tasks, role, method, payloads, prefix, id, decoder(returns), Options.of(options)
@@ -266,10 +268,12 @@ class Fleet:
 
     async def task(self, id: str, *, returns: Any = Any) -> Task:
         """Find a task, whoever submitted it."""
+        self.node.services.check_loop()
         return await handles.find(self.tasks, id, decoder(returns))
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or one role's, including the dead that have not been replaced."""
+        self.node.services.check_process()
         members = self.view.ordered if role is None else self.view.named(role)
         return [member for member in members if member.state != "stopped"]
 

@@ -13,11 +13,16 @@ Handlers, nodes, reducers, tools, voters and hooks all run under this module. Le
 """
 
 import asyncio
+import inspect
+import logging
 import threading
+from collections.abc import Callable
 from types import TracebackType
+from typing import Any
 
+from covey.protocol.envelope import Failure
 from covey.protocol.errors import Escaped, RemoteError
-from covey.protocol.tracebacks import message_of
+from covey.protocol.tracebacks import UNPRINTABLE, message_of
 
 _ctrl_c_raises = True
 
@@ -64,6 +69,45 @@ class Guard:
         if isinstance(error, BaseExceptionGroup) and error.subgroup(self._passing):
             return
         raise Escaped(self._what, *describe(error)) from error
+
+
+async def guarded(
+    what: str, call: Callable[[], Any], passing: tuple[type[BaseException], ...] = ()
+) -> Any:
+    """The result of `call`, awaited if need be. Whatever error comes out can also be printed."""
+    with Guard(what, passing):
+        try:
+            result = call()
+            return await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            if message_of(error) == UNPRINTABLE:
+                raise Escaped(what, *describe(error)) from error
+            raise
+
+
+def outlast_exits(run_loop: Callable[[], object]) -> None:
+    """Run an event loop, and run it on when a task that users' code started calls `sys.exit()`.
+
+    asyncio stops the loop for that, but also hands the error to whoever awaits the task.
+    """
+    while True:
+        try:
+            run_loop()
+            return
+        except (SystemExit, KeyboardInterrupt) as error:
+            if is_shutdown(error):
+                raise
+            logging.getLogger("covey").warning(
+                "A task or callback raised %s(%s).", *describe(error)
+            )
+
+
+def failure_of(error: BaseException, *, raised: bool) -> Failure:
+    """As Failure.of, even for an error whose attributes raise when its traceback is formatted."""
+    try:
+        return Failure.of(error, raised=raised)
+    except Exception:
+        return Failure(type(error).__name__, message_of(error)[:1000])
 
 
 def describe(error: BaseException) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """One run of a handler: the link between the answering side and the calls that it makes."""
 
 import asyncio
+import os
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
@@ -70,6 +71,8 @@ class Job:
 
 
 current_job: ContextVar[Job | None] = ContextVar("covey_job", default=None)
+# A pool's process outlives the handler that forked it, and must not keep that one's deadline.
+os.register_at_fork(after_in_child=lambda: current_job.set(None))
 
 
 def slots_needed(crashes: int, concurrency: int) -> int:

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextvars
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from time import monotonic
@@ -12,9 +13,23 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from covey.protocol import ConfigError
+from covey.runtime.guard import outlast_exits
+
 T = TypeVar("T")
 
 log = logging.getLogger("covey")
+
+# Kept here because every call checks it, and os.getpid() is a system call.
+_pid = os.getpid()
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class Services:
@@ -23,8 +38,30 @@ class Services:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._closed = False
+        self._closed, self._pid = False, _pid
         self.failure: asyncio.Future[BaseException] = self.loop.create_future()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that these services run in."""
+        return self._pid != _pid
+
+    def check_process(self) -> None:
+        if self._pid != _pid:
+            raise ConfigError(
+                f"This fleet was opened in process {self._pid}, and process {_pid} is a fork of "
+                "it. Call `connect()` in each process, after the fork."
+            )
+
+    def check_loop(self) -> None:
+        """Refuse a caller in a fork or on another event loop, where no answer would reach it."""
+        if asyncio._get_running_loop() is not self.loop or self._pid != _pid:
+            self.check_process()
+            raise ConfigError(
+                "This fleet was opened on another event loop. In a plain `def` handler, use "
+                "`ctx.blocking`. Elsewhere, open one on each loop with `async with connect()`, or "
+                "share a blocking one from `connect().open()`."
+            )
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # A fresh context, so that work started by a handler does not inherit its deadline.
@@ -117,7 +154,7 @@ class LoopThread:
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop):
-            self.loop.run_forever()
+            outlast_exits(self.loop.run_forever)
 
 
 async def first_of(*futures: asyncio.Future[Any]) -> None:

@@ -3,17 +3,25 @@
 import re
 import warnings
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from pydantic_ai import Tool
+from pydantic_ai import RunContext, Tool
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    CombinedToolset,
+    FunctionToolset,
+    ToolsetTool,
+    WrapperToolset,
+)
 
 from covey.agents.chat.client import ASK
 from covey.agents.chat.protocol import Reply
 from covey.agents.chat.voice import fleet_here, idempotency_key, thread_here
 from covey.agents.llm.options import AgentOptions
+from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
 from covey.runtime.signatures import Signature, holding
@@ -24,6 +32,13 @@ _VALUE, _RUN = "value", "run"
 _TASK = holding("task", {"type": "string", "description": "All that it needs to know."})
 
 Delegate = Callable[[str, str], Awaitable[Reply]]  # from a role and a task
+
+
+class _Guarded(WrapperToolset[Any]):
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        return await run_tool(name, partial(self.wrapped.call_tool, name, tool_args, ctx, tool))
 
 
 class Toolbox:
@@ -67,7 +82,7 @@ class Toolbox:
     async def open(self, delegate: Delegate) -> AbstractToolset[Any]:
         servers = self._mcp.toolsets() if self._mcp else []
         roles = FunctionToolset([await self._role_tool(*each, delegate) for each in self._handlers])
-        return CombinedToolset([*self._toolsets, *servers, roles])
+        return _Guarded(CombinedToolset([*self._toolsets, *servers, roles]))
 
     async def close(self) -> None:
         if self._mcp:

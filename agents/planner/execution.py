@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import anyio.to_thread
@@ -12,6 +13,7 @@ from msgspec import Struct
 from covey.agents.planner.graph import Plan, Step
 from covey.agents.planner.tools import RoleHandler, Tool
 from covey.agents.secrets import explain
+from covey.agents.tooling import run_tool
 from covey.protocol import CoveyError, decode, encode
 from covey.runtime import Fleet
 from covey.runtime.membership.view import View
@@ -83,9 +85,8 @@ class Execution:
             if self._failed or any(done.error or not done.ran for done in earlier.values()):
                 return Outcome(ran=False)
             try:
-                return Outcome(
-                    await self._call(tool, {n: argument(n, earlier) for n in tool.takes})
-                )
+                call = partial(self._call, tool, {n: argument(n, earlier) for n in tool.takes})
+                return Outcome(await run_tool(tool.name, call))
             except Exception as error:
                 self._failed = True
                 return Outcome(error=explain(error))

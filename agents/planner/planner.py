@@ -1,6 +1,5 @@
 """Reaching a goal: plan and run, then replan, then split the goal, then ask a person."""
 
-import inspect
 import math
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,6 +16,7 @@ from covey.agents.planner.graph import NoPlan, Plan
 from covey.agents.planner.splitting import Attempt, Impasse, Splitter, split_by
 from covey.agents.planner.tools import Tool, name_of
 from covey.agents.secrets import explain
+from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, CoveyError, InvalidPayload, decode, encode, suggest
 from covey.runtime import Fleet
 from covey.workflows import interrupt
@@ -218,8 +218,7 @@ class _Pursuit:
 
     async def _settled(self, function: Callable[..., Any], values: list[Any], reason: str) -> Any:
         try:
-            result = function(*values)
-            return await result if inspect.isawaitable(result) else result
+            return await run_tool("split", lambda: function(*values))
         except Exception as error:
             raise NoPlan(f"{reason} Splitting the goal failed too: {explain(error)}") from None
 

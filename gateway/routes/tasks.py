@@ -1,8 +1,6 @@
 """Durable tasks. Those of an ordinary principal have ids that begin with its name."""
 
 import contextlib
-import itertools
-import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -21,8 +19,6 @@ from covey.runtime.tasks.status import QueueStatus, TaskStatus
 
 endpoints = Endpoints()
 
-# Consecutive numbers share their writes.
-_new_ids = map(f"{secrets.token_hex(8)}-%d".__mod__, itertools.count())
 _DEFAULTS = Options()
 
 
@@ -76,7 +72,7 @@ async def submit_task(visit: Visit, body: Submission) -> Submitted:
         body.role,
         body.method,
         body.payload,
-        id=prefix + (body.id.removeprefix(prefix) or next(_new_ids)),
+        id=prefix + (body.id.removeprefix(prefix) or next(visit.gateway.task_ids)),
         retries=body.retries,
         backoff=body.backoff,
         timeout=body.timeout,

@@ -162,6 +162,7 @@ class Connection:
         headers: dict[str, str] | None = None,
     ) -> asyncio.Future[Msg]:
         """Send now. The future holds the reply, or Unanswered."""
+        self.services.check_loop()
         future: asyncio.Future[Msg] = self._loop.create_future()
         if not self.client.is_connected:
             future.set_exception(self._lost())
@@ -175,6 +176,8 @@ class Connection:
     async def subscribe(
         self, subject: str, callback: Callable[[Msg], None], queue: str = ""
     ) -> Subscription:
+        self.services.check_loop()
+
         async def deliver(message: Msg) -> None:
             self.services.guard(callback, message)
 

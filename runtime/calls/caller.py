@@ -88,9 +88,10 @@ class Caller:
         idempotency_key: str = "",
     ) -> C:
         """Start a call. Whoever awaits its future must `drop` it if that wait is cancelled."""
+        node = self._node
+        node.services.check_loop()
         if self._closed:
             raise self._closed
-        node = self._node
         try:
             lane = self._lanes[target, method]
         except (KeyError, TypeError):

@@ -93,6 +93,7 @@ class Scatter:
 
     async def run(self, request: Envelope, members: list[Member], timeout: float | None) -> Origin:
         """Return once each member has answered or is lost, or the time is up."""
+        self._node.services.check_loop()
         if self._closed:
             raise self._closed
         origin = self._origins[request.correlation_id] = Origin(request, members, timeout)

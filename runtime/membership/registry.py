@@ -58,6 +58,7 @@ class Registry:
         self._connection.services.spawn(self._keep_fresh())
 
     async def changed(self) -> View:
+        self._connection.services.check_loop()
         waiter: asyncio.Future[View] = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         try:

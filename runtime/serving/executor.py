@@ -6,7 +6,7 @@ import gc
 import inspect
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey.protocol import CallTimeout, CoveyError, Failure, encode
 from covey.runtime.context import Context
-from covey.runtime.guard import release
+from covey.runtime.guard import failure_of, release
 from covey.runtime.job import SUSPECT_CRASHES, Job, current_job, slots_needed
 from covey.runtime.lifecycle import Alarm, Services
 from covey.runtime.stats import Stats
@@ -57,6 +57,8 @@ class Executor:
         self._loop, self._stats = services.loop, stats
         self._context, self._on_stuck = context, on_stuck
         self._threads = ThreadPoolExecutor(concurrency + 4, "covey-handler")
+        # Pools of one thread each, which plain generators borrow.
+        self._spare_threads: list[ThreadPoolExecutor] = []
         self._alarm = Alarm(services, self._expire)
 
     @property
@@ -116,6 +118,8 @@ class Executor:
     def close(self) -> None:
         self.cancel_all()
         self._threads.shutdown(wait=False)
+        while self._spare_threads:
+            self._spare_threads.pop().shutdown(wait=False)
 
     def blocker(self) -> Job | None:
         """The job whose code the loop is running at this instant. For use from another thread."""
@@ -126,7 +130,8 @@ class Executor:
         return None
 
     async def in_thread(self, call: Callable[[], Any]) -> Any:
-        return await self._loop.run_in_executor(self._threads, contextvars.copy_context().run, call)
+        run = contextvars.copy_context().run
+        return await self._loop.run_in_executor(self._threads, run, _run_in_thread, None, call)
 
     def _start(self, job: Job) -> None:
         self.used += job.slots
@@ -157,6 +162,7 @@ class Executor:
 
     async def _run_several(self, context: contextvars.Context) -> None:
         ready, turn, task = self._ready, self._turn, asyncio.current_task()
+        assert task
         until = monotonic() + _SHARE_FOR
         while ready and not ready[0].handler.waits:
             job = ready.popleft()
@@ -165,7 +171,7 @@ class Executor:
                 job.handler.waits = True
                 return
             # No handler may see a context variable or a cancellation that another left behind.
-            if job.began > until or len(context) > 1 or job.cancelled_at:
+            if job.began > until or len(context) > 1 or job.cancelled_at or task.cancelling():
                 return
 
     async def _run(self, job: Job, task: asyncio.Task[None] | None = None) -> None:
@@ -181,16 +187,17 @@ class Executor:
                 context = self._context(job) if handler.wants_context else None
                 call = handler.bind(job.request.payload, context)
                 if handler.streams:
-                    await self._stream(job, call())
+                    await (self._stream_plain if handler.threaded else self._stream)(job, call)
                 elif handler.threaded:
-                    result = encode(await self._threaded(job, call))
+                    variables = contextvars.copy_context()
+                    result = encode(await self._threaded(job, call, self._threads, variables))
                 else:
                     result = encode(await call())
-        except GeneratorExit:
-            raise
         except BaseException as error:  # even sys.exit() is the handler's failure, not the agent's
+            if type(error) is GeneratorExit and asyncio.current_task(self._loop) is not job.task:
+                raise  # The garbage collector is closing this coroutine.
             if not job.cancelled_at:
-                failure = Failure.of(error, raised=call is not None)
+                failure = failure_of(error, raised=call is not None)
             release(error)
         job.done, job.task = True, None
         self.running.remove(job)
@@ -215,29 +222,42 @@ class Executor:
         self._stats.handlers[job.handler.name].errors += 1
         self.on_failure(job, failure)
 
-    async def _threaded(self, job: Job, call: Callable[[], Any]) -> Any:
+    async def _threaded(
+        self,
+        job: Job,
+        call: Callable[[], Any],
+        threads: ThreadPoolExecutor,
+        variables: contextvars.Context,
+    ) -> Any:
         job.in_thread = True
         try:
-            result = await self.in_thread(partial(_run_in_thread, job, call))
+            result = await self._loop.run_in_executor(
+                threads, variables.run, _run_in_thread, job, call
+            )
         finally:
             job.in_thread, job.thread = False, 0
         # A plain decorator around an `async def` looks like a plain `def`.
         return await result if inspect.iscoroutine(result) else result
 
-    async def _stream(self, job: Job, chunks: Any) -> None:
-        if job.handler.threaded:
-            take = partial(next, chunks, _END)
-            try:
-                while (chunk := await self._threaded(job, take)) is not _END:
-                    if job.cancelled_at:
-                        return
-                    await job.emit(encode(chunk))
-            finally:
-                await self._threaded(job, chunks.close)
-        else:
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    await job.emit(encode(chunk))
+    async def _stream(self, job: Job, call: Callable[[], Any]) -> None:
+        async with aclosing(call()) as chunks:
+            async for chunk in chunks:
+                await job.emit(encode(chunk))
+
+    async def _stream_plain(self, job: Job, call: Callable[[], Any]) -> None:
+        """Every step runs on one thread and in one context, as it would in a `for` loop."""
+        spare, variables = self._spare_threads, contextvars.copy_context()
+        thread = spare.pop() if spare else ThreadPoolExecutor(1, "covey-generator")
+        chunks = _chunks_of(call)
+        take = partial(next, chunks, _END)
+        try:
+            while (chunk := await self._threaded(job, take, thread, variables)) is not _END:
+                if job.cancelled_at:
+                    return
+                await job.emit(encode(chunk))
+        finally:
+            await self._threaded(job, chunks.close, thread, variables)
+            spare.append(thread)
 
     def _expire(self, now: float) -> None:
         for job in (*self.queued, *self.running):
@@ -261,8 +281,14 @@ def _out_of_time(job: Job) -> CallTimeout:
     return CallTimeout(f"{job.handler.name} ran out of time. Raise `timeout`.")
 
 
-def _run_in_thread(job: Job, call: Callable[[], Any]) -> Any:
-    job.thread = threading.get_ident()
+def _chunks_of(call: Callable[[], Any]) -> Generator[Any, None, None]:
+    """Delays the call, so that a decorator's code also runs on the generator's thread."""
+    yield from call()
+
+
+def _run_in_thread(job: Job | None, call: Callable[[], Any]) -> Any:
+    if job:
+        job.thread = threading.get_ident()
     try:
         return call()
     except StopIteration as error:  # a future cannot hold one, and would never resolve

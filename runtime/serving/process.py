@@ -14,7 +14,7 @@ from covey.protocol import Member
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.agent import Agent
 from covey.runtime.bus.access import Access
-from covey.runtime.guard import ignore_keyboard_interrupts
+from covey.runtime.guard import ignore_keyboard_interrupts, outlast_exits
 from covey.runtime.joining import open_node
 from covey.runtime.lifecycle import log
 from covey.runtime.observing import logs
@@ -88,7 +88,10 @@ def main() -> None:
         # What has been imported lives for ever, and requests leave few cycles behind.
         gc.freeze()
         gc.set_threshold(10_000)
-        status = uvloop.new_event_loop().run_until_complete(work(agent, assignment))
+        loop = uvloop.new_event_loop()
+        working = loop.create_task(work(agent, assignment))
+        outlast_exits(lambda: working.done() or loop.run_until_complete(working))
+        status = working.result()
     except BaseException as error:
         sys.stderr.write(users_traceback(error))
     _exit(status)

@@ -16,6 +16,7 @@ from covey.protocol.payloads import NULL
 from covey.runtime.agent import Agent, Handler
 from covey.runtime.context import Context
 from covey.runtime.fleet import Fleet
+from covey.runtime.guard import guarded
 from covey.runtime.job import Job
 from covey.runtime.lifecycle import log
 from covey.runtime.membership.detector import STALL_LIMIT
@@ -134,8 +135,10 @@ class Worker:
         await self._intake.hand_back(_FAREWELL_WITHIN)
         await asyncio.wait([staying, *self._duties, *ending], timeout=1)
         try:
-            for hook in reversed(self.agent.stops):
-                await self._run_hook(hook)
+            # They run in reverse order, and each runs even if another fails.
+            async with contextlib.AsyncExitStack() as hooks:
+                for hook in self.agent.stops:
+                    hooks.push_async_callback(self._run_hook, hook)
         finally:
             self.fleet.close()
             self._vitals.close(self.member.launcher)
@@ -148,7 +151,8 @@ class Worker:
 
     async def _run_hook(self, hook: Handler) -> None:
         call = hook.bind(NULL, Context(self.fleet, self.state))
-        await (self.executor.in_thread(call) if hook.threaded else call())
+        run = partial(self.executor.in_thread, call) if hook.threaded else call
+        await guarded(f"The hook {hook.name}", run)
 
     def _deliver(self, envelope: Envelope, via: str) -> None:
         if envelope.type == "response":

@@ -19,6 +19,7 @@ from covey.runtime.bus.store import Store
 from covey.runtime.lifecycle import backoff, log
 from covey.runtime.membership.view import TaskSettings
 from covey.runtime.node import Node
+from covey.runtime.tasks.clock import ServerClock
 from covey.runtime.tasks.ledger import Ledger, Records, page_key
 from covey.runtime.tasks.queue import Queue
 from covey.runtime.tasks.records import Blob, Record
@@ -38,7 +39,7 @@ class Depot:
         self.node = node
         self.queue, self.ledger = Queue(node), Ledger(node, self._expired)
         self.blobs = Store(node.connection, node.subjects, "blobs", format=1, history=False)
-        self._clock_offset = 0.0
+        self._clock = ServerClock(monotonic=monotonic(), wall=time.time())
         self._opened = False
         self._opening = asyncio.Lock()
         node.connection.on_reconnect.append(self._forget_streams)
@@ -49,7 +50,14 @@ class Depot:
 
     def now(self) -> float:
         """The server's time, so that no decision compares the clocks of two agents."""
-        return time.time() + self._clock_offset
+        now = monotonic()
+        if self._opened and self._clock.should_ask(monotonic=now, wall=time.time()):
+            self.node.services.spawn(self._set_clock())
+        return self._clock.read(now)
+
+    async def _set_clock(self) -> None:
+        with contextlib.suppress(BusError):
+            await self.used_bytes()
 
     async def open(self) -> None:
         if self._opened:
@@ -87,10 +95,10 @@ class Depot:
         """What records, large values and tickets take up. This also sets the clock."""
         used = 0
         for store in (self.ledger.store, self.blobs, self.queue):
-            asked = time.time()
+            asked = monotonic()
             info = await jetstream.api(self.node.connection, f"STREAM.INFO.{store.stream}")
             told = datetime.fromisoformat(info["ts"]).timestamp()
-            self._clock_offset = min(max(self._clock_offset, told - time.time()), told - asked)
+            self._clock.correct(told, asked=asked, answered=monotonic())
             used += info["state"]["bytes"]
         return used
 
