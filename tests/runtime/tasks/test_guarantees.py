@@ -161,9 +161,9 @@ async def test_a_killed_server_brings_back_no_expired_task(tmp_path, monkeypatch
         private_server(tmp_path) as server,
         FleetStarter(server.access)(probe) as fleet,
     ):
-        await fleet.tasks.configure(keep=1)
         unfinished = await fleet.submit("probe", "echo", "x" * 5000, delay=600)
         await (await fleet.submit("probe", "echo")).result()
+        await fleet.tasks.configure(keep=1)
 
         async def pages():
             return [page.key async for page, _ in fleet.tasks.depot.ledger.scan()]

@@ -204,9 +204,9 @@ async def test_unrelated_ids_share_pages_and_are_known_only_by_their_own_names(f
 
 
 async def test_unrelated_ids_leave_nothing_behind(fleet):
-    await fleet.tasks.configure(keep=1)
     batch = await fleet.submit_many("clerk", "echo", unrelated(100), id=str)
     assert len([result async for result in batch.results()]) == 100
+    await fleet.tasks.configure(keep=1)
 
     async def only_the_floor_is_left():
         return await stored(fleet, "tasks") == 1
@@ -262,6 +262,7 @@ async def test_cancelled_tasks_free_their_room_though_no_worker_ever_comes(
             return await stored(fleet, "queue") == 1
 
         await eventually(one_ticket_is_left)
+        await fleet.tasks.configure(keep=3600)
         async with start_fleet(clerk, name=fleet.name):
             clerk.gate.set()
             assert await wanted.result() == 1
@@ -448,16 +449,18 @@ async def test_bulk_retry_and_cancel_choose_by_role_error_and_age(fleet):
 
 
 async def test_finished_tasks_expire_and_unfinished_ones_never_do(fleet, clerk):
-    await fleet.tasks.configure(keep=1)
     done = await fleet.submit("clerk", "echo", "x" * 5000, id="job-1")
     open = await fleet.submit("clerk", "hold", id="job-2")
     await done.result()
+    await fleet.tasks.configure(keep=1)
     await drained(fleet, "blobs")
     with pytest.raises(UnknownTask, match="expired"):
         await done.result()
+    await fleet.tasks.configure(keep=3600)
     assert await (await fleet.submit("clerk", "echo", "new", id="job-1")).result() == "new"
     clerk.gate.set()
     assert await open.result() == 1
+    await fleet.tasks.configure(keep=1)
 
     async def only_the_floor_is_left():
         return await stored(fleet, "tasks") + await stored(fleet, "queue") == 1
