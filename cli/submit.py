@@ -11,7 +11,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from covey.cli.common import Duration, connected, json_option, print_json, printable
 from covey.cli.fleet import read_payload
 from covey.runtime import Fleet
-from covey.runtime.tasks.files import TaskFile, results_file
+from covey.runtime.notation import COMMA, DAY_FIRST, MONTH_FIRST, POINT
+from covey.runtime.tasks.files import TaskFile, field_names, results_file
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -25,6 +26,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--wait", is_flag=True, help="Wait until the tasks have finished.")
 @click.option("--id", help="The task's id, or the prefix of a file's ids.")
 @click.option("--id-column", help="The file's column that holds each task's id.")
+@click.option("--decimal", type=click.Choice([POINT, COMMA]), help="The CSV file's decimal mark.")
+@click.option(
+    "--dates", type=click.Choice([DAY_FIRST, MONTH_FIRST]), help="How to read 01/02/2026."
+)
 @click.option("--retries", type=click.IntRange(0), help="Attempts after the first. Default: 3.")
 @click.option("--backoff", type=Duration(), help="Before the first retry; it doubles. Default: 1s.")
 @click.option("--timeout", type=Duration(), help="The time limit of each attempt. Default: 10m.")
@@ -41,14 +46,18 @@ async def submit(
     wait: bool,
     id: str | None,
     id_column: str | None,
+    decimal: str | None,
+    dates: str | None,
     as_json: bool,
     **given: Any,
 ) -> None:
     """Store durable tasks. If a file's run is interrupted, repeat the command: no task repeats."""
     options = {name: value for name, value in given.items() if value is not None}
     if source is None:
-        if results or id_column:
-            raise click.UsageError("--results and --id-column go with --from FILE.")
+        if results or id_column or decimal or dates:
+            raise click.UsageError(
+                "--results, --id-column, --decimal and --dates go with --from FILE."
+            )
         value = read_payload(payload or "null")
         if misfit := await fleet.tasks.misfit(role, method, [value]):
             raise click.ClickException(misfit[1])
@@ -63,7 +72,8 @@ async def submit(
         return
     if payload is not None:
         raise click.UsageError(f"Give a payload or --from FILE, not both (found {payload!r:.40}).")
-    file, failed = TaskFile(source, id_column), None
+    fields = await field_names(fleet, role, method)
+    file, failed = TaskFile(source, id_column, fields=fields, decimal=decimal, dates=dates), None
     if results and results.exists() and results.samefile(source):
         raise click.UsageError("--results names the input file. Choose another name.")
     console = Console(stderr=True)

@@ -5,20 +5,22 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
 
-from covey.protocol import CoveyError
+from covey.protocol import CoveyError, encode
+from covey.runtime.headers import find_header, fold
+from covey.runtime.notation import Columns, Unreadable, read_number
 
-_DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
 _LARGEST_CELL = 64 * 2**20
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
-_FORMULA_MARKS = ("=", "+", "-", "@")
+# With the full-width marks, and any apostrophes of the text's own, which must survive `_plain`.
+_FORMULA = re.compile(r"'*\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
 
 
 class TableError(CoveyError):
@@ -36,6 +38,8 @@ class Row:
     path: str | Path
     line: int
     cells: dict[str, Any]
+    delimiter: str = ","
+    hints: dict[str, str] = field(default_factory=dict)  # see `judged`
 
     def error(self, problem: str) -> TableError:
         return TableError(self.path, self.line, problem)
@@ -52,24 +56,41 @@ class Row:
         text = self.text(column)
         if not text:
             return None
-        if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-            raise self.error(f"{column} is {text!r}, which reads two ways. Drop the comma.")
         try:
-            number = float(text.removesuffix("%").replace(",", "."))
-        except ValueError:
-            number = math.nan
+            number = float(read_number(text.removesuffix("%").rstrip(), self.hints.get(column)))
+        except Unreadable as error:
+            raise self.error(f"{column} is {text!r:.80}. {error}.") from None
         if not math.isfinite(number):
-            raise self.error(f"{column} is {text!r}. Write a number such as 0.5.")
+            raise self.error(f"{column} is {text!r}. Write a smaller number.")
         return number / 100 if text.endswith("%") else number
 
 
+def judged(rows: Iterable[Row], numeric: Sequence[str]) -> list[Row]:
+    """Every row, ready to have its `numeric` cells read as their whole columns show."""
+
+    def numbers(row: Row) -> dict[str, str]:
+        texts = (name for name in numeric if isinstance(row.cells.get(name), str))
+        return {name: row.cells[name].removesuffix("%").rstrip() for name in texts}
+
+    columns, every = Columns(), list(rows)
+    for row in every:
+        columns.observe(numbers(row), row.delimiter)
+    for row in every:
+        row.hints = columns.hints(numbers(row))
+    return every
+
+
 def read_rows(
-    path: str | Path, required: Sequence[str] = (), optional: Sequence[str] = ()
+    path: str | Path,
+    required: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    likely: Sequence[str] = (),
 ) -> Iterator[Row]:
     """Yield the records of a CSV or JSON Lines file, one at a time.
 
     Columns named in `required` or `optional` match whatever their case and spacing, and come back
     spelled as asked. Other CSV columns come back in snake_case, and other JSON keys as they are.
+    The `likely` names only help to tell the header from the lines above it.
     """
     known = {fold(name): name for name in (*required, *optional)}
     lines = _lines(path)
@@ -77,7 +98,7 @@ def read_rows(
     if Path(path).suffix.lower() in _JSON_SUFFIXES or "".join(head).lstrip().startswith("{"):
         yield from _json_rows(path, chain(head, lines), required, known)
     elif any(line.strip() for line in head):
-        yield from _csv_rows(path, head, lines, required, known)
+        yield from _csv_rows(path, head, lines, required, known, likely)
     elif any(line.strip() for line in lines):
         raise TableError(path, None, "it starts with too many empty lines. Delete them.")
 
@@ -88,21 +109,27 @@ def read_json_lines(path: str | Path) -> Iterator[tuple[int, Any]]:
 
 
 def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Write CSV in which no text can run as a formula. Open `file` with `newline=""`."""
-    csv.writer(file).writerows(map(_inert, row) for row in chain([header], rows))
+    """Begin a CSV file. Open `file` as UTF-8, with `newline=""`."""
+    # Without a byte-order mark, Excel assumes a legacy encoding. Programs in a pipe expect none.
+    if getattr(file, "name", "") != "<stdout>":
+        file.write("\ufeff")
+    append_csv(file, chain([header], rows))
+
+
+def append_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
+    """Write rows in which no text can run as a formula."""
+    csv.writer(file).writerows(map(_inert, row) for row in rows)
 
 
 def _inert(value: Any) -> Any:
     if isinstance(value, dict | list | tuple):
-        return msgspec.json.encode(value).decode()
-    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_MARKS):
-        return f"'{value}"
-    return value
+        return encode(value).decode()
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def _plain(cell: str) -> str:
     """Undo `_inert`, so that a table reads back as it was written."""
-    return cell[1:] if cell[:1] == "'" and cell[1:].lstrip().startswith(_FORMULA_MARKS) else cell
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 
 def _lines(path: str | Path) -> Iterator[str]:
@@ -113,11 +140,6 @@ def _lines(path: str | Path) -> Iterator[str]:
         raise TableError(path, None, "it is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise TableError(path, None, f"{error.strerror}. Check the path.") from None
-
-
-def fold(name: str) -> str:
-    """Columns that differ only in case, spacing or punctuation are one."""
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def snake_case(name: str) -> str:
@@ -150,9 +172,10 @@ def _csv_rows(
     rest: Iterator[str],
     required: Sequence[str],
     known: dict[str, str],
+    likely: Sequence[str],
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_CELL))
-    delimiter, start = _find_header(head, known)
+    delimiter, start = find_header(head, {*known, *map(fold, likely)} - {""})
     records = _records(path, chain(head[start:], rest), delimiter, start)
     header_line, header = next(records, (None, []))
     names = [known.get(fold(cell)) or snake_case(cell) for cell in header]
@@ -160,7 +183,10 @@ def _csv_rows(
     # An unnamed first column is the row index that data frames write.
     unnamed = [index for index, name in enumerate(names) if index and not name]
     for number, cells in records:
-        if cells == header and len(header) > 1:  # Files joined end to end repeat their header.
+        # Files joined end to end repeat their header, and its byte-order mark.
+        if len(header) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
+            continue
+        if cells == ["```"]:  # The table was copied with its Markdown fence.
             continue
         cells += [""] * (len(names) - len(cells))
         if any(cells[len(names) :]) or any(cells[index] for index in unnamed):
@@ -172,7 +198,7 @@ def _csv_rows(
             )
         named = dict(zip(names, cells, strict=False))
         named.pop("", None)
-        yield Row(path, number, named)
+        yield Row(path, number, named, delimiter)
 
 
 def _records(
@@ -188,46 +214,6 @@ def _records(
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise TableError(path, number, f"{error}. Check the quotation marks.") from None
-
-
-def _find_header(head: list[str], known: dict[str, str]) -> tuple[str, int]:
-    """The delimiter, and the index of the header's line."""
-    tables = {
-        delimiter: [next(csv.reader([line], delimiter=delimiter), []) for line in head]
-        for delimiter in _DELIMITERS
-    }
-
-    def regularity(delimiter: str) -> int:
-        widths = Counter(len(cells) for cells in tables[delimiter] if len(cells) > 1)
-        return max(widths.values(), default=0)
-
-    delimiters = sorted(_DELIMITERS, key=regularity, reverse=True)
-    matches = {
-        (delimiter, index): len(known.keys() & map(fold, cells))
-        for delimiter in delimiters
-        for index, cells in enumerate(tables[delimiter])
-    }
-    if any(matches.values()):
-        delimiter, index = max(matches, key=matches.__getitem__)
-    else:
-        delimiter = delimiters[0]
-        index = _below_title(tables[delimiter])
-    # Under a one-column header, a semicolon is only punctuation.
-    return (delimiter if len(tables[delimiter][index]) > 1 else ","), index
-
-
-def _below_title(table: list[list[str]]) -> int:
-    """With no names to look for, a title is what an empty row or empty cells set apart."""
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in table]
-    first = next((index for index, count in enumerate(filled) if count), 0)
-    widest = filled.index(max(filled))
-    if 0 in filled[first:widest]:
-        below = next(i for i in range(filled.index(0, first), widest + 1) if filled[i])
-        if max(filled[first:below]) < filled[below]:
-            return below
-    if all(count <= 1 < len(table[index]) for index, count in enumerate(filled[:widest])):
-        return widest
-    return first
 
 
 def _check_names(

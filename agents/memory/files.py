@@ -13,7 +13,7 @@ import msgspec
 from covey.agents.memory.errors import InvalidFact
 from covey.agents.memory.facts import KNOWLEDGE, Change, Entity, Fact, Passage, Relation, fold
 from covey.agents.memory.graph import Graph, View
-from covey.runtime.tables import Row, TableError, read_rows
+from covey.runtime.tables import Row, TableError, judged, read_rows
 
 COLUMNS = (
     *("subject", "relation", "object", "weight", "passage", "source", "layer"),
@@ -25,7 +25,8 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 def read_changes(path: str | Path) -> list[Change]:
     """A whole file, checked, as changes small enough to send. Declarations come first."""
-    items = [_item(row) for row in read_rows(path, optional=COLUMNS)]
+    rows = judged(read_rows(path, optional=COLUMNS), ("weight", "importance"))
+    items = [_item(row) for row in rows]
     if not items:
         raise TableError(path, None, "it has no rows. Add subject, relation and object.")
     items.sort(key=lambda item: isinstance(item, Fact))

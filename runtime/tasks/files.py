@@ -3,15 +3,23 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO, Unpack
 
-import msgspec
-
 from covey.protocol import CoveyError, encode
 from covey.runtime.fleet import Fleet
-from covey.runtime.tables import Row, TableError, read_json_lines, read_rows, snake_case, write_csv
+from covey.runtime.notation import Columns
+from covey.runtime.tables import (
+    Row,
+    TableError,
+    append_csv,
+    read_json_lines,
+    read_rows,
+    snake_case,
+    write_csv,
+)
+from covey.runtime.tasks.cells import HINTS
 from covey.runtime.tasks.errors import TaskCancelled
 from covey.runtime.tasks.handles import Batch
 from covey.runtime.tasks.records import OptionsGiven, digest
@@ -22,18 +30,40 @@ Advance = Callable[[int], object]
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _COLUMNS = ("line", "id", "state", "result", "error")
 _REPORT_EVERY = 100
+_LOOKED_UP_AT_ONCE = 1000
+_DESCRIBE_WITHIN = 2.0
+
+
+async def field_names(fleet: Fleet, role: str, method: str) -> list[str]:
+    """Those of the handler's payload, if a replica is there to tell them."""
+    if fleet.view.workers(role, method):
+        with contextlib.suppress(CoveyError):
+            signature = (await fleet.describe(role, timeout=_DESCRIBE_WITHIN)).get(method)
+            return list(((signature and signature.takes_schema) or {}).get("properties", ()))
+    return []
 
 
 class TaskFile:
     """It is read through at once, so that a mistake anywhere stops it before any task is stored."""
 
-    def __init__(self, path: Path, id_column: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        id_column: str | None = None,
+        *,
+        fields: Sequence[str] = (),
+        decimal: str | None = None,
+        dates: str | None = None,
+    ) -> None:
         if not path.is_file():
             raise TableError(
                 path, None, "this is not a file that can be read twice. Save it as one."
             )
         self.path, self._is_json = path, path.suffix.lower() in _JSON_SUFFIXES
         self._id_column = snake_case(id_column) if id_column and not self._is_json else id_column
+        self._fields, self._columns = fields, Columns(decimal, dates)
+        for row in () if self._is_json else self._records():
+            self._columns.observe(row.cells, row.delimiter)
         self.count, self._content, payload = 0, hashlib.blake2b(digest_size=8), None
         works: dict[str, bytes] = {}
         for line, payload in self.rows():
@@ -54,8 +84,28 @@ class TaskFile:
         """Each payload, with its line's number."""
         if self._is_json and not self._id_column:
             return read_json_lines(self.path)
-        required = [self._id_column] if self._id_column else []
-        return ((row.line, row.cells) for row in read_rows(self.path, required))
+        return ((row.line, self._hinted(row.cells)) for row in self._records())
+
+    def _records(self) -> Iterator[Row]:
+        return read_rows(self.path, [self._id_column] if self._id_column else [], (), self._fields)
+
+    def _hinted(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """Only a replica knows which cells are text, so they go as written, with their hints."""
+        hints = {} if self._is_json else self._columns.hints(cells)
+        return {**cells, HINTS: hints} if hints else cells
+
+    async def _stored_unhinted(self, fleet: Fleet, id_of: Callable[[Any], str]) -> set[bytes]:
+        """Digests of stored rows. Rows added since may give one a hint, but it is unchanged."""
+        hinted = (id_of(row) for _, row in self.rows() if HINTS in row)
+        digests = set[bytes]()
+        while ids := list(itertools.islice(hinted, _LOOKED_UP_AT_ONCE)):
+            await fleet.tasks.depot.open()
+            found = await fleet.tasks.depot.ledger.read(ids)
+            found |= await fleet.tasks.depot.ledger.read(
+                r.alias_of for r in found.values() if r.alias_of
+            )
+            digests.update(record.digest for record in found.values())
+        return digests
 
     async def submit(
         self,
@@ -70,6 +120,9 @@ class TaskFile:
 
         def payloads() -> Iterator[Any]:
             for count, (_, payload) in enumerate(self.rows(), 1):
+                if stored and HINTS in payload:
+                    bare = {column: cell for column, cell in payload.items() if column != HINTS}
+                    payload = bare if digest(encode(bare)) in stored else payload
                 yield payload
                 if count % _REPORT_EVERY == 0:
                     advance(count)
@@ -84,6 +137,7 @@ class TaskFile:
             raise TableError(
                 self.path, line, f"{misfit[1].rstrip('.')}. Correct it, or delete the row."
             )
+        stored = await self._stored_unhinted(fleet, id_of) if cells and self._id_column else ()
         batch = await fleet.submit_many(
             role,
             method,
@@ -118,10 +172,9 @@ class ResultsFile:
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         if self._as_csv:
-            cells: list[list[Any]] = [[row.get(column) for column in _COLUMNS] for row in rows]
-            write_csv(self._file, cells[0], cells[1:])
+            append_csv(self._file, (map(row.get, _COLUMNS) for row in rows))
         else:
-            self._file.writelines(f"{msgspec.json.encode(row).decode()}\n" for row in rows)
+            self._file.writelines(f"{encode(row).decode()}\n" for row in rows)
 
 
 @contextlib.contextmanager
@@ -129,7 +182,7 @@ def results_file(path: Path) -> Iterator[ResultsFile]:
     """CSV if it is named so, or else JSON Lines. It takes its name only once it is complete."""
     partial = path.with_name(f"{path.name}.partial")
     try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             yield ResultsFile(file, as_csv=path.suffix.lower() == ".csv")
         partial.replace(path)
     except OSError as error:

@@ -51,9 +51,21 @@ def test_a_file_is_run_once_however_often_and_however_it_is_saved(covey, runs, t
     )
     covey("submit clerk split --from a.csv")
     covey("submit clerk split --from b.csv --results out.csv")
-    with (tmp_path / "out.csv").open() as file:
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
         rows = [(row["line"], row["result"]) for row in csv.DictReader(file)]
     assert rows == [("4", "007:5"), ("5", "'=b:9")] and runs == ["007", "=b"]
+
+
+def test_a_column_is_judged_whole_and_added_rows_change_no_earlier_one(covey, runs, tmp_path):
+    (file := tmp_path / "in.csv").write_text("Report;Bills\nname;total\n01/02/2026;1.250\n")
+    assert "two ways" in covey("submit clerk split --from in.csv", 1) and not runs
+    covey("submit clerk split --from in.csv --decimal comma --results out.csv")
+    assert (written := (tmp_path / "out.csv").read_bytes()).count(b"\xef\xbb\xbf") == 1
+    assert written.startswith(b"\xef\xbb\xbf") and b"01/02/2026:1250" in written
+    for added in ("", "14.03.2026,2\n"):
+        file.write_text(f"name,total\n01.02.2026,1\n{added}")
+        covey("submit clerk split --from in.csv --id-column name --wait")
+    assert runs == ["01/02/2026", "01.02.2026", "14.03.2026"]
 
 
 def test_failures_are_reported_shown_and_retried(covey, runs, tmp_path):

@@ -31,6 +31,12 @@ def save(tmp_path):
         ' Doc ID , TEXT\n1, "a, b"\n2 , c \n',
         '\n\ndoc_id,text\n\n1,"a, b"\n,\n2,c\n\n',
         'Documents\nMarch\n\ndoc_id,text\n1,"a, b"\n2,c\n',
+        'Documents\nExported 14 March\ndoc_id,text\n1,"a, b"\n2,c\n',
+        '# from the archive, by Ann\ndoc_id,text\n1,"a, b"\n2,c\n',
+        'Source:,archive\nRows:,2\ndoc_id,text\n1,"a, b"\n2,c\n',
+        "Documents, as of March\ndoc_id;text\n1;a, b\n2;c\n",
+        'doc_id,text\n1,"a, b"\n\ufeffdoc_id,text\n2,c\n',
+        '```csv\ndoc_id,text\n1,"a, b"\n2,c\n```\n',
         'Documents,\ndoc_id,text\n1,"a, b"\n2,c\n',
         'doc_id,text,,\n1,"a, b",,\ndoc_id,text,,\n2,c,,\n',
         '\ufeff{"doc_id": "1", "text": "a, b"}\r\n\r\n{"doc_id": "2", "text": "c"}',
@@ -44,6 +50,11 @@ def test_known_names_find_the_header_under_any_title(save):
     path = save("Documents, as of March\nDOC-ID;Text\n1;a\n")
     (row,) = read_rows(path, ["docId"], ["text"])
     assert (row.line, row.cells) == (3, {"docId": "1", "text": "a"})
+
+
+def test_an_empty_line_inside_a_cell_sets_no_title_apart(save):
+    rows = read_rows(save('text\n"one\n\ntwo, three\nfour, five"\nsix\n'))
+    assert [row.text("text") for row in rows] == ["one\n\ntwo, three\nfour, five", "six"]
 
 
 def test_one_column_keeps_its_punctuation(save):
@@ -102,15 +113,15 @@ def test_an_unclear_number_is_refused(cell):
 
 def test_text_that_looks_like_a_formula_reads_back_as_it_was_written(tmp_path):
     with (path := tmp_path / "out.csv").open("w", newline="") as file:
-        write_csv(file, ["a", "b"], [["-5", "'tis"]])
-    assert [row.cells for row in read_rows(path)] == [{"a": "-5", "b": "'tis"}]
+        write_csv(file, ["a", "b", "c"], [["-5", "'tis", "'=1"]])
+    assert [row.cells for row in read_rows(path)] == [{"a": "-5", "b": "'tis", "c": "'=1"}]
 
 
 def test_written_text_cannot_run_as_a_formula():
     file = io.StringIO()
     write_csv(file, ["=a", "b"], [["@SUM(1)", -2], ["\t+1", {"k": 1}], [None, "plain"]])
     assert file.getvalue().split("\r\n") == [
-        "'=a,b",
+        "\ufeff'=a,b",
         "'@SUM(1),-2",
         '\'\t+1,"{""k"":1}"',
         ",plain",

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from covey.agents.memory import Fact, Memory, Options, role
 from covey.agents.memory.files import read_changes
 from covey.cli.main import main
-from covey.runtime.tables import TableError
+from covey.runtime.tables import TableError, judged, read_rows
 
 FACTS = """Our people
 
@@ -65,6 +65,16 @@ def test_a_misspelt_column_is_named_and_a_foreign_one_is_left_out(tmp_path):
         read_changes(file)
     file.write_text("id,subject,relation,object,subject id\n1,a,r,b,7\n")
     assert read_changes(file)[0].facts == [Fact("a", "r", "b")]
+
+
+def test_weights_are_judged_by_their_whole_column(tmp_path):
+    (file := tmp_path / "facts.csv").write_text(
+        text := "subject;relation;object;weight\na;r;b;1,250\n"
+    )
+    with pytest.raises(TableError, match=r"line 2: weight is '1,250'.*two ways"):
+        read_changes(file)
+    file.write_text(text + "a;r;c;0,5\n")
+    assert [row.number("weight") for row in judged(read_rows(file), ["weight"])] == [1.25, 0.5]
 
 
 async def test_an_export_stays_text_and_keeps_namesakes_apart(memory, tmp_path):
