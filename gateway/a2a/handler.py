@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from covey.agents.chat import Ask
 from covey.agents.chat.client import keeps_threads
 from covey.gateway import dialogue
-from covey.gateway.a2a.transcript import FIRST, KINDS, Transcript, Update, parts_of
+from covey.gateway.a2a.transcript import FIRST, KINDS, Transcript, Update, parts_of, stopped_task
 from covey.gateway.endpoints import Visit
 from covey.gateway.errors import Problem
 from covey.gateway.routes.runs import owned_thread
@@ -45,7 +45,7 @@ class RoleHandler(RequestHandler):
     ) -> Task | Message:
         with _in_a2a_terms():
             begun = await self._begin(params.message)
-            if isinstance(begun, Message):
+            if not isinstance(begun, Transcript):
                 return begun
             if not params.configuration.return_immediately:
                 async for _ in self._follow(begun):
@@ -57,7 +57,7 @@ class RoleHandler(RequestHandler):
     ) -> AsyncGenerator[Task | Message | Update, None]:
         with _in_a2a_terms():
             begun = await self._begin(params.message)
-            if isinstance(begun, Message):
+            if not isinstance(begun, Transcript):
                 yield begun
                 return
             async for update in self._follow(begun):
@@ -100,13 +100,18 @@ class RoleHandler(RequestHandler):
     on_create_task_push_notification_config = on_get_task_push_notification_config = _no_push
     on_list_task_push_notification_configs = on_delete_task_push_notification_config = _no_push
 
-    async def _begin(self, message: Message) -> Transcript | Message:
+    async def _begin(self, message: Message) -> Transcript | Message | Task:
         """A role that keeps no threads has no tasks, and answers with a message."""
         if any(part.WhichOneof("content") in ("raw", "url") for part in message.parts):
             raise errors.ContentTypeNotSupportedError("This agent takes no files. Send text.")
         fleet, owner, key = self._visit.fleet, self._visit.principal.owner, secrets.token_hex(12)
         if message.task_id:
             transcript = await self._read(message.task_id)
+            if message.context_id not in ("", transcript.thread):
+                raise errors.InvalidParamsError(
+                    f"The contextId {message.context_id!r:.80} is not this task's. "
+                    "Send the task's own, or none."
+                )
             ask = Ask(thread=transcript.thread, answers=_answers(transcript, message))
         elif await keeps_threads(fleet, self._role):
             key = FIRST + key
@@ -114,6 +119,8 @@ class RoleHandler(RequestHandler):
             ask = replace(Ask(get_message_text(message)), thread=transcript.thread)
         else:
             reply = await dialogue.ask(fleet, self._role, Ask(get_message_text(message)), owner)
+            if reply.status != "done":
+                return stopped_task(reply, key, message.context_id or key)
             role, parts = types.Role.ROLE_AGENT, parts_of(reply)
             return Message(message_id=key, context_id=message.context_id, role=role, parts=parts)
         transcript.begin((await dialogue.start(fleet, self._role, ask, owner, key)).run_id)

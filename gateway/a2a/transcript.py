@@ -34,6 +34,17 @@ def parts_of(reply: Reply) -> list[Part]:
     return [text, *(new_data_part(msgspec.to_builtins(item)) for item in data)]
 
 
+def stopped_task(reply: Reply, id: str, context: str) -> Task:
+    """For a role that keeps no threads. A message has no state, and would pass for an answer."""
+    message = Message(message_id=id, role=Role.ROLE_AGENT, parts=[_why_stopped(reply)])
+    status = TaskStatus(state=TaskState.TASK_STATE_FAILED, message=message)
+    return Task(id=id, context_id=context, status=status, artifacts=[_artifact(parts_of(reply))])
+
+
+def _why_stopped(reply: Reply) -> Part:
+    return Part(text=f"It stopped early. {reply.reason}".rstrip())
+
+
 class Transcript:
     """The task's id is its first run's, a colon, and its thread's, which is its context."""
 
@@ -45,6 +56,7 @@ class Transcript:
         self._status = TaskStatus()
         self._message, self._text = "", ""
         self._parts: list[Part] = []
+        self._reply = Reply()
 
     @property
     def exists(self) -> bool:
@@ -93,7 +105,7 @@ class Transcript:
             return self._end(event)
         for said in chat_events(event):
             if isinstance(said, Replied):
-                self._parts = parts_of(said.reply)
+                self._reply, self._parts = said.reply, parts_of(said.reply)
                 return self._show(self._parts, last_chunk=True)
             if isinstance(said, TextWritten) and not said.parent:
                 return self._write(said)
@@ -112,6 +124,8 @@ class Transcript:
         if event.data["status"] == "cancelled":
             return self.withdraw()
         if event.data["status"] != "paused":
+            if self._reply.status == "stopped":
+                return self._become(TaskState.TASK_STATE_FAILED, _why_stopped(self._reply))
             return self._become(TaskState.TASK_STATE_COMPLETED)
         self.pauses = [Interrupt(p["value"], p["id"]) for p in event.data["interrupts"]]
         questions = [Part(text=question_of(pause)) for pause in self.pauses[:1]]

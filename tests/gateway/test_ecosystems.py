@@ -16,10 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from synadia_ai.agents import Agents, DiscoverFilter, Envelope, ProtocolError, Query, ResponseChunk
 
-from covey.agents.chat import TextWritten
+from covey.agents.chat import Reply, TextWritten, Turn
+from covey.agents.chat.serving import ChatRole, ChatState
 from covey.gateway.synadia import Appender
 from covey.protocol import UnknownMethod
-from covey.workflows import Runs
+from covey.runtime import Agent
+from covey.workflows import START, Runs, StateGraph
 from tests.gateway.visitors import client, refusal, visiting
 from tests.support import eventually
 
@@ -100,6 +102,34 @@ async def test_an_a2a_task_asks_for_input_and_can_be_cancelled(fleet):
         for stream in (responses, again):
             last = [response async for response in stream][-1]
             assert last.status_update.status.state == TaskState.TASK_STATE_CANCELED
+
+
+async def test_an_a2a_answer_with_another_context_approves_nothing(fleet):
+    async with visiting(fleet, a2a=["assistant"]) as http, a2a_client(http) as agent:
+        task = (await sent(agent, "refund"))[0].task
+        with pytest.raises(errors.InvalidParamsError, match="contextId"):
+            await sent(agent, "yes", task_id=task.id, context_id="another")
+        still = await agent.get_task(types.GetTaskRequest(id=task.id))
+        assert still.status.state == TaskState.TASK_STATE_INPUT_REQUIRED
+        *_, last = await sent(agent, "yes", task_id=task.id, context_id=task.context_id)
+        assert last.status_update.status.state == TaskState.TASK_STATE_COMPLETED
+
+
+@pytest.mark.parametrize("keeps_threads", [True, False])
+async def test_a_stopped_reply_is_a_failed_a2a_task(start_fleet, keeps_threads):
+    reply = Reply("Half", status="stopped", reason="The budget is spent.")
+    if keeps_threads:
+        builder = StateGraph(ChatState).add_node("n", lambda _: {"turns": [Turn("", reply)]})
+        role = ChatRole("assistant", builder.add_edge(START, "n").compile(), "Stops.")
+    else:
+        role = Agent("assistant")
+        role.handler(lambda text: reply, name="ask")
+    async with start_fleet(role) as fleet, visiting(fleet, a2a=["assistant"]) as http:
+        async with a2a_client(http, streaming=False) as agent:
+            task = (await sent(agent, "Go."))[0].task
+    assert task.status.state == TaskState.TASK_STATE_FAILED
+    assert reply.reason in get_message_text(task.status.message)
+    assert get_artifact_text(task.artifacts[0]) == "Half"
 
 
 async def told(agent, prompt, answer=""):
