@@ -10,10 +10,11 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from covey.protocol import Envelope, Failure
+from covey.protocol import ConfigError, Envelope, Failure
 from covey.runtime.job import Job
 
 _W3C = TraceContextTextMapPropagator()
+_PROTOCOL = "http/protobuf"
 _FLUSH_WITHIN_MS = 2000
 
 
@@ -25,15 +26,29 @@ def has_provider() -> bool:
 def export_to_collector(fleet: str, me: str) -> None:
     """Over OTLP/HTTP. The exporter and the sampler read the usual OTEL_ variables."""
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    service = os.environ.get("OTEL_SERVICE_NAME") or fleet
-    resource = Resource.create({"service.name": service, "service.instance.id": me})
+    _check_protocol()
+    defaults = Resource.create({"service.name": fleet, "service.instance.id": me})
+    resource = defaults.merge(OTELResourceDetector().detect())  # The environment's names win.
     provider = TracerProvider(resource=resource)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
+
+
+def _check_protocol() -> None:
+    """A collector that expects another protocol would drop every span, and say nothing."""
+    for variable in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        if (protocol := os.environ.get(variable, "").strip()).lower() == _PROTOCOL:
+            return
+        if protocol:
+            raise ConfigError(
+                f"{variable} is {protocol!r:.40}, but covey exports traces only as {_PROTOCOL}. "
+                f"Set it to that and name the collector's HTTP port (usually 4318), set "
+                "OTEL_TRACES_EXPORTER=none, or set up your own tracer provider before connecting."
+            )
 
 
 class Tracer:
@@ -43,7 +58,7 @@ class Tracer:
 
     def begin(self, request: Envelope) -> None:
         """Open a request's span, and write its context into the request."""
-        name = f"{request.receiver}.{request.method}"
+        name = f"{request.receiver}/{request.method}"
         span = self._open[request.correlation_id] = self._start(name, SpanKind.CLIENT, request)
         request.trace = _traceparent(span)
 
@@ -62,7 +77,8 @@ class Tracer:
 
     def serve(self, job: Job) -> Callable[[Failure | None], None]:
         """Make an attempt's span the current one. Returns what ends it."""
-        span = self._start(job.handler.name, SpanKind.SERVER, job.request, _read(job.request.trace))
+        name = f"{self._me.rpartition('-')[0]}/{job.handler.name}"  # A member is ROLE-NUMBER.
+        span = self._start(name, SpanKind.SERVER, job.request, _read(job.request.trace))
         token = context.attach(trace.set_span_in_context(span))
 
         def end(failure: Failure | None) -> None:
@@ -88,8 +104,8 @@ class Tracer:
         self, name: str, kind: SpanKind, request: Envelope, parent: Context | None = None
     ) -> Span:
         attributes: dict[str, str | int] = {
-            "rpc.system": "covey",
-            "rpc.method": request.method,
+            "rpc.system.name": "covey",
+            "rpc.method": name,
             "covey.member": self._me,
             "covey.correlation_id": request.correlation_id,
             "covey.attempt": request.attempt,
@@ -110,5 +126,6 @@ def _traceparent(span: Span) -> str:
 def _end(span: Span, failure: Failure | None) -> None:
     if failure:
         span.set_attribute("error.type", failure.type)
+        span.set_attribute("rpc.status_code", failure.type)
         span.set_status(StatusCode.ERROR, failure.message)
     span.end()

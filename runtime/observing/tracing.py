@@ -13,9 +13,14 @@ if TYPE_CHECKING:
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
+def _is_export_off() -> bool:
+    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower()
+    return "otlp" not in exporters or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+
+
 def tracer_for(fleet: str, me: str) -> "Tracer | None":
     """A tracer if the program has set a provider up, or the environment names a collector."""
-    export = any(map(os.environ.get, _ENDPOINTS))
+    export = any(map(os.environ.get, _ENDPOINTS)) and not _is_export_off()
     if not export and "opentelemetry.trace" not in sys.modules:
         return None
     try:

@@ -8,10 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.semconv.attributes.rpc_attributes import RPC_METHOD, RPC_SYSTEM_NAME
 
 from covey.protocol import ConfigError, RemoteError
 from covey.runtime import FleetConfig, RoleConfig
 from covey.runtime.observing.logs import print_line
+from covey.runtime.observing.tracing import tracer_for
 from tests.support import eventually
 
 READER = "tests.runtime.observing.agents:reader"
@@ -83,26 +86,37 @@ async def test_one_trace_spans_a_call_across_processes_and_retries(
     names = {span.span_id: span.name for span in spans}
     assert sorted((names.get(span.parent_span_id, ""), span.name) for span in spans) == [
         ("", "request"),
-        ("*.read", "read"),
-        ("pass_on", "worker.work"),
-        ("reader-0.pass_on", "pass_on"),
-        ("reader.fail", "fail"),
-        ("request", "*.read"),
-        ("request", "echo"),
-        ("request", "reader-0.pass_on"),
-        ("request", "reader.fail"),
-        ("worker.work", "work"),
+        ("*/read", "reader/read"),
+        ("reader-0/pass_on", "reader/pass_on"),
+        ("reader/fail", "reader/fail"),
+        ("reader/pass_on", "worker/work"),
+        ("request", "*/read"),
+        ("request", "reader-0/pass_on"),
+        ("request", "reader/fail"),
+        ("request", "worker/echo"),
+        ("worker/work", "worker/work"),
     ]
-    found = {span.name: attributes(span) for span in spans}
-    assert found["work"]["covey.attempt"] == found["worker.work"]["covey.attempt"] == 2
-    assert (found["work"]["covey.member"], found["work"]["covey.correlation_id"]) == (
-        "worker-0",
-        first["key"],
+    served, called = (
+        {span.name: attributes(span) for span in spans if span.kind == kind}
+        for kind in (Span.SPAN_KIND_SERVER, Span.SPAN_KIND_CLIENT)
     )
-    assert (found["fail"]["error.type"], found["reader.fail"]["error.type"]) == (
-        "ValueError",
-        "RemoteError",
-    )
+    for name, found in (*served.items(), *called.items()):
+        assert (found[RPC_SYSTEM_NAME], found[RPC_METHOD]) == ("covey", name)
+    work = served["worker/work"]
+    assert work["covey.attempt"] == called["worker/work"]["covey.attempt"] == 2
+    assert (work["covey.member"], work["covey.correlation_id"]) == ("worker-0", first["key"])
+    assert served["reader/fail"]["error.type"] == "ValueError"
+    assert called["reader/fail"]["error.type"] == "RemoteError"
+
+
+@pytest.mark.parametrize("variable", ["PROTOCOL", "TRACES_PROTOCOL"])
+def test_another_export_protocol_is_refused_unless_export_is_off(collector, monkeypatch, variable):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector[0])
+    monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{variable}", "grpc")
+    with pytest.raises(ConfigError, match=f"OTLP_{variable} is 'grpc'.*http/protobuf"):
+        tracer_for("fleet", "me")
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "none")
+    assert tracer_for("fleet", "me") is None
 
 
 async def test_a_log_line_names_its_agent_and_its_request(launched):
