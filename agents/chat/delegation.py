@@ -17,15 +17,18 @@ from covey.workflows import RunCancelled, RunHandle, Runs, get_runtime
 from covey.workflows.loops import on
 
 
-async def delegate(role: str, ask: Ask, *, timeout: float) -> Reply:
-    """The role's events, pauses and cancellation become this run's. `timeout` excludes pauses."""
-    while (reply := await _until_pause(role, ask, timeout)).pauses:
+async def delegate(role: str, ask: Ask, *, call: str, timeout: float) -> Reply:
+    """The role's events, pauses and cancellation become this run's. `timeout` excludes pauses.
+
+    `call` is the id of the tool call or hand-off that this is.
+    """
+    while (reply := await _until_pause(role, ask, call, timeout)).pauses:
         answers = {question.id: pause(question.value) for question in reply.pauses}
         ask = Ask(thread=reply.thread, answers=answers)
     return reply
 
 
-async def _until_pause(role: str, ask: Ask, timeout: float) -> Reply:
+async def _until_pause(role: str, ask: Ask, call: str, timeout: float) -> Reply:
     runtime = get_runtime()
     fleet, key = runtime.fleet, runtime.key_for(role)
 
@@ -35,7 +38,7 @@ async def _until_pause(role: str, ask: Ask, timeout: float) -> Reply:
                 events = converse(fleet, role, ask, idempotency_key=key, timeout=timeout)
                 async with contextlib.aclosing(events):
                     while not isinstance(event := await anext(events), Replied):
-                        relay(event)
+                        relay(replace(event, parent_call=event.parent_call or call))
                     return event.reply
         except TimeoutError:
             await _cancel(fleet, thread_of(ask, key))

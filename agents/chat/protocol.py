@@ -116,10 +116,15 @@ class Turn(Struct, frozen=True):
 
 
 class _Event(Struct, frozen=True, kw_only=True):
-    """`parent` is the agent that gave this one its work. Events may repeat after a failover."""
+    """Events may repeat after a failover.
+
+    `parent` is the agent that gave this one its work, and `parent_call` is the id of the tool call
+    or hand-off by which it did.
+    """
 
     agent: str
     parent: str = ""
+    parent_call: str = ""
     attempt: int = 1
 
 

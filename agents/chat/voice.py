@@ -46,6 +46,11 @@ def idempotency_key() -> str:
     return get_runtime().idempotency_key
 
 
+def event_id() -> str:
+    """The id of the tool call, hand-off or message that the current step is."""
+    return idempotency_key()[:16]
+
+
 async def once(
     name: str,
     kind: type[T],

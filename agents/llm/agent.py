@@ -15,7 +15,7 @@ from covey.agents.chat.delegation import delegate
 from covey.agents.chat.protocol import Ask, Reply, Turn
 from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.unfinished import unfinished_turns
-from covey.agents.chat.voice import Voice, thread_here
+from covey.agents.chat.voice import Voice, event_id, thread_here
 from covey.agents.errors import ModelFailed, Stopped
 from covey.agents.llm.calling import Calls
 from covey.agents.llm.fitting import fitted, size_of
@@ -96,7 +96,7 @@ class ModelAgent(ChatRole):
 
         async def pass_down(role: str, task: str) -> Reply:
             question = Ask(task, token_budget=session.tokens_left(), chain=(*ask.chain, self.name))
-            return await delegate(role, question, timeout=timeout)
+            return await delegate(role, question, call=event_id(), timeout=timeout)
 
         unfinished = await unfinished_turns(state.get("unanswered", [])[:-1])
         told = replace(ask, text="\n\n".join([*map(recalled, unfinished), ask.text]))

@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from covey.agents import metrics
 from covey.agents.chat.blocks import Block
 from covey.agents.chat.protocol import BlockShown, Reply, ToolCalled, ToolReturned, Usage, combined
-from covey.agents.chat.voice import idempotency_key, is_recorded, is_run_over, stats_here
+from covey.agents.chat.voice import event_id, is_recorded, is_run_over, stats_here
 from covey.agents.llm.session import Session
 from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain, hide, hide_in_json
@@ -111,7 +111,7 @@ class Calls(WrapperToolset[Any]):
         raise (ModelRetry if result.outcome == "retry" else ToolFailed)(result.content)
 
     async def _perform(self, name: str, arguments: dict[str, Any], call: Call) -> _Result:
-        voice, id = self.session.voice, idempotency_key()[:16]
+        voice, id = self.session.voice, event_id()
         result = self._refusal(name, arguments)
         voice.say(ToolCalled, id, name, arguments)
         if not result and name in self.toolbox.at_most_once and not await _is_first_attempt():

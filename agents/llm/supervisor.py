@@ -22,7 +22,7 @@ from covey.agents.chat.protocol import (
 )
 from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.unfinished import unfinished_turns
-from covey.agents.chat.voice import Voice, idempotency_key, is_run_over, stats_here, thread_here
+from covey.agents.chat.voice import Voice, event_id, is_run_over, stats_here, thread_here
 from covey.agents.errors import Stopped
 from covey.agents.llm.options import SupervisorOptions, read_options
 from covey.agents.llm.routing import FINISH, Route, briefing, choose
@@ -47,6 +47,7 @@ class Work(Struct, frozen=True):
     usage: dict[str, Usage] = {}
     task: str = ""
     token_budget: int | None = None
+    handoff: str = ""  # the id of the event that announced `task`
 
 
 class _State(ChatState, total=False):
@@ -96,12 +97,18 @@ class Supervisor(ChatRole):
             route = await self._route(work, session, self._story(state, work, session))
             if route.next != FINISH:
                 left = session.tokens_left()
-                session.voice.say(HandedOff, idempotency_key()[:16], route.next, route.message)
+                session.voice.say(HandedOff, event_id(), route.next, route.message)
                 stats_here().add(metrics.HANDOFFS, route.next)
-                work = replace(work, usage=session.usage, task=route.message, token_budget=left)
+                work = replace(
+                    work,
+                    usage=session.usage,
+                    task=route.message,
+                    token_budget=left,
+                    handoff=event_id(),
+                )
                 return Command(update={"ask": None, "work": work}, goto=route.next)
             reply = Reply(route.message or "".join(r.text for r in work.reports[-1:]))
-            session.voice.say(TextWritten, idempotency_key()[:16], 0, reply.text)
+            session.voice.say(TextWritten, event_id(), 0, reply.text)
         except Stopped as limit:
             partial = "\n\n".join(report.text for report in work.reports if report.text)
             reply = Reply(partial, status="stopped", reason=str(limit))
@@ -114,9 +121,16 @@ class Supervisor(ChatRole):
 
     async def _route(self, work: Work, session: Session, story: str) -> Route:
         options, fleet = self.options, get_runtime().fleet
-        roster = await on(fleet.node.services.loop, self._roster(fleet))
+        # Work that went back to this role, or to one that is waiting for it, would go in circles.
+        workers = [name for name in self._about if name not in (*work.ask.chain, self.name)]
+        if not workers:
+            raise Stopped(
+                f"{self.name} cannot give work to itself, or to a role that asked it. "
+                "Add another role to its `workers`."
+            )
+        roster = await on(fleet.node.services.loop, self._roster(fleet, workers))
         if not (roster or work.reports):
-            raise Stopped(f"No worker is running. Start one of: {', '.join(self._about)}.")
+            raise Stopped(f"No worker is running. Start one of: {', '.join(workers)}.")
         route = await choose(session, options.instructions, roster, story, options.routing_retries)
         if route.next == FINISH:
             return route
@@ -127,14 +141,14 @@ class Supervisor(ChatRole):
             raise Stopped(f"The limit of {options.max_steps} steps was reached.")
         return Route(worker, task)
 
-    async def _roster(self, fleet: Fleet) -> dict[str, str]:
+    async def _roster(self, fleet: Fleet, workers: list[str]) -> dict[str, str]:
         """Each worker that has a replica alive, and what it does."""
         roster = {}
-        for worker, about in self._about.items():
+        for worker in workers:
             members = [member for member in fleet.view.roles.get(worker, ()) if member.alive]
             if any(member.offers(ASK) or member.state == "starting" for member in members):
                 with contextlib.suppress(CallTimeout):
-                    roster[worker] = about or await self._describe(fleet, worker)
+                    roster[worker] = self._about[worker] or await self._describe(fleet, worker)
         return roster
 
     async def _describe(self, fleet: Fleet, worker: str) -> str:
@@ -165,7 +179,9 @@ class Supervisor(ChatRole):
         text, chain = f"{story}\n\nYour task: {work.task}", (*voice.chain, voice.agent)
         try:
             brief = Ask(text, token_budget=work.token_budget, chain=chain)
-            return await delegate(worker, brief, timeout=self.options.worker_timeout)
+            return await delegate(
+                worker, brief, call=work.handoff, timeout=self.options.worker_timeout
+            )
         except CoveyError as error:
             if is_run_over():
                 raise

@@ -135,9 +135,9 @@ async def test_roles_are_tools_and_their_work_shows_under_their_own_name(start_f
     assert offered["library_search"]["parameters"]["required"] == ["words"]
     assert offered["expert"]["description"] == "Knows why."
     assert provider.requests[-1].results[1:] == ["HI", '{"text":"Because."}']
-    assert [(t.agent, t.parent) for t in of(TextWritten, events)] == [
-        ("expert", "helper"),
-        ("helper", ""),
+    assert [(t.agent, t.parent, t.parent_call) for t in of(TextWritten, events)] == [
+        ("expert", "helper", next(c.id for c in of(ToolCalled, events) if c.name == "expert")),
+        ("helper", "", ""),
     ]
     reply, key = events[-1].reply, of(ToolCalled, events)[0].id
     assert reply.blocks == [of(BlockShown, events)[0].block]

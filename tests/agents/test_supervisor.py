@@ -198,12 +198,29 @@ async def test_cancelling_a_supervisor_cancels_its_workers_run(start_fleet, prov
         await eventually(lambda: Runs(fleet).threads(role="clerk", status="cancelled"))
 
 
-async def test_a_supervisor_that_leads_itself_runs_out_of_depth(start_fleet, provider):
-    provider.script = lambda request: to("lead" if "finish: " not in request.question else "finish")
-    lead = Supervisor("lead", workers="lead", max_steps=1, **provider.options)
-    async with start_fleet(lead) as fleet:
-        await ask(fleet, "lead", "Go.")
-    assert any("depth of delegation" in request.question for request in provider.requests)
+async def test_work_goes_neither_to_the_supervisor_nor_back_to_who_asked(start_fleet, provider):
+    provider.script = [to("deputy", "Count."), to("data", "Count."), to("finish"), to("finish")]
+    everyone = ["lead", "deputy", "data"]
+    leaders = [Supervisor(role, workers=everyone, **provider.options) for role in everyone[:2]]
+    alone = Supervisor("alone", workers="alone", **provider.options)
+    async with start_fleet(*leaders, alone, worker("data")) as fleet:
+        events = await listen(fleet, "lead", "Go.")
+        assert "cannot give work to itself" in (await ask(fleet, "alone", "Go.")).reason
+    offered = [request.schema["properties"]["next"]["enum"] for request in provider.requests[:2]]
+    assert offered == [["deputy", "data", "finish"], ["data", "finish"]]
+    first, second = of(HandedOff, events)
+    assert [(text.agent, text.parent_call) for text in of(TextWritten, events)] == [
+        ("data", second.id),
+        ("deputy", first.id),
+        ("lead", ""),
+    ]
+
+
+async def test_an_agent_that_asks_itself_runs_out_of_depth(start_fleet, provider):
+    provider.script = lambda request: "No." if request.results else call("echo", task="Go.")
+    async with start_fleet(ModelAgent("echo", tools="echo", **provider.options)) as fleet:
+        await ask(fleet, "echo", "Go.")
+    assert any("depth of delegation" in "".join(request.results) for request in provider.requests)
 
 
 @pytest.mark.parametrize(
