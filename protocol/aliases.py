@@ -29,6 +29,8 @@ def _layout(kind: Any) -> tuple[dict[str, tuple[str, Any, list[Path]]], set[str]
         field.serialization_alias or name: (name, field.annotation, _paths(kind, name, field))
         for name, field in getattr(kind, "__pydantic_fields__", {}).items()
     }
+    if hasattr(kind, "__dataclass_fields__"):  # outside a model, msgspec writes it, by name
+        fields = {found[0]: found for found in fields.values()} | fields
     computed = kind.__pydantic_decorators__.computed_fields
     return fields, {found.info.alias or name for name, found in computed.items()}
 
@@ -40,6 +42,12 @@ def keys_of(kind: Any) -> dict[str, str | None]:
     for name, _, paths in fields.values():
         keys |= {str(path[0]): name if len(path) == 1 else None for path in paths}
     return keys | {key: name for key, (name, _, _) in fields.items()}
+
+
+def reshapes(kind: Any) -> bool:
+    """Whether a model has a validator that sees its input whole, and so may use any key."""
+    validators = kind.__pydantic_decorators__.model_validators.values()
+    return any(found.info.mode != "after" for found in validators)
 
 
 def is_one_way(kind: Any) -> bool:

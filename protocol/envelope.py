@@ -13,6 +13,7 @@ from covey.protocol import errors
 from covey.protocol.errors import CoveyError, InvalidEnvelope, RemoteError
 from covey.protocol.limits import MAX_ENVELOPE
 from covey.protocol.tracebacks import users_traceback
+from covey.protocol.writing import Unfaithful
 
 VERSION = 1
 
@@ -71,7 +72,9 @@ class Failure(Struct, omit_defaults=True):
     def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
         """`raised` marks an exception out of a handler, which travels with its traceback."""
         described = traceback.TracebackException.from_exception(error)  # survives a broken __str__
-        trace = users_traceback(error) if raised else ""
+        # A model that cannot travel is the runtime's refusal, which no second try would mend.
+        is_refusal = isinstance(error.__cause__, Unfaithful)
+        trace = users_traceback(error) if raised and not is_refusal else ""
         return cls(
             type(error).__name__,
             _printable(str(described)[:_LONGEST_TEXT]),

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from covey.protocol.aliases import keys_of
+from covey.protocol.aliases import keys_of, reshapes
 from covey.protocol.marks import zone_of
 from covey.protocol.values import SCALARS, SEQUENCES, SETS, attributes_of, is_pydantic
 
@@ -119,9 +119,10 @@ def first_dropped(plain: Any, value: Any) -> str | None:
         names = {name: name for name in attributes}
         extra = {name: name for name in getattr(value, "model_extra", None) or ()}
         fields = (_fields_by_key(type(value)) or names) | extra  # type: ignore[arg-type]
-        if unknown := [key for key in plain if key not in fields]:
+        unknown = [key for key in plain if key not in fields]
+        if unknown and not (is_pydantic(type(value)) and reshapes(type(value))):
             return f".{unknown[0]}"
-        pairs = ((k, part, attributes.get(fields[k] or "")) for k, part in plain.items())
+        pairs = ((k, part, attributes.get(fields.get(k) or "")) for k, part in plain.items())
     elif isinstance(value, dict):
         if len(value) < len(plain):
             return f".{next(key for key in plain if key not in value)}"

@@ -1,7 +1,7 @@
 """What JSON strings cannot hold, written into them: lone surrogates and the names of time zones.
 
 A mark begins with an escape that encoders do not write, so no text can be taken for one, and
-the whole is still JSON that anyone can read.
+the whole is still JSON that anyone can read. Then comes DEL, a rare byte that is quick to look for.
 """
 
 import re
@@ -16,19 +16,20 @@ from msgspec import Raw
 
 from covey.protocol.values import map_leaves
 
-SURROGATE_MARK, ZONE_MARK = rb"\uFfFd", rb"\u005B"
+DEL = 0x7F
+SURROGATE_MARK, ZONE_MARK = b"\\uFfFd\x7f", b"\\u005B\x7f"
 
 # While msgspec or pydantic has the text, a character for private use stands in for a surrogate.
 _SHIFT = 0x10F800 - 0xD800
 _HIDE = {code: code + _SHIFT for code in range(0xD800, 0xE000)}
 _STAND_IN = re.compile("[\U0010f800-\U0010ffff]")
 _STAND_IN_BYTES = re.compile(rb"\xf4\x8f[\xa0-\xbf][\x80-\xbf]")
-_MARKED = re.compile(rb"\\\\|\\uFfFd(d[89a-f][0-9a-f]{2})")
+_MARKED = re.compile(rb"\\\\|\\uFfFd\x7f(d[89a-f][0-9a-f]{2})")
 
 _MOMENT = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)"
 _is_moment = re.compile(_MOMENT, re.ASCII).fullmatch
 _find_clock = re.compile(rb":\d\d:\d\d[.Z+-]").search
-_ZONED = re.compile(rb'"(?<!\\")(%b)(?:\\u005B([^"\]]+)\])?"' % _MOMENT.encode())
+_ZONED = re.compile(rb'"(?<!\\")(%b)(?:\\u005B\x7f([^"\]]+)\])?"' % _MOMENT.encode())
 
 
 def _on_text(change: Callable[[str], str], leaf: Any) -> Any:
@@ -77,6 +78,15 @@ def load_surrogates(load: Callable[[bytes], Any], data: bytes) -> Any:
     return map_leaves(value, show) if shown else value
 
 
+def well_formed(value: Any) -> Any:
+    """`value` for a reader that takes only Unicode: halves are joined, and a lone one is U+FFFD."""
+
+    def mend(text: str) -> str:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+    return map_leaves(value, lambda leaf: _on_text(mend, leaf))
+
+
 def _moment(leaf: Any) -> str | None:
     """One spelling for a time with an offset, whether it is a datetime or only reads like one."""
     if isinstance(leaf, datetime):
@@ -95,7 +105,7 @@ def zone_of(leaf: Any) -> str | None:
 
 
 def with_zones(value: Any, data: bytes) -> bytes:
-    """`data`, the JSON of `value`, with each named zone after its time, as RFC 9557 has it."""
+    """`data`, the JSON of `value`, with the name of each zone in brackets after its time."""
     if type(value) is str or not _find_clock(data):
         return data
     # Equal times may be in different zones, so they are told apart by their order.

@@ -12,6 +12,7 @@ from msgspec import Raw
 from covey.protocol.errors import InvalidPayload, LimitExceeded
 from covey.protocol.limits import MAX_NESTING, MAX_PAYLOAD
 from covey.protocol.marks import (
+    DEL,
     SURROGATE_MARK,
     ZONE_MARK,
     hide_surrogates,
@@ -20,7 +21,7 @@ from covey.protocol.marks import (
     mark_surrogates,
 )
 from covey.protocol.reading import loader
-from covey.protocol.values import types_in
+from covey.protocol.values import is_pydantic, types_in
 from covey.protocol.writing import Unfaithful, dump_foreign, simpler
 
 Decode = Callable[[bytes | Raw], Any]
@@ -31,7 +32,7 @@ _SHORT = 2 * MAX_NESTING  # too short to be too deep
 _find_null = re.compile(b"null").search
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
-_NEWLINE, _BACKSLASH, _PACKED_FLOAT = 0x0A, 0x5C, 0xCB
+_NEWLINE, _PACKED_FLOAT = 0x0A, 0xCB
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
@@ -39,6 +40,8 @@ _dump = msgspec.json.Encoder(enc_hook=dump_foreign).encode
 
 
 def _fields_of(value: Any) -> Any:
+    if is_pydantic(type(value)):
+        return [*vars(value).values(), value.__pydantic_extra__]
     try:
         return simpler(value)
     except TypeError:  # a part of a model that only pydantic can write
@@ -56,7 +59,7 @@ def encode(value: Any) -> bytes:
         raise InvalidPayload(
             f"The payload cannot be sent: {error}. Send what should travel in plain fields, "
             'or send `model_dump(mode="json")`.'
-        ) from None
+        ) from error
     except (TypeError, ValueError, RecursionError) as error:
         if "surrogate" in str(error) and (hidden := hide_surrogates(value)) is not value:
             return mark_surrogates(encode(hidden))
@@ -131,11 +134,17 @@ def _refuse_non_finite(value: Any) -> None:
 
 
 @lru_cache(maxsize=1024)
-def decoder(kind: Any = Any, *, first: bool = False) -> Decode:
-    """A function that reads JSON as `kind`, or raises InvalidPayload naming the field.
+def decoder(kind: Any = Any) -> Decode:
+    """A function that reads JSON as `kind`, or raises InvalidPayload naming the field."""
+    return _decoder(kind, first=False)
 
-    `first` is for data whose writer checked it: a union's first member settles any doubt.
-    """
+
+def stored_decoder(kind: Any) -> Decode:
+    """As `decoder`, for data whose writer read it back: a union's first member settles doubts."""
+    return _decoder(kind, first=True)
+
+
+def _decoder(kind: Any, *, first: bool) -> Decode:
     try:
         load = loader(kind, first)
     except (TypeError, NameError) as error:
@@ -151,8 +160,8 @@ def decoder(kind: Any = Any, *, first: bool = False) -> Decode:
 
     def decode(data: bytes | Raw) -> Any:
         try:
-            # Formatting is the quickest way to a Raw's bytes.
-            return load_marked(text) if _BACKSLASH in (text := b"%b" % data) else load(data)
+            # Adding is the quickest way to a Raw's bytes.
+            return load_marked(b"" + data) if DEL in b"" + data else load(data)
         except (ValueError, OverflowError, msgspec.DecodeError, RecursionError) as error:
             raise InvalidPayload(f"The payload is not a valid {expected}: {error}") from None
 

@@ -38,7 +38,7 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     if fields := getattr(kind, "__attrs_attrs__", None):
         return {field.name: getattr(value, field.name, None) for field in fields}
     if is_pydantic(kind):
-        declared = {name: getattr(value, name, None) for name in kind.model_fields}
+        declared = {name: getattr(value, name, None) for name in kind.__pydantic_fields__}
         return declared | (value.model_extra or {})
     return None
 

@@ -1,7 +1,7 @@
 """The JSON form of the values that msgspec does not know."""
 
 from collections import deque
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from covey.protocol.losses import first_loss
 from covey.protocol.reading import loader
-from covey.protocol.values import attributes_of, is_pydantic
+from covey.protocol.values import is_pydantic
 
 # The parts of a pydantic schema whose values come back as they were written.
 _FAITHFUL = frozenset(
@@ -25,7 +25,7 @@ class Unfaithful(TypeError):
 
 
 def simpler(value: Any) -> Any:
-    """The value as one that msgspec knows. A model becomes its fields."""
+    """The value as one that msgspec knows."""
     if isinstance(value, float):
         return float.__float__(value)
     if isinstance(value, str):
@@ -38,8 +38,6 @@ def simpler(value: Any) -> Any:
         return list(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if is_pydantic(type(value)):
-        return attributes_of(value)
     is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
     if is_scalar and value.dtype.kind in "biuf" and type(value.item()) in (bool, int, float):
         return value.item()
@@ -77,21 +75,21 @@ def _traits(kind: Any) -> tuple[bool, bool]:
 
 def _plain(value: Any) -> Any:
     def foreign(other: Any) -> Any:
-        if hasattr(other, "get_secret_value") or not hasattr(other, "__get_pydantic_core_schema__"):
-            return simpler(other)
-        return Raw(_dump_model(other)) if is_pydantic(type(other)) else str(other)
+        # Pydantic writes its own small types, such as URLs, as their text.
+        is_text = hasattr(other, "__get_pydantic_core_schema__") and not is_pydantic(type(other))
+        is_secret = hasattr(other, "get_secret_value")
+        return str(other) if is_text and not is_secret else dump_foreign(other)
 
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=foreign))
 
 
 def _dump_model(value: Any) -> bytes:
-    kind = type(value)
+    kind: Any = type(value)
     faithful, holds_json = _traits(kind)
-    data: bytes = value.__pydantic_serializer__.to_json(
-        value, by_alias=True, round_trip=holds_json, fallback=simpler
-    )
+    write: Callable[..., bytes] = value.__pydantic_serializer__.to_json
     if faithful:
-        return data
+        return write(value, by_alias=True)
+    data = write(value, by_alias=True, round_trip=holds_json, fallback=simpler)
     try:
         back = loader(kind)(data)
     except ValueError as error:

@@ -1,13 +1,15 @@
 """Values to JSON, with proof that they will come back as they are."""
 
+import contextlib
 import marshal
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from covey.protocol import InvalidPayload, LimitExceeded, decode, decoder, encode
+from covey.protocol import InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.losses import first_dropped, first_loss
 from covey.protocol.marks import with_zones
+from covey.protocol.payloads import stored_decoder
 from covey.protocol.values import attributes_of, types_in
 from covey.workflows.errors import InvalidValue
 
@@ -25,7 +27,7 @@ class Codec:
     @cached_property
     def _decoders(self) -> list[tuple[Any, Callable[[Any], Any], bool]]:
         # Built on first use: a graph without checkpoints may hold values of any type.
-        return [(kind, decoder(kind, first=True), _may_drop(kind)) for kind in self._kinds]
+        return [(kind, stored_decoder(kind), _may_drop(kind)) for kind in self._kinds]
 
     def encode(self, value: Any) -> bytes:
         try:
@@ -71,6 +73,12 @@ class Codec:
                 f"{self.label} holds {was!r:.80}, which would come back from a checkpoint as "
                 f"{becomes!r:.80}. Declare its exact type, or store plain JSON values."
             )
+        # A type that was gained may have filled in defaults, such as a random id. They must last.
+        with contextlib.suppress(InvalidValue):
+            if (whole := self.encode(back)) != data and not first_loss(
+                back, last := self.load(whole)
+            ):
+                return whole, last
         return data, back
 
 

@@ -9,11 +9,12 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,7 +36,8 @@ from pydantic import (
     create_model,
 )
 
-from covey.protocol import InvalidPayload, decode, encode
+from covey.protocol import Failure, InvalidPayload, decode, encode
+from covey.protocol.marks import well_formed
 from covey.workflows import InvalidValue
 from covey.workflows.codec import Codec
 
@@ -70,7 +72,7 @@ class Boxed(BaseModel):
         return self.side**2
 
 
-PIECES = ["a", "é", "😀", "\0", "\ud83d", "\udce9", "\\", '"', "\ufffd", r"\uFfFdd83d", r"\u005B"]
+PIECES = ["a", "é", "😀", "\0", "\ud83d", "\udce9", "\\", '"', "\ufffd", "\\uFfFd\x7fd83d"]
 TEXT = st.lists(st.sampled_from(PIECES), max_size=3).map("".join)
 SMALL = st.integers(-9, 9)
 MOMENTS = [
@@ -173,6 +175,7 @@ def test_what_would_arrive_changed_is_refused_and_not_shown(value):
     with pytest.raises(InvalidPayload) as refusal:
         encode({"deep": [value]})
     assert "tulip" not in str(refusal.value)
+    assert type(Failure.of(refusal.value, raised=True).error("w-0")) is InvalidPayload
 
 
 class Pair(NamedTuple):
@@ -184,6 +187,11 @@ class Pair(NamedTuple):
 class Tree(Generic[T]):
     leaf: T | Card
     below: "list[Tree[Wire]]" = field(default_factory=list)
+
+
+@pydantic.dataclasses.dataclass
+class Aliased:
+    it: int = Field(0, alias="It")
 
 
 class Cat(BaseModel):
@@ -209,6 +217,10 @@ class Gold(Card):
         (None, model(HttpUrl, "https://example.com/a")),
         (None, model(set[int], {3, 1})),
         (None, RootModel[list[Boxed]]([Boxed(side=2)])),
+        (None, Aliased(It=2)),
+        (None, model(Aliased, Aliased(It=2))),
+        (None, model(dict[str, int], {"\udce9": 1})),
+        (None, model(Any, {"\udce9": ["\udce9"]})),
         (None, Pair(Wire("X"))),
         (Tree[Wire], Tree(Wire("X"), [Tree(Card("1"))])),
         (list[Card | Gold], [Gold("1"), Card("2")]),
@@ -319,3 +331,25 @@ def test_a_type_may_gain_fields_and_rename_them_with_an_alias():
     renamed = Field(validation_alias=AliasChoices("price", "cents"))
     new = create_model("Order", price=(int, renamed), note=(str, ""))
     assert Codec("It", new).load(b'{"cents":900}').price == 900
+
+
+def test_a_validator_that_sees_the_whole_input_may_migrate_it():
+    class Order(BaseModel):
+        euros: int
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def migrate(cls, given):
+            return {"euros": given["cents"] // 100} if "cents" in given else given
+
+    assert Codec("It", Order).load(b'{"cents":900}').euros == 9
+
+
+def test_defaults_that_were_filled_in_are_stored():
+    codec = Codec("It", make_dataclass("Job", [("id", UUID, field(default_factory=uuid4))]))
+    stored, fresh = codec.dump({})
+    assert codec.load(stored) == fresh
+
+
+def test_text_is_made_well_formed_for_readers_that_need_it():
+    assert well_formed([Card("\ud83d" + "\ude00 \ud83d")]) == [Card("😀 \ufffd")]
