@@ -72,7 +72,7 @@ class Failure(Struct, omit_defaults=True):
     def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
         """`raised` marks an exception out of a handler, which travels with its traceback."""
         described = traceback.TracebackException.from_exception(error)  # survives a broken __str__
-        # A model that cannot travel is the runtime's refusal, which no second try would mend.
+        # A value that would arrive changed is refused by the runtime, and no retry would mend it.
         is_refusal = isinstance(error.__cause__, Unfaithful)
         trace = users_traceback(error) if raised and not is_refusal else ""
         return cls(

@@ -9,12 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar, cast
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec import Raw
 
 from covey.protocol.values import map_leaves
+
+T = TypeVar("T")
 
 DEL = 0x7F
 SURROGATE_MARK, ZONE_MARK = b"\\uFfFd\x7f", b"\\u005B\x7f"
@@ -78,13 +80,13 @@ def load_surrogates(load: Callable[[bytes], Any], data: bytes) -> Any:
     return map_leaves(value, show) if shown else value
 
 
-def well_formed(value: Any) -> Any:
+def well_formed(value: T) -> T:
     """`value` for a reader that takes only Unicode: halves are joined, and a lone one is U+FFFD."""
 
     def mend(text: str) -> str:
         return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
-    return map_leaves(value, lambda leaf: _on_text(mend, leaf))
+    return cast(T, map_leaves(value, lambda leaf: _on_text(mend, leaf)))
 
 
 def _moment(leaf: Any) -> str | None:

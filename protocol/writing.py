@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from covey.protocol.losses import first_loss
+from covey.protocol.marks import hide_surrogates
 from covey.protocol.reading import loader
 from covey.protocol.values import is_pydantic
 
@@ -18,10 +19,11 @@ _FAITHFUL = frozenset(
     {"model", "model-fields", "model-field", "default", "nullable", "definitions", "definition-ref"}
     | {"list", "dict", "str", "int", "float", "bool", "none", "literal", "computed-field"}
 )
+_REPLACEMENT = "\ufffd".encode()
 
 
 class Unfaithful(TypeError):
-    """A model would not arrive as it was sent."""
+    """A value would not arrive as it was sent."""
 
 
 def simpler(value: Any) -> Any:
@@ -41,6 +43,8 @@ def simpler(value: Any) -> Any:
     is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
     if is_scalar and value.dtype.kind in "biuf" and type(value.item()) in (bool, int, float):
         return value.item()
+    if hasattr(value, "get_secret_value"):
+        raise Unfaithful(f"a {type(value).__name__} never leaves its process")
     hint = " (is an `await` missing?)" if isinstance(value, Awaitable) else ""
     raise TypeError(f"{type(value).__name__} has no JSON form{hint}")
 
@@ -88,8 +92,14 @@ def _dump_model(value: Any) -> bytes:
     faithful, holds_json = _traits(kind)
     write: Callable[..., bytes] = value.__pydantic_serializer__.to_json
     if faithful:
-        return write(value, by_alias=True)
-    data = write(value, by_alias=True, round_trip=holds_json, fallback=simpler)
+        data = write(value, by_alias=True)
+    else:
+        data = write(value, by_alias=True, round_trip=holds_json, fallback=simpler)
+    # Pydantic refuses a surrogate in a value, but in a key it writes U+FFFD.
+    if _REPLACEMENT[0] in data and _REPLACEMENT in data and hide_surrogates(value) is not value:
+        raise ValueError("a key holds a lone surrogate")
+    if faithful:
+        return data
     try:
         back = loader(kind)(data)
     except ValueError as error:
