@@ -12,7 +12,7 @@ def close_in_forks(file: IO[Any] | None) -> None:
     """For a pipe or a lock whose release tells others that this process has ended."""
     # Closing the buffered file would flush the parent's data, and wait for a lock it may hold.
     buffered: Any = getattr(file, "buffer", file)
-    _private.add(buffered.raw)
+    _private.add(getattr(buffered, "raw", buffered))
 
 
 def _close_private_files() -> None:
