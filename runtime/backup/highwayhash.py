@@ -63,7 +63,7 @@ def _update(state: NDArray[Any], packets: NDArray[Any]) -> None:
 
 
 def _swap_halves(lanes: NDArray[Any]) -> NDArray[Any]:
-    return lanes >> _HALF | lanes << _HALF
+    return np.asarray(lanes >> _HALF | lanes << _HALF)
 
 
 def _last_packet(text: bytes) -> bytes:

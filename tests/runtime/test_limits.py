@@ -160,3 +160,10 @@ async def test_a_backup_takes_on_the_limits_of_each_account_that_it_moves_to(tmp
         assert await max_bytes(access) > 2_000_000
     async with limited_server(tmp_path / "d") as access:
         assert await max_bytes(access) == -1
+
+
+async def test_tasks_run_within_a_set_limit_where_only_max_bytes_is_required(tmp_path):
+    async with limited(tmp_path, {"max_bytes_required": True}) as fleet:
+        await fleet.tasks.configure(max_bytes=1 << 20)
+        assert await (await fleet.submit("echo", "say", "hello")).result(30) == "hello"
+        assert await complaints(fleet) == []
