@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import re
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
@@ -19,6 +20,9 @@ from covey.runtime.launching.home import Home
 from covey.runtime.lifecycle import backoff
 
 _ANY_PORT = -1
+# After logging one of these, the server refuses writes until it is restarted.
+_WRITE_FAILED = re.compile(r"\[ERR\].*(critical write error|will be DISABLED)", re.IGNORECASE)
+_DISK_CHECK_EVERY = 1.0
 
 
 class PrivateServer:
@@ -41,6 +45,7 @@ class PrivateServer:
         self._port = (last and urlsplit(last.access.url).port) or _ANY_PORT
         self._token = last.access.token if last else secrets.token_hex(24)
         self.child: Child | None = None
+        self._write_failed = False
 
     @property
     def access(self) -> Access:
@@ -81,6 +86,7 @@ class PrivateServer:
         command = [binary, "--config", str(file), "--ports_file_dir", str(folder)]
         if "jetstream" not in self._settings:
             command += ["--store_dir", str(folder)]
+        self._write_failed = False
         child = self.child = self._brood.spawn(command, self._log)
         await child.feed(b"")
         while not (ports := b"".join(file.read_bytes() for file in folder.glob("*.ports"))):
@@ -94,7 +100,11 @@ class PrivateServer:
 
     async def keep_running(self) -> None:
         while self.child:
-            self._say(f"{describe_exit(await self.child.wait())}; restarting")
+            mending = asyncio.create_task(self._stop_once_disk_recovers(self.child))
+            try:
+                self._say(f"{describe_exit(await self.child.wait())}; restarting")
+            finally:
+                mending.cancel()
             for failures in itertools.count(1):
                 await asyncio.sleep(backoff(failures, first=0.05, longest=5))
                 try:
@@ -107,7 +117,26 @@ class PrivateServer:
         if self.child:
             await self.child.stop(within=10)
 
+    async def _stop_once_disk_recovers(self, child: Child) -> None:
+        """A server whose write failed still serves reads, so it stays until a restart can help."""
+        said = False
+        while True:
+            await asyncio.sleep(_DISK_CHECK_EVERY)
+            if not self._write_failed:
+                continue
+            try:
+                await asyncio.to_thread(disk.check, self._home.path)
+            except LaunchError as error:
+                if not said:
+                    self._say(str(error))
+                said = True
+            else:
+                self._say("a write failed, and the disk can be written again; stopping")
+                return await child.stop(within=10)
+
     def _log(self, line: str) -> None:
+        if _WRITE_FAILED.search(line):
+            self._write_failed = True
         if "[INF]" not in line and "Plaintext passwords" not in line:
             self._say(line)
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,21 @@ FLEET = 'metrics = false\n[agents.w]\nrun = "covey.runtime:relay"\n'
 
 def leave_free(monkeypatch, free):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+
+
+def on_own_disk(folder, options, script):
+    """Run a shell script, in which $0 is covey, with a private tmpfs as the fleet's `.covey/`."""
+
+    def run(script):
+        mount = f"mount -t tmpfs -o {options} tmpfs .covey || exit"
+        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", f"{mount}; {script}", COVEY]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    (folder / ".covey").mkdir()
+    (folder / "fleet.toml").write_text(FLEET)
+    if not shutil.which("unshare") or run("true").returncode:
+        pytest.skip("This system does not let a user mount a private tmpfs.")
+    return run(script)
 
 
 @pytest.mark.parametrize("mark", ["fleet.toml", ".covey"])
@@ -113,15 +129,32 @@ async def test_doctor_warns_of_a_filling_disk_and_fails_on_a_full_one(tmp_path, 
     ],
 )
 def test_up_and_doctor_name_the_cause_on_a_real_disk(tmp_path, options, spoil, cause):
-    def on_own_disk(script):
-        mount = f"mount -t tmpfs -o {options} tmpfs .covey || exit"
-        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", f"{mount}; {script}", COVEY]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    (tmp_path / ".covey").mkdir()
-    (tmp_path / "fleet.toml").write_text(FLEET)
-    if not shutil.which("unshare") or on_own_disk("true").returncode:
-        pytest.skip("This system does not let a user mount a private tmpfs.")
-    done = on_own_disk(f'{spoil}; "$0" up; echo "up $?"; "$0" doctor')
+    done = on_own_disk(tmp_path, options, f'{spoil}; "$0" up; echo "up $?"; "$0" doctor')
     assert f".covey: {cause}" in done.stderr and "Traceback" not in done.stderr
     assert done.stdout.startswith("up 1") and cause in done.stdout and done.returncode == 1
+
+
+def test_a_running_fleet_stores_again_once_its_full_disk_has_room(tmp_path):
+    (tmp_path / "fill.py").write_text("""
+import asyncio, os
+from covey.runtime import FleetConfig, launch
+from covey.runtime.bus import jetstream
+
+def say(source, line):
+    if "Free some space" in line:
+        os.unlink(".covey/filler")
+
+async def main():
+    async with launch(FleetConfig(metrics=False), say=say) as fleet:
+        bus = fleet.node.connection
+        await jetstream.ensure_stream(bus, "s", subjects=["s"])
+        await jetstream.persist(bus, "s", b"before")
+        os.system("cat /dev/zero > .covey/filler")
+        await jetstream.persist(bus, "s", bytes(20_000), {"Nats-Msg-Id": "after"})
+        stored = jetstream.read(bus, "s", "s", after=0, follow=False)
+        print([len(message.data) async for _, _, message in stored])
+
+asyncio.run(main())
+""")
+    done = on_own_disk(tmp_path, "size=64m", f"'{sys.executable}' fill.py")
+    assert done.stdout == "[6, 20000]\n", done.stderr
