@@ -21,7 +21,8 @@ OLDEST_SERVER := .tools/nats-$(OLDEST_NATS)/bin/nats-server
 
 test-oldest: $(OLDEST_SERVER) | $(UV)
 	COVEY_NATS_SERVER="$(CURDIR)/$<" $(RUN) pytest -q -n 4 --dist worksteal \
-		$(wildcard tests/runtime/*store* tests/runtime/*backup*) tests/runtime/tasks tests/stored
+		$(wildcard tests/runtime/*store* tests/runtime/*backup*) tests/runtime/tasks \
+		tests/runtime/test_limits.py tests/stored
 
 $(OLDEST_SERVER): | $(UV)
 	$(UV) pip install --quiet --no-deps --only-binary :all: --target .tools/nats-$(OLDEST_NATS) \

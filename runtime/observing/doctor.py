@@ -21,7 +21,7 @@ from covey.runtime.joining import locate, open_node, outsider_id
 from covey.runtime.launching import disk
 from covey.runtime.launching.home import Home
 from covey.runtime.membership.registry import fleet_names
-from covey.runtime.observing import storage
+from covey.runtime.observing import limits, storage
 
 _NEARLY_FULL = 0.8
 _LITTLE_FREE = 100 << 20
@@ -53,6 +53,7 @@ async def examine(
             fleets = await fleet_names(connection)
             account = await jetstream.api(connection, "INFO", patience=2)
             findings.append(Finding(check, "ok", f"on, with {account['streams']} streams"))
+            findings += (Finding(*verdict) for verdict in await limits.of_account(connection))
             check = "sync"
             findings.append(judge_sync(await _jetstream_settings(home, monitor)))
             check = "fleet"
@@ -63,6 +64,7 @@ async def examine(
                     streams, wanted = await storage.streams(node), connection.copies
                     findings.append(judge_copies(name, streams, wanted=wanted))
                     findings.append(judge_room(name, await storage.usage(node)))
+                    findings += (Finding(*verdict) for verdict in await limits.of_fleet(node))
     except CoveyError as error:
         findings.append(_failure(check, error))
     return findings

@@ -7,6 +7,7 @@ from covey.runtime.launching.children import Brood
 from covey.runtime.launching.home import Home
 from covey.runtime.launching.server import PrivateServer
 from covey.runtime.observing.doctor import examine, judge_copies, judge_room, judge_server
+from covey.runtime.testing import FleetStarter
 
 
 @contextlib.asynccontextmanager
@@ -41,6 +42,17 @@ async def test_an_open_server_with_no_jetstream_is_told_what_to_change(tmp_path)
         "failure",
         "Start it with `-js`.",
     )
+
+
+async def test_the_limits_of_the_server_and_the_account_are_checked(tmp_path):
+    small = {"store_dir": str(tmp_path), "limits": {"max_request_batch": 10}}
+    async with (
+        server_with(tmp_path, jetstream=small) as server,
+        FleetStarter(server.access)(name="docs"),
+    ):
+        found = await findings(server.access, None)
+    assert "max_request_batch" in found["pulls of docs"].remedy
+    assert found["stream limit"].verdict == "ok"
 
 
 async def test_a_wrong_token_is_a_failure_that_does_not_repeat_it(covey_server):
