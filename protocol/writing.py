@@ -1,5 +1,6 @@
 """The JSON form of the values that msgspec does not know."""
 
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
@@ -12,7 +13,7 @@ from msgspec import Raw
 from covey.protocol.losses import first_loss
 from covey.protocol.marks import hide_surrogates
 from covey.protocol.reading import loader
-from covey.protocol.values import is_pydantic
+from covey.protocol.values import SEQUENCES, SETS, attributes_of, is_pydantic
 
 # The parts of a pydantic schema whose values come back as they were written.
 _FAITHFUL = frozenset(
@@ -78,13 +79,18 @@ def _traits(kind: Any) -> tuple[bool, bool]:
 
 
 def _plain(value: Any) -> Any:
-    def foreign(other: Any) -> Any:
-        # Pydantic writes its own small types, such as URLs, as their text.
-        is_text = hasattr(other, "__get_pydantic_core_schema__") and not is_pydantic(type(other))
-        is_secret = hasattr(other, "get_secret_value")
-        return str(other) if is_text and not is_secret else dump_foreign(other)
-
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=foreign))
+    """What a field that is typed `Any` makes of a value, if nothing is hidden or left out."""
+    if hasattr(value, "get_secret_value"):
+        raise Unfaithful("a secret has no plain form")
+    if is_pydantic(type(value)):
+        return msgspec.json.decode(_dump_model(value))
+    if (attributes := attributes_of(value)) is not None:
+        value = attributes
+    if isinstance(value, dict):
+        return {str(_plain(key)): _plain(part) for key, part in value.items()}
+    if isinstance(value, SEQUENCES + SETS):
+        return list(map(_plain, value))
+    return sys.modules["pydantic_core"].to_jsonable_python(value, fallback=simpler)
 
 
 def _dump_model(value: Any) -> bytes:

@@ -168,6 +168,9 @@ def model(kind, value, default=...):
         model(str, "tulip", Field("", exclude_if=bool)),
         model(Annotated[str, PlainSerializer(lambda text: text[:2])], "tulip"),
         model(Annotated[int, AfterValidator(lambda n: n * 100)], 1),
+        model(Any, {"a": Card(SecretStr("tulip"))}),
+        model(Any, {SecretStr("tulip")}),
+        model(Any, model(str, "tulip", Field("", exclude=True))),
         Card(SecretStr("tulip")),
     ],
 )
@@ -257,6 +260,7 @@ def test_a_model_may_hold_anything_that_has_a_json_form():
     assert decode(encode(value))["it"] == {
         "a": [1, "2027-01-01", {"last4": "1"}, 2, "red", {"kind": "cat"}]
     }
+    assert encode(model(Any, [b"abc", timedelta(days=400)])) == b'{"it":["abc","P1Y35D"]}'
 
 
 def test_members_of_a_union_that_look_alike_are_never_confused():
