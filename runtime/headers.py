@@ -8,12 +8,14 @@ from typing import NamedTuple
 from covey.runtime.notation import looks_like_data
 
 _DELIMITERS = ",;\t|"
+_ROWS_COMPARED = 5
 _REMARK = re.compile(r"#|//|```|sep=|[^:]+:(\s|$)")  # a comment, or "Exported: today"
 
 
 class _Line(NamedTuple):
     start: int
     cells: list[str]
+    is_prose: bool  # a delimiter has a space after it, as punctuation does
 
     @property
     def filled(self) -> int:
@@ -34,7 +36,7 @@ def find_header(head: list[str], known: Collection[str]) -> tuple[str, int]:
         for index, line in enumerate(lines):
             names = len(set(known).intersection(map(fold, line.cells)))
             if names or index == likeliest:
-                rank = names, index == likeliest, _regularity(lines[index:])
+                rank = names, index == likeliest, _regularity(lines[index:]), not line.is_prose
                 # Under a one-column header, a semicolon is only punctuation.
                 choices.append((rank, delimiter if len(line.cells) > 1 else ",", line.start))
     return max(choices, key=lambda choice: choice[0])[1:]
@@ -44,7 +46,8 @@ def _split(head: list[str], delimiter: str) -> list[_Line]:
     reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     lines, start = [], 0
     for cells in reader:
-        lines.append(_Line(start, [cell.strip() for cell in cells]))
+        is_prose = len(cells) > 1 and f"{delimiter} " in head[start]
+        lines.append(_Line(start, [cell.strip() for cell in cells], is_prose))
         start = reader.line_num
     return lines
 
@@ -74,6 +77,10 @@ def _is_header(line: _Line, above: list[_Line], below: list[_Line], *, set_apart
     remarks = [_is_remark(other, width) for other in above]
     if not all(map(max, narrower, remarks)):
         return False
+    if max(row.filled for row in below[:_ROWS_COMPARED]) > line.filled + (not line.cells[0]):
+        return False  # It has too few names, so it is more metadata.
+    if line.is_prose and not any(remarks) and not (set_apart and len(above) == 1):
+        return False
     if set_apart:
         return not looks_like_data(line.cells[0])
     if all(other.filled == 1 and len(other.cells) > 1 for other in above) and all(narrower):
@@ -81,7 +88,7 @@ def _is_header(line: _Line, above: list[_Line], below: list[_Line], *, set_apart
         return bool(above[-1].cells[0]) or width > 2
     if any(map(looks_like_data, line.cells)) or len(below[0].cells) != width:
         return False
-    if all(remarks) and all(narrower):
+    if (any(remarks) and all(narrower)) or (width == 1 and above[-1].cells[0].startswith("# ")):
         return True
     if not above[-1].cells[0] and above[-1].filled == width - 1:
         return False
@@ -90,7 +97,7 @@ def _is_header(line: _Line, above: list[_Line], below: list[_Line], *, set_apart
     if any(any(cells) and all(map(looks_like_data, filter(None, cells))) for cells in columns):
         return True
     # Unquoted commas in text seldom add two cells to every row alike.
-    return width > above[-1].filled + 1 and all(len(row.cells) == width for row in below)
+    return width > len(above[-1].cells) + 1 and all(len(row.cells) == width for row in below)
 
 
 def _is_remark(line: _Line, width: int) -> bool:

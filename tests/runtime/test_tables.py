@@ -37,6 +37,8 @@ def save(tmp_path):
         "Documents, as of March\ndoc_id;text\n1;a, b\n2;c\n",
         'doc_id,text\n1,"a, b"\n\ufeffdoc_id,text\n2,c\n',
         '```csv\ndoc_id,text\n1,"a, b"\n2,c\n```\n',
+        "Documents\nBy: Ann\ndoc_id;text\n1;a, b\n2;c\n",
+        'Documents,,\nBy,,\ndoc_id,text,\n1,"a, b",\n2,c,\n',
         'Documents,\ndoc_id,text\n1,"a, b"\n2,c\n',
         'doc_id,text,,\n1,"a, b",,\ndoc_id,text,,\n2,c,,\n',
         '\ufeff{"doc_id": "1", "text": "a, b"}\r\n\r\n{"doc_id": "2", "text": "c"}',
@@ -57,6 +59,19 @@ def test_an_empty_line_inside_a_cell_sets_no_title_apart(save):
     assert [row.text("text") for row in rows] == ["one\n\ntwo, three\nfour, five", "six"]
 
 
+@pytest.mark.parametrize(
+    ("text", "cells"),
+    [
+        ("Title,,\nBy,Ann,\nname,qty,unit\na,2,kg\n", {"name": "a", "qty": "2", "unit": "kg"}),
+        ("name;price, EUR\na;1,50\n", {"name": "a", "price,_eur": "1,50"}),
+        ("# by Ann\ntext\na\n", {"text": "a"}),
+        ("#,name\n1,a\n", {"#": "1", "name": "a"}),
+    ],
+)
+def test_the_header_is_found_with_no_names_to_look_for(save, text, cells):
+    assert [row.cells for row in read_rows(save(text))] == [cells]
+
+
 def test_one_column_keeps_its_punctuation(save):
     rows = read_rows(save("question\nthis; or that\nhere; or there\n"))
     assert [row.text("question") for row in rows] == ["this; or that", "here; or there"]
@@ -69,6 +84,10 @@ def test_one_column_keeps_its_punctuation(save):
         ("a,A\n1,2\n", [], "line 1: 'a' appears twice"),
         ('a,b\n"x\ny",2\n1,2,3\n', [], "line 4: a cell has no column"),
         ("question\nthis, or that\nhere, or there\n", [], "line 2: a cell has no column"),
+        ("name,note\nbob,hi, there\nal,x,5\n", [], "line 2: a cell has no column"),
+        ("text\na, b, c\nd, e, f\n", [], "line 2: a cell has no column"),
+        ("q\nfoo\n\nthis, that\nx, y\n", [], "line 4: a cell has no column"),
+        ("a,b,,\nx,y,z,w\nq,r,s,t\n", [], "line 2: a cell has no column"),
         ('a,b\n1,"open\n2,3\n', [], "line 2: .*quotation marks"),
         ('{"a": 1}\n{"a": NaN}\n', [], "line 2: JSON is malformed"),
         ('{"a": 1}\n[1]\n', [], "line 2: this is not an object"),
