@@ -8,6 +8,7 @@ from typing import Any, Self
 from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import END, START
 from covey.workflows.errors import InvalidGraph
+from covey.workflows.graph.hints import unbound
 from covey.workflows.graph.nodes import (
     Action,
     Branch,
@@ -83,7 +84,7 @@ class StateGraph:
         metadata: Mapping[str, Any] | None = None,
     ) -> Self:
         """Add a function, a compiled graph, a `Remote` or a runnable, under a name or its own."""
-        name, given = (node, action) if isinstance(node, str) else (name_of(node), node)
+        name, given = (node, action) if isinstance(node, str) else (name_of(unbound(node)), node)
         if name in self._nodes or name == END or not name:
             raise InvalidGraph(f"The node name {name!r} is taken or reserved. Choose another.")
         if given is None:
@@ -103,7 +104,9 @@ class StateGraph:
         return self
 
     def add_sequence(self, nodes: Sequence[NodeFunction | tuple[str, NodeFunction]]) -> Self:
-        named = [node if isinstance(node, tuple) else (name_of(node), node) for node in nodes]
+        named = [
+            node if isinstance(node, tuple) else (name_of(unbound(node)), node) for node in nodes
+        ]
         for name, function in named:
             self.add_node(name, function)
         self._edges += pairwise(name for name, _ in named)
@@ -171,7 +174,8 @@ class StateGraph:
     def _build(self, name: str) -> Graph:
         nodes = {k: replace(n, edges=[], branches=[], joins=[]) for k, n in self._nodes.items()}
         fields, required = dict(self._fields), self._state.required
-        graph = Graph(name, nodes, fields, self._input, self._output, required=required)
+        model = self._state if self._state.has_rules else None
+        graph = Graph(name, nodes, fields, self._input, self._output, None, required, model)
 
         def leads_on(target: str) -> bool:
             if target == START:

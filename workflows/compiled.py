@@ -25,6 +25,7 @@ from covey.workflows.engine.runtime import current
 from covey.workflows.engine.streams import AsyncStream, Stream
 from covey.workflows.engine.workers import DEFAULT_THREADS
 from covey.workflows.errors import GraphInterrupt, InvalidGraph
+from covey.workflows.faults import Guarded
 from covey.workflows.graph.drawing import Drawing, draw
 from covey.workflows.graph.plan import Graph, names_of
 from covey.workflows.graph.schema import ROOT, Field, to_update
@@ -269,7 +270,8 @@ class CompiledStateGraph:
         context = settings.get("context")
         before, after = settings.get("interrupt_before"), settings.get("interrupt_after")
         if type(context) is dict and self.context_schema:
-            context = self.context_schema(**context)
+            with Guarded("The context's validator"):
+                context = self.context_schema(**context)
         return Options(
             merged(self.config, config) if self.config else config,
             context,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from covey.protocol import CoveyError
+from covey.protocol.tracebacks import message_of
 
 _BY_ID = "Command(resume={id: answer})"
 
@@ -115,8 +116,12 @@ class TaskFailed(WorkflowError):
 
     def __init__(self, task: str, error: BaseException, outputs: Mapping[str, object]) -> None:
         self.task, self.error, self.outputs = task, error, outputs
-        super().__init__(f"Task {task!r} raised {type(error).__name__}: {error}")
+        super().__init__(f"Task {task!r} raised {type(error).__name__}: {message_of(error)}")
 
 
-class GraphInterrupt(BaseException):
-    """Unwinds a node that paused. Like a cancellation, it passes through `except Exception`."""
+class Unwinding(BaseException):
+    """Ends a node early with no fault. Like a cancellation, it passes `except Exception`."""
+
+
+class GraphInterrupt(Unwinding):
+    """Unwinds a node that paused."""

@@ -10,6 +10,7 @@ import concurrent.futures
 import contextvars
 import os
 import threading
+import types
 from asyncio import AbstractEventLoop
 from collections.abc import AsyncIterator, Coroutine, Generator, Iterator
 from contextlib import suppress
@@ -43,13 +44,14 @@ class _Elsewhere(Generic[T]):
     def __init__(self, loop: AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
         self.loop, self.work = loop, work
         self.task: asyncio.Task[T] | None = None
+        self.context = contextvars.copy_context()
 
     def start(self, wake: SimpleQueue[Any]) -> None:
         def begin() -> None:
             self.task = self.loop.create_task(self.work)
             self.task.add_done_callback(lambda _: wake.put(self))
 
-        self.loop.call_soon_threadsafe(begin)
+        self.loop.call_soon_threadsafe(begin, context=self.context)
 
     def cancel(self) -> None:
         self.loop.call_soon_threadsafe(lambda: self.task and self.task.cancel())
@@ -57,7 +59,10 @@ class _Elsewhere(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         yield self
         assert self.task
-        return self.task.result()
+        try:
+            return self.task.result()
+        finally:
+            self.task = None  # An error would otherwise hold itself, through this frame.
 
 
 class _Breath:
@@ -80,6 +85,24 @@ async def on(loop: AbstractEventLoop | None, work: Coroutine[Any, Any, T]) -> T:
     if current is None:
         return await _Elsewhere(loop, work)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+@types.coroutine
+def within(context: contextvars.Context, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await `work` in a context of its own, as a task would, without a turn of the loop."""
+    step: Any = work.send
+    argument: Any = None
+    while True:
+        try:
+            waiting = context.run(step, argument)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        finally:
+            argument = None
+        try:
+            step, argument = work.send, (yield waiting)
+        except BaseException as error:
+            step, argument = work.throw, error
 
 
 def refuse_to_block(loop: AbstractEventLoop | None) -> None:
@@ -113,7 +136,7 @@ def drive(
                     return outcome.value  # type: ignore[no-any-return]
                 raise
             if waiting:
-                context.run(waiting.start, events)
+                waiting.start(events)
             while waiting or not events.empty():
                 if (event := events.get()) is waiting:
                     waiting = None

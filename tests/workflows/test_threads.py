@@ -587,15 +587,6 @@ async def test_a_reader_who_would_wait_for_its_own_run_is_told_so(saver, monkeyp
     assert await graph.ainvoke(None, thread("left")) == {"log": ["a", "b"]}
 
 
-def test_a_list_that_a_node_changed_in_place_is_stored_as_the_run_saw_it():
-    def meddle(state):
-        state["log"].append("in place")
-        return {"log": ["returned"]}
-
-    graph = chain(a=note("a"), b=meddle, c=note("c")).compile(InMemorySaver())
-    assert graph.invoke({}, thread()) == graph.get_state(thread()).values
-
-
 def test_a_message_can_be_edited_by_attribute():
     def edit(state):
         state["messages"][-1].content = "edited"

@@ -13,16 +13,21 @@ from msgspec import Raw
 from covey.protocol import decode, encode, suggest
 from covey.workflows.codec import Codec
 from covey.workflows.control import START
+from covey.workflows.copies import SCALARS, detached
 from covey.workflows.dag.schedule import KINDS, Definition, Job, Key, Kind, Schedule
 from covey.workflows.engine.runtime import Runtime, get_runtime
 from covey.workflows.engine.workers import Workers
-from covey.workflows.errors import GraphInterrupt, InvalidGraph, InvalidUpdateError, TaskFailed
+from covey.workflows.errors import (
+    GraphInterrupt,
+    GraphMismatch,
+    InvalidGraph,
+    InvalidUpdateError,
+    TaskFailed,
+)
 from covey.workflows.graph.drawing import Drawing, Edge
 from covey.workflows.graph.nodes import Action, Node
 from covey.workflows.graph.plan import Graph
 from covey.workflows.graph.schema import Field, Schema, Values
-
-_IMMUTABLE = (str, int, float, bool, bytes, type(None))
 
 Added = tuple[str, Key, dict[str, Any]]
 
@@ -37,7 +42,7 @@ def spawn(template: str, key: Key, /, **arguments: Any) -> None:
     """
     if (added := get_runtime().added) is None:
         raise InvalidGraph("spawn() works only in a task of a Dag. In a StateGraph, use Send.")
-    added.append((template, key, arguments))
+    added.append((template, key, detached(arguments)))
 
 
 class Plan:
@@ -114,7 +119,7 @@ class _Execution:
         if self._failure:
             name, error = self._failure
             recorder = self._runtime.run.recorder
-            if recorder and recorder.journal.broken:
+            if isinstance(error, GraphMismatch) or (recorder and recorder.journal.broken):
                 raise error
             raise TaskFailed(name, error, self._schedule.outputs) from error
         if self._paused:
@@ -146,46 +151,57 @@ class _Execution:
     async def _call(self, job: Job, kind: Kind) -> tuple[Any, list[str], list[Added]]:
         plan, runtime = self._plan, self._runtime
         definition = plan.definitions[job.definition]
-        # Copies, so that a task can change nothing but its own output.
-        arguments = {
-            k: v if type(v) in _IMMUTABLE else deepcopy(v) for k, v in job.arguments.items()
-        }
         output, inner = await runtime.call_within(
             job.name,
             definition.action,
             self._workers[kind],
-            (),
-            {**definition.arguments, **arguments},
+            lambda: ((), {**definition.arguments, **_own(job.arguments)}),
             may_spawn=True,
         )
-        chosen = [
-            name for choice in definition.choices for name in choice.targets(job.name, output)
-        ]
         added = inner.added or []
         plan.check_added(job, added)
-        if runtime.run.recorder:
-            data, output = plan.output_codec(job.name).dump(output)
-            packed = [
-                (
-                    name,
-                    key,
-                    {k: Raw(plan.argument_codec(name, k).dump(v)[0]) for k, v in given.items()},
-                )
-                for name, key, given in added
+        recorder, packed = runtime.run.recorder, []
+        with definition.action.guard:
+            data, output = plan.output_codec(job.name).dump(output) if recorder else (b"", output)
+            output = detached(output)
+            chosen = [
+                name
+                for choice in definition.choices
+                for name in choice.targets(job.name, detached(output))
             ]
+            for name, key, given in added if recorder else ():
+                parts = {}
+                for k, value in given.items():
+                    part, given[k] = plan.argument_codec(name, k).dump(value)
+                    parts[k] = Raw(part)
+                packed.append((name, key, parts))
+        if recorder:
             await runtime.remember(job.name, encode((Raw(data), chosen, packed)))
-        runtime.run.emit("updates", {job.name: output})
+        runtime.run.emit("updates", {job.name: detached(output)})
         return output, chosen, added
 
     def _load(self, job: Job, stored: bytes) -> tuple[Any, list[str], list[Added]]:
-        plan = self._plan
+        plan, recorder = self._plan, self._runtime.run.recorder
+        assert recorder
         output, chosen, packed = decode(stored, _Stored)
         plan.check_added(job, packed)
         added = [
-            (name, key, {k: plan.argument_codec(name, k).load(bytes(v)) for k, v in given.items()})
+            (
+                name,
+                key,
+                {
+                    k: recorder.read(plan.argument_codec(name, k), bytes(v))
+                    for k, v in given.items()
+                },
+            )
             for name, key, given in packed
         ]
-        return plan.output_codec(job.name).load(bytes(output)), chosen, added
+        return recorder.read(plan.output_codec(job.name), bytes(output)), chosen, added
+
+
+def _own(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies for one attempt, so that a task can change nothing but its own output."""
+    return {k: v if type(v) in SCALARS else deepcopy(v) for k, v in arguments.items()}
 
 
 class _ByKey(Codec):
@@ -205,7 +221,7 @@ class _Ends(Schema):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.is_root, self.required = False, []
+        self.is_root, self.has_rules, self.required = False, False, []
         self.fields = {name: Field(name, Any) for name in ("input", "outputs")}
         for field, codec_of in zip(
             self.fields.values(), (plan.input_codec, plan.output_codec), strict=True

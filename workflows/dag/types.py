@@ -2,13 +2,25 @@
 
 from collections.abc import Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
+
+from covey.workflows.graph.hints import field_hints
 
 _PROMOTIONS = {float: (int,), complex: (int, float)}
 
 
 def _bare(kind: Any) -> Any:
-    while get_origin(kind) is Annotated:
+    while get_origin(kind) in (Annotated, Required, NotRequired):
         kind = get_args(kind)[0]
     if isinstance(kind, TypeVar):
         return kind.__bound__ or Any
@@ -53,7 +65,7 @@ def fits(given: Any, wanted: Any) -> bool:
 
 
 def _has_keys(given: Any, wanted: Any) -> bool:
-    has, needs = get_type_hints(given), get_type_hints(wanted)
+    has, needs = field_hints(given), field_hints(wanted)
     shared = has.keys() & needs.keys()
     return wanted.__required_keys__ <= given.__required_keys__ and all(
         has[key] == needs[key] or fits(has[key], needs[key]) for key in shared

@@ -1,13 +1,15 @@
 """Between a run's live values and the records of its thread."""
 
+from contextlib import suppress
 from typing import Any
 
 from covey.workflows.codec import Codec
 from covey.workflows.control import NodeError, Recovery, Send, Task
 from covey.workflows.errors import GraphMismatch, InvalidValue, RunFailed
+from covey.workflows.faults import Guarded
 from covey.workflows.graph.plan import DEFERRED, Graph, Outcome
 from covey.workflows.graph.schema import Values
-from covey.workflows.graph.state import State, after, first, joined
+from covey.workflows.graph.state import State, after, replace_rest
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import stored_names
 from covey.workflows.log.records import Failure, Recovering, Result, Sent, StoredTask
@@ -15,12 +17,13 @@ from covey.workflows.log.splice import WORTH_COMPARING, Splice, extension, splic
 from covey.workflows.log.thread import Frame
 
 _NO_FRAME = Frame()
+_TYPES = Guarded("The validator of a stored type")
 
 
 class Recorder:
     def __init__(self, graph: Graph, journal: Journal, frame: str) -> None:
         self._graph, self.journal, self._frame = graph, journal, frame
-        self._argument_codecs: dict[tuple[str, str | None], Codec] = {}
+        self._argument_codecs: dict[tuple[str, str | None], tuple[Codec, Codec]] = {}
 
     @property
     def stored(self) -> Frame:
@@ -41,7 +44,7 @@ class Recorder:
             added = after(values[key], length)
             data, typed = self._graph.fields[key].codec.dump(added)
             if typed is not added:
-                values[key] = joined(first(values[key], length), type(added)(typed))
+                replace_rest(values[key], length, typed)
             changes[key] = extension(old, data) if old else Splice(data)
         return changes
 
@@ -69,29 +72,57 @@ class Recorder:
         )
 
     def pack_tasks(self, tasks: list[Task]) -> list[StoredTask]:
-        return [task if isinstance(task, str) else self._pack_task(task) for task in tasks]
+        """Each Send in `tasks` takes on the argument that a resumed run would give it."""
+        packed: list[StoredTask] = []
+        for index, task in enumerate(tasks):
+            if isinstance(task, str):
+                packed.append(task)
+            elif isinstance(task, Recovery):
+                packed.append(Recovering(task.node, task.cause.node, Failure.of(task.cause.error)))
+            else:
+                sent, tasks[index] = self._pack_send(task)
+                packed.append(sent)
+        return packed
 
-    def _pack_task(self, task: Send | Recovery) -> StoredTask:
-        if isinstance(task, Recovery):
-            return Recovering(task.node, task.cause.node, Failure.of(task.cause.error))
-        node, arg = task.node, task.arg
+    def _pack_send(self, send: Send) -> tuple[Sent, Send]:
+        node, arg = send.node, send.arg
+        typed: list[str] = []
+
+        def dump(key: str | None, value: Any) -> tuple[bytes, Any]:
+            declared, loose = self._argument(node, key)
+            if declared is not loose:
+                with suppress(InvalidValue):
+                    dumped = declared.dump(value)
+                    typed.append(key or "")
+                    return dumped
+            return loose.dump(value)
+
         if type(arg) is dict and all(type(key) is str for key in arg):
-            return Sent(node, {k: self._argument(node, k).dump(v)[0] for k, v in arg.items()})
-        return Sent(node, self._argument(node, None).dump(arg)[0])
+            parts, values = {}, {}
+            for key, value in arg.items():
+                parts[key], values[key] = dump(key, value)
+            return Sent(node, parts, typed), Send(node, values)
+        data, arg = dump(None, arg)
+        return Sent(node, data, typed), Send(node, arg)
 
-    def _argument(self, node: str, key: str | None) -> Codec:
-        """The codec of a Send's argument, or of one key of it: often it is part of a state."""
-        if codec := self._argument_codecs.get((node, key)):
-            return codec
+    def _argument(self, node: str, key: str | None) -> tuple[Codec, Codec]:
+        """The codecs of a Send's argument, or of one key of it: often it is part of a state.
+
+        The first takes only the declared type, and the second takes plain values too.
+        """
+        if codecs := self._argument_codecs.get((node, key)):
+            return codecs
         label, receiver = f"The argument sent to {node!r}", self._graph.nodes[node]
         if key is None:
-            codec = Codec(label, receiver.action.takes, Any)
-        elif field := receiver.schema.fields.get(key) or self._graph.fields.get(key):
-            codec = field.codec if field.holds_messages else Codec(label, field.kind, Any)
+            codecs = Codec(label, receiver.action.takes), Codec(label, receiver.action.takes, Any)
+        elif not (field := receiver.schema.fields.get(key) or self._graph.fields.get(key)):
+            return self._argument_codecs.setdefault((node, ""), (plain := Codec(label), plain))
+        elif field.holds_messages:
+            codecs = field.codec, field.codec
         else:
-            return self._argument_codecs.setdefault((node, ""), Codec(label))
-        self._argument_codecs[node, key] = codec
-        return codec
+            codecs = Codec(label, field.kind), Codec(label, field.kind, Any)
+        self._argument_codecs[node, key] = codecs
+        return codecs
 
     def _unpack_task(self, task: StoredTask) -> Task:
         if isinstance(task, str):
@@ -99,10 +130,22 @@ class Recorder:
         if isinstance(task, Recovering):
             error = RunFailed(task.failure.type_name, task.failure.message)
             return Recovery(task.node, NodeError(task.failed, error))
+
+        def load(key: str | None, data: bytes) -> Any:
+            declared, loose = self._argument(task.node, key)
+            return self.read(declared if (key or "") in task.typed else loose, data)
+
         if isinstance(task.arg, bytes):
-            return Send(task.node, self._argument(task.node, None).load(task.arg))
-        arg = {key: self._argument(task.node, key).load(data) for key, data in task.arg.items()}
-        return Send(task.node, arg)
+            return Send(task.node, load(None, task.arg))
+        return Send(task.node, {key: load(key, data) for key, data in task.arg.items()})
+
+    def read(self, codec: Codec, data: bytes | bytearray) -> Any:
+        """Load what the thread holds. If that no longer fits its type, the graph has changed."""
+        try:
+            with _TYPES:
+                return codec.load(data)
+        except InvalidValue as error:
+            raise self._mismatch(f"{error}.") from None
 
     def _mismatch(self, problem: str) -> GraphMismatch:
         return GraphMismatch(self.journal.thread_id, problem)
@@ -110,10 +153,7 @@ class Recorder:
     def _load(self, key: str, data: bytes | bytearray, *, update: bool = False) -> Any:
         if (field := self._graph.fields.get(key)) is None:
             raise self._mismatch(f"it holds the field {key!r}, which the state no longer has.")
-        try:
-            return (field.update_codec if update else field.codec).load(data)
-        except InvalidValue as error:
-            raise self._mismatch(f"{error}.") from None
+        return self.read(field.update_codec if update else field.codec, data)
 
     def values(self, frame: Frame) -> Values:
         loaded = {key: self._load(key, data) for key, data in frame.values.items()}

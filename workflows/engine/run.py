@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from covey.protocol import encode
-from covey.workflows.codec import Codec
 from covey.workflows.control import (
     EDIT,
     INTERRUPT,
@@ -21,14 +20,16 @@ from covey.workflows.control import (
     Task,
     node_of,
 )
+from covey.workflows.copies import detached, lent, lent_fields
 from covey.workflows.engine.options import Options
 from covey.workflows.engine.recorder import Recorder
 from covey.workflows.engine.runtime import Runtime
 from covey.workflows.engine.workers import Workers
 from covey.workflows.errors import ConflictingWrites, GraphInterrupt, GraphRecursionError
+from covey.workflows.faults import Guarded, add_note
 from covey.workflows.graph.nodes import Action, Node
 from covey.workflows.graph.plan import Graph, Outcome, ParentCommand, Waiting, names_of
-from covey.workflows.graph.schema import ROOT, Values
+from covey.workflows.graph.schema import ROOT, Schema, Values
 from covey.workflows.graph.state import State
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import shown_updates
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 _STEPS_PER_BREATH = 32
 _GROUPS_PER_STEP = 32
 
-_PAUSE_VALUE = Codec("The value given to interrupt()")
+_TYPES = Guarded("The validator of a stored type")
 
 
 class Run:
@@ -120,6 +121,9 @@ class Run:
         schema = self.graph.input if is_input else None
         outcome = self.graph.outcome(name, schema.receive(given) if schema else given, schema)
         self.state.apply(name, outcome.updates)
+        if schema and schema.has_rules and schema is not self.graph.model:
+            self.state.validate(schema)
+        self._validate()
         await self._route(self.graph.node(name), outcome, self.state.values, runtime)
         self.tasks, self.finished = self.graph.plan([outcome], self.waiting), {}
 
@@ -127,7 +131,19 @@ class Run:
         """Write to the state and add to the step that is due, keeping what it has done."""
         outcome = self.graph.outcome(EDIT, command)
         self.state.apply(EDIT, outcome.updates)
+        if outcome.updates:
+            self._validate()
         self.tasks += [t for t in outcome.goto if not isinstance(t, str) or t not in self.tasks]
+
+    def _validate(self) -> None:
+        if self.graph.model:
+            self.state.validate(self.graph.model)
+
+    def _check_fields(self, model: Schema, outcome: Outcome) -> None:
+        """A result is stored ahead of its barrier, so what can be judged alone is judged now."""
+        fields = self.graph.fields
+        own = {k: v for u in outcome.updates for k, v in u.items() if not fields[k].reducer}
+        model.check_fields(self.state.values | own, own)
 
     async def advance(self, steps: int) -> None:
         """Run until nothing is due. Raises GraphInterrupt at a pause."""
@@ -152,13 +168,15 @@ class Run:
             # Its result and the checkpoint are stored together, in one append.
             outcomes = [await self._perform(0, alone=True)]
             if recorder:
-                results.append(recorder.result(0, outcomes[0], pending=False))
+                with _TYPES:
+                    results.append(recorder.result(0, outcomes[0], pending=False))
         else:
             await on(self.loop, self._perform_together())
             outcomes = [self.finished[index] for index in range(len(self.tasks))]
             self.finished = {}
             for outcome in outcomes:
                 self.state.apply(outcome.node, outcome.updates)
+            self._validate()
         self.tasks = self.graph.plan(outcomes, self.waiting)
         ran = [outcome.node for outcome in outcomes]
         written = await self.checkpoint("loop", ran, results, perf_counter() - began)
@@ -187,12 +205,15 @@ class Run:
             self.held = not (before.isdisjoint(names_of(self.tasks)) and after.isdisjoint(ran))
         self.held = self.held and bool(self.tasks)
         if recorder := self.recorder:
+            with _TYPES:
+                changes = recorder.changes(self.state, whole=bool(self.forked_from))
+                due = recorder.pack_tasks(self.tasks)
             step = Step(
                 self.frame,
                 source,
                 self.step,
-                recorder.changes(self.state, whole=bool(self.forked_from)),
-                recorder.pack_tasks(self.tasks),
+                changes,
+                due,
                 dict(self.waiting),
                 ran if len(ran) < 2 else list(dict.fromkeys(ran)),
                 duration,
@@ -226,7 +247,8 @@ class Run:
                 try:
                     outcome = await self._perform(index, alone=False)
                     if recorder := self.recorder:
-                        unstored.append(recorder.result(index, outcome, pending=True))
+                        with _TYPES:
+                            unstored.append(recorder.result(index, outcome, pending=True))
                         if len(unstored) >= group_size:
                             await store()
                 except (Exception, GraphInterrupt, ParentCommand) as error:
@@ -247,7 +269,12 @@ class Run:
             if unstored:
                 await store()
         if raised:
-            raise raised[min(raised, key=lambda at: (isinstance(raised[at], GraphInterrupt), at))]
+            try:
+                raise raised[
+                    min(raised, key=lambda at: (isinstance(raised[at], GraphInterrupt), at))
+                ]
+            finally:
+                raised.clear()  # The errors lead back to this frame, and would keep their locals.
         if len(self.finished) < len(self.tasks):
             raise asyncio.CancelledError  # a node let one escape
 
@@ -264,7 +291,9 @@ class Run:
                 try:
                     result = await runtime.call(
                         node.action,
-                        task.arg if isinstance(task, Send) else node.schema.view(state.values),
+                        _own(task.arg)
+                        if isinstance(task, Send)
+                        else node.schema.view(state.values),
                     )
                 except ParentCommand as raised:
                     result = raised.command
@@ -276,6 +305,9 @@ class Run:
                     self._publish_messages(outcome, runtime)
                 if alone:
                     state.apply(node.name, outcome.updates)
+                    self._validate()
+                elif self.graph.model:
+                    self._check_fields(self.graph.model, outcome)
                 if node.branches:
                     values = state.values if alone else state.preview(node.name, outcome.updates)
                     await self._route(node, outcome, values, runtime)
@@ -294,7 +326,7 @@ class Run:
                     runtime.attempt = attempt + 1
                     continue
                 if node.error_edge is None or self._cannot_store:
-                    error.add_note(f"In node {node.name!r}, step {self.step + 1}.")
+                    add_note(error, f"In node {node.name!r}, step {self.step + 1}.")
                     raise
                 recovery = Recovery(node.error_edge, NodeError(node.name, error))
                 outcome = Outcome(node.name, [], [recovery], failed=True)
@@ -321,10 +353,8 @@ class Run:
         await on(self.loop, asyncio.sleep(delay))
         return True
 
-    def pause(self, runtime: Runtime[Any], pause: Interrupt) -> None:
-        if self.recorder:
-            value, choices = map(_PAUSE_VALUE.encode, (pause.value, pause.choices))
-            record = Paused(self.frame, runtime.index, runtime.node, pause.id, value, choices)
+    def pause(self, runtime: Runtime[Any], pause: Interrupt, record: Paused | None) -> None:
+        if record:
             self._unstored_pauses.append(record)
         inner: Runtime[Any] | None = runtime
         while inner:
@@ -373,11 +403,11 @@ class Run:
     def _publish_messages(self, outcome: Outcome, runtime: Runtime[Any]) -> None:
         for message in self.state.new_messages(outcome.updates):
             if message["id"] not in self._streamed:
-                runtime.stream_message(message)
+                runtime.stream_message(detached(message))
 
     def _announce(self, outcome: Outcome) -> None:
         if "updates" in self._modes and self.graph.nodes[outcome.node].announces:
-            updates = [update.get(ROOT, update) for update in outcome.updates if update]
+            updates = [detached(update.get(ROOT, update)) for update in outcome.updates if update]
             self.emit("updates", {outcome.node: shown_updates(updates)})
 
     def _wind_up(self) -> None:
@@ -386,7 +416,13 @@ class Run:
 
     def announce_values(self) -> None:
         if "values" in self._modes:
-            self.emit("values", self.output())
+            self.emit("values", self._shown())
+
+    def _shown(self) -> Any:
+        output = self.output()
+        if self.graph.output.is_root:
+            return lent(output)
+        return {key: lent(value) for key, value in output.items()}
 
     def announce_pause(self) -> Any:
         """The output of a paused run: what its finished tasks wrote, and its open pauses."""
@@ -395,7 +431,7 @@ class Run:
         output = self.output()
         self.emit("updates", {INTERRUPT: tuple(self.interrupts)})
         if self.interrupts and not self.graph.output.is_root:
-            self.emit("values", {**output, INTERRUPT: tuple(self.interrupts)})
+            self.emit("values", {**self._shown(), INTERRUPT: tuple(self.interrupts)})
             output[INTERRUPT] = self.interrupts
         return output
 
@@ -407,6 +443,11 @@ class Run:
 
     def output(self) -> Any:
         return self.graph.output.pick(self.state.values)
+
+
+def _own(arg: Any) -> Any:
+    """A Send's argument for one attempt, which may change it."""
+    return lent_fields(dict(arg)) if type(arg) is dict else detached(arg)
 
 
 def _is_pause(error: BaseException) -> bool:

@@ -3,11 +3,13 @@
 import asyncio
 import concurrent.futures
 import hashlib
+import logging
 from collections.abc import Awaitable, Callable, Generator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from enum import EnumType
 from functools import partial, wraps
 from itertools import count
+from types import CoroutineType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -22,6 +24,8 @@ from typing import (
 
 from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
+from covey.workflows.copies import detached
+from covey.workflows.engine.questions import fingerprint, is_known_by_place
 from covey.workflows.engine.workers import Workers
 from covey.workflows.errors import (
     GraphInterrupt,
@@ -32,9 +36,9 @@ from covey.workflows.errors import (
     WorkflowError,
 )
 from covey.workflows.graph.nodes import Action, Retry, Timeout, name_of
-from covey.workflows.log.records import Memo
+from covey.workflows.log.records import Memo, Paused
 from covey.workflows.log.thread import call_name
-from covey.workflows.loops import on, refuse_to_block, running_loop
+from covey.workflows.loops import on, refuse_to_block, running_loop, within
 
 if TYPE_CHECKING:
     from covey.runtime import BlockingFleet, Fleet
@@ -43,6 +47,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 P = ParamSpec("P")
 Context = TypeVar("Context")
+
+_QUESTION = Codec("The value given to interrupt()")
 
 current: ContextVar["Runtime[Any] | None"] = ContextVar("covey_runtime", default=None)
 
@@ -132,45 +138,62 @@ class Runtime(Generic[Context]):
         self.run.publish("messages", (message, {**self.config["metadata"], **metadata}), self)
 
     def interrupt(self, value: Any, response_schema: Any) -> Any:
-        id = self.key_for("<pause>")
-        recorder = self.run.recorder
-        answer = recorder.stored.answers.get(id) if recorder else None
+        id = place = self.key_for("<pause>")
+        choices, record = _choices(response_schema), None
         unwind: BaseException = GraphInterrupt()
-        if answer is not None:
-            try:
-                return Codec("The answer", response_schema or Any).load(answer)
-            except InvalidValue as error:
-                unwind = InvalidAnswer(f"{error}.", [id])
-        self.run.pause(self, Interrupt(value, id, _choices(response_schema)))
+        if recorder := self.run.recorder:
+            stored, question = recorder.stored, _QUESTION.encode(value)
+            # The id comes from what is asked, so an answer can reach no other question.
+            id = self.key_for(f"<pause>={fingerprint(value)}")
+            if is_known_by_place(stored, place, question):
+                id = place
+            if (answer := stored.answers.get(id)) is not None:
+                try:
+                    return Codec("The answer", response_schema or Any).load(answer)
+                except InvalidValue as error:
+                    unwind = InvalidAnswer(f"{error}.", [id])
+            elif stored.places.get(place, place) in stored.answers:
+                logging.getLogger("covey").warning(
+                    "%r now asks another question than the one that was answered, so it pauses "
+                    "again. If the question varies between attempts, build it in a @task.",
+                    self.node,
+                )
+            listed = _QUESTION.encode(choices)
+            record = Paused(self.run.frame, self.index, self.node, id, question, listed, place)
+        self.run.pause(self, Interrupt(detached(value), id, choices), record)
         raise unwind
 
     async def call(self, action: Action, /, *args: Any, **kwargs: Any) -> Any:
         """One attempt at a function, with this as its runtime."""
         for parameter, extra in action.extras.items():
             kwargs[parameter] = self._extra(extra)
-        token = current.set(self)
+        # What a function sets in its context would not be there after a resume, so it ends here.
+        context = copy_context()
+        context.run(current.set, self)
         try:
             on_a_loop = running_loop() is not None
-            if action.timeout is None:
-                if action.is_async:
-                    if on_a_loop or action.in_place:
-                        return await action.function(*args, **kwargs)
-                elif action.in_place or not (on_a_loop or self.run.streams_live):
-                    return action.function(*args, **kwargs)
-                elif on_a_loop:
-                    return await self._begin(action, args, kwargs)
-            return await on(self.run.loop, self._call_in_time(action, args, kwargs))
-        except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt) as error:
+            if action.timeout is None and action.is_async and (on_a_loop or action.in_place):
+                if not on_a_loop:  # a subgraph, which guards its own nodes
+                    return await within(context, action.function(*args, **kwargs))
+                with action.guard:
+                    return await within(context, action.function(*args, **kwargs))
+            if (
+                action.timeout is None
+                and not action.is_async
+                and (action.in_place or not (on_a_loop or self.run.streams_live))
+            ):
+                result = context.run(_call_guarded, action, args, kwargs)
+                if type(result) is not CoroutineType:
+                    return result
+                return await within(context, on(self.run.loop, _await_guarded(action, result)))
+            work = self._call_in_time(action, args, kwargs)
+            if on_a_loop and action.timeout is None:
+                return await within(context, work)
+            return await within(context, on(self.run.loop, work))
+        except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt):
             self.closed = True
-            # Passed on as it is, it would look as if the driver were being shut down.
-            if isinstance(error, asyncio.CancelledError) and _is_left_alone():
-                raise WorkflowError(
-                    f"{action.name!r} awaited something that was cancelled. Catch the "
-                    "CancelledError there, or do not cancel what it waits for."
-                ) from error
             raise
         finally:
-            current.reset(token)
             if self._started:
                 await on(self.run.loop, self._finish_started(self._started))
 
@@ -179,14 +202,18 @@ class Runtime(Generic[Context]):
             return self
         return self.stream_writer if name == "writer" else getattr(self, name)
 
-    def _begin(self, action: Action, args: Any, kwargs: Any) -> Awaitable[Any]:
-        call = partial(action.function, *args, **kwargs)
-        return call() if action.is_async else (self._workers or self.run.workers).call(call)
+    async def _carry_out(self, action: Action, args: Any, kwargs: Any) -> Any:
+        call = partial(_call_guarded, action, args, kwargs)
+        result = call() if action.is_async else await (self._workers or self.run.workers).call(call)
+        # A plain function gives a coroutine when it is a decorator around an async one.
+        return await _await_guarded(action, result) if type(result) is CoroutineType else result
 
     async def _call_in_time(self, action: Action, args: Any, kwargs: Any) -> Any:
+        if action.timeout is None:
+            return await self._carry_out(action, args, kwargs)
         try:
             async with asyncio.timeout(action.timeout) as limit:
-                return await self._begin(action, args, kwargs)
+                return await self._carry_out(action, args, kwargs)
         except TimeoutError:
             if action.timeout and limit.expired():
                 raise NodeTimeoutError(action.name, action.timeout) from None
@@ -219,8 +246,7 @@ class Runtime(Generic[Context]):
         key: str,
         action: Action,
         workers: Workers,
-        args: Any,
-        kwargs: Any,
+        arguments: Callable[[], tuple[Any, Any]],
         *,
         may_spawn: bool = False,
     ) -> "tuple[Any, Runtime[Any]]":
@@ -230,6 +256,7 @@ class Runtime(Generic[Context]):
             inner._epoch, inner._call = self._epoch, f"{self._call}/{key}"
             inner.attempt, inner._workers = attempt, workers
             inner.added = [] if may_spawn else None
+            args, kwargs = arguments()
             try:
                 value = await inner.call(action, *args, **kwargs)
                 inner.raise_unseen()
@@ -241,12 +268,17 @@ class Runtime(Generic[Context]):
 
     async def _durably(self, key: str, action: Action, codec: Codec, args: Any, kwargs: Any) -> Any:
         if stored := self.recall(key):
-            return codec.load(stored)
-        value, _ = await self.call_within(key, action, self._task_workers, args, kwargs)
+            return self.run.recorder.read(codec, stored)  # type: ignore[union-attr]
+        # A call that is recalled changes nothing in place, so one that may be recalled gets copies.
+        arguments = (
+            partial(detached, (args, kwargs)) if self.run.recorder else lambda: (args, kwargs)
+        )
+        value, _ = await self.call_within(key, action, self._task_workers, arguments)
         if self.run.recorder:
-            data, value = codec.dump(value)
+            with action.guard:
+                data, value = codec.dump(value)
             await self.remember(key, data)
-        return value
+        return detached(value) if self.run.recorder else value
 
     def start(
         self, key: str | None, action: Action, codec: Codec, args: Any, kwargs: Any
@@ -267,9 +299,14 @@ def _choices(kind: Any) -> list[Any] | None:
     return list(get_args(kind)) if get_origin(kind) is Literal else None
 
 
-def _is_left_alone() -> bool:
-    task = asyncio.current_task() if running_loop() else None
-    return task is not None and not task.cancelling()
+def _call_guarded(action: Action, args: Any, kwargs: Any) -> Any:
+    with action.guard:
+        return action.function(*args, **kwargs)
+
+
+async def _await_guarded(action: Action, work: Awaitable[Any]) -> Any:
+    with action.guard:
+        return await work
 
 
 class TaskFuture(Generic[T]):
@@ -324,7 +361,7 @@ class Durable(Generic[P, T]):
         self._action, self._key = action, key
         self._codec = Codec(f"The result of {action.name!r}", returns or action.returns)
         action.extras = {}  # a task's arguments are all its caller's
-        wraps(action.function)(self)
+        wraps(action.function, updated=())(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
         key = self._key(*args, **kwargs) if self._key else None

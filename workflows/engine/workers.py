@@ -70,6 +70,7 @@ class Workers:
                 if self._calls and not self._spare:
                     self._send_spare()
                 self._run(*call)
+                call = None
             elif self._is_woken(wake):
                 self._spare = False
             else:
@@ -92,22 +93,29 @@ class Workers:
     ) -> None:
         if future.cancelled():
             return
-        value, error = None, None
-        try:
-            value = context.run(function)
-        except StopIteration as stop:  # which a future cannot carry
-            error = RuntimeError(f"The function raised {stop!r}.")
-        except BaseException as raised:
-            error = raised  # type: ignore[assignment]
+        value, error = _outcome_of(context, function)
         with self._lock:
             self._results.append((future, value, error))
             first = len(self._results) == 1
         if first and not future.get_loop().is_closed():
             future.get_loop().call_soon_threadsafe(self._deliver)
+        # The error's frames lead back to this one, and a cycle would keep the function's locals.
+        del future, error
 
     def _deliver(self) -> None:
         with self._lock:
             results, self._results = self._results, []
         for future, value, error in results:
             if not future.done():
-                future.set_exception(error) if error else future.set_result(value)
+                future.set_result(value) if error is None else future.set_exception(error)
+
+
+def _outcome_of(
+    context: contextvars.Context, function: Callable[[], Any]
+) -> tuple[Any, BaseException | None]:
+    try:
+        return context.run(function), None
+    except StopIteration as stop:  # which a future cannot carry
+        return None, RuntimeError(f"The function raised {stop!r}.")
+    except BaseException as error:
+        return None, error

@@ -11,6 +11,7 @@ from covey.protocol import BusError, CoveyError, LimitExceeded, decode, encode
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Entry, Fleet
 from covey.runtime.calls.balance import pinned
+from covey.runtime.guard import release
 from covey.runtime.lifecycle import log
 from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import START, Command
@@ -187,6 +188,7 @@ class Server:
         except Exception as error:
             trace = users_traceback(error).rstrip()
             log.warning("The run on thread %r failed:\n%s", journal.thread_id, trace)
+            release(error)
 
     async def keep_watch(self) -> None:
         try:

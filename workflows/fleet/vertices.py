@@ -119,6 +119,8 @@ class _Replica:
         report = await asyncio.to_thread(_work, held.partition, order)
         if order.save:
             state = _pack((held.partition.values, held.partition.awake))
+            # The partition goes on with the values that a rollback would give it.
+            held.partition.values = _restored(state, held.partition.program)[0]
             report.saved = await store.put(
                 f"{order.job}.state.{order.save}.{order.partition}", state
             )
@@ -130,8 +132,7 @@ class _Replica:
         if not (edges and state):
             raise Superseded(order.job)
         program = self._programs[order.program]
-        value = declared_types(program)[0]
-        values, awake = _unpack(state.value, tuple[dict[Id, value | None], list[Id]])  # type: ignore[valid-type]
+        values, awake = _restored(state.value, program)
         return Partition(program, _unpack(edges.value, Adjacency), values, awake)
 
     def forget(self, job: str, keep: str = "") -> None:
@@ -139,6 +140,12 @@ class _Replica:
         for place, held in list(self._held.items()):
             if (held.job == job and place[0] != keep) or 0 < held.used < stale:
                 del self._held[place]
+
+
+def _restored(state: bytes, program: Program) -> Any:
+    """A partition's values, and the vertices that are awake."""
+    value = declared_types(program)[0]
+    return _unpack(state, tuple[dict[Id, value | None], list[Id]])  # type: ignore[valid-type]
 
 
 def _work(partition: Partition, order: _Order) -> _Report:

@@ -4,11 +4,14 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, Protocol, get_args, get_origin, runtime_checkable
 
 from covey.workflows.control import Command, NodeError, RetryPolicy
 from covey.workflows.errors import InvalidGraph
-from covey.workflows.graph.schema import Schema, hints_of, parameters_of
+from covey.workflows.faults import Guarded
+from covey.workflows.graph.hints import hints_of, parameters_of, unbound
+from covey.workflows.graph.schema import Schema
 
 Retry = RetryPolicy | Sequence[RetryPolicy] | None
 Timeout = float | timedelta | None
@@ -41,10 +44,14 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise InvalidGraph(f"{function!r:.80} is not callable. Give a function.")
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        called = unbound(function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (called, type(called).__call__)))
         hints, parameters = hints_of(function), parameters_of(function)
         self.returns = hints.get("return", Any)
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        # What a partial has bound is not filled again.
+        bound = function.keywords if isinstance(function, partial) else ()
+        named = [p for p in named if p.name not in bound or p.name not in EXTRAS]
         self.types = {parameter.name: hints.get(parameter.name, Any) for parameter in named}
         self.optional = {p.name for p in named if p.default is not p.empty}
 
@@ -55,6 +62,7 @@ class Action:
     __slots__ = (
         "extras",
         "function",
+        "guard",
         "in_place",
         "is_async",
         "name",
@@ -72,6 +80,7 @@ class Action:
         signature: Signature | None = None,
     ) -> None:
         self.name, self.function = name, function
+        self.guard = Guarded(repr(name))
         self.signature = signature or Signature(function)
         self.is_async = self.signature.is_async
         self.retries = (retry,) if isinstance(retry, RetryPolicy) else tuple(retry or ())
@@ -97,7 +106,8 @@ class Action:
 
     def retry_delay(self, error: Exception, attempt: int) -> float | None:
         """Seconds to wait before the next attempt, or None if there is to be none."""
-        policy = next((policy for policy in self.retries if policy.covers(error)), None)
+        with self.guard:
+            policy = next((policy for policy in self.retries if policy.covers(error)), None)
         return policy.delay(attempt) if policy and attempt < policy.max_attempts else None
 
 

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from covey.protocol import suggest
 from covey.workflows.control import END, START, Command, Send, Task, node_of
-from covey.workflows.errors import InvalidGraph, InvalidUpdateError
+from covey.workflows.copies import detached
+from covey.workflows.errors import InvalidGraph, InvalidUpdateError, Unwinding
 from covey.workflows.graph.nodes import Branch, Node
 from covey.workflows.graph.schema import Field, Schema, Values, to_update
 
@@ -27,7 +28,7 @@ class Outcome(Struct):
     failed: bool = False
 
 
-class ParentCommand(BaseException):
+class ParentCommand(Unwinding):
     """Carries `Command(graph=Command.PARENT)` out of a subgraph."""
 
     def __init__(self, command: Command[Any]) -> None:
@@ -43,6 +44,7 @@ class Graph:
     output: Schema
     drawing: Callable[[], Any] | None = None  # where the nodes are not what users should see
     required: Sequence[str] = ()  # the fields that the graph's state cannot be built without
+    model: Schema | None = None  # the state's schema, if it has rules or defaults of its own
 
     def empty_values(self) -> Values:
         return {key: v for field in self.fields.values() for key, v in field.empty().items()}
@@ -78,7 +80,7 @@ class Graph:
         targets: list[Task] = []
         for target in chosen if isinstance(chosen, list | tuple) else (chosen,):
             if isinstance(target, Send):
-                name = target.node
+                name, target = target.node, Send(target.node, detached(target.arg))
             elif branch is None or branch.ends is None:
                 name = target
             elif target in branch.ends:

@@ -4,17 +4,20 @@ import dataclasses
 import inspect
 import operator
 from collections import abc
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
 
 import msgspec
 
 from covey.protocol import suggest
+from covey.protocol.tracebacks import message_of
 from covey.workflows.codec import Codec, attributes_of
 from covey.workflows.control import EDIT, START
+from covey.workflows.copies import detached, lent, lent_fields
 from covey.workflows.errors import InvalidGraph, InvalidUpdateError
+from covey.workflows.faults import Guarded
+from covey.workflows.graph.hints import field_hints, hints_of, parameters_of
 from covey.workflows.messages import Message, add_messages, to_messages
 
 # The one field of a state that is a single value.
@@ -30,6 +33,7 @@ _CONCRETE: dict[Any, type] = {
     abc.Mapping: dict,
     abc.MutableMapping: dict,
 }
+_EMPTY = (list, dict, set, tuple, frozenset, str)
 _CONCATENATIONS = (operator.add, operator.iadd, operator.concat, operator.iconcat)
 _LIST_EXTENDERS = (*_CONCATENATIONS, lambda a, b: a + b, lambda a, b: [*a, *b])
 _DICT_EXTENDERS = (operator.or_, operator.ior, lambda a, b: a | b, lambda a, b: {**a, **b})
@@ -46,25 +50,6 @@ def _is_among(reducer: Any, known: tuple[Any, ...]) -> bool:
     return identity(reducer) in map(identity, known)
 
 
-def hints_of(thing: Any) -> dict[str, Any]:
-    """A function's annotations, leaving out those that cannot be resolved."""
-    while isinstance(thing, partial):
-        thing = thing.func
-    function = thing if inspect.isroutine(thing) else type(thing).__call__
-    try:
-        return get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):
-        written = getattr(function, "__annotations__", {})
-        return {name: hint for name, hint in written.items() if not isinstance(hint, str)}
-
-
-def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except ValueError:  # some built-ins have no signature
-        return []
-
-
 class _MessagesCodec(Codec):
     def load(self, data: bytes | bytearray) -> Any:
         return [Message(item) for item in super().load(data)]
@@ -74,10 +59,19 @@ class Field:
     def __init__(self, name: str, hint: Any) -> None:
         self.name = name
         self.reducer: Callable[[Any, Any], Any] | None = None
+        limits: list[msgspec.Meta] = []
         while get_origin(hint) in (Annotated, Required, NotRequired):
             hint, *notes = get_args(hint)
+            if any(note is Any for note in notes):
+                raise InvalidGraph(
+                    f"The annotation of {name!r} holds a name that is not defined, which may be "
+                    "its reducer. Define or import it at module level, outside TYPE_CHECKING."
+                )
+            limits += [note for note in notes if isinstance(note, msgspec.Meta)]
             self.reducer = next(filter(callable, reversed(notes)), self.reducer)
         self.kind = hint
+        self.limited: Any = Annotated[hint, *limits] if limits else None
+        self.guard = Guarded(f"The reducer of {name!r}")
         self.holds_messages = self.reducer is add_messages
         # The type of value to which the reducer only adds, so that a step need store only that.
         self.extends: type | None = None
@@ -138,24 +132,44 @@ def _declared_fields(kind: Any) -> dict[str, bool] | None:
     return None
 
 
+def _default_factories(kind: Any) -> list[str]:
+    """The fields whose defaults are made anew for each instance."""
+    if hasattr(kind, "model_fields"):
+        fields = kind.model_fields
+    else:
+        listed: Any = (
+            dataclasses.fields if dataclasses.is_dataclass(kind) else msgspec.structs.fields
+        )
+        fields = {field.name: field for field in listed(kind) if getattr(field, "init", True)}
+    factories = {name: field.default_factory for name, field in fields.items()}
+    return [name for name, made in factories.items() if callable(made) and made not in _EMPTY]
+
+
+def _same(one: Any, other: Any) -> bool:
+    try:
+        return one is other or (type(one) is type(other) and bool(one == other))
+    except ValueError:  # Arrays compare item by item.
+        return False
+
+
 class Schema:
     """A TypedDict, dataclass, struct or pydantic model; any other type is a single root value."""
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind
-        try:
-            declared = _declared_fields(kind)
-            hints = {ROOT: kind} if declared is None else get_type_hints(kind, include_extras=True)
-        except NameError as error:
-            raise InvalidGraph(
-                f"The annotations of {kind.__name__} cannot be resolved: {error}. "
-                "Define the types it names at module level."
-            ) from None
+        declared = _declared_fields(kind)
+        hints = {ROOT: kind} if declared is None else field_hints(kind)
         self.is_root = declared is None
         names = {ROOT: False} if declared is None else declared
         self.fields = {name: Field(name, hints[name]) for name in names}
         self.required = [name for name, required in names.items() if required]
-        self._is_dict = hasattr(kind, "__required_keys__")
+        self._is_model = not (self.is_root or hasattr(kind, "__required_keys__"))
+        self._is_pydantic = self._is_model and hasattr(kind, "__pydantic_validator__")
+        self._validates = self._is_pydantic or hasattr(kind, "__post_init__")
+        self._limited = {name: f.limited for name, f in self.fields.items() if f.limited}
+        self._factories = _default_factories(kind) if self._is_model else []
+        self.has_rules = bool(self._validates or self._limited or self._factories)
+        self._guard = Guarded("The state's validator")
 
     @staticmethod
     def has_fields(kind: Any) -> bool:
@@ -179,18 +193,70 @@ class Schema:
         return {name: values[name] for name in self.fields if name in values}
 
     def view(self, values: Values) -> Any:
-        """This schema's part of the state, as nodes receive it."""
+        """This schema's part of the state, as nodes receive it: a copy that is theirs to change."""
         picked = self.pick(values)
-        if self._is_dict or self.is_root:
-            return picked
+        if self.is_root:
+            return lent(picked)
+        if not self._is_model:
+            return lent_fields(picked)
         try:
-            if hasattr(self.kind, "model_validate"):
-                return self.kind.model_validate(picked, by_name=True)
-            return self.kind(**picked)
+            return self._build(picked)
         except (TypeError, ValueError) as error:
-            raise InvalidUpdateError(
-                f"The state is not a valid {self.kind.__name__}: {error}"
-            ) from error
+            raise self._invalid(error) from error
+
+    def _build(self, picked: Values) -> Any:
+        # Pydantic reads a list without asking it, so it needs a copy that is already made.
+        copy = detached if self._is_pydantic else lent
+        own = {name: copy(value) for name, value in picked.items()}
+        with self._guard:
+            if hasattr(self.kind, "model_validate"):
+                return self.kind.model_validate(own, by_name=True)
+            return self.kind(**own)
+
+    def _invalid(self, error: Exception) -> InvalidUpdateError:
+        name = getattr(self.kind, "__name__", "value")
+        return InvalidUpdateError(f"The state is not a valid {name}: {message_of(error)}")
+
+    def check_fields(self, values: Values, names: Collection[str]) -> None:
+        """Refuse a value among `names` that breaks its own field's rules, whatever the others."""
+        for name in self._limited.keys() & names:
+            try:
+                msgspec.convert(values[name], self._limited[name])
+            except msgspec.ValidationError as error:
+                raise self._invalid(ValueError(f"{name!r}: {error}")) from None
+        if self._is_pydantic and names:
+            try:
+                self._build(self.pick(values))
+            except ValueError as error:
+                problems = error.errors() if hasattr(error, "errors") else ()
+                if any(p["loc"] and p["loc"][0] in names for p in problems):
+                    raise self._invalid(error) from error
+
+    def validate(self, values: Values, written: Collection[str]) -> Values:
+        """Refuse a state that breaks the model's rules. Gives the values that the model sets."""
+        if any(name not in values for name in self.required):  # A later node may supply it.
+            self.check_fields(values, written)
+            return {}
+        if self._limited:
+            self.check_fields(values, written)
+        # A default such as a new id is drawn once, so that every node and every resume sees it.
+        unset = [name for name in self._factories if name not in values]
+        if not (self._validates or unset):
+            return {}
+        model = self.view(values)
+        tidied = {
+            name: getattr(model, name)
+            for name in self.fields.keys() & written
+            if not (self.fields[name].holds_messages or _same(getattr(model, name), values[name]))
+        }
+        if tidied:
+            # Each view validates again, so a validator that is not idempotent keeps its input.
+            try:
+                again = self._build(self.pick(values | tidied))
+                tidied = {k: v for k, v in tidied.items() if _same(getattr(again, k), v)}
+            except (TypeError, ValueError):
+                tidied = {}
+        return tidied | {name: getattr(model, name) for name in unset}
 
 
 def convert_update(fields: Mapping[str, Field], plain: Any) -> Any:
@@ -220,6 +286,8 @@ def to_update(given: Any, fields: Mapping[str, Field], node: str) -> Values:
         # A pydantic field that was left at None says nothing about the state.
         explicit = getattr(given, "model_fields_set", attributes)
         update = {key: v for key, v in attributes.items() if v is not None or key in explicit}
+    # The writer may go on to change what it gave, so the run takes a copy.
+    update = {key: detached(value) for key, value in update.items()}
     for key in update:
         if (field := fields.get(key)) is None:
             raise InvalidUpdateError(
@@ -227,5 +295,5 @@ def to_update(given: Any, fields: Mapping[str, Field], node: str) -> Values:
             )
         if field.holds_messages:
             # Ids are drawn once, so that streams, routers and checkpoints all see the same ones.
-            update = {**update, key: to_messages(update[key])}
+            update[key] = to_messages(update[key])
     return update

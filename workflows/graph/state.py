@@ -3,28 +3,13 @@
 from collections.abc import Mapping
 from copy import copy
 from itertools import islice
-from sys import getrefcount
 from typing import Any
 
+from covey.workflows.copies import detached, first
 from covey.workflows.errors import ConflictingWrites
-from covey.workflows.graph.schema import Field, Values
+from covey.workflows.graph.schema import Field, Schema, Values
 
 _ABSENT: Any = object()
-
-
-def _count_sole_references() -> int:
-    values: Values = {"": []}
-    current = values.get("")
-    return getrefcount(current)
-
-
-# What `getrefcount` says of a value that only the state holds.
-_SOLE = _count_sole_references()
-
-
-def first(items: Any, count: int) -> Any:
-    """The start of a list or dict."""
-    return items[:count] if type(items) is list else dict(islice(items.items(), count))
 
 
 def after(items: Any, count: int) -> Any:
@@ -34,11 +19,19 @@ def after(items: Any, count: int) -> Any:
     return dict([*islice(reversed(items.items()), max(len(items) - count, 0))][::-1])
 
 
-def joined(items: Any, more: Any) -> Any:
-    return items + more if type(items) is list else items | more
+def replace_rest(items: Any, count: int, rest: Any) -> None:
+    """Put `rest` in the place of what follows the first `count` items of a list or dict."""
+    if type(items) is list:
+        items[count:] = rest
+        return
+    while len(items) > count:
+        items.popitem()
+    items.update(rest)
 
 
 class State:
+    """Only the run holds these values: users' code gets copies, and what it gives is copied."""
+
     def __init__(self, fields: Mapping[str, Field], values: Values) -> None:
         self._fields = fields
         self.values = values
@@ -48,8 +41,6 @@ class State:
         self.replaced: Values = {}
         self._writers: dict[str, str] = {}
         self._message_ids: dict[str, set[str]] = {}
-        # As the last write left them. One that a node has since changed must be stored whole.
-        self._lengths = {k: len(v) for k, v in values.items() if isinstance(v, list | dict)}
 
     def apply(self, writer: str, updates: list[Values]) -> None:
         values = self.values
@@ -63,34 +54,40 @@ class State:
                     self._writers[key] = writer
                     self.replaced[key], values[key] = current, value
                 elif self._only_adds(field, current, value):
-                    self._lengths[key] += len(value)
                     if key not in self.replaced:
                         self.grown.setdefault(key, len(current))
-                    # Nobody can see a change to a value that only the state holds. Growing that in
-                    # place keeps the cost of a step from rising with the length of the run.
-                    if getrefcount(current) != _SOLE:
-                        values[key] = joined(current, value)
-                    elif field.extends is list:
-                        current += value
-                    else:
-                        current |= value
+                    # Growing in place keeps a step's cost from rising with the length of the run.
+                    replace_rest(current, len(current), value)
                 else:
-                    earlier = first(current, self.grown.pop(key)) if key in self.grown else current
-                    self.replaced.setdefault(key, earlier)
-                    if isinstance(current, list | dict | set):
-                        current = copy(current)  # the reducer may work in place
-                    values[key] = value if current is _ABSENT else field.reducer(current, value)
-                    self._note_rewritten(key)
+                    self.rewrite(key, self._reduced(field, current, value))
 
-    def _note_rewritten(self, key: str) -> None:
+    @staticmethod
+    def _reduced(field: Field, current: Any, value: Any) -> Any:
+        assert field.reducer
+        if current is _ABSENT:
+            return detached(value)
+        if field.holds_messages:
+            return field.reducer(current, value)
+        # A reducer may work in place, at any depth, and may return something that it keeps.
+        with field.guard:
+            merged = field.reducer(detached(current), detached(value))
+        return copy(merged) if type(merged) in (list, dict) else merged
+
+    def rewrite(self, key: str, value: Any) -> None:
+        current = self.values.get(key, _ABSENT)
+        earlier = first(current, self.grown.pop(key)) if key in self.grown else current
+        self.replaced.setdefault(key, earlier)
+        self.values[key] = value
         self._message_ids.pop(key, None)
-        if isinstance(value := self.values.get(key), list | dict):
-            self._lengths[key] = len(value)
+
+    def validate(self, model: Schema) -> None:
+        """Hold the writes to the model's rules, and take on the values that the model sets."""
+        for key, value in model.validate(self.values, [*self.grown, *self.replaced]).items():
+            self.rewrite(key, detached(value))
 
     def _only_adds(self, field: Field, current: Any, value: Any) -> bool:
         kind: Any = field.extends
-        alike = kind is type(current) is type(value)
-        if not alike or len(current) != self._lengths.get(field.name):
+        if not kind is type(current) is type(value):
             return False
         if not field.holds_messages:
             return field.extends is list or current.keys().isdisjoint(value)
@@ -102,7 +99,7 @@ class State:
     def _ids_in(self, key: str) -> set[str]:
         """The id of every message that was written to a field and is still there."""
         if key not in self._message_ids:
-            held = self.values.get(key, [])[: self._lengths.get(key, 0)]
+            held = self.values.get(key, [])
             self._message_ids[key] = {message["id"] for message in held}
         return self._message_ids[key]
 
@@ -118,7 +115,9 @@ class State:
 
     def preview(self, writer: str, updates: list[Values]) -> Values:
         """The values as one writer would leave them, for its routers to read."""
-        trial = State(self._fields, dict(self.values))
+        written = {key for update in updates for key in update if self._fields[key].extends}
+        values = {key: copy(v) if key in written else v for key, v in self.values.items()}
+        trial = State(self._fields, values)
         trial.apply(writer, updates)
         return trial.values
 
@@ -132,7 +131,7 @@ class State:
             else:
                 self.values[key] = earlier
         for key in (*self.grown, *self.replaced):
-            self._note_rewritten(key)
+            self._message_ids.pop(key, None)
         self.settle()
 
     def settle(self) -> bool:

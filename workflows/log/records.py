@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct, field
 
+from covey.protocol.tracebacks import message_of
 from covey.workflows.errors import WorkflowError
 from covey.workflows.log.splice import Splice
 
@@ -32,17 +33,17 @@ class Failure(Stored):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """An error that already stands for another is stored as that one."""
-        if isinstance(name := getattr(error, "type_name", None), str):
-            return cls(name, str(getattr(error, "message", error)))
-        return cls(
-            type(error).__name__,
-            str(error).encode(errors="replace")[:10_000].decode(errors="ignore"),
-        )
+        name, message = getattr(error, "type_name", None), getattr(error, "message", None)
+        if not (isinstance(name, str) and isinstance(message, str)):
+            name, message = type(error).__name__, message_of(error)
+        return cls(name, message.encode(errors="replace")[:10_000].decode(errors="ignore"))
 
 
 class Sent(Stored, tag=0):
     node: str
     arg: bytes | dict[str, bytes]
+    # The keys that were stored as their declared types. The empty key is the whole argument.
+    typed: list[str] = field(default_factory=list)
 
 
 class Recovering(Stored, tag=1):
@@ -137,6 +138,7 @@ class Paused(Stored, tag=9):
     id: str
     value: bytes
     choices: bytes = b"null"
+    place: str = ""  # Which of its node's questions it is, by order. It is the `id` if empty.
 
 
 class Answered(Stored, tag=10):

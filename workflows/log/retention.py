@@ -30,8 +30,9 @@ async def expire(saver: Saver, *, now: float) -> list[str]:
     expired = []
     for listing in await saver.listings():
         thread_id, ttl = listing.thread_id, listing.ttl
-        # The cheapest looks come first: the listing, then the last entry, then the thread.
-        last = await saver.last(thread_id) if ttl and now - listing.created >= ttl else None
+        # Only the saver's own stamps count, since a writer's clock may be wrong. The last entry
+        # is cheaper to read than the thread, so it comes first.
+        last = await saver.last(thread_id) if ttl else None
         if not (ttl and last and now - last.time >= ttl):
             continue
         journal = Journal(saver, thread_id)

@@ -147,6 +147,8 @@ class InMemorySaver(Saver):
         self._revision = 0
         self._lock = threading.Lock()
         self._listings: dict[str, Listing] = {}
+        # Entries are stamped by the monotonic clock, so setting the wall clock expires nothing.
+        self._origin = time.time() - time.monotonic()
 
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
         with self._lock:
@@ -154,7 +156,7 @@ class InMemorySaver(Saver):
             if expect is not None and expect != (log[-1].revision if log else 0):
                 raise Conflict(f"Thread {thread_id!r} has changed. Read it again.")
             revision = self._revision = self._revision + 1
-            log.append(_Kept(data, revision, time.time()))
+            log.append(_Kept(data, revision, self._origin + time.monotonic()))
             self._logs[thread_id] = log
         return revision
 
@@ -181,4 +183,4 @@ class InMemorySaver(Saver):
         return list(self._listings.values())
 
     async def now(self) -> float:
-        return time.time()
+        return self._origin + time.monotonic()

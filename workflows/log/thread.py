@@ -79,6 +79,8 @@ class Frame(Stored):
     pauses: dict[str, Paused] = {}
     answers: dict[str, bytes] = {}
     children: list[str] = []
+    answered: dict[str, Paused] = {}  # the question behind each answer
+    places: dict[str, str] = {}  # the id of the latest question at each place
 
     @property
     def has_work(self) -> bool:
@@ -169,11 +171,12 @@ class Thread(Stored):
             case Emitted():
                 pass
             case Paused():
-                self.frames[record.frame].pauses[record.id] = record
-                self.frames[record.frame].answers.pop(record.id, None)
+                self._pause(record)
             case Answered():
-                self.frames[record.frame].answers[record.id] = record.value
-                self.frames[record.frame].pauses.pop(record.id, None)
+                frame = self.frames[record.frame]
+                frame.answers[record.id] = record.value
+                if pause := frame.pauses.pop(record.id, None):
+                    frame.answered[record.id] = pause
             case Requested():
                 self._request(record, revision, time)
             case Adopted():
@@ -192,6 +195,15 @@ class Thread(Stored):
             case Deleted():
                 for name, value in msgspec.structs.asdict(Thread()).items():
                     setattr(self, name, value)
+
+    def _pause(self, pause: Paused) -> None:
+        """A question takes the place of another that its node asked at the same point before."""
+        frame, place = self.frames[pause.frame], pause.place or pause.id
+        earlier = frame.pauses.get(frame.places.get(place, place))
+        if earlier and (earlier.place or earlier.id) == place:
+            del frame.pauses[earlier.id]
+        frame.pauses[pause.id], frame.places[place] = pause, pause.id
+        frame.answers.pop(pause.id, None)
 
     def _progress(self) -> None:
         for ticket in self.queue.values():
@@ -221,6 +233,7 @@ class Thread(Stored):
             self._drop(frame.children)
             frame.epoch, frame.children = self.checkpoints, []
             frame.results, frame.memos, frame.pauses, frame.answers = {}, {}, {}, {}
+            frame.answered, frame.places = {}, {}
 
     def _drop(self, names: list[str]) -> None:
         for name in names:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from covey.workflows.copies import detached
 from covey.workflows.errors import GraphRecursionError
 from covey.workflows.vertex.program import Edges, Id, Partition, Program, Round, adjacency_of
 
@@ -20,7 +21,7 @@ def run_vertices(
 ) -> dict[Id, Any]:
     """Each vertex's final value. `values` gives first values, and vertices that have no edge."""
     adjacency = adjacency_of(edges, values or (), directed=directed)
-    partition = Partition(program, adjacency, dict(values or {}), list(adjacency))
+    partition = Partition(program, adjacency, detached(dict(values or {})), list(adjacency))
     outbox: dict[Id, Any] = {}
     aggregated: dict[str, Any] = {}
     for superstep in range(recursion_limit):

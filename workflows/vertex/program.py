@@ -6,7 +6,9 @@ from zlib import crc32
 
 from msgspec import Struct
 
+from covey.workflows.copies import SCALARS, detached
 from covey.workflows.errors import InvalidGraph
+from covey.workflows.faults import Guarded, add_note
 
 Id = int | str
 Value = TypeVar("Value")
@@ -53,7 +55,15 @@ class Vertex(Generic[Value, Message]):
 
     def _send(self, targets: Iterable[Id], message: Message) -> None:
         outbox, combine = self._outbox, self._combine
-        if combine:
+        if type(message) not in SCALARS:
+            # Each receiver gets a copy, as it does on a fleet and after a rollback.
+            for target in targets:
+                own = detached(message)
+                if combine:
+                    outbox[target] = combine(outbox[target], own) if target in outbox else own
+                else:
+                    outbox.setdefault(target, []).append(own)
+        elif combine:
             for target in targets:
                 outbox[target] = combine(outbox[target], message) if target in outbox else message
         else:
@@ -65,8 +75,10 @@ class Vertex(Generic[Value, Message]):
         self._halted = True
 
     def aggregate(self, name: str, value: Any) -> None:
-        merge_aggregates(type(self), self._aggregates, {name: value})
+        merge_aggregates(type(self), self._aggregates, {name: detached(value)})
 
+
+_AGGREGATOR = Guarded("An aggregator")
 
 Program = type[Vertex[Any, Any]]
 
@@ -82,7 +94,8 @@ def merge_aggregates(program: Program, into: dict[str, Any], more: Mapping[str, 
     for name, value in more.items():
         if name not in program.aggregators:
             raise InvalidGraph(f"{program.__name__} has no aggregator {name!r}. Declare it.")
-        into[name] = program.aggregators[name](into[name], value) if name in into else value
+        with _AGGREGATOR:
+            into[name] = program.aggregators[name](into[name], value) if name in into else value
 
 
 def adjacency_of(edges: Edges, vertices: Iterable[Id], *, directed: bool) -> Adjacency:
@@ -140,11 +153,14 @@ class Partition:
         self, round: Round, deliveries: Iterable[Mapping[Id, Any]]
     ) -> tuple[dict[Id, Any], dict[str, Any]]:
         """Run one superstep on the outboxes sent here. Gives its own outbox and aggregates."""
-        inbox = self._sort(deliveries)
+        with Guarded(self.program.__name__):
+            return self._compute(round, self._sort(deliveries))
+
+    def _compute(self, round: Round, inbox: Mail) -> tuple[dict[Id, Any], dict[str, Any]]:
         # One object stands for each vertex in turn, so a vertex costs only its value and edges.
         vertex = self.program()
         vertex.superstep, vertex.vertex_count = round.superstep, round.vertex_count
-        vertex.parameters, vertex.aggregated = round.parameters, round.aggregated
+        vertex.parameters, vertex.aggregated = detached(round.parameters), round.aggregated
         adjacency, values, awake = self.adjacency, self.values, []
         for id in dict.fromkeys([*self.awake, *inbox]):
             if id not in adjacency:
@@ -154,7 +170,7 @@ class Partition:
             try:
                 vertex.compute(inbox.get(id, ()))
             except Exception as error:
-                error.add_note(f"At vertex {id!r}, superstep {round.superstep}.")
+                add_note(error, f"At vertex {id!r}, superstep {round.superstep}.")
                 raise
             values[id] = vertex.value
             if not vertex._halted:
