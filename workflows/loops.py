@@ -103,6 +103,7 @@ def within(context: contextvars.Context, work: Coroutine[Any, Any, T]) -> Genera
             step, argument = work.send, (yield waiting)
         except BaseException as error:
             step, argument = work.throw, error
+        del waiting  # It may hold an error, whose frames lead back to this one.
 
 
 def refuse_to_block(loop: AbstractEventLoop | None) -> None:

@@ -27,6 +27,7 @@ from covey.workflows import (
     run_vertices,
     task,
 )
+from tests.support import eventually
 from tests.workflows.graphs import Log, chain, note, side_by_side, thread
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ async def test_a_served_run_that_exits_fails_once_and_its_replica_goes_on(start_
 
 @pytest.mark.parametrize("shape", [chain, side_by_side])
 @pytest.mark.parametrize("blocking", [True, False])
-async def test_a_failed_run_frees_its_locals_without_a_collection(shape, blocking, eventually):
+async def test_a_failed_run_frees_its_locals_without_a_collection(shape, blocking):
     held = []
 
     def fail(state):
@@ -126,7 +127,7 @@ async def test_a_failed_run_frees_its_locals_without_a_collection(shape, blockin
     gc.disable()
     try:
         await (asyncio.to_thread(run_blocking) if blocking else run())
-        await eventually(lambda: held[0]() is None)
+        await eventually(lambda: held[0]() is None, within=5)
     finally:
         gc.enable()
 

@@ -25,7 +25,12 @@ from covey.workflows.engine.options import Options
 from covey.workflows.engine.recorder import Recorder
 from covey.workflows.engine.runtime import Runtime
 from covey.workflows.engine.workers import Workers
-from covey.workflows.errors import ConflictingWrites, GraphInterrupt, GraphRecursionError
+from covey.workflows.errors import (
+    ConflictingWrites,
+    GraphInterrupt,
+    GraphRecursionError,
+    InvalidUpdateError,
+)
 from covey.workflows.faults import Guarded, add_note
 from covey.workflows.graph.nodes import Action, Node
 from covey.workflows.graph.plan import Graph, Outcome, ParentCommand, Waiting, names_of
@@ -261,10 +266,13 @@ class Run:
                 if failed or not self.max_concurrency:
                     return
 
-        try:
+        async def work_together() -> None:
             async with asyncio.TaskGroup() as group:
                 for _ in range(min(count, self.max_concurrency or count)):
                     group.create_task(work())
+
+        try:
+            await work_together()
         finally:
             if unstored:
                 await store()
@@ -440,6 +448,11 @@ class Run:
         with suppress(ConflictingWrites):
             for index in sorted(self.finished):
                 self.state.apply(self.finished[index].node, self.finished[index].updates)
+        try:
+            if self.finished:
+                self._validate()
+        except InvalidUpdateError:
+            self.state.undo()
 
     def output(self) -> Any:
         return self.graph.output.pick(self.state.values)

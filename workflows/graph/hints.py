@@ -1,4 +1,4 @@
-"""Annotations of users' functions and classes. A name that is missing at run time is Any."""
+"""A state's annotations. A name that is missing at run time is Any, so the reducer is kept."""
 
 import ast
 import inspect
@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ForwardRef, get_type_hints
+
+from covey.protocol.annotations import written_hints
 
 # Reading these as Any would drop the reducer inside them.
 _WRAPPERS = {name: getattr(typing, name) for name in ("Annotated", "NotRequired", "Required")}
@@ -20,15 +22,6 @@ def unbound(function: Any) -> Any:
     return function
 
 
-def hints_of(thing: Any) -> dict[str, Any]:
-    """The annotations of a function, a partial or a callable object."""
-    thing = unbound(inspect.unwrap(unbound(thing)))
-    function = inspect.unwrap(thing if inspect.isroutine(thing) else type(thing).__call__)
-    scope = getattr(function, "__globals__", {})
-    written = getattr(function, "__annotations__", {})
-    return {name: _resolve(hint, scope) for name, hint in written.items()}
-
-
 def field_hints(kind: type) -> dict[str, Any]:
     try:
         return get_type_hints(kind, include_extras=True)
@@ -36,7 +29,7 @@ def field_hints(kind: type) -> dict[str, Any]:
         return {
             name: _resolve(hint, {**vars(base), **_module_scope(base.__module__)})
             for base in reversed(kind.__mro__)
-            for name, hint in inspect.get_annotations(base).items()
+            for name, hint in written_hints(base).items()
         }
 
 

@@ -7,16 +7,20 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, Protocol, get_args, get_origin, runtime_checkable
 
+from covey.protocol.annotations import hints_of
 from covey.workflows.control import Command, NodeError, RetryPolicy
 from covey.workflows.errors import InvalidGraph
 from covey.workflows.faults import Guarded
-from covey.workflows.graph.hints import hints_of, parameters_of, unbound
+from covey.workflows.graph.hints import parameters_of, unbound
 from covey.workflows.graph.schema import Schema
 
 Retry = RetryPolicy | Sequence[RetryPolicy] | None
 Timeout = float | timedelta | None
 
 EXTRAS = ("config", "writer", "runtime", "error")
+
+# These decide what a node is given and where it leads, even if imported under TYPE_CHECKING.
+_KNOWN = {"Command": Command, "NodeError": NodeError}
 
 
 def name_of(function: Any) -> str:
@@ -46,7 +50,7 @@ class Signature:
             raise InvalidGraph(f"{function!r:.80} is not callable. Give a function.")
         called = unbound(function)
         self.is_async = any(map(inspect.iscoroutinefunction, (called, type(called).__call__)))
-        hints, parameters = hints_of(function), parameters_of(function)
+        hints, parameters = hints_of(function, _KNOWN), parameters_of(function)
         self.returns = hints.get("return", Any)
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         # What a partial has bound is not filled again.

@@ -11,13 +11,14 @@ from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
 import msgspec
 
 from covey.protocol import suggest
+from covey.protocol.annotations import hints_of
 from covey.protocol.tracebacks import message_of
 from covey.workflows.codec import Codec, attributes_of
 from covey.workflows.control import EDIT, START
 from covey.workflows.copies import detached, lent, lent_fields
 from covey.workflows.errors import InvalidGraph, InvalidUpdateError
 from covey.workflows.faults import Guarded
-from covey.workflows.graph.hints import field_hints, hints_of, parameters_of
+from covey.workflows.graph.hints import field_hints, parameters_of
 from covey.workflows.messages import Message, add_messages, to_messages
 
 # The one field of a state that is a single value.
