@@ -2,9 +2,11 @@
 
 import contextlib
 import marshal
+from collections import defaultdict, deque
 from collections.abc import Callable
+from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, get_origin
 
 from covey.protocol import InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.losses import first_dropped, first_loss
@@ -28,6 +30,13 @@ class Codec:
     def _decoders(self) -> list[tuple[Any, Callable[[Any], Any], bool]]:
         # Built on first use: a graph without checkpoints may hold values of any type.
         return [(kind, stored_decoder(kind), _may_drop(kind)) for kind in self._kinds]
+
+    @cached_property
+    def _equal_is_enough(self) -> bool:
+        """`==` is much quicker than a walk, but overlooks zones, factories and maximum lengths."""
+        parts = [get_origin(part) or part for kind in self._kinds for part in types_in(kind)]
+        subtle = (datetime, defaultdict, deque)
+        return parts != [Any] and not any(part in subtle for part in parts)
 
     def encode(self, value: Any) -> bytes:
         try:
@@ -67,6 +76,8 @@ class Codec:
         back = self.load(data)
         if _same_builtins(value, back):
             return data, value
+        if self._equal_is_enough and (back == value) is True:
+            return data, back
         if lost := first_loss(value, back):
             _, was, becomes = lost
             raise InvalidValue(
