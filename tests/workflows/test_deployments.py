@@ -4,12 +4,14 @@ import itertools
 import time
 from collections import Counter
 from dataclasses import dataclass, make_dataclass
+from functools import partial
 from typing import Annotated
 
 import msgspec
 import pydantic
 import pytest
 
+from covey.protocol import RemoteError
 from covey.workflows import (
     START,
     Command,
@@ -20,8 +22,11 @@ from covey.workflows import (
     InvalidUpdateError,
     Send,
     StateGraph,
+    Vertex,
     interrupt,
+    run_vertices_on,
     task,
+    vertex_agent,
 )
 from covey.workflows.engine.questions import fingerprint
 from covey.workflows.log import retention
@@ -162,3 +167,18 @@ async def test_a_jump_of_the_wall_clock_changes_no_expiry(jump, monkeypatch):
     await graph.ainvoke({}, thread("after"))
     assert await retention.expire(saver, now=await saver.now()) == []
     assert await retention.expire(saver, now=await saver.now() + 61) == ["before", "after"]
+
+
+class Holding(Vertex):
+    def compute(self, messages):
+        self.value = Plain(3) if self.parameters else Counter("a")
+        if self.superstep:
+            self.vote_to_halt()
+
+
+async def test_a_vertex_value_that_a_rollback_would_change_is_refused(start_fleet):
+    async with start_fleet(vertex_agent("vertices", Holding)) as fleet:
+        run = partial(run_vertices_on, fleet, "vertices", Holding, [(0, 0)], checkpoint_every=1)
+        assert await run() == {0: {"a": 1}}
+        with pytest.raises(RemoteError, match=r"InvalidValue: A vertex holds Plain\(stock=3\)"):
+            await run(parameters=True)

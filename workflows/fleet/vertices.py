@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.protocol import Conflict, CoveyError, Member, key_token, suggest
+from covey.protocol.losses import first_loss
 from covey.runtime import Agent, Context, Fleet, Store
 from covey.runtime.blocking import either_way
 from covey.workflows.engine.runtime import get_runtime, in_run
@@ -118,9 +119,7 @@ class _Replica:
         held.used = monotonic()
         report = await asyncio.to_thread(_work, held.partition, order)
         if order.save:
-            state = _pack((held.partition.values, held.partition.awake))
-            # The partition goes on with the values that a rollback would give it.
-            held.partition.values = _restored(state, held.partition.program)[0]
+            state = _checkpoint(held.partition)
             report.saved = await store.put(
                 f"{order.job}.state.{order.save}.{order.partition}", state
             )
@@ -146,6 +145,20 @@ def _restored(state: bytes, program: Program) -> Any:
     """A partition's values, and the vertices that are awake."""
     value = declared_types(program)[0]
     return _unpack(state, tuple[dict[Id, value | None], list[Id]])  # type: ignore[valid-type]
+
+
+def _checkpoint(partition: Partition) -> bytes:
+    """The partition's state. It goes on with the values that a rollback would give it."""
+    state = _pack((partition.values, partition.awake))
+    values = _restored(state, partition.program)[0]
+    if lost := first_loss(partition.values, values):
+        _, was, becomes = lost
+        raise InvalidValue(
+            f"A vertex holds {was!r:.80}, which would come back from a checkpoint as "
+            f"{becomes!r:.80}. Declare its type in Vertex[Value, Message], or use plain values."
+        )
+    partition.values = values
+    return state
 
 
 def _work(partition: Partition, order: _Order) -> _Report:
