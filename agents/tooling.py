@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from covey.runtime.guard import guarded, release
+from covey.protocol.guard import guarded, release
 from covey.workflows.errors import GraphInterrupt
 from covey.workflows.graph.plan import ParentCommand
 

@@ -10,9 +10,9 @@ import msgspec
 import uvloop
 
 from covey.cli import terminal
+from covey.protocol.escaping import printable as printable
+from covey.protocol.escaping import printable_json
 from covey.runtime import connect
-from covey.runtime.observing.escaping import printable as printable
-from covey.runtime.observing.escaping import printable_json
 
 AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from covey.cli import terminal
 from covey.cli.common import Duration, connected, json_option, print_json, printable
 from covey.cli.fleet import read_payload
 from covey.runtime import Fleet
@@ -76,7 +76,7 @@ async def submit(
     file, failed = TaskFile(source, id_column, fields=fields, decimal=decimal, dates=dates), None
     if results and results.exists() and results.samefile(source):
         raise click.UsageError("--results names the input file. Choose another name.")
-    console = Console(stderr=True)
+    console = terminal.console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with (
         results_file(results) if results else contextlib.nullcontext() as output,

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from covey.runtime.observing.escaping import printable
+from covey.protocol.escaping import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

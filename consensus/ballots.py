@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from covey.protocol import ConfigError, CoveyError, LimitExceeded, suggest
-from covey.runtime.guard import Guard, describe
+from covey.protocol.guard import Guard, describe
 
 DEFAULT_TOPIC = "general"
 MAX_QUESTION = 1_000_000

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from covey.consensus.ballots import Ballot, Question, Vote
 from covey.consensus.rounds import Review
 from covey.protocol import ConfigError
-from covey.runtime.guard import guarded
+from covey.protocol.guard import guarded
 
 Scorer = Callable[[Question, Ballot], float | Awaitable[float]]
 """How well a ballot's reason supports its choice, from 0 to 1."""

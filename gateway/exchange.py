@@ -16,7 +16,7 @@ from covey.gateway.endpoints import Visit
 from covey.gateway.errors import ClientLeft, Failed, Forbidden, Problem, Refusal, Unauthenticated
 from covey.gateway.sse import Stream
 from covey.protocol import LimitExceeded
-from covey.runtime.guard import Guard
+from covey.protocol.guard import Guard
 
 if TYPE_CHECKING:
     from covey.gateway.app import Gateway

@@ -179,7 +179,7 @@ class _Answer:
         while reply.status == "paused":
             answers = {pause.id: await self._query(pause) for pause in reply.pauses}
             reply = await self._turn(Ask(thread=reply.thread, answers=answers))
-        self._say(self._text.reply(reply.text or reply.reason))
+        self._say(self._text.reply("\n\n".join(filter(None, (reply.text, reply.reason)))))
 
     async def _turn(self, ask: Ask) -> Reply:
         events = dialogue.talk(self._gateway.fleet, self._role, ask, OWNER)

@@ -15,13 +15,15 @@ from covey.runtime.blocking import Opening
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.fleet import Fleet
-from covey.runtime.launching.home import Home
+from covey.runtime.launching.home import Address, Home
 from covey.runtime.membership.registry import Registry, fleet_names, new_incarnation
 from covey.runtime.membership.watcher import Watcher
 from covey.runtime.node import Node
 from covey.runtime.observing.readings import Courier
 
 DEFAULT_FLEET = "default"
+# In an agent's process, its own fleet. Its working folder may belong to another.
+own_fleet: list[Address] = []
 
 
 def connect(url: str | Access | None = None, *, fleet: str | None = None) -> Opening:
@@ -59,7 +61,7 @@ def locate(url: str | Access | None, fleet: str | None) -> tuple[Access, str | N
             "the fleet that is up in this folder."
         )
     url = url or os.environ.get("COVEY_URL")
-    here = Home.running(Path.cwd())
+    here = own_fleet[0] if own_fleet else Home.running(Path.cwd())
     if here and url in (None, "", here.access.url):
         return here.access, fleet or here.fleet
     if not url:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from covey.protocol import ConfigError
-from covey.runtime.guard import outlast_exits
+from covey.protocol.guard import outlast_exits
 
 T = TypeVar("T")
 

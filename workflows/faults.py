@@ -1,9 +1,10 @@
-"""The engine's way to `covey.runtime.guard`. That loads the bus, so it waits for a fault."""
+"""Keeps a fault in users' code to its own run."""
 
 import asyncio
 from contextlib import suppress
 from types import TracebackType
 
+from covey.protocol.guard import Guard, is_shutdown
 from covey.workflows.errors import GraphInterrupt, Unwinding, WorkflowError
 
 
@@ -26,8 +27,6 @@ class Guarded:
     ) -> None:
         if error is None or isinstance(error, Exception | Unwinding):
             return
-        from covey.runtime.guard import Guard, is_shutdown
-
         if isinstance(error, asyncio.CancelledError) and not is_shutdown(error):
             raise WorkflowError(
                 f"{self._what} awaited something that was cancelled. Catch the "

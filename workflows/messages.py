@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict
 
+from covey.protocol.escaping import printable
 from covey.workflows.errors import InvalidUpdateError
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
@@ -33,7 +34,8 @@ class Message(dict[str, Any]):
 
     def pretty_print(self) -> None:
         calls = [f"{call.get('name')}({call.get('args')})" for call in self.tool_calls]
-        print(f" {self.type} ".center(80, "="), self.get("content", ""), *calls, sep="\n")
+        lines = f" {self.type} ".center(80, "="), str(self.get("content", "")), *calls
+        print(printable("\n".join(lines)))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:

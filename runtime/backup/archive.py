@@ -73,7 +73,7 @@ async def load(connection: Connection, path: Path) -> Manifest:
             await connection.services.close()
             with contextlib.suppress(BusError):
                 for stream in await jetstream.fleet_streams(connection, subjects):
-                    await jetstream.api(connection, f"STREAM.DELETE.{stream}")
+                    await jetstream.delete_stream(connection, stream)
             raise
     return manifest
 

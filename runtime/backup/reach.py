@@ -10,6 +10,7 @@ from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.joining import choose_fleet, locate
+from covey.runtime.launching.config import FleetFile
 from covey.runtime.launching.home import Home
 from covey.runtime.launching.server import private_server
 
@@ -18,6 +19,7 @@ async def backup(
     file: str | os.PathLike[str], url: str | Access | None = None, *, fleet: str | None = None
 ) -> Manifest:
     """Write all of a fleet's stored data to `file`. The fleet may go on working meanwhile."""
+    url = url or _url_in_fleet_file()
     if _is_here(url) and not Home(Path.cwd()).path.exists():
         raise BackupError(
             f"No fleet has stored anything in {Path.cwd()}. Go to its folder, or give --url."
@@ -29,8 +31,15 @@ async def backup(
 
 async def restore(file: str | os.PathLike[str], url: str | Access | None = None) -> Manifest:
     """Load a backup into a server that does not hold its fleet. Then start the fleet there."""
-    async with _reached(url, None) as (connection, _):
+    async with _reached(url or _url_in_fleet_file(), None) as (connection, _):
         return await archive.load(connection, Path(file))
+
+
+def _url_in_fleet_file() -> str | None:
+    """A fleet file that names a server may lie beside a `.covey/` that is no longer in use."""
+    if _is_here(None) and Path("fleet.toml").exists():
+        return FleetFile("fleet.toml").read().url
+    return None
 
 
 def _is_here(url: str | Access | None) -> bool:

@@ -241,7 +241,8 @@ class Connection:
         if (version.major, version.minor) < OLDEST_SERVER:
             raise BusError(
                 f"The server at {self.access!r} is NATS {version.major}.{version.minor}."
-                f"{version.patch}, and covey needs 2.10 or newer. Upgrade it."
+                f"{version.patch}, and covey needs {OLDEST_SERVER[0]}.{OLDEST_SERVER[1]} or newer. "
+                "Upgrade it."
             )
         clustered = "cluster" in self.client._server_info
         if self.access.stream_replicas > 1 and not clustered:

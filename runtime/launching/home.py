@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from covey.protocol import LaunchError
 from covey.runtime.bus.access import Access
+from covey.runtime.forks import close_in_forks
 from covey.runtime.launching import disk
 
 
@@ -58,6 +59,7 @@ class Home:
             self.path.mkdir(mode=0o700, exist_ok=True)
             self.path.chmod(0o700)
             lock = (self.path / "lock").open("a+b", buffering=0)
+        close_in_forks(lock)
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -78,6 +80,7 @@ class Home:
     def announced(self, address: Address) -> Iterator[None]:
         self.write("address.json", msgspec.json.encode(replace(address, owner=self._identity())))
         with self.write("up", b"").open("w") as lock:
+            close_in_forks(lock)
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 

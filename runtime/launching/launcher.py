@@ -85,13 +85,7 @@ class Launcher:
 
     def source(self, settings: RoleConfig) -> Source:
         paths = [self.folder, *map(Path, sys.path), Path.cwd()]
-        names = [str(path.absolute()) for path in paths]
-        for name in names:
-            try:
-                name.encode()
-            except UnicodeEncodeError:
-                raise ConfigError(f"The name of {name!r} is not UTF-8. Rename it.") from None
-        return Source(settings.run, settings.options, names)
+        return Source(settings.run, settings.options, [bytes(path.absolute()) for path in paths])
 
     async def inspect(self) -> dict[str, Report]:
         """Load each role's code in a process of its own, and say how that went."""

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from covey.protocol import ConfigError, suggest
+from covey.protocol.escaping import printable, printable_json
 from covey.runtime.job import Job, current_job
-from covey.runtime.observing.escaping import printable, printable_json
 
 # The first choice is the default.
 _CHOICES = {"FORMAT": ("text", "json"), "LEVEL": ("info", "debug", "warning", "error")}

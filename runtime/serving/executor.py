@@ -14,8 +14,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from covey.protocol import CallTimeout, CoveyError, Failure, encode
+from covey.protocol.guard import failure_of, release
 from covey.runtime.context import Context
-from covey.runtime.guard import failure_of, release
 from covey.runtime.job import SUSPECT_CRASHES, Job, current_job, slots_needed
 from covey.runtime.lifecycle import Alarm, Services
 from covey.runtime.stats import Stats

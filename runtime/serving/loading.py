@@ -26,7 +26,12 @@ _importing: list[str] = []
 class Source(msgspec.Struct):
     run: str
     options: dict[str, Any]
-    paths: list[str]  # searched in order; the first is the fleet's folder
+    # Searched in order, with the fleet's folder first. They are bytes, since not all are UTF-8.
+    paths: list[bytes]
+
+    @property
+    def folder(self) -> str:
+        return os.fsdecode(self.paths[0])
 
 
 class Report(msgspec.Struct):
@@ -36,9 +41,9 @@ class Report(msgspec.Struct):
 
 
 def load(source: Source) -> Agent:
-    sys.path[:] = dict.fromkeys([source.paths[0], *sys.path, *source.paths[1:]])
+    sys.path[:] = dict.fromkeys([source.folder, *sys.path, *map(os.fsdecode, source.paths)])
     module_name, _, attribute = source.run.partition(":")
-    module = _import(module_name, Path(source.paths[0]))
+    module = _import(module_name, Path(source.folder))
     if not hasattr(module, attribute):
         agents = [name for name, value in vars(module).items() if isinstance(value, Agent)]
         raise ConfigError(f"{module_name} has no {attribute!r}. {suggest(attribute, agents)}")
@@ -103,7 +108,7 @@ def _options_for(factory: Any, options: dict[str, Any]) -> Any:
 
 def code_version(source: Source) -> str:
     """A digest of the agent's module, and of every other loaded from the fleet's folder."""
-    folder = os.path.join(source.paths[0], "")  # noqa: PTH118
+    folder = os.path.join(source.folder, "")  # noqa: PTH118
     files = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
     own = {
         f

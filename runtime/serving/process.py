@@ -11,11 +11,12 @@ import msgspec
 import uvloop
 
 from covey.protocol import Member
+from covey.protocol.guard import ignore_keyboard_interrupts, outlast_exits
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.agent import Agent
 from covey.runtime.bus.access import Access
-from covey.runtime.guard import ignore_keyboard_interrupts, outlast_exits
-from covey.runtime.joining import open_node
+from covey.runtime.joining import open_node, own_fleet
+from covey.runtime.launching.home import Address
 from covey.runtime.lifecycle import log
 from covey.runtime.observing import logs
 from covey.runtime.serving.loading import Source, code_version, load
@@ -79,6 +80,7 @@ def _keep_signals_from_forks() -> None:
 
 def main() -> None:
     assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
+    own_fleet.append(Address(assignment.access, assignment.fleet))
     os.set_inheritable(assignment.ticks, False)
     _keep_signals_from_forks()
     status = 1

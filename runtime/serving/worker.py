@@ -11,12 +11,12 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from covey.protocol import BusError, CoveyError, Envelope, LaunchError, Member
+from covey.protocol.guard import guarded
 from covey.protocol.members import State
 from covey.protocol.payloads import NULL
 from covey.runtime.agent import Agent, Handler
 from covey.runtime.context import Context
 from covey.runtime.fleet import Fleet
-from covey.runtime.guard import guarded
 from covey.runtime.job import Job
 from covey.runtime.lifecycle import log
 from covey.runtime.membership.detector import STALL_LIMIT

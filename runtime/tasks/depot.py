@@ -151,9 +151,11 @@ class Depot:
     async def _measure_room(self) -> int:
         """An account tells its limit, and a server its own only by refusing to reserve more."""
         connection = self.node.connection
+        config, room = (await self.queue.ensure())["config"], _MOST_ROOM
+        if config["max_bytes"] > 0:  # The account requires each stream to have a cap.
+            return min(int(config["max_bytes"]), _MOST_ROOM)
         if (limit := (await jetstream.api(connection, "INFO"))["limits"]["max_storage"]) > 0:
             return min(int(limit) // connection.copies, _MOST_ROOM)
-        config, room = (await self.queue.ensure())["config"], _MOST_ROOM
         verb = f"STREAM.UPDATE.{self.queue.stream}"
         while True:
             try:

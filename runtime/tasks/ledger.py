@@ -173,6 +173,7 @@ class Ledger:
 
     def _ask(self, key: str, ids: list[str], change: Change | None) -> asyncio.Future[Records]:
         services = self._node.services
+        services.check_loop()
         edit = _Edit(ids, change, services.loop.create_future())
         if key not in self._edits:
             edits = self._edits[key] = []

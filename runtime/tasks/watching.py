@@ -37,6 +37,7 @@ class Watcher:
     ) -> asyncio.Future[Records]:
         """The records of keys on one page, once the first of them is `satisfied` or absent."""
         services, key = self._node.services, page_key(ids[0])
+        services.check_loop()
         waiter = _Waiter(ids, satisfied, services.loop.create_future())
         if not (watch := self._watches.get(key)):
             watch = self._watches[key] = _Watch()

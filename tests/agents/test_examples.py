@@ -20,7 +20,7 @@ def roles_of(example, monkeypatch):
     """Those of its fleet file, to run in this process."""
     monkeypatch.syspath_prepend(folder := EXAMPLES / example)
     for name, config in FleetFile(folder).read().agents.items():
-        agent = load(Source(config.run, config.options, [str(folder)]))
+        agent = load(Source(config.run, config.options, [bytes(folder)]))
         agent.role = name
         yield agent
 

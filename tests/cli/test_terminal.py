@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from covey.protocol.escaping import printable, printable_json
 from covey.runtime import Agent
-from covey.runtime.observing.escaping import printable, printable_json
 from covey.runtime.observing.logs import print_line
 from tests.cli.test_fleet import COVEY
 

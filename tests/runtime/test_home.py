@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from covey.protocol import ConfigError, LaunchError
+from covey.protocol import LaunchError
 from covey.runtime import Access, FleetConfig, RoleConfig, connect, launch
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
@@ -82,10 +82,20 @@ async def test_the_server_keeps_its_data_in_a_folder_of_any_name(tmp_path, name)
     assert list(tmp_path.iterdir()) == [folder]
 
 
-async def test_agents_in_a_folder_whose_name_is_not_utf8_are_refused_by_name(tmp_path):
-    config = FleetConfig(agents={"w": RoleConfig(run="covey.runtime:relay")})
-    with pytest.raises(ConfigError, match=r"caf\\udce9.* is not UTF-8"):
-        await launch(config, folder=tmp_path / os.fsdecode(b"caf\xe9")).__aenter__()
+async def test_an_agent_joins_its_own_fleet_from_a_folder_whose_name_is_not_utf8(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    (folder / "joiner.py").write_text(
+        "from covey.runtime import Agent, connect\n"
+        "w = Agent('w')\n"
+        "@w.handler\n"
+        "async def joined():\n"
+        "    async with connect() as fleet:\n"
+        "        return fleet.url\n"
+    )
+    config = FleetConfig(agents={"w": RoleConfig(run="joiner:w")}, metrics=False)
+    async with launch(config, folder=folder) as fleet:
+        assert await fleet.call("w", "joined") == fleet.url
 
 
 @pytest.mark.parametrize("max_bytes", [-1, 64 * MIB])

@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from covey.protocol import BusError, CoveyError, LimitExceeded, decode, encode
+from covey.protocol.guard import release
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Entry, Fleet
 from covey.runtime.calls.balance import pinned
-from covey.runtime.guard import release
 from covey.runtime.lifecycle import log
 from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import START, Command
