@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus
 
 from covey.protocol import ConfigError, CoveyError, RemoteError, decode, encode
+from covey.protocol.marks import well_formed
 
 T = TypeVar("T")
 
@@ -80,7 +81,7 @@ class Token:
 
 def hide(text: str) -> str:
     """`text` without any secret that this process knows of, plain or escaped for JSON or a URL."""
-    return _hidden(text, _known())
+    return _hidden(well_formed(text), _known())
 
 
 def hide_in_json(text: str) -> str:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from covey.agents.chat.blocks import Block
 from covey.protocol import InvalidPayload, LimitExceeded
+from covey.protocol.marks import well_formed
 from covey.workflows import Interrupt
 
 MAX_DELEGATION_DEPTH = 8
@@ -45,6 +46,8 @@ class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     chain: tuple[str, ...] = ()  # the agents that passed it down, the first of them first
 
     def __post_init__(self) -> None:
+        if well_formed(self.text) != self.text:
+            raise InvalidPayload("`text` holds a lone surrogate, which no model reads. Remove it.")
         if self.text and self.answers:
             raise InvalidPayload("Give `text` or `answers`, not both.")
         if not (self.text.strip() or (self.thread and not self.text)):

@@ -26,6 +26,7 @@ from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain
 from covey.agents.voting import add_voting
 from covey.protocol import ConfigError, CoveyError, encode
+from covey.protocol.marks import well_formed
 from covey.runtime import Context
 from covey.workflows import START, StateGraph
 
@@ -99,7 +100,7 @@ class ModelAgent(ChatRole):
             return await delegate(role, question, call=event_id(), timeout=timeout)
 
         unfinished = await unfinished_turns(state.get("unanswered", [])[:-1])
-        told = replace(ask, text="\n\n".join([*map(recalled, unfinished), ask.text]))
+        told = replace(ask, text=well_formed("\n\n".join([*map(recalled, unfinished), ask.text])))
         tools = [await self._toolbox.open(pass_down)] if ask.tools else []
         calls = [Calls(toolset, self._toolbox, session, timeout) for toolset in tools]
         history = ModelMessagesTypeAdapter.validate_json(encode(state.get("history", [])))

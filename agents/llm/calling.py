@@ -23,6 +23,7 @@ from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain, hide, hide_in_json
 from covey.protocol import ConfigError, LimitExceeded, OutcomeUnknown, decode, suggest
 from covey.protocol.limits import MIB
+from covey.protocol.marks import well_formed
 from covey.workflows import get_runtime, task
 
 MAX_RESULT = 8 * MIB
@@ -42,6 +43,7 @@ class _Result(Struct, omit_defaults=True):
 
 
 def _json(value: Any) -> str:
+    value = well_formed(value)
     data = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=msgspec.to_builtins)
     if len(data) > MAX_RESULT:
         what, remedy = "The tool's result, in bytes,", "Ask for less."

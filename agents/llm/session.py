@@ -26,6 +26,7 @@ from covey.agents.llm.fitting import fitted, size_of, tokens_in
 from covey.agents.llm.options import ModelOptions
 from covey.agents.llm.sending import FILTERED, Sender
 from covey.agents.secrets import explain, hide
+from covey.protocol.marks import well_formed
 from covey.runtime import Agent, Context, Fleet
 from covey.workflows import get_runtime
 
@@ -115,7 +116,7 @@ class Session(WrapperModel):
         overhead = _overhead(parameters)
         messages = fitted(messages, self.context_tokens - overhead)
         try:
-            response = await self.wrapped.request(messages, settings, parameters)
+            response = well_formed(await self.wrapped.request(messages, settings, parameters))
         except exceptions.FallbackExceptionGroup as group:
             raise ModelFailed("\n".join(map(_account, group.exceptions))) from None
         except exceptions.ModelAPIError as error:
