@@ -113,6 +113,7 @@ async def export(fleet: Fleet, file: str, at: datetime | None, role: str, as_jso
             else:
                 used = {column for row in rows for column in row}.union(COLUMNS[:3])
                 header = [column for column in COLUMNS if column in used]
-                write_csv(output, header, (map(row.get, header) for row in rows))  # type: ignore[arg-type]
+                cells = (map(row.get, header) for row in rows)
+                write_csv(output, header, cells, excel=file != "-")  # type: ignore[arg-type]
     except OSError as error:
         raise click.FileError(file, error.strerror) from None

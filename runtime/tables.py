@@ -108,10 +108,12 @@ def read_json_lines(path: str | Path) -> Iterator[tuple[int, Any]]:
     return _json_values(path, _lines(path))
 
 
-def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+def write_csv(
+    file: TextIO, header: Sequence[str], rows: Iterable[Iterable[Any]], *, excel: bool = True
+) -> None:
     """Begin a CSV file. Open `file` as UTF-8, with `newline=""`."""
-    # Without a byte-order mark, Excel assumes a legacy encoding. Programs in a pipe expect none.
-    if getattr(file, "name", "") != "<stdout>":
+    # Without a byte-order mark, Excel assumes a legacy encoding.
+    if excel:
         file.write("\ufeff")
     append_csv(file, chain([header], rows))
 
