@@ -21,7 +21,7 @@ OLDEST_SERVER := .tools/nats-$(OLDEST_NATS)/bin/nats-server
 
 test-oldest: $(OLDEST_SERVER) | $(UV)
 	COVEY_NATS_SERVER="$(CURDIR)/$<" $(RUN) pytest -q -n 4 --dist worksteal \
-		$(wildcard tests/runtime/*store* tests/runtime/*backup*) tests/runtime/tasks \
+		$(wildcard tests/runtime/*store* tests/runtime/*backup*) tests/runtime/durable \
 		tests/runtime/test_limits.py tests/stored
 
 $(OLDEST_SERVER): | $(UV)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from covey.agents.chat import Approval, Ask, Chart, Reply, Sampling, Series, Table, converse
     from covey.agents.chat.blocks import show_chart, show_table
-    from covey.agents.chat.voice import idempotency_key
+    from covey.agents.chat.emitter import idempotency_key
     from covey.agents.errors import ModelFailed, ModelRefused
     from covey.agents.llm.agent import ModelAgent, model_role
     from covey.agents.llm.supervisor import Supervisor, supervisor_role
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "chat": ("Approval", "Ask", "Chart", "Reply", "Sampling", "Series", "Table", "converse"),
     "chat.blocks": ("show_chart", "show_table"),
-    "chat.voice": ("idempotency_key",),
+    "chat.emitter": ("idempotency_key",),
     "errors": ("ModelFailed", "ModelRefused"),
     "llm.agent": ("ModelAgent", "model_role"),
     "llm.supervisor": ("Supervisor", "supervisor_role"),

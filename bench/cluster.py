@@ -16,9 +16,9 @@ from covey.protocol import BusError, LaunchError
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
-from covey.runtime.launching.children import Brood
-from covey.runtime.launching.home import Home
-from covey.runtime.launching.server import PrivateServer
+from covey.runtime.client.home import Home
+from covey.runtime.launcher.children import ProcessGroup
+from covey.runtime.launcher.server import PrivateServer
 
 _FORM_WITHIN = (3, 4, 6, 12, 24)
 
@@ -105,7 +105,7 @@ async def scratch_cluster(size: int = 3, *, sync: bool = True) -> AsyncIterator[
         # Servers dial the addresses that they hear of, which would go round a cut. And two that
         # dial each other drop one route, which can leave them marked offline for half a minute.
         dead_end = await exits.enter_async_context(Proxy())
-        brood = exits.enter_context(contextlib.closing(Brood()))
+        group = exits.enter_context(contextlib.closing(ProcessGroup()))
         servers = []
         for node in nodes:
             home = Home(folder / f"node{node}")
@@ -122,7 +122,7 @@ async def scratch_cluster(size: int = 3, *, sync: bool = True) -> AsyncIterator[
                     "routes": [routes.get((node, to), dead_end).url for to in nodes if to != node],
                 },
             }
-            servers.append(PrivateServer(home, brood, _ignore, sync=sync, settings=settings))
+            servers.append(PrivateServer(home, group, _ignore, sync=sync, settings=settings))
         cluster = Cluster(servers, routes, token)
         for node in nodes:
             exits.push_async_callback(cluster.kill, node)

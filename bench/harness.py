@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
-from covey.runtime.launching.server import PrivateServer, private_server
+from covey.runtime.launcher.server import PrivateServer, private_server
 
 T = TypeVar("T")
 

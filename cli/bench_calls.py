@@ -161,7 +161,7 @@ async def footprint(agents: tuple[int, ...], seconds: float, as_json: bool) -> N
     )
 
 
-def _print_echoes(results: list[echoes.Result]) -> None:
+def _print_echoes(results: list[echoes.RpcResult]) -> None:
     print_table(
         ["", "REQUESTS/s", "IN FLIGHT", "x BARE", "p50 ms", "x BARE", "IDLE MB", "START s"],
         [
@@ -180,7 +180,7 @@ def _print_echoes(results: list[echoes.Result]) -> None:
     )
 
 
-def print_failovers(results: list[failovers.Result], patience: float) -> None:
+def print_failovers(results: list[failovers.FailoverResult], patience: float) -> None:
     def show(seconds: float | None) -> str:
         return f"not in {patience:g}" if seconds is None else f"{seconds:.3f}"
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from covey.bench.chaos.cast import Terms
-from covey.bench.chaos.run import PATIENCE, Act, Outcome, perform
+from covey.bench.chaos.run import PATIENCE, Act, ChaosOutcome, perform
 from covey.bench.chaos.tampering import BREAKS
 from covey.cli.common import asynchronous, json_option, print_json, print_table
 
@@ -127,7 +127,7 @@ async def _perform(acts: list[Act], keep: Path | None, as_json: bool) -> None:
         raise click.ClickException("A guarantee was broken. --keep leaves the evidence.")
 
 
-def _show(outcome: Outcome) -> None:
+def _show(outcome: ChaosOutcome) -> None:
     verdict, rows = outcome.verdict, []
     for name, all_times in outcome.recoveries.items():
         times = [time for time in all_times if time is not None]

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from covey.bench.lab import results as records
 from covey.bench.lab import runner
 from covey.bench.lab.experiment import Experiment, design
-from covey.bench.lab.stand import FLEET
+from covey.bench.lab.testbed import FLEET
 from covey.cli import terminal
 from covey.cli.common import json_option, print_json, print_table, printable
 from covey.protocol.extras import needs
@@ -170,7 +170,7 @@ class _Progress(Progress):
             click.echo(doing, err=True)
 
 
-def _show(found: Iterable[tables.Table | None]) -> None:
+def _show(found: Iterable[tables.TextTable | None]) -> None:
     console = terminal.console()
     for table in filter(None, found):
         table = table.fitted(console.width) if console.is_terminal else table

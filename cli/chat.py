@@ -10,7 +10,7 @@ import click
 
 from covey.agents import chat as protocol
 from covey.agents.chat import Approval, Ask, Block, Chart, ChatEvent, Reply
-from covey.agents.chat.voice import is_approval
+from covey.agents.chat.emitter import is_approval
 from covey.cli.common import fleet_option, print_json, print_table, url_option
 from covey.cli.terminal import echo_dim
 from covey.protocol import CoveyError, InvalidPayload, decode, encode

@@ -14,7 +14,7 @@ from covey.cli.common import (
 )
 from covey.runtime import Fleet
 from covey.runtime import backup as backups
-from covey.runtime.launching.orders import READY_WITHIN
+from covey.runtime.membership.scaling import READY_WITHIN
 
 ready_option = click.option(
     "--ready-within",

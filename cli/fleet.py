@@ -18,10 +18,10 @@ from covey.cli.common import (
 )
 from covey.protocol import InvalidPayload, RemoteError, decode
 from covey.runtime import Fleet, RoleConfig
-from covey.runtime.launching import launch, starter
-from covey.runtime.launching.config import DEFAULT_CONCURRENCY
-from covey.runtime.launching.foreground import until_signalled
-from covey.runtime.launching.launcher import Launcher
+from covey.runtime.launcher import launch, starter
+from covey.runtime.launcher.config import DEFAULT_CONCURRENCY
+from covey.runtime.launcher.foreground import until_signalled
+from covey.runtime.launcher.launcher import Launcher
 from covey.topologies import mermaid, outline
 
 

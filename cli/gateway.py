@@ -12,7 +12,7 @@ from covey.gateway.access import load_authenticator
 from covey.gateway.server import serve_until_signalled
 from covey.gateway.settings import DEFAULT_PORT, LOOPBACK
 from covey.runtime import Fleet, connect
-from covey.runtime.launching.launcher import Launcher
+from covey.runtime.launcher.launcher import Launcher
 
 
 @click.command()

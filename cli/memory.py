@@ -12,8 +12,8 @@ from covey.agents.memory.files import COLUMNS, read_changes
 from covey.cli.common import connected, json_option, print_json, print_table
 from covey.cli.terminal import data_output
 from covey.protocol.escaping import printable_json
+from covey.protocol.tables.files import write_csv
 from covey.runtime import Fleet
-from covey.runtime.tables import write_csv
 
 _EXPORT_SECONDS = 3600
 

@@ -10,9 +10,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from covey.cli import terminal
 from covey.cli.common import Duration, connected, json_option, print_json, printable
 from covey.cli.fleet import read_payload
+from covey.cli.task_files import TaskFile, field_names, results_file
+from covey.protocol.tables.notation import COMMA, DAY_FIRST, MONTH_FIRST, POINT
 from covey.runtime import Fleet
-from covey.runtime.notation import COMMA, DAY_FIRST, MONTH_FIRST, POINT
-from covey.runtime.tasks.files import TaskFile, field_names, results_file
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

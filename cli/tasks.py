@@ -11,7 +11,7 @@ import msgspec
 
 from covey.cli.common import Duration, connected, json_option, print_json, print_table
 from covey.runtime import Fleet, QueueStatus, TaskStatus
-from covey.runtime.tasks.status import STATES
+from covey.runtime.durable.status import STATES
 
 _UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 

@@ -16,8 +16,8 @@ from rich.text import Text
 from covey.cli import terminal
 from covey.cli.common import connected, json_option, print_json, printable
 from covey.runtime import Event, Fleet
-from covey.runtime.observing.snapshot import Edge, MemberStats, Snapshot, Snapshots
-from covey.runtime.tasks.status import QueueStatus
+from covey.runtime.durable.status import QueueStatus
+from covey.runtime.observability.snapshot import Edge, MemberStats, Snapshot, Snapshots
 
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5
@@ -52,7 +52,7 @@ async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
         async for event in fleet.events(after=after, follow=True):
             recent.append(event)
 
-    fleet.node.services.spawn(follow())
+    fleet.services.spawn(follow())
     await snapshots.take()
     await asyncio.sleep(_FIRST_RATES_AFTER)
     if as_json:

@@ -50,7 +50,7 @@ def _models() -> list[Regression]:
     ]
 
 
-class Record(Struct, omit_defaults=True):
+class VoterRecord(Struct, omit_defaults=True):
     """One voter's history."""
 
     right: float = 0.0
@@ -89,7 +89,7 @@ class Credibility(Struct):
     decisions: int = 0
     splits: int = 0
     # Least recently heard first.
-    voters: dict[str, Record] = {}
+    voters: dict[str, VoterRecord] = {}
     labels: dict[str, int] = {}
     base_rates: dict[int, float] = {}
     models: list[Regression] = field(default_factory=_models)
@@ -121,7 +121,7 @@ class Credibility(Struct):
             self.labels = labels
             self.base_rates[labels[answer]] = self.base_rates.get(labels[answer], 0.0) + worth
         for voter, choice in choices.items():
-            record = self.voters[voter] = self.voters.pop(voter, Record())
+            record = self.voters[voter] = self.voters.pop(voter, VoterRecord())
             record.count(choice == answer, worth)
             if labels:
                 row = record.habits.setdefault(labels[answer], {})

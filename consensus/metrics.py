@@ -14,7 +14,7 @@ CREDIBILITY = Metric.gauge(
 
 
 def count_decision(fleet: Fleet, decision: Decision) -> None:
-    stats = fleet.node.stats
+    stats = fleet.stats
     stats.add(DECISIONS, decision.outcome.replace(" ", "_"))
     stats.observe(ROUNDS, value=len(decision.rounds))
     for voter in decision.absentees:
@@ -23,4 +23,4 @@ def count_decision(fleet: Fleet, decision: Decision) -> None:
 
 def show_credibility(fleet: Fleet, topic: str, weights: Mapping[str, float]) -> None:
     for voter, weight in weights.items():
-        fleet.node.stats.set(CREDIBILITY, voter, topic, to=weight)
+        fleet.stats.set(CREDIBILITY, voter, topic, to=weight)

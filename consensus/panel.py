@@ -14,7 +14,7 @@ from covey.consensus.credibility import (
     HEADS,
     SKILL,
     Credibility,
-    Record,
+    VoterRecord,
     own_feature,
 )
 
@@ -30,7 +30,7 @@ _SPLITS_TO_TELL_COPIES = 8
 # Even a discredited voter has a place in the quorum.
 _LEAST_STRENGTH = 0.02
 
-_STRANGER = Record()
+_STRANGER = VoterRecord()
 
 
 class Panel:
@@ -134,7 +134,7 @@ class Panel:
         return math.log1p(seen / _BASE_RATE_PRIOR)
 
 
-def _copies(records: Mapping[str, Record], splits: int) -> dict[str, float]:
+def _copies(records: Mapping[str, VoterRecord], splits: int) -> dict[str, float]:
     """For each voter, how many on the panel seem to be one with it, and so share its weight.
 
     Voters who never part, and have lost together, are copies. If they have only won together they

@@ -7,11 +7,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from covey.gateway.access import Authenticator
+from covey.gateway.disconnects import DisconnectWatcher
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.exchange import Exchanges
 from covey.gateway.routes import calls, chat, console, decisions, members, openapi, runs, tasks
 from covey.gateway.settings import Settings
-from covey.gateway.vigil import Vigil
 from covey.protocol.extras import needs
 from covey.runtime import Fleet
 from covey.workflows import Runs
@@ -29,7 +29,7 @@ class Gateway:
         self.settings = settings = settings or Settings()
         # Consecutive numbers share their writes.
         self.task_ids = map(f"{secrets.token_hex(8)}-%d".__mod__, itertools.count())
-        self.vigil = Vigil(fleet.node.services, settings.grace)
+        self.disconnects = DisconnectWatcher(fleet.services, settings.grace)
         self.endpoints = Endpoints(endpoint for module in _ROUTES for endpoint in module.endpoints)
         if settings.a2a:
             with needs("a2a"):
@@ -48,10 +48,10 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            self.fleet.node.services.check_loop()
+            self.fleet.services.check_loop()
             await self.app(scope, receive, send)
 
     def close(self) -> None:
         """End each stream with an `error` event now, and other requests after the grace period."""
-        if not self.vigil.closed.done():
-            self.vigil.closed.set_result(None)
+        if not self.disconnects.closed.done():
+            self.disconnects.closed.set_result(None)

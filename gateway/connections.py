@@ -10,7 +10,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from covey.gateway import metrics
 from covey.gateway.errors import Failed, Problem
 from covey.gateway.settings import MAX_HEAD, Settings
-from covey.runtime.stats import Stats
+from covey.runtime.core.counters import Stats
 
 # Seconds. Closing with a request unread would reset the connection, and lose the refusal.
 _LINGER = 1.0

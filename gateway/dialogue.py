@@ -8,7 +8,7 @@ import msgspec
 
 from covey.agents.chat import Approval, Ask, ChatEvent, Replied, Reply, converse, run_request
 from covey.agents.chat.client import follow, keeps_threads
-from covey.agents.chat.voice import is_approval
+from covey.agents.chat.emitter import is_approval
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
 

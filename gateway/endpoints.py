@@ -26,7 +26,7 @@ Audience = Literal["anyone", "principals", "operators"]
 
 
 @dataclass(slots=True)
-class Visit:
+class HttpRequest:
     """One request, and who made it."""
 
     gateway: "Gateway"
@@ -50,7 +50,7 @@ def _unparsed(body: bytes) -> Raw:
 _READERS: dict[Any, Callable[[bytes], Any]] = {bytes: bytes, Raw: _unparsed}
 
 
-class Endpoint:
+class HttpEndpoint:
     """Its function takes a Visit, the path's parameters, `body`, and the query by keyword."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Endpoint:
         return given
 
 
-class Endpoints(list[Endpoint]):
+class Endpoints(list[HttpEndpoint]):
     """`@endpoints.add("POST /v1/things")` adds a function."""
 
     def add(
@@ -94,12 +94,12 @@ class Endpoints(list[Endpoint]):
     ) -> Callable[[F], F]:
         def register(function: F) -> F:
             method, path = route.split()
-            self.append(Endpoint(method, path, function, audience, status))
+            self.append(HttpEndpoint(method, path, function, audience, status))
             return function
 
         return register
 
-    def find(self, method: str, path: bytes, root: str) -> tuple[Endpoint, list[str]]:
+    def find(self, method: str, path: bytes, root: str) -> tuple[HttpEndpoint, list[str]]:
         """The endpoint for a request, and the values of its path's parameters."""
         route, allowed = path.decode("latin-1").removeprefix(root) or "/", []
         for endpoint in self:

@@ -8,7 +8,7 @@ from covey import protocol, workflows
 from covey.consensus import AlreadyConfirmed
 from covey.protocol import ConfigError, CoveyError
 from covey.protocol.errors import Escaped
-from covey.runtime.tasks.errors import TaskCancelled, TaskIdInUse
+from covey.runtime.durable.errors import TaskCancelled, TaskIdInUse
 
 log = logging.getLogger("covey.gateway")
 

@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from covey.gateway import metrics
 from covey.gateway.access import Principal
-from covey.gateway.endpoints import Visit
+from covey.gateway.endpoints import HttpRequest
 from covey.gateway.errors import ClientLeft, Failed, Forbidden, Problem, Refusal, Unauthenticated
-from covey.gateway.sse import Stream
+from covey.gateway.sse import EventStream
 from covey.protocol import LimitExceeded
 from covey.protocol.guard import Guard
 
@@ -32,7 +32,7 @@ _encode = msgspec.json.Encoder().encode
 
 class Exchanges:
     def __init__(self, gateway: "Gateway") -> None:
-        self._gateway, self._stats = gateway, gateway.fleet.node.stats
+        self._gateway, self._stats = gateway, gateway.fleet.stats
         self._find = lru_cache(maxsize=256)(gateway.endpoints.find)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,12 +52,12 @@ class Exchanges:
                 if endpoint.audience == "operators":
                     principal.check_operates(endpoint.path)
             body = await _read_body(receive, headers, gateway.settings.max_body)
-            visit = Visit(gateway, gateway.fleet, principal, scope, headers)
+            visit = HttpRequest(gateway, gateway.fleet, principal, scope, headers)
             work = endpoint.function(visit, *names, **endpoint.arguments(scope, body))
-            result = await gateway.vigil.keep(work, receive, began)
+            result = await gateway.disconnects.keep(work, receive, began)
             if isinstance(result, Response):
                 status = result.status_code
-            elif not isinstance(result, Stream):
+            elif not isinstance(result, EventStream):
                 result = _encode(result)
         except Exception as error:
             problem = Problem.of(error)
@@ -85,11 +85,13 @@ class Exchanges:
         ):
             raise Forbidden(f"Pages from {origin:.200} may not use this gateway. See --origin.")
 
-    async def _stream(self, stream: Stream[Any], receive: Receive, send: Send) -> None:
+    async def _stream(self, stream: EventStream[Any], receive: Receive, send: Send) -> None:
         gateway = self._gateway
         self._stats.add(metrics.STREAMS)
         try:
-            await stream.serve(receive, send, gateway.vigil.closed, gateway.settings.keep_alive)
+            await stream.serve(
+                receive, send, gateway.disconnects.closed, gateway.settings.keep_alive
+            )
         finally:
             self._stats.add(metrics.STREAMS, by=-1)
 

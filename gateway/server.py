@@ -73,7 +73,7 @@ async def serve_until_signalled(
     serving: contextlib.AbstractAsyncContextManager[Serving],
     on_ready: Callable[[Serving], None],
 ) -> None:
-    told, failure = asyncio.Event(), fleet.node.services.failure
+    told, failure = asyncio.Event(), fleet.services.failure
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, told.set)
     failure.add_done_callback(lambda _: told.set())
@@ -99,7 +99,7 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIterator[str]:
-    settings, stats = gateway.settings, gateway.fleet.node.stats
+    settings, stats = gateway.settings, gateway.fleet.stats
     allow_files(settings.max_connections)
     config = uvicorn.Config(
         gateway.app,

@@ -27,7 +27,7 @@ def frame(name: str, data: Any, id: int | None = None) -> bytes:
     return b"%bdata: %b\n\n" % (head.encode(), encode(data))
 
 
-class Stream(Generic[T]):
+class EventStream(Generic[T]):
     """A response of frames, whose data are of type T. If they fail, the last is `error`."""
 
     def __init__(

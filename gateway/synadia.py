@@ -12,7 +12,6 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from nats.aio.msg import Msg
 from nats.micro import add_service
 from nats.micro.request import Request, ServiceError
 from nats.micro.service import Service
@@ -22,7 +21,8 @@ from covey.gateway import dialogue
 from covey.gateway.errors import Problem, closing
 from covey.protocol import CallTimeout, InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.limits import DEFAULT_TIMEOUT
-from covey.runtime.lifecycle import first_of
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.services import first_of
 from covey.workflows import Interrupt
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class _Answer:
         self._text = Appender()
 
     async def give(self, data: bytes) -> None:
-        talking, closed = asyncio.ensure_future(self._talk(data)), self._gateway.vigil.closed
+        talking, closed = asyncio.ensure_future(self._talk(data)), self._gateway.disconnects.closed
         try:
             while not talking.done():
                 if closed.done():
@@ -196,7 +196,7 @@ class _Answer:
         return reply
 
     async def _query(self, pause: Interrupt) -> Any:
-        answers: asyncio.Queue[Msg] = asyncio.Queue()
+        answers: asyncio.Queue[BusMessage] = asyncio.Queue()
         inbox, question = self._connection.new_inbox(), dialogue.question_of(pause)
         subscription = await self._connection.subscribe(inbox, answers.put_nowait)
         try:

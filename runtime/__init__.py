@@ -1,20 +1,20 @@
 """Agents, fleets and the launcher."""
 
-from covey.runtime.agent import Agent, relay
-from covey.runtime.blocking import BlockingFleet
 from covey.runtime.bus.access import Access
-from covey.runtime.bus.store import Entry, Store
 from covey.runtime.calls.gathered import Gathered, MemberLost
-from covey.runtime.context import Context
-from covey.runtime.events import Event
-from covey.runtime.fleet import Fleet
-from covey.runtime.joining import connect
-from covey.runtime.launching.config import FleetConfig, RoleConfig
-from covey.runtime.launching.launch import launch
-from covey.runtime.stats import Metric
-from covey.runtime.tasks.errors import TaskCancelled, TaskIdInUse, UnknownTask
-from covey.runtime.tasks.handles import Batch, Task
-from covey.runtime.tasks.status import QueueStatus, TaskStatus
+from covey.runtime.client.blocking import BlockingFleet
+from covey.runtime.client.fleet import Fleet
+from covey.runtime.client.joining import connect
+from covey.runtime.core.counters import Metric
+from covey.runtime.durable.errors import TaskCancelled, TaskIdInUse, UnknownTask
+from covey.runtime.durable.handles import Batch, Task
+from covey.runtime.durable.status import QueueStatus, TaskStatus
+from covey.runtime.launcher.config import FleetConfig, RoleConfig
+from covey.runtime.launcher.launch import launch
+from covey.runtime.storage.events import Event
+from covey.runtime.storage.store import Entry, Store
+from covey.runtime.worker.agent import Agent, relay
+from covey.runtime.worker.context import Context
 
 __all__ = [
     "Access",

@@ -10,19 +10,19 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from covey.runtime.agent import Agent
-from covey.runtime.blocking import Opening
 from covey.runtime.bus.access import Access
-from covey.runtime.fleet import Fleet
-from covey.runtime.joining import connect, open_node, outsider_id
-from covey.runtime.launching.children import Brood
-from covey.runtime.launching.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
-from covey.runtime.launching.home import Home
-from covey.runtime.launching.launch import launch, topology_named
-from covey.runtime.launching.server import PrivateServer
-from covey.runtime.lifecycle import LoopThread
-from covey.runtime.membership.view import Charter
-from covey.runtime.serving.embedded import embedded
+from covey.runtime.client.blocking import Opening
+from covey.runtime.client.fleet import Fleet
+from covey.runtime.client.home import Home
+from covey.runtime.client.joining import connect, open_node, outsider_id
+from covey.runtime.core.services import LoopThread
+from covey.runtime.launcher.children import ProcessGroup
+from covey.runtime.launcher.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
+from covey.runtime.launcher.launch import launch, topology_named
+from covey.runtime.launcher.server import PrivateServer
+from covey.runtime.membership.view import FleetSpec
+from covey.runtime.worker.agent import Agent
+from covey.runtime.worker.embedded import embedded
 from covey.topologies import Topology
 
 
@@ -52,16 +52,16 @@ class FleetStarter:
         roles = {agent.role: agent for agent in agents if isinstance(agent, Agent)}
         counts = dict.fromkeys(roles, replicas) if isinstance(replicas, int) else replicas
         members = [agent for role, agent in roles.items() for _ in range(counts.get(role, 1))]
-        charter = Charter(topology_named(topology or "mesh"), tuple(roles))
-        return Opening(self._embed(members, concurrency, charter, name))
+        spec = FleetSpec(topology_named(topology or "mesh"), tuple(roles))
+        return Opening(self._embed(members, concurrency, spec, name))
 
     @contextlib.asynccontextmanager
     async def _embed(
-        self, agents: list[Agent], concurrency: int, charter: Charter, name: str
+        self, agents: list[Agent], concurrency: int, spec: FleetSpec, name: str
     ) -> AsyncIterator[Fleet]:
         async with open_node(self._access, name, outsider_id("launcher")) as host:
             await host.events.ensure()
-            await host.registry.update_charter(lambda _: charter)
+            await host.registry.update_spec(lambda _: spec)
             replicas = [embedded(agent, host, concurrency=concurrency) for agent in agents]
             started = []
             try:
@@ -78,14 +78,14 @@ class FleetStarter:
 def covey_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Access]:
     """One real nats-server for the whole test run."""
     folder: Path = tmp_path_factory.mktemp("covey")
-    home, brood, thread = Home(folder), Brood(), LoopThread("covey-test-server")
+    home, group, thread = Home(folder), ProcessGroup(), LoopThread("covey-test-server")
     with home.held():
-        server = PrivateServer(home, brood, lambda line: None, sync=False)
+        server = PrivateServer(home, group, lambda line: None, sync=False)
         try:
             thread.submit(server.start()).result()
             yield server.access
         finally:
-            brood.close()
+            group.close()
             thread.stop()
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey.runtime import Agent, Context
-from covey.runtime.observing import vitals
-from covey.runtime.serving import worker
+from covey.runtime.observability import vitals
+from covey.runtime.worker import worker
 from tests.support import Journal
 
 probe = Agent("probe")

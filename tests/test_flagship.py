@@ -18,7 +18,7 @@ from playwright.async_api import async_playwright, expect
 from covey.workflows import Runs
 from tests.cli.test_fleet import COVEY, shell  # noqa: F401
 from tests.gateway.test_console import OFFLINE, press, save
-from tests.runtime.observing.scraping import scrape
+from tests.runtime.observability.scraping import scrape
 from tests.support import eventually, member, replaced
 
 EXAMPLE = Path(__file__).parents[1] / "examples/review"

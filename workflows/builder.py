@@ -12,8 +12,8 @@ from covey.workflows.graph.hints import unbound
 from covey.workflows.graph.nodes import (
     Action,
     Branch,
+    GraphNode,
     Join,
-    Node,
     Retry,
     Runnable,
     Timeout,
@@ -22,7 +22,7 @@ from covey.workflows.graph.nodes import (
     name_of,
     named_destinations,
 )
-from covey.workflows.graph.plan import Graph
+from covey.workflows.graph.plan import Blueprint
 from covey.workflows.graph.schema import ROOT, Field, Schema
 from covey.workflows.log.savers import Saver
 from covey.workflows.remote import Remote
@@ -45,7 +45,7 @@ class StateGraph:
         self._state = self._schema(state_schema)
         self._input = self._schema(input_schema or state_schema)
         self._output = self._schema(output_schema or state_schema)
-        self._nodes = {START: Node(START, Action(START, lambda given: given), self._input)}
+        self._nodes = {START: GraphNode(START, Action(START, lambda given: given), self._input)}
         self._edges: list[tuple[str, str]] = []
         self._joins: list[Join] = []
         self._branches: list[tuple[str, Branch]] = []
@@ -97,7 +97,7 @@ class StateGraph:
         runs = Action(name, given, retry_policy, timeout)
         destinations = [*destinations, *commanded_destinations(runs.returns)]
         schema = schema or self._schema_of(runs)
-        self._nodes[name] = Node(name, runs, schema, defer, destinations, dict(metadata or {}))
+        self._nodes[name] = GraphNode(name, runs, schema, defer, destinations, dict(metadata or {}))
         if error_handler:
             handler = f"{name}.error_handler"
             self.add_node(handler, error_handler).add_error_edge(name, handler)
@@ -171,11 +171,11 @@ class StateGraph:
             self._context_schema,
         )
 
-    def _build(self, name: str) -> Graph:
+    def _build(self, name: str) -> Blueprint:
         nodes = {k: replace(n, edges=[], branches=[], joins=[]) for k, n in self._nodes.items()}
         fields, required = dict(self._fields), self._state.required
         model = self._state if self._state.has_rules else None
-        graph = Graph(name, nodes, fields, self._input, self._output, None, required, model)
+        graph = Blueprint(name, nodes, fields, self._input, self._output, None, required, model)
 
         def leads_on(target: str) -> bool:
             if target == START:

@@ -19,7 +19,7 @@ from covey.workflows import snapshots
 from covey.workflows.codec import attributes_of
 from covey.workflows.control import RunnableConfig, Send
 from covey.workflows.engine import session
-from covey.workflows.engine.options import Options, configurable, merged
+from covey.workflows.engine.options import RunOptions, configurable, merged
 from covey.workflows.engine.run import Run
 from covey.workflows.engine.runtime import current
 from covey.workflows.engine.streams import AsyncStream, Stream
@@ -27,7 +27,7 @@ from covey.workflows.engine.workers import DEFAULT_THREADS
 from covey.workflows.errors import GraphInterrupt, InvalidGraph
 from covey.workflows.faults import Guarded
 from covey.workflows.graph.drawing import Drawing, draw
-from covey.workflows.graph.plan import Graph, names_of
+from covey.workflows.graph.plan import Blueprint, names_of
 from covey.workflows.graph.schema import ROOT, Field, to_update
 from covey.workflows.log import retention
 from covey.workflows.log.journal import Journal
@@ -57,7 +57,7 @@ class RunSettings(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CompiledStateGraph:
-    graph: Graph
+    graph: Blueprint
     checkpointer: Saver | None = None
     interrupt_before: frozenset[str] = frozenset()
     interrupt_after: frozenset[str] = frozenset()
@@ -263,7 +263,7 @@ class CompiledStateGraph:
 
     def options(
         self, config: RunnableConfig, settings: RunSettings, stream: Stream | None = None
-    ) -> Options:
+    ) -> RunOptions:
         for unknown in settings.keys() - RunSettings.__optional_keys__:
             known = suggest(unknown, RunSettings.__optional_keys__)
             raise InvalidGraph(f"A run has no setting {unknown!r}. {known}")
@@ -272,7 +272,7 @@ class CompiledStateGraph:
         if type(context) is dict and self.context_schema:
             with Guarded("The context's validator"):
                 context = self.context_schema(**context)
-        return Options(
+        return RunOptions(
             merged(self.config, config) if self.config else config,
             context,
             self.interrupt_before if before is None else self.graph.breakpoints(before),
@@ -337,7 +337,7 @@ class CompiledStateGraph:
 
     def _loader(self, saver: Saver, thread_id: str, latest: bool) -> snapshots.Load:
         def load(frame: Frame) -> Any:
-            run = Run(self.graph, Options({}), Journal(saver, thread_id))
+            run = Run(self.graph, RunOptions({}), Journal(saver, thread_id))
             run.restore(frame, work=False)
             if latest:
                 run.finished = run.recorder.outcomes(frame)  # type: ignore[union-attr]

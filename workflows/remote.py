@@ -52,7 +52,7 @@ class Remote:
             idempotency_key=runtime.idempotency_key,
             timeout=self.timeout,
         )
-        return await on(fleet.node.services.loop, call)
+        return await on(fleet.loop, call)
 
     @property
     def name(self) -> str:

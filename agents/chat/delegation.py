@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey.agents.chat.client import CONSULT, converse, thread_of
+from covey.agents.chat.emitter import fleet_here, once, pause, relay
 from covey.agents.chat.protocol import Ask, Replied, Reply
 from covey.agents.chat.serving import ChatRole
-from covey.agents.chat.voice import fleet_here, once, pause, relay
 from covey.agents.errors import ModelFailed
 from covey.protocol import CallTimeout, ConfigError, CoveyError
 from covey.runtime import Fleet
@@ -46,11 +46,11 @@ async def _until_pause(role: str, ask: Ask, call: str, timeout: float) -> Reply:
         except asyncio.CancelledError:
             journal = runtime.run.recorder and runtime.run.recorder.journal
             own = RunHandle(journal.thread_id, journal.run) if journal else None
-            fleet.node.services.spawn(_cancel(fleet, thread_of(ask, key), unless_alive=own))
+            fleet.services.spawn(_cancel(fleet, thread_of(ask, key), unless_alive=own))
             raise
 
     # A final reply is stored by the caller, with the rest of its step.
-    loop = fleet.node.services.loop
+    loop = fleet.loop
     return await once(role, Reply, lambda: on(loop, listen()), keep=lambda r: bool(r.pauses))
 
 
@@ -76,7 +76,7 @@ async def consult(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> Any:
         if not (on_fleet := fleet or fleet_here()):
             raise ConfigError(f"{model!r} names a role, so this needs a fleet. Give one.")
         call = on_fleet.call(model, CONSULT, ask, returns=Reply)
-        return await on(on_fleet.node.services.loop, call)  # type: ignore[no-any-return]
+        return await on(on_fleet.loop, call)  # type: ignore[no-any-return]
 
     return output_of(await once("consult", Reply, answer))
 

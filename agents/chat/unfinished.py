@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from covey.agents.chat.client import chat_events
+from covey.agents.chat.emitter import once, thread_here
 from covey.agents.chat.protocol import (
     ChatEvent,
     HandedOff,
@@ -12,7 +13,6 @@ from covey.agents.chat.protocol import (
     ToolReturned,
     Turn,
 )
-from covey.agents.chat.voice import once, thread_here
 from covey.protocol import encode
 from covey.runtime import Fleet
 from covey.workflows import Runs, get_runtime
@@ -27,7 +27,7 @@ async def unfinished_turns(questions: Sequence[str]) -> list[Turn]:
         return []
     fleet, thread = get_runtime().fleet, thread_here()
     # Stored, because on a later attempt the events would include this question's own.
-    done = await once("unfinished", str, lambda: on(fleet.node.services.loop, _done(fleet, thread)))
+    done = await once("unfinished", str, lambda: on(fleet.loop, _done(fleet, thread)))
     reply = Reply(status="stopped", reason=f"It was cut short. Until then:\n{done}", thread=thread)
     return [Turn("\n".join(questions), reply)] if done else []
 

@@ -12,10 +12,10 @@ from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRe
 
 from covey.agents.chat.client import CONSULT
 from covey.agents.chat.delegation import delegate
+from covey.agents.chat.emitter import EventEmitter, event_id, thread_here
 from covey.agents.chat.protocol import Ask, Reply, Turn
 from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.unfinished import unfinished_turns
-from covey.agents.chat.voice import Voice, event_id, thread_here
 from covey.agents.errors import ModelFailed, Stopped
 from covey.agents.llm.calling import Calls
 from covey.agents.llm.fitting import fitted, size_of
@@ -92,7 +92,7 @@ class ModelAgent(ChatRole):
         """After a failover or a pause this runs again, on the responses and results it stored."""
         ask = state["ask"]
         assert ask
-        session = Session(self._models, ask, Voice(self.name, ask.chain), {})
+        session = Session(self._models, ask, EventEmitter(self.name, ask.chain), {})
         timeout = self.options.tool_timeout
 
         async def pass_down(role: str, task: str) -> Reply:

@@ -16,8 +16,8 @@ from pydantic_core import to_json
 
 from covey.agents import metrics
 from covey.agents.chat.blocks import Block
+from covey.agents.chat.emitter import event_id, is_recorded, is_run_over, stats_here
 from covey.agents.chat.protocol import BlockShown, Reply, ToolCalled, ToolReturned, Usage, combined
-from covey.agents.chat.voice import event_id, is_recorded, is_run_over, stats_here
 from covey.agents.llm.session import Session
 from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain, hide, hide_in_json

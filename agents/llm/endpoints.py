@@ -9,9 +9,9 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from covey.agents.llm.gate import Gate
-from covey.agents.llm.ledger import LONGEST_REQUEST
 from covey.agents.llm.options import Endpoint, ModelOptions
+from covey.agents.llm.rate_limiter import RateLimiter
+from covey.agents.llm.rate_window import LONGEST_REQUEST
 from covey.agents.secrets import configured, expand, hide
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
@@ -29,7 +29,7 @@ class Target:
 
     model: Model
     settings: ModelSettings
-    gate: Gate
+    gate: RateLimiter
 
 
 def _provider_and_name(model: str) -> tuple[str, str]:
@@ -93,7 +93,7 @@ class _Site:
         if not isinstance(model, Model):
             self._kind, name, self.provider = _connect(endpoint)
             model = self._model(name, self.provider)
-        gate = Gate((model.base_url or model.model_name).rstrip("/"), endpoint.limits, fleet)
+        gate = RateLimiter((model.base_url or model.model_name).rstrip("/"), endpoint.limits, fleet)
         self.target = Target(model, _settings(endpoint, model.system), gate)
 
     def _model(self, name: str, provider: Provider[Any]) -> Model:

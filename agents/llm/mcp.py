@@ -11,7 +11,7 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 
-from covey.agents.chat.voice import idempotency_key
+from covey.agents.chat.emitter import idempotency_key
 from covey.agents.llm.options import McpServer
 from covey.agents.secrets import expand, explain
 from covey.protocol import ConfigError

@@ -32,12 +32,12 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
 
 from covey.agents import metrics
-from covey.agents.chat.voice import stats_here
+from covey.agents.chat.emitter import stats_here
 from covey.agents.errors import ModelRefused
 from covey.agents.llm.endpoints import Target
-from covey.agents.llm.gate import Paused
 from covey.agents.llm.options import ModelOptions
-from covey.runtime.lifecycle import backoff
+from covey.agents.llm.rate_limiter import ProviderPaused
+from covey.runtime.core.services import backoff
 
 FILTERED = "A content filter stopped it."
 # Seconds. However long a provider asks for, it is tried again after this.
@@ -97,7 +97,7 @@ class Sender(WrapperModel):
                     finally:
                         stats.add(metrics.REQUESTS, name, outcome)
                         stats.observe(metrics.REQUEST_TIME, name, value=monotonic() - sent)
-            except Paused as pause:
+            except ProviderPaused as pause:
                 raise ModelRateLimitError(name, str(pause)) from None
             await asyncio.sleep(delay)
         raise AssertionError

@@ -18,8 +18,8 @@ from pydantic_ai.settings import ModelSettings, merge_model_settings
 from pydantic_ai.usage import RequestUsage
 
 from covey.agents import metrics
+from covey.agents.chat.emitter import EventEmitter, fleet_here, once, stats_here
 from covey.agents.chat.protocol import Ask, ModelUsed, TextWritten, Usage, combined
-from covey.agents.chat.voice import Voice, fleet_here, once, stats_here
 from covey.agents.errors import ModelFailed, ModelRefused, Stopped
 from covey.agents.llm.endpoints import Targets
 from covey.agents.llm.fitting import fitted, size_of, tokens_in
@@ -74,7 +74,12 @@ class Session(WrapperModel):
     """
 
     def __init__(
-        self, models: Models, ask: Ask, voice: Voice, usage: dict[str, Usage], stores: bool = True
+        self,
+        models: Models,
+        ask: Ask,
+        voice: EventEmitter,
+        usage: dict[str, Usage],
+        stores: bool = True,
     ) -> None:
         options = models.options
         targets = models.targets(fleet_here()).for_question(ask.model)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from covey.agents import metrics
 from covey.agents.chat.client import ASK
 from covey.agents.chat.delegation import delegate
+from covey.agents.chat.emitter import EventEmitter, event_id, is_run_over, stats_here, thread_here
 from covey.agents.chat.protocol import (
     Ask,
     HandedOff,
@@ -22,7 +23,6 @@ from covey.agents.chat.protocol import (
 )
 from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.unfinished import unfinished_turns
-from covey.agents.chat.voice import Voice, event_id, is_run_over, stats_here, thread_here
 from covey.agents.errors import Stopped
 from covey.agents.llm.options import SupervisorOptions, read_options
 from covey.agents.llm.routing import FINISH, Route, briefing, choose
@@ -38,7 +38,7 @@ from covey.workflows.loops import on
 _STORY_SHARE = 0.8
 
 
-class Work(Struct, frozen=True):
+class Assignments(Struct, frozen=True):
     """The request in hand, and the task that is about to be given."""
 
     ask: Ask
@@ -50,8 +50,8 @@ class Work(Struct, frozen=True):
     handoff: str = ""  # the id of the event that announced `task`
 
 
-class _State(ChatState, total=False):
-    work: Work | None
+class _SupervisorState(ChatState, total=False):
+    work: Assignments | None
 
 
 class Supervisor(ChatRole):
@@ -66,7 +66,9 @@ class Supervisor(ChatRole):
         node = "supervisor"
         while node in workers:
             node += "_"
-        builder = StateGraph(_State).add_node(node, self._decide, destinations=(*workers, END))
+        builder = StateGraph(_SupervisorState).add_node(
+            node, self._decide, destinations=(*workers, END)
+        )
         for worker in self._about:
             if check_name(worker, "role").lower() == FINISH:
                 raise ConfigError(f'A worker cannot be named "{FINISH}". Rename the role.')
@@ -75,20 +77,20 @@ class Supervisor(ChatRole):
         super().__init__(role, builder.add_edge(START, node).compile(), description)
         self._models.serve(self)
 
-    def _session(self, work: Work) -> Session:
-        voice = Voice(self.name, work.ask.chain)
+    def _session(self, work: Assignments) -> Session:
+        voice = EventEmitter(self.name, work.ask.chain)
         return Session(self._models, work.ask, voice, work.usage, stores=False)
 
     @staticmethod
-    def _story(state: _State, work: Work, session: Session) -> str:
+    def _story(state: _SupervisorState, work: Assignments, session: Session) -> str:
         room = int(session.context_tokens * _STORY_SHARE)
         turns = [*state.get("turns", []), *work.unfinished]
         return briefing(turns, work.ask.text, work.reports, room)
 
-    async def _decide(self, state: _State) -> Command[str]:
+    async def _decide(self, state: _SupervisorState) -> Command[str]:
         work = state.get("work")
         if ask := state.get("ask"):
-            work = Work(ask, await unfinished_turns(state.get("unanswered", [])[:-1]))
+            work = Assignments(ask, await unfinished_turns(state.get("unanswered", [])[:-1]))
         assert work
         if work.ask.output:
             raise ConfigError("A supervisor answers in words. Ask a model agent for an `output`.")
@@ -119,7 +121,7 @@ class Supervisor(ChatRole):
         turns = [*work.unfinished, Turn(work.ask.text, reply)]
         return Command(update={"ask": None, "unanswered": [], "work": None, "turns": turns})
 
-    async def _route(self, work: Work, session: Session, story: str) -> Route:
+    async def _route(self, work: Assignments, session: Session, story: str) -> Route:
         options, fleet = self.options, get_runtime().fleet
         # Work that went back to this role, or to one that is waiting for it, would go in circles.
         workers = [name for name in self._about if name not in (*work.ask.chain, self.name)]
@@ -128,7 +130,7 @@ class Supervisor(ChatRole):
                 f"{self.name} cannot give work to itself, or to a role that asked it. "
                 "Add another role to its `workers`."
             )
-        roster = await on(fleet.node.services.loop, self._roster(fleet, workers))
+        roster = await on(fleet.loop, self._roster(fleet, workers))
         if not (roster or work.reports):
             raise Stopped(f"No worker is running. Start one of: {', '.join(workers)}.")
         route = await choose(session, options.instructions, roster, story, options.routing_retries)
@@ -156,8 +158,8 @@ class Supervisor(ChatRole):
         self._about[worker] = (signature and signature.doc) or worker
         return self._about[worker]
 
-    def _hand_to(self, worker: str) -> Callable[[_State], Awaitable[_State]]:
-        async def hand_off(state: _State) -> _State:
+    def _hand_to(self, worker: str) -> Callable[[_SupervisorState], Awaitable[_SupervisorState]]:
+        async def hand_off(state: _SupervisorState) -> _SupervisorState:
             work = state["work"]
             assert work
             session = self._session(work)
@@ -166,11 +168,13 @@ class Supervisor(ChatRole):
             )
             report = Report(worker, work.task, reply.text, reply.blocks, reply.reason)
             usage = combined(work.usage, reply.usage)
-            return {"work": Work(work.ask, work.unfinished, [*work.reports, report], usage)}
+            return {"work": Assignments(work.ask, work.unfinished, [*work.reports, report], usage)}
 
         return hand_off
 
-    async def _delegate(self, worker: str, work: Work, voice: Voice, story: str) -> Reply:
+    async def _delegate(
+        self, worker: str, work: Assignments, voice: EventEmitter, story: str
+    ) -> Reply:
         """A worker's failure is a report like any other, so the model can go another way."""
         if worker in self.options.approval:
             answer = voice.seek_approval(worker, {"task": work.task})

@@ -18,13 +18,13 @@ from pydantic_ai.toolsets import (
 )
 
 from covey.agents.chat.client import ASK
+from covey.agents.chat.emitter import fleet_here, idempotency_key, thread_here
 from covey.agents.chat.protocol import Reply
-from covey.agents.chat.voice import fleet_here, idempotency_key, thread_here
 from covey.agents.llm.options import AgentOptions
 from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
-from covey.runtime.signatures import Signature, holding
+from covey.runtime.core.signatures import Signature, holding
 from covey.workflows.loops import on
 
 _ROLE = re.compile(r"([\w-]+)(?:\.([\w-]+))?")
@@ -98,7 +98,7 @@ class Toolbox:
     async def _role_tool(self, role: str, method: str, delegate: Delegate) -> Tool[Any]:
         if (fleet := fleet_here()) is None:
             raise ConfigError(f"The tool {role!r} is a role, so this agent needs a fleet.")
-        loop = fleet.node.services.loop
+        loop = fleet.loop
         signatures = await on(loop, self._signatures(fleet, role))
         if (signature := signatures.get(method)) is None:
             raise ConfigError(f"{role} has no {method!r} for a tool. {suggest(method, signatures)}")

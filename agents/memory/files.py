@@ -12,8 +12,8 @@ import msgspec
 
 from covey.agents.memory.errors import InvalidFact
 from covey.agents.memory.facts import KNOWLEDGE, Change, Entity, Fact, Passage, Relation, fold
-from covey.agents.memory.graph import Graph, View
-from covey.runtime.tables import Row, TableError, judged, read_rows
+from covey.agents.memory.graph import FactGraph, GraphView
+from covey.protocol.tables.files import Row, TableError, judged, read_rows
 
 COLUMNS = (
     *("subject", "relation", "object", "weight", "passage", "source", "layer"),
@@ -33,9 +33,9 @@ def read_changes(path: str | Path) -> list[Change]:
     return [Change.of(batch) for batch in _batches(items)]
 
 
-def export_rows(graph: Graph, at: datetime | None = None) -> Iterator[list[dict[str, Any]]]:
+def export_rows(graph: FactGraph, at: datetime | None = None) -> Iterator[list[dict[str, Any]]]:
     """Pages of the rows that rebuild what held at one moment. Later writes do not show in them."""
-    view = View(graph, at)
+    view = GraphView(graph, at)
     edges, tables = view.edges(), graph.tables
     # An entity needs a row unless the first fact that names it would create it as it is.
     implied: dict[int, str] = {}

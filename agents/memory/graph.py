@@ -91,7 +91,7 @@ class Tables:
     passages: list[tuple[Passage, ...]] = field(default_factory=list)
 
 
-class Graph:
+class FactGraph:
     def __init__(self, tables: Tables | None = None) -> None:
         self.tables = tables = tables or Tables()
         self.nodes = {fold(name): node for node, name in enumerate(tables.names)}
@@ -352,10 +352,10 @@ class Graph:
         return len(edges)
 
 
-class View:
+class GraphView:
     """A graph as it stood at one moment, or as it stands. Valid until the graph next changes."""
 
-    def __init__(self, graph: Graph, at: datetime | None = None) -> None:
+    def __init__(self, graph: FactGraph, at: datetime | None = None) -> None:
         self.graph = graph
         tables = graph.tables
         self.time = tables.time if at is None else min(to_ticks(at), tables.time)

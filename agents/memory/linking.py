@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from covey.agents.memory.embedding import STOP_WORDS, Embedder
 from covey.agents.memory.errors import AmbiguousEntity, UnknownEntity
 from covey.agents.memory.facts import Change, Entity, Fact, Match, fold, words
-from covey.agents.memory.graph import Graph
+from covey.agents.memory.graph import FactGraph
 
 # How much nearer to the context the best candidate must be than the next.
 MARGIN = 0.04
@@ -20,7 +20,7 @@ MAX_MENTION_TOKENS = 40
 class Linker:
     """Links names to a graph's entities, and to those that a change is about to declare."""
 
-    def __init__(self, graph: Graph, embed: Embedder, pending: Sequence[Entity] = ()) -> None:
+    def __init__(self, graph: FactGraph, embed: Embedder, pending: Sequence[Entity] = ()) -> None:
         self._graph, self._embed = graph, embed
         self._pending = {fold(entity.name): entity for entity in pending}
         self._pending_aliases: dict[str, list[str]] = {}

@@ -18,11 +18,11 @@ from covey.agents.memory.facts import (
     Relation,
     label,
 )
-from covey.agents.memory.graph import Graph, View
+from covey.agents.memory.graph import FactGraph, GraphView
 from covey.agents.memory.linking import Linker
 from covey.agents.memory.query import Answer, Query
 from covey.agents.memory.questions import read_question
-from covey.agents.memory.search import MAX_STEPS, Rules, Walk
+from covey.agents.memory.search import MAX_STEPS, SearchRules, Walk
 from covey.protocol import suggest
 
 MAX_CHAINS = 5
@@ -31,8 +31,8 @@ MAX_CHAINS = 5
 class Memory:
     """Not safe across threads. `embed` compares texts; pass a `SentenceModel` for paraphrases."""
 
-    def __init__(self, embed: Embedder = spelling, graph: Graph | None = None) -> None:
-        self.graph = graph or Graph()
+    def __init__(self, embed: Embedder = spelling, graph: FactGraph | None = None) -> None:
+        self.graph = graph or FactGraph()
         self.embed = embed
         self._embed = Cached(embed)
 
@@ -62,7 +62,7 @@ class Memory:
         linker = self._linker()
         return Purge([*map(linker.link, purge.entities)], [*map(linker.link_match, purge.facts)])
 
-    def replace(self, graph: Graph) -> int:
+    def replace(self, graph: FactGraph) -> int:
         """Hold another graph, and no text of this one. Returns how many edges fewer it has."""
         fewer = len(self.graph.tables.weights) - len(graph.tables.weights)
         self.graph, self._embed = graph, Cached(self.embed)
@@ -86,7 +86,7 @@ class Memory:
         return self.query(Query(question=question, **options))
 
     def query(self, query: Query) -> Answer:
-        view, question = View(self.graph, query.at), query.question or ""
+        view, question = GraphView(self.graph, query.at), query.question or ""
         layers, known = set(map(label, query.layers or ())), self.graph.layers
         if "*" in layers:
             layers = known
@@ -99,7 +99,7 @@ class Memory:
         else:
             layers = layers or {KNOWLEDGE}
             start, mention = self._linker().find_in(question, layers)
-        rules = Rules(view, query, layers)
+        rules = SearchRules(view, query, layers)
         answer = Answer(self.graph.tables.names[start], [])
 
         chains = []

@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.agents.memory.embedding import STOP_WORDS, Embedder, spelling
 from covey.agents.memory.facts import Relation, words
-from covey.agents.memory.search import Rules, Walk
+from covey.agents.memory.search import SearchRules, Walk
 
 # A step gains what its similarity has above this, and loses what it lacks.
 FLOOR = 0.38
@@ -47,7 +47,7 @@ class _Reading:
 
 
 def read_question(
-    question: str, mention: str, start: int, rules: Rules, embed: Embedder
+    question: str, mention: str, start: int, rules: SearchRules, embed: Embedder
 ) -> list[tuple[int, ...]]:
     """The chains of kinds that fit the question and lead somewhere, likeliest first."""
     cues = _cues(question, mention)
@@ -119,7 +119,7 @@ def _cues(question: str, mention: str) -> list[_Cue]:
     return sorted(cues, key=lambda cue: cue.distance)[:MAX_CUES]
 
 
-def _phrases(rules: Rules, kind: int) -> list[str]:
+def _phrases(rules: SearchRules, kind: int) -> list[str]:
     tables = rules.view.graph.tables
     name = tables.types[kind >> 1][0]
     relation = tables.relations.get(name) or Relation(name)
@@ -130,6 +130,6 @@ def _phrases(rules: Rules, kind: int) -> list[str]:
     return [words(name), bare, doer, *relation.phrases]
 
 
-def _kinds_at(rules: Rules, nodes: set[int]) -> set[int]:
+def _kinds_at(rules: SearchRules, nodes: set[int]) -> set[int]:
     view = rules.view
     return rules.kinds & {k for node in nodes for k, _, _ in view.graph.runs(view.leaving(node))}

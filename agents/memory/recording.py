@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from covey.agents.memory.facts import Change, Entity, Fact, Match, statement
-from covey.agents.memory.graph import Graph
+from covey.agents.memory.graph import FactGraph
 from covey.runtime import Fleet
 
 RUNS, TOOLS, FLEET = "runs", "tools", "fleet"
@@ -43,7 +43,7 @@ def with_origin(change: Change, work: Work) -> Change:
     return Change(facts, [*change.entities, *entities], change.relations, change.forget)
 
 
-def fleet_change(fleet: Fleet, graph: Graph) -> Change:
+def fleet_change(fleet: Fleet, graph: FactGraph) -> Change:
     """What brings the recorded agents, routes and tools up to date. Empty if they are."""
     now = dict(_fleet_facts(fleet))
     recorded = set[tuple[str, str, str]]()

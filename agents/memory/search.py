@@ -18,7 +18,7 @@ import numpy as np
 
 from covey.agents.memory.errors import InvalidQuery
 from covey.agents.memory.facts import label
-from covey.agents.memory.graph import LEVELS, SLOTS, Halves, View
+from covey.agents.memory.graph import LEVELS, SLOTS, GraphView, Halves
 from covey.agents.memory.query import Path, Pruned, Query, Reason
 from covey.protocol import suggest
 
@@ -32,10 +32,10 @@ EXAMPLES = 3
 Trail = tuple[float, tuple[int, ...], tuple[int, ...]]
 
 
-class Rules:
+class SearchRules:
     """What a query allows, in the graph's own numbers."""
 
-    def __init__(self, view: View, query: Query, layers: Collection[str]) -> None:
+    def __init__(self, view: GraphView, query: Query, layers: Collection[str]) -> None:
         self.view, self.query, self.layers = view, query, layers
         types = view.graph.tables.types
         self._known = {relation for relation, _ in types} | view.graph.tables.relations.keys()
@@ -67,7 +67,7 @@ class Walk:
 
     def __init__(
         self,
-        rules: Rules,
+        rules: SearchRules,
         start: int,
         chain: Sequence[Collection[int]] = (),
         max_steps: int = MAX_STEPS,

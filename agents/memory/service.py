@@ -29,13 +29,13 @@ from covey.agents.memory.facts import (
     statement,
 )
 from covey.agents.memory.files import export_rows
-from covey.agents.memory.graph import View
+from covey.agents.memory.graph import GraphView
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
 from covey.agents.memory.query import MAX_LIMIT, Answer, Query
 from covey.agents.memory.recording import Work, fleet_change, with_origin
 from covey.runtime import Agent, Context
-from covey.runtime.stats import Stats
+from covey.runtime.core.counters import Stats
 
 _PROMPT_RELATIONS = 50
 # Members come and go in bursts, and only where a burst ends is worth recording.
@@ -81,7 +81,7 @@ class Recollection(Struct, omit_defaults=True):
     note: str = ""
 
 
-class Record(Struct, forbid_unknown_fields=True):
+class RecordWork(Struct, forbid_unknown_fields=True):
     work: Work
     change: Change = field(default_factory=Change)
 
@@ -170,7 +170,7 @@ async def write(change: Change, ctx: Context) -> Receipt:
     return await _commit(change, None, change, ctx)
 
 
-async def record(request: Record, ctx: Context) -> Receipt:
+async def record(request: RecordWork, ctx: Context) -> Receipt:
     """Record a task, and apply the change that it produced. Its agent defaults to the caller."""
     work = replace(request.work, agent=request.work.agent or ctx.sender)
     return await _commit(request.change, work, request, ctx)
@@ -216,7 +216,7 @@ async def stats(ctx: Context) -> dict[str, Any]:
     tables = graph.tables
     return {
         "entities": len(tables.names),
-        "facts": len(View(graph).edges()),
+        "facts": len(GraphView(graph).edges()),
         "versions": len(tables.weights),
         "relations": sorted({name for name, _ in tables.types}),
         "layers": sorted({layer for _, layer in tables.types}),

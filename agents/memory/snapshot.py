@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.agents.memory.facts import Match, Purge, fold, statement
-from covey.agents.memory.graph import Graph, Tables
+from covey.agents.memory.graph import FactGraph, Tables
 from covey.protocol import CoveyError
 
 FORMAT = 1
@@ -20,23 +20,23 @@ class UnreadableSnapshot(CoveyError):
     """The bytes are damaged, or were written by a later covey."""
 
 
-def dump(graph: Graph) -> bytes:
+def dump(graph: FactGraph) -> bytes:
     return msgspec.msgpack.encode((FORMAT, graph.tables), enc_hook=_encode_column)
 
 
-def load(data: bytes) -> Graph:
+def load(data: bytes) -> FactGraph:
     try:
         format, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
         if format != FORMAT:
             raise UnreadableSnapshot(
                 f"The snapshot has format {format}, and this covey reads {FORMAT}. Upgrade covey."
             )
-        return Graph(msgspec.msgpack.decode(body, type=Tables, dec_hook=_decode_column))
+        return FactGraph(msgspec.msgpack.decode(body, type=Tables, dec_hook=_decode_column))
     except msgspec.DecodeError as error:
         raise UnreadableSnapshot(f"This is not a whole snapshot of a memory: {error}.") from error
 
 
-def without(graph: Graph, purge: Purge) -> Graph:
+def without(graph: FactGraph, purge: Purge) -> FactGraph:
     """A graph that never held what `purge` names.
 
     The passages of an erased fact state it, so they go from every other fact as well. So do the
@@ -62,7 +62,7 @@ def without(graph: Graph, purge: Purge) -> Graph:
 
     node_numbers, type_numbers = nodes.cumsum() - 1, types.cumsum() - 1
     texts = {passage.text for edge in erased for passage in tables.passages[edge] if passage.text}
-    return Graph(
+    return FactGraph(
         replace(
             tables,
             relations=dict(tables.relations),

@@ -16,15 +16,15 @@ from covey.agents.secrets import explain
 from covey.agents.tooling import run_tool
 from covey.protocol import CoveyError, decode, encode
 from covey.runtime import Fleet
+from covey.runtime.core.signatures import StandIn
 from covey.runtime.membership.view import View
-from covey.runtime.signatures import StandIn
 from covey.workflows import Dag, get_runtime
 from covey.workflows.loops import on
 
 T = TypeVar("T")
 
 
-class Outcome(Struct, Generic[T]):
+class PlanOutcome(Struct, Generic[T]):
     """A failure is an output too, so it is checkpointed, and a resumed run does not repeat it."""
 
     value: T | None = None
@@ -61,7 +61,7 @@ class Execution:
     patience: float
     _failed: bool = False
 
-    async def run(self) -> dict[str, Outcome[Any]]:
+    async def run(self) -> dict[str, PlanOutcome[Any]]:
         dag = Dag()
         for step in self.plan.steps:
             waits = {name: by for name, by in step.inputs.items() if by not in self.held}
@@ -73,7 +73,7 @@ class Execution:
     def _task(self, step: Step, waits: list[str]) -> Callable[..., Any]:
         tool = self.tools[step.tool]
 
-        def argument(name: str, earlier: Mapping[str, Outcome[Any]]) -> Any:
+        def argument(name: str, earlier: Mapping[str, PlanOutcome[Any]]) -> Any:
             source = step.inputs[name]
             if name in waits:
                 kind, value = self.tools[source].gives, earlier[f"from_{name}"].value
@@ -81,19 +81,19 @@ class Execution:
                 kind, value = self.held[source]
             return as_type(value, kind, tool.takes[name])
 
-        async def perform(**earlier: Outcome[Any]) -> Outcome[Any]:
+        async def perform(**earlier: PlanOutcome[Any]) -> PlanOutcome[Any]:
             if self._failed or any(done.error or not done.ran for done in earlier.values()):
-                return Outcome(ran=False)
+                return PlanOutcome(ran=False)
             try:
                 call = partial(self._call, tool, {n: argument(n, earlier) for n in tool.takes})
-                return Outcome(await run_tool(tool.name, call))
+                return PlanOutcome(await run_tool(tool.name, call))
             except Exception as error:
                 self._failed = True
-                return Outcome(error=explain(error))
+                return PlanOutcome(error=explain(error))
 
         parameters = [inspect.Parameter(f"from_{n}", inspect.Parameter.KEYWORD_ONLY) for n in waits]
         perform.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        perform.__annotations__ = {"return": Outcome[_readable(tool)]}  # type: ignore[misc]
+        perform.__annotations__ = {"return": PlanOutcome[_readable(tool)]}  # type: ignore[misc]
         return perform
 
     async def _call(self, tool: Tool, arguments: dict[str, Any]) -> Any:
@@ -103,7 +103,7 @@ class Execution:
             payload = arguments if work.by_fields else arguments.get("payload")
             key = get_runtime().idempotency_key
             call = self._call_role(self.fleet, work, payload, _readable(tool), key)
-            return await on(self.fleet.node.services.loop, call)
+            return await on(self.fleet.loop, call)
         if inspect.iscoroutinefunction(work):
             return await work(**arguments)
         return await anyio.to_thread.run_sync(lambda: work(**arguments), abandon_on_cancel=True)
@@ -126,7 +126,7 @@ class Execution:
             watch.cancel()
 
     async def _until_unavailable(self, fleet: Fleet, handler: RoleHandler) -> None:
-        until = fleet.node.registry.until
+        until = fleet.until
         while True:
             await until(lambda view: not is_available(view, handler))
             try:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar, overload
 
 from msgspec import Meta, Struct
 
+from covey.agents.chat.emitter import fleet_here, is_recorded, once
 from covey.agents.chat.serving import ChatRole
-from covey.agents.chat.voice import fleet_here, is_recorded, once
 from covey.agents.planner.catalogue import Catalogue, Described
 from covey.agents.planner.execution import Execution, as_type
 from covey.agents.planner.graph import NoPlan, Plan
@@ -118,7 +118,7 @@ class Planner:
 
     async def unavailable(self, fleet: Fleet | None) -> set[str]:
         if fleet:
-            await on(fleet.node.services.loop, self.catalogue.refresh(fleet))
+            await on(fleet.loop, self.catalogue.refresh(fleet))
         return self.catalogue.unavailable(fleet)
 
 

@@ -12,7 +12,7 @@ from covey.agents.chat.serving import ChatRole
 from covey.agents.planner.tools import name_of
 from covey.protocol import decode, encode
 from covey.runtime import Fleet
-from covey.runtime.signatures import holding, json_schema
+from covey.runtime.core.signatures import holding, json_schema
 
 MAX_PARTS = 16
 

@@ -12,12 +12,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from time import perf_counter
 
-from covey.bench.calls.peers import Call, Work
+from covey.bench.calls.peers import Call, PeerWork
 from covey.bench.harness import silent
 from covey.protocol import LaunchError
 from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, launch
-from covey.runtime.launching.children import Brood
-from covey.runtime.lifecycle import first_of
+from covey.runtime.core.services import first_of
+from covey.runtime.launcher.children import ProcessGroup
 from covey.topologies import Star, Topology
 
 BARE = "bare nats-py"
@@ -69,7 +69,7 @@ async def on_covey(
     async with echo_fleet(access, workers, topology) as fleet:
         pids = [member.pid for member in fleet.members("echo")]
         yield Service(
-            lambda work: fleet.call("echo", "echo", work, returns=Work),
+            lambda work: fleet.call("echo", "echo", work, returns=PeerWork),
             pids,
             perf_counter() - began,
         )
@@ -78,19 +78,19 @@ async def on_covey(
 @contextlib.asynccontextmanager
 async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[Service]:
     module, url, began = PEERS[name][0], access.secret_url, perf_counter()
-    with contextlib.closing(Brood()) as brood:
+    with contextlib.closing(ProcessGroup()) as group:
         if name == "AutoGen":
             workers = 1  # its host lets only one worker serve a type of agent
         if name in _OWN_SERVER:
-            await start_peer(brood, f"{module}:host", url := _free_address())
+            await start_peer(group, f"{module}:host", url := _free_address())
             began = perf_counter()
-        pids = [await start_peer(brood, f"{module}:serve", url) for _ in range(workers)]
+        pids = [await start_peer(group, f"{module}:serve", url) for _ in range(workers)]
         took = perf_counter() - began
         async with importlib.import_module(f"covey.bench.calls.peers.{module}").client(url) as call:
             yield Service(call, pids, took)
 
 
-async def start_peer(brood: Brood, function: str, url: str) -> int:
+async def start_peer(group: ProcessGroup, function: str, url: str) -> int:
     loop = asyncio.get_running_loop()
     ready: asyncio.Future[None] = loop.create_future()
 
@@ -99,7 +99,7 @@ async def start_peer(brood: Brood, function: str, url: str) -> int:
             loop.call_soon_threadsafe(ready.set_result, None)
 
     main = "from covey.bench.calls.peers import main; main()"
-    child = brood.spawn([sys.executable, "-P", "-c", main, function], heard)
+    child = group.spawn([sys.executable, "-P", "-c", main, function], heard)
     await child.feed(url.encode())
     await first_of(ready, exited := asyncio.ensure_future(child.wait()))
     exited.cancel()

@@ -18,11 +18,11 @@ import psutil
 from msgspec import Struct
 
 from covey.bench.calls.contenders import ECHO, Service, echo_fleet, on_covey, on_peer
-from covey.bench.calls.peers import Work
+from covey.bench.calls.peers import PeerWork
 from covey.bench.harness import scratch_server
 from covey.runtime import Access, Fleet
 from covey.runtime.calls.balance import pinned
-from covey.runtime.launching.children import Brood
+from covey.runtime.launcher.children import ProcessGroup
 from covey.topologies import Hierarchical, Star, Topology
 
 PATIENCE = 10.0
@@ -31,7 +31,7 @@ Starter = Callable[[Access], AbstractAsyncContextManager[Service]]
 Fault = Callable[[int], None]
 
 
-class Result(Struct):
+class FailoverResult(Struct):
     name: str
     fault: str
     seconds: list[float | None]  # None: not within the patience
@@ -52,7 +52,7 @@ def _kill_launcher(pid: int) -> None:
 FAULTS = {"killed": _kill, "frozen": _freeze}
 
 
-async def of_covey(rounds: int) -> list[Result]:
+async def of_covey(rounds: int) -> list[FailoverResult]:
     cases: list[tuple[str, str, Starter, Fault]] = [
         (name, fault, partial(_aimed, topology, victim), strike)
         for name, topology, victim in (
@@ -64,19 +64,21 @@ async def of_covey(rounds: int) -> list[Result]:
     ]
     cases.append(("covey, four agents", "launcher killed", _on_another_launcher, _kill_launcher))
     return [
-        Result(name, fault, [await recovery(start, strike, PATIENCE) for _ in range(rounds)])
+        FailoverResult(
+            name, fault, [await recovery(start, strike, PATIENCE) for _ in range(rounds)]
+        )
         for name, fault, start, strike in cases
     ]
 
 
-async def of_peers(peers: Sequence[str], patience: float) -> list[Result]:
+async def of_peers(peers: Sequence[str], patience: float) -> list[FailoverResult]:
     """All at once, each on its own server, since they only wait."""
     starters: dict[str, Starter] = {name: partial(on_peer, name, workers=2) for name in peers}
     cases = [(name, fault) for name in peers for fault in FAULTS]
     times = await asyncio.gather(*(recovery(starters[n], FAULTS[f], patience) for n, f in cases))
-    results = [Result(*case, [seconds]) for case, seconds in zip(cases, times, strict=True)]
+    results = [FailoverResult(*case, [seconds]) for case, seconds in zip(cases, times, strict=True)]
     ours = [
-        Result("covey", f, [await recovery(partial(on_covey, workers=2), strike, patience)])
+        FailoverResult("covey", f, [await recovery(partial(on_covey, workers=2), strike, patience)])
         for f, strike in FAULTS.items()
     ]
     return ours + results
@@ -86,7 +88,7 @@ async def recovery(start: Starter, strike: Fault, patience: float) -> float | No
     async with scratch_server() as server, start(server.access) as service:
         with tempfile.NamedTemporaryFile() as file:
             journal = Path(file.name)
-            call = asyncio.ensure_future(service.call(Work("", file.name)))
+            call = asyncio.ensure_future(service.call(PeerWork("", file.name)))
             try:
                 if not (first := await _entry(journal, 0, 30)):
                     return None
@@ -128,10 +130,10 @@ async def _aimed(topology: Topology | None, victim: str, access: Access) -> Asyn
 async def _on_another_launcher(access: Access) -> AsyncIterator[Service]:
     """The work runs on an agent whose watchers die with it."""
     async with echo_fleet(access, 1) as fleet:
-        with contextlib.closing(Brood()) as brood:
+        with contextlib.closing(ProcessGroup()) as group:
             covey = [sys.executable, "-P", "-c", "from covey.cli.main import main; main()"]
             joining = ["run", ECHO, "--replicas", "4", "--fleet", fleet.name]
             environment = {**os.environ, "COVEY_URL": access.secret_url}
-            brood.spawn([*covey, *joining], lambda line: None, environment=environment)
-            await fleet.node.registry.until(lambda view: len(view.routes.members) == 5)
+            group.spawn([*covey, *joining], lambda line: None, environment=environment)
+            await fleet.until(lambda view: len(view.routes.members) == 5)
             yield _pinned_to(fleet, "echo-4")

@@ -13,11 +13,11 @@ import psutil
 from msgspec import Struct
 
 from covey.bench.calls.contenders import ECHO, echo_fleet
-from covey.bench.calls.peers import TEXT, Work
+from covey.bench.calls.peers import TEXT, PeerWork
 from covey.protocol import ConfigError
 from covey.runtime import connect
-from covey.runtime.launching.children import Brood
-from covey.runtime.launching.home import Home
+from covey.runtime.client.home import Home
+from covey.runtime.launcher.children import ProcessGroup
 
 
 class Idle(Struct):
@@ -33,7 +33,7 @@ async def idle(agents: int, seconds: float) -> Idle:
     began = perf_counter()
     async with echo_fleet(None, agents) as fleet:
         started = perf_counter() - began
-        await fleet.gather("echo", "echo", Work(TEXT))
+        await fleet.gather("echo", "echo", PeerWork(TEXT))
         pids = [member.pid for member in fleet.members()]
         await asyncio.sleep(2)
         before, began = (_cpu_seconds(pids), _cpu_seconds([os.getpid()])), perf_counter()
@@ -52,18 +52,18 @@ def _cpu_seconds(pids: list[int]) -> float:
 
 async def seconds_to_answer(agents: int) -> float:
     """From the start of `covey up` until every one of its agents has answered."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Brood()) as brood:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(ProcessGroup()) as group:
         file = Path(folder, "fleet.toml")
         file.write_text(f'[agents.echo]\nrun = "{ECHO}"\nreplicas = {agents}\n')
         covey = [sys.executable, "-P", "-c", "from covey.cli.main import main; main()"]
-        began, child = perf_counter(), brood.spawn([*covey, "up", str(file)], lambda line: None)
+        began, child = perf_counter(), group.spawn([*covey, "up", str(file)], lambda line: None)
         while not (address := Home.running(Path(folder))):
             if not child.running:
                 raise ConfigError(f"`covey up` failed:\n{await child.last_words()}")
             await asyncio.sleep(0.02)
         async with connect(address.access) as fleet:
-            await fleet.node.registry.until(lambda view: len(view.routes.members) == agents)
-            await fleet.gather("echo", "echo", Work(TEXT))
+            await fleet.until(lambda view: len(view.routes.members) == agents)
+            await fleet.gather("echo", "echo", PeerWork(TEXT))
             took = perf_counter() - began
         await child.stop(within=10)
     return took

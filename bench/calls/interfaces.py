@@ -15,8 +15,8 @@ from covey.bench.calls.peers import TEXT
 from covey.bench.calls.peers.by_hand import ByHand, Model, Text
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.runtime import Access, Fleet, connect
-from covey.runtime.launching.children import Brood
-from covey.runtime.lifecycle import LoopThread
+from covey.runtime.core.services import LoopThread
+from covey.runtime.launcher.children import ProcessGroup
 
 Sample = Callable[[], Awaitable[float]]
 Cases = dict[str, tuple[Sample, Sample]]
@@ -25,14 +25,14 @@ _MEMBERS, _ITEMS = 8, 5000
 _SMALL = Text(TEXT)
 
 
-class Result(Struct):
+class InterfaceResult(Struct):
     name: str
     covey_per_second: float
     by_hand_per_second: float
     ratio: float
 
 
-async def measure(*, rounds: int, seconds: float, only: str = "") -> list[Result]:
+async def measure(*, rounds: int, seconds: float, only: str = "") -> list[InterfaceResult]:
     results = []
     for members, cases in ((1, _pair_cases), (_MEMBERS, _group_cases)):
         async with scratch_server() as server, _both(server.access, members) as (fleet, hand):
@@ -40,15 +40,17 @@ async def measure(*, rounds: int, seconds: float, only: str = "") -> list[Result
                 if only in name:
                     got = await interleave({"ours": ours, "theirs": theirs}, rounds)
                     medians = map(statistics.median, got.values())
-                    results.append(Result(name, next(medians), next(medians), ratio(*got.values())))
+                    results.append(
+                        InterfaceResult(name, next(medians), next(medians), ratio(*got.values()))
+                    )
     return results
 
 
 @contextlib.asynccontextmanager
 async def _both(access: Access, members: int) -> AsyncIterator[tuple[Fleet, ByHand]]:
     url, run = access.secret_url, "covey.bench.calls.agents:every_interface"
-    with contextlib.closing(Brood()) as brood:
-        await asyncio.gather(*(start_peer(brood, "by_hand:serve", url) for _ in range(members)))
+    with contextlib.closing(ProcessGroup()) as group:
+        await asyncio.gather(*(start_peer(group, "by_hand:serve", url) for _ in range(members)))
         async with echo_fleet(access, members, run=run) as fleet, await nats.connect(url) as bare:
             yield fleet, ByHand(bare)
 

@@ -8,13 +8,13 @@ from urllib.request import urlopen
 from msgspec import Struct
 
 from covey.bench.calls.contenders import rate
-from covey.bench.calls.peers import TEXT, Work, perform
+from covey.bench.calls.peers import TEXT, PeerWork, perform
 from covey.bench.harness import interleave, ratio, scratch_server, silent
 from covey.runtime import Agent, FleetConfig, RoleConfig, connect
-from covey.runtime.launching.launch import up
-from covey.runtime.stats import Timing, Traffic
+from covey.runtime.core.counters import HandlerTiming, Traffic
+from covey.runtime.launcher.launch import up
 
-_COUNTING = [(Traffic, "count", Traffic.count), (Timing, "observe", Timing.observe)]
+_COUNTING = [(Traffic, "count", Traffic.count), (HandlerTiming, "observe", HandlerTiming.observe)]
 
 echo = Agent("echo")
 echo.handler(perform, name="echo")
@@ -40,7 +40,7 @@ async def measure(*, rounds: int, seconds: float) -> list[Cost]:
         up(config, url=server.access, say=silent) as launcher,
         connect(server.access, fleet=launcher.config.name) as fleet,
     ):
-        call = partial(fleet.call, "echo", "echo", Work(TEXT), returns=Work)
+        call = partial(fleet.call, "echo", "echo", PeerWork(TEXT), returns=PeerWork)
 
         async def sample(on: bool, in_flight: int) -> float:
             await asyncio.gather(switch(on), fleet.call("echo", "switch", on))

@@ -9,14 +9,14 @@ import psutil
 from msgspec import Struct
 
 from covey.bench.calls.contenders import BARE, Service, latencies, on_covey, on_peer, rate
-from covey.bench.calls.peers import TEXT, Work
+from covey.bench.calls.peers import TEXT, PeerWork
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.topologies import Star
 
 _IN_FLIGHT = (16, 64, 128, 256, 512, 1024, 2048)
 
 
-class Result(Struct):
+class RpcResult(Struct):
     name: str
     requests_per_second: float
     in_flight: int
@@ -27,7 +27,7 @@ class Result(Struct):
     start_seconds: float
 
 
-async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[Result]:
+async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[RpcResult]:
     """Each contender runs at whichever concurrency suits it best."""
     async with scratch_server() as server, contextlib.AsyncExitStack() as exits:
         starters = {
@@ -37,7 +37,7 @@ async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[
         }
         services = {name: await exits.enter_async_context(s) for name, s in starters.items()}
         memory = {name: _megabytes(service) for name, service in services.items()}
-        echoes = {name: partial(service.call, Work(TEXT)) for name, service in services.items()}
+        echoes = {name: partial(service.call, PeerWork(TEXT)) for name, service in services.items()}
         best = {name: await _best_in_flight(echo, seconds / 2) for name, echo in echoes.items()}
         throughput = await interleave(
             {name: partial(rate, echo, best[name], seconds) for name, echo in echoes.items()},
@@ -52,7 +52,7 @@ async def measure(peers: Sequence[str], *, rounds: int, seconds: float) -> list[
         )
     p50 = {name: [statistics.median(run) for run in runs] for name, runs in timed.items()}
     return [
-        Result(
+        RpcResult(
             name,
             statistics.median(throughput[name]),
             best[name],

@@ -7,8 +7,8 @@ import uvloop
 
 from covey.bench.chaos.cast import FLEET, REPLICAS, Part
 from covey.runtime import FleetConfig, RoleConfig, connect
-from covey.runtime.launching.foreground import until_signalled
-from covey.runtime.launching.launch import up
+from covey.runtime.launcher.foreground import until_signalled
+from covey.runtime.launcher.launch import up
 
 
 async def _client(part: Part) -> None:

@@ -33,7 +33,7 @@ class Strike(Struct, frozen=True):
     pids: tuple[int, ...] = ()
 
 
-class Stored(Struct):
+class StoredResults(Struct):
     """What the fleet holds at the end."""
 
     results: dict[str, str]  # by the work's name, as its client would have noted it
@@ -41,14 +41,14 @@ class Stored(Struct):
 
 
 @dataclass
-class Tally:
+class Counts:
     given: int = 0
     repeated: int = 0  # those of which some part ran twice or more
     errors: Counter[str] = field(default_factory=Counter)
 
 
 class Verdict(Struct):
-    tallies: dict[str, Tally]  # by kind of work
+    tallies: dict[str, Counts]  # by kind of work
     violations: dict[str, list[str]]  # the work that broke each guarantee
 
 
@@ -92,14 +92,14 @@ def histories(notes: Iterable[Note]) -> dict[str, History]:
 
 def judge(
     works: Mapping[str, History],
-    stored: Stored | None,
+    stored: StoredResults | None,
     strikes: Sequence[Strike],
     planned: int,
     keep: float = math.inf,
 ) -> Verdict:
     """If results expire after `keep`, nothing is `stored`, and what clients were told is judged."""
     killed = {pid for strike in strikes if strike.fault.action == "kill" for pid in strike.pids}
-    tallies, violations = defaultdict[str, Tally](Tally), defaultdict(list)
+    tallies, violations = defaultdict[str, Counts](Counts), defaultdict(list)
     for name, work in works.items():
         if not work.given:
             continue
@@ -122,7 +122,9 @@ def judge(
     return Verdict(dict(sorted(tallies.items())), dict(violations))
 
 
-def _judge_work(name: str, work: History, stored: Stored | None, keep: float) -> Iterator[str]:
+def _judge_work(
+    name: str, work: History, stored: StoredResults | None, keep: float
+) -> Iterator[str]:
     kind = kind_of(name)
     told = [note for note in work.outcomes if note.kind == "result"]
     results = {note.value for note in told}

@@ -31,7 +31,7 @@ class Client:
 
     def __init__(self, part: Part, fleet: Fleet) -> None:
         self._part, self._fleet, self._runs = part, fleet, Runs(fleet)
-        self._record = record.Record(part.record_of(part.name))
+        self._record = record.ChaosRecord(part.record_of(part.name))
 
     async def run(self) -> None:
         part, accepted, ended = self._part, set[str](), set[str]()

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from covey.protocol import BusError
 from covey.runtime import Fleet
-from covey.runtime.observing import storage
+from covey.runtime.observability import storage
 
 MEGABYTES, FILES, CONSUMERS, KILOBYTES = "resident MB", "open files", "consumers", "stored KB"
 # By how much a gauge may rise and still be flat: an amount, and a share of what it was.

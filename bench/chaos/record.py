@@ -29,7 +29,7 @@ def kind_of(work: str) -> str:
     return work.partition("-")[0]
 
 
-class Record:
+class ChaosRecord:
     """Each write goes straight to the kernel, so it outlives a SIGKILL."""
 
     def __init__(self, path: Path) -> None:

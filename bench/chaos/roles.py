@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from covey.agents import memory as graph_memory
 from covey.bench.chaos.cast import CHOICES, CHUNKS, STEPS, WORKER, Terms
-from covey.bench.chaos.record import Record, kind_of
+from covey.bench.chaos.record import ChaosRecord, kind_of
 from covey.bench.chaos.tampering import tamper
 from covey.consensus import Question, Vote, voter
 from covey.runtime import Agent, Context
@@ -22,7 +22,7 @@ from covey.workflows import START, StateGraph, interrupt
 _SLOW = 0.3
 
 
-class Options(Struct):
+class ChaosOptions(Struct):
     record: str
     terms: Terms
 
@@ -32,14 +32,14 @@ class Dossier(TypedDict):
     trail: Annotated[list[str], operator.add]
 
 
-def memory(options: Options) -> Agent:
+def memory(options: ChaosOptions) -> Agent:
     tamper(options.terms)
     return graph_memory.role(graph_memory.Options())
 
 
-def worker(options: Options) -> Agent:
+def worker(options: ChaosOptions) -> Agent:
     tamper(options.terms)
-    record, runs = Record(Path(options.record)), itertools.count()
+    record, runs = ChaosRecord(Path(options.record)), itertools.count()
 
     async def perform(name: str, seconds: float, label: str = "", attempt: int = 0) -> str:
         value = f"{label}{os.getpid()}.{next(runs)}"

@@ -26,9 +26,9 @@ from covey.bench.cluster import Cluster, scratch_cluster
 from covey.bench.harness import scratch_server
 from covey.protocol import CoveyError, LaunchError
 from covey.runtime import Fleet
-from covey.runtime.joining import open_node, outsider_id
-from covey.runtime.launching.children import Brood
-from covey.runtime.launching.server import PrivateServer
+from covey.runtime.client.joining import open_node, outsider_id
+from covey.runtime.launcher.children import ProcessGroup
+from covey.runtime.launcher.server import PrivateServer
 
 PATIENCE = 60.0
 _LAUNCHERS, _CLIENTS = 2, 2
@@ -48,7 +48,7 @@ class Act(Struct, frozen=True, kw_only=True):
     patience: float = PATIENCE  # with no progress, before whoever waits counts as hanging
 
 
-class Outcome(Struct):
+class ChaosOutcome(Struct):
     act: Act
     verdict: checker.Verdict
     # For each kind of fault, each strike's seconds to recovery, or None if it held up no work.
@@ -62,7 +62,7 @@ class Outcome(Struct):
 
 async def perform(
     act: Act, *, keep: Path | None = None, report: Callable[[Fault], None] = lambda fault: None
-) -> Outcome:
+) -> ChaosOutcome:
     """With `keep`, the record and every process's output stay in a new folder there."""
     async with contextlib.AsyncExitStack() as exits:
         if keep:
@@ -87,9 +87,9 @@ async def perform(
         )
         node = await exits.enter_async_context(open_node(bus.access, FLEET, outsider_id("client")))
         fleet, gauges = Fleet(node), Gauges()
-        with contextlib.closing(Brood()) as brood:
+        with contextlib.closing(ProcessGroup()) as group:
             part = Part("", bus.access, str(folder), act.terms)
-            cast = partial(Actor, brood=brood, log=log)
+            cast = partial(Actor, group=group, log=log)
             strikes = await _play(act, bus, fleet, part, cast, gauges, struck)
             stored = None if act.terms.keep else await read_back(fleet)
         notes = itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
@@ -98,7 +98,7 @@ async def perform(
     for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
         recoveries[strike.fault.name].append(seconds)
     verdict = checker.judge(works, stored, strikes, act.tasks, act.terms.keep or math.inf)
-    return Outcome(act, verdict, dict(sorted(recoveries.items())), gauges.trends())
+    return ChaosOutcome(act, verdict, dict(sorted(recoveries.items())), gauges.trends())
 
 
 async def _play(
@@ -114,7 +114,7 @@ async def _play(
         launchers = [cast(replace(part, name=f"launcher{n}")) for n in range(_LAUNCHERS)]
         serving = [group.create_task(launcher.run()) for launcher in launchers]
         await _all_ready(fleet)
-        await fleet.tasks.depot.open()  # its streams have no leader to strike until they exist
+        await fleet.tasks.storage.open()  # its streams have no leader to strike until they exist
         part = replace(part, began=monotonic() + _LEAD_IN, seconds=act.seconds)
         shares = (len(range(n, act.tasks, _CLIENTS)) for n in range(_CLIENTS))
         clients = [cast(replace(part, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)]
@@ -149,7 +149,7 @@ async def _done_or_stuck(clients: list[asyncio.Task[None]], folder: Path, patien
 async def _all_ready(fleet: Fleet) -> None:
     try:
         async with asyncio.timeout(_START_WITHIN):
-            await fleet.node.registry.until(
+            await fleet.until(
                 lambda v: len(v.routes.members) == _LAUNCHERS * sum(REPLICAS.values())
             )
     except TimeoutError:

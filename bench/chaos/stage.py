@@ -15,8 +15,8 @@ from covey.bench.chaos.checker import Strike
 from covey.bench.chaos.plan import Fault
 from covey.bench.cluster import Cluster
 from covey.runtime import Fleet
-from covey.runtime.launching.children import Brood, Child
-from covey.runtime.launching.server import PrivateServer
+from covey.runtime.launcher.children import Child, ProcessGroup
+from covey.runtime.launcher.server import PrivateServer
 
 _LED_STREAMS = ("tasks", "queue", "view")
 
@@ -24,15 +24,15 @@ _LED_STREAMS = ("tasks", "queue", "view")
 class Actor:
     """A launcher or a client, started again until it ends well, as a service manager would."""
 
-    def __init__(self, part: Part, brood: Brood, log: Callable[[str], None]) -> None:
-        self.part, self._brood, self._log = part, brood, log
+    def __init__(self, part: Part, group: ProcessGroup, log: Callable[[str], None]) -> None:
+        self.part, self._group, self._log = part, group, log
         self.child: Child | None = None
         self.spared = False  # from kills, with its children, so that a leak has time to show
 
     async def run(self) -> None:
         command = [sys.executable, "-P", "-u", "-m", "covey.bench.chaos.actors"]
         while True:
-            self.child = self._brood.spawn(
+            self.child = self._group.spawn(
                 command, lambda line: self._log(f"{self.part.name} {line}")
             )
             await self.child.feed(msgspec.json.encode(self.part))

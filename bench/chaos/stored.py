@@ -5,7 +5,7 @@ from collections import Counter
 from covey.agents.memory import SharedMemory
 from covey.agents.memory.files import export_rows
 from covey.bench.chaos.cast import MEMORY, TOPIC
-from covey.bench.chaos.checker import Stored
+from covey.bench.chaos.checker import StoredResults
 from covey.bench.chaos.client import summary
 from covey.consensus import list_decisions, records
 from covey.protocol import decode
@@ -15,10 +15,10 @@ from covey.workflows import Runs
 _ALL = 10**6
 
 
-async def read_back(fleet: Fleet) -> Stored:
+async def read_back(fleet: Fleet) -> StoredResults:
     results = {}
-    await fleet.tasks.depot.open()
-    async for _, page in fleet.tasks.depot.ledger.scan():
+    await fleet.tasks.storage.open()
+    async for _, page in fleet.tasks.storage.table.scan():
         for key, task in page.items():
             if isinstance(task.result, bytes) and task.result:
                 results[task.id or key] = decode(task.result)
@@ -31,4 +31,4 @@ async def read_back(fleet: Fleet) -> Stored:
     graph = (await (await SharedMemory.open(fleet, MEMORY)).latest()).graph
     facts = Counter(row.get("subject", "") for page in export_rows(graph) for row in page)
     results |= {name: f"1 {count}" for name, count in facts.items()}
-    return Stored(results, (await records.credibility(fleet, TOPIC)).decisions)
+    return StoredResults(results, (await records.credibility(fleet, TOPIC)).decisions)

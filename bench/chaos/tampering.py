@@ -10,35 +10,35 @@ from covey.bench.chaos.cast import Terms
 from covey.consensus import records as decisions
 from covey.runtime import Store
 from covey.runtime.calls.caller import Caller
-from covey.runtime.tasks.depot import Depot
-from covey.runtime.tasks.ledger import Records
+from covey.runtime.durable.storage import WorkStorage
+from covey.runtime.durable.table import Records
 from covey.workflows import JetStreamSaver
 from covey.workflows.log import recent
 
 
 def _skip_fencing() -> None:
     """A worker writes to a task or a thread whether or not it is still its own."""
-    write, append = Depot.write, JetStreamSaver.append
+    write, append = WorkStorage.write, JetStreamSaver.append
 
-    async def unfenced(depot: Depot, planned: Records, before: Records) -> Records:
+    async def unfenced(storage: WorkStorage, planned: Records, before: Records) -> Records:
         if before and all(record.claim for record in before.values()):
-            before = await depot.ledger.read(before)
-        return await write(depot, planned, before)
+            before = await storage.table.read(before)
+        return await write(storage, planned, before)
 
     async def appended(saver: JetStreamSaver, thread: str, data: bytes, expect: int | None) -> int:
         return await append(saver, thread, data, None)
 
-    patch.object(Depot, "write", unfenced).start()
+    patch.object(WorkStorage, "write", unfenced).start()
     patch.object(JetStreamSaver, "append", appended).start()
 
 
 def _skip_storing() -> None:
     """One task in each hundred, and every decision and fact, is accepted and never stored."""
-    write, put = Depot.write, Store.put
+    write, put = WorkStorage.write, Store.put
 
-    async def leaky(depot: Depot, planned: Records, before: Records) -> Records:
+    async def leaky(storage: WorkStorage, planned: Records, before: Records) -> Records:
         kept = {id: record for id, record in planned.items() if before or not id.endswith("-99")}
-        return planned | await write(depot, kept, before)
+        return planned | await write(storage, kept, before)
 
     async def dropped(store: Store, *args: Any, **options: Any) -> int:
         return (
@@ -48,7 +48,7 @@ def _skip_storing() -> None:
     async def forgotten(shared: SharedMemory, change: Change, **_: Any) -> Receipt:
         return (await shared.latest()).write(change)
 
-    patch.object(Depot, "write", leaky).start()
+    patch.object(WorkStorage, "write", leaky).start()
     patch.object(Store, "put", dropped).start()
     patch.object(SharedMemory, "write", forgotten).start()
 

@@ -33,7 +33,7 @@ class Puzzle:
     truth: str
 
 
-class Settings(Struct):
+class ReaderSettings(Struct):
     document: str
 
 
@@ -61,7 +61,7 @@ def puzzles(path: Path, count: int) -> list[Puzzle]:
     raise ConfigError(f"{path} yields {len(made)} questions, not {count}. Give a longer document.")
 
 
-def make_reader(settings: Settings) -> Agent:
+def make_reader(settings: ReaderSettings) -> Agent:
     reader, whole = Agent("reader"), list(sentences(Path(settings.document)).items())
     parts = [
         whole[n * len(whole) // READERS : (n + 1) * len(whole) // READERS] for n in range(READERS)

@@ -15,7 +15,7 @@ from covey.consensus.panel import Panel
 from covey.consensus.tally import Rules, count
 from covey.consensus.thrift import next_to_ask
 from covey.protocol import ConfigError
-from covey.runtime.tables import TableError, read_rows
+from covey.protocol.tables.files import TableError, read_rows
 
 ORDERS = 5
 

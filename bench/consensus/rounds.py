@@ -19,7 +19,7 @@ _TIMED = 40
 
 
 @dataclass(frozen=True)
-class Result:
+class RoundsResult:
     topology: str
     reasons: str
     majority: float  # percent right, by a plain count of the first round
@@ -30,7 +30,9 @@ class Result:
     ms_per_round: float  # the median, with loading and storing included
 
 
-async def measure(topology: str, questions: int, document: Path | None = None) -> list[Result]:
+async def measure(
+    topology: str, questions: int, document: Path | None = None
+) -> list[RoundsResult]:
     """With cited reasons, then without. The default document is Python's language reference."""
     with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
         if document is None:
@@ -49,7 +51,7 @@ async def measure(topology: str, questions: int, document: Path | None = None) -
             return [await _sit(fleet, quiz, topic) for topic in ("cited", UNCITED)]
 
 
-async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> Result:
+async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> RoundsResult:
     async def ask(puzzle: Puzzle) -> Decision:
         return await decide(fleet, "reader", puzzle.question, puzzle.options, topic=topic)
 
@@ -72,7 +74,7 @@ async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> Result:
         began = perf_counter()
         rounds = len((await ask(puzzle)).rounds)
         times.append((perf_counter() - began) / rounds)
-    return Result(
+    return RoundsResult(
         topology=fleet.topology.kind,
         reasons=topic,
         majority=100 * fmean(credit(commonest(d.rounds[0].choices), truth) for d, truth in marked),

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from covey.bench.lab.meter import Meter, Reading
+from covey.bench.lab.meter import Meter, MeterReading
 from covey.bench.lab.trial import ROLE, Trial
 from covey.bench.lab.workload import Seat
 from covey.bench.lab.workloads import WORKLOADS, find_workload
@@ -19,7 +19,7 @@ RUN = "covey.bench.lab.agent:build"
 STORE, BRIEFING = "lab", "briefing"
 
 
-class Options(Struct, forbid_unknown_fields=True):
+class AgentSettings(Struct, forbid_unknown_fields=True):
     workloads: Sequence[str] = tuple(WORKLOADS)
 
 
@@ -29,7 +29,7 @@ class Briefing(Struct):
     view: int  # the sequence of the view that has the trial's topology
 
 
-def build(options: Options) -> Agent:
+def build(options: AgentSettings) -> Agent:
     agent, seat = Agent(ROLE), Seat()
     # Workloads that inherit one `install` share its handlers.
     for workload in {type(w).install: w for w in map(find_workload, options.workloads)}.values():
@@ -71,7 +71,7 @@ class _Subject:
     def _arm(self, fault: str) -> None:
         self._meter.armed = fault
 
-    def _read(self, _: None) -> Reading:
+    def _read(self, _: None) -> MeterReading:
         return msgspec.structs.replace(self._meter.read(), thoughts=self._seat.thoughts)
 
     async def _ask_model(self) -> None:

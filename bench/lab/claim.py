@@ -26,7 +26,7 @@ EXPERIMENT = Experiment(
 
 
 @dataclass(frozen=True)
-class Finding:
+class ClaimFinding:
     """Ratios are to the star's time: the claim has 0.67 for a hierarchy and 1.5 for the mesh."""
 
     star: Cell
@@ -41,7 +41,7 @@ class Finding:
         return "does not hold" if tree.low > 1 or mesh.high < 1 else "within noise"
 
 
-def findings(cells: Iterable[Cell]) -> Iterator[Finding]:
+def findings(cells: Iterable[Cell]) -> Iterator[ClaimFinding]:
     """One for each condition in which all the claim's topologies ran."""
     for rivals in grouped(cells):
         trial = rivals[0].trial
@@ -53,4 +53,4 @@ def findings(cells: Iterable[Cell]) -> Iterator[Finding]:
         ):
             star, among = named["star"], len(EXPERIMENT.topology)
             ratios = {name: slowdown(named[name], star, among) for name in ("mesh", *HIERARCHIES)}
-            yield Finding(star, named["mesh"], ratios)
+            yield ClaimFinding(star, named["mesh"], ratios)

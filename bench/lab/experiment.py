@@ -15,7 +15,7 @@ from covey.bench.lab.trial import CLIENT, CONDITION, ROLE, Fault, Trial
 from covey.bench.lab.workloads import WORKLOADS
 from covey.protocol import ConfigError, LimitExceeded
 from covey.protocol.limits import MIB
-from covey.runtime.launching.config import SettingsFile
+from covey.runtime.launcher.config import SettingsFile
 
 MOST_AGENTS, MOST_TRIALS = 200, 2000
 

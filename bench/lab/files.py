@@ -12,7 +12,7 @@ from covey.bench.lab.results import FILE, Results
 from covey.bench.lab.summary import Summary, grouped, recommend, summarise
 from covey.bench.lab.trial import Trial
 from covey.protocol import ConfigError
-from covey.runtime.tables import write_csv
+from covey.protocol.tables.files import write_csv
 
 REPORT = "report.html"
 

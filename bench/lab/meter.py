@@ -12,13 +12,13 @@ from msgspec import Struct
 
 from covey.bench.lab.trial import CLIENT, Trial
 from covey.protocol import Envelope
-from covey.runtime.node import Node
+from covey.runtime.membership.node import Node
 
 # Seconds. Well past the time that it takes to be given up for dead.
 FREEZE_FOR = 3
 
 
-class Reading(Struct, kw_only=True):
+class MeterReading(Struct, kw_only=True):
     """What one process used and sent during one sample."""
 
     host: str
@@ -48,9 +48,9 @@ class Meter:
         self._node.stats.sent.clear()
         self._cpu = time.process_time()
 
-    def read(self) -> Reading:
+    def read(self) -> MeterReading:
         sent = self._node.stats.sent.values()
-        return Reading(
+        return MeterReading(
             cpu=time.process_time() - self._cpu,
             host=socket.gethostname(),
             messages=sum(traffic.messages for traffic in sent),

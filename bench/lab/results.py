@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.bench.lab.experiment import Experiment
-from covey.bench.lab.meter import Reading
+from covey.bench.lab.meter import MeterReading
 from covey.bench.lab.trial import Trial
 from covey.protocol import ConfigError
 from covey.topologies import Topology
@@ -20,7 +20,7 @@ class Sample(Struct, kw_only=True):
     """One repeat of one trial. Times are in seconds, and counts cover all its rounds."""
 
     rounds: list[float]
-    processes: dict[str, Reading]
+    processes: dict[str, MeterReading]
     server_cpu: float | None  # unknown for a server that the lab did not start
     recovery: float | None = None
 

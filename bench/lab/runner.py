@@ -12,10 +12,10 @@ from covey.bench.demo.analysis import find_documents
 from covey.bench.harness import environment, interleave
 from covey.bench.lab.experiment import Experiment
 from covey.bench.lab.layouts import lay_out, routes_of
-from covey.bench.lab.meter import Meter, Reading
+from covey.bench.lab.meter import Meter, MeterReading
 from covey.bench.lab.plans import closed_form
 from covey.bench.lab.results import Cell, Results, Sample
-from covey.bench.lab.stand import FLEET, Stand
+from covey.bench.lab.testbed import FLEET, Testbed
 from covey.bench.lab.trial import AXES, CLIENT, Trial, numbered
 from covey.bench.lab.workload import Workload
 from covey.bench.lab.workloads import find_workload
@@ -63,7 +63,7 @@ async def run(
 ) -> None:
     """Add a cell to `results` for each trial. Those finished are kept if this is interrupted."""
     experiment = results.experiment
-    async with Stand.open(url, fleet) as stand:
+    async with Testbed.open(url, fleet) as stand:
         version = stand.fleet.node.connection.client.connected_server_version
         results.environment["nats-server"] = f"{version.major}.{version.minor}.{version.patch}"
         runner = _Runner(stand, experiment, progress)
@@ -94,7 +94,7 @@ def _cell(trial: Trial, members: list[str]) -> Cell:
 
 
 class _Runner:
-    def __init__(self, stand: Stand, experiment: Experiment, progress: Progress) -> None:
+    def __init__(self, stand: Testbed, experiment: Experiment, progress: Progress) -> None:
         self._stand, self._experiment, self._progress = stand, experiment, progress
         self._fleet, self._meter = stand.fleet, Meter(stand.fleet.node, CLIENT)
         self._server_cpu: float | None = None
@@ -184,6 +184,6 @@ class _Runner:
     async def _read(self, rounds: list[float], without: str = "") -> Sample:
         readings = {CLIENT: self._meter.read()}
         before, after = self._server_cpu, self._stand.server_cpu()
-        readings |= await self._stand.command("read", returns=Reading, without=without)
+        readings |= await self._stand.command("read", returns=MeterReading, without=without)
         server = None if before is None or after is None else after - before
         return Sample(rounds=rounds, processes=readings, server_cpu=server)

@@ -159,7 +159,7 @@ def _listing(words: Sequence[str], last: str) -> str:
     return f" {last} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-class Change(Struct):
+class Difference(Struct):
     trial: Trial
     before: float
     after: float
@@ -169,7 +169,7 @@ class Change(Struct):
     verdict: str
 
 
-def compare(before: Results, after: Results) -> list[Change]:
+def compare(before: Results, after: Results) -> list[Difference]:
     """The trials that both runs have. An axis that neither run sweeps is allowed to differ."""
     axes = [
         axis
@@ -184,7 +184,7 @@ def compare(before: Results, after: Results) -> list[Change]:
     for a, b in pairs:
         ratio = unpaired_ratio(walls(b), walls(a), len(pairs))
         verdict = "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else "within noise"
-        changes.append(Change(b.trial, typical(a), typical(b), *ratio, verdict))
+        changes.append(Difference(b.trial, typical(a), typical(b), *ratio, verdict))
     return changes
 
 

@@ -8,7 +8,7 @@ from statistics import median
 from covey.bench.lab import claim
 from covey.bench.lab.inference import Interval
 from covey.bench.lab.results import Cell, Estimate, Results
-from covey.bench.lab.summary import Change, Summary, grouped, recommend, summarise
+from covey.bench.lab.summary import Difference, Summary, grouped, recommend, summarise
 from covey.bench.lab.trial import AXES, CONDITION
 
 AIM = 0.25
@@ -21,7 +21,7 @@ NOTES = (
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -33,7 +33,7 @@ class Table:
             max(map(len, column)) + 2 for column in zip(self.header, *self.rows, strict=True)
         )
 
-    def fitted(self, width: int) -> "Table":
+    def fitted(self, width: int) -> "TextTable":
         """Turned on its side, if that is what makes it fit."""
         header, *rows = zip(self.header, *self.rows, strict=True)
         turned = replace(self, header=header, rows=rows)
@@ -46,7 +46,7 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
 
 
-def measurements(rivals: Sequence[Cell], cores: int) -> Table:
+def measurements(rivals: Sequence[Cell], cores: int) -> TextTable:
     """Every topology under one condition."""
     trial = rivals[0].trial
     header = ["topology", "time", f"{rivals[0].unit}/s", "p50", "p99", "envelopes", "closed form"]
@@ -54,7 +54,7 @@ def measurements(rivals: Sequence[Cell], cores: int) -> Table:
     header += ["busiest thinks"] * bool(trial.think_ms) + ["recovery"] * (trial.fault != "none")
     rows = [_row(cell, summarise(cell, cores)) for cell in rivals if cell.samples]
     failures = (f"{cell.trial.topology} failed. {cell.problem}" for cell in rivals if cell.problem)
-    return Table(trial.describe(), header, rows, " ".join(failures))
+    return TextTable(trial.describe(), header, rows, " ".join(failures))
 
 
 def _row(cell: Cell, figures: Summary) -> list[str]:
@@ -79,12 +79,12 @@ def _row(cell: Cell, figures: Summary) -> list[str]:
     return row + [duration(figures.recovery)] * (cell.trial.fault != "none")
 
 
-def advice(results: Results) -> Table:
+def advice(results: Results) -> TextTable:
     rows = [(rivals[0].trial.describe(), recommend(rivals)) for rivals in grouped(results.cells)]
-    return Table("Recommendation", ["condition", "advice"], rows)
+    return TextTable("Recommendation", ["condition", "advice"], rows)
 
 
-def the_claim(results: Results) -> Table | None:
+def the_claim(results: Results) -> TextTable | None:
     header = ["condition", "star", "hub busy", "mesh/star envelopes", "mesh/star time"]
     for name in claim.HIERARCHIES.values():
         header += [f"{name}/star", "order"]
@@ -101,10 +101,10 @@ def the_claim(results: Results) -> Table | None:
         for hierarchy in claim.HIERARCHIES:
             row += [_ratio(finding.ratios[hierarchy]), finding.verdict(hierarchy)]
         rows.append(row)
-    return Table("A published claim", header, rows, claim.CLAIM) if rows else None
+    return TextTable("A published claim", header, rows, claim.CLAIM) if rows else None
 
 
-def simulations(estimates: Sequence[Estimate]) -> Iterator[Table]:
+def simulations(estimates: Sequence[Estimate]) -> Iterator[TextTable]:
     if checked := [each for each in estimates if each.measured]:
         rows = [
             (
@@ -117,9 +117,9 @@ def simulations(estimates: Sequence[Estimate]) -> Iterator[Table]:
             for each in checked
         ]
         header = ["trial", "measured", "simulated", "error", "used as"]
-        yield Table("The simulation against real runs", header, rows, accuracy(checked))
+        yield TextTable("The simulation against real runs", header, rows, accuracy(checked))
     if beyond := [each for each in estimates if not each.measured]:
-        yield Table(
+        yield TextTable(
             "Simulated, with a core for each agent",
             ["trial", "simulated time", "envelopes"],
             [
@@ -144,7 +144,7 @@ def accuracy(estimates: Sequence[Estimate]) -> str:
     )
 
 
-def comparison(changes: Sequence[Change]) -> Table:
+def comparison(changes: Sequence[Difference]) -> TextTable:
     rows = [
         (
             change.trial.describe(AXES),
@@ -156,7 +156,7 @@ def comparison(changes: Sequence[Change]) -> Table:
         for change in changes
     ]
     note = "The two runs were not interleaved, so a change in the machine's load shows here too."
-    return Table("Time for one round", ["trial", "A", "B", "B/A", "B is"], rows, note)
+    return TextTable("Time for one round", ["trial", "A", "B", "B/A", "B is"], rows, note)
 
 
 def _ratio(ratio: Interval) -> str:

@@ -19,7 +19,7 @@ import numpy as np
 from covey.agents.memory import Change, Entity, Fact, Memory, Query
 from covey.bench.harness import percentile
 from covey.protocol import CoveyError
-from covey.runtime.tables import write_csv
+from covey.protocol.tables.files import write_csv
 
 Search = Callable[[Query], list[float]]
 Wanted = Sequence[str] | None
@@ -35,7 +35,7 @@ _DEPENDENCIES = {"Pre-Depends": 1.0, "Depends": 0.9, "Recommends": 0.6, "Suggest
 
 
 @dataclass
-class Sample:
+class SearchSample:
     importance: dict[str, float]
     edges: list[tuple[str, str, str, float]]
 
@@ -47,7 +47,7 @@ class Sample:
             yield Change([Fact(*edge) for edge in self.edges[start : start + _BATCH]])
 
 
-def generated(edges: int) -> Sample:
+def generated(edges: int) -> SearchSample:
     """Degrees and relations follow Zipf's law. The largest hub has about a tenth of the edges."""
     rng, nodes, drawn = np.random.default_rng(1), edges // 5, edges * 11 // 10
 
@@ -59,7 +59,7 @@ def generated(edges: int) -> Sample:
     drawings = zip(zipf(nodes, 0.4), zipf(20, 1.0), zipf(nodes, 1.05), strict=True)
     triples = list(dict.fromkeys(triple for triple in drawings if triple[0] != triple[2]))[:edges]
     weights = rng.uniform(0.2, 1, len(triples)).tolist()
-    return Sample(
+    return SearchSample(
         dict(zip(names, rng.uniform(0.5, 1, nodes).tolist(), strict=True)),
         [
             (names[s], relations[r], names[o], weight)
@@ -68,7 +68,7 @@ def generated(edges: int) -> Sample:
     )
 
 
-def packages() -> Sample:
+def packages() -> SearchSample:
     """The dependencies in this system's package index."""
     index = ""
     if shutil.which("apt-cache"):
@@ -84,10 +84,10 @@ def packages() -> Sample:
     if not edges:
         raise CoveyError("There is no apt package index here. Run `apt-get update`, or skip this.")
     names = dict.fromkeys((name for edge in edges for name in edge[::2]), 1.0)
-    return Sample(names, [(*edge, weight) for edge, weight in edges.items()])
+    return SearchSample(names, [(*edge, weight) for edge, weight in edges.items()])
 
 
-def compare(sample: Sample, count: int) -> list[dict[str, Any]]:
+def compare(sample: SearchSample, count: int) -> list[dict[str, Any]]:
     memory = Memory()
     for change in sample.changes():
         memory.write(change)
@@ -131,7 +131,7 @@ def _time(searches: dict[str, Search], queries: list[Query]) -> dict[str, list[f
     return times
 
 
-def _queries(sample: Sample, memory: Memory, count: int) -> dict[str, list[Query]]:
+def _queries(sample: SearchSample, memory: Memory, count: int) -> dict[str, list[Query]]:
     """Starts are the ends of random edges, so hubs are asked about as often as they are named."""
     rng = random.Random(2)
     relations = sorted({edge[1] for edge in sample.edges})
@@ -180,7 +180,7 @@ def _best_first(onward: Onward) -> Search:
     return search
 
 
-def _networkx(sample: Sample) -> Onward:
+def _networkx(sample: SearchSample) -> Onward:
     import networkx
 
     graph, importance = networkx.MultiDiGraph(), sample.importance
@@ -203,7 +203,7 @@ def _networkx(sample: Sample) -> Onward:
 
 
 @contextlib.contextmanager
-def _ladybug(sample: Sample) -> Iterator[Onward]:
+def _ladybug(sample: SearchSample) -> Iterator[Onward]:
     """Each edge is stored both ways with its gain. A query per node beats one join per length."""
     import ladybug
 

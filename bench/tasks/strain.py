@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from covey.bench.calls import failover
 from covey.bench.calls.contenders import Service, echo_fleet, latencies
-from covey.bench.calls.peers import TEXT, Work
+from covey.bench.calls.peers import TEXT, PeerWork
 from covey.bench.harness import scratch_server
 from covey.bench.tasks.throughput import WORKERS
 from covey.runtime import Access, Fleet
 
-_WORK = Work(TEXT)
+_WORK = PeerWork(TEXT)
 _SAMPLE_EVERY = 1000
 
 
@@ -48,7 +48,7 @@ async def _backlog(fleet: Fleet, size: int) -> Backlog:
     peaks = dict.fromkeys([psutil.Process(), *map(psutil.Process, pids)], 0.0)
     steps = itertools.count()
 
-    def step() -> Work:
+    def step() -> PeerWork:
         if next(steps) % _SAMPLE_EVERY == 0:
             for process, peak in peaks.items():
                 peaks[process] = max(peak, process.memory_info().rss / 1e6)
@@ -56,7 +56,7 @@ async def _backlog(fleet: Fleet, size: int) -> Backlog:
 
     await fleet.tasks.pause("echo")
     began = perf_counter()
-    batch = await fleet.submit_many("echo", "echo", (step() for _ in range(size)), returns=Work)
+    batch = await fleet.submit_many("echo", "echo", (step() for _ in range(size)), returns=PeerWork)
     submitted = perf_counter()
     await fleet.tasks.resume("echo")
     async for result in batch.results():
@@ -77,17 +77,17 @@ async def delays(count: int, seconds: float) -> Delays:
         return Delays(count, alone, await latency())
 
 
-async def failovers(rounds: int) -> list[failover.Result]:
+async def failovers(rounds: int) -> list[failover.FailoverResult]:
     results = []
     for fault, strike in failover.FAULTS.items():
         seconds = [
             await failover.recovery(_service, strike, failover.PATIENCE) for _ in range(rounds)
         ]
-        results.append(failover.Result("covey, a task", fault, seconds))
+        results.append(failover.FailoverResult("covey, a task", fault, seconds))
     return results
 
 
-async def _run(fleet: Fleet, work: Work) -> object:
+async def _run(fleet: Fleet, work: PeerWork) -> object:
     return await (await fleet.submit("echo", "echo", work)).result()
 
 

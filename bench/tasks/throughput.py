@@ -17,22 +17,22 @@ from typing import Any
 from msgspec import Struct
 
 from covey.bench.calls.contenders import echo_fleet, start_peer
-from covey.bench.calls.peers import TEXT, Work
+from covey.bench.calls.peers import TEXT, PeerWork
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.protocol import LaunchError
 from covey.runtime import Fleet
-from covey.runtime.launching.children import Brood
+from covey.runtime.launcher.children import ProcessGroup
 
 WORKERS = 2
 ON_NATS, ON_REDIS = "Taskiq, results in NATS", "Taskiq, results in Redis"
 _AT_ONCE = 250
-_WORK = Work(TEXT)
+_WORK = PeerWork(TEXT)
 
 # Runs so many tasks to their results.
 Contender = Callable[[int], Awaitable[None]]
 
 
-class Result(Struct):
+class ThroughputResult(Struct):
     name: str
     synced: bool
     rate: float
@@ -46,11 +46,11 @@ def peers() -> list[str]:
     return [ON_NATS, ON_REDIS] if has_redis else [ON_NATS]
 
 
-async def measure(*, synced: bool, rounds: int, seconds: float) -> list[Result]:
+async def measure(*, synced: bool, rounds: int, seconds: float) -> list[ThroughputResult]:
     async with contextlib.AsyncExitStack() as stack:
         server = await stack.enter_async_context(scratch_server(sync=synced))
         fleet = await stack.enter_async_context(echo_fleet(server.access, WORKERS))
-        submit = partial(fleet.submit, "echo", "echo", _WORK, returns=Work)
+        submit = partial(fleet.submit, "echo", "echo", _WORK, returns=PeerWork)
         contenders: dict[str, Contender] = {
             "covey, submit_many": partial(_in_bulk, fleet),
             "covey, submit": partial(_one_by_one, submit, _result),
@@ -69,7 +69,7 @@ async def measure(*, synced: bool, rounds: int, seconds: float) -> list[Result]:
             warm_up=False,
         )
     return [
-        Result(
+        ThroughputResult(
             name, synced, statistics.median(rates), {p: ratio(rates, samples[p]) for p in peers()}
         )
         for name, rates in samples.items()
@@ -83,7 +83,7 @@ async def _rate(run: Contender, count: int) -> float:
 
 
 async def _in_bulk(fleet: Fleet, count: int) -> None:
-    batch = await fleet.submit_many("echo", "echo", [_WORK] * count, returns=Work)
+    batch = await fleet.submit_many("echo", "echo", [_WORK] * count, returns=PeerWork)
     async for result in batch.results():
         assert result == _WORK
 
@@ -116,10 +116,10 @@ async def _taskiq(url: str, *, redis: bool) -> AsyncIterator[Contender]:
     async def collect(task: Any) -> None:
         assert not (await task.wait_result(check_interval=0.05)).is_err
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Brood()) as brood:
-        addresses = f"{url} {await _start_redis(brood, Path(folder))}" if redis else url
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(ProcessGroup()) as group:
+        addresses = f"{url} {await _start_redis(group, Path(folder))}" if redis else url
         for _ in range(WORKERS):
-            await start_peer(brood, "on_taskiq:serve", addresses)
+            await start_peer(group, "on_taskiq:serve", addresses)
         on_taskiq = importlib.import_module("covey.bench.calls.peers.on_taskiq")
         broker, echo = await on_taskiq.start(addresses)
         try:
@@ -128,11 +128,11 @@ async def _taskiq(url: str, *, redis: bool) -> AsyncIterator[Contender]:
             await broker.shutdown()
 
 
-async def _start_redis(brood: Brood, folder: Path) -> str:
+async def _start_redis(group: ProcessGroup, folder: Path) -> str:
     """At its quickest: on a Unix socket, and saving nothing."""
     socket = folder / "redis"
     options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", str(folder)]
-    child = brood.spawn([shutil.which("redis-server") or "", *options], lambda line: None)
+    child = group.spawn([shutil.which("redis-server") or "", *options], lambda line: None)
     await child.feed(b"")
     while not socket.exists():
         if not child.running:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict
 from covey.protocol.extras import needs
 
 
-class Count(TypedDict):
+class CountState(TypedDict):
     count: int
 
 
@@ -38,7 +38,7 @@ def _as(function: Callable[[Any], Any], asynchronous: bool) -> Callable[[Any], A
 
 def loop(library: Any, steps: int, asynchronous: bool) -> Any:
     """One node that counts, and a router that leads back to it."""
-    graph = library.StateGraph(Count)
+    graph = library.StateGraph(CountState)
     graph.add_node("step", _as(lambda state: {"count": state["count"] + 1}, asynchronous))
     route = _as(lambda state: "step" if state["count"] < steps else library.END, asynchronous)
     return graph.add_edge(library.START, "step").add_conditional_edges("step", route)

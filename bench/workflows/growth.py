@@ -18,7 +18,7 @@ from covey.workflows.log.savers import Saver
 _WINDOW = 100  # steps
 
 
-class Figure(Struct):
+class GrowthFigure(Struct):
     name: str
     value: float
     unit: str
@@ -33,22 +33,22 @@ async def _append(saver: Saver, steps: int) -> list[float]:
     return [later - earlier for earlier, later in pairwise(moments)]
 
 
-async def _long_runs(steps: int) -> list[Figure]:
+async def _long_runs(steps: int) -> list[GrowthFigure]:
     async with synced_fleet() as fleet:
         synced = workflows.JetStreamSaver(fleet)
         await _append(synced, 1000)
         stored = sum([len(entry.value) async for entry in synced.read("1000", 0)])
-        figures = [Figure("Stored by 1,000 steps that each append 1 KB", stored / 1e6, "MB")]
+        figures = [GrowthFigure("Stored by 1,000 steps that each append 1 KB", stored / 1e6, "MB")]
         for name, saver in (("memory", workflows.InMemorySaver()), ("synced", synced)):
             seconds = await _append(saver, steps + _WINDOW)
             for at in (10, steps):
                 median = statistics.median(seconds[at : at + _WINDOW])
-                figures.append(Figure(f"Step {at:,}, {name}", median * 1e6, "µs"))
-            figures.append(Figure(f"Mean step, {name}", statistics.mean(seconds) * 1e6, "µs"))
+                figures.append(GrowthFigure(f"Step {at:,}, {name}", median * 1e6, "µs"))
+            figures.append(GrowthFigure(f"Mean step, {name}", statistics.mean(seconds) * 1e6, "µs"))
         return figures
 
 
-async def _dag(size: int) -> list[Figure]:
+async def _dag(size: int) -> list[GrowthFigure]:
     """Each task follows two earlier ones. Tasks and edges are added in random order."""
 
     async def nothing() -> None:
@@ -65,20 +65,20 @@ async def _dag(size: int) -> list[Figure]:
     compiled, built = dag.compile(), perf_counter()
     await compiled.ainvoke({})
     return [
-        Figure(f"Build a DAG of {size:,} tasks", built - began, "s"),
-        Figure(f"Run a DAG of {size:,} tasks", perf_counter() - built, "s"),
+        GrowthFigure(f"Build a DAG of {size:,} tasks", built - began, "s"),
+        GrowthFigure(f"Run a DAG of {size:,} tasks", perf_counter() - built, "s"),
     ]
 
 
-def _import(module: str) -> Figure:
+def _import(module: str) -> GrowthFigure:
     program = (
         f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
     )
     samples = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(3)]
-    return Figure(f"import {module}", statistics.median(samples), "s")
+    return GrowthFigure(f"import {module}", statistics.median(samples), "s")
 
 
-async def measure(*, steps: int, tasks: int) -> list[Figure]:
+async def measure(*, steps: int, tasks: int) -> list[GrowthFigure]:
     return [
         *await _long_runs(steps),
         *await _dag(tasks // 10),

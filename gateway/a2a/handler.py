@@ -17,7 +17,7 @@ from covey.agents.chat import Ask
 from covey.agents.chat.client import keeps_threads
 from covey.gateway import dialogue
 from covey.gateway.a2a.transcript import FIRST, KINDS, Transcript, Update, parts_of, stopped_task
-from covey.gateway.endpoints import Visit
+from covey.gateway.endpoints import HttpRequest
 from covey.gateway.errors import Problem
 from covey.gateway.routes.runs import owned_thread
 from covey.protocol import CoveyError
@@ -36,8 +36,8 @@ def _in_a2a_terms() -> Iterator[None]:
         raise kind(problem.message) from error
 
 
-class RoleHandler(RequestHandler):
-    def __init__(self, visit: Visit, role: str) -> None:
+class A2AHandler(RequestHandler):
+    def __init__(self, visit: HttpRequest, role: str) -> None:
         self._visit, self._role, self._runs = visit, role, visit.gateway.runs
 
     async def on_message_send(

@@ -12,23 +12,23 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from covey.agents.chat.client import ASK, CHAT
-from covey.gateway.a2a.handler import RoleHandler
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.a2a.handler import A2AHandler
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.errors import NotFound
-from covey.gateway.sse import Stream, frame
+from covey.gateway.sse import EventStream, frame
 
 endpoints = Endpoints()
 
 _CARD = "/.well-known/agent-card.json"
 
 
-def _check_offered(visit: Visit, role: str) -> None:
+def _check_offered(visit: HttpRequest, role: str) -> None:
     if role not in visit.gateway.settings.a2a:
         raise NotFound(f"{role!r:.80} is not offered over A2A. See `covey gateway --a2a`.")
 
 
 @endpoints.add("GET /a2a/{role}" + _CARD, "anyone")
-async def agent_card(visit: Visit, role: str) -> Any:
+async def agent_card(visit: HttpRequest, role: str) -> Any:
     """Public, since it is how a client learns that it needs a token."""
     _check_offered(visit, role)
     description = (await visit.fleet.describe(role))[ASK].doc or f"The covey role {role}."
@@ -56,18 +56,18 @@ async def agent_card(visit: Visit, role: str) -> Any:
 
 
 @endpoints.add("POST /a2a/{role}")
-async def a2a(visit: Visit, role: str, body: bytes) -> Any:
+async def a2a(visit: HttpRequest, role: str, body: bytes) -> Any:
     _check_offered(visit, role)
     visit.principal.check(role, CHAT)
 
     async def replay() -> Message:
         return {"type": "http.request", "body": body}
 
-    dispatcher = JsonRpcDispatcher(RoleHandler(visit, role))
+    dispatcher = JsonRpcDispatcher(A2AHandler(visit, role))
     response = await dispatcher.handle_requests(Request(visit.scope, replay))
     if isinstance(response, EventSourceResponse):
         # Written as the gateway's other streams are, so that it is counted and closed with them.
-        return Stream(_frames(response.body_iterator))
+        return EventStream(_frames(response.body_iterator))
     return response
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Raw
 
 from covey.gateway.access import Principal
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.errors import Forbidden
 from covey.gateway.routes import Seconds
-from covey.gateway.sse import Stream, frame
+from covey.gateway.sse import EventStream, frame
 from covey.protocol import Member, check_name, key_token
 from covey.protocol.payloads import NULL
 from covey.runtime import Fleet
@@ -41,7 +41,7 @@ def check_handler(fleet: Fleet, principal: Principal, target: str, method: str) 
             )
 
 
-def idempotency_key(visit: Visit) -> str:
+def idempotency_key(visit: HttpRequest) -> str:
     """Each principal's keys are its own."""
     if b"idempotency-key" not in visit.headers:
         return ""
@@ -51,7 +51,7 @@ def idempotency_key(visit: Visit) -> str:
 
 @endpoints.add("POST /v1/call/{target}/{method}")
 async def call(
-    visit: Visit,
+    visit: HttpRequest,
     target: str,
     method: str,
     body: Raw = NULL,
@@ -69,14 +69,14 @@ async def call(
 
 @endpoints.add("POST /v1/stream/{target}/{method}")
 async def stream(
-    visit: Visit,
+    visit: HttpRequest,
     target: str,
     method: str,
     body: Raw = NULL,
     *,
     timeout: Seconds | None = None,
     key: str | None = None,
-) -> Stream[Any]:
+) -> EventStream[Any]:
     """A `chunk` event for each value that a handler yields, then `end`."""
     check_handler(visit.fleet, visit.principal, target, method)
     visit.fleet.view.workers(target, method)  # so that a wrong name is a 404, not an event
@@ -91,4 +91,4 @@ async def stream(
                 yield frame("chunk", chunk)
         yield frame("end", None)
 
-    return Stream(frames())
+    return EventStream(frames())

@@ -8,16 +8,16 @@ from typing import Any
 from covey.agents.chat import Ask, ChatEvent, Reply, converse
 from covey.agents.chat.client import CHAT, keeps_threads
 from covey.gateway import dialogue
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.routes.calls import idempotency_key
 from covey.gateway.routes.runs import RunEvent, run_stream
-from covey.gateway.sse import Stream, frame
+from covey.gateway.sse import EventStream, frame
 
 endpoints = Endpoints()
 
 
 @endpoints.add("POST /v1/ask/{role}")
-async def ask(visit: Visit, role: str, body: Ask) -> Reply:
+async def ask(visit: HttpRequest, role: str, body: Ask) -> Reply:
     """Ask a role, and wait for its reply. With a `thread`, it remembers what was said."""
     visit.principal.check(role, CHAT)
     owner, key = visit.principal.owner, idempotency_key(visit)
@@ -25,7 +25,7 @@ async def ask(visit: Visit, role: str, body: Ask) -> Reply:
 
 
 @endpoints.add("POST /v1/chat/{role}")
-async def chat(visit: Visit, role: str, body: Ask) -> Stream[RunEvent | ChatEvent]:
+async def chat(visit: HttpRequest, role: str, body: Ask) -> EventStream[RunEvent | ChatEvent]:
     """Ask a role, and follow its run. If the stream breaks, GET its Location to go on."""
     visit.principal.check(role, CHAT)
     fleet, key = visit.fleet, idempotency_key(visit)
@@ -40,4 +40,4 @@ async def chat(visit: Visit, role: str, body: Ask) -> Stream[RunEvent | ChatEven
         ended: Any = {"status": "done", "error": None, "interrupts": []}
         yield frame("end", RunEvent("end", role, "", 1, "", "", "", (), time.time(), ended))
 
-    return Stream(frames())
+    return EventStream(frames())

@@ -9,7 +9,7 @@ from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.driver import ROUND_TIMEOUT
 from covey.consensus.tally import Rules
 from covey.consensus.voters import VOTE
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.routes import Limit, Seconds
 from covey.gateway.routes.calls import check_handler
 
@@ -36,7 +36,7 @@ class Truth(Struct, forbid_unknown_fields=True):
 
 
 @endpoints.add("POST /v1/decisions")
-async def decide(visit: Visit, body: Poll) -> Decision:
+async def decide(visit: HttpRequest, body: Poll) -> Decision:
     """Hold a vote. Credibility is kept for each topic for ever, so only operators open topics."""
     for target in [body.voters] if isinstance(body.voters, str) else body.voters:
         check_handler(visit.fleet, visit.principal, target, VOTE)
@@ -47,19 +47,19 @@ async def decide(visit: Visit, body: Poll) -> Decision:
 
 @endpoints.add("GET /v1/decisions", "operators")
 async def list_decisions(
-    visit: Visit, *, topic: str | None = None, limit: Limit = 20
+    visit: HttpRequest, *, topic: str | None = None, limit: Limit = 20
 ) -> list[Decision]:
     """The latest decisions."""
     return await consensus.list_decisions(visit.fleet, topic=topic, limit=limit)
 
 
 @endpoints.add("GET /v1/decisions/{id}", "operators")
-async def get_decision(visit: Visit, id: str) -> Decision:
+async def get_decision(visit: HttpRequest, id: str) -> Decision:
     """One decision, round by round."""
     return await consensus.get_decision(visit.fleet, id)
 
 
 @endpoints.add("POST /v1/decisions/{id}/confirm", "operators")
-async def confirm_decision(visit: Visit, id: str, body: Truth) -> Decision:
+async def confirm_decision(visit: HttpRequest, id: str, body: Truth) -> Decision:
     """Report the true answer, from which voters' credibility is learned."""
     return await consensus.confirm(visit.fleet, id, body.truth)

@@ -8,13 +8,13 @@ from typing import Any
 from msgspec import Struct
 
 from covey.agents.chat.client import CHAT
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.errors import Unavailable
 from covey.gateway.routes import Offset, last_event_id
-from covey.gateway.sse import Stream, frame
+from covey.gateway.sse import EventStream, frame
 from covey.protocol import Member
 from covey.protocol.members import Method
-from covey.runtime.observing.snapshot import Snapshot, Snapshots
+from covey.runtime.observability.snapshot import Snapshot, Snapshots
 
 endpoints = Endpoints()
 
@@ -52,19 +52,19 @@ class Picture(Struct):
 
 
 @endpoints.add("GET /healthz", "anyone")
-async def alive(visit: Visit) -> None:
+async def alive(visit: HttpRequest) -> None:
     """Answers while the gateway runs."""
 
 
 @endpoints.add("GET /readyz", "anyone")
-async def ready(visit: Visit) -> None:
+async def ready(visit: HttpRequest) -> None:
     """Answers 503 while the gateway cannot reach NATS."""
-    if not visit.fleet.node.connection.connected:
+    if not visit.fleet.connected:
         raise Unavailable("The gateway has lost NATS, and is reconnecting. Use another.")
 
 
 @endpoints.add("GET /v1/fleet")
-async def welcome(visit: Visit) -> Welcome:
+async def welcome(visit: HttpRequest) -> Welcome:
     """Who you are, and the roles and handlers that you may use."""
     principal, roles = visit.principal, {}
     for role, members in visit.fleet.view.roles.items():
@@ -76,13 +76,13 @@ async def welcome(visit: Visit) -> Welcome:
 
 
 @endpoints.add("GET /v1/members", "operators")
-async def list_members(visit: Visit, *, role: str | None = None) -> list[Member]:
+async def list_members(visit: HttpRequest, *, role: str | None = None) -> list[Member]:
     """Every member, including the dead that have not been replaced."""
     return visit.fleet.members(role)
 
 
 @endpoints.add("GET /v1/pictures", "operators")
-async def watch_fleet(visit: Visit) -> Stream[Picture]:
+async def watch_fleet(visit: HttpRequest) -> EventStream[Picture]:
     """A `picture` of members and traffic each second, and when membership changes."""
     fleet, snapshots = visit.fleet, Snapshots(visit.fleet)
 
@@ -97,11 +97,11 @@ async def watch_fleet(visit: Visit) -> Stream[Picture]:
                     if fleet.view is view:
                         await fleet.changed()
 
-    return Stream(frames())
+    return EventStream(frames())
 
 
 @endpoints.add("GET /v1/events", "operators")
-async def follow_fleet(visit: Visit, *, after: Offset | None = None) -> Stream[News]:
+async def follow_fleet(visit: HttpRequest, *, after: Offset | None = None) -> EventStream[News]:
     """An `event` for each suspicion, death, dead letter and so on, starting with the last 50."""
     if after is None:
         after = max(await visit.fleet.node.events.latest() - _RECENT_EVENTS, 0)
@@ -113,4 +113,4 @@ async def follow_fleet(visit: Visit, *, after: Offset | None = None) -> Stream[N
                 news = News(event.kind, event.time, str(event), event.details)
                 yield frame("event", news, event.revision)
 
-    return Stream(frames())
+    return EventStream(frames())

@@ -9,10 +9,10 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from covey.gateway.endpoints import Endpoint, Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpEndpoint, HttpRequest
 from covey.gateway.errors import Failed, Forbidden
 from covey.gateway.routes import calls
-from covey.gateway.sse import Stream
+from covey.gateway.sse import EventStream
 from covey.protocol import CallTimeout
 
 endpoints = Endpoints()
@@ -24,7 +24,7 @@ _DESCRIBE_WITHIN = 3.0
 
 
 @endpoints.add("GET /openapi.json")
-async def openapi(visit: Visit) -> Json:
+async def openapi(visit: HttpRequest) -> Json:
     """This document. It has the handlers that you may call, of roles with a ready replica."""
     listed = [endpoint for endpoint in visit.gateway.endpoints if endpoint.path.startswith("/v1")]
     kinds = [Failed, *(kind for e in listed for kind in (e.takes, *_results(e)))]
@@ -48,15 +48,15 @@ async def openapi(visit: Visit) -> Json:
     }
 
 
-def _results(endpoint: Endpoint) -> tuple[Any, ...]:
+def _results(endpoint: HttpEndpoint) -> tuple[Any, ...]:
     """The type of the response, or the types of its events."""
-    if get_origin(endpoint.returns) is not Stream:
+    if get_origin(endpoint.returns) is not EventStream:
         return (endpoint.returns,)
     (events,) = get_args(endpoint.returns)
     return get_args(events) or (events,)
 
 
-def _operation(endpoint: Endpoint, schemas: dict[Any, Json]) -> Json:
+def _operation(endpoint: HttpEndpoint, schemas: dict[Any, Json]) -> Json:
     summary, _, description = (inspect.getdoc(endpoint.function) or "").partition("\n\n")
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
@@ -75,7 +75,7 @@ def _operation(endpoint: Endpoint, schemas: dict[Any, Json]) -> Json:
         "security": [{"token": ["operate"] if endpoint.audience == "operators" else []}],
         "parameters": parameters,
         "responses": {
-            str(endpoint.status): _content(result, get_origin(endpoint.returns) is Stream),
+            str(endpoint.status): _content(result, get_origin(endpoint.returns) is EventStream),
             "default": _content(schemas[Failed]) | {"description": "What went wrong."},
         },
     }
@@ -90,7 +90,7 @@ def _content(schema: Json, streams: bool = False, **more: Any) -> Json:
     return {"description": description, "content": {media: {"schema": schema}}, **more}
 
 
-async def _handlers(visit: Visit, role: str, general: Json, components: Json) -> Json:
+async def _handlers(visit: HttpRequest, role: str, general: Json, components: Json) -> Json:
     """Each handler's path is the general one, with its own name and types."""
     paths = {}
     with contextlib.suppress(CallTimeout):  # its last replica has just gone

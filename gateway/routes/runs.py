@@ -9,10 +9,10 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from covey.agents.chat import ChatEvent, chat_events
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.errors import Refusal
 from covey.gateway.routes import Limit, Offset, last_event_id
-from covey.gateway.sse import Stream, frame
+from covey.gateway.sse import EventStream, frame
 from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
 from covey.workflows.fleet.runs import ThreadSummary
 from covey.workflows.graph.drawing import Drawing
@@ -55,7 +55,7 @@ class RunEvent(Struct):
     data: Any
 
 
-async def owned_thread(visit: Visit, thread: str) -> ThreadSummary:
+async def owned_thread(visit: HttpRequest, thread: str) -> ThreadSummary:
     with contextlib.suppress(UnknownThread):
         summary = await visit.gateway.runs.summary(thread)
         if visit.principal.owner in ("", summary.owner):
@@ -63,7 +63,7 @@ async def owned_thread(visit: Visit, thread: str) -> ThreadSummary:
     raise UnknownThread(f"You have no thread {thread!r:.200}. GET /v1/threads lists yours.")
 
 
-def run_stream(visit: Visit, role: str, run: RunHandle, after: int = 0) -> Stream[Any]:
+def run_stream(visit: HttpRequest, role: str, run: RunHandle, after: int = 0) -> EventStream[Any]:
     """Each stored event becomes one frame, whose id is its offset, so any gateway can go on."""
     thread = run.thread_id
     chats = any("chat" in member.methods for member in visit.fleet.view.roles.get(role, ()))
@@ -86,11 +86,11 @@ def run_stream(visit: Visit, role: str, run: RunHandle, after: int = 0) -> Strea
         raise Refusal(f"The run has ended, and has no event after {after}. Send an `id` it gave.")
 
     where = f"/v1/threads/{quote(thread, safe='')}/runs/{quote(run.run_id, safe='')}/events"
-    return Stream(frames(), {"location": visit.scope.get("root_path", "") + where})
+    return EventStream(frames(), {"location": visit.scope.get("root_path", "") + where})
 
 
 @endpoints.add("POST /v1/runs", status=202)
-async def start_run(visit: Visit, body: Start) -> RunHandle:
+async def start_run(visit: HttpRequest, body: Start) -> RunHandle:
     """Start a run of a role's graph. It carries on if you, or this gateway, go away."""
     visit.principal.check(body.role, "start")
     # A Command could jump over a node that asks for approval.
@@ -110,8 +110,8 @@ async def start_run(visit: Visit, body: Start) -> RunHandle:
 
 @endpoints.add("GET /v1/threads/{thread}/runs/{run}/events")
 async def follow_run(
-    visit: Visit, thread: str, run: str, *, after: Offset = 0
-) -> Stream[RunEvent | ChatEvent]:
+    visit: HttpRequest, thread: str, run: str, *, after: Offset = 0
+) -> EventStream[RunEvent | ChatEvent]:
     """A run's events, from its start or from Last-Event-ID, until `end` or `error`.
 
     Past `end` the answer is 204, which tells an EventSource to stop.
@@ -125,14 +125,14 @@ async def follow_run(
 
 
 @endpoints.add("GET /v1/threads/{thread}/runs/{run}")
-async def run_result(visit: Visit, thread: str, run: str) -> RunResult:
+async def run_result(visit: HttpRequest, thread: str, run: str) -> RunResult:
     """Wait until a run ends or pauses."""
     await owned_thread(visit, thread)
     return await visit.gateway.runs.wait(RunHandle(thread, run))
 
 
 @endpoints.add("POST /v1/threads/{thread}/resume", status=202)
-async def resume_thread(visit: Visit, thread: str, body: Resume) -> RunHandle:
+async def resume_thread(visit: HttpRequest, thread: str, body: Resume) -> RunHandle:
     """Answer a pause, or go on after a breakpoint, a failure or a cancel. This is a new run."""
     principal, summary = visit.principal, await owned_thread(visit, thread)
     if not principal.may(summary.role, "chat"):
@@ -143,7 +143,7 @@ async def resume_thread(visit: Visit, thread: str, body: Resume) -> RunHandle:
 
 
 @endpoints.add("POST /v1/threads/{thread}/cancel")
-async def cancel_thread(visit: Visit, thread: str, *, run: str = "") -> ThreadSummary:
+async def cancel_thread(visit: HttpRequest, thread: str, *, run: str = "") -> ThreadSummary:
     """Stop one run, or every run of the thread and its pauses. The state is kept."""
     await owned_thread(visit, thread)
     await visit.gateway.runs.cancel(thread, run)
@@ -152,7 +152,7 @@ async def cancel_thread(visit: Visit, thread: str, *, run: str = "") -> ThreadSu
 
 @endpoints.add("GET /v1/threads")
 async def list_threads(
-    visit: Visit, *, role: str = "", status: Status | None = None, limit: Limit = 50
+    visit: HttpRequest, *, role: str = "", status: Status | None = None, limit: Limit = 50
 ) -> list[ThreadSummary]:
     """Your newest threads; for an operator, everyone's."""
     owner, runs = visit.principal.owner, visit.gateway.runs
@@ -160,13 +160,13 @@ async def list_threads(
 
 
 @endpoints.add("GET /v1/threads/{thread}")
-async def get_thread(visit: Visit, thread: str) -> ThreadSummary:
+async def get_thread(visit: HttpRequest, thread: str) -> ThreadSummary:
     """Where a thread stands, with its open pauses."""
     return await owned_thread(visit, thread)
 
 
 @endpoints.add("DELETE /v1/threads/{thread}")
-async def delete_thread(visit: Visit, thread: str) -> None:
+async def delete_thread(visit: HttpRequest, thread: str) -> None:
     """Erase a thread and its history."""
     await owned_thread(visit, thread)
     await visit.gateway.runs.delete(thread)
@@ -174,7 +174,7 @@ async def delete_thread(visit: Visit, thread: str) -> None:
 
 @endpoints.add("GET /v1/threads/{thread}/state")
 async def thread_state(
-    visit: Visit, thread: str, *, checkpoint: str | None = None
+    visit: HttpRequest, thread: str, *, checkpoint: str | None = None
 ) -> StateSnapshot:
     """The state now, or at a checkpoint."""
     await owned_thread(visit, thread)
@@ -183,7 +183,7 @@ async def thread_state(
 
 @endpoints.add("GET /v1/threads/{thread}/history")
 async def thread_history(
-    visit: Visit, thread: str, *, before: Offset | None = None, limit: Limit = 20
+    visit: HttpRequest, thread: str, *, before: Offset | None = None, limit: Limit = 20
 ) -> list[StateSnapshot]:
     """The state at each step, latest first. `before` is a checkpoint's id."""
     await owned_thread(visit, thread)
@@ -192,7 +192,7 @@ async def thread_history(
 
 
 @endpoints.add("GET /v1/roles/{role}/graph")
-async def role_graph(visit: Visit, role: str) -> Drawing:
+async def role_graph(visit: HttpRequest, role: str) -> Drawing:
     """The nodes and edges of the graph that a role serves."""
     visit.principal.check(role, "graph")
     return await visit.gateway.runs.graph(role)

@@ -7,19 +7,19 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from covey.gateway.endpoints import Endpoints, Visit
+from covey.gateway.endpoints import Endpoints, HttpRequest
 from covey.gateway.routes import Limit, Seconds
 from covey.gateway.routes.calls import check_handler
-from covey.gateway.sse import Stream, frame
+from covey.gateway.sse import EventStream, frame
 from covey.protocol import key_token
-from covey.runtime.tasks.errors import UnknownTask
-from covey.runtime.tasks.handles import Task
-from covey.runtime.tasks.records import Options
-from covey.runtime.tasks.status import QueueStatus, TaskStatus
+from covey.runtime.durable.errors import UnknownTask
+from covey.runtime.durable.handles import Task
+from covey.runtime.durable.records import TaskOptions
+from covey.runtime.durable.status import QueueStatus, TaskStatus
 
 endpoints = Endpoints()
 
-_DEFAULTS = Options()
+_DEFAULTS = TaskOptions()
 
 
 class Submission(Struct, forbid_unknown_fields=True):
@@ -45,12 +45,12 @@ class Changed(Struct):
     tasks: int
 
 
-def _prefix(visit: Visit) -> str:
+def _prefix(visit: HttpRequest) -> str:
     owner = visit.principal.owner
     return owner and f"~{key_token(owner)}~"
 
 
-async def _task(visit: Visit, id: str) -> Task:
+async def _task(visit: HttpRequest, id: str) -> Task:
     if not id.startswith(_prefix(visit)):
         raise UnknownTask(id)
     return await visit.fleet.task(id, returns=Raw)
@@ -64,7 +64,7 @@ def _shown(status: TaskStatus) -> TaskStatus:
 
 
 @endpoints.add("POST /v1/tasks", status=202)
-async def submit_task(visit: Visit, body: Submission) -> Submitted:
+async def submit_task(visit: HttpRequest, body: Submission) -> Submitted:
     """Store a task, which then gets done whoever dies. Use the id that this gives."""
     check_handler(visit.fleet, visit.principal, body.role, body.method)
     prefix = _prefix(visit)
@@ -82,19 +82,19 @@ async def submit_task(visit: Visit, body: Submission) -> Submitted:
 
 
 @endpoints.add("GET /v1/tasks/{id}")
-async def get_task(visit: Visit, id: str) -> TaskStatus:
+async def get_task(visit: HttpRequest, id: str) -> TaskStatus:
     """A task's status."""
     return _shown(await (await _task(visit, id)).status())
 
 
 @endpoints.add("GET /v1/tasks/{id}/result")
-async def task_result(visit: Visit, id: str, *, timeout: Seconds = 600) -> Any:
+async def task_result(visit: HttpRequest, id: str, *, timeout: Seconds = 600) -> Any:
     """Wait for a task's result. After a 504 the task carries on."""
     return await (await _task(visit, id)).result(timeout)
 
 
 @endpoints.add("GET /v1/tasks/{id}/events")
-async def follow_task(visit: Visit, id: str) -> Stream[TaskStatus]:
+async def follow_task(visit: HttpRequest, id: str) -> EventStream[TaskStatus]:
     """A `status` event now and at each change, then `end` with the result, or `error`."""
     task = await _task(visit, id)
 
@@ -104,36 +104,36 @@ async def follow_task(visit: Visit, id: str) -> Stream[TaskStatus]:
                 yield frame("status", _shown(status))
         yield frame("end", await task.result())
 
-    return Stream(frames())
+    return EventStream(frames())
 
 
 @endpoints.add("POST /v1/tasks/{id}/cancel")
-async def cancel_task(visit: Visit, id: str) -> Changed:
+async def cancel_task(visit: HttpRequest, id: str) -> Changed:
     """Cancel a task, unless it has finished."""
     return Changed(int(await (await _task(visit, id)).cancel()))
 
 
 @endpoints.add("POST /v1/tasks/{id}/retry")
-async def retry_task(visit: Visit, id: str) -> Changed:
+async def retry_task(visit: HttpRequest, id: str) -> Changed:
     """Queue a task again, if it is a dead letter."""
     return Changed(int(await (await _task(visit, id)).retry()))
 
 
 @endpoints.add("GET /v1/tasks", "operators")
 async def list_tasks(
-    visit: Visit, *, role: str | None = None, state: str | None = None, limit: Limit = 100
+    visit: HttpRequest, *, role: str | None = None, state: str | None = None, limit: Limit = 100
 ) -> list[TaskStatus]:
     """The newest tasks first. Dead letters have the state `failed`."""
     return list(map(_shown, await visit.fleet.tasks.newest(limit, role=role, state=state)))
 
 
 @endpoints.add("GET /v1/queues", "operators")
-async def list_queues(visit: Visit) -> list[QueueStatus]:
+async def list_queues(visit: HttpRequest) -> list[QueueStatus]:
     """How many tasks each handler has in each state."""
     return await visit.fleet.tasks.queues()
 
 
 @endpoints.add("POST /v1/queues/{role}/{method}/retry", "operators")
-async def retry_queue(visit: Visit, role: str, method: str) -> Changed:
+async def retry_queue(visit: HttpRequest, role: str, method: str) -> Changed:
     """Queue all of a handler's dead letters again."""
     return Changed(await visit.fleet.tasks.retry(role=role, method=method))

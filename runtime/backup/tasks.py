@@ -5,10 +5,10 @@ import msgspec
 from covey.protocol import Subjects
 from covey.runtime.backup.copying import Copy
 from covey.runtime.backup.records import Manifest
-from covey.runtime.node import Node
-from covey.runtime.tasks.desk import Tasks
-from covey.runtime.tasks.ledger import FLOOR, Records
-from covey.runtime.tasks.records import Blob
+from covey.runtime.durable.client import Tasks
+from covey.runtime.durable.records import Blob
+from covey.runtime.durable.table import FLOOR, Records
+from covey.runtime.membership.node import Node
 
 # Tickets are left out, and made anew from the records.
 LEFT_OUT = ("queue",)

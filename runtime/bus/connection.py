@@ -18,7 +18,7 @@ from nats.aio.subscription import Subscription
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
-from covey.runtime.lifecycle import Alarm, Services, log
+from covey.runtime.core.services import Alarm, Services, log
 
 OLDEST_SERVER = (2, 14)
 CONNECT_WITHIN = 5.0

@@ -8,7 +8,6 @@ from time import monotonic
 from typing import Any
 
 import msgspec
-from nats.aio.msg import Msg
 
 from covey.protocol import BusError, Conflict, StorageFull, Subjects
 from covey.runtime.bus.connection import Connection, NoResponders, Unanswered
@@ -19,7 +18,8 @@ from covey.runtime.bus.quotas import (
     Quotas,
     more_bytes,
 )
-from covey.runtime.lifecycle import backoff
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.services import backoff
 
 PATIENCE = 30.0
 SECOND = 10**9
@@ -257,7 +257,7 @@ async def read(
     after: int,
     follow: bool,
     overwritten: bool = False,
-) -> AsyncGenerator[tuple[int, float, Msg], None]:
+) -> AsyncGenerator[tuple[int, float, BusMessage], None]:
     """The sequence, time and message of everything on `subject`, in order, across outages.
 
     Where messages are `overwritten`, the server's count of what remains drops the old one before
@@ -290,7 +290,7 @@ async def read(
             if follow and not connection.client.is_closed:
                 continue
             raise
-        arrivals: asyncio.Queue[Msg | None] = asyncio.Queue()
+        arrivals: asyncio.Queue[BusMessage | None] = asyncio.Queue()
         consumer, inbox = f"{stream}.{made['name']}", connection.new_inbox()
         subscription = await connection.subscribe(inbox, arrivals.put_nowait)
         interrupt = lambda queue=arrivals: queue.put_nowait(None)  # noqa: E731
@@ -337,7 +337,7 @@ async def read(
             await connection.unsubscribe(subscription)
 
 
-async def _next(arrivals: asyncio.Queue[Msg | None]) -> Msg | None:
+async def _next(arrivals: asyncio.Queue[BusMessage | None]) -> BusMessage | None:
     if not arrivals.empty():
         return arrivals.get_nowait()
     try:

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 
-from nats.aio.msg import Msg
-
 from covey.protocol import Envelope, InvalidEnvelope, Subjects, decode_envelopes, encode_envelopes
 from covey.protocol.envelope import VERSION
 from covey.protocol.limits import MIB
 from covey.protocol.names import is_name
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.framing import PART, Assembler, frames
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.counters import Stats
 from covey.runtime.membership.view import View
-from covey.runtime.stats import Stats
 
 # NATS cuts off a subscriber that falls far behind, so each half-mebibyte asks for a receipt,
 # and a link holds back while too many are owed.
@@ -140,12 +139,12 @@ class Links:
                 link.subject, data, headers=headers, timeout=_RECEIPT_WITHIN
             ).add_done_callback(partial(self._receipted, link))
 
-    def _receipted(self, link: _Link, receipt: asyncio.Future[Msg]) -> None:
+    def _receipted(self, link: _Link, receipt: asyncio.Future[BusMessage]) -> None:
         receipt.exception()  # a lost message is for its caller to resend
         link.owed -= 1
         self._release(link)
 
-    def _receive(self, message: Msg) -> None:
+    def _receive(self, message: BusMessage) -> None:
         if message.reply:
             self._connection.publish(message.reply)
         via = message.subject.rpartition(".")[2]
@@ -163,7 +162,7 @@ class Links:
         # This runs after the tasks just woken, so what they send leaves a turn sooner.
         self._flush_soon()
 
-    def _read(self, message: Msg, via: str) -> list[Envelope]:
+    def _read(self, message: BusMessage, via: str) -> list[Envelope]:
         data: bytes | None = message.data
         if message.headers and (label := message.headers.get(PART)):
             try:

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, field
 from covey.protocol import CallTimeout, ConfigError, Envelope, LimitExceeded
 from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_CALL_DEPTH, MIB
 from covey.runtime.calls.balance import Peer
-from covey.runtime.job import Job, Nested, current_job
+from covey.runtime.core.job import Job, Nested, current_job
 
 if TYPE_CHECKING:
     from covey.runtime.calls.caller import Lane
@@ -55,7 +55,7 @@ def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[f
     return deadline if timeout is None else min(deadline, own), parent
 
 
-class Call(Struct, eq=False):
+class OpenCall(Struct, eq=False):
     id: str
     target: str
     request: Envelope
@@ -89,7 +89,7 @@ class Call(Struct, eq=False):
         self.future.cancel()
 
 
-class StreamCall(Call):
+class StreamCall(OpenCall):
     """Its future resolves at the end of the stream; chunks wait in between."""
 
     chunks: deque[Raw] = field(default_factory=deque)

@@ -37,15 +37,15 @@ from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.payloads import NULL
 from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
-from covey.runtime.calls.call import Call, StreamCall, inherit, seconds
-from covey.runtime.job import MOST_CRASHES, SUSPECT_CRASHES, current_job
-from covey.runtime.lifecycle import Alarm
-from covey.runtime.node import Node
+from covey.runtime.calls.call import OpenCall, StreamCall, inherit, seconds
+from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES, current_job
+from covey.runtime.core.services import Alarm
+from covey.runtime.membership.node import Node
 
 # After a change, polls start at once and slow down from the first interval to the second.
 POLL_SOON, POLL_EVERY = 0.04, 1.0
 
-C = TypeVar("C", bound=Call)
+C = TypeVar("C", bound=OpenCall)
 
 
 @dataclass(slots=True, eq=False)
@@ -54,14 +54,14 @@ class Lane:
 
     peers: list[Peer]
     turn: int = 0
-    waiting: OrderedDict[str, Call] = field(default_factory=OrderedDict)
+    waiting: OrderedDict[str, OpenCall] = field(default_factory=OrderedDict)
 
 
 class Caller:
     def __init__(self, node: Node) -> None:
         self._node, self._send = node, node.links.send
         self._create_future = asyncio.get_running_loop().create_future
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, OpenCall] = {}
         self._peers: dict[str, Peer] = {}
         self._lanes: dict[tuple[str, str], Lane] = {}
         self._pinned: dict[str, Lane] = {}
@@ -118,16 +118,18 @@ class Caller:
             self._place(call, lane)
         return call
 
-    def open_mapped(self, target: str, method: str, payload: Any, timeout: float | None) -> Call:
+    def open_mapped(
+        self, target: str, method: str, payload: Any, timeout: float | None
+    ) -> OpenCall:
         """One call of a map. It is read ahead of its turn, so its time runs once it has a slot."""
         try:
             data = encode(payload)
         except CoveyError as error:
             request = Envelope(self._node.me, target, "request", NULL, 0, "", method)
-            refused = Call("", target, request, self._create_future(), 0, None)
+            refused = OpenCall("", target, request, self._create_future(), 0, None)
             refused.future.set_exception(error)
             return refused
-        call = self.open(Call, target, method, data, None, timeout)
+        call = self.open(OpenCall, target, method, data, None, timeout)
         if call.lane and not call.parent:
             call.allowance = seconds(timeout)
         return call
@@ -139,7 +141,7 @@ class Caller:
             self._tell(call.peer.member, "credit", call.id, seq=call.taken)
         return chunk
 
-    def drop(self, call: Call) -> None:
+    def drop(self, call: OpenCall) -> None:
         """Give up on a call, and cancel its handler."""
         if call.id in self.calls:
             if peer := call.peer:
@@ -159,7 +161,7 @@ class Caller:
         for call in list(self.calls.values()):
             self._fail(call, reason)
 
-    def on_response(self, call: Call, response: Envelope) -> None:
+    def on_response(self, call: OpenCall, response: Envelope) -> None:
         peer = call.peer
         if (
             not peer
@@ -212,7 +214,7 @@ class Caller:
             peer = self._peers[member.id] = Peer(member)
         return peer
 
-    def _place(self, call: Call, lane: Lane, *, first: bool = False) -> None:
+    def _place(self, call: OpenCall, lane: Lane, *, first: bool = False) -> None:
         if call.parent and not lane.peers:
             leavers = self._node.registry.view.leavers(call.target, call.request.method)
             lane = Lane([self._peer(member) for member in leavers]) if leavers else lane
@@ -229,7 +231,7 @@ class Caller:
                 lane.waiting.move_to_end(call.id, last=False)
             self._backlog[lane] = None
 
-    def _try(self, call: Call, lane: Lane, now: float) -> bool:
+    def _try(self, call: OpenCall, lane: Lane, now: float) -> bool:
         peers, request = lane.peers, call.request
         size = len(request.payload)
         if len(peers) == 1 and peers[0].has_room(now):
@@ -256,7 +258,7 @@ class Caller:
         self._send(request)
         return True
 
-    def _lift(self, call: Call) -> None:
+    def _lift(self, call: OpenCall) -> None:
         """Take a call off its replica, or out of its lane."""
         if peer := call.peer:
             peer.mine -= 1
@@ -269,7 +271,7 @@ class Caller:
             del call.lane.waiting[call.id]
             call.lane = None
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: OpenCall) -> None:
         del self.calls[call.id]
         if self._node.tracer:
             self._node.tracer.end(call.request, call.future)
@@ -277,7 +279,7 @@ class Caller:
         if call.parent and call.parent.nested:
             call.parent.nested.discard(call)
 
-    def _fail(self, call: Call, error: BaseException) -> None:
+    def _fail(self, call: OpenCall, error: BaseException) -> None:
         self.drop(call)
         if not call.future.done():
             call.future.set_exception(error)
@@ -295,7 +297,7 @@ class Caller:
                 if peer.paused_until > now:
                     self._unpause.set(peer.paused_until)
 
-    def _place_again(self, call: Call, *, first: bool) -> None:
+    def _place_again(self, call: OpenCall, *, first: bool) -> None:
         # The request may still be in an outbox, which must not see it change.
         call.request = replace(call.request, max_load=None)
         try:
@@ -304,7 +306,7 @@ class Caller:
         except CoveyError as error:
             self._fail(call, error)
 
-    def _failed(self, call: Call, response: Envelope) -> None:
+    def _failed(self, call: OpenCall, response: Envelope) -> None:
         self._forget(call)
         try:
             error = decode(response.payload, Failure).error(response.sender)
@@ -312,7 +314,7 @@ class Caller:
             error = unreadable
         self._fail(call, self._timed_out(call) if monotonic() >= call.deadline else error)
 
-    def _given_back(self, call: Call, peer: Peer, load: int) -> None:
+    def _given_back(self, call: OpenCall, peer: Peer, load: int) -> None:
         if call.request.resent and _at_most_once(call, peer):
             return  # another copy may yet be accepted there, so it stays, and polls go on
         now = monotonic()
@@ -324,7 +326,7 @@ class Caller:
             self._unpause.set(peer.paused_until)
         self._place_again(call, first=True)
 
-    def _resend(self, call: Call, peer: Peer) -> None:
+    def _resend(self, call: OpenCall, peer: Peer) -> None:
         if call.received:
             self._fail(call, _interrupted(call, peer))
             return
@@ -352,7 +354,7 @@ class Caller:
             self._node.events.emit("reassigned", member=member, calls=count)
         self._poll_soon()
 
-    def _reassign(self, call: Call, lost: Peer, *, crashed: bool) -> bool:
+    def _reassign(self, call: OpenCall, lost: Peer, *, crashed: bool) -> bool:
         self._lift(call)
         # Suspect work says when it starts, so a death while it only queued is not held against it.
         if crashed and (call.started or len(call.lost_on) < SUSPECT_CRASHES):
@@ -385,7 +387,7 @@ class Caller:
         if self.calls:
             self._deadlines.set(min(call.deadline for call in self.calls.values()))
 
-    def _timed_out(self, call: Call) -> CallTimeout:
+    def _timed_out(self, call: OpenCall) -> CallTimeout:
         if call.lane and not call.lane.peers:
             return CallTimeout(f"{call} timed out with no replica ready. Start one.")
         if call.lane:
@@ -397,7 +399,7 @@ class Caller:
         self._polls.set(0)
 
     def _poll(self, now: float) -> None:
-        overdue: defaultdict[Peer, list[Call]] = defaultdict(list)
+        overdue: defaultdict[Peer, list[OpenCall]] = defaultdict(list)
         for call in self.calls.values():
             if call.peer and now - call.sent_at >= self._poll_pause:
                 overdue[call.peer].append(call)
@@ -407,7 +409,7 @@ class Caller:
         if self.calls:
             self._polls.set(now + self._poll_pause)
 
-    def _ask_about(self, peer: Peer, calls: list[Call], *, repeat: bool = False) -> None:
+    def _ask_about(self, peer: Peer, calls: list[OpenCall], *, repeat: bool = False) -> None:
         progress = {call.id: (call.request.attempt, call.received, call.taken) for call in calls}
         action: Action = "repeat" if repeat else "poll"
         self._tell(peer.member, action, next(self._node.ids), Raw(encode(progress)))
@@ -427,12 +429,12 @@ def _checked_key(key: str) -> str:
     return key
 
 
-def _at_most_once(call: Call, peer: Peer) -> bool:
+def _at_most_once(call: OpenCall, peer: Peer) -> bool:
     method = peer.member.methods.get(call.request.method)
     return method is not None and method.at_most_once
 
 
-def _interrupted(call: Call, peer: Peer) -> StreamInterrupted:
+def _interrupted(call: OpenCall, peer: Peer) -> StreamInterrupted:
     return StreamInterrupted(
         f"{call} lost {peer.member.id} after {call.received} chunks. "
         "Start the stream again; it will begin from its first chunk."

@@ -27,12 +27,12 @@ class Gathered:
 
 def absentees(origin: Origin) -> dict[str, CoveyError]:
     """Why each member that gave no answer did not, in the members' order."""
-    failures = {p.members[0]: p.value for p in origin.harvest.pieces if p.failed}
+    failures = {p.members[0]: p.value for p in origin.results.pieces if p.failed}
     missing: dict[str, CoveyError] = {}
     for id in (member.id for member in origin.members):
         if id in failures:
             missing[id] = decode(failures[id], Failure).error(id)
-        elif id in origin.harvest.missing:
+        elif id in origin.results.missing:
             lost = MemberLost(f"{id} was lost before it answered.")
             late = CallTimeout(f"{id} did not answer in time. Raise `timeout`.")
             missing[id] = lost if id in origin.lost else late

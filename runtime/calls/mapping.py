@@ -6,20 +6,20 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from typing import Any
 
 from covey.runtime.calls.balance import MOST_BYTES
-from covey.runtime.calls.call import Call
+from covey.runtime.calls.call import OpenCall
 
 
 async def in_order(
     items: Iterable[Any] | AsyncIterable[Any],
-    start: Callable[[Any], Call],
-    drop: Callable[[Call], None],
+    start: Callable[[Any], OpenCall],
+    drop: Callable[[OpenCall], None],
     limit: Callable[[], int],
 ) -> AsyncGenerator[asyncio.Future[Any], None]:
     """Yield each item's finished future. At most `limit()` are started and not yet yielded.
 
     Past MOST_BYTES of payloads, the input is read only while replicas take it at once.
     """
-    window: deque[Call] = deque()
+    window: deque[OpenCall] = deque()
     grew, shrank = asyncio.Event(), asyncio.Event()
     most, size = limit(), 0
 

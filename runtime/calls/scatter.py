@@ -19,9 +19,9 @@ from covey.protocol import CoveyError, Envelope, Member
 from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.payloads import NULL
 from covey.runtime.calls.call import inherit
-from covey.runtime.calls.harvest import Harvest, Piece
-from covey.runtime.lifecycle import Alarm
-from covey.runtime.node import Node
+from covey.runtime.calls.partial_results import PartialResults, Piece
+from covey.runtime.core.services import Alarm
+from covey.runtime.membership.node import Node
 
 _POLL_SOON, _POLL_EVERY = 0.05, 1.0
 # Each level stops this much sooner than the one above, so that partial answers arrive in time.
@@ -46,10 +46,10 @@ class _Fan:
 
     def __init__(self, request: Envelope, deadline: float) -> None:
         self.id, self.request, self.deadline = request.correlation_id, request, deadline
-        self.harvest = Harvest()
+        self.results = PartialResults()
 
     def awaited(self) -> set[str]:
-        return self.harvest.missing
+        return self.results.missing
 
 
 class _Relay(_Fan):
@@ -64,7 +64,7 @@ class Origin(_Fan):
         deadline, self.parent = inherit(request, timeout, self)
         super().__init__(request, deadline)
         self.members = members
-        self.harvest.want(member.id for member in members)
+        self.results.want(member.id for member in members)
         self.lost: set[str] = set()
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.pause = _POLL_EVERY
@@ -74,7 +74,7 @@ class Origin(_Fan):
         return min(self.deadline, self.poll_at)
 
     def awaited(self) -> set[str]:
-        return self.harvest.missing - self.lost
+        return self.results.missing - self.lost
 
     def abandon(self) -> None:
         self.finished.cancel()
@@ -138,9 +138,9 @@ class Scatter:
         relay.request, relay.upstream = request, via
         if not relay.merging:
             self._relays[relay.id] = relay
-            relay.harvest.want(request.targets)
+            relay.results.want(request.targets)
             self._alarm.set(relay.deadline)
-            self._spread(relay, relay.harvest.missing)
+            self._spread(relay, relay.results.missing)
             self._check(relay)
 
     def on_response(self, response: Envelope) -> None:
@@ -151,7 +151,7 @@ class Scatter:
         if status == "unknown":
             self._spread(fan, fan.awaited().intersection(members))
         elif status in ("ok", "error"):
-            fan.harvest.add(Piece(members, response.payload, status == "error"))
+            fan.results.add(Piece(members, response.payload, status == "error"))
             self._check(fan)
 
     def _send_up(self, upstream: str, response: Envelope) -> None:
@@ -162,7 +162,7 @@ class Scatter:
         if relay := self._relays.get(id):
             relay.upstream = via
             if not relay.merging:
-                relay.harvest.want(poll.targets)
+                relay.results.want(poll.targets)
                 self._pass_poll(relay, poll)
         elif not (self.local and poll.targets == (me,) and self.local.redirect(id, reply)):
             unknown = Envelope(me, via, "response", NULL, time.time(), id)
@@ -199,15 +199,15 @@ class Scatter:
 
     def _check(self, fan: _Fan) -> None:
         if isinstance(fan, Origin):
-            if fan.harvest.missing <= fan.lost and not fan.finished.done():
+            if fan.results.missing <= fan.lost and not fan.finished.done():
                 fan.finished.set_result(None)
-        elif isinstance(fan, _Relay) and not fan.harvest.missing:
+        elif isinstance(fan, _Relay) and not fan.results.missing:
             self._finish(fan)
 
     def _finish(self, relay: _Relay) -> None:
         if relay.merging or relay.id not in self._relays:
             return
-        pieces = relay.harvest.pieces
+        pieces = relay.results.pieces
         if relay.request.type == "broadcast" and len(pieces) > 1:
             self._answer(relay, _merged(pieces, NULL))
         elif self.local and relay.request.reduce and sum(not p.failed for p in pieces) > 1:

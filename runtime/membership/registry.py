@@ -7,17 +7,17 @@ import secrets
 from collections.abc import Callable
 
 import msgspec
-from nats.aio.msg import Msg
 
 from covey.protocol import BusError, Member, Subjects
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
-from covey.runtime.bus.store import Entry, Store
-from covey.runtime.membership.view import Charter, TaskSettings, View
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.membership.view import FleetSpec, TaskSettings, View
+from covey.runtime.storage.store import Entry, Store
 
 _CHARTER, _TASKS = "charter", "tasks"
 _read_member = msgspec.json.Decoder(Member).decode
-_read_charter = msgspec.json.Decoder(Charter).decode
+_read_spec = msgspec.json.Decoder(FleetSpec).decode
 _read_tasks = msgspec.json.Decoder(TaskSettings).decode
 
 
@@ -47,7 +47,7 @@ class Registry:
         self._connection, self._subjects = connection, subjects
         self._store = view_store(connection, subjects)
         self._waiters: list[asyncio.Future[View]] = []
-        self._arrivals: list[tuple[Member | Charter | TaskSettings, int]] = []
+        self._arrivals: list[tuple[Member | FleetSpec | TaskSettings, int]] = []
         self._stale = asyncio.Event()
         self._fetching = True
 
@@ -91,9 +91,9 @@ class Registry:
         await self.see(await self._store.update(member_key(member), rewrite))
         return written
 
-    async def update_charter(self, change: Callable[[Charter | None], Charter]) -> None:
+    async def update_spec(self, change: Callable[[FleetSpec | None], FleetSpec]) -> None:
         def rewrite(entry: Entry | None) -> bytes:
-            return msgspec.json.encode(change(_read_charter(entry.value) if entry else None))
+            return msgspec.json.encode(change(_read_spec(entry.value) if entry else None))
 
         await self.see(await self._store.update(_CHARTER, rewrite))
 
@@ -118,7 +118,7 @@ class Registry:
             except TimeoutError:
                 self.catch_up(revision)
 
-    def _written(self, message: Msg) -> None:
+    def _written(self, message: BusMessage) -> None:
         revision = int((message.headers or {})["Nats-Sequence"])
         record = _record(message.subject.partition(".changed.view.value.")[2], message.data)
         if self._fetching:
@@ -153,10 +153,10 @@ class Registry:
             elif revision > view.sequence:
                 self._stale.set()
         self._fetching, self._arrivals = False, []
-        charter = self.view.charter
+        spec = self.view.spec
         self._adopt(view)
-        if charter and not view.charter:  # the server came back empty
-            self._connection.services.spawn(self.update_charter(lambda found: found or charter))
+        if spec and not view.spec:  # the server came back empty
+            self._connection.services.spawn(self.update_spec(lambda found: found or spec))
 
     def _adopt(self, view: View) -> None:
         self.view = view
@@ -168,7 +168,7 @@ class Registry:
                 waiter.set_result(view)
 
 
-def _record(key: str, value: bytes) -> Member | Charter | TaskSettings:
+def _record(key: str, value: bytes) -> Member | FleetSpec | TaskSettings:
     if key == _TASKS:
         return _read_tasks(value)
-    return _read_charter(value) if key == _CHARTER else _read_member(value)
+    return _read_spec(value) if key == _CHARTER else _read_member(value)

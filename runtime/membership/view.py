@@ -14,7 +14,7 @@ from covey.topologies import Mesh, Routes, Topology
 WATCHERS = 2
 
 
-class Charter(Struct, frozen=True):
+class FleetSpec(Struct, frozen=True):
     """What holds for the whole fleet: its topology, and roles that exist even with no replica."""
 
     topology: Topology = Mesh()
@@ -32,24 +32,24 @@ class TaskSettings(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class View:
-    charter: Charter | None = None
+    spec: FleetSpec | None = None
     members: Mapping[str, Member] = field(default_factory=dict)
     revisions: Mapping[str, int] = field(default_factory=dict)
     sequence: int = 0
     tasks: TaskSettings = field(default_factory=TaskSettings)
 
-    def with_record(self, record: Member | Charter | TaskSettings, revision: int) -> "View":
+    def with_record(self, record: Member | FleetSpec | TaskSettings, revision: int) -> "View":
         if isinstance(record, TaskSettings):
             return replace(self, tasks=record, sequence=revision)
-        if isinstance(record, Charter):
-            return replace(self, charter=record, sequence=revision)
+        if isinstance(record, FleetSpec):
+            return replace(self, spec=record, sequence=revision)
         members = {**self.members, record.id: record}
         revisions = {**self.revisions, record.id: revision}
         return replace(self, members=members, revisions=revisions, sequence=revision)
 
     @property
     def topology(self) -> Topology:
-        return (self.charter or Charter()).topology
+        return (self.spec or FleetSpec()).topology
 
     @cached_property
     def routes(self) -> Routes:
@@ -69,7 +69,7 @@ class View:
 
     @cached_property
     def roles(self) -> Mapping[str, list[Member]]:
-        roles: dict[str, list[Member]] = {role: [] for role in (self.charter or Charter()).roles}
+        roles: dict[str, list[Member]] = {role: [] for role in (self.spec or FleetSpec()).roles}
         for member in self.ordered:
             roles.setdefault(member.role, []).append(member)
         return roles

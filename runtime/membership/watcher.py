@@ -7,15 +7,14 @@ from time import monotonic
 
 import msgspec
 import psutil
-from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription
 
 from covey.protocol import BusError, Conflict, Member, Subjects, decode_envelopes
 from covey.runtime.bus.connection import Connection, NoResponders
-from covey.runtime.events import EventLog
+from covey.runtime.bus.transport import BusMessage, Subscription
 from covey.runtime.membership.detector import BEAT_EVERY, PROBE_EVERY, PROBES, Detector
 from covey.runtime.membership.registry import Registry, member_key, view_store
 from covey.runtime.membership.view import View
+from covey.runtime.storage.events import EventLog
 
 SWEEP = b"sweep"
 # A launcher's answer for a child that is stopped, or that ticks and so could answer for itself.
@@ -86,7 +85,7 @@ class Watcher:
             subject = self._subjects.beat(member)
             self._subscriptions[member] = await self._connection.subscribe(subject, self._heard)
 
-    def _heard(self, message: Msg) -> None:
+    def _heard(self, message: BusMessage) -> None:
         for beat in decode_envelopes(message.data)[0]:
             self._detector.heard(beat.sender, now=monotonic())
             if beat.seq > self._registry.view.sequence:
@@ -102,7 +101,7 @@ class Watcher:
         answers: set[bytes] = set()
         unheard = False  # neither it nor its launcher has a connection
 
-        def note(reply: asyncio.Future[Msg]) -> None:
+        def note(reply: asyncio.Future[BusMessage]) -> None:
             nonlocal unheard
             if error := reply.exception():
                 unheard = isinstance(error, NoResponders)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.agents import ModelAgent
-from covey.agents.llm.ledger import LONGEST_REQUEST, Lease, Ledger
 from covey.agents.llm.options import Limits
+from covey.agents.llm.rate_window import LONGEST_REQUEST, RateWindow, Reservation
 from covey.protocol import RemoteError
 from covey.runtime import FleetConfig, RoleConfig
 from tests.agents.provider import Error
@@ -24,7 +24,7 @@ def most_within(times, seconds):
 
 @given(st.integers(1, 5), st.integers(1, 3), st.lists(st.tuples(moments, moments), min_size=1))
 def test_wherever_requests_arrive_within_their_span_the_limits_hold(most, concurrency, requests):
-    limits, ledger = Limits(most, 2.0, concurrency), Ledger()
+    limits, ledger = Limits(most, 2.0, concurrency), RateWindow()
     now, running, arrivals = 0.0, [], []
     for number, (travel, work) in enumerate(requests):
         while wait := ledger.wait(limits, now=now):
@@ -35,7 +35,7 @@ def test_wherever_requests_arrive_within_their_span_the_limits_hold(most, concur
             else:
                 now += wait + 1e-9
             ledger.forget(now=now)
-        ledger.leases[str(number)] = Lease("", "", 0, now)
+        ledger.leases[str(number)] = Reservation("", "", 0, now)
         running.append((now + travel + work, str(number)))
         arrivals.append(now + travel)
         assert len(running) <= concurrency
@@ -43,13 +43,13 @@ def test_wherever_requests_arrive_within_their_span_the_limits_hold(most, concur
 
 
 def test_a_ledger_stays_small_and_gives_up_on_a_lost_clients_request():
-    limits, ledger = Limits(10_000, 60.0), Ledger()
+    limits, ledger = Limits(10_000, 60.0), RateWindow()
     for number in range(3000):
-        ledger.leases["a"] = Lease("", "", 0, 0)
+        ledger.leases["a"] = Reservation("", "", 0, 0)
         ledger.end("a", limits, now=number / 20)
         ledger.forget(now=number / 20)
     assert len(ledger.lapses) <= 102 and ledger.wait(limits, now=150) == 0
-    ledger.leases["lost"] = Lease("client", "", 0, 0)
+    ledger.leases["lost"] = Reservation("client", "", 0, 0)
     assert ledger.wait(Limits(concurrency=1), now=150) == math.inf
     assert ledger.abandoned(lambda _: False, now=150) == []
     assert ledger.abandoned(lambda _: False, now=LONGEST_REQUEST + 1) == ["lost"]

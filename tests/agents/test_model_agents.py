@@ -56,7 +56,7 @@ async def test_tokens_and_tool_calls_stream_to_the_caller_and_use_is_counted(sta
     provider.script = [call("add", a=2, b=3), "It is five."]
     agent = ModelAgent("helper", instructions="Be brief.", tools=[add], **provider.options)
     stats = []
-    agent.on_start(lambda ctx: stats.append(ctx.fleet.node.stats))
+    agent.on_start(lambda ctx: stats.append(ctx.fleet.stats))
     async with start_fleet(agent) as fleet:
         events = [e async for e in fleet.stream("helper", "chat", "2 + 3?", returns=ChatEvent)]
         reply = events[-1].reply

@@ -12,7 +12,7 @@ from covey.bench.chaos.checker import (
     RERUN,
     TWO_RESULTS,
     WRONG,
-    Stored,
+    StoredResults,
     Strike,
 )
 from covey.bench.chaos.gauges import FILES, KILOBYTES, MEGABYTES, Trend
@@ -123,7 +123,9 @@ ASKED = [Note("asked", "call", 0, pid=7)]
 )
 def test_the_checker_tells_each_broken_guarantee_from_what_is_allowed(notes, stored, expected):
     strikes = [Strike(Fault("kill", "client"), 1, (8,)), Strike(Fault("freeze", "client"), 1, (7,))]
-    verdict = checker.judge(checker.histories(notes), Stored({"task": stored}, 0), strikes, 1)
+    verdict = checker.judge(
+        checker.histories(notes), StoredResults({"task": stored}, 0), strikes, 1
+    )
     assert verdict.violations.keys() == expected
 
 
@@ -161,7 +163,7 @@ def test_the_checker_judges_each_other_kind_of_work(work, returned, told, stored
     notes = [Note("asked", work, 0), Note("saw", work, 1, value="draft:1")]
     notes += [note for value in returned.split() for note in run(work, 1, value)]
     works = checker.histories([*notes, Note("result", work, 3, value=told)])
-    kept = Stored({work: stored}, lessons=work == "vote")
+    kept = StoredResults({work: stored}, lessons=work == "vote")
     assert checker.judge(works, kept, [], planned=0).violations.keys() == expected
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from covey.runtime import connect
-from covey.runtime.launching.home import Home
+from covey.runtime.client.home import Home
 from tests.probe import Work
 from tests.support import eventually, is_running, member
 

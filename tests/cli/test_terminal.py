@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from covey.protocol.escaping import printable, printable_json
 from covey.runtime import Agent
-from covey.runtime.observing.logs import print_line
+from covey.runtime.observability.logs import print_line
 from tests.cli.test_fleet import COVEY
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\rover\u202e"

@@ -224,7 +224,7 @@ async def test_outcomes_rounds_and_credibility_are_counted(start_fleet):
     async with start_fleet(make_judge(), replicas=2) as fleet:
         await ask(fleet, "Monday", "raise")
         await confirm(fleet, (await ask(fleet, "Monday", "Friday")).id, "Friday")
-        table, best = fleet.node.stats.table, (await standings(fleet))[0]
+        table, best = fleet.stats.table, (await standings(fleet))[0]
     assert table[metrics.DECISIONS] == {("no_quorum",): [1], ("tie",): [1]}
     assert table[metrics.ROUNDS][()][:3] == [1, 1, 0]
     assert table[metrics.ABSENCES] == {("judge-1",): [1]}

@@ -17,10 +17,10 @@ import pytest
 
 from covey.protocol import BusError
 from covey.runtime import Access, connect
-from covey.runtime.launching.binary import find_server
-from covey.runtime.observing.doctor import examine
+from covey.runtime.launcher.binary import find_server
+from covey.runtime.observability.doctor import examine
 from tests.deploy.tools import DEPLOY, SECRETS, compose_config, free_ports, kubernetes_objects
-from tests.runtime.observing.scraping import get, scrape
+from tests.runtime.observability.scraping import get, scrape
 from tests.support import eventually
 
 BIN = Path(sys.executable).parent

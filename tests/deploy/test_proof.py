@@ -28,11 +28,11 @@ from covey.workflows import Runs
 from tests.agents.provider import Provider, call
 from tests.deploy.tools import DEPLOY, alert_rules, free_ports, panels, run
 from tests.gateway.visitors import visiting
-from tests.runtime.observing.scraping import get, scrape
+from tests.runtime.observability.scraping import get, scrape
 from tests.support import Journal, member
 
 MINUTE, SCRAPE_EVERY = 3, 2
-READER = "tests.runtime.observing.agents:reader"
+READER = "tests.runtime.observability.agents:reader"
 FLEET = f"""
 name = "proof"
 topology = {{ kind = "star", hub = "hub" }}

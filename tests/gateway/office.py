@@ -14,8 +14,8 @@ from covey.agents.chat import (
     ToolCalled,
     Turn,
 )
+from covey.agents.chat.emitter import EventEmitter
 from covey.agents.chat.serving import ChatRole, ChatState
-from covey.agents.chat.voice import Voice
 from covey.workflows import END, START, StateGraph, get_stream_writer, interrupt
 from tests.gateway.desk import signs
 
@@ -68,13 +68,13 @@ def blocks(label):
 
 async def converse(state: ChatState):
     """It says what it was told, word by word. Some words make it do more."""
-    ask, voice, shown = state["ask"], Voice("assistant", ()), []
+    ask, voice, shown = state["ask"], EventEmitter("assistant", ()), []
     text = f"Turn {len(state.get('turns', [])) + 1}: {ask.text}"
     if "refund" in text:
         approval = voice.seek_approval("refund", {"amount": 40})
         text += " approved" if approval.approved else f" refused ({approval.note})"
     if "report" in text:
-        worker, shown = Voice("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
+        worker, shown = EventEmitter("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
         voice.say(HandedOff, "h", "analyst", ask.text)
         worker.say(ToolCalled, "c", "sales", {"about": ask.text})
         worker.say(TextWritten, "w", 0, "Sales are up.")

@@ -36,7 +36,7 @@ async def test_a_call_gives_its_result_or_an_error_with_the_cause(http, fleet):
     assert refusal(await http.get("/v1/call/desk/add")) == (405, "WrongMethod")
     run = {"role": "orders", "input": {"item": "tea"}, "thread_id": "x" * 2000}
     assert refusal(await http.post("/v1/runs", json=run)) == (413, "LimitExceeded")
-    assert sum(fleet.node.stats.table[metrics.REQUESTS]["call", "200"][:-1]) == 2
+    assert sum(fleet.stats.table[metrics.REQUESTS]["call", "200"][:-1]) == 2
 
 
 async def test_a_stream_ends_with_a_final_event_even_when_its_handler_fails(http):

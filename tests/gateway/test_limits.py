@@ -102,7 +102,7 @@ async def test_a_client_that_never_finishes_its_request_is_cut_off(fleet):
             async with connection(http, sent) as reader:
                 with contextlib.suppress(ConnectionError):
                     assert await reader.read() == b""
-    assert fleet.node.stats.table[metrics.CUT_OFF]["patience",] == [3]
+    assert fleet.stats.table[metrics.CUT_OFF]["patience",] == [3]
 
 
 async def test_a_reader_that_stops_reading_stalls_nobody_and_is_cut_off(fleet, signs):
@@ -121,7 +121,7 @@ async def test_a_reader_that_stops_reading_stalls_nobody_and_is_cut_off(fleet, s
 
 async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):
     url = await start(http, item="tea", ticks=2) + "/events"
-    node, streams = fleet.node, fleet.node.stats.table[metrics.STREAMS]
+    node, streams = fleet.node, fleet.stats.table[metrics.STREAMS]
     subscriptions = len(node.connection.client._subs)
     async with contextlib.AsyncExitStack() as stack:
         for sent in [head(f"GET {url}")] * 20 + [head("POST /v1/stream/desk/flood")]:

@@ -15,7 +15,7 @@ from rich.pretty import pretty_repr
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime import Access, Agent, connect, launch
-from covey.runtime.launching.server import private_server
+from covey.runtime.launcher.server import private_server
 from covey.runtime.testing import FleetStarter
 from tests.support import eventually, probes
 

@@ -12,7 +12,7 @@ from covey.cli.main import main
 from covey.runtime import Agent, connect
 from covey.runtime.backup import BackupError, backup, restore
 from covey.runtime.backup.copying import Copy
-from covey.runtime.launching.server import private_server
+from covey.runtime.launcher.server import private_server
 from covey.runtime.testing import FleetStarter
 
 echo = Agent("echo")
@@ -85,7 +85,7 @@ async def test_a_task_that_finishes_between_two_streams_keeps_its_result(
             await fleet.tasks.resume("echo")
             await asyncio.gather(*(task.result() for task in tasks))
             async with asyncio.timeout(30):
-                while await fleet.tasks.depot.blobs.first(after=0) == first_payload:
+                while await fleet.tasks.storage.blobs.first(after=0) == first_payload:
                     await asyncio.sleep(0.01)
 
     texts, original = ["small " * 1000, "large " * 400_000], Copy.add
@@ -93,7 +93,7 @@ async def test_a_task_that_finishes_between_two_streams_keeps_its_result(
     async with start_fleet(echo) as fleet:
         await fleet.tasks.pause("echo")
         tasks = [await fleet.submit("echo", "say", text) for text in texts]
-        first_payload = await fleet.tasks.depot.blobs.first(after=0)
+        first_payload = await fleet.tasks.storage.blobs.first(after=0)
         await backup(tmp_path / "fleet.zip", fleet.url, fleet=fleet.name)
     async with scratch_server(sync=False) as server:
         await restore(tmp_path / "fleet.zip", server.access)

@@ -15,9 +15,9 @@ import pytest
 
 from covey.protocol import LaunchError
 from covey.runtime.bus.connection import OLDEST_SERVER
-from covey.runtime.launching import downloads
-from covey.runtime.launching.binary import find_server
-from covey.runtime.launching.downloads import RELEASE
+from covey.runtime.launcher import downloads
+from covey.runtime.launcher.binary import find_server
+from covey.runtime.launcher.downloads import RELEASE
 
 ROOT = Path(__file__).parents[2]
 

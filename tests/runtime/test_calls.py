@@ -27,7 +27,7 @@ from covey.protocol import (
 )
 from covey.runtime import Agent, Context, connect
 from covey.runtime.calls.call import STREAM_CHUNKS
-from covey.runtime.serving import responder
+from covey.runtime.worker import responder
 from tests.probe import Work, probe
 from tests.support import eventually, probes
 
@@ -438,7 +438,7 @@ async def test_overload_waits_at_the_callers_and_nothing_is_lost(start_fleet, mo
             clients = [await exits.enter_async_context(client) for client in opening]
             calls = asyncio.gather(*(clients[n % 4].call("a", "gated", n) for n in range(200)))
             await asyncio.sleep(0.2)
-            waits = await fleet.node.command("a-0", "waits", timeout=10)
+            waits = await fleet.command("a-0", "waits", timeout=10)
             loads += [len(waits["running"]), len(waits["queued"])]
             gate.set()
             assert await calls == list(range(200))

@@ -4,7 +4,7 @@ import pytest
 
 from covey.protocol import BusError, ConfigError, LaunchError
 from covey.runtime import FleetConfig, RoleConfig, connect, launch
-from covey.runtime.launching.config import FleetFile
+from covey.runtime.launcher.config import FleetFile
 from covey.topologies import Hierarchical, Star
 
 AGENT = '[agents.reader]\nrun = "readers:reader"\nreplicas = 2\n'

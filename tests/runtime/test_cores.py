@@ -9,7 +9,7 @@ from msgspec import Raw
 from covey.protocol import Member
 from covey.runtime.bus.framing import Assembler, frames
 from covey.runtime.calls.balance import FRESH_FOR, Peer, least_loaded, pinned
-from covey.runtime.calls.harvest import Harvest, Piece, batches
+from covey.runtime.calls.partial_results import PartialResults, Piece, batches
 from covey.runtime.membership.detector import (
     BEAT_EVERY,
     GRACE_AFTER_OUTAGE,
@@ -18,8 +18,8 @@ from covey.runtime.membership.detector import (
     vouches,
 )
 from covey.runtime.membership.view import WATCHERS, View
-from covey.runtime.serving import recall
-from covey.runtime.serving.deadlock import Waits, cycle_through, stuck
+from covey.runtime.worker import dedup
+from covey.runtime.worker.deadlock import Waits, cycle_through, stuck
 
 
 def members(count, concurrency=4):
@@ -84,14 +84,14 @@ SOME = st.sets(st.sampled_from("abcdef"))
 
 @given(st.lists(st.tuples(st.booleans(), SOME)))
 def test_no_order_of_resends_counts_a_member_twice(steps):
-    harvest, wanted = Harvest(), set()
+    results, wanted = PartialResults(), set()
     for is_request, who in steps:
         if is_request:
-            harvest.want(wanted := who)
+            results.want(wanted := who)
         else:
-            harvest.add(Piece(tuple(who), Raw(b"0")))
-        counted = [member for piece in harvest.pieces for member in piece.members]
-        assert sorted([*counted, *harvest.missing]) == sorted(wanted)
+            results.add(Piece(tuple(who), Raw(b"0")))
+        counted = [member for piece in results.pieces for member in piece.members]
+        assert sorted([*counted, *results.missing]) == sorted(wanted)
 
 
 @given(st.lists(st.integers(1, 30), min_size=2))
@@ -126,8 +126,8 @@ def test_a_cycle_is_stuck_only_while_no_slot_on_it_can_come_free():
 
 
 def test_once_admits_when_it_has_had_to_forget(monkeypatch):
-    monkeypatch.setattr(recall, "_MOST_IDS", 2)
-    once = recall.Once()
+    monkeypatch.setattr(dedup, "_MOST_IDS", 2)
+    once = dedup.SeenRequests()
     for id in "abc":
         assert not once.unsure(now=0)
         once.add(id, deadline=10, now=0)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from covey.cli.main import main
 from covey.protocol import ConfigError, LaunchError, UnknownTarget
 from covey.runtime import Agent, launch
-from covey.runtime.launching import launcher
-from covey.runtime.launching.orders import spread
+from covey.runtime.launcher import launcher
+from covey.runtime.membership.scaling import spread
 from tests.probe import Work
 from tests.support import eventually, is_running, member, probes
 

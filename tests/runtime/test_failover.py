@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from covey.bench.proxy import Proxy
 from covey.protocol import CallTimeout, CrashLimit, OutcomeUnknown, StreamInterrupted
 from covey.runtime import MemberLost, connect, launch
-from covey.runtime.job import MOST_CRASHES
+from covey.runtime.core.job import MOST_CRASHES
 from covey.topologies import Hierarchical
 from tests.probe import Work, probe
 from tests.support import FAULTS, eventually, incarnations, member, probes, replaced

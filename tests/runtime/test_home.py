@@ -12,9 +12,9 @@ from covey.protocol import LaunchError
 from covey.runtime import Access, FleetConfig, RoleConfig, connect, launch
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
-from covey.runtime.launching.home import Address, Home
-from covey.runtime.launching.server import private_server
-from covey.runtime.observing.doctor import examine
+from covey.runtime.client.home import Address, Home
+from covey.runtime.launcher.server import private_server
+from covey.runtime.observability.doctor import examine
 from tests.cli.test_fleet import COVEY, Shell
 
 MIB = 1 << 20

@@ -16,7 +16,7 @@ import pytest
 
 from covey.protocol import ConfigError, RemoteError
 from covey.runtime import Agent, Context, FleetConfig, RoleConfig, connect
-from covey.runtime.tasks.clock import ServerClock
+from covey.runtime.durable.clock import ServerClock
 from tests.runtime.unruly import ALL_FAULTS
 from tests.support import eventually, is_running, member, replaced
 
@@ -59,7 +59,7 @@ async def test_subprocesses_end_with_their_worker_and_no_other(start_fleet):
 
 LAUNCHER = r"""
 import asyncio, os, time
-from covey.runtime.launching.children import Brood
+from covey.runtime.launcher.children import Brood
 
 async def main():
     leave = "import os, time; os.fork() or os.setsid(); "

@@ -11,8 +11,8 @@ from covey.runtime import Agent, connect
 from covey.runtime.backup import backup, restore
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
-from covey.runtime.launching.server import private_server
-from covey.runtime.observing import limits
+from covey.runtime.launcher.server import private_server
+from covey.runtime.observability import limits
 from covey.runtime.testing import FleetStarter
 
 echo = Agent("echo")

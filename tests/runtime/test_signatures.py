@@ -10,8 +10,8 @@ import pytest
 
 from covey.protocol import ConfigError, UnknownTarget, decode, encode
 from covey.runtime import Agent
-from covey.runtime.agent import Handler
-from covey.runtime.signatures import Shape, StandIn, json_schema, shape_of, type_of
+from covey.runtime.core.signatures import StandIn, TypeShape, json_schema, shape_of, type_of
+from covey.runtime.worker.agent import Handler
 
 Url = NewType("Url", str)
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Tree:
 
 
 def travelled(kind):
-    return type_of(decode(encode(shape_of(kind)), Shape))
+    return type_of(decode(encode(shape_of(kind)), TypeShape))
 
 
 async def test_a_replica_describes_its_handlers(start_fleet):

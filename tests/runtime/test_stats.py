@@ -3,7 +3,7 @@ from msgspec import Raw
 
 from covey.protocol import ConfigError, Envelope, encode_envelopes
 from covey.runtime import Metric
-from covey.runtime.stats import MOST_SERIES, Stats, Traffic
+from covey.runtime.core.counters import MOST_SERIES, Stats, Traffic
 
 PAGES = Metric.counter("pages", "Pages read.", "language")
 

@@ -8,8 +8,8 @@ import pytest
 from covey.protocol import BusError, Conflict, InvalidName, key_token
 from covey.runtime import Store
 from covey.runtime.bus import jetstream
-from covey.runtime.bus.store import NewerFormat
-from covey.runtime.launching.server import private_server
+from covey.runtime.launcher.server import private_server
+from covey.runtime.storage.store import NewerFormat
 from covey.runtime.testing import FleetStarter
 
 

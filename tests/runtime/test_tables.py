@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from covey.runtime.tables import Row, TableError, read_json_lines, read_rows, write_csv
+from covey.protocol.tables.files import Row, TableError, read_json_lines, read_rows, write_csv
 
 CLEAN = [{"doc_id": "1", "text": "a, b"}, {"doc_id": "2", "text": "c"}]
 

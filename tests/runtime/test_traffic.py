@@ -184,7 +184,7 @@ async def test_bad_envelopes_on_a_link_are_counted_and_their_neighbours_served(s
     agent.handler(lambda payload: payload, name="echo")
     agent.handler(lambda: time.sleep(0.8), name="slow")
     agent.on("news")(lambda: None)
-    agent.handler(lambda ctx: ctx.fleet.node.stats.refused["malformed"], name="refused")
+    agent.handler(lambda ctx: ctx.fleet.stats.refused["malformed"], name="refused")
     async with start_fleet(agent) as fleet, await nats.connect(fleet.url) as client:
         inbox = await client.subscribe(f"covey.{fleet.name}.to.bare.*")
         link = f"covey.{fleet.name}.to.probe-0.bare"

@@ -11,7 +11,7 @@ from covey.consensus import confirm, list_decisions, standings
 from covey.protocol import InvalidPayload
 from covey.runtime import launch
 from covey.runtime.backup import backup, restore
-from covey.runtime.launching.server import private_server
+from covey.runtime.launcher.server import private_server
 from covey.workflows import Runs
 
 HERE = Path(__file__).parent

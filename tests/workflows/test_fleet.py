@@ -104,7 +104,7 @@ async def test_a_one_node_step_is_one_append_and_is_counted(start_fleet):
         saver = JetStreamSaver(fleet)
         await builder.compile(saver).ainvoke({}, thread())
         assert len(await collect(saver.read("t", 0))) == 100 + len(["request", "input", "end"])
-        table = fleet.node.stats.table
+        table = fleet.stats.table
         assert (table[metrics.RUNS], table[metrics.STEPS]) == ({("done",): [1]}, {(): [101]})
         assert sum(table[metrics.NODE_SECONDS]["a",][:-1]) == 100
 

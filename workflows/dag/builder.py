@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from covey.protocol import suggest
 from covey.workflows.compiled import CompiledStateGraph
-from covey.workflows.dag.order import Order
-from covey.workflows.dag.runner import Plan, as_graph
+from covey.workflows.dag.order import TopologicalOrder
+from covey.workflows.dag.runner import DagRunner, as_graph
 from covey.workflows.dag.schedule import KINDS, Choice, Definition, Feed, Kind
 from covey.workflows.dag.types import describe, fits, item_type
 from covey.workflows.errors import CycleError, InvalidGraph
-from covey.workflows.graph.nodes import Action, Retry, Signature, Timeout
+from covey.workflows.graph.nodes import Action, NodeSignature, Retry, Timeout
 from covey.workflows.log.savers import Saver
 from covey.workflows.remote import Remote
 
@@ -22,8 +22,8 @@ _EXTRAS = ("config", "writer", "runtime")
 class Dag:
     def __init__(self) -> None:
         self._definitions: dict[str, Definition] = {}
-        self._order = Order()
-        self._signatures: dict[int, Signature] = {}
+        self._order = TopologicalOrder()
+        self._signatures: dict[int, NodeSignature] = {}
 
     def add_task(
         self,
@@ -173,7 +173,7 @@ class Dag:
         }
         successors = {task: tuple(targets) for task, targets in self._order.successors.items()}
         return CompiledStateGraph(
-            as_graph(Plan(definitions, successors, limits), name), checkpointer
+            as_graph(DagRunner(definitions, successors, limits), name), checkpointer
         )
 
     def _definition(self, name: str) -> Definition:

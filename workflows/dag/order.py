@@ -10,7 +10,7 @@ _SPACING = 1 << 512
 _Found = tuple[dict[str, str], int | None]
 
 
-class Order:
+class TopologicalOrder:
     """Ranks rise along every edge, so an edge that agrees with them closes no cycle.
 
     For one that disagrees, two searches take turns: forward from its target and back from its

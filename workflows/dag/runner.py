@@ -14,7 +14,7 @@ from covey.protocol import decode, encode, suggest
 from covey.workflows.codec import Codec
 from covey.workflows.control import START
 from covey.workflows.copies import SCALARS, detached
-from covey.workflows.dag.schedule import KINDS, Definition, Job, Key, Kind, Schedule
+from covey.workflows.dag.schedule import KINDS, DagJob, Definition, Key, Kind, Schedule
 from covey.workflows.engine.runtime import Runtime, get_runtime
 from covey.workflows.engine.workers import Workers
 from covey.workflows.errors import (
@@ -24,9 +24,9 @@ from covey.workflows.errors import (
     InvalidUpdateError,
     TaskFailed,
 )
-from covey.workflows.graph.drawing import Drawing, Edge
-from covey.workflows.graph.nodes import Action, Node
-from covey.workflows.graph.plan import Graph
+from covey.workflows.graph.drawing import Drawing, DrawnEdge
+from covey.workflows.graph.nodes import Action, GraphNode
+from covey.workflows.graph.plan import Blueprint
 from covey.workflows.graph.schema import Field, Schema, Values
 
 Added = tuple[str, Key, dict[str, Any]]
@@ -45,7 +45,7 @@ def spawn(template: str, key: Key, /, **arguments: Any) -> None:
     added.append((template, key, detached(arguments)))
 
 
-class Plan:
+class DagRunner:
     def __init__(
         self,
         definitions: Mapping[str, Definition],
@@ -76,7 +76,7 @@ class Plan:
     def argument_codec(self, template: str, name: str) -> Codec:
         return Codec(f"{name!r} of {template!r}", self.definitions[template].parameters[name])
 
-    def check_added(self, job: Job, added: Sequence[Added]) -> None:
+    def check_added(self, job: DagJob, added: Sequence[Added]) -> None:
         for template, _, arguments in added:
             definition = self.definitions.get(template)
             if definition is None or job.definition not in definition.spawners:
@@ -99,12 +99,12 @@ class Plan:
             }
             for target in dict.fromkeys(self.successors[name]):
                 maybe = target in labels or bool(self.definitions[target].spawners)
-                edges.append(Edge(name, target, labels.get(target, ""), conditional=maybe))
+                edges.append(DrawnEdge(name, target, labels.get(target, ""), conditional=maybe))
         return Drawing(list(self.definitions), edges)
 
 
 class _Execution:
-    def __init__(self, plan: Plan, given: Mapping[str, Any], runtime: Runtime[Any]) -> None:
+    def __init__(self, plan: DagRunner, given: Mapping[str, Any], runtime: Runtime[Any]) -> None:
         self._plan, self._runtime = plan, runtime
         self._schedule = Schedule(plan.definitions, plan.successors, given)
         self._free = dict(plan.limits)
@@ -133,7 +133,7 @@ class _Execution:
                 self._free[kind] -= 1
                 self._group.create_task(self._perform(ready.popleft(), kind))
 
-    async def _perform(self, job: Job, kind: Kind) -> None:
+    async def _perform(self, job: DagJob, kind: Kind) -> None:
         """A pause holds back only what depends on it. After a failure, nothing new starts."""
         try:
             stored = self._runtime.recall(job.name)
@@ -148,7 +148,7 @@ class _Execution:
         self._free[kind] += 1
         self._start_ready()
 
-    async def _call(self, job: Job, kind: Kind) -> tuple[Any, list[str], list[Added]]:
+    async def _call(self, job: DagJob, kind: Kind) -> tuple[Any, list[str], list[Added]]:
         plan, runtime = self._plan, self._runtime
         definition = plan.definitions[job.definition]
         output, inner = await runtime.call_within(
@@ -180,7 +180,7 @@ class _Execution:
         runtime.run.emit("updates", {job.name: detached(output)})
         return output, chosen, added
 
-    def _load(self, job: Job, stored: bytes) -> tuple[Any, list[str], list[Added]]:
+    def _load(self, job: DagJob, stored: bytes) -> tuple[Any, list[str], list[Added]]:
         plan, recorder = self._plan, self._runtime.run.recorder
         assert recorder
         output, chosen, packed = decode(stored, _Stored)
@@ -219,7 +219,7 @@ class _ByKey(Codec):
 class _Ends(Schema):
     """The state is {"input": ..., "outputs": ...}; callers see only the dicts inside."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: DagRunner) -> None:
         self._plan = plan
         self.is_root, self.has_rules, self.required = False, False, []
         self.fields = {name: Field(name, Any) for name in ("input", "outputs")}
@@ -253,13 +253,13 @@ class _Ends(Schema):
         return values["input"]
 
 
-def as_graph(plan: Plan, name: str) -> Graph:
+def as_graph(plan: DagRunner, name: str) -> Blueprint:
     async def tasks(given: dict[str, Any], runtime: Runtime[Any]) -> Values:
         return {"outputs": await _Execution(plan, given, runtime).run()}
 
     ends = _Ends(plan)
     nodes = {
-        START: Node(START, Action(START, dict), ends, edges=["tasks"]),
-        "tasks": Node("tasks", Action("tasks", tasks), ends, announces=False),
+        START: GraphNode(START, Action(START, dict), ends, edges=["tasks"]),
+        "tasks": GraphNode("tasks", Action("tasks", tasks), ends, announces=False),
     }
-    return Graph(name, nodes, ends.fields, ends, ends, plan.draw)
+    return Blueprint(name, nodes, ends.fields, ends, ends, plan.draw)

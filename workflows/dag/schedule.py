@@ -58,7 +58,7 @@ class Definition:
 
 
 @dataclass(slots=True)
-class Job:
+class DagJob:
     name: str
     definition: str
     arguments: dict[str, Any]
@@ -78,7 +78,7 @@ class Schedule:
         given: Mapping[str, Any],
     ) -> None:
         self._definitions, self._successors, self._given = definitions, successors, given
-        self.ready: dict[Kind, deque[Job]] = {kind: deque() for kind in KINDS}
+        self.ready: dict[Kind, deque[DagJob]] = {kind: deque() for kind in KINDS}
         self.outputs: dict[str, Any] = {}
         self._waits = dict.fromkeys(definitions, 0)
         for targets in successors.values():
@@ -93,7 +93,7 @@ class Schedule:
 
     def finish(
         self,
-        job: Job,
+        job: DagJob,
         output: Any,
         chosen: Collection[str] = (),
         added: Sequence[tuple[str, Key, dict[str, Any]]] = (),
@@ -123,7 +123,7 @@ class Schedule:
         if name not in instances:
             instances[name] = key, arguments
             self._waits[template] += 1
-            self.ready[self._definitions[template].kind].append(Job(name, template, arguments))
+            self.ready[self._definitions[template].kind].append(DagJob(name, template, arguments))
         elif instances[name][1] != arguments:
             raise InvalidGraph(f"{name!r} was added twice, with different arguments. Use two keys.")
 
@@ -150,7 +150,7 @@ class Schedule:
                 if kind is Any or not fits(None, kind):
                     return False
                 arguments[parameter] = None
-        self.ready[definition.kind].append(Job(name, name, arguments))
+        self.ready[definition.kind].append(DagJob(name, name, arguments))
         return True
 
     def _delivered(self, feed: Feed) -> list[Any]:

@@ -12,7 +12,7 @@ DEFAULT_RECURSION_LIMIT = 10_007
 
 
 @dataclass(slots=True)
-class Options:
+class RunOptions:
     config: RunnableConfig
     context: Any = None
     interrupt_before: frozenset[str] = frozenset()

@@ -7,12 +7,12 @@ from covey.workflows.codec import Codec
 from covey.workflows.control import NodeError, Recovery, Send, Task
 from covey.workflows.errors import GraphMismatch, InvalidValue, RunFailed
 from covey.workflows.faults import Guarded
-from covey.workflows.graph.plan import DEFERRED, Graph, Outcome
+from covey.workflows.graph.plan import DEFERRED, Blueprint, Outcome
 from covey.workflows.graph.schema import Values
 from covey.workflows.graph.state import State, after, replace_rest
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import stored_names
-from covey.workflows.log.records import Failure, Recovering, Result, Sent, StoredTask
+from covey.workflows.log.records import Recovering, Result, Sent, StoredFailure, StoredTask
 from covey.workflows.log.splice import WORTH_COMPARING, Splice, extension, splice
 from covey.workflows.log.thread import Frame
 
@@ -21,7 +21,7 @@ _TYPES = Guarded("The validator of a stored type")
 
 
 class Recorder:
-    def __init__(self, graph: Graph, journal: Journal, frame: str) -> None:
+    def __init__(self, graph: Blueprint, journal: Journal, frame: str) -> None:
         self._graph, self.journal, self._frame = graph, journal, frame
         self._argument_codecs: dict[tuple[str, str | None], tuple[Codec, Codec]] = {}
 
@@ -78,7 +78,9 @@ class Recorder:
             if isinstance(task, str):
                 packed.append(task)
             elif isinstance(task, Recovery):
-                packed.append(Recovering(task.node, task.cause.node, Failure.of(task.cause.error)))
+                packed.append(
+                    Recovering(task.node, task.cause.node, StoredFailure.of(task.cause.error))
+                )
             else:
                 sent, tasks[index] = self._pack_send(task)
                 packed.append(sent)

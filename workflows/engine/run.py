@@ -21,7 +21,7 @@ from covey.workflows.control import (
     node_of,
 )
 from covey.workflows.copies import detached, lent, lent_fields
-from covey.workflows.engine.options import Options
+from covey.workflows.engine.options import RunOptions
 from covey.workflows.engine.recorder import Recorder
 from covey.workflows.engine.runtime import Runtime
 from covey.workflows.engine.workers import Workers
@@ -32,13 +32,13 @@ from covey.workflows.errors import (
     InvalidUpdateError,
 )
 from covey.workflows.faults import Guarded, add_note
-from covey.workflows.graph.nodes import Action, Node
-from covey.workflows.graph.plan import Graph, Outcome, ParentCommand, Waiting, names_of
+from covey.workflows.graph.nodes import Action, GraphNode
+from covey.workflows.graph.plan import Blueprint, Outcome, ParentCommand, Waiting, names_of
 from covey.workflows.graph.schema import ROOT, Schema, Values
 from covey.workflows.graph.state import State
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import shown_updates
-from covey.workflows.log.records import TOP, Emitted, Paused, Record, Source, Step
+from covey.workflows.log.records import TOP, Emitted, Paused, Record, Source, StepRecord
 from covey.workflows.log.thread import Frame, path_of
 from covey.workflows.loops import background_loop, breath, on
 
@@ -57,8 +57,8 @@ class Run:
 
     def __init__(
         self,
-        graph: Graph,
-        options: Options,
+        graph: Blueprint,
+        options: RunOptions,
         journal: Journal | None = None,
         parent: Runtime[Any] | None = None,
     ) -> None:
@@ -100,9 +100,7 @@ class Run:
         """Where this run's concurrent work happens."""
         if self.parent:
             return self.parent.run.loop
-        return (
-            self.options.loop or (self.fleet and self.fleet.node.services.loop) or background_loop()
-        )
+        return self.options.loop or (self.fleet and self.fleet.loop) or background_loop()
 
     @cached_property
     def workers(self) -> Workers:
@@ -213,7 +211,7 @@ class Run:
             with _TYPES:
                 changes = recorder.changes(self.state, whole=bool(self.forked_from))
                 due = recorder.pack_tasks(self.tasks)
-            step = Step(
+            step = StepRecord(
                 self.frame,
                 source,
                 self.step,
@@ -344,7 +342,7 @@ class Run:
         return outcome
 
     async def _route(
-        self, node: Node, outcome: Outcome, values: Values, runtime: Runtime[Any]
+        self, node: GraphNode, outcome: Outcome, values: Values, runtime: Runtime[Any]
     ) -> None:
         for branch in node.branches:
             chosen = await runtime.call(branch.router, branch.schema.view(values))

@@ -12,7 +12,7 @@ import msgspec
 from covey.protocol import BusError, CoveyError, LimitExceeded
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
-from covey.workflows.engine.options import Options, configurable
+from covey.workflows.engine.options import RunOptions, configurable
 from covey.workflows.engine.run import Run
 from covey.workflows.engine.runtime import Runtime
 from covey.workflows.engine.streams import reading
@@ -24,11 +24,11 @@ from covey.workflows.errors import (
     UnknownThread,
     WorkflowError,
 )
-from covey.workflows.graph.plan import Graph, ParentCommand, names_of
+from covey.workflows.graph.plan import Blueprint, ParentCommand, names_of
 from covey.workflows.log import retention, turns
 from covey.workflows.log.history import frame_at
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.records import Answered, Began, Ending, Failure, Record, Requested
+from covey.workflows.log.records import Answered, Began, Ending, Record, Requested, StoredFailure
 from covey.workflows.log.savers import Driver, Saver
 from covey.workflows.log.thread import Thread
 from covey.workflows.loops import background_loop, on, running_loop
@@ -135,7 +135,7 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
         # A role's run outlives its driver: one that is stopped or cut off leaves it to another.
         if not (ticket and ticket.request.role and (stopped or _is_cut_off(journal))):
             cancelled = stopped or isinstance(error, RunCancelled)
-            failure = None if cancelled else Failure.of(error)
+            failure = None if cancelled else StoredFailure.of(error)
             ending: Ending = "cancelled" if cancelled else "failed"
             if isinstance(error, InvalidAnswer) and journal.thread.is_paused:
                 ending = "paused"  # only the answer failed
@@ -228,7 +228,7 @@ async def _advance(run: Run, *, resumed: bool) -> Any:
     return run.output()
 
 
-async def carry_out(graph: Graph, options: Options, journal: Journal, given: Any) -> Any:
+async def carry_out(graph: Blueprint, options: RunOptions, journal: Journal, given: Any) -> Any:
     """Drive a run that holds its thread, from its start or from where another driver left it."""
     run = Run(graph, options, journal)
     if begun := journal.ticket.begun:
@@ -268,7 +268,7 @@ async def _turn(saver: Saver, thread_id: str, given: Any) -> AsyncIterator[tuple
 
 
 async def run_on_thread(
-    graph: Graph, options: Options, saver: Saver, thread_id: str, given: Any
+    graph: Blueprint, options: RunOptions, saver: Saver, thread_id: str, given: Any
 ) -> Any:
     stream = options.stream
     with stream.occupying(_place(saver, thread_id)) if stream else nullcontext():
@@ -277,7 +277,7 @@ async def run_on_thread(
 
 
 async def run_without_thread(
-    graph: Graph, options: Options, parent: Runtime[Any] | None, given: Any
+    graph: Blueprint, options: RunOptions, parent: Runtime[Any] | None, given: Any
 ) -> Any:
     """Run with no checkpoints, or inside a node, where they go to that node's thread."""
     recorder = parent.run.recorder if parent else None
@@ -292,7 +292,7 @@ async def run_without_thread(
     return await _advance(run, resumed=False)
 
 
-def _routes_by_edges(graph: Graph, name: str, run: Run) -> bool:
+def _routes_by_edges(graph: Blueprint, name: str, run: Run) -> bool:
     """Whether routing again from a node would lose nothing: a Command's choice is not repeated."""
     if (node := graph.nodes.get(name)) is None or node.joins:
         return False
@@ -300,7 +300,12 @@ def _routes_by_edges(graph: Graph, name: str, run: Run) -> bool:
 
 
 async def update_state(
-    graph: Graph, options: Options, saver: Saver, thread_id: str, values: Any, as_node: str | None
+    graph: Blueprint,
+    options: RunOptions,
+    saver: Saver,
+    thread_id: str,
+    values: Any,
+    as_node: str | None,
 ) -> int:
     """Store a checkpoint with `values` written to it, and give its id."""
     async with _turn(saver, thread_id, {}) as (journal, _):

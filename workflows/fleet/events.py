@@ -25,10 +25,10 @@ from covey.workflows.log.records import (
     Record,
     Requested,
     Result,
-    Step,
+    StepRecord,
     unpack,
 )
-from covey.workflows.log.savers import Entry
+from covey.workflows.log.savers import LogEntry
 from covey.workflows.log.thread import Thread, path_of, snapshot_in
 
 # `values` repeats the whole state at each step, so it is sent only to those who ask.
@@ -74,7 +74,7 @@ def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
             return record.mode, decode(record.data)
         case Result():
             return "updates", shown_updates([plain(update) for update in record.updates])
-        case Step():
+        case StepRecord():
             return "step", {
                 "checkpoint_id": str(thread.checkpoints),
                 "step": record.step,
@@ -116,7 +116,9 @@ def _deleted(thread_id: str) -> UnknownThread:
     return UnknownThread(f"Thread {thread_id!r} was deleted, so it has no more events.")
 
 
-async def _follow(saver: JetStreamSaver, thread_id: str, after: int) -> AsyncGenerator[Entry, None]:
+async def _follow(
+    saver: JetStreamSaver, thread_id: str, after: int
+) -> AsyncGenerator[LogEntry, None]:
     """The mark of a deletion is itself erased, so a reader who missed it must look."""
     async with aclosing(saver.read(thread_id, after, follow=True)) as entries:
         while True:
@@ -162,7 +164,7 @@ async def events(
                 if repeated or offset < after or run not in ("", owner):
                     continue
                 found = [_describe(record, thread)]
-                if isinstance(record, Step) and "values" in kinds:
+                if isinstance(record, StepRecord) and "values" in kinds:
                     found.append(("values", plain(thread.frames[record.frame].values)))
                 origin = (
                     getattr(record, "node", ""),

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from covey.runtime import Metric
-from covey.runtime.stats import Stats
-from covey.workflows.log.records import Adopted, Ended, Record, Result, Step
+from covey.runtime.core.counters import Stats
+from covey.workflows.log.records import Adopted, Ended, Record, Result, StepRecord
 
 RUNS = Metric.counter("workflow_runs", "Runs that ended, by how.", "status")
 ADOPTIONS = Metric.counter("workflow_adoptions", "Runs taken over from a lost driver.")
@@ -20,7 +20,7 @@ def count(stats: Stats, records: Sequence[Record]) -> None:
         match record:
             case Result():
                 stats.observe(NODE_SECONDS, record.node, value=record.duration)
-            case Step():
+            case StepRecord():
                 stats.add(STEPS)
             case Ended():
                 stats.add(RUNS, record.status)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from covey.protocol import RemoteError, decode, key_token, suggest
 from covey.runtime import BlockingFleet, Fleet
-from covey.runtime.blocking import Blocking
+from covey.runtime.client.blocking import Blocking
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
 from covey.workflows.engine.session import PAUSE_ID
@@ -21,8 +21,8 @@ from covey.workflows.graph.drawing import Drawing
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import interrupt_of, plain, stored_names
-from covey.workflows.log.records import Cancelled, Ended, Failure
-from covey.workflows.log.thread import Status, Thread, Ticket
+from covey.workflows.log.records import Cancelled, Ended, StoredFailure
+from covey.workflows.log.thread import QueuedRun, Status, Thread
 from covey.workflows.snapshots import StateSnapshot
 
 Pick = Callable[[dict[str, Any]], Any]
@@ -133,7 +133,9 @@ class Runs:
         async with contextlib.aclosing(self._follow(run.thread_id, run.run_id, 0, ["end"])) as ends:
             async for event, thread in ends:
                 error = event.data["error"]
-                ended = Ended(run.run_id, event.data["status"], error and Failure(*error.values()))
+                ended = Ended(
+                    run.run_id, event.data["status"], error and StoredFailure(*error.values())
+                )
                 return result_of(run, ended, thread, pick)
         raise UnknownThread(f"Thread {run.thread_id!r} has no run {run.run_id!r}. Check the id.")
 
@@ -213,7 +215,7 @@ class Runs:
         journal = await self._existing(thread_id)
         await journal.post(Cancelled(run_id))
 
-        async def stop(ticket: Ticket) -> None:
+        async def stop(ticket: QueuedRun) -> None:
             await self.saver.reach(ticket.driver, stop=True)
             await self.saver.outlive(ticket.driver)
 

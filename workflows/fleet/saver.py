@@ -8,11 +8,11 @@ from typing import Any
 from covey.protocol import decode, encode, key_token
 from covey.runtime import BlockingFleet, Fleet, Store
 from covey.runtime.bus.connection import NoResponders, Unanswered
-from covey.runtime.lifecycle import backoff
+from covey.runtime.core.services import backoff
 from covey.workflows.errors import InvalidGraph
 from covey.workflows.fleet import metrics
 from covey.workflows.log.records import FORMAT, Record
-from covey.workflows.log.savers import Driver, Entry, Listing, Saver
+from covey.workflows.log.savers import Driver, Listing, LogEntry, Saver
 
 # Members are watched by the fleet. An outside client is given up after this many seconds without
 # a connection, which lets it outlast a server restart, or without an answer.
@@ -63,12 +63,12 @@ class JetStreamSaver(Saver):
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
         return await (await self._log()).put(key_token(thread_id), data, expect=expect)
 
-    async def last(self, thread_id: str) -> Entry | None:
+    async def last(self, thread_id: str) -> LogEntry | None:
         return await (await self._log()).get(key_token(thread_id))
 
     async def read(
         self, thread_id: str, after: int, *, follow: bool = False
-    ) -> AsyncGenerator[Entry, None]:
+    ) -> AsyncGenerator[LogEntry, None]:
         log = await self._log()
         entries = (log.follow if follow else log.scan)(key_token(thread_id), after=after)
         try:
@@ -108,7 +108,7 @@ class JetStreamSaver(Saver):
         return stamp.time
 
     def count(self, records: Sequence[Record]) -> None:
-        metrics.count(self.fleet.node.stats, records)
+        metrics.count(self.fleet.stats, records)
 
     async def reach(self, token: str, *, stop: bool = False) -> bool:
         node, (peer, incarnation, _) = self.fleet.node, token.split("/")

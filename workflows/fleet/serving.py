@@ -12,11 +12,11 @@ from covey.protocol.guard import release
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Entry, Fleet
 from covey.runtime.calls.balance import pinned
-from covey.runtime.lifecycle import log
+from covey.runtime.core.services import log
 from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import START, Command
 from covey.workflows.engine import session
-from covey.workflows.engine.options import Options, merged
+from covey.workflows.engine.options import RunOptions, merged
 from covey.workflows.errors import InvalidAnswer, RunCancelled, RunFailed
 from covey.workflows.fleet.events import Event
 from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs, result_of
@@ -35,7 +35,7 @@ MAX_ADOPTIONS = 8
 _SEARCH_EVERY = 3.0
 
 
-class _Duty(Struct):
+class _RunLease(Struct):
     """In the index from before a driver touches its run until it has nothing more to do for it."""
 
     thread_id: str
@@ -99,13 +99,13 @@ class Server:
     def _input(self, plain: Any) -> Any:
         return from_json(plain, self.compiled.graph.input.convert)
 
-    def _options(self, thread_id: str, settings: _Settings) -> Options:
+    def _options(self, thread_id: str, settings: _Settings) -> RunOptions:
         config = merged(settings.config, {"configurable": {"thread_id": thread_id}})
         config.pop("fleet", None)
         return self.compiled.options(config, {"context": settings.context})
 
     def _spawn(self, work: Any) -> None:
-        task = self.fleet.node.services.spawn(work)
+        task = self.fleet.services.spawn(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -114,7 +114,7 @@ class Server:
         index = await self.saver.index()
         with self.saver.driving() as driver:
             key = f"duty.{self.role}.{driver.token.rpartition('/')[2]}"
-            await index.put(key, encode(_Duty(thread_id, run_id, driver.token)))
+            await index.put(key, encode(_RunLease(thread_id, run_id, driver.token)))
             journal = Journal(self.saver, thread_id, run_id, driver.token)
             try:
                 yield journal, driver
@@ -199,7 +199,7 @@ class Server:
                     await retention.sweep_if_due(self.saver, always=True)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_SEARCH_EVERY):
-                        await self.fleet.node.registry.until(lambda now: now is not view)  # noqa: B023
+                        await self.fleet.until(lambda now: now is not view)  # noqa: B023
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -208,14 +208,14 @@ class Server:
         """Each replica looks after its own share of the threads, so they rarely race."""
         replicas = [member for member in self.fleet.members(self.role) if member.state == "ready"]
         async for entry in (await self.saver.index()).scan(f"duty.{self.role}.*"):
-            duty: _Duty = decode(entry.value, _Duty)
+            duty: _RunLease = decode(entry.value, _RunLease)
             if duty.driver in self.saver.drivers or entry.key in self._adopting or not replicas:
                 continue
             if pinned(replicas, duty.thread_id).id == self.fleet.id:
                 self._adopting.add(entry.key)
                 self._spawn(self._adopt(entry, duty))
 
-    async def _adopt(self, entry: Entry, duty: _Duty) -> None:
+    async def _adopt(self, entry: Entry, duty: _RunLease) -> None:
         try:
             if await self.saver.reach(duty.driver):
                 return

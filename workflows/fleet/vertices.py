@@ -19,7 +19,7 @@ from msgspec import Struct
 from covey.protocol import Conflict, CoveyError, Member, key_token, suggest
 from covey.protocol.losses import first_loss
 from covey.runtime import Agent, Context, Fleet, Store
-from covey.runtime.blocking import either_way
+from covey.runtime.client.blocking import either_way
 from covey.workflows.engine.runtime import get_runtime, in_run
 from covey.workflows.errors import (
     GraphMismatch,
@@ -36,7 +36,7 @@ from covey.workflows.vertex.program import (
     Id,
     Partition,
     Program,
-    Round,
+    Superstep,
     adjacency_of,
     declared_types,
     merge_aggregates,
@@ -71,7 +71,7 @@ async def _store(fleet: Fleet) -> Store:
     return await fleet.store("vertices", format=1, history=True)  # so that erasing is final
 
 
-class _Order(Struct):
+class _SuperstepRequest(Struct):
     """To one partition. `attempt` is new after each rollback; with no `round`, send the values."""
 
     program: str
@@ -105,7 +105,7 @@ class _Replica:
         self._fleet, self._programs = fleet, programs
         self._held: dict[tuple[str, int], _Held] = {}
 
-    async def obey(self, order: _Order) -> _Report | None:
+    async def obey(self, order: _SuperstepRequest) -> _Report | None:
         """None if the partition is not here: this replica has restarted."""
         if order.program not in self._programs:
             known = suggest(order.program, self._programs)
@@ -125,7 +125,7 @@ class _Replica:
             )
         return report
 
-    async def _load(self, store: Store, order: _Order) -> Partition:
+    async def _load(self, store: Store, order: _SuperstepRequest) -> Partition:
         edges = await store.get(f"{order.job}.edges.{order.partitions}.{order.partition}")
         state = await store.get(f"{order.job}.state.{order.restore}.{order.partition}")
         if not (edges and state):
@@ -161,13 +161,13 @@ def _checkpoint(partition: Partition) -> bytes:
     return state
 
 
-def _work(partition: Partition, order: _Order) -> _Report:
+def _work(partition: Partition, order: _SuperstepRequest) -> _Report:
     if not order.round:
         return _Report(values=_pack(partition.values))
     message = declared_types(partition.program)[1]
     mail = dict[Id, message if partition.program.combine else list[message]]  # type: ignore[valid-type, misc]
     deliveries = [_unpack(part, mail) for part in order.mail]
-    outbox, aggregates = partition.step(_unpack(order.round, Round), deliveries)
+    outbox, aggregates = partition.step(_unpack(order.round, Superstep), deliveries)
     parts = [_pack(part) if part else b"" for part in split(outbox, order.partitions)]
     return _Report(parts, _pack(aggregates), bool(partition.awake))
 
@@ -181,7 +181,7 @@ def vertex_agent(role: str, *programs: Program) -> Agent:
         ctx.state.vertices = _Replica(ctx.fleet, {p.__name__: p for p in programs})
 
     @agent.handler
-    async def superstep(order: _Order, ctx: Context) -> _Report | None:
+    async def superstep(order: _SuperstepRequest, ctx: Context) -> _Report | None:
         replica: _Replica = ctx.state.vertices
         return await replica.obey(order)
 
@@ -192,7 +192,7 @@ def vertex_agent(role: str, *programs: Program) -> Agent:
     return agent
 
 
-class _Progress(Struct):
+class _JobCheckpoint(Struct):
     """A checkpoint: the name of the partitions' saved states, and what was in flight."""
 
     fingerprint: str
@@ -223,18 +223,18 @@ class _Driver:
     recursion_limit: int
     revision: int = 0
 
-    async def begin(self, adjacency: Adjacency, values: dict[Id, Any]) -> _Progress:
+    async def begin(self, adjacency: Adjacency, values: dict[Id, Any]) -> _JobCheckpoint:
         """The job's last checkpoint, or else its first, which is stored now."""
         given = _pack((self.program.__name__, self.parameters, adjacency, values))
         fingerprint = hashlib.sha256(given).hexdigest()
         if stored := await self.store.get(f"{self.job}.progress"):
-            progress: _Progress = _unpack(stored.value, _Progress)
+            progress: _JobCheckpoint = _unpack(stored.value, _JobCheckpoint)
             if progress.fingerprint != fingerprint:
                 raise GraphMismatch(self.job, "it was begun with another program or input.")
             self.revision = stored.revision
             return progress
         count = len(await self._replicas())
-        progress = _Progress(fingerprint, os.urandom(8).hex(), [[] for _ in range(count)])
+        progress = _JobCheckpoint(fingerprint, os.urandom(8).hex(), [[] for _ in range(count)])
         parts = zip(split(adjacency, count), split(values, count), strict=True)
         for index, (edges, first) in enumerate(parts):
             await self.store.put(f"{self.job}.edges.{count}.{index}", _pack(edges))
@@ -243,7 +243,7 @@ class _Driver:
         await self._commit(progress)
         return progress
 
-    async def _commit(self, progress: _Progress) -> None:
+    async def _commit(self, progress: _JobCheckpoint) -> None:
         key = f"{self.job}.progress"
         try:
             self.revision = await self.store.put(key, _pack(progress), expect=self.revision)
@@ -255,7 +255,7 @@ class _Driver:
     async def _replicas(self) -> list[Member]:
         return await self.fleet.workers(self.role, "superstep", timeout=None)
 
-    async def run(self, progress: _Progress) -> dict[Id, Any]:
+    async def run(self, progress: _JobCheckpoint) -> dict[Id, Any]:
         self.saved, rollbacks = progress, 0
         while True:
             start = self.saved
@@ -272,16 +272,16 @@ class _Driver:
                         f"{start.superstep}. Look in their logs for what the program does to them."
                     ) from None
 
-    async def _attempt(self, progress: _Progress, replicas: list[Member]) -> dict[Id, Any]:
+    async def _attempt(self, progress: _JobCheckpoint, replicas: list[Member]) -> dict[Id, Any]:
         count = len(progress.mail)
-        blank = _Order(self.program.__name__, self.job, os.urandom(8).hex(), 0, count)
+        blank = _SuperstepRequest(self.program.__name__, self.job, os.urandom(8).hex(), 0, count)
         restore = progress.states
         for superstep in range(progress.superstep, self.recursion_limit):
             due = (superstep + 1) % self.checkpoint_every == 0
             order = msgspec.structs.replace(
                 blank,
                 round=_pack(
-                    Round(superstep, self.vertex_count, self.parameters, progress.aggregated)
+                    Superstep(superstep, self.vertex_count, self.parameters, progress.aggregated)
                 ),
                 restore=restore,
                 save=f"{blank.attempt}-{superstep}" if due else "",
@@ -292,7 +292,7 @@ class _Driver:
                 kind = dict[Id, declared_types(self.program)[0] | None]  # type: ignore[valid-type, misc]
                 parts = await self._ask(replicas, blank, mail)
                 return {id: v for part in parts for id, v in _unpack(part.values, kind).items()}
-            progress = _Progress(progress.fingerprint, order.save, mail, superstep + 1)
+            progress = _JobCheckpoint(progress.fingerprint, order.save, mail, superstep + 1)
             for report in reports:
                 merge_aggregates(self.program, progress.aggregated, _unpack(report.aggregates, Any))
             if due:
@@ -302,7 +302,7 @@ class _Driver:
         raise GraphRecursionError(self.recursion_limit, [self.program.__name__])
 
     async def _ask(
-        self, replicas: list[Member], order: _Order, mail: list[list[bytes]]
+        self, replicas: list[Member], order: _SuperstepRequest, mail: list[list[bytes]]
     ) -> list[_Report]:
         """The barrier: every partition's report, unless a replica is lost first."""
         calls: asyncio.Future[Any] = asyncio.gather(
@@ -319,7 +319,7 @@ class _Driver:
         )
         serving = replicas[: len(mail)]
         lost: asyncio.Future[Any] = asyncio.ensure_future(
-            self.fleet.node.registry.until(
+            self.fleet.until(
                 lambda view: not all(_is_serving(view.members.get(m.id), m) for m in serving)
             )
         )

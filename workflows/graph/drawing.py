@@ -5,10 +5,10 @@ import re
 from msgspec import Struct
 
 from covey.workflows.control import END, START
-from covey.workflows.graph.plan import Graph
+from covey.workflows.graph.plan import Blueprint
 
 
-class Edge(Struct, frozen=True):
+class DrawnEdge(Struct, frozen=True):
     source: str
     target: str
     label: str = ""
@@ -17,7 +17,7 @@ class Edge(Struct, frozen=True):
 
 class Drawing(Struct, frozen=True):
     nodes: list[str]
-    edges: list[Edge]
+    edges: list[DrawnEdge]
 
     def draw_mermaid(self) -> str:
         ids = {name: f"n{index}" for index, name in enumerate(self.nodes)}
@@ -38,20 +38,22 @@ def _quote(text: str) -> str:
     return f'"{plain}"'
 
 
-def draw(graph: Graph) -> Drawing:
+def draw(graph: Blueprint) -> Drawing:
     names = [*graph.nodes, END]
-    edges: list[Edge] = []
+    edges: list[DrawnEdge] = []
     for name, node in graph.nodes.items():
-        leaving = [Edge(name, end) for end in (*node.edges, *(j.target for j in node.joins))]
-        leaving += [Edge(name, end, conditional=True) for end in node.destinations if end in names]
+        leaving = [DrawnEdge(name, end) for end in (*node.edges, *(j.target for j in node.joins))]
+        leaving += [
+            DrawnEdge(name, end, conditional=True) for end in node.destinations if end in names
+        ]
         for branch in node.branches:
             # A router that declares no paths may lead anywhere.
             ends = branch.ends or {end: end for end in names if end != START}
             leaving += [
-                Edge(name, end, "" if choice == end else str(choice), conditional=True)
+                DrawnEdge(name, end, "" if choice == end else str(choice), conditional=True)
                 for choice, end in ends.items()
             ]
-        edges += leaving or [Edge(name, END)]
+        edges += leaving or [DrawnEdge(name, END)]
         if node.error_edge:
-            edges.append(Edge(name, node.error_edge, "error", conditional=True))
+            edges.append(DrawnEdge(name, node.error_edge, "error", conditional=True))
     return Drawing(names, edges)

@@ -42,7 +42,7 @@ def as_function(runnable: Runnable) -> Callable[..., Any]:
     return node
 
 
-class Signature:
+class NodeSignature:
     """What a function takes and gives."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -81,11 +81,11 @@ class Action:
         function: Callable[..., Any],
         retry: Retry = None,
         timeout: Timeout = None,
-        signature: Signature | None = None,
+        signature: NodeSignature | None = None,
     ) -> None:
         self.name, self.function = name, function
         self.guard = Guarded(repr(name))
-        self.signature = signature or Signature(function)
+        self.signature = signature or NodeSignature(function)
         self.is_async = self.signature.is_async
         self.retries = (retry,) if isinstance(retry, RetryPolicy) else tuple(retry or ())
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -151,7 +151,7 @@ class Join:
 
 
 @dataclass(slots=True)
-class Node:
+class GraphNode:
     name: str
     action: Action
     schema: Schema

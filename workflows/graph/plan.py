@@ -10,7 +10,7 @@ from covey.protocol import suggest
 from covey.workflows.control import END, START, Command, Send, Task, node_of
 from covey.workflows.copies import detached
 from covey.workflows.errors import InvalidGraph, InvalidUpdateError, Unwinding
-from covey.workflows.graph.nodes import Branch, Node
+from covey.workflows.graph.nodes import Branch, GraphNode
 from covey.workflows.graph.schema import Field, Schema, Values, to_update
 
 # For each join that is part way, the sources that have run. Deferred nodes wait here too.
@@ -36,9 +36,9 @@ class ParentCommand(Unwinding):
 
 
 @dataclass(frozen=True)
-class Graph:
+class Blueprint:
     name: str
-    nodes: Mapping[str, Node]  # START among them
+    nodes: Mapping[str, GraphNode]  # START among them
     fields: Mapping[str, Field]
     input: Schema
     output: Schema
@@ -49,7 +49,7 @@ class Graph:
     def empty_values(self) -> Values:
         return {key: v for field in self.fields.values() for key, v in field.empty().items()}
 
-    def node(self, name: str) -> Node:
+    def node(self, name: str) -> GraphNode:
         if name not in self.nodes:
             raise InvalidGraph(f"There is no node {name!r}. {self._suggest(name)}")
         return self.nodes[name]

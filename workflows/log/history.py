@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from covey.workflows.errors import UnknownThread
-from covey.workflows.log.records import TOP, Deleted, Result, Step, unpack
+from covey.workflows.log.records import TOP, Deleted, Result, StepRecord, unpack
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.splice import Splice, apply_changes
 from covey.workflows.log.thread import Checkpoint, Frame, Thread, snapshot_in
@@ -57,7 +57,7 @@ async def _stretch(
                 top = thread.top
                 if isinstance(record, Deleted):
                     past, earlier = [], None
-                elif isinstance(record, Step) and record.frame == TOP and top.checkpoint.id:
+                elif isinstance(record, StepRecord) and record.frame == TOP and top.checkpoint.id:
                     undo = {
                         key: change.inverse(top.values.get(key, bytearray()))
                         for key, change in record.changes.items()

@@ -10,9 +10,9 @@ from msgspec import Raw
 from covey.protocol import Conflict, LimitExceeded
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
-from covey.workflows.log.records import FORMAT, Batch, Ended, Record, pack, unpack
+from covey.workflows.log.records import FORMAT, Ended, LogBatch, Record, pack, unpack
 from covey.workflows.log.savers import Saver
-from covey.workflows.log.thread import Thread, Ticket, snapshot_in
+from covey.workflows.log.thread import QueuedRun, Thread, snapshot_in
 from covey.workflows.loops import on, running_loop
 
 # A snapshot is taken once reading the entries since the last would cost four times as much as
@@ -57,7 +57,7 @@ class Journal:
         return ticket is not None and ticket.driver == self.driver
 
     @property
-    def ticket(self) -> Ticket:
+    def ticket(self) -> QueuedRun:
         if not self.is_driver:
             raise Superseded(self.thread_id)
         return self.thread.queue[self.run]
@@ -83,7 +83,7 @@ class Journal:
         if first:
             self._forget()
 
-    def _absorb(self, batch: Batch, revision: int, size: int) -> None:
+    def _absorb(self, batch: LogBatch, revision: int, size: int) -> None:
         if batch.has_snapshot:
             self._snapshot_size = len(batch.snapshot)
             self._base, self._cost = revision, -self._snapshot_size
@@ -97,7 +97,7 @@ class Journal:
         # A thread's first entry has an empty snapshot, which sets it apart from a deleted one's.
         allowed = _LEAST_COST + _SNAPSHOT_RATIO * self._snapshot_size
         due = self._cost > allowed or not self.thread.salt
-        batch = Batch(FORMAT, time.time(), self._base, list(records))
+        batch = LogBatch(FORMAT, time.time(), self._base, list(records))
         data = pack(batch)
         if len(data) > MAX_PAYLOAD:
             raise LimitExceeded(
@@ -124,7 +124,7 @@ class Journal:
 
     async def post(self, *records: Record) -> int:
         """Append records that are valid wherever they land, so a busy driver cannot starve them."""
-        batch = Batch(FORMAT, time.time(), self._base, list(records))
+        batch = LogBatch(FORMAT, time.time(), self._base, list(records))
         revision = await self.saver.append(self.thread_id, pack(batch), None)
         self.saver.count(records)
         await self.refresh()

@@ -26,12 +26,12 @@ class Stored(Struct, array_like=True):
     """Stored by position. Later formats may add fields with defaults, at the end."""
 
 
-class Failure(Stored):
+class StoredFailure(Stored):
     type_name: str
     message: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "StoredFailure":
         """An error that already stands for another is stored as that one."""
         name, message = getattr(error, "type_name", None), getattr(error, "message", None)
         if not (isinstance(name, str) and isinstance(message, str)):
@@ -49,7 +49,7 @@ class Sent(Stored, tag=0):
 class Recovering(Stored, tag=1):
     node: str
     failed: str
-    failure: Failure
+    failure: StoredFailure
 
 
 StoredTask = str | Sent | Recovering
@@ -82,7 +82,7 @@ class Began(Stored, tag=2):
 class Ended(Stored, tag=3):
     run: str
     status: Ending
-    failure: Failure | None = None
+    failure: StoredFailure | None = None
 
 
 class Cancelled(Stored, tag=4):
@@ -95,7 +95,7 @@ class Deleted(Stored, tag=5):
     """The thread starts again from nothing."""
 
 
-class Step(Stored, tag=6):
+class StepRecord(Stored, tag=6):
     """A checkpoint. One that `amends` edits the values and keeps the step's unfinished work."""
 
     frame: str
@@ -162,7 +162,7 @@ Record = (
     | Ended
     | Cancelled
     | Deleted
-    | Step
+    | StepRecord
     | Result
     | Memo
     | Paused
@@ -171,7 +171,7 @@ Record = (
 )
 
 
-class Batch(Stored):
+class LogBatch(Stored):
     """One append. Reading can start at revision `base`, or here if there is a `snapshot`."""
 
     format: int
@@ -190,11 +190,11 @@ class _Versioned(Stored):
 
 
 pack = msgspec.msgpack.Encoder().encode
-_unpack = msgspec.msgpack.Decoder(Batch).decode
+_unpack = msgspec.msgpack.Decoder(LogBatch).decode
 _version = msgspec.msgpack.Decoder(_Versioned).decode
 
 
-def unpack(data: bytes) -> Batch:
+def unpack(data: bytes) -> LogBatch:
     if (version := _version(data).format) != FORMAT:
         raise WorkflowError(
             f"This thread is stored in format {version}; this covey reads {FORMAT}. Upgrade covey."

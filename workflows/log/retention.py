@@ -52,7 +52,7 @@ async def sweep_if_due(saver: Saver, *, always: bool = False) -> None:
     if (saver.ttl or always) and time.monotonic() - saver.swept > gap:
         saver.swept = time.monotonic()
         if saver.fleet:
-            saver.fleet.node.services.spawn(_sweep(saver))
+            saver.fleet.services.spawn(_sweep(saver))
         else:
             await _sweep(saver)
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from covey.workflows.log.journal import Journal
 
 
-class Entry(Protocol):
+class LogEntry(Protocol):
     @property
     def value(self) -> bytes: ...
     @property
@@ -76,10 +76,10 @@ class Saver(ABC):
         """Add an entry and give its revision. Raises Conflict unless `expect` is the last one."""
 
     @abstractmethod
-    async def last(self, thread_id: str) -> Entry | None: ...
+    async def last(self, thread_id: str) -> LogEntry | None: ...
 
     @abstractmethod
-    def read(self, thread_id: str, after: int) -> AsyncGenerator[Entry, None]: ...
+    def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]: ...
 
     @abstractmethod
     async def purge(self, thread_id: str, through: int) -> None: ...
@@ -160,11 +160,11 @@ class InMemorySaver(Saver):
             self._logs[thread_id] = log
         return revision
 
-    async def last(self, thread_id: str) -> Entry | None:
+    async def last(self, thread_id: str) -> LogEntry | None:
         log = self._logs.get(thread_id)
         return log[-1] if log else None
 
-    async def read(self, thread_id: str, after: int) -> AsyncGenerator[Entry, None]:
+    async def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
         log = self._logs.get(thread_id, [])
         for entry in log[bisect_right(log, after, key=lambda entry: entry.revision) :]:
             yield entry

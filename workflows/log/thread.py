@@ -11,22 +11,22 @@ from covey.workflows.log.records import (
     TOP,
     Adopted,
     Answered,
-    Batch,
     Began,
     Cancelled,
     Deleted,
     Emitted,
     Ended,
     Ending,
-    Failure,
+    LogBatch,
     Memo,
     Paused,
     Record,
     Requested,
     Result,
     Source,
-    Step,
+    StepRecord,
     Stored,
+    StoredFailure,
     StoredTask,
 )
 from covey.workflows.log.splice import Splice, apply_changes
@@ -94,7 +94,7 @@ class Frame(Stored):
         return bytes(value)
 
 
-class Ticket(Stored):
+class QueuedRun(Stored):
     """A run's place in the queue."""
 
     request: Requested
@@ -117,17 +117,17 @@ class Thread(Stored):
     fields: list[str] = []
     checkpoints: int = 0
     frames: dict[str, Frame] = field(default_factory=lambda: {TOP: Frame()})
-    queue: dict[str, Ticket] = {}
+    queue: dict[str, QueuedRun] = {}
     finished: dict[str, int] = {}  # run: the revision that holds its request
     ending: Ending | None = None
-    failure: Failure | None = None
+    failure: StoredFailure | None = None
 
     @property
     def top(self) -> Frame:
         return self.frames[TOP]
 
     @property
-    def head(self) -> Ticket | None:
+    def head(self) -> QueuedRun | None:
         return next(iter(self.queue.values()), None)
 
     @property
@@ -162,7 +162,7 @@ class Thread(Stored):
                         k: p for k, p in frame.pauses.items() if p.index != record.index
                     }
                 self._progress()
-            case Step():
+            case StepRecord():
                 self._step(record, time)
                 self._progress()
             case Memo():
@@ -210,7 +210,7 @@ class Thread(Stored):
             ticket.adoptions = 0
             break
 
-    def _step(self, step: Step, time: float) -> None:
+    def _step(self, step: StepRecord, time: float) -> None:
         if (frame := self.frames.get(step.frame)) is None:
             frame = self.frames[step.frame] = Frame()
             self.frames[step.frame.rpartition(_SEPARATOR)[0]].children.append(step.frame)
@@ -245,7 +245,7 @@ class Thread(Stored):
         if not self.salt:
             self.salt, self.owner, self.created = request.driver, request.owner, time
         self.role, self.ttl = self.role or request.role, request.ttl
-        self.queue[request.run] = Ticket(request, request.driver, revision, bool(self.queue))
+        self.queue[request.run] = QueuedRun(request, request.driver, revision, bool(self.queue))
 
     def _end(self, ended: Ended) -> None:
         if (ticket := self.queue.pop(ended.run, None)) is None:
@@ -274,6 +274,6 @@ class Thread(Stored):
 _read_snapshot = msgspec.msgpack.Decoder(Thread).decode
 
 
-def snapshot_in(batch: Batch) -> Thread:
+def snapshot_in(batch: LogBatch) -> Thread:
     """The thread as it stood before the batch at which reading starts."""
     return _read_snapshot(batch.snapshot) if batch.has_snapshot else Thread()

@@ -6,9 +6,9 @@ from contextlib import suppress
 from covey.protocol import LimitExceeded
 from covey.workflows.errors import RunCancelled, Superseded, ThreadTaken
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.records import Adopted, Ended, Ending, Failure, Requested
+from covey.workflows.log.records import Adopted, Ended, Ending, Requested, StoredFailure
 from covey.workflows.log.savers import Listing
-from covey.workflows.log.thread import Ticket
+from covey.workflows.log.thread import QueuedRun
 
 MAX_QUEUE = 1000
 
@@ -48,7 +48,7 @@ async def _enlist(journal: Journal) -> None:
     await journal.saver.enlist(listing)
 
 
-def _ahead_of(journal: Journal) -> Ticket | None:
+def _ahead_of(journal: Journal) -> QueuedRun | None:
     ahead = None
     for run, ticket in journal.thread.queue.items():
         if run == journal.run:
@@ -73,12 +73,12 @@ async def wait_for_turn(journal: Journal) -> None:
             await abandon(journal, still)
 
 
-async def abandon(journal: Journal, ticket: Ticket) -> None:
+async def abandon(journal: Journal, ticket: QueuedRun) -> None:
     """End a run whose driver is gone. Its work is kept, and can be resumed."""
     if ticket.cancelled:
         await journal.post(Ended(ticket.request.run, "cancelled"))
     else:
-        failure = Failure("DriverLost", "The process that drove this run is gone.")
+        failure = StoredFailure("DriverLost", "The process that drove this run is gone.")
         await journal.post(Ended(ticket.request.run, "failed", failure))
 
 
@@ -96,7 +96,7 @@ async def adopt(journal: Journal) -> bool:
     return False
 
 
-async def end(journal: Journal, status: Ending, failure: Failure | None) -> None:
+async def end(journal: Journal, status: Ending, failure: StoredFailure | None) -> None:
     await journal.drain()
     ended = Ended(journal.run, status, failure)
     if journal.ticket is journal.thread.head:

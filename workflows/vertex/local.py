@@ -5,7 +5,7 @@ from typing import Any
 
 from covey.workflows.copies import detached
 from covey.workflows.errors import GraphRecursionError
-from covey.workflows.vertex.program import Edges, Id, Partition, Program, Round, adjacency_of
+from covey.workflows.vertex.program import Edges, Id, Partition, Program, Superstep, adjacency_of
 
 MAX_SUPERSTEPS = 10_000
 
@@ -25,7 +25,7 @@ def run_vertices(
     outbox: dict[Id, Any] = {}
     aggregated: dict[str, Any] = {}
     for superstep in range(recursion_limit):
-        round = Round(superstep, len(adjacency), parameters, aggregated)
+        round = Superstep(superstep, len(adjacency), parameters, aggregated)
         outbox, aggregated = partition.step(round, [outbox])
         if not (outbox or partition.awake):
             return partition.values

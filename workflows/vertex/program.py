@@ -134,7 +134,7 @@ def split(by_vertex: Mapping[Id, Any], partitions: int) -> list[dict[Id, Any]]:
     return parts
 
 
-class Round(Struct, frozen=True):
+class Superstep(Struct, frozen=True):
     """What every vertex may know in one superstep."""
 
     superstep: int
@@ -150,13 +150,13 @@ class Partition:
         self.program, self.adjacency, self.values, self.awake = program, adjacency, values, awake
 
     def step(
-        self, round: Round, deliveries: Iterable[Mapping[Id, Any]]
+        self, round: Superstep, deliveries: Iterable[Mapping[Id, Any]]
     ) -> tuple[dict[Id, Any], dict[str, Any]]:
         """Run one superstep on the outboxes sent here. Gives its own outbox and aggregates."""
         with Guarded(self.program.__name__):
             return self._compute(round, self._sort(deliveries))
 
-    def _compute(self, round: Round, inbox: Mail) -> tuple[dict[Id, Any], dict[str, Any]]:
+    def _compute(self, round: Superstep, inbox: Mail) -> tuple[dict[Id, Any], dict[str, Any]]:
         # One object stands for each vertex in turn, so a vertex costs only its value and edges.
         vertex = self.program()
         vertex.superstep, vertex.vertex_count = round.superstep, round.vertex_count

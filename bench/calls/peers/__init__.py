@@ -18,16 +18,16 @@ TEXT = "x" * 200
 # Longer than any benchmark waits.
 FOR_EVER = 3600
 
-Call = Callable[["Work"], Awaitable[object]]
+Call = Callable[["PeerWork"], Awaitable[object]]
 
 
 @dataclass
-class Work:
+class PeerWork:
     text: str
     journal: str = ""
 
 
-async def perform(work: Work) -> Work:
+async def perform(work: PeerWork) -> PeerWork:
     """Echo; or with a journal, note who started and when, and never finish."""
     if work.journal:
         with Path(work.journal).open("a") as journal:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import nats
 from nats.aio.msg import Msg
 
-from covey.bench.calls.peers import FOR_EVER, TEXT, Call, Work, perform
+from covey.bench.calls.peers import FOR_EVER, TEXT, Call, PeerWork, perform
 
 _BODY = TEXT.encode()
 
@@ -18,7 +18,7 @@ async def serve(url: str) -> object:
         await connection.publish(message.reply, message.data)
 
     async def hold(message: Msg) -> None:
-        await perform(Work("", message.data.decode()))
+        await perform(PeerWork("", message.data.decode()))
 
     await connection.subscribe("bare.echo", "workers", echo)
     await connection.subscribe("bare.hold", "workers", hold)

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from autogen_core import AgentId, BaseAgent, MessageContext, try_get_known_serializers_for_type
 from autogen_ext.runtimes.grpc import GrpcWorkerAgentRuntime, GrpcWorkerAgentRuntimeHost
 
-from covey.bench.calls.peers import Call, Work, perform
+from covey.bench.calls.peers import Call, PeerWork, perform
 
 
 class Echo(BaseAgent):
-    async def on_message_impl(self, message: Work, ctx: MessageContext) -> Work:
+    async def on_message_impl(self, message: PeerWork, ctx: MessageContext) -> PeerWork:
         return await perform(message)
 
 
@@ -22,7 +22,7 @@ async def host(address: str) -> object:
 
 async def _runtime(address: str) -> GrpcWorkerAgentRuntime:
     runtime = GrpcWorkerAgentRuntime(address)
-    runtime.add_message_serializer(try_get_known_serializers_for_type(Work))
+    runtime.add_message_serializer(try_get_known_serializers_for_type(PeerWork))
     await runtime.start()
     return runtime
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from faststream.nats import NatsBroker
 
-from covey.bench.calls.peers import FOR_EVER, Call, Work, perform
+from covey.bench.calls.peers import FOR_EVER, Call, PeerWork, perform
 
 
 async def serve(url: str) -> object:
     broker = NatsBroker(url, logger=None, apply_types=False)
 
     async def echo(body: dict[str, Any]) -> dict[str, Any]:
-        return vars(await perform(Work(**body)))
+        return vars(await perform(PeerWork(**body)))
 
     broker.subscriber("faststream.echo", queue="workers")(echo)
     await broker.start()
@@ -24,7 +24,7 @@ async def serve(url: str) -> object:
 async def client(url: str) -> AsyncIterator[Call]:
     async with NatsBroker(url, logger=None, apply_types=False) as broker:
 
-        async def call(work: Work) -> object:
+        async def call(work: PeerWork) -> object:
             reply = await broker.request(vars(work), "faststream.echo", timeout=FOR_EVER)
             return await reply.decode()
 

@@ -8,7 +8,7 @@ from typing import Any
 from taskiq.api import run_receiver_task
 from taskiq_nats import NATSObjectStoreResultBackend, PullBasedJetStreamBroker
 
-from covey.bench.calls.peers import Call, Work, perform
+from covey.bench.calls.peers import Call, PeerWork, perform
 
 
 async def start(addresses: str) -> tuple[Any, Any]:
@@ -38,7 +38,7 @@ async def serve(url: str) -> object:
 async def client(url: str) -> AsyncIterator[Call]:
     broker, echo = await start(url)
 
-    async def call(work: Work) -> object:
+    async def call(work: PeerWork) -> object:
         task = await echo.kiq(work)
         return await task.wait_result(check_interval=0.1 if work.journal else 0.005)
 

@@ -12,13 +12,13 @@ from temporalio.client import Client
 from temporalio.common import RetryPolicy
 from temporalio.worker import Worker
 
-from covey.bench.calls.peers import FOR_EVER, Call, Work, perform
+from covey.bench.calls.peers import FOR_EVER, Call, PeerWork, perform
 
 _HEARTBEAT_TIMEOUT = 2
 
 
 @activity.defn
-async def echo(work: Work) -> Work:
+async def echo(work: PeerWork) -> PeerWork:
     done = asyncio.ensure_future(perform(work))
     while (await asyncio.wait([done], timeout=_HEARTBEAT_TIMEOUT / 4))[1]:
         activity.heartbeat()

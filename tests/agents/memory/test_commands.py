@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from covey.agents.memory import Fact, Memory, Options, role
 from covey.agents.memory.files import read_changes
 from covey.cli.main import main
-from covey.runtime.tables import TableError, judged, read_rows
+from covey.protocol.tables.files import TableError, judged, read_rows
 
 FACTS = """Our people
 

@@ -2,14 +2,16 @@
 
 from covey.bench.lab import Trial
 from covey.bench.lab.experiment import Experiment
-from covey.bench.lab.meter import Reading
+from covey.bench.lab.meter import MeterReading
 from covey.bench.lab.results import Cell, Results, Sample
 from covey.bench.lab.trial import numbered
 from covey.topologies import Star
 
 
 def reading(cpu, host="here"):
-    return Reading(host=host, cpu=cpu, messages=2, bytes=500, envelopes=2, resent=0, hops={1: 1})
+    return MeterReading(
+        host=host, cpu=cpu, messages=2, bytes=500, envelopes=2, resent=0, hops={1: 1}
+    )
 
 
 def cell(topology, walls, *, cpu=0.01, host="here", size=4, workload="documents", **settings):

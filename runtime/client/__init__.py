@@ -1,0 +1,1 @@
+"""`Fleet`, the facade over the layers beneath it, and how a process joins a fleet."""

@@ -1,0 +1,1 @@
+"""The clock, task groups, timers, counters and the blocking bridge."""

@@ -1,0 +1,232 @@
+"""`fleet.tasks`: where tasks are listed, retried, cancelled and paused."""
+
+import asyncio
+import builtins
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.protocol import BusError, ConfigError, CoveyError, UnknownTarget, encode
+from covey.runtime.durable import records as changes
+from covey.runtime.durable.errors import UnknownTask
+from covey.runtime.durable.records import LONGEST_WAIT, WorkRecord
+from covey.runtime.durable.status import Filter, QueueCounter, QueueStatus, TaskStatus, status_of
+from covey.runtime.durable.storage import SHORTEST_KEEP, WorkStorage
+from covey.runtime.durable.submitting import Submitter, check_id
+from covey.runtime.durable.table import Records
+from covey.runtime.durable.watching import RecordWatcher
+from covey.runtime.membership.node import Node
+
+_BULK, _RECENT = 1024, 2000
+_ASKED_BYTES = 64 * 1024
+
+
+class Tasks:
+    """Filters are `ids`, `role`, `method`, `state`, `error`, `older_than` and `newer_than`."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.storage = WorkStorage(node)
+        self.submitter, self.watcher = Submitter(self.storage), RecordWatcher(self.storage)
+        self._census = QueueCounter()
+        self._counting = asyncio.Lock()
+
+    async def list(self, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
+        """The matching tasks, with those that have been unchanged the longest first."""
+        async with contextlib.aclosing(self._matching(Filter(**filters))) as pages:
+            async for records in pages:
+                for id, record in records.items():
+                    yield self.status_of(id, record)
+
+    async def newest(self, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
+        """The newest matching tasks first, chosen among at least the 2,000 that changed last."""
+        filter, table = Filter(**filters), self.storage.table
+        if filter.role is not None:
+            self._check_role(filter.role)
+        await self.storage.open()
+        async for after in table.store.reaching_back("*"):
+            best, read = Records(), 0
+            async for _, records in table.scan(after=after):
+                read += len(records)
+                best |= self._admitted(filter, records)
+                if len(best) > limit:
+                    best = dict(sorted(best.items(), key=_age)[-limit:])
+            if len(best) == limit and read >= _RECENT:
+                break
+        return [self.status_of(*task) for task in sorted(best.items(), key=_age, reverse=True)]
+
+    async def queues(self) -> builtins.list[QueueStatus]:
+        """Every queue's depth. The first call reads all tasks; later ones, only what changed."""
+        if not self.storage.settings.queues:
+            return []
+        await self.storage.open()
+        async with self._counting:
+            async for page, records in self.storage.table.scan(after=self._census.revision):
+                self._census.note(page.key, page.revision, [*records.values()])
+        return self._census.queues(self._node.registry.view, now=self.storage.now())
+
+    async def retry(self, *, dry_run: bool = False, **filters: Any) -> int:
+        """Queue the matching dead letters again, and return how many."""
+        return await self._in_bulk(Filter(**filters), _is_dead, None if dry_run else self._requeue)
+
+    async def cancel(self, *, dry_run: bool = False, **filters: Any) -> int:
+        """Cancel the matching unfinished tasks, or with state="failed" discard dead letters."""
+        wanted = _is_dead if filters.get("state") == "failed" else _is_open
+
+        async def cancel(records: Records) -> int:
+            return await self._withdraw([*records], wanted)
+
+        return await self._in_bulk(Filter(**filters), wanted, None if dry_run else cancel)
+
+    async def pause(self, role: str) -> None:
+        """Start no more of a role's tasks. Running ones finish, and new ones are accepted."""
+        self._check_role(role)
+        await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused | {role}))
+
+    async def resume(self, role: str) -> None:
+        self._check_role(role)
+        await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused - {role}))
+
+    async def configure(self, *, keep: float | None = None, max_bytes: int | None = None) -> None:
+        """Set, for the whole fleet, how long finished tasks are kept and how much may be stored."""
+        if keep is not None and not SHORTEST_KEEP <= keep <= LONGEST_WAIT:
+            raise ConfigError(f"`keep` is {keep}. Give {SHORTEST_KEEP:g} second to ten years.")
+        if max_bytes is not None and not 0 < max_bytes < 2**63:
+            raise ConfigError(f"`max_bytes` is {max_bytes}. Give a positive number of bytes.")
+        await self._node.registry.update_tasks(
+            lambda old: replace(
+                old, keep=keep or old.keep, max_bytes=int(max_bytes or old.max_bytes)
+            )
+        )
+
+    async def misfit(
+        self, role: str, method: str, payloads: Iterable[Any], *, cells: bool = False
+    ) -> tuple[int, str] | None:
+        """The index of the first payload that the handler's annotation refuses, and why.
+
+        A replica is asked. If none answers, or a payload is large, it is left to its task to fail.
+        """
+        workers, done = self._node.registry.view.workers(role, method), 0
+        texts = (
+            data.decode() if len(data) < _ASKED_BYTES else None for data in map(encode, payloads)
+        )
+        with contextlib.suppress(BusError):
+            while workers and (some := _up_to(_ASKED_BYTES, texts)):
+                if found := await self._node.command(
+                    workers[0].id, "misfit", (method, some, cells)
+                ):
+                    return done + found[0], found[1]
+                done += len(some)
+        return None
+
+    async def reissue(self) -> int:
+        """Give every unfinished task a new ticket, as restored tasks need. Returns how many."""
+
+        async def post(records: Records) -> int:
+            await self.storage.queue.post(records, now=self.storage.now())
+            return len(records)
+
+        return await self._in_bulk(Filter(), _is_open, post)
+
+    async def read(self, ids: Collection[str]) -> Records:
+        """These tasks' records, by key."""
+        await self.storage.open()
+        homes = await self.storage.table.read(map(check_id, ids))
+        keys = {id: home.alias_of for id, home in homes.items() if home.alias_of}
+        records = {id: home for id, home in homes.items() if id not in keys}
+        records |= await self.storage.table.read(keys.values())
+        for id in ids:
+            if keys.get(id, id) not in records:
+                raise UnknownTask(id)
+        return records
+
+    def status_of(self, key: str, record: WorkRecord) -> TaskStatus:
+        return status_of(key, record, self._node.registry.view, now=self.storage.now())
+
+    async def _requeue(self, records: Records) -> int:
+        now = self.storage.now()
+        planned = {id: changes.retried(record, now=now) for id, record in records.items()}
+        after = await self.storage.write(planned, records)
+        return sum(record.turn > records[id].turn for id, record in after.items())
+
+    async def _withdraw(self, ids: builtins.list[str], wanted: Callable[[WorkRecord], bool]) -> int:
+        now, before = self.storage.now(), Records()
+
+        def cancel(id: str, record: WorkRecord | None) -> WorkRecord | None:
+            if not record or not wanted(record):
+                return None
+            before[id] = record
+            return changes.cancelled(record, now=now)
+
+        after = await self.storage.table.change(ids, cancel)
+        gone = [r for id, r in before.items() if id in after and after[id].state == "cancelled"]
+        await self.storage.erase(record.payload for record in gone)
+        owners = {record.claim.member for record in gone if record.claim}
+        await asyncio.gather(*map(self._nudge, owners))
+        return len(gone)
+
+    async def _nudge(self, owner: str) -> None:
+        with contextlib.suppress(CoveyError):  # it also checks by itself, a little later
+            await self._node.command(owner, "check_tasks")
+
+    async def _in_bulk(
+        self,
+        filter: Filter,
+        wanted: Callable[[WorkRecord], bool],
+        act: Callable[[Records], Awaitable[int]] | None,
+    ) -> int:
+        count, chosen = 0, Records()
+        async for records in self._matching(filter):
+            chosen.update((id, record) for id, record in records.items() if wanted(record))
+            if len(chosen) >= _BULK:
+                count += await act(chosen) if act else len(chosen)
+                chosen = {}
+        return count + (await act(chosen) if act else len(chosen))
+
+    async def _matching(self, filter: Filter) -> AsyncGenerator[Records, None]:
+        if filter.role is not None:
+            self._check_role(filter.role)
+        await self.storage.open()
+        if filter.ids is not None:
+            yield self._admitted(filter, await self.read(filter.ids))
+            return
+        seen = set()
+        async with contextlib.aclosing(self.storage.table.scan()) as pages:
+            async for page, records in pages:
+                if records and page.key not in seen:
+                    seen.add(page.key)
+                    yield self._admitted(filter, records)
+
+    def _admitted(self, filter: Filter, records: Records) -> Records:
+        view, now = self._node.registry.view, self.storage.now()
+        return {id: r for id, r in records.items() if filter.admits(r, view, now=now)}
+
+    def _check_role(self, role: str) -> None:
+        view = self._node.registry.view
+        if role not in (known := {*view.roles, *view.tasks.queues, *view.tasks.paused}):
+            raise UnknownTarget(role, known)
+
+
+def _up_to(size: int, texts: Iterator[str | None]) -> builtins.list[str | None]:
+    taken = []
+    for text in texts:
+        taken.append(text)
+        if (size := size - len(text or "") - 16) < 0:
+            break
+    return taken
+
+
+def _age(task: tuple[str, WorkRecord]) -> tuple[float, int, str]:
+    """Tasks that were submitted together have keys that count up."""
+    key, record = task
+    return record.submitted, len(key), key
+
+
+def _is_open(record: WorkRecord) -> bool:
+    return not record.finished
+
+
+def _is_dead(record: WorkRecord) -> bool:
+    return record.state == "failed"

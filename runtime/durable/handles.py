@@ -1,0 +1,244 @@
+"""What `submit` and `submit_many` return."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, suppress
+from itertools import groupby
+from typing import Any
+
+from covey.protocol import CallTimeout, CoveyError, InvalidPayload, decode, encode
+from covey.protocol.limits import MAX_KEY, MIB
+from covey.protocol.payloads import Decode
+from covey.runtime.durable.client import Tasks
+from covey.runtime.durable.errors import UnknownTask
+from covey.runtime.durable.records import TaskOptions, WorkRecord, place
+from covey.runtime.durable.status import TaskStatus
+from covey.runtime.durable.submitting import SubmitBatch, check_id, new_prefix
+from covey.runtime.durable.table import Records
+
+# How far bulk submission runs ahead of the server, and `results` ahead of its reader.
+_LOTS_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
+_LONGEST_NUMBER = 20
+
+
+class Task:
+    """A stored task. Dropping the handle, or giving up on its result, leaves the task as it is."""
+
+    __slots__ = ("_key", "_read", "_tasks", "id")
+
+    def __init__(self, tasks: Tasks, id: str, key: str, read: Decode) -> None:
+        self._tasks, self.id, self._key, self._read = tasks, id, key, read
+
+    def __repr__(self) -> str:
+        return f"Task({self.id!r})"
+
+    async def result(self, timeout: float | None = None) -> Any:
+        """Wait until it has finished. A dead letter raises what a call would have."""
+        record = self._tasks.storage.table.done(self._key)
+        if record is None:
+            try:
+                record = await asyncio.wait_for(self._until(_is_finished), timeout)
+            except TimeoutError:
+                raise CallTimeout(
+                    f"The task {self.id!r} has not finished yet, and carries on. Wait again."
+                ) from None
+        return await _outcome(self._tasks, self.id, record, self._read)
+
+    async def status(self) -> TaskStatus:
+        return self._tasks.status_of(self.id, await self._record())
+
+    async def payload(self) -> Any:
+        """What was submitted; None once the task is done or cancelled, when that is erased."""
+        data = await self._tasks.storage.load((await self._record()).payload)
+        return decode(data) if data else None
+
+    async def follow(self) -> AsyncGenerator[TaskStatus, None]:
+        """The status now and as it changes, until the task finishes. A brief one may be missed."""
+        record = await self._record()
+        yield self._tasks.status_of(self.id, record)
+        while not record.finished:
+            record = await self._until(record.__ne__)
+            yield self._tasks.status_of(self.id, record)
+
+    async def cancel(self) -> bool:
+        """Cancel it, and its handler if it is running. False if it had already finished."""
+        return bool(await self._tasks.cancel(ids=[self.id]))
+
+    async def retry(self) -> bool:
+        """Queue a dead letter again, with all its retries. False if it is not one."""
+        return bool(await self._tasks.retry(ids=[self.id]))
+
+    async def _record(self) -> WorkRecord:
+        (record,) = (await self._tasks.read([self.id])).values()
+        return record
+
+    async def _until(self, satisfied: Callable[[WorkRecord], object]) -> WorkRecord:
+        if record := (await self._tasks.watcher.until([self._key], satisfied)).get(self._key):
+            return record
+        raise UnknownTask(self.id)
+
+
+class Batch:
+    """Tasks that were submitted together, in order. Numbered ones take no memory."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        prefix: str,
+        ids: Sequence[int | str],
+        keys: dict[str, str],
+        read: Decode,
+    ) -> None:
+        self._tasks, self.prefix, self._ids, self._keys, self._read = tasks, prefix, ids, keys, read
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: int) -> Task:
+        name = self._ids[index]
+        return Task(self._tasks, self._id(name), self._key(name), self._read)
+
+    def __iter__(self) -> Iterator[Task]:
+        return (self[index] for index in range(len(self)))
+
+    async def results(self, *, return_exceptions: bool = False) -> AsyncGenerator[Any, None]:
+        """Yield each result, in order. The first error ends it, unless errors are to be yielded."""
+        async with aclosing(self.runs(return_exceptions=return_exceptions)) as runs:
+            async for run in runs:
+                for result in run:
+                    yield result
+
+    async def runs(self, *, return_exceptions: bool = False) -> AsyncGenerator[list[Any], None]:
+        """As `results`, in lists of those that are at hand together."""
+        until, count = self._tasks.watcher.until, 0
+        pages = (list(on) for _, on in groupby(map(self._key, self._ids), lambda k: place(k)[0]))
+        ahead: deque[tuple[list[str], asyncio.Future[Records]]] = deque()
+        try:
+            while True:
+                while len(ahead) < _PAGES_AHEAD and (keys := next(pages, None)):
+                    ahead.append((keys, until(keys, _is_finished)))
+                if not ahead:
+                    return
+                keys, first_finished = ahead.popleft()
+                id, run = self._id(self._ids[count]), []
+                try:
+                    records = await first_finished
+                    run.append(await _outcome(self._tasks, id, records.get(keys[0]), self._read))
+                except CoveyError as error:
+                    if not return_exceptions:
+                        raise
+                    run.append(error)
+                else:
+                    run += self._at_hand(keys[1:], records)
+                if rest := keys[len(run) :]:
+                    ahead.appendleft((rest, until(rest, _is_finished)))
+                count += len(run)
+                yield run
+        finally:
+            for _, unread in ahead:
+                if not unread.cancel():
+                    unread.exception()
+
+    def _at_hand(self, keys: list[str], records: Records) -> Iterator[Any]:
+        """The leading results that need no wait and raise nothing."""
+        with suppress(InvalidPayload):
+            for record in map(records.get, keys):
+                if not record or record.state != "done" or not isinstance(record.result, bytes):
+                    return
+                yield self._read(record.result)
+
+    def _id(self, name: int | str) -> str:
+        return name if isinstance(name, str) else f"{self.prefix}-{name}"
+
+    def _key(self, name: int | str) -> str:
+        return self._keys.get(id := self._id(name), id)
+
+
+async def find(tasks: Tasks, id: str, read: Decode) -> Task:
+    (key,) = await tasks.read([id])
+    return Task(tasks, id, key, read)
+
+
+async def submit(
+    tasks: Tasks,
+    role: str,
+    method: str,
+    payload: Any,
+    id: str | None,
+    read: Decode,
+    options: TaskOptions,
+) -> Task:
+    named = id is not None and bool(check_id(id))
+    id, lot = tasks.submitter.add(role, method, encode(payload), options, id, named)
+    if error := (await asyncio.shield(lot.stored)).get(id):
+        raise error.with_traceback(None)
+    return Task(tasks, id, lot.keys.get(id, id), read)
+
+
+async def submit_many(
+    tasks: Tasks,
+    role: str,
+    method: str,
+    payloads: Iterable[Any] | AsyncIterable[Any],
+    prefix: str | None,
+    id_of: Callable[[Any], str] | None,
+    read: Decode,
+    options: TaskOptions,
+) -> Batch:
+    named = prefix is not None or id_of is not None
+    prefix = new_prefix() if prefix is None else check_id(prefix)
+    lots: deque[SubmitBatch] = deque()
+    ids: list[str] = []
+    keys: dict[str, str] = {}
+    count = 0
+
+    def add(payload: Any) -> bool:
+        """Whether it is time to wait for the server."""
+        nonlocal count
+        if id_of:
+            ids.append(check_id(id_of(payload)))
+        elif len(prefix) > MAX_KEY - _LONGEST_NUMBER:
+            check_id(f"{prefix}-{count}")
+        id = ids[-1] if id_of else f"{prefix}-{count}"
+        _, lot = tasks.submitter.add(role, method, encode(payload), options, id, named)
+        count += 1
+        if lots and lots[-1] is lot:
+            return False
+        lots.append(lot)
+        return len(lots) > _LOTS_AHEAD or sum(lot.size for lot in lots) > _BYTES_AHEAD
+
+    async def confirm(most: int) -> None:
+        while len(lots) > most:
+            lot = lots.popleft()
+            for error in (await asyncio.shield(lot.stored)).values():
+                raise error
+            keys.update(lot.keys)
+
+    try:
+        if isinstance(payloads, AsyncIterable):
+            async for payload in payloads:
+                if add(payload):
+                    await confirm(len(lots) // 2)
+        else:
+            for payload in payloads:
+                if add(payload):
+                    await confirm(len(lots) // 2)
+        await confirm(0)
+    except Exception as error:
+        if count and not id_of:
+            error.add_note(f"Some tasks may be stored. To go on, repeat with prefix={prefix!r}.")
+        raise
+    return Batch(tasks, prefix, ids if id_of else range(count), keys, read)
+
+
+async def _outcome(tasks: Tasks, id: str, record: WorkRecord | None, read: Decode) -> Any:
+    if record and record.state != "done":
+        raise record.error(id)
+    if not record or (result := await tasks.storage.load(record.result)) is None:
+        raise UnknownTask(id)
+    return read(result)
+
+
+def _is_finished(record: WorkRecord) -> bool:
+    return bool(record.finished)

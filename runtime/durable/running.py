@@ -1,0 +1,66 @@
+"""One attempt at a task, as a job for the executor."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Raw
+
+from covey.protocol import ConfigError, Envelope, Failure
+from covey.protocol.cells import typed_cells
+from covey.protocol.payloads import NULL
+from covey.runtime.core.job import Job
+from covey.runtime.durable.records import WorkRecord
+
+if TYPE_CHECKING:
+    from covey.runtime.worker.agent import Handler
+
+
+class TaskJob(Job):
+    """Its `outcome` is a result, a failure, or None if it was dropped."""
+
+    __slots__ = ("_announce", "ended", "id", "loaded", "news", "outcome", "record")
+
+    def __init__(
+        self,
+        id: str,
+        record: WorkRecord,
+        handler: "Handler",
+        news: asyncio.Event,
+        announce: Callable[["TaskJob"], Awaitable[None]],
+    ) -> None:
+        assert record.claim
+        claim, name = record.claim, record.id or id
+        request = Envelope(
+            "tasks", claim.member, "request", NULL, claim.at, f"{claim.token}-{name}", record.method
+        )
+        request.attempt, request.crashes = record.attempts + 1, record.suspicion()
+        request.idempotency_key, request.trace = name, record.trace
+        super().__init__(request, handler, math.inf)
+        self.id, self.record, self.news, self._announce = id, record, news, announce
+        self.outcome: bytes | Failure | None = None
+        self.loaded = self.ended = False
+
+    def load(self, payload: bytes) -> None:
+        """Raises InvalidPayload for a row that does not fit."""
+        if self.record.options.cells:
+            payload = typed_cells(payload, self.handler.payload_type)
+        self.request.payload, self.loaded = Raw(payload), True
+
+    def end(self, outcome: bytes | Failure | None) -> None:
+        if not self.ended:
+            self.ended, self.outcome = True, outcome
+            self.news.set()
+
+    def succeed(self, result: bytes) -> None:
+        self.end(result)
+
+    def fail(self, failure: Failure) -> None:
+        self.end(failure)
+
+    async def emit(self, chunk: bytes) -> None:
+        raise ConfigError(f"{self.handler.name} yields chunks, so it cannot be a task.")
+
+    async def announce(self) -> None:
+        await self._announce(self)

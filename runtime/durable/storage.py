@@ -1,0 +1,187 @@
+"""Everything that a fleet stores for its tasks: records, tickets and large values."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import datetime
+from itertools import count
+from time import monotonic
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from covey.protocol import BusError, StorageFull
+from covey.protocol.limits import MIB
+from covey.runtime.bus import jetstream
+from covey.runtime.core.services import backoff, log
+from covey.runtime.durable.clock import ServerClock
+from covey.runtime.durable.queue import Queue
+from covey.runtime.durable.records import Blob, WorkRecord
+from covey.runtime.durable.table import Records, TaskTable, page_key
+from covey.runtime.membership.node import Node
+from covey.runtime.membership.view import TaskSettings
+from covey.runtime.storage.store import Store
+
+T = TypeVar("T")
+
+# Larger values are kept apart, since a page is written whole at every change.
+_LARGEST_INLINE = 2048
+SHORTEST_KEEP = 1.0
+_MOST_ROOM = 16_384 * MIB
+
+
+class WorkStorage:
+    """Its streams are made on first use, so a fleet with no tasks pays nothing."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.queue, self.table = Queue(node), TaskTable(node, self._expired)
+        self.blobs = Store(node.connection, node.subjects, "blobs", format=1, history=False)
+        self._clock = ServerClock(monotonic=monotonic(), wall=time.time())
+        self._opened = False
+        self._opening = asyncio.Lock()
+        node.connection.on_reconnect.append(self._forget_streams)
+
+    @property
+    def settings(self) -> TaskSettings:
+        return self.node.registry.view.tasks
+
+    def now(self) -> float:
+        """The server's time, so that no decision compares the clocks of two agents."""
+        now = monotonic()
+        if self._opened and self._clock.should_ask(monotonic=now, wall=time.time()):
+            self.node.services.spawn(self._set_clock())
+        return self._clock.read(now)
+
+    async def _set_clock(self) -> None:
+        with contextlib.suppress(BusError):
+            await self.used_bytes()
+
+    async def open(self) -> None:
+        if self._opened:
+            return
+        async with self._opening:
+            if not self._opened:
+                subjects = self.node.subjects
+                source, repeat = subjects.stored("tasks", ">"), subjects.changed("tasks", ">")
+                notices = {"src": source, "dest": repeat, "headers_only": True}
+                await self.table.store.ensure(republish=notices)
+                await self.table.trim()
+                await self.blobs.ensure()
+                await self.queue.ensure()
+                await self.used_bytes()
+                self._opened = True
+
+    async def open_queue(self, role: str, method: str) -> None:
+        """Make sure that workers know of a queue."""
+        await self.open()
+        if method in self.settings.queues.get(role, ()):
+            return
+        async with self._opening:
+            if method in self.settings.queues.get(role, ()):
+                return
+            room = self.settings.max_bytes or await self._measure_room() // 2
+
+            def add(old: TaskSettings) -> TaskSettings:
+                methods = tuple(sorted({*old.queues.get(role, ()), method}))
+                queues = {**old.queues, role: methods}
+                return replace(old, queues=queues, max_bytes=old.max_bytes or room)
+
+            await self.node.registry.update_tasks(add)
+
+    async def used_bytes(self) -> int:
+        """What records, large values and tickets take up. This also sets the clock."""
+        used = 0
+        for store in (self.table.store, self.blobs, self.queue):
+            asked = monotonic()
+            info = await jetstream.api(self.node.connection, f"STREAM.INFO.{store.stream}")
+            told = datetime.fromisoformat(info["ts"]).timestamp()
+            self._clock.correct(told, asked=asked, answered=monotonic())
+            used += info["state"]["bytes"]
+        return used
+
+    async def write(self, planned: Records, before: Records) -> Records:
+        """Replace each record that is still as it was `before`. Returns what the ids then have."""
+        began = monotonic()
+        waiting = {
+            id: record
+            for id, record in planned.items()
+            if id not in before or record.turn != before[id].turn
+        }
+
+        def change(id: str, old: WorkRecord | None) -> WorkRecord | None:
+            return planned[id] if old is before.get(id) or old == before.get(id) else None
+
+        await self.queue.post(waiting, now=self.now())
+        records = await self.table.change(planned, change)
+        if monotonic() - began > SHORTEST_KEEP:  # the first tickets may have been given up on
+            await self.queue.post(waiting, now=self.now())
+        return records
+
+    async def set_aside(self, values: Mapping[str, bytes]) -> dict[str, Blob]:
+        """Store those of some tasks' values that are too large to go in their records."""
+
+        async def put(id: str) -> Blob:
+            key = f"{page_key(id)}.{secrets.token_hex(8)}"
+            return Blob(key, await self.blobs.put(key, values[id]), len(values[id]))
+
+        large = [id for id, value in values.items() if len(value) > _LARGEST_INLINE]
+        return dict(zip(large, await asyncio.gather(*map(put, large)), strict=True))
+
+    async def load(self, value: bytes | Blob) -> bytes | None:
+        """None if it has been erased."""
+        if isinstance(value, bytes):
+            return value
+        entry = await self.blobs.get(value.key)
+        return entry.value if entry else None
+
+    async def erase(self, values: Iterable[bytes | Blob]) -> None:
+        await asyncio.gather(
+            *(self.blobs.delete(v.key, v.revision, size=v.size) for v in values if type(v) is Blob)
+        )
+
+    def _expired(self, record: WorkRecord) -> bool:
+        return record.finished + self.settings.keep < self.now()
+
+    def _forget_streams(self) -> None:
+        self._opened = False  # the server may have come back empty
+
+    async def _measure_room(self) -> int:
+        """An account tells its limit, and a server its own only by refusing to reserve more."""
+        connection = self.node.connection
+        config, room = (await self.queue.ensure())["config"], _MOST_ROOM
+        if config["max_bytes"] > 0:  # The account requires each stream to have a cap.
+            return min(int(config["max_bytes"]), _MOST_ROOM)
+        if (limit := (await jetstream.api(connection, "INFO"))["limits"]["max_storage"]) > 0:
+            return min(int(limit) // connection.copies, _MOST_ROOM)
+        verb = f"STREAM.UPDATE.{self.queue.stream}"
+        while True:
+            try:
+                await jetstream.api(self.node.connection, verb, {**config, "max_bytes": room})
+                break
+            except StorageFull:
+                if (room := room // 2) < MIB:
+                    raise
+        await jetstream.api(self.node.connection, verb, {**config, "max_bytes": -1})
+        return room
+
+
+async def within(seconds: float, event: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def persistently(work: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Repeat `work` through any outage."""
+    for failures in count(1):
+        try:
+            return await work(*args)
+        except BusError as error:
+            if failures == 1:
+                log.warning("Tasks are held up: %s", error)
+            await asyncio.sleep(backoff(failures, first=0.1, longest=5))
+    raise AssertionError

@@ -1,0 +1,226 @@
+"""Stores new tasks. Those submitted together share a ticket and a write."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull, encode
+from covey.protocol.limits import MAX_KEY, MIB
+from covey.runtime.core.job import current_job
+from covey.runtime.durable.errors import TaskIdInUse
+from covey.runtime.durable.expiry import Sweeper
+from covey.runtime.durable.records import PAGE, TaskOptions, WorkRecord, alias, digest, place
+from covey.runtime.durable.storage import WorkStorage
+from covey.runtime.durable.table import Records, closed
+
+_AT_ONCE = 16
+_LOT_BYTES = 4 * MIB
+# What a record takes besides its payload, once it has a history.
+_RECORD_BYTES = 200
+_MEASURE_EVERY = 1.0
+# Ids on this many pages are given neighbouring keys: one write for each page, in place of three.
+_SCATTERED = 4
+
+
+@dataclass(slots=True, eq=False)
+class SubmitBatch:
+    """Tasks that are stored together. `stored` then holds the error of each that was refused."""
+
+    role: str
+    method: str
+    options: TaskOptions
+    trace: str
+    first_number: int  # of a new page for the ids that we choose, where no worker writes yet
+    stored: asyncio.Future[dict[str, CoveyError]]
+    payloads: dict[str, bytes] = field(default_factory=dict)
+    size: int = 0
+    named: bool = False  # by the caller, so some may exist already
+    keys: dict[str, str] = field(default_factory=dict)  # of the ids that are aliases
+
+
+def check_id(id: str) -> str:
+    if not isinstance(id, str) or not 0 < len(id) <= MAX_KEY:
+        raise InvalidName(f"{id!r:.80} is not a task's id. Give text of 1 to {MAX_KEY} characters.")
+    encode(id)
+    return id
+
+
+def new_prefix() -> str:
+    return secrets.token_hex(8)
+
+
+class Submitter:
+    def __init__(self, storage: WorkStorage) -> None:
+        self._storage, self._services = storage, storage.node.services
+        self._open: dict[tuple[str, str, TaskOptions, str, bool], SubmitBatch] = {}
+        self._prefix, self._pages = new_prefix(), itertools.count(0, PAGE)
+        self._turnstile = asyncio.Semaphore(_AT_ONCE)
+        self._room = _Room(storage)
+
+    def add(
+        self,
+        role: str,
+        method: str,
+        payload: bytes,
+        options: TaskOptions,
+        id: str | None,
+        named: bool,
+    ) -> tuple[str, SubmitBatch]:
+        """Put a task in a lot that is stored on the next turn of the loop. Returns its id too."""
+        job = current_job.get()
+        tracer = self._storage.node.tracer
+        trace = tracer.current() if tracer else job.request.trace if job else ""
+        key = role, method, options, trace, id is None
+        lot = self._open.get(key)
+        if (
+            lot is None
+            or len(lot.payloads) >= PAGE
+            or lot.size >= _LOT_BYTES
+            or (id is not None and (id in lot.payloads or _begins_page(id, lot)))
+        ):
+            lot = self._open[key] = self._new_lot(*key[:4])
+        if id is None:
+            id = f"{self._prefix}-{lot.first_number + len(lot.payloads)}"
+        lot.payloads[id] = payload
+        lot.size += len(payload) + _RECORD_BYTES
+        lot.named |= named
+        return id, lot
+
+    def _new_lot(self, role: str, method: str, options: TaskOptions, trace: str) -> SubmitBatch:
+        view = self._storage.node.registry.view
+        workers = view.workers(role, method)
+        if role not in view.roles:
+            raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
+        if workers and all(member.methods[method].streams for member in workers):
+            raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
+        lot = SubmitBatch(
+            role, method, options, trace, next(self._pages), self._services.loop.create_future()
+        )
+
+        def ended(storing: asyncio.Task[dict[str, CoveyError]]) -> None:
+            self._open.clear()  # for a lot that was cancelled before it began
+            cut_short = storing.cancelled() or storing.exception()
+            lot.stored.set_result(
+                dict.fromkeys(lot.payloads, closed()) if cut_short else storing.result()
+            )
+
+        self._services.spawn(self._store(lot)).add_done_callback(ended)
+        return lot
+
+    async def _store(self, lot: SubmitBatch) -> dict[str, CoveyError]:
+        self._open.clear()
+        async with self._turnstile:
+            try:
+                return await self._write(lot)
+            except CoveyError as error:
+                return dict.fromkeys(lot.payloads, error)
+
+    async def _write(self, lot: SubmitBatch) -> dict[str, CoveyError]:
+        await self._storage.open_queue(lot.role, lot.method)
+        began = monotonic()
+        found = await self._find(lot) if lot.named else {}
+        new = {id: payload for id, payload in lot.payloads.items() if id not in found}
+        refused: dict[str, CoveyError] = {}
+        try:
+            if new:
+                await self._room.take(sum(map(len, new.values())) + _RECORD_BYTES * len(new))
+                found |= await self._create(lot, new)
+        except StorageFull as error:
+            refused = dict.fromkeys(new, error)
+        is_late = monotonic() - began > self._storage.settings.keep / 2
+        if is_late and not await self._renew(lot.keys, new):
+            return await self._write(lot)
+        for id, record in found.items():
+            if record.alias_of:  # another client made it one meanwhile
+                return await self._write(lot)
+            work = lot.role, lot.method, digest(lot.payloads[id])
+            if (record.role, record.method, record.digest) != work:
+                refused[id] = TaskIdInUse(id, record.role, record.method)
+        return refused
+
+    async def _find(self, lot: SubmitBatch) -> Records:
+        """Settle each id's key, and return the tasks that exist, by id."""
+        table, ours = self._storage.table, Records()
+        if len({place(id)[0] for id in lot.payloads}) >= _SCATTERED:
+            with contextlib.suppress(StorageFull):
+                await self._room.take(lot.size)
+                numbers = enumerate(lot.payloads, lot.first_number)
+                ours = {id: alias(f"{self._prefix}-{number}") for number, id in numbers}
+        homes = await (table.create(ours) if ours else table.read(lot.payloads))
+        lot.keys = {id: home.alias_of for id, home in homes.items() if home.alias_of}
+        theirs = {id: key for id, key in lot.keys.items() if homes[id] != ours.get(id)}
+        records = await table.read(theirs.values())
+        if not await self._renew(theirs, [id for id, key in theirs.items() if key not in records]):
+            return await self._find(lot)
+        found = {id: home for id, home in homes.items() if not home.alias_of}
+        return found | {id: records[key] for id, key in theirs.items() if key in records}
+
+    async def _renew(self, keys: dict[str, str], ids: Iterable[str]) -> bool:
+        """Write aliases again, so that no sweep takes them. False if one has become another's."""
+        aliases = {id: alias(keys[id]) for id in ids if id in keys}
+        homes = await self._storage.table.change(aliases, lambda id, old: old or aliases[id])
+        return homes == aliases
+
+    async def _create(self, lot: SubmitBatch, payloads: dict[str, bytes]) -> Records:
+        """Returns, by id, what another client stored first."""
+        storage, ids = self._storage, {lot.keys.get(id, id): id for id in payloads}
+        blobs = await storage.set_aside({key: payloads[id] for key, id in ids.items()})
+        now = storage.now()
+        due = now + lot.options.delay if lot.options.delay else 0.0
+        planned = {
+            key: WorkRecord(
+                lot.role,
+                lot.method,
+                digest(payloads[id]),
+                now,
+                blobs.get(key, payloads[id]),
+                lot.options,
+                lot.trace,
+                due=due,
+                id="" if id == key else id,
+            )
+            for key, id in ids.items()
+        }
+        records = await storage.write(planned, {})
+        await storage.erase(blob for key, blob in blobs.items() if records[key].payload != blob)
+        return {ids[key]: record for key, record in records.items() if record is not planned[key]}
+
+
+def _begins_page(id: str, lot: SubmitBatch) -> bool:
+    return place(id)[1] == 0 and place(next(reversed(lot.payloads)))[1] == PAGE - 1
+
+
+class _Room:
+    """Refuses new work well before the server is full, so that all else can still be written."""
+
+    def __init__(self, storage: WorkStorage) -> None:
+        self._storage, self._sweeper = storage, Sweeper(storage)
+        self._used = self._added = 0
+        self._measured_at = -_MEASURE_EVERY
+        self._measuring = asyncio.Lock()
+
+    async def take(self, size: int) -> None:
+        limit = self._storage.settings.max_bytes
+        async with self._measuring:
+            stale = monotonic() - self._measured_at > _MEASURE_EVERY or self._added > limit // 16
+            if stale or self._used + size > limit:
+                await self._measure()
+            if self._used + size > limit:
+                await self._sweeper.sweep()
+                await self._measure()
+            if self._used + size > limit:
+                raise StorageFull(
+                    f"Tasks take up {self._used:,} bytes, and {size:,} more would pass the limit "
+                    f"of {limit:,}. Let them finish and expire, cancel some, or change --max-bytes "
+                    "or --keep with `covey tasks configure`."
+                )
+            self._used += size
+            self._added += size
+
+    async def _measure(self) -> None:
+        self._used, self._added = await self._storage.used_bytes(), 0
+        self._measured_at = monotonic()

@@ -1,0 +1,232 @@
+"""The fleet file: its shape, and errors that name the place of a mistake."""
+
+import re
+import tomllib
+import unicodedata
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from covey.protocol import (
+    ConfigError,
+    InvalidName,
+    InvalidPayload,
+    check_name,
+    decode,
+    encode,
+    suggest,
+)
+from covey.protocol.limits import MAX_REPLICAS
+from covey.protocol.names import member_id
+from covey.runtime.bus.access import MOST_COPIES
+from covey.runtime.observability.listener import parse_address
+from covey.runtime.worker.options import folded
+from covey.runtime.worker.worker import DRAIN_TIMEOUT
+from covey.topologies import KINDS, Topology
+from covey.topologies.routes import Graph
+
+S = TypeVar("S", bound=Struct)
+
+DEFAULT_CONCURRENCY = 64
+Weight = Annotated[float, Meta(ge=0, le=1e9)]
+_RUN = re.compile(r"\w+(\.\w+)*:\w+")
+
+
+def check_run(run: str) -> None:
+    if not _RUN.fullmatch(run) or ".py:" in run:
+        found = f"{run!r} is not module:attribute." if run else "`run` is missing."
+        raise ConfigError(f'{found} For `reader` in readers.py, write "readers:reader".')
+
+
+class RoleConfig(Struct, kw_only=True):
+    run: str
+    replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
+    concurrency: Annotated[int, Meta(ge=1, le=100_000)] = DEFAULT_CONCURRENCY
+    weight: Weight | Annotated[list[Weight], Meta(min_length=1)] = 1.0
+    options: dict[str, Any] = {}
+
+    def weight_of(self, member: str) -> float:
+        if not isinstance(self.weight, list):
+            return self.weight
+        return self.weight[int(member.rpartition("-")[2]) % len(self.weight)]
+
+
+class FleetConfig(Struct, kw_only=True):
+    """With no `topology`, the fleet keeps the one that it has; a new one is a mesh."""
+
+    name: str = ""
+    url: str = ""
+    stream_replicas: Annotated[int, Meta(ge=1, le=MOST_COPIES)] | None = None
+    topology: Topology | None = None
+    drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = DRAIN_TIMEOUT
+    metrics: bool | int | str = True
+    agents: dict[str, RoleConfig] = {}
+
+    def checked(self) -> "FleetConfig":
+        """A copy. Values that were set in Python have not been checked, and some get stored."""
+        try:
+            config: FleetConfig = decode(encode(replace(self, topology=None)), FleetConfig)
+        except InvalidPayload as error:
+            raise ConfigError(f"{error}. Correct the value.") from None
+        for role, settings in config.agents.items():
+            check_name(role, "role")
+            check_run(settings.run)
+        return replace(config, topology=self.topology)
+
+
+def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names what a word processor or a chat left there, which may be invisible."""
+    if at := re.search(r"line (\d+), column (\d+)", str(error)):
+        found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+        if not found.isascii() or found == "`":
+            return f" There it has a {unicodedata.name(found, ascii(found)).lower()}."
+    return ""
+
+
+class SettingsFile:
+    """TOML that people write. Keys are read in any letter case."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._text = self.path.read_text(encoding="utf-8-sig")
+            self.table = tomllib.loads(self._text)
+        except UnicodeDecodeError:
+            raise ConfigError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(
+                f"{self.path} is not valid TOML: {error}.{_odd_character(self._text, error)} Lines "
+                'read `key = value`, with text in straight "quotes", and comments start with #.'
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"{self.path} cannot be read: {error.strerror}.") from None
+
+    def error(self, place: tuple[str, ...], problem: str) -> ConfigError:
+        line = 0
+        lines = self._text.splitlines()
+        for key in place:  # each key is sought from the line of the one before
+            pattern = re.compile(rf"^[^#]*(?<![\w-]){re.escape(key)}\"?\s*[=\].]", re.IGNORECASE)
+            line = next((n for n in range(line, len(lines)) if pattern.match(lines[n])), line)
+        where = f"{self.path}, line {line + 1}, {'.'.join(place)}" if place else str(self.path)
+        return ConfigError(f"{where}: {problem}")
+
+    def known(self, table: Any, kind: type[Struct], place: tuple[str, ...]) -> dict[str, Any]:
+        if not isinstance(table, dict):
+            raise self.error(place, "This must be a table: [agents.NAME], then its keys.")
+        known: dict[str, Any] = {}
+        for key, value in table.items():
+            field = folded(key)
+            if field not in kind.__struct_fields__:
+                hint = self._hint(field, kind, place)
+                raise self.error((*place, key), f"This key is unknown here. {hint}")
+            if field in known:
+                raise self.error((*place, key), "This key is given twice. Remove one.")
+            known[field] = value
+        return known
+
+    def _hint(self, field: str, kind: type[Struct], place: tuple[str, ...]) -> str:
+        return suggest(field, kind.__struct_fields__)
+
+
+class FleetFile(SettingsFile):
+    def __init__(self, path: str | PathLike[str]) -> None:
+        path = Path(path)
+        path = path / "fleet.toml" if path.is_dir() else path
+        if path.suffix == ".py":
+            raise ConfigError(f'{path} is code. Give a fleet.toml with run = "{path.stem}:AGENT".')
+        if not path.exists():
+            raise ConfigError(f"There is no {path}. `covey init` writes one.")
+        super().__init__(path)
+
+    def read(self) -> FleetConfig:
+        table = self.known(self.table, FleetConfig, ())
+        agents, topology = table.pop("agents", None), table.pop("topology", "mesh")
+        config = self._convert(table, FleetConfig, ())
+        if not agents or not isinstance(agents, dict):
+            raise self.error((), 'There is no agent. Add [agents.NAME] with run = "module:agent".')
+        config.agents = {role: self._role(role, settings) for role, settings in agents.items()}
+        config.topology = self._topology(topology)
+        if config.name:
+            self._check_name(config.name, "fleet", ("name",))
+        try:
+            parse_address(config.metrics)
+        except ConfigError as error:
+            raise self.error(("metrics",), str(error)) from None
+        self._check_members(config, config.topology)
+        return config
+
+    def _hint(self, field: str, kind: type[Struct], place: tuple[str, ...]) -> str:
+        kinds = " or ".join(
+            name for name, shape in KINDS.items() if field in shape.__struct_fields__
+        )
+        if kinds:
+            return f"It goes under [topology], where `kind` is {kinds}."
+        if kind is FleetConfig and field in RoleConfig.__struct_fields__:
+            return "It goes under [agents.NAME]."
+        if place and field in FleetConfig.__struct_fields__:
+            return "Move it above the first [table]."
+        hint = super()._hint(field, kind, place)
+        return f"{hint} A role's own settings go in `options`." if kind is RoleConfig else hint
+
+    def _role(self, role: str, settings: Any) -> RoleConfig:
+        place = ("agents", role)
+        self._check_name(role, "role", place)
+        table = self.known(settings, RoleConfig, place)
+        run = table["run"] = str(table.get("run", "")).strip()
+        try:
+            check_run(run)
+        except ConfigError as error:
+            raise self.error((*place, "run") if run else place, str(error)) from None
+        config = self._convert(table, RoleConfig, place)
+        if isinstance(config.weight, list) and 1 < len(config.weight) < config.replicas:
+            found = f"There are {len(config.weight)} weights for {config.replicas} replicas."
+            raise self.error((*place, "weight"), f"{found} Give one, or one for each.")
+        return config
+
+    def _topology(self, given: Any) -> Topology:
+        table = given if isinstance(given, dict) else {"kind": given}
+        key = next((key for key in table if key.lower() == "kind"), "kind")
+        kind = (
+            str(table.pop(key, "custom" if "edges" in map(folded, table) else "")).strip().lower()
+        )
+        if kind not in KINDS:
+            found = f"{kind!r} is not a topology." if kind else "`kind` is missing."
+            raise self.error(("topology",), f"{found} {suggest(kind, KINDS)}")
+        shape = KINDS[kind]
+        return self._convert(self.known(table, shape, ("topology",)), shape, ("topology",))
+
+    def _check_members(self, config: FleetConfig, topology: Topology) -> None:
+        members = {
+            member_id(role, index): role
+            for role, settings in config.agents.items()
+            for index in range(settings.replicas)
+        }
+        for role in config.agents:
+            if re.fullmatch(r".+-\d+", role) and role.rpartition("-")[0] in config.agents:
+                raise self.error(("agents", role), "This is also a member's id. Rename the role.")
+        for name in topology.names():
+            if name not in config.agents and name not in members:
+                known = suggest(name, [*config.agents, *members][:50])
+                raise self.error(("topology",), f"{name!r} is neither a role nor a member. {known}")
+        routes = topology.routes(members)
+        if isinstance(routes, Graph) and routes.bridged:
+            problem = f"No edges lead from {routes.entry} to {', '.join(routes.bridged)}. Add some."
+            raise self.error(("topology", "edges"), problem)
+
+    def _check_name(self, name: str, what: str, place: tuple[str, ...]) -> None:
+        try:
+            check_name(name, what)
+        except InvalidName as error:
+            raise self.error(place, str(error)) from None
+
+    def _convert(self, table: dict[str, Any], kind: type[S], place: tuple[str, ...]) -> S:
+        try:
+            return msgspec.convert(table, kind, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `$.")
+            key = re.findall(r"^\w+", path)
+            raise self.error((*place, *key), f"{problem}. Correct the value.") from None

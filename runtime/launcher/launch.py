@@ -1,0 +1,141 @@
+"""The ways to start agents: a whole fleet file, or one role that joins a running fleet."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from covey.protocol import ConfigError, check_name, suggest
+from covey.runtime.bus.access import Access
+from covey.runtime.client.blocking import Opening
+from covey.runtime.client.fleet import Fleet
+from covey.runtime.client.joining import DEFAULT_FLEET, connect, locate
+from covey.runtime.core.services import LoopThread, first_of
+from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig, check_run
+from covey.runtime.launcher.launcher import Launcher, Say
+from covey.runtime.membership.node import Node
+from covey.runtime.observability.logs import print_line
+from covey.runtime.worker.agent import Agent
+from covey.runtime.worker.loading import check_not_importing
+from covey.topologies import KINDS, Topology
+
+
+def launch(
+    fleet: str | os.PathLike[str] | FleetConfig = "fleet.toml",
+    *,
+    url: str | Access | None = None,
+    topology: str | Topology | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    say: Say = print_line,
+) -> Opening:
+    """Start a fleet, ready inside the `with` block and drained at its end.
+
+    With no `url` here, in the file or in COVEY_URL, a private server is started. `folder` is where
+    modules are sought first and that server keeps its data: by default, beside the file.
+    """
+    return Opening(_launched(fleet, url, topology, folder, say))
+
+
+@contextlib.asynccontextmanager
+async def _launched(
+    fleet: str | os.PathLike[str] | FleetConfig,
+    url: str | Access | None,
+    topology: str | Topology | None,
+    folder: str | os.PathLike[str] | None,
+    say: Say,
+) -> AsyncIterator[Fleet]:
+    async with (
+        _on_own_thread(up(fleet, url=url, topology=topology, folder=folder, say=say)) as node,
+        connect(node.connection.access, fleet=node.subjects.fleet) as client,
+    ):
+        yield client
+
+
+@contextlib.asynccontextmanager
+async def up(
+    fleet: str | os.PathLike[str] | FleetConfig,
+    *,
+    url: str | Access | None = None,
+    topology: str | Topology | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    say: Say = print_line,
+) -> AsyncIterator[Launcher]:
+    """As `launch`, with no client, and on the caller's own event loop."""
+    check_not_importing()
+    if isinstance(fleet, Agent):
+        raise ConfigError(
+            "Each agent runs in a process of its own, which must import it. Save it in a module, "
+            'name that in a fleet.toml (run = "module:agent"), and launch the file.'
+        )
+    if isinstance(fleet, FleetConfig):
+        file, config = None, fleet.checked()
+    else:
+        file = FleetFile(fleet)
+        config, folder = file.read(), folder or file.path.parent
+    if (topology := topology or config.topology) is not None:
+        config.topology = topology_named(topology)
+    config.name = config.name or os.environ.get("COVEY_FLEET") or DEFAULT_FLEET
+    launcher = Launcher(config, Path(folder or "."), say, file)
+    for role, report in (await launcher.inspect()).items():
+        if report.problem and file:
+            raise file.error(("agents", role, *report.place), report.problem)
+        if report.problem:
+            raise ConfigError(f"{role}: {report.problem}")
+    url = url or os.environ.get("COVEY_URL") or config.url
+    async with launcher.running(locate(url, None)[0] if url else None):
+        yield launcher
+
+
+@contextlib.asynccontextmanager
+async def join(
+    settings: RoleConfig, *, role: str | None, url: str | None, fleet: str | None
+) -> AsyncIterator[Launcher]:
+    """Add replicas of one agent to a running fleet, which keeps its topology."""
+    check_run(settings.run)
+    access, name = locate(url, fleet)
+    config = FleetConfig(name=name or "", agents={"": settings})
+    launcher = Launcher(config, Path.cwd())
+    report = (await launcher.inspect())[""]
+    if report.problem:
+        raise ConfigError(report.problem)
+    config.agents = {check_name(role or report.role, "role"): settings}
+    async with launcher.running(access):
+        yield launcher
+
+
+def topology_named(topology: str | Topology) -> Topology:
+    if isinstance(topology, Topology):
+        return topology
+    name, plain = str(topology).lower(), [kind for kind in KINDS if kind != "custom"]
+    if name not in plain:
+        raise ConfigError(f"{topology!r} is not a topology. {suggest(name, plain)}")
+    return KINDS[name]()  # type: ignore[call-arg]
+
+
+@contextlib.asynccontextmanager
+async def _on_own_thread(
+    running: contextlib.AbstractAsyncContextManager[Launcher],
+) -> AsyncIterator[Node]:
+    """A launcher must report exits and vouch for its children even while the caller blocks."""
+    thread, leave = LoopThread("covey-launcher"), asyncio.Event()
+    started: Future[Node] = Future()
+
+    async def run() -> None:
+        async with running as launcher:
+            started.set_result(launcher.node)
+            await leave.wait()
+
+    ended, ready = asyncio.wrap_future(thread.submit(run())), asyncio.wrap_future(started)
+    try:
+        await first_of(ended, ready)
+        if not started.done():
+            ended.result()
+        try:
+            yield started.result()
+        finally:
+            thread.loop.call_soon_threadsafe(leave.set)
+            await ended
+    finally:
+        thread.stop()  # which cancels what is left, and waits for its clean-up

@@ -1,0 +1,216 @@
+"""Keeps one replica's process running, and speaks for it when it cannot."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from covey.protocol import BusError, LaunchError, Member
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.client.joining import claim
+from covey.runtime.core.services import backoff
+from covey.runtime.launcher.children import Child, describe_exit
+from covey.runtime.launcher.config import RoleConfig
+from covey.runtime.membership.detector import STALL_LIMIT, vouches
+from covey.runtime.membership.heartbeat import TICK
+from covey.runtime.membership.view import View
+from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP, can_run
+from covey.runtime.worker.process import Assignment
+
+if TYPE_CHECKING:
+    from covey.runtime.launcher.launcher import Launcher
+
+# -P keeps the working folder off the import path; -u lets log lines through as they are written.
+_COMMAND = [
+    sys.executable,
+    "-P",
+    "-u",
+    "-c",
+    "from covey.runtime.worker.process import main; main()",
+]
+# A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
+_STABLE_AFTER = 10.0
+# So that the next replica can have its id. Past this, the bus is down, and watchers will tell.
+_RECORD_WITHIN = 3.0
+
+
+class Replica:
+    def __init__(self, launcher: "Launcher", role: str, settings: RoleConfig) -> None:
+        self.role, self.id, self._settings = role, "", settings
+        self.child: Child | None = None
+        self._launcher, self._node = launcher, launcher.node
+        self._ticks, self._ticked = -1, 0.0
+        self._leaving = asyncio.Event()
+        self._verdict = ""
+        self._turn = contextlib.ExitStack()  # to load the agent's code; it ends at the first tick
+        # Resolves at the first exit, with the child's last words.
+        self._first_exit: asyncio.Future[str] = self._node.services.loop.create_future()
+        self._task = self._node.services.spawn(self._run_in_turn())
+        self._task.add_done_callback(lambda _: launcher.taken.discard(self.id))
+
+    def is_ready(self, view: View) -> bool:
+        record = view.members.get(self.id)
+        return record is not None and record.state == "ready" and self._is_my_child(record)
+
+    async def started(self, within: float | None = None) -> None:
+        """Return once ready, or raise LaunchError if the process exits or time runs out first."""
+        ready = asyncio.ensure_future(self._node.registry.until(self.is_ready))
+        ends: list[asyncio.Future[Any]] = [self._first_exit, self._node.services.failure]
+        try:
+            await asyncio.wait([ready, *ends], timeout=within, return_when=asyncio.FIRST_COMPLETED)
+            if not ready.done():
+                causes = [end.result() for end in ends if end.done()]
+                cause = causes[0] if causes else f"it was not ready within {within:g} s."
+                raise LaunchError(f"{self.id or self.role} did not start: {cause}")
+        finally:
+            ready.cancel()
+
+    def check_never_exited(self) -> None:
+        if self._first_exit.done() and not self.retired:
+            raise LaunchError(f"{self.id} did not stay up: {self._first_exit.result()}")
+
+    @property
+    def retired(self) -> bool:
+        return self._leaving.is_set()
+
+    def retire(self) -> None:
+        """Do not restart it again."""
+        self._leaving.set()
+
+    async def stop(self, within: float) -> None:
+        self.retire()
+        if self.child:
+            await self.child.stop(within)
+        await asyncio.wait([self._task], timeout=_RECORD_WITHIN)
+        self._task.cancel()
+
+    def frozen(self) -> bool:
+        return not self.child or not can_run(self.child.pid)
+
+    def check_stall(self) -> None:
+        if self.child and self.child.running and self.tick_age() > STALL_LIMIT:
+            self._verdict = f"it was stalled for {STALL_LIMIT:g} s, and its launcher killed it"
+            self.child.signal(signal.SIGKILL)
+
+    async def _run_in_turn(self) -> None:
+        await self._launcher.turns.acquire()
+        with self._turn:
+            self._turn.callback(self._launcher.turns.release)
+            await self._keep_running()
+
+    async def _keep_running(self) -> None:
+        crashes = 0
+        while not self._leaving.is_set():
+            began = monotonic()
+            cause = await self._run_once()
+            if self._leaving.is_set():
+                break
+            crashes = 1 if monotonic() - began > _STABLE_AFTER else crashes + 1
+            pause = backoff(crashes, first=0.1, longest=15)
+            self._launcher.say(self.id, f"{cause}; restarting in {pause:g} s")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), pause)
+                await self._report(cause)  # retired while down, so no longer missed
+
+    async def _run_once(self) -> str:
+        launcher, connection = self._launcher, self._node.connection
+        self._ticks, child_end = os.pipe()
+        os.set_blocking(self._ticks, False)
+        os.set_blocking(child_end, False)
+        self._ticked, self._verdict = monotonic(), ""
+        self._node.services.loop.add_reader(self._ticks, self._turn.close)
+        self._turn.callback(self._node.services.loop.remove_reader, self._ticks)
+        try:
+            child = self.child = launcher.group.spawn(
+                [*_COMMAND, self.role],
+                lambda line: launcher.say(self.id or self.role, line),
+                [child_end],
+            )
+            os.close(child_end)
+            member = await self._claim(child.pid)
+            probes = await connection.subscribe(self._node.subjects.probe(self.id), self._probed)
+            assignment = Assignment(
+                launcher.source(self._settings),
+                connection.access,
+                self._node.subjects.fleet,
+                member,
+                child_end,
+                launcher.config.drain_timeout,
+            )
+            await child.feed(msgspec.json.encode(assignment))
+            status = await child.wait()
+        finally:
+            self._turn.close()
+            os.close(self._ticks)
+            self._ticks = -1
+        cause = self._verdict or describe_exit(status)
+        await connection.unsubscribe(probes)
+        await self._report(cause, child if status > 0 else None)
+        if not self._first_exit.done():
+            self._first_exit.set_result(f"{cause}. Its last words:\n{await child.last_words()}")
+        return cause
+
+    async def _claim(self, pid: int) -> Member:
+        launcher, settings = self._launcher, self._settings
+        draft = Member(
+            id="",
+            role=self.role,
+            state="starting",
+            incarnation="",
+            host=socket.gethostname(),
+            pid=pid,
+            launcher=self._node.me,
+            concurrency=settings.concurrency,
+        )
+        launcher.taken.discard(self.id)
+        while True:
+            with contextlib.suppress(BusError):
+                member = await claim(self._node.registry, draft, launcher.taken)
+                self.id = member.id
+                return replace(member, weight=settings.weight_of(member.id))
+            await asyncio.sleep(0.25)
+
+    async def _report(self, cause: str, failed: Child | None = None) -> None:
+        """Record the exit at once, unless the child has recorded its own."""
+        state = "stopped" if self._leaving.is_set() else "dead"
+
+        def ended(record: Member | None) -> Member | None:
+            if record and record.state not in (state, "stopped") and self._is_my_child(record):
+                return replace(record, state=state, cause=cause)
+            return None
+
+        while True:
+            with contextlib.suppress(BusError):
+                if await self._node.registry.update(self.id, ended):
+                    said = (await failed.last_words()).rpartition("\n")[2] if failed else ""
+                    words = {"last_words": said} if said else {}
+                    self._node.events.emit(state, member=self.id, cause=cause, **words)
+                return
+            await asyncio.sleep(0.25)
+
+    def _is_my_child(self, record: Member) -> bool:
+        return record.launcher == self._node.me and bool(
+            self.child and record.pid == self.child.pid
+        )
+
+    def tick_age(self) -> float:
+        with contextlib.suppress(OSError):
+            if ticks := os.read(self._ticks, 1 << 16):
+                (self._ticked,) = TICK.unpack(ticks[-TICK.size :])
+        return monotonic() - self._ticked
+
+    def _probed(self, probe: BusMessage) -> None:
+        record = self._node.registry.view.members.get(self.id)
+        if not probe.reply or not record or not self._is_my_child(record):
+            return
+        vouched = not self.frozen() and vouches(
+            tick_age=self.tick_age(), sweeping=probe.data == SWEEP
+        )
+        self._node.connection.publish(probe.reply, b"" if vouched else NO_EXCUSE)

@@ -1,0 +1,97 @@
+"""An agent's heartbeat, on a thread and a connection of its own, out of its handlers' way."""
+
+import asyncio
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from covey.protocol import Envelope, Subjects, encode_envelopes
+from covey.protocol.envelope import correlation_ids
+from covey.protocol.payloads import NULL
+from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.services import LoopThread, Services
+from covey.runtime.membership.detector import BEAT_EVERY
+from covey.runtime.membership.node import Command, obey
+from covey.runtime.membership.registry import Registry
+from covey.runtime.membership.watcher import Watcher
+
+TICK = struct.Struct("d")
+
+
+class Heartbeat:
+    """`check` runs on the pulse's thread at every beat; `ticks` is a pipe to the launcher."""
+
+    def __init__(
+        self,
+        main: Connection,
+        subjects: Subjects,
+        me: str,
+        registry: Registry,
+        check: Callable[[float], None],
+        ticks: int | None,
+    ) -> None:
+        self._main, self._subjects, self._me = main, subjects, me
+        self._registry, self._check, self._ticks = registry, check, ticks
+        self._on_main_loop = asyncio.get_running_loop().call_soon_threadsafe
+        # Those that must work while the main loop is blocked.
+        self.commands: dict[str, Command] = {}
+        self._ids = correlation_ids()
+        self._thread = LoopThread("covey-pulse")
+        self._exits = contextlib.AsyncExitStack()
+
+    async def start(self) -> None:
+        await self._thread.run(self._start())
+
+    async def stop(self) -> None:
+        await self._thread.run(self._exits.aclose())
+        self._thread.stop()
+
+    async def _start(self) -> None:
+        services = Services()
+        services.failure.add_done_callback(
+            lambda failed: self._on_main_loop(self._main.services.fail, failed.result())
+        )
+        main = self._main
+        connection = await Connection.open(main.access, services, f"{self._me} pulse", main)
+        self._exits.push_async_callback(connection.close)
+        self._exits.push_async_callback(services.close)
+        await connection.subscribe(
+            self._subjects.probe(self._me), partial(self._answer, connection)
+        )
+        obeying = partial(obey, connection, self.commands)
+        for name in self.commands:
+            await connection.subscribe(self._subjects.control(self._me, name), obeying)
+        services.spawn(self._beat(connection))
+
+    def _answer(self, connection: Connection, probe: BusMessage) -> None:
+        if probe.reply:
+            connection.publish(probe.reply)
+
+    async def _beat(self, connection: Connection) -> None:
+        def behind(sequence: int) -> None:
+            self._on_main_loop(self._registry.catch_up, sequence)
+
+        watcher = Watcher(connection, self._subjects, self._me, self._registry, behind)
+        subject = self._subjects.beat(self._me)
+        while True:
+            began, stamp = monotonic(), time.time()
+            beat = Envelope(self._me, "*", "heartbeat", NULL, stamp, next(self._ids))
+            beat.seq = self._registry.view.sequence
+            connection.publish(subject, encode_envelopes([beat]))
+            # A tick tells the launcher that the beat begun at that time has left the process,
+            # which takes two turns of the loop.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            if self._ticks is not None:
+                with contextlib.suppress(BlockingIOError):
+                    os.write(self._ticks, TICK.pack(began))
+            self._check(began)
+            # Beats must share the work's fate when one server is cut off from its cluster.
+            if self._main.server not in ("", connection.server):
+                connection.move(off=connection.server)
+            await watcher.rest_until(began + BEAT_EVERY)

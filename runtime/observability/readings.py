@@ -1,0 +1,115 @@
+"""A process's numbers at one moment, and their way to a launcher."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterable
+
+import psutil
+from msgspec import Struct
+
+from covey.protocol import CoveyError, encode
+from covey.runtime.core.counters import Counters, Labels, Metric, MetricTable, Numbers
+from covey.runtime.core.services import log
+from covey.runtime.membership.node import Node
+from covey.runtime.observability import metrics
+
+# Clients have no launcher of their own. Any one that listens here takes their counts.
+ANY_LAUNCHER = "launchers"
+ANSWER_WITHIN = 1.0
+_REPORT_EVERY = 1.0
+_MOST_EDGES = 4096
+
+
+class Reading(Struct):
+    """Each metric travels with its declaration, since a launcher never imports agents' code."""
+
+    source: str
+    pid: int
+    at: float  # by the monotonic clock of the source's host
+    families: list[tuple[Metric, list[tuple[Labels, Numbers]]]]
+
+    def __post_init__(self) -> None:
+        for metric, series in self.families:
+            shape = len(metric.labels), metric.width
+            if any((len(labels), len(numbers)) != shape for labels, numbers in series):
+                raise ValueError(f"The numbers of {metric.name} do not fit its declaration")
+
+    @classmethod
+    def of(cls, source: str, table: MetricTable) -> "Reading":
+        families = [(metric, list(series.items())) for metric, series in table.items()]
+        return cls(source, os.getpid(), time.monotonic(), families)
+
+    def table(self) -> MetricTable:
+        table = MetricTable(_MOST_EDGES)
+        for metric, series in self.families:
+            table[metric].update(series)
+        return table
+
+
+def read(node: Node) -> Reading:
+    """Safe on any thread: whatever the event loop may add to is copied first, in one step."""
+    stats, me = node.stats, node.me
+    tally = Counters(_declared(node))
+    edges = [(me, peer, traffic) for peer, traffic in stats.sent.copy().items()]
+    for source, target, traffic in [*edges, ("client", me, stats.from_clients)]:
+        for kind, size in traffic.bytes_by_type.copy().items():
+            tally.add(metrics.ENVELOPES, source, target, kind, by=traffic.envelopes_by_type[kind])
+            tally.add(metrics.BYTES, source, target, kind, by=size)
+    for method, timing in stats.handlers.copy().items():
+        tally.table[metrics.DURATION][method,][:] = [*timing.counts, timing.seconds]
+        tally.add(metrics.ERRORS, method, by=timing.errors)
+    for reason, count in stats.refused.copy().items():
+        tally.add(metrics.REFUSED, reason, by=count)
+    tally.add(metrics.RELAYED, by=stats.relayed)
+    tally.add(metrics.CPU, by=time.process_time())
+    tally.set(metrics.MEMORY, to=psutil.Process().memory_info().rss)
+    return Reading.of(me, tally.table)
+
+
+def _declared(node: Node) -> MetricTable:
+    for refresh in node.stats.on_read:
+        try:
+            refresh()
+        except Exception:
+            log.exception("A gauge could not be read.")
+    return node.stats.table.copied(_MOST_EDGES)
+
+
+async def ask(node: Node, members: Iterable[str]) -> dict[str, Reading]:
+    """The readings of those members that answer in time."""
+
+    async def one(member: str) -> Reading | None:
+        try:
+            reading: Reading = await node.command(
+                member, "stats", returns=Reading, timeout=ANSWER_WITHIN
+            )
+        except CoveyError:
+            return None
+        return reading
+
+    return {r.source: r for r in await asyncio.gather(*map(one, members)) if r}
+
+
+def hand_in(node: Node, launcher: str, reading: Reading) -> None:
+    """Send a launcher what it would not get by asking."""
+    if len(data := encode(reading)) <= node.connection.max_message:
+        node.connection.publish(node.subjects.control(launcher, "counted"), data)
+
+
+class MetricsReporter:
+    """Hands in what a client has counted since the last time, since it may be gone by a scrape."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._sent = node, MetricTable()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_EVERY)
+            self.flush()
+
+    def flush(self) -> None:
+        if self._node.connection.connected:
+            earlier, self._sent = self._sent, _declared(self._node)
+            if news := self._sent.since(earlier):
+                hand_in(self._node, ANY_LAUNCHER, Reading.of(self._node.me, news))

@@ -1,0 +1,142 @@
+"""The whole fleet at one moment, for whatever shows it live."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from covey.protocol import Member
+from covey.runtime.core.counters import Metric, MetricTable
+from covey.runtime.durable.status import QueueStatus
+from covey.runtime.observability import metrics, readings
+from covey.runtime.observability.queues import Queues
+
+if TYPE_CHECKING:
+    from covey.runtime.client.fleet import Fleet
+
+
+class Counted(Struct):
+    """A total since its process started, and its rate since the earlier snapshot."""
+
+    total: float
+    per_second: float = 0.0
+
+
+class Activity(Struct):
+    running: int
+    queued: int
+    slots: int
+    running_age_seconds: float
+    loop_lag_seconds: float
+    memory_bytes: int
+    handled: Counted
+    errors: Counted
+    handler_seconds: Counted
+    relayed: Counted
+    cpu_seconds: Counted
+
+
+class MemberStats(Struct):
+    id: str
+    role: str
+    state: str
+    host: str
+    pid: int
+    cause: str
+    activity: Activity | None  # None if it did not answer
+
+
+class Edge(Struct):
+    """One direction. All outside clients are "client"."""
+
+    source: str
+    target: str
+    envelopes: Counted
+    bytes: Counted
+
+
+class Snapshot(Struct):
+    fleet: str
+    time: float
+    topology: str
+    hub: str | None
+    connected: bool
+    members: list[MemberStats]
+    edges: list[Edge]
+    queues: list[QueueStatus]
+
+
+class Snapshots:
+    """Takes snapshots. Each one's rates cover the time since the one before."""
+
+    def __init__(self, fleet: "Fleet") -> None:
+        self._fleet, self._queues = fleet, Queues(fleet.tasks, fleet.services)
+        self._earlier: dict[str, readings.Reading] = {}
+
+    async def take(self) -> Snapshot:
+        """Asks every member at once, and waits at most a second for those that are silent."""
+        fleet, members, edges = self._fleet, [], []
+        listed = fleet.members()
+        alive = [member.id for member in listed if member.alive]
+        found, queues = await asyncio.gather(readings.ask(fleet.node, alive), self._queues.latest())
+        for member in listed:
+            activity = None
+            if reading := found.get(member.id):
+                change = _Change(reading, self._earlier.get(member.id))
+                activity = change.activity()
+                edges += change.edges()
+            members.append(_described(member, activity))
+        self._earlier = found
+        kind, connected = fleet.topology.kind, fleet.connected
+        return Snapshot(
+            fleet.name, time.time(), kind, fleet.routes.entry, connected, members, edges, queues
+        )
+
+
+def _described(m: Member, activity: Activity | None) -> MemberStats:
+    return MemberStats(m.id, m.role, m.state, m.host, m.pid, m.cause, activity)
+
+
+class _Change:
+    """One process's numbers, and how they have grown."""
+
+    def __init__(self, reading: readings.Reading, earlier: readings.Reading | None) -> None:
+        self._now, self._news, self._seconds = reading.table(), MetricTable(), 1.0
+        if earlier and earlier.pid == reading.pid and earlier.at < reading.at:
+            self._news, self._seconds = self._now.since(earlier.table()), reading.at - earlier.at
+
+    def activity(self) -> Activity:
+        def gauge(metric: Metric) -> float:
+            return self._now[metric][()][0]
+
+        return Activity(
+            running=int(gauge(metrics.RUNNING)),
+            queued=int(gauge(metrics.QUEUED)),
+            slots=int(gauge(metrics.SLOTS)),
+            running_age_seconds=gauge(metrics.RUNNING_AGE),
+            loop_lag_seconds=gauge(metrics.LOOP_LAG),
+            memory_bytes=int(gauge(metrics.MEMORY)),
+            handled=self._count(metrics.DURATION, slice(-1)),
+            errors=self._count(metrics.ERRORS),
+            handler_seconds=self._count(metrics.DURATION, slice(-1, None)),
+            relayed=self._count(metrics.RELAYED),
+            cpu_seconds=self._count(metrics.CPU),
+        )
+
+    def edges(self) -> list[Edge]:
+        edges: dict[tuple[str, ...], Edge] = {}
+        for labels in self._now[metrics.ENVELOPES]:
+            source, target, _ = labels
+            edge = edges.setdefault(labels[:2], Edge(source, target, Counted(0), Counted(0)))
+            for count, metric in ((edge.envelopes, metrics.ENVELOPES), (edge.bytes, metrics.BYTES)):
+                count.total += self._now[metric][labels][0]
+                count.per_second += self._news[metric][labels][0] / self._seconds
+        return list(edges.values())
+
+    def _count(self, metric: Metric, part: slice = slice(None)) -> Counted:
+        total, grown = (
+            sum(sum(numbers[part]) for numbers in table[metric].values())
+            for table in (self._now, self._news)
+        )
+        return Counted(total, grown / self._seconds)

@@ -1,0 +1,105 @@
+"""What an agent tells of itself. It answers on the pulse's thread, so even when it is blocked."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from covey.protocol import Failure
+from covey.runtime.core.job import Job
+from covey.runtime.core.services import Alarm, log
+from covey.runtime.membership.node import Node
+from covey.runtime.observability import metrics, readings
+from covey.runtime.observability.inspection import Inspector
+from covey.runtime.observability.logs import about
+from covey.runtime.observability.tail import Taps
+from covey.runtime.worker.executor import Executor
+
+# A lag shows for this long, so that a scrape every 15 s misses none.
+LAG_SHOWS_FOR = 15.0
+_WATCHED_FOR = 120.0
+_FAILURES_EVERY = 10.0
+_LONGEST_MESSAGE = 500
+
+
+class Vitals:
+    def __init__(self, node: Node, executor: Executor) -> None:
+        self._node, self._executor = node, executor
+        self._lags: deque[tuple[float, float]] = deque(maxlen=64)
+        self._probed_at = math.inf
+        self._read_at = -math.inf
+        inspector = Inspector(executor)
+        self.commands: dict[str, Callable[[Any], Any]] = {
+            "stats": lambda _: readings.read(node),
+            "inspect": lambda _: inspector.inspect(),
+        }
+        node.stats.on_read.append(self._set_gauges)
+        node.commands["tap"] = Taps(node).open
+        self._failures = FailureLog(node)
+        executor.on_failure, executor.tracer = self._failures.note, node.tracer
+
+    def close(self, launcher: str) -> None:
+        self._failures.flush()
+        readings.hand_in(self._node, launcher, readings.read(self._node))
+
+    def beat(self, now: float) -> None:
+        """Time a turn of the main loop; only seldom while it is idle and nobody looks."""
+        wanted = self._executor.running or now - self._read_at < _WATCHED_FOR
+        due = not self._lags or now - self._lags[-1][0] > LAG_SHOWS_FOR
+        if (wanted or due) and self._probed_at == math.inf:
+            self._probed_at = now
+            self._node.services.loop.call_soon_threadsafe(self._turned)
+
+    def blocked_for(self, now: float) -> float:
+        return max(0, now - self._probed_at)
+
+    def _turned(self) -> None:
+        now = monotonic()
+        self._lags.append((now, now - self._probed_at))
+        self._probed_at = math.inf
+
+    def _set_gauges(self) -> None:
+        stats, executor = self._node.stats, self._executor
+        self._read_at = now = monotonic()
+        running = executor.running.copy()
+        lags = [lag for at, lag in self._lags.copy() if now - at < LAG_SHOWS_FOR]
+        stats.set(metrics.LOOP_LAG, to=max([self.blocked_for(now), *lags]))
+        stats.set(metrics.RUNNING, to=len(running))
+        stats.set(metrics.QUEUED, to=len(executor.queued))
+        stats.set(metrics.SLOTS, to=executor.concurrency)
+        stats.set(metrics.RUNNING_AGE, to=now - min((j.began or now for j in running), default=now))
+
+
+class FailureLog:
+    """A method's first failure is logged and stored at once, and those that follow in sums."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._unreported: dict[str, tuple[int, Job, Failure]] = {}
+        self._alarm = Alarm(node.services, lambda now: self.flush())
+
+    def note(self, job: Job, failure: Failure) -> None:
+        method = job.handler.name
+        if earlier := self._unreported.get(method):
+            self._unreported[method] = earlier[0] + 1, job, failure
+        else:
+            self._report(1, job, failure)
+
+    def flush(self) -> None:
+        unreported, self._unreported = self._unreported, {}
+        for count, job, failure in unreported.values():
+            if count:
+                self._report(count, job, failure)
+
+    def _report(self, count: int, job: Job, failure: Failure) -> None:
+        method, error = job.handler.name, f"{failure.type}: {failure.message}"[:_LONGEST_MESSAGE]
+        self._unreported[method] = 0, job, failure
+        self._alarm.set(monotonic() + _FAILURES_EVERY)
+        times = f" {count} times, last with" if count > 1 else ""
+        log.warning(
+            "%s failed%s: %s", method, times, failure.traceback.rstrip() or error, extra=about(job)
+        )
+        self._node.events.emit(
+            "failed", member=self._node.me, count=count, error=error, **about(job)
+        )

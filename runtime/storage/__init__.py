@@ -1,0 +1,1 @@
+"""Keyed values, logs and blobs on JetStream."""

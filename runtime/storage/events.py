@@ -1,0 +1,104 @@
+"""A bounded, stored log of what happened to a fleet."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from string import Formatter
+from typing import Any
+
+import msgspec
+
+from covey.protocol import Subjects, check_name
+from covey.protocol.limits import MIB
+from covey.runtime.bus.connection import Connection
+from covey.runtime.storage.store import Store
+
+_MOST_BYTES = 32 * MIB
+# So that a flood of one kind, such as failures, does not push out the deaths.
+_MOST_OF_A_KIND = 10_000
+_LONGEST_DETAIL = 2000
+
+_SENTENCES = {
+    "suspect": "{member} has gone silent",
+    "dead": "{member} died: {cause}",
+    "stopped": "{member} stopped: {cause}",
+    "unfit": "{member} is being replaced: {cause}",
+    "rejoined": "{member} was given up for dead, and came back",
+    "recovered": "{member} is ready again, {seconds} s after its death",
+    "reassigned": "work on {member} moved to other replicas",
+    "failed": "{method} failed on {member}: {error}",
+    "dead_letter": "the task {task} used up its attempts: {error}",
+    "reconnected": "a launcher reached the bus again after {seconds} s",
+}
+
+
+class Event(msgspec.Struct, frozen=True):
+    kind: str
+    source: str
+    details: dict[str, Any]
+    time: float = 0.0
+    revision: int = 0
+
+    def __str__(self) -> str:
+        """A sentence for each kind that the runtime emits, and then any other details."""
+        template = _SENTENCES.get(self.kind, "")
+        named = {name for _, name, _, _ in Formatter().parse(template) if name}
+        if not template or not named <= self.details.keys():
+            template, named = self.kind, set()
+        rest = [f"{key}={value}" for key, value in self.details.items() if key not in named]
+        return template.format_map(self.details) + (f" ({', '.join(rest)})" if rest else "")
+
+
+class EventLog:
+    def __init__(self, connection: Connection, subjects: Subjects, source: str) -> None:
+        self._store = Store(connection, subjects, "events", format=1, history=True)
+        self._subjects, self._source, self._services = subjects, source, connection.services
+
+    async def ensure(self) -> None:
+        await self._store.ensure(max_bytes=_MOST_BYTES, max_msgs_per_subject=_MOST_OF_A_KIND)
+
+    def subject(self, kind: str) -> str:
+        """Where events of a kind pass on their way to the store."""
+        return self._subjects.stored(self._store.name, f"value.{kind}")
+
+    def emit(self, kind: str, /, **details: Any) -> None:
+        """Record an event, unless the bus is down. Nothing may depend on one arriving."""
+        brief = {k: v[:_LONGEST_DETAIL] if isinstance(v, str) else v for k, v in details.items()}
+        event = Event(check_name(kind, "event"), self._source, brief)
+        data, services = msgspec.json.encode(event), self._services
+        services.check_process()
+        if asyncio._get_running_loop() is services.loop:
+            self._store.post(kind, data)
+        elif not services.loop.is_closed():  # A plain `def` handler emits from its thread.
+            services.loop.call_soon_threadsafe(self._store.post, kind, data)
+
+    async def latest(self) -> int:
+        """The revision of the newest event."""
+        entry = await self._store.get(">")
+        return entry.revision if entry else 0
+
+    async def read(
+        self, *, after: int = 0, since: float = 0.0, follow: bool = False
+    ) -> AsyncGenerator[Event, None]:
+        """The events past revision `after` that are no older than the time `since`."""
+        if since:
+            after = await self._last_before(since - 1e-5, after)  # gets and scans round apart
+        entries = (self._store.follow if follow else self._store.scan)(after=after)
+        async with contextlib.aclosing(entries):
+            async for entry in entries:
+                if entry.time < since:
+                    continue
+                event = msgspec.json.decode(entry.value, type=Event)
+                yield msgspec.structs.replace(event, time=entry.time, revision=entry.revision)
+
+    async def _last_before(self, time: float, low: int) -> int:
+        """The revision, `low` or above, after which events are no older than `time`."""
+        high = await self.latest()
+        while low < high:
+            middle = (low + high) // 2
+            entry = await self._store.first(after=middle)
+            if entry and entry.time < time:
+                low = entry.revision
+            else:
+                high = middle
+        return low

@@ -1,6 +1,0 @@
-"""What workers count. Depths and ages come from `fleet.tasks.queues()`."""
-
-from covey.runtime.stats import Metric
-
-RETRIES = Metric.counter("task_retries", "Attempts at tasks after their first.", "method")
-DEAD_LETTERS = Metric.counter("dead_letters", "Tasks that failed for good.", "method")

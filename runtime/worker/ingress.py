@@ -1,0 +1,137 @@
+"""Where any NATS client enters a fleet: an agent makes the call for it, failover included."""
+
+import asyncio
+import time
+from contextlib import aclosing
+from typing import Any
+
+from msgspec import Raw
+
+from covey.protocol import (
+    CallTimeout,
+    CoveyError,
+    Envelope,
+    Failure,
+    InvalidEnvelope,
+    LimitExceeded,
+    RemoteError,
+    encode,
+    encode_envelopes,
+)
+from covey.protocol.envelope import VERSION, Status, decode_envelope
+from covey.protocol.limits import MIB
+from covey.protocol.payloads import NULL
+from covey.runtime.bus.connection import Unanswered
+from covey.runtime.bus.framing import PART, frames
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.calls.call import seconds
+from covey.runtime.client.fleet import Fleet
+from covey.runtime.membership.view import View
+from covey.topologies import Mesh
+
+MOST_VISITS = 4096
+# A stream waits for a receipt after this much, so that a slow reader slows its producer.
+RECEIPT_EVERY = MIB
+
+
+class Ingress:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._node = fleet, fleet.node
+        self.visits: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        connection, until = self._node.connection, self._node.registry.until
+        while True:
+            await until(self._is_mine)
+            subscription = await connection.subscribe(self._node.subjects.door, self._knock, "door")
+            await until(lambda view: not self._is_mine(view))
+            await connection.unsubscribe(subscription, finish=True)
+
+    def _is_mine(self, view: View) -> bool:
+        """Outsiders enter at the hub or root, or in a mesh anywhere."""
+        me = view.members.get(self._node.me)
+        if me is None or me.state != "ready":
+            return False
+        return isinstance(view.topology, Mesh) or view.routes.entry == me.id
+
+    def _knock(self, message: BusMessage) -> None:
+        for line in filter(bytes.strip, message.data.split(b"\n")):
+            request = Envelope("", "", "request", NULL, 0, "")
+            try:
+                request = decode_envelope(line)
+                self._check(request)
+            except CoveyError as error:
+                self._node.stats.refused["malformed"] += 1
+                self._reply(message.reply, request, "error", encode(Failure.of(error)))
+            else:
+                visit = self._node.services.spawn(self._serve(request, message.reply))
+                self.visits.add(visit)
+                visit.add_done_callback(self.visits.discard)
+
+    def _check(self, request: Envelope) -> None:
+        if request.version > VERSION:
+            raise InvalidEnvelope(f"This fleet speaks version {VERSION}, not {request.version}.")
+        if request.type not in ("request", "broadcast") or request.action not in ("call", "stream"):
+            raise InvalidEnvelope("The door takes broadcasts, and requests to call or stream.")
+        if len(self.visits) >= MOST_VISITS:
+            raise LimitExceeded(
+                "The number of open requests at this door",
+                size=len(self.visits) + 1,
+                limit=MOST_VISITS,
+                remedy="Wait for some answers first.",
+            )
+
+    async def _serve(self, request: Envelope, inbox: str) -> None:
+        fleet, timeout, sent, unreceipted = self._fleet, request.time_left, 0, 0
+        arguments = request.receiver, request.method, request.payload
+        if self._node.tracer:
+            self._node.tracer.adopt(request.trace)
+        options: dict[str, Any] = {"timeout": timeout, "idempotency_key": request.idempotency_key}
+        try:
+            if request.type == "broadcast":
+                reached = await fleet.broadcast(request.method, request.payload, timeout=timeout)
+                self._reply(inbox, request, "ok", encode(reached))
+            elif request.action == "call":
+                result = await fleet.call(*arguments, returns=Raw, **options)
+                self._reply(inbox, request, "ok", result)
+            else:
+                async with aclosing(fleet.stream(*arguments, returns=Raw, **options)) as chunks:
+                    async for chunk in chunks:
+                        sent += 1
+                        unreceipted += self._reply(inbox, request, "chunk", chunk, sent)
+                        if unreceipted >= RECEIPT_EVERY:
+                            await self._await_receipt(inbox, request, sent)
+                            unreceipted = 0
+                self._reply(inbox, request, "end", b"null", sent)
+        except RemoteError as error:
+            failure = Failure(error.type_name, error.message, error.traceback)
+            self._reply(inbox, request, "error", encode(failure), sent)
+        except CoveyError as error:
+            self._reply(inbox, request, "error", encode(Failure.of(error)), sent)
+
+    async def _await_receipt(self, inbox: str, request: Envelope, sent: int) -> None:
+        notice = self._response(request, "sent", b"null", sent)
+        try:
+            await self._node.connection.request(inbox, notice, timeout=seconds(request.time_left))
+        except Unanswered:
+            raise CallTimeout(
+                f"The reader gave no receipt for {sent:,} chunks. "
+                'Reply to each response whose status is "sent".'
+            ) from None
+
+    def _reply(
+        self, inbox: str, request: Envelope, status: Status, data: bytes, seq: int = 0
+    ) -> int:
+        """Returns how many bytes were sent."""
+        if not inbox:
+            return 0
+        connection, line = self._node.connection, self._response(request, status, data, seq)
+        for frame, label in frames(line, connection.max_message):
+            connection.publish(inbox, frame, headers={PART: label} if label else None)
+        return len(line)
+
+    def _response(self, request: Envelope, status: Status, data: bytes, seq: int) -> bytes:
+        me, id = self._node.me, request.correlation_id
+        response = Envelope(me, request.sender, "response", Raw(data), time.time(), id)
+        response.status, response.seq = status, seq
+        return encode_envelopes([response])

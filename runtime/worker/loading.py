@@ -1,0 +1,143 @@
+"""Finds the Agent that "module:attribute" names.
+
+`main` tries each source on its standard input and reports on them, so that a
+launcher learns of mistakes without importing anyone's code itself.
+"""
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import msgspec
+
+from covey.protocol import ConfigError, CoveyError, suggest
+from covey.protocol.tracebacks import users_traceback
+from covey.runtime.worker.agent import Agent
+from covey.runtime.worker.options import BadOption, read_options
+
+_importing: list[str] = []
+
+
+class Source(msgspec.Struct):
+    run: str
+    options: dict[str, Any]
+    # Searched in order, with the fleet's folder first. They are bytes, since not all are UTF-8.
+    paths: list[bytes]
+
+    @property
+    def folder(self) -> str:
+        return os.fsdecode(self.paths[0])
+
+
+class LoadReport(msgspec.Struct):
+    role: str = ""
+    problem: str = ""
+    place: tuple[str, ...] = ("run",)  # the keys, under the role's, that lead to the problem
+
+
+def load(source: Source) -> Agent:
+    sys.path[:] = dict.fromkeys([source.folder, *sys.path, *map(os.fsdecode, source.paths)])
+    module_name, _, attribute = source.run.partition(":")
+    module = _import(module_name, Path(source.folder))
+    if not hasattr(module, attribute):
+        agents = [name for name, value in vars(module).items() if isinstance(value, Agent)]
+        raise ConfigError(f"{module_name} has no {attribute!r}. {suggest(attribute, agents)}")
+    agent = _build(getattr(module, attribute), source)
+    agent.check()
+    return agent
+
+
+def check_not_importing() -> None:
+    """A module that launched its own fleet when imported would start processes without end."""
+    if _importing:
+        raise ConfigError(
+            f"{_importing[-1]} launches a fleet when it is imported, and every agent imports it. "
+            'Put that part under `if __name__ == "__main__":`.'
+        )
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    own, taken = folder / f"{name}.py", sys.modules.get(name)
+    if taken and own.exists() and getattr(taken, "__file__", None) != str(own):
+        raise ConfigError(f"Python already has a module named {name!r}. Rename {own}.")
+    _importing.append(name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        nearby = [path.stem for path in folder.glob("*.py")]
+        raise ConfigError(
+            f"There is no module {name!r} in {folder} or installed. {suggest(name, nearby)}"
+        ) from None
+    finally:
+        _importing.pop()
+
+
+def _build(found: Any, source: Source) -> Agent:
+    takes_options = callable(found) and bool(inspect.signature(found).parameters)
+    if source.options and not takes_options:
+        raise BadOption(
+            f"{source.run} takes no options. Remove them, or name a function that takes the "
+            "options and returns an Agent."
+        )
+    if callable(found):
+        found = found(_options_for(found, source.options)) if takes_options else found()
+    if not isinstance(found, Agent):
+        remedy = (
+            'Name what its `.as_agent("ROLE")` returns.'
+            if hasattr(found, "as_agent")
+            else "Name an Agent, or a function that returns one."
+        )
+        raise ConfigError(f"{source.run} gives a {type(found).__name__}. {remedy}")
+    return found
+
+
+def _options_for(factory: Any, options: dict[str, Any]) -> Any:
+    """The options, as the type that the factory's parameter is annotated with."""
+    parameter = next(iter(inspect.signature(factory, eval_str=True).parameters.values()))
+    if parameter.annotation is parameter.empty:
+        return options
+    return read_options(options, parameter.annotation)
+
+
+def code_version(source: Source) -> str:
+    """A digest of the agent's module, and of every other loaded from the fleet's folder."""
+    folder = os.path.join(source.folder, "")  # noqa: PTH118
+    files = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
+    own = {
+        f
+        for f in files
+        if f.startswith(folder) and "site-packages" not in f and "/covey/" not in f[len(folder) :]
+    }
+    own.add(sys.modules[source.run.partition(":")[0]].__file__ or "")
+    digest = hashlib.sha256()
+    for file in sorted(filter(os.path.isfile, own)):
+        digest.update(Path(file).read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def _report(source: Source) -> LoadReport:
+    try:
+        return LoadReport(role=load(source).role)
+    except BadOption as error:
+        return LoadReport(problem=str(error), place=("options", *error.place))
+    except CoveyError as error:
+        return LoadReport(problem=str(error))
+    except BaseException as error:
+        trace = users_traceback(error).rstrip()
+        return LoadReport(problem=f"Loading it failed. Mend this first:\n{trace}")
+
+
+def main() -> None:
+    # The modules under test may print.
+    with os.fdopen(os.dup(1), "wb") as reports:
+        os.dup2(2, 1)
+        sources = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Source])
+        reports.write(msgspec.json.encode([_report(source) for source in sources]))
+    os._exit(0)

@@ -1,0 +1,99 @@
+"""The main of an agent's process. Its launcher writes one Assignment to its standard input."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from functools import partial
+
+import msgspec
+import uvloop
+
+from covey.protocol import Member
+from covey.protocol.guard import ignore_keyboard_interrupts, outlast_exits
+from covey.protocol.tracebacks import users_traceback
+from covey.runtime.bus.access import Access
+from covey.runtime.client.home import Address
+from covey.runtime.client.joining import open_node, own_fleet
+from covey.runtime.core.services import log
+from covey.runtime.observability import logs
+from covey.runtime.worker.agent import Agent
+from covey.runtime.worker.loading import Source, code_version, load
+from covey.runtime.worker.worker import Worker
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Assignment(msgspec.Struct):
+    source: Source
+    access: Access
+    fleet: str
+    member: Member
+    ticks: int
+    drain_timeout: float
+
+
+async def work(agent: Agent, assignment: Assignment) -> int:
+    member = msgspec.structs.replace(
+        assignment.member, code_version=code_version(assignment.source)
+    )
+    async with open_node(assignment.access, assignment.fleet, member.id) as node:
+        worker = Worker(agent, node, member, ticks=assignment.ticks)
+        failure = node.services.failure
+        failure.add_done_callback(lambda _: _exit(1))
+        async with worker.serving():
+            told = asyncio.Event()
+            for signum in _STOP_SIGNALS:
+                node.services.loop.add_signal_handler(signum, told.set)
+            ignore_keyboard_interrupts()
+            worker.unfit.add_done_callback(lambda _: told.set())
+            await told.wait()
+            if worker.unfit.done():
+                log.error("Draining to be replaced, because %s.", worker.unfit.result())
+            await worker.drain(assignment.drain_timeout)
+    if node.tracer:
+        node.tracer.flush()
+    return int(worker.unfit.done())
+
+
+def _exit(status: int) -> None:
+    """Without waiting for threads, since a handler may be stuck in one."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _keep_signals_from_forks() -> None:
+    """A fork would hand its signals to this process's loop: ending a Pool would end the agent."""
+    release = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+    def reset() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        release()
+
+    hold = partial(signal.pthread_sigmask, signal.SIG_BLOCK, _STOP_SIGNALS)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=reset)
+
+
+def main() -> None:
+    assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
+    own_fleet.append(Address(assignment.access, assignment.fleet))
+    os.set_inheritable(assignment.ticks, False)
+    _keep_signals_from_forks()
+    status = 1
+    try:
+        agent = load(assignment.source)
+        logs.configure(assignment.member.id)
+        # What has been imported lives for ever, and requests leave few cycles behind.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        loop = uvloop.new_event_loop()
+        working = loop.create_task(work(agent, assignment))
+        outlast_exits(lambda: working.done() or loop.run_until_complete(working))
+        status = working.result()
+    except BaseException as error:
+        sys.stderr.write(users_traceback(error))
+    _exit(status)

@@ -1,0 +1,541 @@
+"""Tasks from the submitter's side, with agents in the test's own process."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+from msgspec import Raw
+
+from covey.protocol import (
+    BusError,
+    CallTimeout,
+    ConfigError,
+    InvalidName,
+    InvalidPayload,
+    LimitExceeded,
+    RemoteError,
+    StorageFull,
+    UnknownMethod,
+    UnknownTarget,
+)
+from covey.protocol.limits import MAX_KEY, MAX_PAYLOAD, MIB
+from covey.runtime import Agent, Context, TaskCancelled, TaskIdInUse, UnknownTask, connect
+from covey.runtime.bus import jetstream
+from covey.runtime.durable import expiry
+from covey.runtime.durable.audit import Auditor
+from covey.runtime.durable.maintenance import Maintenance
+from covey.runtime.durable.records import KEPT_ATTEMPTS, LONGEST_WAIT, WorkRecord
+from tests.support import eventually
+
+
+@dataclass
+class Doc:
+    title: str
+    pages: int = 0
+
+
+class Clerk(Agent):
+    """`hold` runs until the gate opens, and `flaky` fails a given number of times."""
+
+    def __init__(self):
+        super().__init__("clerk")
+        self.runs, self.cancelled, self.holding = Counter(), [], Counter()
+        self.gate = asyncio.Event()
+
+        @self.handler
+        async def echo(payload, ctx: Context):
+            self.runs[ctx.idempotency_key] += 1
+            return payload
+
+        @self.handler
+        async def file(doc: Doc) -> Doc:
+            return doc
+
+        @self.handler
+        async def hold(ctx: Context):
+            self.runs[ctx.idempotency_key] += 1
+            self.holding[ctx.fleet.id] += 1
+            try:
+                await self.gate.wait()
+            except asyncio.CancelledError:
+                self.cancelled.append(ctx.idempotency_key)
+                raise
+            finally:
+                self.holding[ctx.fleet.id] -= 1
+            return ctx.attempt
+
+        @self.handler
+        async def flaky(failures: int, ctx: Context):
+            if ctx.attempt <= failures:
+                raise ValueError(
+                    f"attempt {ctx.attempt} of a {'long' if failures > 5 else 'short'} run"
+                )
+            return ctx.attempt
+
+        @self.handler
+        async def chunks():
+            yield 1
+
+        self.handler(hold, name="hold_once", at_most_once=True)
+        self.handler(flaky, name="flaky_once", at_most_once=True)
+
+
+@pytest.fixture
+def clerk():
+    return Clerk()
+
+
+@pytest.fixture
+async def fleet(start_fleet, clerk):
+    async with start_fleet(clerk, concurrency=4) as fleet:
+        yield fleet
+
+
+async def listed(fleet, **filters):
+    return [status async for status in fleet.tasks.list(**filters)]
+
+
+async def stored(fleet, name):
+    stream = fleet.node.subjects.stream(name)
+    return (await jetstream.api(fleet.node.connection, f"STREAM.INFO.{stream}"))["state"][
+        "messages"
+    ]
+
+
+async def drained(fleet, *names):
+    async def empty():
+        return not any([await stored(fleet, name) for name in names])
+
+    await eventually(empty)
+
+
+async def test_a_result_waits_for_any_process_to_collect_it(fleet, covey_server):
+    async with connect(covey_server, fleet=fleet.name) as passer_by:
+        id = (await passer_by.submit("clerk", "file", Doc("Emma", 474))).id
+    task = await fleet.task(id, returns=Doc)
+    assert await task.result() == Doc("Emma", 474)
+    status = await task.status()
+    assert (status.state, status.attempts, status.member) == ("done", 1, "clerk-0")
+    await drained(fleet, "queue")
+    with pytest.raises(UnknownTask, match="never submitted"):
+        await fleet.task("nothing")
+
+
+async def test_an_id_names_one_piece_of_work(fleet, clerk):
+    same = [{"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    tasks = await asyncio.gather(*(fleet.submit("clerk", "echo", p, id="a b.*/é") for p in same))
+    assert [await task.result() for task in tasks] == same
+    await (await fleet.submit("clerk", "echo", same[0], id="a b.*/é")).result()
+    for method, payload in [("echo", {"a": 2}), ("file", same[0])]:
+        with pytest.raises(TaskIdInUse, match=r"clerk\.echo"):
+            await fleet.submit("clerk", method, payload, id="a b.*/é")
+    assert clerk.runs == {"a b.*/é": 1}
+
+
+def unrelated(count):
+    return [str(uuid.UUID(int=random.Random(n).getrandbits(128))) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("ids", "rival_retries"),
+    [
+        ([f"race-{n}" for n in range(100)], itertools.repeat(3)),
+        (unrelated(100), itertools.repeat(3)),
+        (unrelated(100), itertools.count()),  # which share no lot, and so get no aliases
+    ],
+    ids=["numbered", "unrelated", "unrelated, against lone ones"],
+)
+async def test_of_two_clients_racing_for_ids_one_wins_each(
+    fleet, clerk, covey_server, ids, rival_retries
+):
+    async with connect(covey_server, fleet=fleet.name) as rival:
+        mine, theirs = await asyncio.gather(
+            *(
+                asyncio.gather(
+                    *(
+                        client.submit("clerk", "echo", client.id, id=id, retries=next(retries))
+                        for id in ids
+                    ),
+                    return_exceptions=True,
+                )
+                for client, retries in [(fleet, itertools.repeat(3)), (rival, rival_retries)]
+            )
+        )
+        for a, b in zip(mine, theirs, strict=True):
+            assert isinstance(a, TaskIdInUse) != isinstance(b, TaskIdInUse)
+            winner, task = (rival, b) if isinstance(a, TaskIdInUse) else (fleet, a)
+            assert await task.result() == winner.id
+    assert clerk.runs == dict.fromkeys(ids, 1)
+
+
+async def test_bulk_submission_keeps_order_and_is_safe_to_repeat(start_fleet, clerk):
+    async with start_fleet(clerk, replicas=3, concurrency=20) as fleet:
+        await fleet.submit_many("clerk", "echo", range(150), prefix="run")
+        batch = await fleet.submit_many("clerk", "echo", iter(range(1000)), prefix="run")
+        assert [result async for result in batch.results()] == list(range(1000))
+        assert (len(batch), batch[-1].id) == (1000, "run-999")
+        named = await fleet.submit_many("clerk", "echo", [*"abca"], id=str.upper)
+        assert [result async for result in named.results()] == [*"abca"]
+        assert len(clerk.runs) == clerk.runs.total() == 1003
+        await drained(fleet, "queue")
+
+
+async def test_unrelated_ids_share_pages_and_are_known_only_by_their_own_names(fleet, clerk):
+    ids = unrelated(64)
+    await fleet.submit("clerk", "echo", ids[0], id=ids[0])
+    for _ in range(2):
+        batch = await fleet.submit_many("clerk", "echo", ids, id=str)
+        assert [result async for result in batch.results()] == [task.id for task in batch] == ids
+    assert await (await fleet.task(ids[9])).result() == ids[9]
+    assert await (await fleet.submit("clerk", "echo", ids[9], id=ids[9])).result() == ids[9]
+    assert sorted(status.id for status in await listed(fleet)) == sorted(ids)
+    assert clerk.runs == dict.fromkeys(ids, 1)
+    assert len([page async for _, page in fleet.tasks.storage.table.scan() if page]) == 3
+
+    held = await fleet.submit_many("clerk", "echo", [*"wxyz"], id=str, delay=600)
+    assert await held[1].cancel() and (await held[1].status()).id == "x"
+    with pytest.raises(TaskCancelled, match="'x'"):
+        await held[1].result()
+
+
+async def test_unrelated_ids_leave_nothing_behind(fleet):
+    batch = await fleet.submit_many("clerk", "echo", unrelated(100), id=str)
+    assert len([result async for result in batch.results()]) == 100
+    await fleet.tasks.configure(keep=1)
+
+    async def only_the_floor_is_left():
+        return await stored(fleet, "tasks") == 1
+
+    await eventually(only_the_floor_is_left)
+
+
+@pytest.mark.parametrize("swept", [False, True], ids=["before a sweep", "after a sweep"])
+async def test_an_expired_id_can_be_used_again(fleet, clerk, monkeypatch, swept):
+    # What is stored depends on whether a sweep comes first, so only this test may sweep.
+    monkeypatch.setattr(Maintenance, "_is_sweeper", lambda _: False)
+    ids, sweeper = unrelated(8), expiry.Sweeper(fleet.tasks.storage)
+    batch = await fleet.submit_many("clerk", "echo", ids, id=str)
+    await batch[-1].result()
+    await fleet.tasks.configure(keep=1)
+
+    async def has_expired():
+        return not await listed(fleet)
+
+    async def a_sweep_leaves(count):
+        await sweeper.sweep()
+        return await stored(fleet, "tasks") == count
+
+    await eventually(has_expired)
+    if swept:
+        await eventually(lambda: a_sweep_leaves(1))  # the floor
+    with pytest.raises(UnknownTask, match=ids[0]):
+        await batch[0].result()
+    again = await fleet.submit("clerk", "hold", id=ids[0])
+    monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
+
+    # The floor and the task's page are left, and its old alias unless that was swept away.
+    await eventually(lambda: a_sweep_leaves(2 if swept else 3))
+    await fleet.tasks.configure(keep=3600)
+    clerk.gate.set()
+    assert await (await fleet.task(ids[0])).result() == await again.result() == 1
+
+
+async def test_cancelled_tasks_free_their_room_though_no_worker_ever_comes(
+    start_fleet, clerk, monkeypatch
+):
+    monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
+    async with start_fleet(clerk, replicas=0) as fleet:
+        await fleet.tasks.configure(keep=1, max_bytes=30_000)
+        wanted = await fleet.submit("clerk", "hold")
+        with pytest.raises(StorageFull):
+            for _ in range(200):
+                await (await fleet.submit("clerk", "echo")).cancel()
+
+        async def one_ticket_is_left():
+            with contextlib.suppress(StorageFull):  # a client that finds no room sweeps
+                await fleet.submit("clerk", "echo", "x" * 30_000)
+            return await stored(fleet, "queue") == 1
+
+        await eventually(one_ticket_is_left)
+        await fleet.tasks.configure(keep=3600)
+        async with start_fleet(clerk, name=fleet.name):
+            clerk.gate.set()
+            assert await wanted.result() == 1
+
+
+async def test_raw_json_that_python_cannot_read_is_still_a_payload(fleet):
+    task = await fleet.submit("clerk", "echo", Raw(b"[1e999]"), id="huge")
+    with pytest.raises(InvalidPayload):
+        await task.result()
+
+
+async def test_an_audit_gives_a_ticket_to_a_task_that_has_none_and_to_no_other(fleet, clerk):
+    storage = fleet.tasks.storage
+    await fleet.submit("clerk", "hold")
+    await fleet.submit("clerk", "echo", delay=600)
+    await eventually(lambda: clerk.runs)
+    stranded = WorkRecord("clerk", "echo", b"", storage.now(), b"7")
+    await storage.table.change(["stranded"], lambda id, old: stranded)
+    auditor = Auditor(storage, "clerk")
+    await auditor.audit()
+    assert await stored(fleet, "queue") == 2  # its ticket may only be late
+    await auditor.audit()
+    assert await (await fleet.task("stranded")).result() == 7 and clerk.runs.total() == 2
+
+
+async def test_a_batch_raises_or_yields_its_errors_in_place(fleet):
+    batch = await fleet.submit_many("clerk", "flaky", [0, 1, 0, 0], retries=0)
+    results = [result async for result in batch.results(return_exceptions=True)]
+    assert [type(result) for result in results] == [int, RemoteError, int, int]
+    strict = batch.results()
+    assert await anext(strict) == 1
+    with pytest.raises(RemoteError):
+        await anext(strict)
+
+
+def test_blocking_handles_do_the_same(start_fleet, clerk):
+    with start_fleet(clerk) as fleet:
+        task = fleet.submit("clerk", "flaky", 1, retries=0)
+        assert [status.state for status in task.follow()][-1] == "failed"
+        assert fleet.tasks.retry(role="clerk") == 1
+        assert fleet.task(task.id).result() == 2
+        batch = fleet.submit_many("clerk", "echo", (n for n in range(100)))
+        assert list(batch.results()) == list(range(100)) and not batch[0].cancel()
+        assert len(list(fleet.tasks.list(state="done"))) == 101
+
+
+async def test_exceptions_are_retried_with_growing_pauses(fleet):
+    task = await fleet.submit("clerk", "flaky", 2, backoff=0.05)
+    assert await task.result() == 3
+    first, second, third = (await task.status()).history
+    assert second.started - first.ended >= 0.05 and third.started - second.ended >= 0.1
+    assert third.failure is None
+
+
+async def test_a_dead_letter_has_its_history_and_can_be_retried(fleet):
+    task = await fleet.submit("clerk", "flaky", 3, retries=1, backoff=0)
+    with pytest.raises(RemoteError, match="ValueError: attempt 2") as raised:
+        await task.result()
+    assert "in flaky" in raised.value.traceback
+    status = await task.status()
+    assert [attempt.failure.message[:9] for attempt in status.history] == ["attempt 1", "attempt 2"]
+    assert status.state == "failed" and await task.retry()
+    assert await task.result() == 4 and not await task.retry()
+
+
+async def test_what_cannot_succeed_or_may_not_repeat_is_tried_once(fleet):
+    invalid = await fleet.submit("clerk", "file", {"title": 7})
+    once = await fleet.submit("clerk", "flaky_once", 1)
+    with pytest.raises(InvalidPayload, match="title"):
+        await invalid.result()
+    with pytest.raises(RemoteError):
+        await once.result()
+    assert [(await task.status()).attempts for task in (invalid, once)] == [1, 1]
+
+
+async def test_each_attempt_has_a_time_limit(fleet, clerk):
+    task = await fleet.submit("clerk", "hold", timeout=0.05, retries=1, backoff=0)
+    with pytest.raises(CallTimeout, match="ran out of time"):
+        await task.result()
+    assert clerk.cancelled == [task.id] * 2
+
+
+async def test_giving_up_on_a_result_leaves_the_task_running(fleet, clerk):
+    task = await fleet.submit("clerk", "hold")
+    with pytest.raises(CallTimeout, match="carries on"):
+        await task.result(timeout=0.05)
+    clerk.gate.set()
+    assert await task.result() == 1
+
+
+async def test_a_closed_fleet_leaves_nobody_waiting(fleet, covey_server):
+    async with connect(covey_server, fleet=fleet.name) as client:
+        task = await client.submit("clerk", "hold")
+        waiting = asyncio.ensure_future(task.result())
+        await task.status()
+    for unanswerable in (waiting, task.status(), *(client.submit("clerk", "echo") for _ in "12")):
+        with pytest.raises(BusError, match="closed"):
+            await unanswerable
+
+
+async def test_delayed_tasks_wait_their_time_and_hold_up_nothing(fleet, clerk):
+    await fleet.submit_many("clerk", "echo", range(5000), delay=3600)
+    soon = await fleet.submit("clerk", "echo", delay=0.2)
+    assert await (await fleet.submit("clerk", "echo", "now")).result() == "now"
+    await soon.result()
+    status = await soon.status()
+    assert status.history[0].started >= status.submitted + 0.2
+    (queue,) = await fleet.tasks.queues()
+    assert (queue.delayed, queue.queued, len(clerk.runs)) == (5000, 0, 2)
+
+
+async def test_a_worker_takes_only_what_it_has_slots_for(start_fleet, clerk):
+    async with start_fleet(clerk, replicas=2, concurrency=3) as fleet:
+        batch = await fleet.submit_many("clerk", "hold", [None] * 40)
+        await eventually(lambda: clerk.holding == {"clerk-0": 3, "clerk-1": 3})
+        (queue,) = await fleet.tasks.queues()
+        assert (queue.running, queue.queued, queue.workers) == (6, 34, 2) and queue.oldest_age > 0
+        clerk.gate.set()
+        assert [result async for result in batch.results()] == [1] * 40
+
+
+async def test_a_few_tasks_are_spread_over_the_replicas(start_fleet, clerk):
+    async with start_fleet(clerk, replicas=3) as fleet:
+        await fleet.submit("clerk", "hold")
+        await eventually(lambda: clerk.runs)
+
+        async def all_are_pulling():
+            return (await fleet.tasks.storage.queue.ensure_consumer("clerk", "hold"))[
+                "num_waiting"
+            ] == 3
+
+        await eventually(all_are_pulling)
+        await fleet.submit_many("clerk", "hold", [None] * 12)
+        await eventually(lambda: clerk.holding.total() == 13)
+        assert len(+clerk.holding) > 1
+
+
+async def test_cancelling_stops_a_handler_and_keeps_the_queued_from_starting(fleet, clerk):
+    batch = await fleet.submit_many("clerk", "hold", [None] * 6)
+    await eventually(lambda: len(clerk.runs) == 4)
+    assert await batch[5].cancel() and await batch[0].cancel() and not await batch[0].cancel()
+    await eventually(lambda: clerk.cancelled == [batch[0].id])
+    clerk.gate.set()
+    results = [type(result) async for result in batch.results(return_exceptions=True)]
+    assert results == [TaskCancelled, int, int, int, int, TaskCancelled]
+    assert batch[5].id not in clerk.runs
+
+
+async def test_a_paused_role_accepts_tasks_and_starts_none(fleet, clerk):
+    await (await fleet.submit("clerk", "echo")).result()
+    await fleet.tasks.pause("clerk")
+    task = await fleet.submit("clerk", "echo", "later")
+    with pytest.raises(CallTimeout):
+        await task.result(timeout=0.2)
+    assert (await fleet.tasks.queues())[0].paused
+    await fleet.tasks.resume("clerk")
+    assert await task.result() == "later"
+
+
+async def test_work_waits_for_a_replica_that_has_the_method(start_fleet, clerk):
+    older = Agent("clerk")
+    async with start_fleet(older, replicas=0) as fleet:
+        batch = await fleet.submit_many("clerk", "echo", range(50))
+        async with start_fleet(older, name=fleet.name):
+            (queue,) = await fleet.tasks.queues()
+            assert (queue.workers, queue.queued) == (0, 50)
+            async with start_fleet(clerk, name=fleet.name):
+                assert [result async for result in batch.results()] == list(range(50))
+
+
+async def test_bulk_retry_and_cancel_choose_by_role_error_and_age(fleet):
+    batch = await fleet.submit_many("clerk", "flaky", [1, 9] * 20, retries=0)
+    _ = [result async for result in batch.results(return_exceptions=True)]
+    await fleet.submit_many("clerk", "echo", range(7), delay=600)
+    assert await fleet.tasks.retry(error="SHORT", dry_run=True) == 20
+    assert await fleet.tasks.retry(older_than=600) == await fleet.tasks.cancel(newer_than=0) == 0
+    assert await fleet.tasks.retry(role="clerk", error="short") == 20
+    assert await fleet.tasks.cancel(method="echo") == 7
+    assert await fleet.tasks.cancel(state="failed", error="long") == 20
+    _ = [result async for result in batch.results(return_exceptions=True)]
+    assert Counter(status.state for status in await listed(fleet)) == {"done": 20, "cancelled": 27}
+    with pytest.raises(UnknownTarget, match="Did you mean 'clerk'"):
+        await fleet.tasks.cancel(role="clark")
+
+
+async def test_finished_tasks_expire_and_unfinished_ones_never_do(fleet, clerk):
+    done = await fleet.submit("clerk", "echo", "x" * 5000, id="job-1")
+    open = await fleet.submit("clerk", "hold", id="job-2")
+    await done.result()
+    await fleet.tasks.configure(keep=1)
+    await drained(fleet, "blobs")
+    with pytest.raises(UnknownTask, match="expired"):
+        await done.result()
+    await fleet.tasks.configure(keep=3600)
+    assert await (await fleet.submit("clerk", "echo", "new", id="job-1")).result() == "new"
+    clerk.gate.set()
+    assert await open.result() == 1
+    await fleet.tasks.configure(keep=1)
+
+    async def only_the_floor_is_left():
+        return await stored(fleet, "tasks") + await stored(fleet, "queue") == 1
+
+    await eventually(only_the_floor_is_left)
+
+
+async def test_large_values_are_carried_and_then_erased(fleet):
+    large = "é" * MIB + "\n"
+    task = await fleet.submit("clerk", "file", {"title": "t", "pages": 1, "unread": large})
+    assert await task.result() == {"title": "t", "pages": 1}
+    await drained(fleet, "blobs")
+    assert await (await fleet.submit("clerk", "echo", large)).result() == large
+    with pytest.raises(LimitExceeded):
+        await fleet.submit("clerk", "echo", "x" * MAX_PAYLOAD)
+
+
+@pytest.mark.parametrize(
+    ("option", "most", "too_much"),
+    [
+        ("id", "é" * MAX_KEY, "é" * (MAX_KEY + 1)),
+        ("retries", 1_000_000, 1_000_001),
+        ("delay", LONGEST_WAIT, LONGEST_WAIT + 1),
+        ("backoff", LONGEST_WAIT, LONGEST_WAIT + 1),
+        ("timeout", LONGEST_WAIT, LONGEST_WAIT + 1),
+    ],
+    ids=lambda value: str(value)[:8],
+)
+async def test_each_option_works_at_its_limit_and_is_refused_past_it(fleet, option, most, too_much):
+    with pytest.raises((ConfigError, InvalidName), match=option):
+        await fleet.submit("clerk", "echo", **{option: too_much})
+    task = await fleet.task((await fleet.submit("clerk", "echo", 7, **{option: most})).id)
+    assert await task.cancel() if option == "delay" else await task.result() == 7
+
+
+async def test_a_long_history_keeps_its_last_attempts(fleet):
+    task = await fleet.submit("clerk", "flaky", KEPT_ATTEMPTS, retries=KEPT_ATTEMPTS, backoff=0)
+    assert await task.result() == KEPT_ATTEMPTS + 1
+    history = (await task.status()).history
+    assert len(history) == KEPT_ATTEMPTS and history[0].failure.message.startswith("attempt 2 ")
+
+
+@pytest.mark.long
+async def test_the_largest_payload_comes_back_as_a_result(fleet):
+    largest = "x" * (MAX_PAYLOAD - len('""'))
+    assert len(await (await fleet.submit("clerk", "echo", largest)).result()) == len(largest)
+
+
+async def test_a_full_store_refuses_new_work_and_still_drains_and_cancels(fleet, clerk):
+    await fleet.tasks.configure(max_bytes=200_000)
+    with pytest.raises(StorageFull, match="200,000") as refusal:
+        await fleet.submit_many("clerk", "hold", ["x" * 1000] * 1000, prefix="p")
+    assert "prefix='p'" in refusal.value.__notes__[0]
+    assert await (await fleet.submit("clerk", "hold", "x" * 1000, id="p-9")).cancel()
+    clerk.gate.set()
+    await drained(fleet, "queue")
+    assert {status.state for status in await listed(fleet)} == {"done", "cancelled"}
+    assert await (await fleet.submit("clerk", "echo", "room again")).result() == "room again"
+
+
+@pytest.mark.parametrize(
+    ("target", "method", "options", "error"),
+    [
+        ("clark", "echo", {}, UnknownTarget),
+        ("clerk", "ecco", {}, UnknownMethod),
+        ("clerk-0", "echo", {}, ConfigError),
+        ("clerk", "chunks", {}, ConfigError),
+        ("clerk", "echo", {"retries": -1}, ConfigError),
+        ("clerk", "echo", {"delay": float("nan")}, ConfigError),
+        ("clerk", "echo", {"retrys": 1}, ConfigError),
+        ("clerk", "echo", {"id": ""}, InvalidName),
+        ("clerk", "echo", {"id": 7}, InvalidName),
+    ],
+)
+async def test_mistakes_are_refused_at_once(fleet, target, method, options, error):
+    with pytest.raises(error):
+        await fleet.submit(target, method, **options)
+    assert await fleet.tasks.queues() == []
