@@ -17,9 +17,9 @@ from covey.cli.common import (
     url_option,
 )
 from covey.runtime import Fleet
-from covey.runtime.observability import doctor as examination
 from covey.runtime.observability import inspection
 from covey.runtime.observability import tail as taps
+from covey.runtime.observing import doctor as examination
 
 
 @click.command()

@@ -17,7 +17,7 @@ from covey.cli import terminal
 from covey.cli.common import connected, json_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.durable.status import QueueStatus
-from covey.runtime.observability.snapshot import Edge, MemberStats, Snapshot, Snapshots
+from covey.runtime.observing.snapshot import Edge, MemberStats, Snapshot, Snapshots
 
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5

@@ -18,11 +18,11 @@ from covey.runtime.client.joining import connect, open_node, outsider_id
 from covey.runtime.core.services import LoopThread
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
+from covey.runtime.launcher.embedded import embedded
 from covey.runtime.launcher.launch import launch, topology_named
 from covey.runtime.launcher.server import PrivateServer
 from covey.runtime.membership.view import FleetSpec
 from covey.runtime.worker.agent import Agent
-from covey.runtime.worker.embedded import embedded
 from covey.topologies import Topology
 
 

@@ -14,7 +14,7 @@ from covey.gateway.routes import Offset, last_event_id
 from covey.gateway.sse import EventStream, frame
 from covey.protocol import Member
 from covey.protocol.members import Method
-from covey.runtime.observability.snapshot import Snapshot, Snapshots
+from covey.runtime.observing.snapshot import Snapshot, Snapshots
 
 endpoints = Endpoints()
 

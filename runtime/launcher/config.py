@@ -23,8 +23,8 @@ from covey.protocol import (
 from covey.protocol.limits import MAX_REPLICAS
 from covey.protocol.names import member_id
 from covey.runtime.bus.access import MOST_COPIES
+from covey.runtime.launcher.options import folded
 from covey.runtime.observability.listener import parse_address
-from covey.runtime.worker.options import folded
 from covey.runtime.worker.worker import DRAIN_TIMEOUT
 from covey.topologies import KINDS, Topology
 from covey.topologies.routes import Graph

@@ -15,10 +15,10 @@ from covey.runtime.client.joining import DEFAULT_FLEET, connect, locate
 from covey.runtime.core.services import LoopThread, first_of
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig, check_run
 from covey.runtime.launcher.launcher import Launcher, Say
+from covey.runtime.launcher.loading import check_not_importing
 from covey.runtime.membership.node import Node
 from covey.runtime.observability.logs import print_line
 from covey.runtime.worker.agent import Agent
-from covey.runtime.worker.loading import check_not_importing
 from covey.topologies import KINDS, Topology
 
 

@@ -26,6 +26,7 @@ from covey.runtime.client.home import Address, Home
 from covey.runtime.client.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
+from covey.runtime.launcher.loading import LoadReport, Source
 from covey.runtime.launcher.replica import Replica
 from covey.runtime.launcher.scaling import Scaler
 from covey.runtime.launcher.server import PrivateServer
@@ -33,7 +34,6 @@ from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import FleetSpec
 from covey.runtime.observability.listener import monitored
 from covey.runtime.observability.logs import check_settings, print_line
-from covey.runtime.worker.loading import LoadReport, Source
 
 Say = Callable[[str, str], None]
 
@@ -94,7 +94,7 @@ class Launcher:
             sys.executable,
             "-P",
             "-c",
-            "from covey.runtime.worker.loading import main; main()",
+            "from covey.runtime.launcher.loading import main; main()",
         ]
         done = await anyio.run_process(command, input=sources, check=False)
         if not done.stdout:

@@ -18,11 +18,11 @@ from covey.runtime.client.joining import claim
 from covey.runtime.core.services import backoff
 from covey.runtime.launcher.children import Child, describe_exit
 from covey.runtime.launcher.config import RoleConfig
+from covey.runtime.launcher.process import Assignment
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.heartbeat import TICK
 from covey.runtime.membership.view import View
 from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP, can_run
-from covey.runtime.worker.process import Assignment
 
 if TYPE_CHECKING:
     from covey.runtime.launcher.launcher import Launcher
@@ -33,7 +33,7 @@ _COMMAND = [
     "-P",
     "-u",
     "-c",
-    "from covey.runtime.worker.process import main; main()",
+    "from covey.runtime.launcher.process import main; main()",
 ]
 # A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
 _STABLE_AFTER = 10.0

@@ -7,7 +7,7 @@ from covey.agents import Chart, ModelAgent, Series
 from covey.agents.chat import HandedOff
 from covey.agents.memory import Options, Query, role
 from covey.runtime.launcher.config import FleetFile
-from covey.runtime.worker.loading import Source, load
+from covey.runtime.launcher.loading import Source, load
 from covey.workflows import Runs
 from tests.agents.provider import call
 from tests.agents.talking import ask, listen, of

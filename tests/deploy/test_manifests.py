@@ -18,7 +18,7 @@ import pytest
 from covey.protocol import BusError
 from covey.runtime import Access, connect
 from covey.runtime.launcher.binary import find_server
-from covey.runtime.observability.doctor import examine
+from covey.runtime.observing.doctor import examine
 from tests.deploy.tools import DEPLOY, SECRETS, compose_config, free_ports, kubernetes_objects
 from tests.runtime.observability.scraping import get, scrape
 from tests.support import eventually

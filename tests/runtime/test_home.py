@@ -14,7 +14,7 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.client.home import Address, Home
 from covey.runtime.launcher.server import private_server
-from covey.runtime.observability.doctor import examine
+from covey.runtime.observing.doctor import examine
 from tests.cli.test_fleet import COVEY, Shell
 
 MIB = 1 << 20

@@ -12,7 +12,7 @@ from covey.runtime.backup import backup, restore
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.launcher.server import private_server
-from covey.runtime.observability import limits
+from covey.runtime.observing import limits
 from covey.runtime.testing import FleetStarter
 
 echo = Agent("echo")

@@ -6,7 +6,7 @@ from covey.runtime import Access
 from covey.runtime.client.home import Home
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.server import PrivateServer
-from covey.runtime.observability.doctor import examine, judge_copies, judge_room, judge_server
+from covey.runtime.observing.doctor import examine, judge_copies, judge_room, judge_server
 from covey.runtime.testing import FleetStarter
 
 

@@ -201,7 +201,7 @@ def test_a_wrong_address_is_refused_at_its_line(tmp_path):
 
 
 def test_an_agent_imports_neither_prometheus_nor_opentelemetry():
-    code = "import sys, covey.runtime.worker.process; print(*sys.modules)"
+    code = "import sys, covey.runtime.launcher.process; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "covey.runtime.observability.vitals" in modules.split()
     assert not {"prometheus_client", "opentelemetry", "http.server"} & set(modules.split())

@@ -13,7 +13,7 @@ from covey.runtime import Event, relay
 from covey.runtime.bus.connection import NoResponders
 from covey.runtime.observability import tail as taps
 from covey.runtime.observability.inspection import inspect
-from covey.runtime.observability.snapshot import Snapshots
+from covey.runtime.observing.snapshot import Snapshots
 from covey.topologies import Star
 from tests.runtime.observability.agents import reader
 from tests.support import eventually, member

@@ -21,7 +21,8 @@ from covey.runtime.client.home import Home
 from covey.runtime.client.joining import locate, open_node, outsider_id
 from covey.runtime.launcher import disk
 from covey.runtime.membership.registry import fleet_names
-from covey.runtime.observability import limits, storage
+from covey.runtime.observability import storage
+from covey.runtime.observing import limits
 
 _NEARLY_FULL = 0.8
 _LITTLE_FREE = 100 << 20

@@ -17,8 +17,8 @@ import msgspec
 
 from covey.protocol import ConfigError, CoveyError, suggest
 from covey.protocol.tracebacks import users_traceback
+from covey.runtime.launcher.options import BadOption, read_options
 from covey.runtime.worker.agent import Agent
-from covey.runtime.worker.options import BadOption, read_options
 
 _importing: list[str] = []
 

@@ -17,9 +17,9 @@ from covey.runtime.bus.access import Access
 from covey.runtime.client.home import Address
 from covey.runtime.client.joining import open_node, own_fleet
 from covey.runtime.core.services import log
+from covey.runtime.launcher.loading import Source, code_version, load
 from covey.runtime.observability import logs
 from covey.runtime.worker.agent import Agent
-from covey.runtime.worker.loading import Source, code_version, load
 from covey.runtime.worker.worker import Worker
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
