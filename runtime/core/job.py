@@ -2,17 +2,42 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
+
+from msgspec import Raw
 
 from covey.protocol import Envelope, Failure
 
-if TYPE_CHECKING:
-    from covey.runtime.worker.agent import Handler
-
-# Work that was running at this many deaths is suspect, and at this many is given up.
+# Work that was running during this many crashes is suspected of causing them. At the second
+# number it is treated as a poison task and fails.
 SUSPECT_CRASHES, MOST_CRASHES = 2, 4
+
+
+class HandlerSpec(Protocol):
+    """What the layers below the worker need to know about a handler."""
+
+    name: str
+    function: Callable[..., Any]
+    at_most_once: bool
+    streams: bool
+    threaded: bool
+    waits: bool
+    slots: int
+
+    @property
+    def hints(self) -> dict[str, Any]: ...
+
+    @property
+    def payload_type(self) -> Any: ...
+
+    @property
+    def wants_context(self) -> bool: ...
+
+    @property
+    def bind(self) -> Callable[[Raw, Any], Callable[[], Any]]:
+        """Given a payload and a context, checks the payload and returns the call to make."""
 
 
 class Nested(Protocol):
@@ -44,7 +69,7 @@ class Job:
         "thread",
     )
 
-    def __init__(self, request: Envelope, handler: "Handler", deadline: float) -> None:
+    def __init__(self, request: Envelope, handler: HandlerSpec, deadline: float) -> None:
         self.request, self.handler, self.deadline = request, handler, deadline
         self.began = 0.0
         self.cancelled_at = 0.0
@@ -67,16 +92,19 @@ class Job:
         raise NotImplementedError
 
     async def announce(self) -> None:
-        """Make it known that suspect work is starting, before it can kill the process."""
+        """Report that work suspected of crashes is starting, before it can crash this process."""
 
 
 current_job: ContextVar[Job | None] = ContextVar("covey_job", default=None)
-# A pool's process outlives the handler that forked it, and must not keep that one's deadline.
+# A process in a pool outlives the handler that forked it, so it must not inherit its deadline.
 os.register_at_fork(after_in_child=lambda: current_job.set(None))
 
 
 def slots_needed(crashes: int, concurrency: int) -> int:
-    """Suspect work runs in ever smaller company, so the last death it causes is its own doing."""
+    """Work that may have crashed a worker takes more slots, so that fewer others die with it.
+
+    Its last attempt runs alone, which shows whether it was the cause.
+    """
     if crashes < SUSPECT_CRASHES:
         return 1
     return concurrency if crashes >= MOST_CRASHES - 1 else max(1, concurrency // 8)

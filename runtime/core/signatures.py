@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import lru_cache, partial, reduce
 from pathlib import PurePath
 from typing import (
-    TYPE_CHECKING,
     Annotated,
     Any,
     Literal,
@@ -23,9 +22,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.protocol.annotations import hints_of, layers_of
-
-if TYPE_CHECKING:
-    from covey.runtime.worker.agent import Handler
+from covey.runtime.core.job import HandlerSpec
 
 _ANY, _LITERAL, _UNION, _NONE, _REST = "Any", "Literal", "Union", "None", "..."
 
@@ -50,12 +47,12 @@ class Signature(Struct, frozen=True):
     returns_schema: dict[str, Any]
 
 
-def signatures_of(handlers: Mapping[str, "Handler"]) -> dict[str, Signature]:
-    """Those of the methods: listeners and reducers are left out."""
+def signatures_of(handlers: Mapping[str, HandlerSpec]) -> dict[str, Signature]:
+    """The signatures of an agent's methods. Topic listeners and reducers are left out."""
     return {name: _signature(handler) for name, handler in handlers.items() if ":" not in name}
 
 
-def _signature(handler: "Handler") -> Signature:
+def _signature(handler: HandlerSpec) -> Signature:
     """For a generator, `returns` describes one chunk."""
     takes, returns = handler.payload_type, handler.hints.get("return", Any)
     if handler.streams:
@@ -122,7 +119,7 @@ def shape_of(kind: Any) -> TypeShape:
 
 
 class StandIn:
-    """A base of each class that stands for one that this process has not imported."""
+    """The base of placeholder classes, which represent types that this process has not imported."""
 
 
 def type_of(shape: TypeShape) -> Any:
