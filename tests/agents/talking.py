@@ -18,3 +18,11 @@ async def answer(fleet, role, paused, *answers):
 
 def of(kind, events):
     return [event for event in events if isinstance(event, kind)]
+
+
+KEY = "sk-test/0123456789+abcdef"
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b

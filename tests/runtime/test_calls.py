@@ -1,8 +1,9 @@
+"""Single calls: payloads, errors, routing and cancellation."""
+
 import asyncio
 import contextlib
 import contextvars
 import gc
-import itertools
 import sys
 import threading
 import weakref
@@ -17,7 +18,6 @@ from covey.protocol import (
     CallTimeout,
     ConfigError,
     CoveyError,
-    Deadlock,
     InvalidName,
     InvalidPayload,
     LimitExceeded,
@@ -26,10 +26,9 @@ from covey.protocol import (
     UnknownTarget,
 )
 from covey.runtime import Agent, Context, connect
-from covey.runtime.calls.call import STREAM_CHUNKS
-from covey.runtime.worker import responder
 from tests.probe import Work, probe
-from tests.support import eventually, probes
+from tests.runtime.handlers import agent_with, collect
+from tests.support import eventually
 
 
 @dataclass
@@ -43,17 +42,6 @@ class Struct(msgspec.Struct):
 
 class Model(pydantic.BaseModel):
     x: int
-
-
-def agent_with(role="a", **handlers):
-    agent = Agent(role)
-    for name, function in handlers.items():
-        agent.handler(function, name=name)
-    return agent
-
-
-async def collect(items):
-    return [item async for item in items]
 
 
 async def test_annotations_validate_payloads_of_each_kind(start_fleet):
@@ -208,78 +196,6 @@ async def test_a_plain_handler_runs_in_a_thread_and_can_call_the_fleet(start_fle
         assert thread.startswith("covey-handler") and echoed == 7
 
 
-async def test_a_stream_runs_only_a_little_ahead_of_its_reader(start_fleet):
-    made, closed = [], asyncio.Event()
-
-    async def numbers():
-        try:
-            for number in itertools.count():
-                made.append(number)
-                yield number
-        finally:
-            closed.set()
-
-    async with start_fleet(agent_with(numbers=numbers)) as fleet:
-        async with contextlib.aclosing(fleet.stream("a", "numbers")) as stream:
-            assert [await anext(stream) for _ in range(2000)] == list(range(2000))
-            await asyncio.sleep(0.1)
-            assert len(made) <= 2000 + STREAM_CHUNKS
-        await closed.wait()
-
-
-async def test_a_streams_error_comes_after_its_chunks(start_fleet):
-    def two_then_fail():
-        yield from (1, 2)
-        raise ValueError("three")
-
-    seen = []
-    async with start_fleet(agent_with(chunks=two_then_fail, one=lambda: 1)) as fleet:
-        with pytest.raises(RemoteError, match="ValueError: three"):
-            async for chunk in fleet.stream("a", "chunks"):
-                seen.append(chunk)
-        assert seen == [1, 2]
-        assert await collect(fleet.stream("a", "one")) == [1]
-
-
-async def test_map_is_lazy_bounded_and_in_order(start_fleet):
-    async def jitter(number: int):
-        await asyncio.sleep(number % 3 / 500)
-        return number
-
-    source = itertools.count()
-    async with start_fleet(agent_with(jitter=jitter), replicas=2) as fleet:
-        async with contextlib.aclosing(fleet.map("a", "jitter", source, limit=10)) as results:
-            assert [await anext(results) for _ in range(100)] == list(range(100))
-        assert next(source) <= 110
-        assert await collect(fleet.map("a", "jitter", range(500))) == list(range(500))
-        assert await collect(fleet.map("a", "jitter", [])) == []
-
-
-async def test_a_mapped_calls_time_runs_from_its_turn(start_fleet, journal):
-    async with start_fleet(probe, concurrency=1) as fleet:
-        naps = [Work(journal.path, 0.1)] * 15
-        assert len(await collect(fleet.map("probe", "work", naps, timeout=1, limit=15))) == 15
-        with pytest.raises(CallTimeout):
-            await collect(fleet.map("probe", "work", [Work(journal.path, 60)] * 2, timeout=0.05))
-
-
-async def test_map_yields_the_error_of_a_payload_that_cannot_be_sent(start_fleet):
-    async with start_fleet(probe) as fleet:
-        results = fleet.map("probe", "echo", [1, float("nan"), 3], return_exceptions=True)
-        first, error, last = await collect(results)
-        assert (first, type(error), last) == (1, InvalidPayload, 3)
-
-
-async def test_map_reads_few_large_payloads_ahead(start_fleet, monkeypatch):
-    for module in ("balance", "mapping"):
-        monkeypatch.setattr(f"covey.runtime.calls.{module}.MOST_BYTES", 10_000)
-    read = []
-    payloads = (read.append(n) or "x" * 4000 for n in range(50))
-    async with start_fleet(probe) as fleet:
-        ahead = [len(read) async for _ in fleet.map("probe", "echo", payloads)]
-    assert len(ahead) == 50 and ahead[0] <= 4
-
-
 async def test_an_object_in_place_of_its_name_says_so(start_fleet):
     async with start_fleet(probe) as fleet:
         for mistake in (
@@ -301,46 +217,6 @@ async def test_raw_json_may_span_lines(start_fleet):
     async with start_fleet(probe) as fleet:
         pretty = msgspec.Raw(msgspec.json.format(msgspec.json.encode(numbers)))
         assert await fleet.call("probe", "echo", pretty, timeout=30) == numbers
-
-
-async def test_map_yields_results_while_its_source_waits(start_fleet):
-    answered = asyncio.Event()
-
-    async def source():
-        yield 1
-        await answered.wait()
-        yield 0
-        yield 2
-        raise OSError("the source broke")
-
-    seen = []
-    async with start_fleet(agent_with(invert=lambda n: 1 / n)) as fleet:
-        with pytest.raises(OSError, match="source broke"):
-            async for result in fleet.map("a", "invert", source(), return_exceptions=True):
-                seen.append(result)
-                answered.set()
-    assert seen[::2] == [1, 0.5] and seen[1].type_name == "ZeroDivisionError"
-
-
-@pytest.mark.parametrize("topology", ["mesh", "hierarchical"])
-@pytest.mark.parametrize("reduce", ["", "add"])
-async def test_gather_names_who_did_not_answer(start_fleet, topology, reduce):
-    async def answer(ctx: Context):
-        if ctx.fleet.id == "a-1":
-            raise ValueError("no")
-        await asyncio.sleep(60 * (ctx.fleet.id == "a-5"))
-        return 1
-
-    agent = agent_with(answer=answer)
-    agent.reducer(lambda a, b: a + b, name="add")
-    async with start_fleet(agent, replicas=7, topology=topology) as fleet:
-        gathered = await fleet.gather("a", "answer", reduce=reduce, timeout=2)
-    assert {id: type(error) for id, error in gathered.missing.items()} == {
-        "a-1": RemoteError,
-        "a-5": CallTimeout,
-    }
-    assert gathered.contributors == ("a-0", "a-2", "a-3", "a-4", "a-6")
-    assert (gathered.value if reduce else sum(gathered.answers.values())) == 5
 
 
 async def test_a_replica_has_its_own_state_and_no_work_before_it_is_ready(start_fleet):
@@ -371,97 +247,6 @@ async def test_a_replica_has_its_own_state_and_no_work_before_it_is_ready(start_
         assert [await early, await fleet.call("a-0", "bump")] == [1, 2]
         await opening.__aexit__()
     assert sorted(stopped) == [0, 2]
-
-
-async def test_a_call_back_into_a_full_agent_names_the_cycle(start_fleet):
-    async def hop(route: list[str], ctx: Context):
-        return route and await ctx.fleet.call(route[0], "hop", route[1:])
-
-    roles = [agent_with(role, hop=hop) for role in "ab"]
-    async with start_fleet(*roles, concurrency=1) as fleet:
-        with pytest.raises(RemoteError, match=r"Deadlock.*a-0 -> b-0 -> a-0"):
-            await fleet.call("a", "hop", ["b", "a"])
-        assert await fleet.call("a", "hop", ["b"]) == []
-
-
-async def test_two_calls_that_cross_deadlock_and_say_so(start_fleet):
-    both = asyncio.Barrier(2)
-
-    async def cross(other: str, ctx: Context):
-        await both.wait()
-        try:
-            return await ctx.fleet.call(other, "fine")
-        except Deadlock as error:
-            return str(error)
-
-    roles = [agent_with(role, cross=cross, fine=lambda: "fine") for role in "ab"]
-    async with start_fleet(*roles, concurrency=1) as fleet:
-        outcomes = await asyncio.gather(
-            fleet.call("a", "cross", "b"), fleet.call("b", "cross", "a")
-        )
-    assert any("a-0 -> b-0" in outcome for outcome in outcomes)
-
-
-async def test_waiting_on_a_slow_agent_is_no_deadlock(start_fleet, journal):
-    async def ask(ctx: Context):
-        return await ctx.fleet.call("probe", "work", Work(journal.path, 0.6))
-
-    async def ask_twice(ctx: Context):
-        return await asyncio.gather(ctx.fleet.call("b", "ask"), ctx.fleet.call("b", "ask"))
-
-    roles = agent_with("a", twice=ask_twice), agent_with("b", ask=ask), probe
-    async with start_fleet(*roles, concurrency=1) as fleet:
-        assert len(await fleet.call("a", "twice")) == 2
-
-
-async def test_endless_recursion_stops_at_the_depth_limit(start_fleet):
-    async def again(ctx: Context):
-        return await ctx.fleet.call("a", "again")
-
-    async with start_fleet(agent_with(again=again), concurrency=100) as fleet:
-        with pytest.raises(RemoteError, match="depth of nested calls is 65; the limit is 64"):
-            await fleet.call("a", "again")
-
-
-async def test_overload_waits_at_the_callers_and_nothing_is_lost(start_fleet, monkeypatch):
-    monkeypatch.setattr(responder, "MOST_QUEUED", 2)
-    gate, runs, loads = asyncio.Event(), [], []
-
-    async def gated(number: int, ctx: Context):
-        await gate.wait()
-        runs.append(number)
-        return number
-
-    async with start_fleet(agent_with(gated=gated), concurrency=4) as fleet:
-        async with contextlib.AsyncExitStack() as exits:
-            opening = (connect(fleet.url, fleet=fleet.name) for _ in range(4))
-            clients = [await exits.enter_async_context(client) for client in opening]
-            calls = asyncio.gather(*(clients[n % 4].call("a", "gated", n) for n in range(200)))
-            await asyncio.sleep(0.2)
-            waits = await fleet.command("a-0", "waits", timeout=10)
-            loads += [len(waits["running"]), len(waits["queued"])]
-            gate.set()
-            assert await calls == list(range(200))
-    assert loads[0] <= 4 and loads[1] <= 2 and sorted(runs) == list(range(200))
-
-
-async def test_calls_that_were_given_up_do_not_pile_up_before_a_blocked_agent(
-    start_fleet, journal, monkeypatch
-):
-    monkeypatch.setattr("covey.runtime.calls.balance.MOST_BYTES", 10_000)
-    async with start_fleet(probes(1)) as fleet:
-        blocked = asyncio.ensure_future(fleet.call("probe", "block_loop", Work(journal.path, 1)))
-        await journal.wait("start")
-        sent = []
-        fleet.node.links.tap = lambda source, target, envelopes: sent.extend(
-            envelope for envelope in envelopes if envelope.method == "echo" and not blocked.done()
-        )
-        for _ in range(20):
-            with contextlib.suppress(CallTimeout):
-                await fleet.call("probe", "echo", "x" * 4000, timeout=0.005)
-        assert len(sent) <= 3
-        await blocked
-        assert await fleet.call("probe", "echo", 1, timeout=30) == 1
 
 
 async def test_a_large_payload_passes_through_a_hub_and_a_huge_one_is_refused(start_fleet):

@@ -1,9 +1,13 @@
-"""Small graphs that several test files use."""
+"""Small graphs and values that several test files use."""
 
 import operator
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, TypedDict
 
-from covey.workflows import START, StateGraph
+import pydantic
+
+from covey.workflows import START, StateGraph, interrupt
 
 
 class Log(TypedDict):
@@ -31,3 +35,20 @@ def side_by_side(*, state=Log, **nodes):
 
 async def collect(items):
     return [item async for item in items]
+
+
+def ask(question):
+    return lambda state: {"log": [interrupt(question)]}
+
+
+@dataclass
+class Point:
+    x: int
+    at: datetime
+
+
+class Note(pydantic.BaseModel):
+    text: str
+
+
+POINT = Point(1, datetime(2020, 1, 2, tzinfo=UTC))
