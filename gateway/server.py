@@ -126,7 +126,7 @@ async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIter
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         serving = asyncio.create_task(server.serve([listener]))
-        stats.on_read.append(count)
+        stop_counting = stats.on_read(count)
         try:
             host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
             yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -136,7 +136,7 @@ async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIter
             for stalled in list(connections):
                 stalled.transport.abort()
             await serving
-            stats.on_read.remove(count)
+            stop_counting()
             count()
 
 

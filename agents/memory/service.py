@@ -106,7 +106,7 @@ def role(options: Options) -> Agent:
         declared = (await _latest(ctx)).graph.tables.relations
         if changed := [r for r in options.relations if declared.get(r.name) != r]:
             await _shared(ctx).write(Change(relations=changed))
-        ctx.fleet.stats.on_read.append(partial(_measure, _shared(ctx), ctx.fleet.stats))
+        ctx.fleet.stats.on_read(partial(_measure, _shared(ctx), ctx.fleet.stats))
 
     @agent.background
     async def maintain(ctx: Context) -> None:

@@ -52,9 +52,11 @@ class _Subject:
         self._node, self._seat = ctx.fleet.node, seat
         self._meter = Meter(self._node, self._node.me)
         seat.me, seat.model = self._node.me, self._ask_model
-        self._node.commands.update(
-            workloads=lambda _: workloads, begin=self._begin, arm=self._arm, read=self._read
-        )
+        register = self._node.commands.register
+        register("workloads", lambda _: workloads)
+        register("begin", self._begin)
+        register("arm", self._arm)
+        register("read", self._read)
 
     def brief(self, briefing: Briefing) -> None:
         self._client, self._seat.trial = briefing.client, briefing.trial

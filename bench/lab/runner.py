@@ -64,8 +64,7 @@ async def run(
     """Add a cell to `results` for each trial. Those finished are kept if this is interrupted."""
     experiment = results.experiment
     async with Testbed.open(url, fleet) as stand:
-        version = stand.fleet.node.connection.client.connected_server_version
-        results.environment["nats-server"] = f"{version.major}.{version.minor}.{version.patch}"
+        results.environment["nats-server"] = stand.fleet.node.connection.server_version
         runner = _Runner(stand, experiment, progress)
         for size in experiment.size:
             progress(f"starting {size} agents", runner.done)
@@ -130,7 +129,7 @@ class _Runner:
             async with slots:
                 await asyncio.sleep(trial.think_ms / 1000)
 
-        self._fleet.node.commands["think"] = shared_model
+        self._fleet.node.commands.register("think", shared_model)
         await self._stand.brief(trial, cell.topology)
         self._server_cpu = self._stand.server_cpu()
         self._meter.begin(trial)

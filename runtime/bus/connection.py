@@ -18,6 +18,7 @@ from nats.aio.subscription import Subscription
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
+from covey.runtime.core.listeners import Listeners
 from covey.runtime.core.services import Alarm, Services, log
 
 OLDEST_SERVER = (2, 14)
@@ -67,8 +68,8 @@ class Connection:
         self.copies = 1  # of each stream that is made through this connection
         self._tried = ""
         self._unserved_since = self._unserved_until = -math.inf
-        self.on_reconnect: list[Callable[[], None]] = []
-        self.on_disconnect: list[Callable[[], None]] = []
+        self.on_reconnect: Listeners[[]] = Listeners()
+        self.on_disconnect: Listeners[[]] = Listeners()
         self.client = _DirectClient()
         self._loop = asyncio.get_running_loop()
         self._inbox = self.client.new_inbox()
@@ -110,6 +111,22 @@ class Connection:
         """The host and port in use, or nothing while disconnected."""
         url = self.client.connected_url
         return url.netloc if url else ""
+
+    @property
+    def closed(self) -> bool:
+        return self.client.is_closed
+
+    @property
+    def server_info(self) -> dict[str, Any]:
+        return self.client._server_info
+
+    @property
+    def server_version(self) -> str:
+        return str(self.server_info["version"])
+
+    def flush(self) -> None:
+        """Write what has been published now, and not on the loop's next turn."""
+        self.client.write_now()
 
     def served(self) -> None:
         self._unserved_until = -math.inf

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from datetime import datetime
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -98,7 +99,7 @@ async def persist(
             await asyncio.sleep(backoff(failures, first=0.02, longest=1))
         except Unanswered as error:
             connection.unserved(since=began)
-            if monotonic() > first_try + patience or connection.client.is_closed:
+            if monotonic() > first_try + patience or connection.closed:
                 raise Unanswered(
                     f"{error} Check that NATS is running with JetStream on (`nats-server -js`)."
                 ) from None
@@ -287,14 +288,13 @@ async def read(
             end = await newest()
             made = await create_consumer(connection, stream, config)
         except Unanswered:
-            if follow and not connection.client.is_closed:
+            if follow and not connection.closed:
                 continue
             raise
         arrivals: asyncio.Queue[BusMessage | None] = asyncio.Queue()
         consumer, inbox = f"{stream}.{made['name']}", connection.new_inbox()
         subscription = await connection.subscribe(inbox, arrivals.put_nowait)
-        interrupt = lambda queue=arrivals: queue.put_nowait(None)  # noqa: E731
-        connection.on_disconnect.append(interrupt)
+        stop_listening = connection.on_disconnect(partial(arrivals.put_nowait, None))
         try:
             remaining, delivered, asked = made["num_pending"], 0, 0
             while follow or remaining:
@@ -332,7 +332,7 @@ async def read(
                 if after >= end:
                     return
         finally:
-            connection.on_disconnect.remove(interrupt)
+            stop_listening()
             connection.publish(f"$JS.API.CONSUMER.DELETE.{consumer}", reply=inbox)
             await connection.unsubscribe(subscription)
 

@@ -70,7 +70,7 @@ class Links:
         queued.append(envelope)
         if (len(queued) >= _BATCH or len(envelope.payload) > _LARGE) and hop != self.me:
             self.transmit(hop, self._outbox.pop(hop))
-            self._connection.client.write_now()
+            self._connection.flush()
 
     def may_pass(self, envelope: Envelope) -> bool:
         """Count a hop. While views differ, routes can form a loop; this is what ends it."""
@@ -89,7 +89,7 @@ class Links:
         mine = outbox.pop(self.me, ())
         for hop, envelopes in outbox.items():
             self.transmit(hop, envelopes)
-        self._connection.client.write_now()
+        self._connection.flush()
         # Last, since what these send may leave at once, and must not overtake the rest.
         for envelope in mine:
             self.deliver(envelope, self.me)

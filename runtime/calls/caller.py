@@ -73,9 +73,11 @@ class Caller:
         self._unpause = Alarm(node.services, lambda now: self._pump())
         self._poll_pause = POLL_EVERY
         # A turn later, so that answers which came before the news are read first.
-        node.registry.on_change.append(lambda view: node.services.soon(self._view_changed))
-        node.connection.on_reconnect.append(self._poll_soon)
-        node.commands["awaiting"] = lambda id: self._peers[id].mine if id in self._peers else 0
+        node.registry.on_change(lambda view: node.services.soon(self._view_changed))
+        node.connection.on_reconnect(self._poll_soon)
+        node.commands.register(
+            "awaiting", lambda id: self._peers[id].mine if id in self._peers else 0
+        )
 
     def open(
         self,

@@ -88,8 +88,8 @@ class Scatter:
         self._relays: dict[str, _Relay] = {}
         self._alarm = Alarm(node.services, self._ring)
         self._closed: CoveyError | None = None
-        node.registry.on_change.append(lambda view: node.services.soon(self._poll_soon))
-        node.connection.on_reconnect.append(self._poll_soon)
+        node.registry.on_change(lambda view: node.services.soon(self._poll_soon))
+        node.connection.on_reconnect(self._poll_soon)
 
     async def run(self, request: Envelope, members: list[Member], timeout: float | None) -> Origin:
         """Return once each member has answered or is lost, or the time is up."""

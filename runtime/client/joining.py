@@ -20,6 +20,7 @@ from covey.runtime.membership.node import Node
 from covey.runtime.membership.registry import Registry, fleet_names, new_incarnation
 from covey.runtime.membership.watcher import Watcher
 from covey.runtime.observability.readings import MetricsReporter
+from covey.runtime.observability.tracing import tracer_for
 
 DEFAULT_FLEET = "default"
 # In an agent's process, its own fleet. Its working folder may belong to another.
@@ -84,7 +85,7 @@ async def open_node(
     async with Connection.opened(access, me) as connection:
         if existing or not fleet:
             fleet = await choose_fleet(connection, fleet, existing=existing)
-        node = Node(connection, fleet, me)
+        node = Node(connection, fleet, me, tracer_for(fleet, me))
         await node.start()
         yield node
 

@@ -4,7 +4,7 @@ import builtins
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 from operator import sub
@@ -13,6 +13,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.protocol import ConfigError, Envelope
+from covey.runtime.core.listeners import Listeners
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
 # A metric's series past this many are counted together, with OTHER for each label.
@@ -199,4 +200,4 @@ class Stats(Counters):
     refused: Counter[str] = field(default_factory=Counter)
     relayed: int = 0
     # Called before each reading, perhaps on another thread, to set gauges.
-    on_read: list[Callable[[], None]] = field(default_factory=list)
+    on_read: Listeners[[]] = field(default_factory=Listeners)

@@ -35,7 +35,7 @@ class Attempts:
         self._jobs: set[TaskJob] = set()
         self._checks = Alarm(self._node.services, self._check_again)
         self.stopping = False
-        self._node.commands["check_tasks"] = lambda _: self._check()
+        self._node.commands.register("check_tasks", lambda _: self._check())
 
     @property
     def unstored(self) -> int:

@@ -55,7 +55,7 @@ class QueueConsumer:
         self._reserved = 0
         self._pull_due = False
         self._pulls = Alarm(self._node.services, lambda now: self._pull())
-        self._node.commands["misfit"] = self._misfit
+        self._node.commands.register("misfit", self._misfit)
 
     @property
     def in_hand(self) -> int:
@@ -66,8 +66,8 @@ class QueueConsumer:
         node, role = self._node, self._me().role
         await node.registry.until(lambda view: role in view.tasks.queues)
         await node.connection.subscribe(f"{self._inbox}.*", self._delivered)
-        node.connection.on_reconnect.append(self._reconnected)
-        node.registry.on_change.append(self._view_changed)
+        node.connection.on_reconnect(self._reconnected)
+        node.registry.on_change(self._view_changed)
         self._executor.on_free.append(self._pull_soon)
         self._view_changed(node.registry.view)
         await persistently(self._storage.open)

@@ -29,8 +29,8 @@ class Maintenance:
 
     async def run(self) -> None:
         registry, connection = self._node.registry, self._node.connection
-        registry.on_change.append(self._view_changed)
-        connection.on_reconnect.append(self._catch_up)
+        registry.on_change(self._view_changed)
+        connection.on_reconnect(self._catch_up)
         while True:
             await registry.until(lambda view: self._rank() < _KEEPERS)
             notices = await connection.subscribe(

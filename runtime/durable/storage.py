@@ -42,7 +42,7 @@ class WorkStorage:
         self._clock = ServerClock(monotonic=monotonic(), wall=time.time())
         self._opened = False
         self._opening = asyncio.Lock()
-        node.connection.on_reconnect.append(self._forget_streams)
+        node.connection.on_reconnect(self._forget_streams)
 
     @property
     def settings(self) -> TaskSettings:

@@ -30,7 +30,7 @@ class RecordWatcher:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage, self._node = storage, storage.node
         self._watches: dict[str, _Watch] = {}
-        self._node.connection.on_reconnect.append(self._reconnected)
+        self._node.connection.on_reconnect(self._reconnected)
 
     def until(
         self, ids: list[str], satisfied: Callable[[WorkRecord], object]

@@ -29,7 +29,7 @@ class Scaler:
 
     async def start(self) -> None:
         node = self._node
-        node.commands["order"] = self._ordered
+        node.commands.register("order", self._ordered)
         await node.connection.subscribe(node.subjects.control(LAUNCHERS, "roster"), self._called)
 
     def _called(self, call: BusMessage) -> None:

@@ -15,8 +15,8 @@ from covey.protocol.payloads import NULL
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.services import LoopThread, Services
+from covey.runtime.membership.commands import Commands
 from covey.runtime.membership.detector import BEAT_EVERY
-from covey.runtime.membership.node import Command, obey
 from covey.runtime.membership.registry import Registry
 from covey.runtime.membership.watcher import Watcher
 
@@ -39,7 +39,7 @@ class Heartbeat:
         self._registry, self._check, self._ticks = registry, check, ticks
         self._on_main_loop = asyncio.get_running_loop().call_soon_threadsafe
         # Those that must work while the main loop is blocked.
-        self.commands: dict[str, Command] = {}
+        self.commands = Commands()
         self._ids = correlation_ids()
         self._thread = LoopThread("covey-pulse")
         self._exits = contextlib.AsyncExitStack()
@@ -63,9 +63,9 @@ class Heartbeat:
         await connection.subscribe(
             self._subjects.probe(self._me), partial(self._answer, connection)
         )
-        obeying = partial(obey, connection, self.commands)
+        dispatch = partial(self.commands.dispatch, connection)
         for name in self.commands:
-            await connection.subscribe(self._subjects.control(self._me, name), obeying)
+            await connection.subscribe(self._subjects.control(self._me, name), dispatch)
         services.spawn(self._beat(connection))
 
     def _answer(self, connection: Connection, probe: BusMessage) -> None:

@@ -12,6 +12,7 @@ from covey.protocol import BusError, Member, Subjects
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.listeners import Listeners
 from covey.runtime.membership.view import FleetSpec, TaskSettings, View
 from covey.runtime.storage.store import Entry, Store
 
@@ -43,7 +44,7 @@ class Registry:
 
     def __init__(self, connection: Connection, subjects: Subjects) -> None:
         self.view = View()
-        self.on_change: list[Callable[[View], None]] = []
+        self.on_change: Listeners[[View]] = Listeners()
         self._connection, self._subjects = connection, subjects
         self._store = view_store(connection, subjects)
         self._waiters: list[asyncio.Future[View]] = []
@@ -54,7 +55,7 @@ class Registry:
     async def start(self) -> None:
         await self._connection.subscribe(self._subjects.changed("view", ">"), self._written)
         await self._fetch()
-        self._connection.on_reconnect.append(self._stale.set)
+        self._connection.on_reconnect(self._stale.set)
         self._connection.services.spawn(self._keep_fresh())
 
     async def changed(self) -> View:

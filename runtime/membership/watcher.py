@@ -54,7 +54,7 @@ class Watcher:
         self._subscriptions: dict[str, Subscription] = {}
         self._probing: set[str] = set()
         self._swept_at = 0.0
-        connection.on_reconnect.append(lambda: self._detector.reconnected(now=monotonic()))
+        connection.on_reconnect(lambda: self._detector.reconnected(now=monotonic()))
 
     async def run(self) -> None:
         while True:

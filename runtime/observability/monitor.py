@@ -42,9 +42,9 @@ class Monitor:
 
     async def start(self, *, scraped: bool) -> None:
         node, connection = self._node, self._node.connection
-        node.registry.on_change.append(self._view_changed)
-        connection.on_disconnect.append(self._disconnected)
-        connection.on_reconnect.append(self._reconnected)
+        node.registry.on_change(self._view_changed)
+        connection.on_disconnect(self._disconnected)
+        connection.on_reconnect(self._reconnected)
         if scraped:
             # In a queue group one launcher gets each message, so sums over launchers are right.
             subscribe, control = connection.subscribe, node.subjects.control

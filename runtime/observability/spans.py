@@ -51,7 +51,7 @@ def _check_protocol() -> None:
             )
 
 
-class Tracer:
+class OpenTelemetryTracer:
     def __init__(self, me: str) -> None:
         self._me, self._tracer = me, trace.get_tracer("covey")
         self._open: dict[str, Span] = {}

@@ -2,13 +2,10 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING
 
 from covey.protocol.extras import how_to_add
 from covey.runtime.core.services import log
-
-if TYPE_CHECKING:
-    from covey.runtime.observability.spans import Tracer
+from covey.runtime.core.tracing import Tracer
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
@@ -18,7 +15,7 @@ def _is_export_off() -> bool:
     return "otlp" not in exporters or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
 
 
-def tracer_for(fleet: str, me: str) -> "Tracer | None":
+def tracer_for(fleet: str, me: str) -> Tracer | None:
     """A tracer if the program has set a provider up, or the environment names a collector."""
     export = any(map(os.environ.get, _ENDPOINTS)) and not _is_export_off()
     if not export and "opentelemetry.trace" not in sys.modules:
@@ -32,4 +29,4 @@ def tracer_for(fleet: str, me: str) -> "Tracer | None":
         # Not an error: platforms set these variables for every process that they run.
         log.warning("%s is set, but nothing is traced. %s", _ENDPOINTS[0], how_to_add("otel"))
         return None
-    return spans.Tracer(me) if spans.has_provider() else None
+    return spans.OpenTelemetryTracer(me) if spans.has_provider() else None

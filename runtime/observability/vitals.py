@@ -34,8 +34,8 @@ class Vitals:
             "stats": lambda _: readings.read(node),
             "inspect": lambda _: inspector.inspect(),
         }
-        node.stats.on_read.append(self._set_gauges)
-        node.commands["tap"] = Taps(node).open
+        node.stats.on_read(self._set_gauges)
+        node.commands.register("tap", Taps(node).open)
         self._failures = FailureLog(node)
         executor.on_failure, executor.tracer = self._failures.note, node.tracer
 

@@ -49,7 +49,7 @@ async def examine(
         access, fleet = locate(url, fleet)
         async with Connection.opened(access, outsider_id("doctor")) as connection:
             findings.append(Finding(check, "ok", f"joined {access!r}"))
-            findings += judge_server(connection.client._server_info, access)
+            findings += judge_server(connection.server_info, access)
             check = "jetstream"
             fleets = await fleet_names(connection)
             account = await jetstream.api(connection, "INFO", patience=2)

@@ -21,7 +21,7 @@ from covey.runtime.core.services import Alarm, Services
 from covey.runtime.worker.context import Context
 
 if TYPE_CHECKING:
-    from covey.runtime.observability.spans import Tracer
+    from covey.runtime.core.tracing import Tracer
 
 # How long a handler may go on after it is cancelled (a thread: after its deadline).
 GRACE = 5.0

@@ -25,8 +25,8 @@ class Patrol:
         self._blocked: set[Work] = set()
         self._working = asyncio.Event()
         responder.on_job = self._working.set
-        node.commands["waits"] = lambda _: self._waits()
-        node.registry.on_change.append(self._view_changed)
+        node.commands.register("waits", lambda _: self._waits())
+        node.registry.on_change(self._view_changed)
 
     async def run(self) -> None:
         while await self._working.wait():

@@ -139,7 +139,7 @@ class Responder:
         self._answers, self.chunks = AnswerCache[Envelope](), AnswerCache[deque[Envelope]]()
         self._once = SeenRequests()
         self._ageing = Alarm(node.services, self._age)
-        node.commands["describe"] = lambda _: signatures_of(handlers)
+        node.commands.register("describe", lambda _: signatures_of(handlers))
 
     def on_request(self, request: Envelope) -> None:
         action = request.action

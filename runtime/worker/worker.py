@@ -61,13 +61,14 @@ class Worker:
             node.connection, node.subjects, node.me, node.registry, self._check, ticks
         )
         self._vitals = Vitals(node, self.executor)
-        self._heartbeat.commands.update(self._vitals.commands)
+        for name, command in self._vitals.commands.items():
+            self._heartbeat.commands.register(name, command)
         self._supervised = ticks is not None
         self._writing = asyncio.Lock()
         self._duties: list[asyncio.Task[None]] = []
         self.fleet.scatter.local = self.responder
         node.links.deliver = self._deliver
-        node.commands["quiesce"] = lambda _: self.quiesce()
+        node.commands.register("quiesce", lambda _: self.quiesce())
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:

@@ -44,7 +44,8 @@ class JetStreamSaver(Saver):
         self.fleet = fleet.fleet if isinstance(fleet, BlockingFleet) else fleet
         node = self.fleet.node
         self.loop = node.services.loop
-        drivers = node.commands.setdefault("drives", _Drivers())
+        drivers = node.commands.get("drives") or _Drivers()
+        node.commands.register("drives", drivers)
         assert isinstance(drivers, _Drivers)
         self.drivers = drivers.by_token
 
