@@ -4,7 +4,7 @@ from covey.runtime.bus.access import Access
 from covey.runtime.calls.gathered import Gathered, MemberLost
 from covey.runtime.client.blocking import BlockingFleet
 from covey.runtime.client.fleet import Fleet
-from covey.runtime.client.joining import connect
+from covey.runtime.connecting import connect
 from covey.runtime.core.counters import Metric
 from covey.runtime.durable.errors import TaskCancelled, TaskIdInUse, UnknownTask
 from covey.runtime.durable.handles import Batch, Task

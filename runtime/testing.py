@@ -14,13 +14,14 @@ from covey.runtime.bus.access import Access
 from covey.runtime.client.blocking import Opening
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.client.home import Home
-from covey.runtime.client.joining import connect, open_node, outsider_id
+from covey.runtime.connecting import connect
 from covey.runtime.core.services import LoopThread
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
 from covey.runtime.launcher.embedded import embedded
 from covey.runtime.launcher.launch import launch, topology_named
 from covey.runtime.launcher.server import PrivateServer
+from covey.runtime.membership.joining import open_node, outsider_id
 from covey.runtime.membership.view import FleetSpec
 from covey.runtime.worker.agent import Agent
 from covey.topologies import Topology

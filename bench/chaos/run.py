@@ -26,9 +26,9 @@ from covey.bench.cluster import Cluster, scratch_cluster
 from covey.bench.harness import scratch_server
 from covey.protocol import CoveyError, LaunchError
 from covey.runtime import Fleet
-from covey.runtime.client.joining import open_node, outsider_id
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.server import PrivateServer
+from covey.runtime.membership.joining import open_node, outsider_id
 
 PATIENCE = 60.0
 _LAUNCHERS, _CLIENTS = 2, 2

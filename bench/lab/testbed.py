@@ -13,9 +13,9 @@ from covey.bench.lab.agent import BRIEFING, RUN, STORE, Briefing
 from covey.bench.lab.trial import ROLE, Trial
 from covey.protocol import ConfigError, CoveyError, Member, encode
 from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, connect
-from covey.runtime.client.joining import open_node, outsider_id
 from covey.runtime.launcher.launch import up
 from covey.runtime.launcher.launcher import Launcher
+from covey.runtime.membership.joining import open_node, outsider_id
 from covey.runtime.membership.view import FleetSpec, View
 from covey.topologies import Topology
 

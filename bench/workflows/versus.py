@@ -17,7 +17,7 @@ from covey import workflows
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.bench.workflows import graphs
 from covey.runtime import Fleet
-from covey.runtime.client.joining import open_node, outsider_id
+from covey.runtime.membership.joining import open_node, outsider_id
 
 WIDTH = 1000
 # Sized so that each sample takes a few tenths of a second.

@@ -25,7 +25,7 @@ from covey.runtime.backup.copying import Copy
 from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
-from covey.runtime.client.joining import outsider_id
+from covey.runtime.membership.joining import outsider_id
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.registry import Registry
 

@@ -10,9 +10,10 @@ from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.client.home import Home
-from covey.runtime.client.joining import choose_fleet, locate
+from covey.runtime.connecting import locate
 from covey.runtime.launcher.config import FleetFile
 from covey.runtime.launcher.server import private_server
+from covey.runtime.membership.joining import choose_fleet
 
 
 async def backup(

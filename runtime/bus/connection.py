@@ -18,6 +18,7 @@ from nats.aio.subscription import Subscription
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
+from covey.runtime.core.clock import SYSTEM_CLOCK, Clock
 from covey.runtime.core.listeners import Listeners
 from covey.runtime.core.services import Alarm, Services, log
 
@@ -93,9 +94,11 @@ class Connection:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def opened(cls, access: Access, name: str) -> AsyncIterator["Connection"]:
+    async def opened(
+        cls, access: Access, name: str, clock: Clock = SYSTEM_CLOCK
+    ) -> AsyncIterator["Connection"]:
         """A connection with services of its own."""
-        connection = await cls.open(access, Services(), name)
+        connection = await cls.open(access, Services(clock), name)
         try:
             yield connection
         finally:

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from covey.protocol import Member
-from covey.runtime.client.joining import claim, open_node
+from covey.runtime.membership.joining import claim, open_node
 from covey.runtime.membership.node import Node
+from covey.runtime.observability.tracing import tracer_for
 from covey.runtime.worker.agent import Agent
 from covey.runtime.worker.worker import Worker
 
@@ -31,7 +32,9 @@ async def embedded(
         weight=weight,
     )
     member = await claim(host.registry, draft, set())
-    async with open_node(host.connection.access, host.subjects.fleet, member.id) as node:
+    async with open_node(
+        host.connection.access, host.subjects.fleet, member.id, tracer=tracer_for
+    ) as node:
         worker = Worker(agent, node, replace(member, code_version="embedded"))
         async with worker.serving():
             yield worker

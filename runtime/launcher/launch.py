@@ -11,11 +11,12 @@ from covey.protocol import ConfigError, check_name, suggest
 from covey.runtime.bus.access import Access
 from covey.runtime.client.blocking import Opening
 from covey.runtime.client.fleet import Fleet
-from covey.runtime.client.joining import DEFAULT_FLEET, connect, locate
+from covey.runtime.connecting import connect, locate
 from covey.runtime.core.services import LoopThread, first_of
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig, check_run
 from covey.runtime.launcher.launcher import Launcher, Say
 from covey.runtime.launcher.loading import check_not_importing
+from covey.runtime.membership.joining import DEFAULT_FLEET
 from covey.runtime.membership.node import Node
 from covey.runtime.observability.logs import print_line
 from covey.runtime.worker.agent import Agent

@@ -23,17 +23,18 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import NoResponders
 from covey.runtime.client.home import Address, Home
-from covey.runtime.client.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
 from covey.runtime.launcher.loading import LoadReport, Source
 from covey.runtime.launcher.replica import Replica
 from covey.runtime.launcher.scaling import Scaler
 from covey.runtime.launcher.server import PrivateServer
+from covey.runtime.membership.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import FleetSpec
 from covey.runtime.observability.listener import monitored
 from covey.runtime.observability.logs import check_settings, print_line
+from covey.runtime.observability.tracing import tracer_for
 
 Say = Callable[[str, str], None]
 
@@ -122,7 +123,7 @@ class Launcher:
             if not self.server and not access.stream_replicas:
                 access = replace(access, stream_replicas=self.config.stream_replicas or 0)
             self.node = await exits.enter_async_context(
-                open_node(access, name, outsider_id("launcher"))
+                open_node(access, name, outsider_id("launcher"), tracer=tracer_for)
             )
             if self.server:
                 self.node.services.spawn(self.server.keep_running())

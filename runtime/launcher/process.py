@@ -15,10 +15,12 @@ from covey.protocol.guard import ignore_keyboard_interrupts, outlast_exits
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.bus.access import Access
 from covey.runtime.client.home import Address
-from covey.runtime.client.joining import open_node, own_fleet
+from covey.runtime.connecting import own_fleet
 from covey.runtime.core.services import log
 from covey.runtime.launcher.loading import Source, code_version, load
+from covey.runtime.membership.joining import open_node
 from covey.runtime.observability import logs
+from covey.runtime.observability.tracing import tracer_for
 from covey.runtime.worker.agent import Agent
 from covey.runtime.worker.worker import Worker
 
@@ -38,7 +40,7 @@ async def work(agent: Agent, assignment: Assignment) -> int:
     member = msgspec.structs.replace(
         assignment.member, code_version=code_version(assignment.source)
     )
-    async with open_node(assignment.access, assignment.fleet, member.id) as node:
+    async with open_node(assignment.access, assignment.fleet, member.id, tracer=tracer_for) as node:
         worker = Worker(agent, node, member, ticks=assignment.ticks)
         failure = node.services.failure
         failure.add_done_callback(lambda _: _exit(1))

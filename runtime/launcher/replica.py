@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from covey.protocol import BusError, LaunchError, Member
 from covey.runtime.bus.transport import BusMessage
-from covey.runtime.client.joining import claim
 from covey.runtime.core.services import backoff
 from covey.runtime.launcher.children import Child, describe_exit
 from covey.runtime.launcher.config import RoleConfig
 from covey.runtime.launcher.process import Assignment
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.heartbeat import TICK
+from covey.runtime.membership.joining import claim
 from covey.runtime.membership.view import View
 from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP, can_run
 

@@ -18,8 +18,9 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
 from covey.runtime.client.home import Home
-from covey.runtime.client.joining import locate, open_node, outsider_id
+from covey.runtime.connecting import locate
 from covey.runtime.launcher import disk
+from covey.runtime.membership.joining import open_node, outsider_id
 from covey.runtime.membership.registry import fleet_names
 from covey.runtime.observability import storage
 from covey.runtime.observing import limits

@@ -12,7 +12,7 @@ import pytest
 
 from covey.bench.harness import scratch_server
 from covey.runtime import Fleet, FleetConfig, RoleConfig
-from covey.runtime.client.joining import open_node, outsider_id
+from covey.runtime.membership.joining import open_node, outsider_id
 from covey.workflows import Command, JetStreamSaver, Runs, interrupt
 from tests.support import eventually
 from tests.workflows.graphs import chain, collect, note, thread

@@ -68,7 +68,7 @@ async def test_one_trace_spans_a_call_across_processes_and_retries(
     config = FleetConfig(agents={role: RoleConfig(run=READER) for role in ("reader", "worker")})
     async with start_fleet(name=(name := f"traced-{os.getpid()}")) as watcher:
         # Only child processes may trace: a provider set in this one would outlive the test.
-        monkeypatch.setattr("covey.runtime.client.joining.tracer_for", lambda fleet, me: None)
+        monkeypatch.setattr("covey.runtime.connecting.tracer_for", lambda fleet, me: None)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
         async with start_fleet(config, name=name):
             environment = {**os.environ, "COVEY_URL": watcher.url, "COVEY_FLEET": name}
