@@ -49,9 +49,11 @@ class Principal:
         if not self.may(role, method):
             raise Forbidden(f"{self.name} may not use {role}.{method}. Ask an operator for it.")
 
-    def check_operates(self, deed: str) -> None:
+    def check_operates(self, action: str) -> None:
         if not self.operates:
-            raise Forbidden(f"{deed} needs the scope {OPERATE!r}, which {self.name} does not have.")
+            raise Forbidden(
+                f"{action} needs the scope {OPERATE!r}, which {self.name} does not have."
+            )
 
 
 # Gives None for a stranger. One that waits for anything must be async.

@@ -1,20 +1,16 @@
 """The gateway as an ASGI application."""
 
-import itertools
-import secrets
-
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from covey.gateway.access import Authenticator
-from covey.gateway.disconnects import DisconnectWatcher
+from covey.gateway.context import GatewayState
+from covey.gateway.dispatch import RequestDispatcher
 from covey.gateway.endpoints import Endpoints
-from covey.gateway.exchange import Exchanges
 from covey.gateway.routes import calls, chat, console, decisions, members, openapi, runs, tasks
 from covey.gateway.settings import Settings
 from covey.protocol.extras import needs
 from covey.runtime import Fleet
-from covey.workflows import Runs
 
 _ROUTES = (calls, tasks, chat, runs, decisions, members, openapi, console)
 
@@ -25,17 +21,15 @@ class Gateway:
     def __init__(
         self, fleet: Fleet, authenticate: Authenticator, settings: Settings | None = None
     ) -> None:
-        self.fleet, self.runs, self.authenticate = fleet, Runs(fleet), authenticate
+        self.fleet = fleet
         self.settings = settings = settings or Settings()
-        # Consecutive numbers share their writes.
-        self.task_ids = map(f"{secrets.token_hex(8)}-%d".__mod__, itertools.count())
-        self.disconnects = DisconnectWatcher(fleet.services, settings.grace)
-        self.endpoints = Endpoints(endpoint for module in _ROUTES for endpoint in module.endpoints)
+        endpoints = Endpoints(endpoint for module in _ROUTES for endpoint in module.endpoints)
         if settings.a2a:
             with needs("a2a"):
-                from covey.gateway.a2a.routes import endpoints
-            self.endpoints += endpoints
-        self.app: ASGIApp = Exchanges(self).serve
+                from covey.gateway.a2a import routes as a2a
+            endpoints += a2a.endpoints
+        self.state = GatewayState(fleet, settings, endpoints)
+        self.app: ASGIApp = RequestDispatcher(self.state, authenticate).serve
         if settings.origins:
             self.app = CORSMiddleware(
                 self.app,
@@ -53,5 +47,5 @@ class Gateway:
 
     def close(self) -> None:
         """End each stream with an `error` event now, and other requests after the grace period."""
-        if not self.disconnects.closed.done():
-            self.disconnects.closed.set_result(None)
+        if not (closed := self.state.disconnects.closed).done():
+            closed.set_result(None)

@@ -20,7 +20,7 @@ class _Pipelined(Exception):
     """Stops the parser."""
 
 
-class _Joining:
+class _CoalescingTransport:
     """Holds a response's head until its body comes, which halves the system calls of both ends."""
 
     def __init__(self, connection: HttpToolsProtocol) -> None:
@@ -44,8 +44,8 @@ class LimitedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._room = MAX_HEAD  # for what the parser holds on to: a head, or a body's trailer
-        self._deaf = False  # it reads on only to notice the client leave
-        self._joining: Any = _Joining(self)
+        self._discarding = False  # it reads on only to notice the client leave
+        self._coalescing: Any = _CoalescingTransport(self)
         self._stuck_at: Any = self._waiting_for()
         self._timer = self.loop.call_later(self.settings.patience, self._check_progress)
         if len(self.connections) > (most := self.settings.max_connections):
@@ -58,7 +58,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        while data and not self._deaf:
+        while data and not self._discarding:
             piece, data = data[: self._room], data[self._room :]
             self._room -= len(piece)
             try:
@@ -76,7 +76,7 @@ class LimitedConnection(HttpToolsProtocol):
         # uvicorn would queue pipelined requests without bound, and never tell the first one that
         # its client has left. A client sends again what a closed connection left unanswered.
         if self.cycle and not self.cycle.response_complete:
-            self.cycle.keep_alive, self._deaf = False, True
+            self.cycle.keep_alive, self._discarding = False, True
             raise _Pipelined
         super().on_message_begin()
 
@@ -84,7 +84,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._room = MAX_HEAD
         super().on_headers_complete()
         if self.cycle and self.scope["method"] != "HEAD":
-            self.cycle.transport = self._joining
+            self.cycle.transport = self._coalescing
 
     def on_body(self, body: bytes) -> None:
         self._room = MAX_HEAD
@@ -103,7 +103,7 @@ class LimitedConnection(HttpToolsProtocol):
         Java's client and `curl --http2` offer HTTP/2 in this way.
         """
         if not self._should_upgrade():
-            self._deaf, self.cycle.keep_alive = True, False
+            self._discarding, self.cycle.keep_alive = True, False
             return b""
         self.parser = httptools.HttpRequestParser(self)
         line = b"%b %b HTTP/1.1" % (self.scope["method"].encode(), self.url)
@@ -111,10 +111,10 @@ class LimitedConnection(HttpToolsProtocol):
         return b"\r\n".join([line, *kept, b"\r\n"])
 
     def _refuse(self, limit: str, problem: Problem) -> None:
-        if self._deaf:
+        if self._discarding:
             return
         self.stats.add(metrics.CUT_OFF, limit)
-        self._deaf, body = True, msgspec.json.encode(Failed(problem))
+        self._discarding, body = True, msgspec.json.encode(Failed(problem))
         if self.cycle:
             self.cycle.disconnected = True  # whatever it has yet to say would follow the refusal
         head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"

@@ -10,7 +10,7 @@ from covey.gateway.errors import ClientLeft, closing
 from covey.runtime.core.services import Alarm, Services, first_of
 
 # Seconds. Watching a client takes a task, which a request that ends this soon is always spared.
-_UNWATCHED = 0.1
+_WATCH_AFTER = 0.1
 
 Task = asyncio.Task[Any]
 
@@ -19,17 +19,17 @@ class DisconnectWatcher:
     def __init__(self, services: Services, grace: float) -> None:
         self.closed: asyncio.Future[None] = services.loop.create_future()
         self._services, self._grace = services, grace
-        self._fresh: dict[Task, tuple[float, Receive]] = {}
+        self._unwatched: dict[Task, tuple[float, Receive]] = {}
         self._watchers: dict[Task, Task] = {}
         self._alarm = Alarm(services, self._begin_watching)
 
-    async def keep(self, work: Awaitable[Any], receive: Receive, now: float) -> Any:
+    async def run(self, work: Awaitable[Any], receive: Receive, now: float) -> Any:
         """The request's body must have been read."""
         task = asyncio.current_task(self._services.loop)
         assert task
-        if not self._fresh:
-            self._alarm.set(now + _UNWATCHED)
-        self._fresh[task] = now, receive
+        if not self._unwatched:
+            self._alarm.set(now + _WATCH_AFTER)
+        self._unwatched[task] = now, receive
         try:
             return await work
         except asyncio.CancelledError:
@@ -38,16 +38,16 @@ class DisconnectWatcher:
                 raise closing() if self.closed.done() else ClientLeft from None
             raise
         finally:
-            if not self._fresh.pop(task, None):
+            if not self._unwatched.pop(task, None):
                 self._watchers.pop(task).cancel()
 
     def _begin_watching(self, now: float) -> None:
-        for task, (began, receive) in list(self._fresh.items()):
-            if now - began >= _UNWATCHED:
-                del self._fresh[task]
+        for task, (began, receive) in list(self._unwatched.items()):
+            if now - began >= _WATCH_AFTER:
+                del self._unwatched[task]
                 self._watchers[task] = self._services.spawn(self._watch(task, receive))
-        if self._fresh:
-            self._alarm.set(now + _UNWATCHED)
+        if self._unwatched:
+            self._alarm.set(now + _WATCH_AFTER)
 
     async def _watch(self, task: Task, receive: Receive) -> None:
         gone = asyncio.ensure_future(receive())

@@ -3,8 +3,7 @@
 import inspect
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
@@ -12,31 +11,12 @@ from msgspec import Raw
 from starlette.routing import compile_path
 from starlette.types import Scope
 
-from covey.gateway.access import Principal
 from covey.gateway.errors import NotFound, WrongMethod
 from covey.protocol import InvalidPayload, decoder
-from covey.runtime import Fleet
-
-if TYPE_CHECKING:
-    from covey.gateway.app import Gateway
 
 Function = Callable[..., Awaitable[Any]]
 F = TypeVar("F", bound=Function)
 Audience = Literal["anyone", "principals", "operators"]
-
-
-@dataclass(slots=True)
-class HttpRequest:
-    """One request, and who made it."""
-
-    gateway: "Gateway"
-    fleet: Fleet
-    principal: Principal
-    scope: Scope
-    headers: dict[bytes, bytes]
-
-    def header(self, name: bytes) -> str:
-        return self.headers.get(name, b"").decode("latin-1")
 
 
 def _unparsed(body: bytes) -> Raw:

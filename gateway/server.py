@@ -52,18 +52,18 @@ async def serve(
     With no authenticator there is one operator, whose token is COVEY_GATEWAY_TOKEN or a new one.
     """
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
-    made = "" if authenticate or given else secrets.token_urlsafe(24)
-    authenticate = authenticate or Tokens({given or made: Principal("operator", scopes={OPERATE})})
+    fresh = "" if authenticate or given else secrets.token_urlsafe(24)
+    authenticate = authenticate or Tokens({given or fresh: Principal("operator", scopes={OPERATE})})
     gateway = Gateway(fleet, authenticate, settings)
     settings = gateway.settings
     for role in (*settings.a2a, *settings.synadia):
         fleet.view.workers(role, "ask")  # raises if the role is unknown, or cannot be asked
     async with (
         _listening(gateway, host, port) as url,
-        synadia.offered(gateway),
+        synadia.offered(gateway.state),
     ):
         try:
-            yield Serving(url, made)
+            yield Serving(url, fresh)
         finally:
             gateway.close()
 
@@ -73,19 +73,19 @@ async def serve_until_signalled(
     serving: contextlib.AbstractAsyncContextManager[Serving],
     on_ready: Callable[[Serving], None],
 ) -> None:
-    told, failure = asyncio.Event(), fleet.services.failure
+    stopping, failure = asyncio.Event(), fleet.services.failure
     for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, told.set)
-    failure.add_done_callback(lambda _: told.set())
+        asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
+    failure.add_done_callback(lambda _: stopping.set())
     async with serving as served:
-        calm_collector()
+        tune_gc()
         on_ready(served)
-        await told.wait()
+        await stopping.wait()
     if failure.done():
         raise BusError(f"The gateway failed: {failure.result()}")
 
 
-def calm_collector() -> None:
+def tune_gc() -> None:
     """For a process that is only a gateway. Requests in flight would set off many collections."""
     gc.freeze()
     gc.set_threshold(50_000)
@@ -100,7 +100,7 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIterator[str]:
     settings, stats = gateway.settings, gateway.fleet.stats
-    allow_files(settings.max_connections)
+    raise_file_limit(settings.max_connections)
     config = uvicorn.Config(
         gateway.app,
         http=type("Connection", (LimitedConnection,), {"settings": settings, "stats": stats}),
@@ -153,7 +153,7 @@ def _bind(host: str, port: int | None) -> socket.socket:
         ) from None
 
 
-def allow_files(connections: int) -> None:
+def raise_file_limit(connections: int) -> None:
     """Shells often allow 1,024 open files, or 256, and each connection is one."""
     wanted, (soft, hard) = connections + _SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:

@@ -18,7 +18,7 @@ _HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 # A comment. After a blank line too, some clients would report an empty event.
-_STILL_HERE = b":\n"
+_KEEP_ALIVE = b":\n"
 
 
 def frame(name: str, data: Any, id: int | None = None) -> bytes:
@@ -46,7 +46,7 @@ class EventStream(Generic[T]):
             while not (
                 await asyncio.wait(endings, timeout=keep_alive, return_when=asyncio.FIRST_COMPLETED)
             )[0]:
-                await send({"type": "http.response.body", "body": _STILL_HERE, "more_body": True})
+                await send({"type": "http.response.body", "body": _KEEP_ALIVE, "more_body": True})
         finally:
             gone.cancel()
             writing.cancel()

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from nats.micro import add_service
@@ -18,6 +18,7 @@ from nats.micro.service import Service
 
 from covey.agents.chat import Ask, Replied, Reply, TextWritten
 from covey.gateway import dialogue
+from covey.gateway.context import GatewayState
 from covey.gateway.errors import Problem, closing
 from covey.protocol import CallTimeout, InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.limits import DEFAULT_TIMEOUT
@@ -25,13 +26,10 @@ from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.services import first_of
 from covey.workflows import Interrupt
 
-if TYPE_CHECKING:
-    from covey.gateway.app import Gateway
-
 # The protocol fixes the name of the service and of its queue group.
 _AGENTS, _PROTOCOL, _KIND = "agents", "0.3", "covey"
 OWNER = "synadia:"  # of every thread that is made this way
-_BEAT_EVERY = 10  # seconds
+_HEARTBEAT_INTERVAL = 10  # seconds
 
 
 class _Prompt(msgspec.Struct):
@@ -75,17 +73,17 @@ class Appender:
 
 
 @contextlib.asynccontextmanager
-async def offered(gateway: "Gateway") -> AsyncIterator[None]:
+async def offered(gateway: GatewayState) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         for role in gateway.settings.synadia:
-            await stack.enter_async_context(_Offer(gateway, role).open())
+            await stack.enter_async_context(_RoleService(gateway, role).open())
         yield
 
 
-class _Offer:
+class _RoleService:
     """One role as a service. Gateways that offer the same role share its prompts."""
 
-    def __init__(self, gateway: "Gateway", role: str) -> None:
+    def __init__(self, gateway: GatewayState, role: str) -> None:
         self._gateway, self._role, self._node = gateway, role, gateway.fleet.node
         self._identity = {"agent": _KIND, "owner": gateway.fleet.name, "session": role}
         self._answering: set[asyncio.Task[None]] = set()
@@ -114,7 +112,7 @@ class _Offer:
         )
         await service.add_endpoint(name="status", subject=self._subject("status"), handler=status)
         await connection.round_trip()
-        beating = self._node.services.spawn(self._beat(service))
+        beating = self._node.services.spawn(self._send_heartbeats(service))
         try:
             yield
         finally:
@@ -124,29 +122,29 @@ class _Offer:
 
     def _heartbeat(self, service: Service) -> bytes:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        beat = {"instance_id": service.id, "ts": now, "interval_s": _BEAT_EVERY}
+        beat = {"instance_id": service.id, "ts": now, "interval_s": _HEARTBEAT_INTERVAL}
         return encode(self._identity | beat)
 
-    async def _beat(self, service: Service) -> None:
+    async def _send_heartbeats(self, service: Service) -> None:
         while True:
             self._node.connection.publish(self._subject("hb"), self._heartbeat(service))
-            await asyncio.sleep(_BEAT_EVERY)
+            await asyncio.sleep(_HEARTBEAT_INTERVAL)
 
     async def _prompted(self, request: Request) -> None:
         """A service's handlers run one at a time, so each answer gets a task."""
         if len(self._answering) >= (most := self._gateway.settings.max_connections):
             raise ServiceError("429", f"{most:,} prompts are under way. Retry later.")
         if inbox := request._msg.reply:
-            answer = _Answer(self._gateway, self._role, inbox)
+            answer = _PromptResponder(self._gateway, self._role, inbox)
             task = self._node.services.spawn(answer.give(request.data))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
 
 
-class _Answer:
+class _PromptResponder:
     """The chunks for one prompt. An empty message always ends them."""
 
-    def __init__(self, gateway: "Gateway", role: str, inbox: str) -> None:
+    def __init__(self, gateway: GatewayState, role: str, inbox: str) -> None:
         self._gateway, self._role, self._inbox = gateway, role, inbox
         self._connection = gateway.fleet.node.connection
         self._text = Appender()
@@ -159,7 +157,7 @@ class _Answer:
                     raise closing()
                 self._send("status", "ack")  # callers give up on a silent stream
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(first_of(talking, closed), _BEAT_EVERY)
+                    await asyncio.wait_for(first_of(talking, closed), _HEARTBEAT_INTERVAL)
             talking.result()
         except Exception as error:
             problem = Problem.of(error)

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from covey.bench.gateway.clients import Reader, Site, requests_per_second
 from covey.bench.harness import interleave, percentile, ratio, scratch_server, silent
-from covey.gateway.server import TOKEN_VARIABLE, allow_files
+from covey.gateway.server import TOKEN_VARIABLE, raise_file_limit
 from covey.protocol import encode
 from covey.protocol.limits import MIB
 from covey.runtime import Fleet, FleetConfig, RoleConfig, launch
@@ -55,7 +55,7 @@ class _Setup:
 
 
 async def measure(*, rounds: int, seconds: float, streams: int) -> list[Figure]:
-    allow_files(streams)
+    raise_file_limit(streams)
     async with _set_up() as setup:
         return [
             *await _calls(setup, rounds, seconds),

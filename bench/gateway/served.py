@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from covey.agents.chat import TextWritten
 from covey.gateway import serve
-from covey.gateway.server import calm_collector
+from covey.gateway.server import tune_gc
 from covey.gateway.settings import LOOPBACK
 from covey.runtime import Agent, connect
 from covey.workflows import START, StateGraph, get_stream_writer
@@ -56,7 +56,7 @@ async def _host() -> None:
     plain = uvicorn.Server(uvicorn.Config(app, proxy_headers=False, server_header=False, **quiet))
     beside = asyncio.create_task(plain.serve([listener]))
     async with connect() as fleet, serve(fleet, port=0) as serving:
-        calm_collector()
+        tune_gc()
         print(serving.url, f"http://{LOOPBACK}:{listener.getsockname()[1]}", flush=True)
         await asyncio.to_thread(sys.stdin.read)
     plain.should_exit = True

@@ -16,8 +16,15 @@ from msgspec.structs import replace
 from covey.agents.chat import Ask
 from covey.agents.chat.client import keeps_threads
 from covey.gateway import dialogue
-from covey.gateway.a2a.transcript import FIRST, KINDS, Transcript, Update, parts_of, stopped_task
-from covey.gateway.endpoints import HttpRequest
+from covey.gateway.a2a.transcript import (
+    FIRST_RUN_PREFIX,
+    KINDS,
+    Transcript,
+    Update,
+    parts_of,
+    stopped_task,
+)
+from covey.gateway.context import HttpRequest
 from covey.gateway.errors import Problem
 from covey.gateway.routes.runs import owned_thread
 from covey.protocol import CoveyError
@@ -37,8 +44,8 @@ def _in_a2a_terms() -> Iterator[None]:
 
 
 class A2AHandler(RequestHandler):
-    def __init__(self, visit: HttpRequest, role: str) -> None:
-        self._visit, self._role, self._runs = visit, role, visit.gateway.runs
+    def __init__(self, request: HttpRequest, role: str) -> None:
+        self._request, self._role, self._runs = request, role, request.gateway.runs
 
     async def on_message_send(
         self, params: types.SendMessageRequest, context: ServerCallContext
@@ -104,7 +111,11 @@ class A2AHandler(RequestHandler):
         """A role that keeps no threads has no tasks, and answers with a message."""
         if any(part.WhichOneof("content") in ("raw", "url") for part in message.parts):
             raise errors.ContentTypeNotSupportedError("This agent takes no files. Send text.")
-        fleet, owner, key = self._visit.fleet, self._visit.principal.owner, secrets.token_hex(12)
+        fleet, owner, key = (
+            self._request.fleet,
+            self._request.principal.owner,
+            secrets.token_hex(12),
+        )
         if message.task_id:
             transcript = await self._read(message.task_id)
             if message.context_id not in ("", transcript.thread):
@@ -114,7 +125,7 @@ class A2AHandler(RequestHandler):
                 )
             ask = Ask(thread=transcript.thread, answers=_answers(transcript, message))
         elif await keeps_threads(fleet, self._role):
-            key = FIRST + key
+            key = FIRST_RUN_PREFIX + key
             transcript = Transcript(f"{key}:{message.context_id or key}")
             ask = replace(Ask(get_message_text(message)), thread=transcript.thread)
         else:
@@ -132,7 +143,7 @@ class A2AHandler(RequestHandler):
             raise errors.TaskNotFoundError
         async for event in self._runs.events(transcript.thread, kinds=KINDS):
             transcript.apply(event)
-        summary = await owned_thread(self._visit, transcript.thread)
+        summary = await owned_thread(self._request, transcript.thread)
         if summary.role != self._role or not transcript.exists:
             raise errors.TaskNotFoundError
         if transcript.is_paused and summary.status == "cancelled":

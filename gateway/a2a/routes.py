@@ -13,7 +13,8 @@ from starlette.types import Message
 
 from covey.agents.chat.client import ASK, CHAT
 from covey.gateway.a2a.handler import A2AHandler
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import NotFound
 from covey.gateway.sse import EventStream, frame
 
@@ -22,24 +23,24 @@ endpoints = Endpoints()
 _CARD = "/.well-known/agent-card.json"
 
 
-def _check_offered(visit: HttpRequest, role: str) -> None:
-    if role not in visit.gateway.settings.a2a:
+def _check_offered(request: HttpRequest, role: str) -> None:
+    if role not in request.gateway.settings.a2a:
         raise NotFound(f"{role!r:.80} is not offered over A2A. See `covey gateway --a2a`.")
 
 
 @endpoints.add("GET /a2a/{role}" + _CARD, "anyone")
-async def agent_card(visit: HttpRequest, role: str) -> Any:
+async def agent_card(request: HttpRequest, role: str) -> Any:
     """Public, since it is how a client learns that it needs a token."""
-    _check_offered(visit, role)
-    description = (await visit.fleet.describe(role))[ASK].doc or f"The covey role {role}."
-    url = Request(visit.scope).url.replace(query="")
-    if visit.header(b"x-forwarded-proto").startswith("https"):
+    _check_offered(request, role)
+    description = (await request.fleet.describe(role))[ASK].doc or f"The covey role {role}."
+    url = Request(request.scope).url.replace(query="")
+    if request.header(b"x-forwarded-proto").startswith("https"):
         url = url.replace(scheme="https")  # or the client would send its token in the clear
     bearer = types.HTTPAuthSecurityScheme(scheme="bearer")
     card = types.AgentCard(
         name=role,
         description=description,
-        version=max(member.code_version for member in visit.fleet.members(role)),
+        version=max(member.code_version for member in request.fleet.members(role)),
         supported_interfaces=[
             types.AgentInterface(
                 url=str(url).removesuffix(_CARD), protocol_binding="JSONRPC", protocol_version="1.0"
@@ -56,15 +57,15 @@ async def agent_card(visit: HttpRequest, role: str) -> Any:
 
 
 @endpoints.add("POST /a2a/{role}")
-async def a2a(visit: HttpRequest, role: str, body: bytes) -> Any:
-    _check_offered(visit, role)
-    visit.principal.check(role, CHAT)
+async def a2a(request: HttpRequest, role: str, body: bytes) -> Any:
+    _check_offered(request, role)
+    request.principal.check(role, CHAT)
 
     async def replay() -> Message:
         return {"type": "http.request", "body": body}
 
-    dispatcher = JsonRpcDispatcher(A2AHandler(visit, role))
-    response = await dispatcher.handle_requests(Request(visit.scope, replay))
+    dispatcher = JsonRpcDispatcher(A2AHandler(request, role))
+    response = await dispatcher.handle_requests(Request(request.scope, replay))
     if isinstance(response, EventSourceResponse):
         # Written as the gateway's other streams are, so that it is counted and closed with them.
         return EventStream(_frames(response.body_iterator))

@@ -22,7 +22,7 @@ from covey.gateway.dialogue import question_of
 from covey.workflows import Event, Interrupt
 
 # Marks the runs that begin a task.
-FIRST = "a2a-"
+FIRST_RUN_PREFIX = "a2a-"
 KINDS = ("queued", "started", "custom", "updates", "end")
 
 Update = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
@@ -87,7 +87,7 @@ class Transcript:
         if event.run != self.run:
             if not self.is_paused:
                 return None
-            if event.run.startswith(FIRST):
+            if event.run.startswith(FIRST_RUN_PREFIX):
                 return self.withdraw()
             self.run = event.run
         update = self._interpret(event)
@@ -103,12 +103,12 @@ class Transcript:
             return self._become(TaskState.TASK_STATE_WORKING)
         if event.kind == "end":
             return self._end(event)
-        for said in chat_events(event):
-            if isinstance(said, Replied):
-                self._reply, self._parts = said.reply, parts_of(said.reply)
+        for chat_event in chat_events(event):
+            if isinstance(chat_event, Replied):
+                self._reply, self._parts = chat_event.reply, parts_of(chat_event.reply)
                 return self._show(self._parts, last_chunk=True)
-            if isinstance(said, TextWritten) and not said.parent:
-                return self._write(said)
+            if isinstance(chat_event, TextWritten) and not chat_event.parent:
+                return self._write(chat_event)
         return None
 
     def _write(self, token: TextWritten) -> Update:

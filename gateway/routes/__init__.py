@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from covey.gateway.endpoints import HttpRequest
+from covey.gateway.context import HttpRequest
 from covey.protocol import InvalidPayload
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -12,8 +12,8 @@ Limit = Annotated[int, Meta(ge=1, le=1000)]
 Offset = Annotated[int, Meta(ge=0, le=10**18)]
 
 
-def last_event_id(visit: HttpRequest, default: int) -> int:
-    if not (given := visit.header(b"last-event-id")):
+def last_event_id(request: HttpRequest, default: int) -> int:
+    if not (given := request.header(b"last-event-id")):
         return default
     if not (given.isascii() and given.isdigit() and len(given) <= 18):
         raise InvalidPayload(f"Last-Event-ID is {given!r:.80}. Send the `id` of an event.")

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Raw
 
 from covey.gateway.access import Principal
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Forbidden
 from covey.gateway.routes import Seconds
 from covey.gateway.sse import EventStream, frame
@@ -41,17 +42,17 @@ def check_handler(fleet: Fleet, principal: Principal, target: str, method: str) 
             )
 
 
-def idempotency_key(visit: HttpRequest) -> str:
+def idempotency_key(request: HttpRequest) -> str:
     """Each principal's keys are its own."""
-    if b"idempotency-key" not in visit.headers:
+    if b"idempotency-key" not in request.headers:
         return ""
-    key, owner = visit.header(b"idempotency-key"), visit.principal.owner
+    key, owner = request.header(b"idempotency-key"), request.principal.owner
     return f"{key_token(owner)}:{key}" if owner and key else key
 
 
 @endpoints.add("POST /v1/call/{target}/{method}")
 async def call(
-    visit: HttpRequest,
+    request: HttpRequest,
     target: str,
     method: str,
     body: Raw = NULL,
@@ -60,16 +61,16 @@ async def call(
     key: str | None = None,
 ) -> Any:
     """Call a handler with the body, and give its result. `key` pins calls to one replica."""
-    check_handler(visit.fleet, visit.principal, target, method)
-    once = idempotency_key(visit)
-    return await visit.fleet.call(
-        target, method, body, returns=Raw, timeout=timeout, key=key, idempotency_key=once
+    check_handler(request.fleet, request.principal, target, method)
+    dedup_key = idempotency_key(request)
+    return await request.fleet.call(
+        target, method, body, returns=Raw, timeout=timeout, key=key, idempotency_key=dedup_key
     )
 
 
 @endpoints.add("POST /v1/stream/{target}/{method}")
 async def stream(
-    visit: HttpRequest,
+    request: HttpRequest,
     target: str,
     method: str,
     body: Raw = NULL,
@@ -78,11 +79,11 @@ async def stream(
     key: str | None = None,
 ) -> EventStream[Any]:
     """A `chunk` event for each value that a handler yields, then `end`."""
-    check_handler(visit.fleet, visit.principal, target, method)
-    visit.fleet.view.workers(target, method)  # so that a wrong name is a 404, not an event
-    once = idempotency_key(visit)
-    chunks = visit.fleet.stream(
-        target, method, body, returns=Raw, timeout=timeout, key=key, idempotency_key=once
+    check_handler(request.fleet, request.principal, target, method)
+    request.fleet.view.workers(target, method)  # so that a wrong name is a 404, not an event
+    dedup_key = idempotency_key(request)
+    chunks = request.fleet.stream(
+        target, method, body, returns=Raw, timeout=timeout, key=key, idempotency_key=dedup_key
     )
 
     async def frames() -> AsyncGenerator[bytes, None]:

@@ -8,7 +8,8 @@ from typing import Any
 from covey.agents.chat import Ask, ChatEvent, Reply, converse
 from covey.agents.chat.client import CHAT, keeps_threads
 from covey.gateway import dialogue
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.routes.calls import idempotency_key
 from covey.gateway.routes.runs import RunEvent, run_stream
 from covey.gateway.sse import EventStream, frame
@@ -17,21 +18,21 @@ endpoints = Endpoints()
 
 
 @endpoints.add("POST /v1/ask/{role}")
-async def ask(visit: HttpRequest, role: str, body: Ask) -> Reply:
+async def ask(request: HttpRequest, role: str, body: Ask) -> Reply:
     """Ask a role, and wait for its reply. With a `thread`, it remembers what was said."""
-    visit.principal.check(role, CHAT)
-    owner, key = visit.principal.owner, idempotency_key(visit)
-    return await dialogue.ask(visit.fleet, role, body, owner, key)
+    request.principal.check(role, CHAT)
+    owner, key = request.principal.owner, idempotency_key(request)
+    return await dialogue.ask(request.fleet, role, body, owner, key)
 
 
 @endpoints.add("POST /v1/chat/{role}")
-async def chat(visit: HttpRequest, role: str, body: Ask) -> EventStream[RunEvent | ChatEvent]:
+async def chat(request: HttpRequest, role: str, body: Ask) -> EventStream[RunEvent | ChatEvent]:
     """Ask a role, and follow its run. If the stream breaks, GET its Location to go on."""
-    visit.principal.check(role, CHAT)
-    fleet, key = visit.fleet, idempotency_key(visit)
+    request.principal.check(role, CHAT)
+    fleet, key = request.fleet, idempotency_key(request)
     if await keeps_threads(fleet, role):
-        run = await dialogue.start(fleet, role, body, visit.principal.owner, key)
-        return run_stream(visit, role, run)
+        run = await dialogue.start(fleet, role, body, request.principal.owner, key)
+        return run_stream(request, role, run)
 
     async def frames() -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(converse(fleet, role, body, idempotency_key=key)) as events:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from starlette.responses import FileResponse, Response
 
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import NotFound
 
 endpoints = Endpoints()
@@ -26,12 +27,12 @@ _HEADERS = {
 
 
 @endpoints.add("GET /", "anyone")
-async def page(visit: HttpRequest) -> Response:
-    return await page_part(visit, "index.html")
+async def page(request: HttpRequest) -> Response:
+    return await page_part(request, "index.html")
 
 
 @endpoints.add("GET /console/{name}", "anyone")
-async def page_part(visit: HttpRequest, name: str) -> Response:
+async def page_part(request: HttpRequest, name: str) -> Response:
     if name not in _FILES:
         raise NotFound(f"The console has no file {name!r:.80}. Reload the page.")
     return FileResponse(_FILES[name], headers=_HEADERS)

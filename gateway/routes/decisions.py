@@ -9,7 +9,8 @@ from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.driver import ROUND_TIMEOUT
 from covey.consensus.tally import Rules
 from covey.consensus.voters import VOTE
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.routes import Limit, Seconds
 from covey.gateway.routes.calls import check_handler
 
@@ -36,30 +37,30 @@ class Truth(Struct, forbid_unknown_fields=True):
 
 
 @endpoints.add("POST /v1/decisions")
-async def decide(visit: HttpRequest, body: Poll) -> Decision:
+async def decide(request: HttpRequest, body: Poll) -> Decision:
     """Hold a vote. Credibility is kept for each topic for ever, so only operators open topics."""
     for target in [body.voters] if isinstance(body.voters, str) else body.voters:
-        check_handler(visit.fleet, visit.principal, target, VOTE)
-    if body.topic != DEFAULT_TOPIC and not await consensus.standings(visit.fleet, body.topic):
-        visit.principal.check_operates(f"The first vote on the topic {body.topic!r:.80}")
-    return await consensus.decide(visit.fleet, **asdict(body))
+        check_handler(request.fleet, request.principal, target, VOTE)
+    if body.topic != DEFAULT_TOPIC and not await consensus.standings(request.fleet, body.topic):
+        request.principal.check_operates(f"The first vote on the topic {body.topic!r:.80}")
+    return await consensus.decide(request.fleet, **asdict(body))
 
 
 @endpoints.add("GET /v1/decisions", "operators")
 async def list_decisions(
-    visit: HttpRequest, *, topic: str | None = None, limit: Limit = 20
+    request: HttpRequest, *, topic: str | None = None, limit: Limit = 20
 ) -> list[Decision]:
     """The latest decisions."""
-    return await consensus.list_decisions(visit.fleet, topic=topic, limit=limit)
+    return await consensus.list_decisions(request.fleet, topic=topic, limit=limit)
 
 
 @endpoints.add("GET /v1/decisions/{id}", "operators")
-async def get_decision(visit: HttpRequest, id: str) -> Decision:
+async def get_decision(request: HttpRequest, id: str) -> Decision:
     """One decision, round by round."""
-    return await consensus.get_decision(visit.fleet, id)
+    return await consensus.get_decision(request.fleet, id)
 
 
 @endpoints.add("POST /v1/decisions/{id}/confirm", "operators")
-async def confirm_decision(visit: HttpRequest, id: str, body: Truth) -> Decision:
+async def confirm_decision(request: HttpRequest, id: str, body: Truth) -> Decision:
     """Report the true answer, from which voters' credibility is learned."""
-    return await consensus.confirm(visit.fleet, id, body.truth)
+    return await consensus.confirm(request.fleet, id, body.truth)

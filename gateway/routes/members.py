@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from covey.agents.chat.client import CHAT
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Unavailable
 from covey.gateway.routes import Offset, last_event_id
 from covey.gateway.sse import EventStream, frame
@@ -19,7 +20,7 @@ from covey.runtime.observing.snapshot import Snapshot, Snapshots
 endpoints = Endpoints()
 
 # Seconds between pictures: at most, and at least while members are changing.
-_PICTURE_EVERY, _PICTURES_APART = 1.0, 0.2
+_LONGEST_INTERVAL, _SHORTEST_INTERVAL = 1.0, 0.2
 _RECENT_EVENTS = 50
 
 
@@ -52,48 +53,48 @@ class Picture(Struct):
 
 
 @endpoints.add("GET /healthz", "anyone")
-async def alive(visit: HttpRequest) -> None:
+async def alive(request: HttpRequest) -> None:
     """Answers while the gateway runs."""
 
 
 @endpoints.add("GET /readyz", "anyone")
-async def ready(visit: HttpRequest) -> None:
+async def ready(request: HttpRequest) -> None:
     """Answers 503 while the gateway cannot reach NATS."""
-    if not visit.fleet.connected:
+    if not request.fleet.connected:
         raise Unavailable("The gateway has lost NATS, and is reconnecting. Use another.")
 
 
 @endpoints.add("GET /v1/fleet")
-async def welcome(visit: HttpRequest) -> Welcome:
+async def welcome(request: HttpRequest) -> Welcome:
     """Who you are, and the roles and handlers that you may use."""
-    principal, roles = visit.principal, {}
-    for role, members in visit.fleet.view.roles.items():
+    principal, roles = request.principal, {}
+    for role, members in request.fleet.view.roles.items():
         offered = {name: method for member in members for name, method in member.methods.items()}
         methods = {name: method for name, method in offered.items() if principal.may(role, name)}
         if methods or principal.may(role, CHAT):
             roles[role] = Role(sum(member.state == "ready" for member in members), methods)
-    return Welcome(visit.fleet.name, principal.name, sorted(principal.scopes), roles)
+    return Welcome(request.fleet.name, principal.name, sorted(principal.scopes), roles)
 
 
 @endpoints.add("GET /v1/members", "operators")
-async def list_members(visit: HttpRequest, *, role: str | None = None) -> list[Member]:
+async def list_members(request: HttpRequest, *, role: str | None = None) -> list[Member]:
     """Every member, including the dead that have not been replaced."""
-    return visit.fleet.members(role)
+    return request.fleet.members(role)
 
 
 @endpoints.add("GET /v1/pictures", "operators")
-async def watch_fleet(visit: HttpRequest) -> EventStream[Picture]:
+async def watch_fleet(request: HttpRequest) -> EventStream[Picture]:
     """A `picture` of members and traffic each second, and when membership changes."""
-    fleet, snapshots = visit.fleet, Snapshots(visit.fleet)
+    fleet, snapshots = request.fleet, Snapshots(request.fleet)
 
     async def frames() -> AsyncGenerator[bytes, None]:
         while True:
             view = fleet.view
             links = [] if view.topology.kind == "mesh" else view.routes.edges()
             yield frame("picture", Picture(await snapshots.take(), links))
-            await asyncio.sleep(_PICTURES_APART)
+            await asyncio.sleep(_SHORTEST_INTERVAL)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PICTURE_EVERY - _PICTURES_APART):
+                async with asyncio.timeout(_LONGEST_INTERVAL - _SHORTEST_INTERVAL):
                     if fleet.view is view:
                         await fleet.changed()
 
@@ -101,11 +102,11 @@ async def watch_fleet(visit: HttpRequest) -> EventStream[Picture]:
 
 
 @endpoints.add("GET /v1/events", "operators")
-async def follow_fleet(visit: HttpRequest, *, after: Offset | None = None) -> EventStream[News]:
+async def follow_fleet(request: HttpRequest, *, after: Offset | None = None) -> EventStream[News]:
     """An `event` for each suspicion, death, dead letter and so on, starting with the last 50."""
     if after is None:
-        after = max(await visit.fleet.node.events.latest() - _RECENT_EVENTS, 0)
-    events = visit.fleet.events(after=last_event_id(visit, after), follow=True)
+        after = max(await request.fleet.node.events.latest() - _RECENT_EVENTS, 0)
+    events = request.fleet.events(after=last_event_id(request, after), follow=True)
 
     async def frames() -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(events):

@@ -9,7 +9,8 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from covey.gateway.endpoints import Endpoints, HttpEndpoint, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints, HttpEndpoint
 from covey.gateway.errors import Failed, Forbidden
 from covey.gateway.routes import calls
 from covey.gateway.sse import EventStream
@@ -24,21 +25,21 @@ _DESCRIBE_WITHIN = 3.0
 
 
 @endpoints.add("GET /openapi.json")
-async def openapi(visit: HttpRequest) -> Json:
+async def openapi(request: HttpRequest) -> Json:
     """This document. It has the handlers that you may call, of roles with a ready replica."""
-    listed = [endpoint for endpoint in visit.gateway.endpoints if endpoint.path.startswith("/v1")]
+    listed = [endpoint for endpoint in request.gateway.endpoints if endpoint.path.startswith("/v1")]
     kinds = [Failed, *(kind for e in listed for kind in (e.takes, *_results(e)))]
     found, components = msgspec.json.schema_components(kinds, ref_template=_SCHEMAS + "{name}")
     schemas = dict(zip(kinds, found, strict=True))
     paths: dict[str, Json] = {}
     for endpoint in listed:
         paths.setdefault(endpoint.path, {})[endpoint.method.lower()] = _operation(endpoint, schemas)
-    roles = sorted({m.role for m in visit.fleet.members() if m.state == "ready"})
-    for more in await asyncio.gather(*(_handlers(visit, r, paths, components) for r in roles)):
+    roles = sorted({m.role for m in request.fleet.members() if m.state == "ready"})
+    for more in await asyncio.gather(*(_handlers(request, r, paths, components) for r in roles)):
         paths |= more
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"covey fleet {visit.fleet.name}", "version": version("covey")},
+        "info": {"title": f"covey fleet {request.fleet.name}", "version": version("covey")},
         "security": [{"token": []}],
         "paths": paths,
         "components": {
@@ -90,16 +91,16 @@ def _content(schema: Json, streams: bool = False, **more: Any) -> Json:
     return {"description": description, "content": {media: {"schema": schema}}, **more}
 
 
-async def _handlers(visit: HttpRequest, role: str, general: Json, components: Json) -> Json:
+async def _handlers(request: HttpRequest, role: str, general: Json, components: Json) -> Json:
     """Each handler's path is the general one, with its own name and types."""
     paths = {}
     with contextlib.suppress(CallTimeout):  # its last replica has just gone
-        signatures = await visit.fleet.describe(role, timeout=_DESCRIBE_WITHIN)
-        members = visit.fleet.members(role)
+        signatures = await request.fleet.describe(role, timeout=_DESCRIBE_WITHIN)
+        members = request.fleet.members(role)
         streaming = {name for m in members for name, method in m.methods.items() if method.streams}
         for method, signature in signatures.items():
             try:
-                calls.check_handler(visit.fleet, visit.principal, role, method)
+                calls.check_handler(request.fleet, request.principal, role, method)
             except Forbidden:
                 continue
             streams, name = method in streaming, f"{role}.{method}"

@@ -9,7 +9,8 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from covey.agents.chat import ChatEvent, chat_events
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Refusal
 from covey.gateway.routes import Limit, Offset, last_event_id
 from covey.gateway.sse import EventStream, frame
@@ -55,29 +56,29 @@ class RunEvent(Struct):
     data: Any
 
 
-async def owned_thread(visit: HttpRequest, thread: str) -> ThreadSummary:
+async def owned_thread(request: HttpRequest, thread: str) -> ThreadSummary:
     with contextlib.suppress(UnknownThread):
-        summary = await visit.gateway.runs.summary(thread)
-        if visit.principal.owner in ("", summary.owner):
+        summary = await request.gateway.runs.summary(thread)
+        if request.principal.owner in ("", summary.owner):
             return summary
     raise UnknownThread(f"You have no thread {thread!r:.200}. GET /v1/threads lists yours.")
 
 
-def run_stream(visit: HttpRequest, role: str, run: RunHandle, after: int = 0) -> EventStream[Any]:
+def run_stream(request: HttpRequest, role: str, run: RunHandle, after: int = 0) -> EventStream[Any]:
     """Each stored event becomes one frame, whose id is its offset, so any gateway can go on."""
     thread = run.thread_id
-    chats = any("chat" in member.methods for member in visit.fleet.view.roles.get(role, ()))
+    chats = any("chat" in member.methods for member in request.fleet.view.roles.get(role, ()))
 
     def framed(event: Event) -> bytes:
         if event.kind == "custom" or (chats and event.kind == "updates"):
-            for said in chat_events(event, role, thread):
-                return frame(str(said.__struct_config__.tag), said, event.offset)
+            for chat_event in chat_events(event, role, thread):
+                return frame(str(chat_event.__struct_config__.tag), chat_event, event.offset)
         tags = event.kind, role, "", event.attempt or 1, thread, event.run
-        told = RunEvent(*tags, event.node, event.path, event.time, event.data)
-        return frame(event.kind, told, event.offset)
+        run_event = RunEvent(*tags, event.node, event.path, event.time, event.data)
+        return frame(event.kind, run_event, event.offset)
 
     async def frames() -> AsyncGenerator[bytes, None]:
-        events = visit.gateway.runs.events(thread, run.run_id, after=after)
+        events = request.gateway.runs.events(thread, run.run_id, after=after)
         async with contextlib.aclosing(events):
             async for event in events:
                 yield framed(event)
@@ -86,113 +87,115 @@ def run_stream(visit: HttpRequest, role: str, run: RunHandle, after: int = 0) ->
         raise Refusal(f"The run has ended, and has no event after {after}. Send an `id` it gave.")
 
     where = f"/v1/threads/{quote(thread, safe='')}/runs/{quote(run.run_id, safe='')}/events"
-    return EventStream(frames(), {"location": visit.scope.get("root_path", "") + where})
+    return EventStream(frames(), {"location": request.scope.get("root_path", "") + where})
 
 
 @endpoints.add("POST /v1/runs", status=202)
-async def start_run(visit: HttpRequest, body: Start) -> RunHandle:
+async def start_run(request: HttpRequest, body: Start) -> RunHandle:
     """Start a run of a role's graph. It carries on if you, or this gateway, go away."""
-    visit.principal.check(body.role, "start")
+    request.principal.check(body.role, "start")
     # A Command could jump over a node that asks for approval.
     is_command = isinstance(body.input, dict) and "__covey__" in body.input
     if is_command or body.config or body.context is not None:
-        visit.principal.check_operates("Giving a Command, `config` or `context`")
-    return await visit.gateway.runs.start(
+        request.principal.check_operates("Giving a Command, `config` or `context`")
+    return await request.gateway.runs.start(
         body.role,
         body.input,
         thread_id=body.thread_id,
         run_id=body.run_id,
         config=body.config,
         context=body.context,
-        owner=visit.principal.owner,
+        owner=request.principal.owner,
     )
 
 
 @endpoints.add("GET /v1/threads/{thread}/runs/{run}/events")
 async def follow_run(
-    visit: HttpRequest, thread: str, run: str, *, after: Offset = 0
+    request: HttpRequest, thread: str, run: str, *, after: Offset = 0
 ) -> EventStream[RunEvent | ChatEvent]:
     """A run's events, from its start or from Last-Event-ID, until `end` or `error`.
 
     Past `end` the answer is 204, which tells an EventSource to stop.
     """
-    summary, after = await owned_thread(visit, thread), last_event_id(visit, after)
+    summary, after = await owned_thread(request, thread), last_event_id(request, after)
     if run not in summary.runs:
-        ends = visit.gateway.runs.events(thread, run, after=after, kinds=["end"])
+        ends = request.gateway.runs.events(thread, run, after=after, kinds=["end"])
         if not [end async for end in ends]:
             return Response(status_code=204)  # type: ignore[return-value]
-    return run_stream(visit, summary.role, RunHandle(thread, run), after)
+    return run_stream(request, summary.role, RunHandle(thread, run), after)
 
 
 @endpoints.add("GET /v1/threads/{thread}/runs/{run}")
-async def run_result(visit: HttpRequest, thread: str, run: str) -> RunResult:
+async def run_result(request: HttpRequest, thread: str, run: str) -> RunResult:
     """Wait until a run ends or pauses."""
-    await owned_thread(visit, thread)
-    return await visit.gateway.runs.wait(RunHandle(thread, run))
+    await owned_thread(request, thread)
+    return await request.gateway.runs.wait(RunHandle(thread, run))
 
 
 @endpoints.add("POST /v1/threads/{thread}/resume", status=202)
-async def resume_thread(visit: HttpRequest, thread: str, body: Resume) -> RunHandle:
+async def resume_thread(request: HttpRequest, thread: str, body: Resume) -> RunHandle:
     """Answer a pause, or go on after a breakpoint, a failure or a cancel. This is a new run."""
-    principal, summary = visit.principal, await owned_thread(visit, thread)
+    principal, summary = request.principal, await owned_thread(request, thread)
     if not principal.may(summary.role, "chat"):
         principal.check(summary.role, "start")
-    return await visit.gateway.runs.resume(
+    return await request.gateway.runs.resume(
         thread, body.answer, pause=body.pause, run_id=body.run_id, owner=principal.owner
     )
 
 
 @endpoints.add("POST /v1/threads/{thread}/cancel")
-async def cancel_thread(visit: HttpRequest, thread: str, *, run: str = "") -> ThreadSummary:
+async def cancel_thread(request: HttpRequest, thread: str, *, run: str = "") -> ThreadSummary:
     """Stop one run, or every run of the thread and its pauses. The state is kept."""
-    await owned_thread(visit, thread)
-    await visit.gateway.runs.cancel(thread, run)
-    return await owned_thread(visit, thread)
+    await owned_thread(request, thread)
+    await request.gateway.runs.cancel(thread, run)
+    return await owned_thread(request, thread)
 
 
 @endpoints.add("GET /v1/threads")
 async def list_threads(
-    visit: HttpRequest, *, role: str = "", status: Status | None = None, limit: Limit = 50
+    request: HttpRequest, *, role: str = "", status: Status | None = None, limit: Limit = 50
 ) -> list[ThreadSummary]:
     """Your newest threads; for an operator, everyone's."""
-    owner, runs = visit.principal.owner, visit.gateway.runs
+    owner, runs = request.principal.owner, request.gateway.runs
     return await runs.threads(role=role, owner=owner, status=status or "", limit=limit)
 
 
 @endpoints.add("GET /v1/threads/{thread}")
-async def get_thread(visit: HttpRequest, thread: str) -> ThreadSummary:
+async def get_thread(request: HttpRequest, thread: str) -> ThreadSummary:
     """Where a thread stands, with its open pauses."""
-    return await owned_thread(visit, thread)
+    return await owned_thread(request, thread)
 
 
 @endpoints.add("DELETE /v1/threads/{thread}")
-async def delete_thread(visit: HttpRequest, thread: str) -> None:
+async def delete_thread(request: HttpRequest, thread: str) -> None:
     """Erase a thread and its history."""
-    await owned_thread(visit, thread)
-    await visit.gateway.runs.delete(thread)
+    await owned_thread(request, thread)
+    await request.gateway.runs.delete(thread)
 
 
 @endpoints.add("GET /v1/threads/{thread}/state")
 async def thread_state(
-    visit: HttpRequest, thread: str, *, checkpoint: str | None = None
+    request: HttpRequest, thread: str, *, checkpoint: str | None = None
 ) -> StateSnapshot:
     """The state now, or at a checkpoint."""
-    await owned_thread(visit, thread)
-    return await visit.gateway.runs.state(thread, checkpoint)
+    await owned_thread(request, thread)
+    return await request.gateway.runs.state(thread, checkpoint)
 
 
 @endpoints.add("GET /v1/threads/{thread}/history")
 async def thread_history(
-    visit: HttpRequest, thread: str, *, before: Offset | None = None, limit: Limit = 20
+    request: HttpRequest, thread: str, *, before: Offset | None = None, limit: Limit = 20
 ) -> list[StateSnapshot]:
     """The state at each step, latest first. `before` is a checkpoint's id."""
-    await owned_thread(visit, thread)
+    await owned_thread(request, thread)
     below = before and {"configurable": {"checkpoint_id": str(before)}}
-    return [s async for s in visit.gateway.runs.history(thread, before=below or None, limit=limit)]
+    return [
+        s async for s in request.gateway.runs.history(thread, before=below or None, limit=limit)
+    ]
 
 
 @endpoints.add("GET /v1/roles/{role}/graph")
-async def role_graph(visit: HttpRequest, role: str) -> Drawing:
+async def role_graph(request: HttpRequest, role: str) -> Drawing:
     """The nodes and edges of the graph that a role serves."""
-    visit.principal.check(role, "graph")
-    return await visit.gateway.runs.graph(role)
+    request.principal.check(role, "graph")
+    return await request.gateway.runs.graph(role)

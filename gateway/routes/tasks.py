@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from covey.gateway.endpoints import Endpoints, HttpRequest
+from covey.gateway.context import HttpRequest
+from covey.gateway.endpoints import Endpoints
 from covey.gateway.routes import Limit, Seconds
 from covey.gateway.routes.calls import check_handler
 from covey.gateway.sse import EventStream, frame
@@ -45,18 +46,18 @@ class Changed(Struct):
     tasks: int
 
 
-def _prefix(visit: HttpRequest) -> str:
-    owner = visit.principal.owner
+def _prefix(request: HttpRequest) -> str:
+    owner = request.principal.owner
     return owner and f"~{key_token(owner)}~"
 
 
-async def _task(visit: HttpRequest, id: str) -> Task:
-    if not id.startswith(_prefix(visit)):
+async def _task(request: HttpRequest, id: str) -> Task:
+    if not id.startswith(_prefix(request)):
         raise UnknownTask(id)
-    return await visit.fleet.task(id, returns=Raw)
+    return await request.fleet.task(id, returns=Raw)
 
 
-def _shown(status: TaskStatus) -> TaskStatus:
+def _redacted(status: TaskStatus) -> TaskStatus:
     history = (
         replace(a, failure=a.failure and replace(a.failure, traceback="")) for a in status.history
     )
@@ -64,15 +65,15 @@ def _shown(status: TaskStatus) -> TaskStatus:
 
 
 @endpoints.add("POST /v1/tasks", status=202)
-async def submit_task(visit: HttpRequest, body: Submission) -> Submitted:
+async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
     """Store a task, which then gets done whoever dies. Use the id that this gives."""
-    check_handler(visit.fleet, visit.principal, body.role, body.method)
-    prefix = _prefix(visit)
-    task = await visit.fleet.submit(
+    check_handler(request.fleet, request.principal, body.role, body.method)
+    prefix = _prefix(request)
+    task = await request.fleet.submit(
         body.role,
         body.method,
         body.payload,
-        id=prefix + (body.id.removeprefix(prefix) or next(visit.gateway.task_ids)),
+        id=prefix + (body.id.removeprefix(prefix) or next(request.gateway.task_ids)),
         retries=body.retries,
         backoff=body.backoff,
         timeout=body.timeout,
@@ -82,58 +83,58 @@ async def submit_task(visit: HttpRequest, body: Submission) -> Submitted:
 
 
 @endpoints.add("GET /v1/tasks/{id}")
-async def get_task(visit: HttpRequest, id: str) -> TaskStatus:
+async def get_task(request: HttpRequest, id: str) -> TaskStatus:
     """A task's status."""
-    return _shown(await (await _task(visit, id)).status())
+    return _redacted(await (await _task(request, id)).status())
 
 
 @endpoints.add("GET /v1/tasks/{id}/result")
-async def task_result(visit: HttpRequest, id: str, *, timeout: Seconds = 600) -> Any:
+async def task_result(request: HttpRequest, id: str, *, timeout: Seconds = 600) -> Any:
     """Wait for a task's result. After a 504 the task carries on."""
-    return await (await _task(visit, id)).result(timeout)
+    return await (await _task(request, id)).result(timeout)
 
 
 @endpoints.add("GET /v1/tasks/{id}/events")
-async def follow_task(visit: HttpRequest, id: str) -> EventStream[TaskStatus]:
+async def follow_task(request: HttpRequest, id: str) -> EventStream[TaskStatus]:
     """A `status` event now and at each change, then `end` with the result, or `error`."""
-    task = await _task(visit, id)
+    task = await _task(request, id)
 
     async def frames() -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(task.follow()) as statuses:
             async for status in statuses:
-                yield frame("status", _shown(status))
+                yield frame("status", _redacted(status))
         yield frame("end", await task.result())
 
     return EventStream(frames())
 
 
 @endpoints.add("POST /v1/tasks/{id}/cancel")
-async def cancel_task(visit: HttpRequest, id: str) -> Changed:
+async def cancel_task(request: HttpRequest, id: str) -> Changed:
     """Cancel a task, unless it has finished."""
-    return Changed(int(await (await _task(visit, id)).cancel()))
+    return Changed(int(await (await _task(request, id)).cancel()))
 
 
 @endpoints.add("POST /v1/tasks/{id}/retry")
-async def retry_task(visit: HttpRequest, id: str) -> Changed:
+async def retry_task(request: HttpRequest, id: str) -> Changed:
     """Queue a task again, if it is a dead letter."""
-    return Changed(int(await (await _task(visit, id)).retry()))
+    return Changed(int(await (await _task(request, id)).retry()))
 
 
 @endpoints.add("GET /v1/tasks", "operators")
 async def list_tasks(
-    visit: HttpRequest, *, role: str | None = None, state: str | None = None, limit: Limit = 100
+    request: HttpRequest, *, role: str | None = None, state: str | None = None, limit: Limit = 100
 ) -> list[TaskStatus]:
     """The newest tasks first. Dead letters have the state `failed`."""
-    return list(map(_shown, await visit.fleet.tasks.newest(limit, role=role, state=state)))
+    return list(map(_redacted, await request.fleet.tasks.newest(limit, role=role, state=state)))
 
 
 @endpoints.add("GET /v1/queues", "operators")
-async def list_queues(visit: HttpRequest) -> list[QueueStatus]:
+async def list_queues(request: HttpRequest) -> list[QueueStatus]:
     """How many tasks each handler has in each state."""
-    return await visit.fleet.tasks.queues()
+    return await request.fleet.tasks.queues()
 
 
 @endpoints.add("POST /v1/queues/{role}/{method}/retry", "operators")
-async def retry_queue(visit: HttpRequest, role: str, method: str) -> Changed:
+async def retry_queue(request: HttpRequest, role: str, method: str) -> Changed:
     """Queue all of a handler's dead letters again."""
-    return Changed(await visit.fleet.tasks.retry(role=role, method=method))
+    return Changed(await request.fleet.tasks.retry(role=role, method=method))

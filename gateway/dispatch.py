@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -11,50 +11,48 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from covey.gateway import metrics
-from covey.gateway.access import Principal
-from covey.gateway.endpoints import HttpRequest
+from covey.gateway.access import Authenticator, Principal
+from covey.gateway.context import GatewayState, HttpRequest
 from covey.gateway.errors import ClientLeft, Failed, Forbidden, Problem, Refusal, Unauthenticated
 from covey.gateway.sse import EventStream
 from covey.protocol import LimitExceeded
 from covey.protocol.guard import Guard
 
-if TYPE_CHECKING:
-    from covey.gateway.app import Gateway
-
 Headers = dict[bytes, bytes]
 
-_NOBODY = Principal("nobody")
+_ANONYMOUS = Principal("nobody")
 _JSON = (b"content-type", b"application/json")
-_OWN_PAGE = (None, b"same-origin", b"none")
+_SAME_ORIGIN = (None, b"same-origin", b"none")
 _AUTHENTICATING = Guard("The authenticator")
 _encode = msgspec.json.Encoder().encode
 
 
-class Exchanges:
-    def __init__(self, gateway: "Gateway") -> None:
+class RequestDispatcher:
+    def __init__(self, gateway: GatewayState, authenticate: Authenticator) -> None:
         self._gateway, self._stats = gateway, gateway.fleet.stats
+        self._authenticate = authenticate
         self._find = lru_cache(maxsize=256)(gateway.endpoints.find)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, began, headers = self._gateway, monotonic(), dict(scope["headers"])
-        route, told = "none", []
+        route, sent_headers = "none", []
         try:
             # As it was sent, since an id may hold an escaped slash.
             path = scope.get("raw_path") or quote(scope["path"]).encode()
             endpoint, names = self._find(scope["method"], path, scope.get("root_path", ""))
-            route, status, principal = endpoint.name, endpoint.status, _NOBODY
+            route, status, principal = endpoint.name, endpoint.status, _ANONYMOUS
             if endpoint.audience != "anyone":
-                if b"origin" in headers or headers.get(b"sec-fetch-site") not in _OWN_PAGE:
+                if b"origin" in headers or headers.get(b"sec-fetch-site") not in _SAME_ORIGIN:
                     self._check_origin(headers)
                 with _AUTHENTICATING:
-                    found = gateway.authenticate(HTTPConnection(scope))
+                    found = self._authenticate(HTTPConnection(scope))
                     principal = found if isinstance(found, Principal) else await _awaited(found)
                 if endpoint.audience == "operators":
                     principal.check_operates(endpoint.path)
             body = await _read_body(receive, headers, gateway.settings.max_body)
-            visit = HttpRequest(gateway, gateway.fleet, principal, scope, headers)
-            work = endpoint.function(visit, *names, **endpoint.arguments(scope, body))
-            result = await gateway.disconnects.keep(work, receive, began)
+            request = HttpRequest(gateway, gateway.fleet, principal, scope, headers)
+            work = endpoint.function(request, *names, **endpoint.arguments(scope, body))
+            result = await gateway.disconnects.run(work, receive, began)
             if isinstance(result, Response):
                 status = result.status_code
             elif not isinstance(result, EventStream):
@@ -62,11 +60,11 @@ class Exchanges:
         except Exception as error:
             problem = Problem.of(error)
             status, result = problem.status, _encode(Failed(problem))
-            told = error.headers() if isinstance(error, Refusal) else []
+            sent_headers = error.headers() if isinstance(error, Refusal) else []
         self._stats.observe(metrics.REQUESTS, route, str(status), value=monotonic() - began)
         if isinstance(result, bytes):
-            told += _JSON, (b"content-length", b"%d" % len(result))
-            await send({"type": "http.response.start", "status": status, "headers": told})
+            sent_headers += _JSON, (b"content-length", b"%d" % len(result))
+            await send({"type": "http.response.start", "status": status, "headers": sent_headers})
             await send({"type": "http.response.body", "body": result})
         elif isinstance(result, Response):
             await result(scope, receive, send)
