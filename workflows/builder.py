@@ -23,7 +23,7 @@ from covey.workflows.graph.nodes import (
     named_destinations,
 )
 from covey.workflows.graph.plan import Blueprint
-from covey.workflows.graph.schema import ROOT, Field, Schema
+from covey.workflows.graph.schema import ROOT, Schema, StateField
 from covey.workflows.log.savers import Saver
 from covey.workflows.remote import Remote
 
@@ -40,7 +40,7 @@ class StateGraph:
         output_schema: Any = None,
     ) -> None:
         self._context_schema = context_schema
-        self._fields: dict[str, Field] = {}
+        self._fields: dict[str, StateField] = {}
         self._schemas: dict[Any, Schema] = {}
         self._state = self._schema(state_schema)
         self._input = self._schema(input_schema or state_schema)

@@ -22,13 +22,13 @@ from covey.workflows.engine import session
 from covey.workflows.engine.options import RunOptions, configurable, merged
 from covey.workflows.engine.run import Run
 from covey.workflows.engine.runtime import current
-from covey.workflows.engine.streams import AsyncStream, Stream
+from covey.workflows.engine.streams import AsyncRunStream, RunStream
 from covey.workflows.engine.workers import DEFAULT_THREADS
 from covey.workflows.errors import GraphInterrupt, InvalidGraph
-from covey.workflows.faults import Guarded
+from covey.workflows.faults import UserCodeGuard
 from covey.workflows.graph.drawing import Drawing, draw
 from covey.workflows.graph.plan import Blueprint, names_of
-from covey.workflows.graph.schema import ROOT, Field, to_update
+from covey.workflows.graph.schema import ROOT, StateField, to_update
 from covey.workflows.log import retention
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.savers import Saver
@@ -154,7 +154,7 @@ class CompiledStateGraph:
         **settings: Unpack[RunSettings],
     ) -> AsyncIterator[Any]:
         """Run, yielding events. The run stays a step behind its reader, and stops if it leaves."""
-        stream = AsyncStream(stream_mode, subgraphs)
+        stream = AsyncRunStream(stream_mode, subgraphs)
         return stream.read(lambda: self._run(input, config, stream, settings))
 
     def stream(
@@ -166,13 +166,13 @@ class CompiledStateGraph:
         subgraphs: bool = False,
         **settings: Unpack[RunSettings],
     ) -> Iterator[Any]:
-        stream = Stream(stream_mode, subgraphs)
+        stream = RunStream(stream_mode, subgraphs)
         run = self._run(input, config, stream, settings)
         with closing(drive(run, self._outer_loop(), stream.events)) as events:
             for event in events:
-                stream.lend()
+                stream.begin_delivery()
                 yield event
-                stream.lent = None
+                stream.delivery = None
 
     async def astep(
         self,
@@ -242,11 +242,11 @@ class CompiledStateGraph:
 
         Its handlers are `start`, `invoke`, `stream` and `graph`. Threads idle for `ttl` expire.
         """
-        from covey.workflows.fleet.serving import as_agent
+        from covey.workflows.fleet.serving import as_agent  # This loads the bus.
 
         return as_agent(self, role or self.name, ttl)
 
-    def as_node(self, fields: Mapping[str, Field]) -> Callable[[Any], Awaitable[Any]]:
+    def as_node(self, fields: Mapping[str, StateField]) -> Callable[[Any], Awaitable[Any]]:
         """As a node of a graph with these fields: those the two share go in and come out."""
         own = self.graph.input
 
@@ -262,7 +262,7 @@ class CompiledStateGraph:
         return subgraph
 
     def options(
-        self, config: RunnableConfig, settings: RunSettings, stream: Stream | None = None
+        self, config: RunnableConfig, settings: RunSettings, stream: RunStream | None = None
     ) -> RunOptions:
         for unknown in settings.keys() - RunSettings.__optional_keys__:
             known = suggest(unknown, RunSettings.__optional_keys__)
@@ -270,7 +270,7 @@ class CompiledStateGraph:
         context = settings.get("context")
         before, after = settings.get("interrupt_before"), settings.get("interrupt_after")
         if type(context) is dict and self.context_schema:
-            with Guarded("The context's validator"):
+            with UserCodeGuard("The context's validator"):
                 context = self.context_schema(**context)
         return RunOptions(
             merged(self.config, config) if self.config else config,
@@ -285,7 +285,7 @@ class CompiledStateGraph:
         self,
         given: Any,
         config: RunnableConfig | None,
-        stream: Stream | None,
+        stream: RunStream | None,
         settings: RunSettings,
     ) -> Any:
         parent, saver = current.get(), self.checkpointer

@@ -77,7 +77,7 @@ def node_of(task: Task) -> str:
     return task if isinstance(task, str) else task.node
 
 
-_MISTAKES = (
+_PROGRAM_ERRORS = (
     ArithmeticError,
     CoveyError,
     ImportError,
@@ -91,11 +91,13 @@ _MISTAKES = (
 )
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether trying again could help. Errors that point at the program itself will not pass."""
     if isinstance(error, RemoteError):
-        return error.type_name not in ("KeyError", *(kind.__name__ for kind in _MISTAKES))
-    return isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, _MISTAKES)
+        return error.type_name not in ("KeyError", *(kind.__name__ for kind in _PROGRAM_ERRORS))
+    return isinstance(error, ConnectionError | TimeoutError) or not isinstance(
+        error, _PROGRAM_ERRORS
+    )
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ class RetryPolicy:
     max_interval: float = 128.0
     max_attempts: int = 3
     jitter: bool = True
-    retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = may_pass
+    retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = (
+        is_transient
+    )
 
     def __post_init__(self) -> None:
         if self.max_attempts < 1:

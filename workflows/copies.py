@@ -44,9 +44,9 @@ def detached(value: Any) -> Any:
 
 def _copy(value: Any) -> Any:
     kind = type(value)
-    if kind is dict or kind is LentDict:
+    if kind is dict or kind is LazyDict:
         return {k: v if type(v) in SCALARS else _copy(v) for k, v in dict.items(value)}
-    if kind is list or kind is LentList:
+    if kind is list or kind is LazyList:
         return [v if type(v) in SCALARS else _copy(v) for v in value]
     if kind in SCALARS:
         return value
@@ -88,7 +88,7 @@ def _copy_model(value: Any, kind: Any) -> Any:
     return twin
 
 
-def lent(value: Any, length: int | None = None) -> Any:
+def lazy_copy(value: Any, length: int | None = None) -> Any:
     """A copy for users' code to read. A list or dict is cut to `length`, if that is given."""
     kind = type(value)
     if kind is not list and kind is not dict:
@@ -97,10 +97,10 @@ def lent(value: Any, length: int | None = None) -> Any:
         value = first(value, length)
     if len(value) <= LONG:
         return detached(value)
-    return LentList(value) if kind is list else LentDict(value, dict.fromkeys(value))
+    return LazyList(value) if kind is list else LazyDict(value, dict.fromkeys(value))
 
 
-def lent_fields(values: dict[str, Any]) -> dict[str, Any]:
+def lazy_fields(values: dict[str, Any]) -> dict[str, Any]:
     """Takes over a new dict of a state's fields, which copies each field when it is first read."""
     # The run adds to its lists and dicts in place, so the copy remembers where each one ends now.
     shared = {
@@ -108,10 +108,10 @@ def lent_fields(values: dict[str, Any]) -> dict[str, Any]:
         for key, value in values.items()
         if type(value) not in SCALARS
     }
-    return LentDict(values, shared) if shared else values
+    return LazyDict(values, shared) if shared else values
 
 
-class LentDict(dict[Any, Any]):
+class LazyDict(dict[Any, Any]):
     __slots__ = ("_shared",)
 
     def __init__(self, items: Any = (), shared: dict[Any, int | None] | None = None) -> None:
@@ -121,7 +121,7 @@ class LentDict(dict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         value = dict.__getitem__(self, key)
         if key in self._shared:
-            self[key] = value = lent(value, self._shared.get(key))
+            self[key] = value = lazy_copy(value, self._shared.get(key))
         return value
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -138,12 +138,12 @@ class LentDict(dict[Any, Any]):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(self),)
 
-    def own(self) -> None:
+    def copy_all(self) -> None:
         for key in list(self._shared):
             self[key]
 
 
-class LentList(list[Any]):
+class LazyList(list[Any]):
     __slots__ = ("_copied", "_length")
 
     def __init__(self, items: Any = ()) -> None:
@@ -164,25 +164,25 @@ class LentList(list[Any]):
         return item
 
     def __radd__(self, other: Any) -> Any:
-        self.own()
+        self.copy_all()
         return NotImplemented
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return list, (list(self),)
 
-    def own(self) -> None:
+    def copy_all(self) -> None:
         for index, item in enumerate(islice(list.__iter__(self), self._length)):
             if type(item) not in SCALARS and index not in self._copied:
                 list.__setitem__(self, index, detached(item))
         self._length = 0
 
 
-def _own_first(kind: Any, names: str) -> None:
+def _copy_before(kind: Any, names: str) -> None:
     """These methods hand out or move any item, so every item is copied before they run."""
 
     def wrap(method: Any) -> Any:
         def owning(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.own()
+            self.copy_all()
             return method(self, *args, **kwargs)
 
         return owning
@@ -191,7 +191,7 @@ def _own_first(kind: Any, names: str) -> None:
         setattr(kind, name, wrap(getattr(kind.__base__, name)))
 
 
-_own_first(LentDict, "items values pop popitem setdefault update clear __delitem__ __ior__")
-_own_first(LentDict, "__eq__ __ne__ __repr__")
-_own_first(LentList, "__iter__ __reversed__ __add__ __iadd__ __mul__ __rmul__ __imul__ copy")
-_own_first(LentList, "__setitem__ __delitem__ insert pop remove clear sort reverse")
+_copy_before(LazyDict, "items values pop popitem setdefault update clear __delitem__ __ior__")
+_copy_before(LazyDict, "__eq__ __ne__ __repr__")
+_copy_before(LazyList, "__iter__ __reversed__ __add__ __iadd__ __mul__ __rmul__ __imul__ copy")
+_copy_before(LazyList, "__setitem__ __delitem__ insert pop remove clear sort reverse")

@@ -8,7 +8,7 @@ from covey.protocol.guard import Guard, is_shutdown
 from covey.workflows.errors import GraphInterrupt, Unwinding, WorkflowError
 
 
-class Guarded:
+class UserCodeGuard:
     """Runs users' code under the handlers' guard. A pause or a Command to a parent passes."""
 
     __slots__ = ("_what",)

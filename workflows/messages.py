@@ -10,7 +10,7 @@ from covey.workflows.errors import InvalidUpdateError
 REMOVE_ALL_MESSAGES = "__remove_all__"
 
 _ROLES = {"human": "user", "ai": "assistant"}
-_TYPES = {role: kind for kind, role in _ROLES.items()}
+_TYPE_GUARD = {role: kind for kind, role in _ROLES.items()}
 
 
 class Message(dict[str, Any]):
@@ -22,7 +22,7 @@ class Message(dict[str, Any]):
         if key in self:
             return self[key]
         if key == "type":
-            return _TYPES.get(self["role"], self["role"])
+            return _TYPE_GUARD.get(self["role"], self["role"])
         if key == "tool_calls":
             return []
         if key in ("id", "name"):

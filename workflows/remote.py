@@ -11,7 +11,7 @@ import msgspec
 from covey.workflows.control import Command
 from covey.workflows.engine.runtime import Runtime, get_runtime
 from covey.workflows.errors import InvalidUpdateError
-from covey.workflows.graph.schema import Field, convert_update
+from covey.workflows.graph.schema import StateField, convert_update
 from covey.workflows.loops import on
 
 
@@ -58,7 +58,7 @@ class Remote:
     def name(self) -> str:
         return self.method
 
-    def as_node(self, fields: Mapping[str, Field]) -> Callable[[Any], Awaitable[Any]]:
+    def as_node(self, fields: Mapping[str, StateField]) -> Callable[[Any], Awaitable[Any]]:
         async def node(state: Any) -> Any:
             return from_json(await self._call(state, Any), partial(convert_update, fields))
 

@@ -74,7 +74,7 @@ def relay(event: ChatEvent, *, retries: int = 0) -> None:
     """Stream an event. Each driver that this step has lost counts as an attempt."""
     runtime = get_runtime()
     if recorder := runtime.run.recorder:
-        retries += recorder.journal.ticket.adoptions
+        retries += recorder.journal.queued_run.adoptions
     runtime.stream_writer(replace(event, attempt=event.attempt + retries) if retries else event)
 
 

@@ -91,7 +91,7 @@ def test_a_change_in_place_reaches_no_other_node_nor_the_caller(rows, saver, sha
 )
 def test_no_way_of_reading_a_long_list_gives_the_original_items(read):
     rows = [{"n": n} for n in range(copies.LONG + 1)]
-    got = list(read(copies.lent(rows)))
+    got = list(read(copies.lazy_copy(rows)))
     assert got == list(read(copy.deepcopy(rows)))
     assert not {*map(id, got)} & {*map(id, rows)}
 
@@ -102,7 +102,7 @@ def test_no_way_of_reading_a_long_list_gives_the_original_items(read):
 )
 def test_no_way_of_reading_the_state_gives_the_original_fields(read):
     log = ["a"]
-    state = copies.lent_fields({"log": log})
+    state = copies.lazy_fields({"log": log})
     log.append("later")
     assert read(state) == {"log": ["a"]} and json.dumps(state) == '{"log": ["a"]}'
 

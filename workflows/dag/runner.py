@@ -27,7 +27,7 @@ from covey.workflows.errors import (
 from covey.workflows.graph.drawing import Drawing, DrawnEdge
 from covey.workflows.graph.nodes import Action, GraphNode
 from covey.workflows.graph.plan import Blueprint
-from covey.workflows.graph.schema import Field, Schema, Values
+from covey.workflows.graph.schema import Schema, StateField, Values
 
 Added = tuple[str, Key, dict[str, Any]]
 
@@ -103,7 +103,7 @@ class DagRunner:
         return Drawing(list(self.definitions), edges)
 
 
-class _Execution:
+class _DagExecution:
     def __init__(self, plan: DagRunner, given: Mapping[str, Any], runtime: Runtime[Any]) -> None:
         self._plan, self._runtime = plan, runtime
         self._schedule = Schedule(plan.definitions, plan.successors, given)
@@ -222,7 +222,7 @@ class _Ends(Schema):
     def __init__(self, plan: DagRunner) -> None:
         self._plan = plan
         self.is_root, self.has_rules, self.required = False, False, []
-        self.fields = {name: Field(name, Any) for name in ("input", "outputs")}
+        self.fields = {name: StateField(name, Any) for name in ("input", "outputs")}
         for field, codec_of in zip(
             self.fields.values(), (plan.input_codec, plan.output_codec), strict=True
         ):
@@ -255,7 +255,7 @@ class _Ends(Schema):
 
 def as_graph(plan: DagRunner, name: str) -> Blueprint:
     async def tasks(given: dict[str, Any], runtime: Runtime[Any]) -> Values:
-        return {"outputs": await _Execution(plan, given, runtime).run()}
+        return {"outputs": await _DagExecution(plan, given, runtime).run()}
 
     ends = _Ends(plan)
     nodes = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.workflows.control import RunnableConfig
-from covey.workflows.engine.streams import Stream
+from covey.workflows.engine.streams import RunStream
 from covey.workflows.errors import InvalidGraph
 
 DEFAULT_RECURSION_LIMIT = 10_007
@@ -17,7 +17,7 @@ class RunOptions:
     context: Any = None
     interrupt_before: frozenset[str] = frozenset()
     interrupt_after: frozenset[str] = frozenset()
-    stream: Stream | None = None
+    stream: RunStream | None = None
     loop: asyncio.AbstractEventLoop | None = None
 
     def _count(self, key: str) -> int | None:

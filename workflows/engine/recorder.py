@@ -6,18 +6,18 @@ from typing import Any
 from covey.workflows.codec import Codec
 from covey.workflows.control import NodeError, Recovery, Send, Task
 from covey.workflows.errors import GraphMismatch, InvalidValue, RunFailed
-from covey.workflows.faults import Guarded
+from covey.workflows.faults import UserCodeGuard
 from covey.workflows.graph.plan import DEFERRED, Blueprint, Outcome
 from covey.workflows.graph.schema import Values
-from covey.workflows.graph.state import State, after, replace_rest
+from covey.workflows.graph.state import RunState, after, replace_rest
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import stored_names
-from covey.workflows.log.records import Recovering, Result, Sent, StoredFailure, StoredTask
+from covey.workflows.log.records import Recovering, ResultRecord, Sent, StoredFailure, StoredTask
 from covey.workflows.log.splice import WORTH_COMPARING, Splice, extension, splice
 from covey.workflows.log.thread import Frame
 
 _NO_FRAME = Frame()
-_TYPES = Guarded("The validator of a stored type")
+_TYPE_GUARD = UserCodeGuard("The validator of a stored type")
 
 
 class Recorder:
@@ -29,7 +29,7 @@ class Recorder:
     def stored(self) -> Frame:
         return self.journal.thread.frames.get(self._frame, _NO_FRAME)
 
-    def changes(self, state: State, *, whole: bool) -> dict[str, Splice]:
+    def changes(self, state: RunState, *, whole: bool) -> dict[str, Splice]:
         """How the stored values must change. The state takes on any types they gain."""
         stored, values, changes = self.stored.values, state.values, {}
         if whole:
@@ -48,7 +48,7 @@ class Recorder:
             changes[key] = extension(old, data) if old else Splice(data)
         return changes
 
-    def result(self, index: int, outcome: Outcome, *, pending: bool) -> Result:
+    def result(self, index: int, outcome: Outcome, *, pending: bool) -> ResultRecord:
         """A `pending` result is stored ahead of its barrier, so it may have to be read back."""
         updates = []
         for position, update in enumerate(outcome.updates):
@@ -67,7 +67,7 @@ class Recorder:
                     writes[key] = splice(old, data) if old else data
             updates.append(writes)
         goto = self.pack_tasks(outcome.goto) if pending and outcome.goto else []
-        return Result(
+        return ResultRecord(
             self._frame, index, outcome.node, updates, goto, outcome.duration, outcome.failed
         )
 
@@ -144,7 +144,7 @@ class Recorder:
     def read(self, codec: Codec, data: bytes | bytearray) -> Any:
         """Load what the thread holds. If that no longer fits its type, the graph has changed."""
         try:
-            with _TYPES:
+            with _TYPE_GUARD:
                 return codec.load(data)
         except InvalidValue as error:
             raise self._mismatch(f"{error}.") from None

@@ -1,58 +1,50 @@
 """The superstep loop: run the step's tasks, apply their writes in order, plan, checkpoint."""
 
 import asyncio
-import os
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from covey.protocol import encode
 from covey.workflows.control import (
     EDIT,
     INTERRUPT,
     Command,
-    Interrupt,
     NodeError,
     Recovery,
     Send,
     Task,
     node_of,
 )
-from covey.workflows.copies import detached, lent, lent_fields
+from covey.workflows.copies import detached, lazy_copy, lazy_fields
 from covey.workflows.engine.options import RunOptions
-from covey.workflows.engine.recorder import Recorder
 from covey.workflows.engine.runtime import Runtime
-from covey.workflows.engine.workers import Workers
+from covey.workflows.engine.scope import RunScope
 from covey.workflows.errors import (
     ConflictingWrites,
     GraphInterrupt,
     GraphRecursionError,
     InvalidUpdateError,
 )
-from covey.workflows.faults import Guarded, add_note
-from covey.workflows.graph.nodes import Action, GraphNode
+from covey.workflows.faults import UserCodeGuard, add_note
+from covey.workflows.graph.nodes import GraphNode
 from covey.workflows.graph.plan import Blueprint, Outcome, ParentCommand, Waiting, names_of
 from covey.workflows.graph.schema import ROOT, Schema, Values
-from covey.workflows.graph.state import State
+from covey.workflows.graph.state import RunState
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import shown_updates
-from covey.workflows.log.records import TOP, Emitted, Paused, Record, Source, StepRecord
-from covey.workflows.log.thread import Frame, path_of
-from covey.workflows.loops import background_loop, breath, on
-
-if TYPE_CHECKING:
-    from covey.runtime import Fleet
+from covey.workflows.log.records import Record, Source, StepRecord
+from covey.workflows.log.thread import Frame
+from covey.workflows.loops import breath, on
 
 # Steps that never wait would otherwise keep the event loop to themselves.
-_STEPS_PER_BREATH = 32
+_STEPS_PER_YIELD = 32
 _GROUPS_PER_STEP = 32
 
-_TYPES = Guarded("The validator of a stored type")
+_TYPE_GUARD = UserCodeGuard("The validator of a stored type")
 
 
-class Run:
+class Run(RunScope):
     """One graph, from an input or a checkpoint to its end or a pause."""
 
     def __init__(
@@ -62,57 +54,17 @@ class Run:
         journal: Journal | None = None,
         parent: Runtime[Any] | None = None,
     ) -> None:
-        self.graph, self.options, self.parent = graph, options, parent
-        self.config, self.context = options.config, options.context
-        self.max_concurrency = options.max_concurrency
-        self.frame: str = parent.subgraph_frame() if parent else TOP
-        self._path = path_of(self.frame)
-        self.recorder = Recorder(graph, journal, self.frame) if journal else None
-        # On a fleet, events are stored with the thread.
-        home = journal.saver.fleet if journal else None
-        self._on_a_fleet = home is not None
-        given = self.config.get("fleet")
-        self.fleet: Fleet | None = getattr(given, "fleet", given) or home  # blocking or not
-
-        # Everything that some reader wants from this graph or those above it.
-        self._modes: frozenset[str] = options.stream.modes if options.stream else frozenset()
-        self._modes |= parent.run._modes if parent else frozenset()
-        self.streams_live = not self._modes.isdisjoint(("custom", "messages"))
-        self._streamed: set[str] = set()  # the ids of this step's messages
-
-        self.state = State(graph.fields, graph.empty_values())
+        super().__init__(graph, options, journal, parent)
+        self.state = RunState(graph.fields, graph.empty_values())
         self.tasks: list[Task] = []
         self.waiting: Waiting = {}
         self.finished: dict[int, Outcome] = {}
-        self.step, self.epoch, self.held = -1, 0, False
+        self.held = False  # whether a breakpoint has stopped the run
         self.forked_from = 0  # a checkpoint other than the latest, until the next is stored
-        self._pauses: dict[int, list[Interrupt]] = {}
-        self._unstored_pauses: list[Record] = []
-
-    @cached_property
-    def salt(self) -> str:
-        if self.recorder:
-            return self.recorder.journal.thread.salt
-        return f"{self.parent.run.salt}{self.frame}" if self.parent else os.urandom(16).hex()
-
-    @cached_property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        """Where this run's concurrent work happens."""
-        if self.parent:
-            return self.parent.run.loop
-        return self.options.loop or (self.fleet and self.fleet.loop) or background_loop()
-
-    @cached_property
-    def workers(self) -> Workers:
-        return Workers(self.max_concurrency)
-
-    @property
-    def interrupts(self) -> list[Interrupt]:
-        return [pause for index in sorted(self._pauses) for pause in self._pauses[index]]
 
     def restore(self, frame: Frame, *, work: bool = True) -> None:
         assert self.recorder
-        self.state = State(self.graph.fields, self.recorder.values(frame))
+        self.state = RunState(self.graph.fields, self.recorder.values(frame))
         self.waiting = dict(frame.checkpoint.waiting)
         self.step, self.epoch, self.held = frame.checkpoint.step, frame.epoch, frame.held
         if work:
@@ -154,7 +106,7 @@ class Run:
         for taken in range(1, steps + 1):
             if stream:
                 await stream.caught_up()
-            if not taken % _STEPS_PER_BREATH:
+            if not taken % _STEPS_PER_YIELD:
                 await breath
             if self.held:
                 raise GraphInterrupt
@@ -171,7 +123,7 @@ class Run:
             # Its result and the checkpoint are stored together, in one append.
             outcomes = [await self._perform(0, alone=True)]
             if recorder:
-                with _TYPES:
+                with _TYPE_GUARD:
                     results.append(recorder.result(0, outcomes[0], pending=False))
         else:
             await on(self.loop, self._perform_together())
@@ -186,7 +138,7 @@ class Run:
         self._streamed.clear()
         if self._modes:
             if self.held or not self.tasks:
-                self._wind_up()
+                self._defer_final_events()
             if alone:
                 self._announce(outcomes[0])
             if written:
@@ -208,7 +160,7 @@ class Run:
             self.held = not (before.isdisjoint(names_of(self.tasks)) and after.isdisjoint(ran))
         self.held = self.held and bool(self.tasks)
         if recorder := self.recorder:
-            with _TYPES:
+            with _TYPE_GUARD:
                 changes = recorder.changes(self.state, whole=bool(self.forked_from))
                 due = recorder.pack_tasks(self.tasks)
             step = StepRecord(
@@ -250,7 +202,7 @@ class Run:
                 try:
                     outcome = await self._perform(index, alone=False)
                     if recorder := self.recorder:
-                        with _TYPES:
+                        with _TYPE_GUARD:
                             unstored.append(recorder.result(index, outcome, pending=True))
                         if len(unstored) >= group_size:
                             await store()
@@ -348,64 +300,6 @@ class Run:
             chosen = await runtime.call(branch.router, branch.schema.view(values))
             outcome.goto += self.graph.targets(node.name, chosen, branch)
 
-    @property
-    def _cannot_store(self) -> bool:
-        return bool(self.recorder and self.recorder.journal.broken)
-
-    async def wait_to_retry(self, action: Action, error: Exception, failed: Runtime[Any]) -> bool:
-        delay = action.retry_delay(error, failed.attempt)
-        if delay is None or self._cannot_store:
-            return False
-        await on(self.loop, asyncio.sleep(delay))
-        return True
-
-    def pause(self, runtime: Runtime[Any], pause: Interrupt, record: Paused | None) -> None:
-        if record:
-            self._unstored_pauses.append(record)
-        inner: Runtime[Any] | None = runtime
-        while inner:
-            inner.run._pauses.setdefault(inner.index, []).append(pause)
-            inner = inner.run.parent
-
-    async def _store_pauses(self) -> None:
-        while self._unstored_pauses:
-            await self.commit(self._unstored_pauses.pop(0))
-
-    def commit(self, *records: Record) -> Awaitable[None]:
-        assert self.recorder
-        outer = self.parent
-        while outer:
-            outer.check_open()
-            outer = outer.run.parent
-        return self.recorder.journal.commit(*records)
-
-    def emit(self, mode: str, data: Any) -> None:
-        """Offer an event to the reader of this graph, and of each that it runs inside."""
-        run = self
-        while True:
-            if run.options.stream:
-                run.options.stream.offer(mode, data, self._path[len(run._path) :])
-            if not run.parent:
-                return
-            run = run.parent.run
-
-    def publish(self, mode: str, data: Any, runtime: Runtime[Any]) -> None:
-        if runtime.closed:
-            return
-        if self._on_a_fleet and self.recorder:
-            record = Emitted(self.frame, runtime.node, runtime.attempt, mode, encode(data))
-            self.recorder.journal.note(record)
-        if mode in self._modes:
-            self.emit(mode, data)
-
-    def mark_streamed(self, id: str) -> None:
-        self._streamed.add(id)
-        # A reader who does not see into subgraphs learns of their messages from their output.
-        if (outer := self.parent and self.parent.run) and not (
-            outer.options.stream and not outer.options.stream.subgraphs
-        ):
-            outer.mark_streamed(id)
-
     def _publish_messages(self, outcome: Outcome, runtime: Runtime[Any]) -> None:
         for message in self.state.new_messages(outcome.updates):
             if message["id"] not in self._streamed:
@@ -416,9 +310,9 @@ class Run:
             updates = [detached(update.get(ROOT, update)) for update in outcome.updates if update]
             self.emit("updates", {outcome.node: shown_updates(updates)})
 
-    def _wind_up(self) -> None:
+    def _defer_final_events(self) -> None:
         if self.options.stream:
-            self.options.stream.wind_up()
+            self.options.stream.defer_final_events()
 
     def announce_values(self) -> None:
         if "values" in self._modes:
@@ -427,12 +321,12 @@ class Run:
     def _shown(self) -> Any:
         output = self.output()
         if self.graph.output.is_root:
-            return lent(output)
-        return {key: lent(value) for key, value in output.items()}
+            return lazy_copy(output)
+        return {key: lazy_copy(value) for key, value in output.items()}
 
     def announce_pause(self) -> Any:
         """The output of a paused run: what its finished tasks wrote, and its open pauses."""
-        self._wind_up()
+        self._defer_final_events()
         self.apply_finished()
         output = self.output()
         self.emit("updates", {INTERRUPT: tuple(self.interrupts)})
@@ -458,7 +352,7 @@ class Run:
 
 def _own(arg: Any) -> Any:
     """A Send's argument for one attempt, which may change it."""
-    return lent_fields(dict(arg)) if type(arg) is dict else detached(arg)
+    return lazy_fields(dict(arg)) if type(arg) is dict else detached(arg)
 
 
 def _is_pause(error: BaseException) -> bool:

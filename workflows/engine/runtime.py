@@ -26,6 +26,7 @@ from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
 from covey.workflows.copies import detached
 from covey.workflows.engine.questions import fingerprint, is_known_by_place
+from covey.workflows.engine.scope import RunScope
 from covey.workflows.engine.workers import Workers
 from covey.workflows.errors import (
     GraphInterrupt,
@@ -42,7 +43,6 @@ from covey.workflows.loops import on, refuse_to_block, running_loop, within
 
 if TYPE_CHECKING:
     from covey.runtime import BlockingFleet, Fleet
-    from covey.workflows.engine.run import Run
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -66,7 +66,7 @@ class Runtime(Generic[Context]):
     _started: "list[TaskFuture[Any]] | None" = None
     _workers: Workers | None = None
 
-    def __init__(self, run: "Run", node: str, index: int) -> None:
+    def __init__(self, run: RunScope, node: str, index: int) -> None:
         self.run, self.node, self.index, self._epoch = run, node, index, run.epoch
 
     @property
@@ -202,7 +202,7 @@ class Runtime(Generic[Context]):
             return self
         return self.stream_writer if name == "writer" else getattr(self, name)
 
-    async def _carry_out(self, action: Action, args: Any, kwargs: Any) -> Any:
+    async def _invoke(self, action: Action, args: Any, kwargs: Any) -> Any:
         call = partial(_call_guarded, action, args, kwargs)
         result = call() if action.is_async else await (self._workers or self.run.workers).call(call)
         # A plain function gives a coroutine when it is a decorator around an async one.
@@ -210,10 +210,10 @@ class Runtime(Generic[Context]):
 
     async def _call_in_time(self, action: Action, args: Any, kwargs: Any) -> Any:
         if action.timeout is None:
-            return await self._carry_out(action, args, kwargs)
+            return await self._invoke(action, args, kwargs)
         try:
             async with asyncio.timeout(action.timeout) as limit:
-                return await self._carry_out(action, args, kwargs)
+                return await self._invoke(action, args, kwargs)
         except TimeoutError:
             if action.timeout and limit.expired():
                 raise NodeTimeoutError(action.name, action.timeout) from None

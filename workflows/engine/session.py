@@ -29,7 +29,8 @@ from covey.workflows.log import retention, turns
 from covey.workflows.log.history import frame_at
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Answered, Began, Ending, Record, Requested, StoredFailure
-from covey.workflows.log.savers import Driver, Saver
+from covey.workflows.log.savers import Saver
+from covey.workflows.log.storage import Driver
 from covey.workflows.log.thread import Thread
 from covey.workflows.loops import background_loop, on, running_loop
 
@@ -37,14 +38,14 @@ MAX_THREAD_ID = 1024  # bytes
 PAUSE_ID = re.compile(r"[0-9a-f]{32}")
 _ANSWER = Codec("The answer")
 # A stream that was left closes a moment later, and a task begun by its reader may not hold it up.
-_READER_LOOKS, _READER_PAUSE = 100, 0.01
+_READER_POLLS, _READER_POLL_INTERVAL = 100, 0.01
 
 
 def _nothing_to_resume(journal: Journal) -> UnknownThread:
     return UnknownThread(f"Thread {journal.thread_id!r} has nothing to resume. Give it an input.")
 
 
-def addressed(given: Any, journal: Journal) -> Any:
+def bind_answer(given: Any, journal: Journal) -> Any:
     """Tie an answer to the pause that is open as it arrives, so that it can reach no later one."""
     if is_input(given):
         return given
@@ -73,7 +74,7 @@ def addressed(given: Any, journal: Journal) -> Any:
 
 
 @asynccontextmanager
-async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
+async def admitting(journal: Journal) -> AsyncIterator[Thread]:
     """Read the thread, and keep this process's other requests back until this one has joined."""
     saver = journal.saver
     if (size := len(journal.thread_id.encode(errors="replace"))) > MAX_THREAD_ID:
@@ -81,16 +82,18 @@ async def at_the_door(journal: Journal) -> AsyncIterator[Thread]:
             "A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it."
         )
     await retention.sweep_if_due(saver)
-    door = saver.doors.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
-    async with door or nullcontext():
-        journal.take_up()
+    lock = (
+        saver.admission_locks.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
+    )
+    async with lock or nullcontext():
+        journal.load_from_cache()
         await journal.refresh()
         yield journal.thread
 
 
 async def _request(journal: Journal, given: Any) -> Any:
-    async with at_the_door(journal):
-        given = addressed(given, journal)
+    async with admitting(journal):
+        given = bind_answer(given, journal)
         await turns.join_queue(journal, Requested(journal.run, journal.driver, journal.saver.ttl))
     return given
 
@@ -107,7 +110,7 @@ def _stoppable(journal: Journal, driver: Driver) -> Iterator[None]:
             stopped = task.cancel()
 
     if loop:
-        driver.stop = lambda: loop.call_soon_threadsafe(stop)
+        driver.on_stop(lambda: loop.call_soon_threadsafe(stop))
     try:
         yield
     except asyncio.CancelledError:
@@ -124,16 +127,16 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
     loop = journal.saver.loop
     try:
         with _stoppable(journal, driver):
-            if journal.ticket is not journal.thread.head:
+            if journal.queued_run is not journal.thread.head:
                 await on(loop or _any_loop(), turns.wait_for_turn(journal))
-            if journal.ticket.cancelled:
+            if journal.queued_run.cancelled:
                 raise RunCancelled(journal.thread_id)
             yield
     except BaseException as error:
-        ticket = journal.thread.queue.get(journal.run)
+        queued_run = journal.thread.queue.get(journal.run)
         stopped = not isinstance(error, Exception)
         # A role's run outlives its driver: one that is stopped or cut off leaves it to another.
-        if not (ticket and ticket.request.role and (stopped or _is_cut_off(journal))):
+        if not (queued_run and queued_run.request.role and (stopped or _is_cut_off(journal))):
             cancelled = stopped or isinstance(error, RunCancelled)
             failure = None if cancelled else StoredFailure.of(error)
             ending: Ending = "cancelled" if cancelled else "failed"
@@ -176,7 +179,7 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
     thread = journal.thread
     answers = isinstance(given, Command) and given.resume
     # Input would discard a pause that nobody has seen yet, and a bare resume would lift it.
-    if journal.ticket.waited and thread.is_paused and not answers:
+    if journal.queued_run.waited and thread.is_paused and not answers:
         raise InvalidAnswer(
             "The run ahead of this one paused, so this one was not started. Look, then resend it.",
             [pause.id for pause in thread.pauses],
@@ -188,7 +191,7 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
         await run.checkpoint("input", [START], [_began(run, journal)])
         return
 
-    command = addressed(given, journal)
+    command = bind_answer(given, journal)
     edits = command.update is not None or command.goto
     if not (thread.checkpoints or edits):
         raise _nothing_to_resume(journal)
@@ -228,10 +231,10 @@ async def _advance(run: Run, *, resumed: bool) -> Any:
     return run.output()
 
 
-async def carry_out(graph: Blueprint, options: RunOptions, journal: Journal, given: Any) -> Any:
+async def drive_run(graph: Blueprint, options: RunOptions, journal: Journal, given: Any) -> Any:
     """Drive a run that holds its thread, from its start or from where another driver left it."""
     run = Run(graph, options, journal)
-    if begun := journal.ticket.begun:
+    if begun := journal.queued_run.begun:
         run.restore(journal.thread.top)
     else:
         await _accept(run, journal, given)
@@ -245,12 +248,12 @@ def _place(saver: Saver, thread_id: str) -> object:
 async def _refuse_to_wait_for_own_stream(saver: Saver, thread_id: str) -> None:
     """A streamed run waits for its reader, who therefore cannot wait for that run's thread."""
     stream = reading.get()
-    if not (stream and (lent := stream.lent)):
+    if not (stream and (delivery := stream.delivery)):
         return
-    for _ in range(_READER_LOOKS):
-        if stream.lent is not lent or stream.thread != _place(saver, thread_id):
+    for _ in range(_READER_POLLS):
+        if stream.delivery is not delivery or stream.thread != _place(saver, thread_id):
             return
-        await on(_any_loop(), asyncio.sleep(_READER_PAUSE))
+        await on(_any_loop(), asyncio.sleep(_READER_POLL_INTERVAL))
     raise WorkflowError(
         f"Thread {thread_id!r} is busy with a run that waits for you to read its stream. "
         "Read the stream to its end or a pause, or close it, before changing the thread."
@@ -273,7 +276,7 @@ async def run_on_thread(
     stream = options.stream
     with stream.occupying(_place(saver, thread_id)) if stream else nullcontext():
         async with _turn(saver, thread_id, given) as (journal, given):
-            return await carry_out(graph, options, journal, given)
+            return await drive_run(graph, options, journal, given)
 
 
 async def run_without_thread(

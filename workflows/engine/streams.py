@@ -15,10 +15,10 @@ from covey.workflows.loops import breath, on, running_loop
 MODES = ("values", "updates", "custom", "messages")
 
 # The stream that last gave the caller an event. A generator shares its reader's context.
-reading: ContextVar["Stream | None"] = ContextVar("covey_stream", default=None)
+reading: ContextVar["RunStream | None"] = ContextVar("covey_stream", default=None)
 
 
-class Stream:
+class RunStream:
     """A blocking reader's stream. `loops.drive` empties `events`."""
 
     def __init__(self, mode: str | Sequence[str], subgraphs: bool) -> None:
@@ -28,7 +28,8 @@ class Stream:
             raise InvalidGraph(f"There is no stream mode {unknown!r}. {suggest(unknown, MODES)}")
         self.events: SimpleQueue[Any] = SimpleQueue()
         self.thread: object = None  # the one that its run occupies
-        self.lent: object = None  # new for each event, and None once the reader asks for the next
+        # A token for the event that the reader is handling. It is None once it asks for the next.
+        self.delivery: object = None
         self._last: list[Any] | None = None
 
     @contextmanager
@@ -41,13 +42,13 @@ class Stream:
             for event in last or ():
                 self._put(event)
 
-    def wind_up(self) -> None:
+    def defer_final_events(self) -> None:
         """Keep the run's last events until its thread is free, so that a reader can act on them."""
         if self.thread and self._last is None:
             self._last = []
 
-    def lend(self) -> None:
-        self.lent = object()
+    def begin_delivery(self) -> None:
+        self.delivery = object()
         reading.set(self)
 
     def offer(self, mode: str, data: Any, path: tuple[str, ...]) -> None:
@@ -73,7 +74,7 @@ class Stream:
             await asyncio.sleep(0.001)
 
 
-class AsyncStream(Stream):
+class AsyncRunStream(RunStream):
     def __init__(self, mode: str | Sequence[str], subgraphs: bool) -> None:
         super().__init__(mode, subgraphs)
         self._unread: deque[Any] = deque()
@@ -94,11 +95,11 @@ class AsyncStream(Stream):
     async def caught_up(self) -> None:
         # The reader is already woken, so a quick one is served in this one turn of the loop.
         await breath
-        if self._unread or self.lent:
+        if self._unread or self.delivery:
             await on(self._loop, self._until_read())
 
     async def _until_read(self) -> None:
-        if self._unread or self.lent:
+        if self._unread or self.delivery:
             self._emptied.clear()
             await self._emptied.wait()
 
@@ -111,13 +112,13 @@ class AsyncStream(Stream):
                 self._changed = self._loop.create_future()
                 await self._changed
                 while self._unread:
-                    self.lend()
+                    self.begin_delivery()
                     yield self._unread.popleft()
-                self.lent = None
+                self.delivery = None
                 self._emptied.set()
             task.result()
         finally:
-            self.lent = None
+            self.delivery = None
             if task.cancel():
                 await asyncio.wait([task])
             if not task.cancelled():

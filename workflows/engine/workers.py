@@ -12,7 +12,7 @@ from typing import Any
 
 DEFAULT_THREADS = 64
 # Seconds that one idle thread stays, since waking it costs far less than asking the pool for one.
-_LINGER = 0.002
+_IDLE_TIMEOUT = 0.002
 
 # It only keeps idle threads for reuse. Limits are set per `Workers`, so that a node which waits
 # for a subgraph can never hold the last thread that the subgraph needs.
@@ -34,7 +34,7 @@ class Workers:
         self._calls: deque[_Call] = deque()
         self._results: list[tuple[asyncio.Future[Any], Any, BaseException | None]] = []
         self._spare = False
-        self._lingering: SimpleQueue[None] | None = None
+        self._idle: SimpleQueue[None] | None = None
 
     def call(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
@@ -45,12 +45,12 @@ class Workers:
 
     def _send_spare(self) -> None:
         with self._lock:
-            if self._spare or not (self._calls and (self._room or self._lingering)):
+            if self._spare or not (self._calls and (self._room or self._idle)):
                 return
             self._spare = True
-            if self._lingering:
-                self._lingering.put(None)
-                self._lingering = None
+            if self._idle:
+                self._idle.put(None)
+                self._idle = None
                 return
             self._room -= 1
         _threads.submit(self._work)
@@ -62,10 +62,10 @@ class Workers:
             with self._lock:
                 call = self._calls.popleft() if self._calls else None
                 if call is None:
-                    if self._lingering:
+                    if self._idle:
                         self._room += 1
                         return
-                    self._lingering = wake
+                    self._idle = wake
             if call:
                 if self._calls and not self._spare:
                     self._send_spare()
@@ -78,11 +78,11 @@ class Workers:
 
     def _is_woken(self, wake: SimpleQueue[None]) -> bool:
         with suppress(Empty):
-            wake.get(timeout=_LINGER)
+            wake.get(timeout=_IDLE_TIMEOUT)
             return True
         with self._lock:
-            if self._lingering is wake:
-                self._lingering = None
+            if self._idle is wake:
+                self._idle = None
                 self._room += 1
                 return False
         wake.get()

@@ -24,11 +24,11 @@ from covey.workflows.log.records import (
     Paused,
     Record,
     Requested,
-    Result,
+    ResultRecord,
     StepRecord,
     unpack,
 )
-from covey.workflows.log.savers import LogEntry
+from covey.workflows.log.storage import LogEntry
 from covey.workflows.log.thread import Thread, path_of, snapshot_in
 
 # `values` repeats the whole state at each step, so it is sent only to those who ask.
@@ -72,7 +72,7 @@ def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
     match record:
         case Emitted():
             return record.mode, decode(record.data)
-        case Result():
+        case ResultRecord():
             return "updates", shown_updates([plain(update) for update in record.updates])
         case StepRecord():
             return "step", {

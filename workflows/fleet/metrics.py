@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from covey.runtime import Metric
 from covey.runtime.core.counters import Stats
-from covey.workflows.log.records import Adopted, Ended, Record, Result, StepRecord
+from covey.workflows.log.records import Adopted, Ended, Record, ResultRecord, StepRecord
 
 RUNS = Metric.counter("workflow_runs", "Runs that ended, by how.", "status")
 ADOPTIONS = Metric.counter("workflow_adoptions", "Runs taken over from a lost driver.")
@@ -18,7 +18,7 @@ def count(stats: Stats, records: Sequence[Record]) -> None:
     """Only what was stored counts, so a driver that was replaced adds nothing."""
     for record in records:
         match record:
-            case Result():
+            case ResultRecord():
                 stats.observe(NODE_SECONDS, record.node, value=record.duration)
             case StepRecord():
                 stats.add(STEPS)

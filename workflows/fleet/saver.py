@@ -12,7 +12,8 @@ from covey.runtime.core.services import backoff
 from covey.workflows.errors import InvalidGraph
 from covey.workflows.fleet import metrics
 from covey.workflows.log.records import FORMAT, Record
-from covey.workflows.log.savers import Driver, Listing, LogEntry, Saver
+from covey.workflows.log.savers import Saver
+from covey.workflows.log.storage import Driver, Listing, LogEntry
 
 # Members are watched by the fleet. An outside client is given up after this many seconds without
 # a connection, which lets it outlast a server restart, or without an answer.
@@ -85,7 +86,7 @@ class JetStreamSaver(Saver):
         if listing and not await self.last(thread_id):
             await index.purge(key, before=listing.revision + 1)
 
-    async def enlist(self, listing: Listing) -> None:
+    async def put_listing(self, listing: Listing) -> None:
         await (await self.index()).put(f"thread.{key_token(listing.thread_id)}", encode(listing))
 
     async def listings(self) -> list[Listing]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -13,7 +13,6 @@ from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Entry, Fleet
 from covey.runtime.calls.balance import pinned
 from covey.runtime.core.services import log
-from covey.workflows.compiled import CompiledStateGraph
 from covey.workflows.control import START, Command
 from covey.workflows.engine import session
 from covey.workflows.engine.options import RunOptions, merged
@@ -22,10 +21,11 @@ from covey.workflows.fleet.events import Event
 from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs, result_of
 from covey.workflows.fleet.saver import JetStreamSaver
 from covey.workflows.graph.drawing import Drawing
+from covey.workflows.graph.plan import Blueprint
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Requested
-from covey.workflows.log.savers import Driver
+from covey.workflows.log.storage import Driver
 from covey.workflows.remote import from_json
 
 MAX_RUNS = 10_000  # that one replica drives at a time
@@ -33,6 +33,15 @@ MAX_RUNS = 10_000  # that one replica drives at a time
 MAX_ADOPTIONS = 8
 # Seconds. A change of membership starts a search at once; this catches drivers that were cut off.
 _SEARCH_EVERY = 3.0
+
+
+class ServableGraph(Protocol):
+    """What serving needs from a compiled graph."""
+
+    @property
+    def graph(self) -> Blueprint: ...
+    def get_graph(self) -> Drawing: ...
+    def options(self, config: dict[str, Any], settings: Any) -> RunOptions: ...
 
 
 class _RunLease(Struct):
@@ -43,23 +52,23 @@ class _RunLease(Struct):
     driver: str
 
 
-class _Settings(Struct):
+class _RequestSettings(Struct):
     config: dict[str, Any]
     context: Any
 
 
 def _inherited(stored: bytes) -> bytes:
     """An earlier run's settings, without the checkpoint that it may have been replayed from."""
-    settings: _Settings = decode(stored, _Settings)
+    settings: _RequestSettings = decode(stored, _RequestSettings)
     for part in (settings.config, settings.config.get("configurable", {})):
         part.pop("checkpoint_id", None)
     return encode(settings)
 
 
-class Server:
+class GraphServer:
     """One replica's part."""
 
-    def __init__(self, compiled: CompiledStateGraph, fleet: Fleet, role: str, ttl: float | None):
+    def __init__(self, compiled: ServableGraph, fleet: Fleet, role: str, ttl: float | None):
         self.compiled, self.fleet, self.role = compiled, fleet, role
         self.saver = JetStreamSaver(fleet, ttl=ttl)
         self.runs = Runs(self.saver)
@@ -89,17 +98,17 @@ class Server:
         graph, given = self.compiled.graph, self._input(request.input)
         if given is not None and not isinstance(given, Command):
             graph.outcome(START, graph.input.receive(given), graph.input)
-        self._options("", _Settings(request.config, request.context)).check()
+        self._options("", _RequestSettings(request.config, request.context)).check()
         run_id = request.run_id or default_id
         stored: asyncio.Future[RunHandle] = asyncio.get_running_loop().create_future()
         run = RunHandle(request.thread_id or run_id, run_id)
-        self._spawn(self._see_through(request, run, stored, released))
+        self._spawn(self._store_and_drive(request, run, stored, released))
         return await asyncio.shield(stored)
 
     def _input(self, plain: Any) -> Any:
         return from_json(plain, self.compiled.graph.input.convert)
 
-    def _options(self, thread_id: str, settings: _Settings) -> RunOptions:
+    def _options(self, thread_id: str, settings: _RequestSettings) -> RunOptions:
         config = merged(settings.config, {"configurable": {"thread_id": thread_id}})
         config.pop("fleet", None)
         return self.compiled.options(config, {"context": settings.context})
@@ -110,7 +119,9 @@ class Server:
         task.add_done_callback(self._tasks.discard)
 
     @contextlib.asynccontextmanager
-    async def _on_duty(self, thread_id: str, run_id: str) -> AsyncIterator[tuple[Journal, Driver]]:
+    async def _holding_lease(
+        self, thread_id: str, run_id: str
+    ) -> AsyncIterator[tuple[Journal, Driver]]:
         index = await self.saver.index()
         with self.saver.driving() as driver:
             key = f"duty.{self.role}.{driver.token.rpartition('/')[2]}"
@@ -126,7 +137,7 @@ class Server:
         if not journal.is_driver:
             await index.purge(key)
 
-    async def _see_through(
+    async def _store_and_drive(
         self,
         request: RunRequest,
         run: RunHandle,
@@ -134,7 +145,7 @@ class Server:
         released: asyncio.Future[Journal] | None,
     ) -> None:
         try:
-            async with self._on_duty(run.thread_id, run.run_id) as (journal, driver):
+            async with self._holding_lease(run.thread_id, run.run_id) as (journal, driver):
                 await self._request(journal, request)
                 stored.set_result(run)
                 if journal.is_driver:
@@ -146,12 +157,12 @@ class Server:
                 stored.set_exception(error)
 
     async def _request(self, journal: Journal, request: RunRequest) -> None:
-        async with session.at_the_door(journal) as thread:
+        async with session.admitting(journal) as thread:
             turns.check_access(journal, self.role, request.owner)
             if thread.knows(journal.run):
                 return
-            given = session.addressed(from_json(request.input, lambda plain: plain), journal)
-            settings = encode(_Settings(request.config, request.context))
+            given = session.bind_answer(from_json(request.input, lambda plain: plain), journal)
+            settings = encode(_RequestSettings(request.config, request.context))
             # Whoever answers a pause need not know what the run was started with.
             resumes = not session.is_input(given)
             if resumes and not (request.config or request.context is not None):
@@ -171,18 +182,18 @@ class Server:
         """However the run ends, its thread says so; there is no caller here to tell."""
         try:
             async with session.holding(journal, driver):
-                ticket = journal.ticket
-                if ticket.adoptions > MAX_ADOPTIONS:
+                queued_run = journal.queued_run
+                if queued_run.adoptions > MAX_ADOPTIONS:
                     raise RunFailed(
                         "CrashLimit",
-                        f"{ticket.adoptions} drivers in a row were lost during one step. Look in "
-                        "their logs for what it does to them, then resume the thread.",
+                        f"{queued_run.adoptions} drivers in a row were lost during one step. Look "
+                        "in their logs for what it does to them, then resume the thread.",
                     )
                 options = self._options(
-                    journal.thread_id, decode(ticket.request.settings, _Settings)
+                    journal.thread_id, decode(queued_run.request.settings, _RequestSettings)
                 )
-                given = self._input(decode(ticket.request.input))
-                await session.carry_out(self.compiled.graph, options, journal, given)
+                given = self._input(decode(queued_run.request.input))
+                await session.drive_run(self.compiled.graph, options, journal, given)
         except (InvalidAnswer, RunCancelled) as error:
             log.info("The run on thread %r stopped: %s", journal.thread_id, error)
         except Exception as error:
@@ -190,7 +201,7 @@ class Server:
             log.warning("The run on thread %r failed:\n%s", journal.thread_id, trace)
             release(error)
 
-    async def keep_watch(self) -> None:
+    async def adopt_orphans(self) -> None:
         try:
             while True:
                 view = self.fleet.view
@@ -208,46 +219,46 @@ class Server:
         """Each replica looks after its own share of the threads, so they rarely race."""
         replicas = [member for member in self.fleet.members(self.role) if member.state == "ready"]
         async for entry in (await self.saver.index()).scan(f"duty.{self.role}.*"):
-            duty: _RunLease = decode(entry.value, _RunLease)
-            if duty.driver in self.saver.drivers or entry.key in self._adopting or not replicas:
+            lease: _RunLease = decode(entry.value, _RunLease)
+            if lease.driver in self.saver.drivers or entry.key in self._adopting or not replicas:
                 continue
-            if pinned(replicas, duty.thread_id).id == self.fleet.id:
+            if pinned(replicas, lease.thread_id).id == self.fleet.id:
                 self._adopting.add(entry.key)
-                self._spawn(self._adopt(entry, duty))
+                self._spawn(self._adopt(entry, lease))
 
-    async def _adopt(self, entry: Entry, duty: _RunLease) -> None:
+    async def _adopt(self, entry: Entry, lease: _RunLease) -> None:
         try:
-            if await self.saver.reach(duty.driver):
+            if await self.saver.reach(lease.driver):
                 return
-            async with self._on_duty(duty.thread_id, duty.run_id) as (journal, driver):
+            async with self._holding_lease(lease.thread_id, lease.run_id) as (journal, driver):
                 await journal.refresh()
                 adopted = await turns.adopt(journal)
                 # While the run is still that driver's, this entry is the only trace of it.
-                ticket = journal.thread.queue.get(duty.run_id)
-                if ticket is None or ticket.driver != duty.driver:
+                queued_run = journal.thread.queue.get(lease.run_id)
+                if queued_run is None or queued_run.driver != lease.driver:
                     await (await self.saver.index()).purge(entry.key)
                 if adopted:
-                    self.fleet.emit("run_adopted", thread=duty.thread_id, run=duty.run_id)
+                    self.fleet.emit("run_adopted", thread=lease.thread_id, run=lease.run_id)
                     await self._drive(journal, driver)
         except CoveyError as error:
-            log.warning("Thread %r could not be adopted: %s", duty.thread_id, error)
+            log.warning("Thread %r could not be adopted: %s", lease.thread_id, error)
         finally:
             self._adopting.discard(entry.key)
 
 
-def as_agent(compiled: CompiledStateGraph, role: str, ttl: float | None) -> Agent:
+def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
     agent = Agent(role)
 
-    def server(ctx: Context) -> Server:
+    def server(ctx: Context) -> GraphServer:
         return ctx.state.workflow_server  # type: ignore[no-any-return]
 
     @agent.on_start
     async def open_server(ctx: Context) -> None:
-        ctx.state.workflow_server = Server(compiled, ctx.fleet, ctx.member.role, ttl)
+        ctx.state.workflow_server = GraphServer(compiled, ctx.fleet, ctx.member.role, ttl)
 
     @agent.background
     async def adopt_lost_runs(ctx: Context) -> None:
-        await server(ctx).keep_watch()
+        await server(ctx).adopt_orphans()
 
     @agent.handler
     async def start(request: RunRequest, ctx: Context) -> RunHandle:

@@ -85,7 +85,7 @@ class _SuperstepRequest(Struct):
     save: str = ""
 
 
-class _Report(Struct):
+class _PartitionReport(Struct):
     mail: list[bytes] = []  # by the partition it is for
     aggregates: bytes = b""
     awake: bool = False
@@ -100,12 +100,12 @@ class _Held:
     used: float = 0.0
 
 
-class _Replica:
+class _PartitionHost:
     def __init__(self, fleet: Fleet, programs: Mapping[str, Program]) -> None:
         self._fleet, self._programs = fleet, programs
         self._held: dict[tuple[str, int], _Held] = {}
 
-    async def obey(self, order: _SuperstepRequest) -> _Report | None:
+    async def obey(self, order: _SuperstepRequest) -> _PartitionReport | None:
         """None if the partition is not here: this replica has restarted."""
         if order.program not in self._programs:
             known = suggest(order.program, self._programs)
@@ -161,15 +161,15 @@ def _checkpoint(partition: Partition) -> bytes:
     return state
 
 
-def _work(partition: Partition, order: _SuperstepRequest) -> _Report:
+def _work(partition: Partition, order: _SuperstepRequest) -> _PartitionReport:
     if not order.round:
-        return _Report(values=_pack(partition.values))
+        return _PartitionReport(values=_pack(partition.values))
     message = declared_types(partition.program)[1]
     mail = dict[Id, message if partition.program.combine else list[message]]  # type: ignore[valid-type, misc]
     deliveries = [_unpack(part, mail) for part in order.mail]
     outbox, aggregates = partition.step(_unpack(order.round, Superstep), deliveries)
     parts = [_pack(part) if part else b"" for part in split(outbox, order.partitions)]
-    return _Report(parts, _pack(aggregates), bool(partition.awake))
+    return _PartitionReport(parts, _pack(aggregates), bool(partition.awake))
 
 
 def vertex_agent(role: str, *programs: Program) -> Agent:
@@ -178,11 +178,11 @@ def vertex_agent(role: str, *programs: Program) -> Agent:
 
     @agent.on_start
     async def prepare(ctx: Context) -> None:
-        ctx.state.vertices = _Replica(ctx.fleet, {p.__name__: p for p in programs})
+        ctx.state.vertices = _PartitionHost(ctx.fleet, {p.__name__: p for p in programs})
 
     @agent.handler
-    async def superstep(order: _SuperstepRequest, ctx: Context) -> _Report | None:
-        replica: _Replica = ctx.state.vertices
+    async def superstep(order: _SuperstepRequest, ctx: Context) -> _PartitionReport | None:
+        replica: _PartitionHost = ctx.state.vertices
         return await replica.obey(order)
 
     @agent.handler
@@ -211,7 +211,7 @@ def _is_serving(now: Member | None, then: Member) -> bool:
 
 
 @dataclass
-class _Driver:
+class _VertexCoordinator:
     fleet: Fleet
     store: Store
     role: str
@@ -303,7 +303,7 @@ class _Driver:
 
     async def _ask(
         self, replicas: list[Member], order: _SuperstepRequest, mail: list[list[bytes]]
-    ) -> list[_Report]:
+    ) -> list[_PartitionReport]:
         """The barrier: every partition's report, unless a replica is lost first."""
         calls: asyncio.Future[Any] = asyncio.gather(
             *(
@@ -311,7 +311,7 @@ class _Driver:
                     replicas[index % len(replicas)].id,
                     "superstep",
                     msgspec.structs.replace(order, partition=index, mail=letters),
-                    returns=_Report | None,
+                    returns=_PartitionReport | None,
                 )
                 for index, letters in enumerate(mail)
             ),
@@ -366,7 +366,7 @@ async def run_vertices_on(
         raise InvalidGraph(f"`checkpoint_every` is {checkpoint_every}. Use 1 or more.")
     adjacency = await asyncio.to_thread(adjacency_of, edges, values or (), directed=directed)
     job = job or (get_runtime().key_for("<vertices>") if in_run() else "")
-    driver = _Driver(
+    driver = _VertexCoordinator(
         fleet,
         await _store(fleet),
         role,

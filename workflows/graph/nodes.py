@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, get_args, get_origin, runtime_checkab
 from covey.protocol.annotations import hints_of
 from covey.workflows.control import Command, NodeError, RetryPolicy
 from covey.workflows.errors import InvalidGraph
-from covey.workflows.faults import Guarded
+from covey.workflows.faults import UserCodeGuard
 from covey.workflows.graph.hints import parameters_of, unbound
 from covey.workflows.graph.schema import Schema
 
@@ -84,7 +84,7 @@ class Action:
         signature: NodeSignature | None = None,
     ) -> None:
         self.name, self.function = name, function
-        self.guard = Guarded(repr(name))
+        self.guard = UserCodeGuard(repr(name))
         self.signature = signature or NodeSignature(function)
         self.is_async = self.signature.is_async
         self.retries = (retry,) if isinstance(retry, RetryPolicy) else tuple(retry or ())

@@ -11,7 +11,7 @@ from covey.workflows.control import END, START, Command, Send, Task, node_of
 from covey.workflows.copies import detached
 from covey.workflows.errors import InvalidGraph, InvalidUpdateError, Unwinding
 from covey.workflows.graph.nodes import Branch, GraphNode
-from covey.workflows.graph.schema import Field, Schema, Values, to_update
+from covey.workflows.graph.schema import Schema, StateField, Values, to_update
 
 # For each join that is part way, the sources that have run. Deferred nodes wait here too.
 Waiting = dict[str, list[str]]
@@ -39,7 +39,7 @@ class ParentCommand(Unwinding):
 class Blueprint:
     name: str
     nodes: Mapping[str, GraphNode]  # START among them
-    fields: Mapping[str, Field]
+    fields: Mapping[str, StateField]
     input: Schema
     output: Schema
     drawing: Callable[[], Any] | None = None  # where the nodes are not what users should see

@@ -2,10 +2,8 @@
 
 import dataclasses
 import inspect
-import operator
 from collections import abc
 from collections.abc import Callable, Collection, Mapping
-from types import FunctionType
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
 
 import msgspec
@@ -15,10 +13,11 @@ from covey.protocol.annotations import hints_of
 from covey.protocol.tracebacks import message_of
 from covey.workflows.codec import Codec, attributes_of
 from covey.workflows.control import EDIT, START
-from covey.workflows.copies import detached, lent, lent_fields
+from covey.workflows.copies import detached, lazy_copy, lazy_fields
 from covey.workflows.errors import InvalidGraph, InvalidUpdateError
-from covey.workflows.faults import Guarded
+from covey.workflows.faults import UserCodeGuard
 from covey.workflows.graph.hints import field_hints, parameters_of
+from covey.workflows.graph.reducers import CONCATENATIONS, appends_lists, merges_dicts
 from covey.workflows.messages import Message, add_messages, to_messages
 
 # The one field of a state that is a single value.
@@ -35,20 +34,6 @@ _CONCRETE: dict[Any, type] = {
     abc.MutableMapping: dict,
 }
 _EMPTY = (list, dict, set, tuple, frozenset, str)
-_CONCATENATIONS = (operator.add, operator.iadd, operator.concat, operator.iconcat)
-_LIST_EXTENDERS = (*_CONCATENATIONS, lambda a, b: a + b, lambda a, b: [*a, *b])
-_DICT_EXTENDERS = (operator.or_, operator.ior, lambda a, b: a | b, lambda a, b: {**a, **b})
-
-
-def _is_among(reducer: Any, known: tuple[Any, ...]) -> bool:
-    """Whether it is one of `known`, or compiles to the same instructions and so does the same."""
-
-    def identity(function: Any) -> Any:
-        if type(function) is not FunctionType:
-            return function
-        return function.__code__.co_argcount, function.__code__.co_code
-
-    return identity(reducer) in map(identity, known)
 
 
 class _MessagesCodec(Codec):
@@ -56,7 +41,7 @@ class _MessagesCodec(Codec):
         return [Message(item) for item in super().load(data)]
 
 
-class Field:
+class StateField:
     def __init__(self, name: str, hint: Any) -> None:
         self.name = name
         self.reducer: Callable[[Any, Any], Any] | None = None
@@ -72,14 +57,14 @@ class Field:
             self.reducer = next(filter(callable, reversed(notes)), self.reducer)
         self.kind = hint
         self.limited: Any = Annotated[hint, *limits] if limits else None
-        self.guard = Guarded(f"The reducer of {name!r}")
+        self.guard = UserCodeGuard(f"The reducer of {name!r}")
         self.holds_messages = self.reducer is add_messages
         # The type of value to which the reducer only adds, so that a step need store only that.
         self.extends: type | None = None
         origin = get_origin(hint) or hint
-        if self.holds_messages or _is_among(self.reducer, _LIST_EXTENDERS):
+        if self.holds_messages or appends_lists(self.reducer):
             self.extends = list
-        elif _is_among(self.reducer, _DICT_EXTENDERS) and _CONCRETE.get(origin, origin) is dict:
+        elif merges_dicts(self.reducer) and _CONCRETE.get(origin, origin) is dict:
             self.extends = dict
 
         label = "The state" if name == ROOT else f"The field {name!r}"
@@ -87,7 +72,7 @@ class Field:
         self.update_codec = self.codec
         if self.holds_messages:
             self.codec = self.update_codec = _MessagesCodec(label, list[dict[str, Any]])
-        elif self.reducer and self.reducer not in _CONCATENATIONS:
+        elif self.reducer and self.reducer not in CONCATENATIONS:
             self.update_codec = Codec(label, *self._update_kinds(self.reducer))
 
     def _update_kinds(self, reducer: Callable[..., Any]) -> list[Any]:
@@ -162,7 +147,7 @@ class Schema:
         hints = {ROOT: kind} if declared is None else field_hints(kind)
         self.is_root = declared is None
         names = {ROOT: False} if declared is None else declared
-        self.fields = {name: Field(name, hints[name]) for name in names}
+        self.fields = {name: StateField(name, hints[name]) for name in names}
         self.required = [name for name, required in names.items() if required]
         self._is_model = not (self.is_root or hasattr(kind, "__required_keys__"))
         self._is_pydantic = self._is_model and hasattr(kind, "__pydantic_validator__")
@@ -170,7 +155,7 @@ class Schema:
         self._limited = {name: f.limited for name, f in self.fields.items() if f.limited}
         self._factories = _default_factories(kind) if self._is_model else []
         self.has_rules = bool(self._validates or self._limited or self._factories)
-        self._guard = Guarded("The state's validator")
+        self._guard = UserCodeGuard("The state's validator")
 
     @staticmethod
     def has_fields(kind: Any) -> bool:
@@ -197,9 +182,9 @@ class Schema:
         """This schema's part of the state, as nodes receive it: a copy that is theirs to change."""
         picked = self.pick(values)
         if self.is_root:
-            return lent(picked)
+            return lazy_copy(picked)
         if not self._is_model:
-            return lent_fields(picked)
+            return lazy_fields(picked)
         try:
             return self._build(picked)
         except (TypeError, ValueError) as error:
@@ -207,7 +192,7 @@ class Schema:
 
     def _build(self, picked: Values) -> Any:
         # Pydantic reads a list without asking it, so it needs a copy that is already made.
-        copy = detached if self._is_pydantic else lent
+        copy = detached if self._is_pydantic else lazy_copy
         own = {name: copy(value) for name, value in picked.items()}
         with self._guard:
             if hasattr(self.kind, "model_validate"):
@@ -260,7 +245,7 @@ class Schema:
         return tidied | {name: getattr(model, name) for name in unset}
 
 
-def convert_update(fields: Mapping[str, Field], plain: Any) -> Any:
+def convert_update(fields: Mapping[str, StateField], plain: Any) -> Any:
     """An update that came as JSON, with its values as the fields declare them."""
     if ROOT in fields:
         return fields[ROOT].convert(plain)
@@ -273,7 +258,7 @@ def _writer(node: str) -> str:
     return "The input" if node in (START, EDIT) else f"Node {node!r}"
 
 
-def to_update(given: Any, fields: Mapping[str, Field], node: str) -> Values:
+def to_update(given: Any, fields: Mapping[str, StateField], node: str) -> Values:
     """An input or a node's result, as writes to known fields."""
     if ROOT in fields:
         update = {ROOT: given}

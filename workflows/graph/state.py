@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.workflows.copies import detached, first
 from covey.workflows.errors import ConflictingWrites
-from covey.workflows.graph.schema import Field, Schema, Values
+from covey.workflows.graph.schema import Schema, StateField, Values
 
 _ABSENT: Any = object()
 
@@ -29,10 +29,10 @@ def replace_rest(items: Any, count: int, rest: Any) -> None:
     items.update(rest)
 
 
-class State:
+class RunState:
     """Only the run holds these values: users' code gets copies, and what it gives is copied."""
 
-    def __init__(self, fields: Mapping[str, Field], values: Values) -> None:
+    def __init__(self, fields: Mapping[str, StateField], values: Values) -> None:
         self._fields = fields
         self.values = values
         # Since the last barrier: lists and dicts that only grew, with their earlier lengths, and
@@ -62,7 +62,7 @@ class State:
                     self.rewrite(key, self._reduced(field, current, value))
 
     @staticmethod
-    def _reduced(field: Field, current: Any, value: Any) -> Any:
+    def _reduced(field: StateField, current: Any, value: Any) -> Any:
         assert field.reducer
         if current is _ABSENT:
             return detached(value)
@@ -85,7 +85,7 @@ class State:
         for key, value in model.validate(self.values, [*self.grown, *self.replaced]).items():
             self.rewrite(key, detached(value))
 
-    def _only_adds(self, field: Field, current: Any, value: Any) -> bool:
+    def _only_adds(self, field: StateField, current: Any, value: Any) -> bool:
         kind: Any = field.extends
         if not kind is type(current) is type(value):
             return False
@@ -117,7 +117,7 @@ class State:
         """The values as one writer would leave them, for its routers to read."""
         written = {key for update in updates for key in update if self._fields[key].extends}
         values = {key: copy(v) if key in written else v for key, v in self.values.items()}
-        trial = State(self._fields, values)
+        trial = RunState(self._fields, values)
         trial.apply(writer, updates)
         return trial.values
 

@@ -4,16 +4,16 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from covey.workflows.errors import UnknownThread
-from covey.workflows.log.records import TOP, Deleted, Result, StepRecord, unpack
-from covey.workflows.log.savers import Saver
+from covey.workflows.log.records import TOP, Deleted, ResultRecord, StepRecord, unpack
 from covey.workflows.log.splice import Splice, apply_changes
+from covey.workflows.log.storage import LogStorage
 from covey.workflows.log.thread import Checkpoint, Frame, Thread, snapshot_in
 
 # A checkpoint, the results of the step that followed, and what restores its values after that.
-_Past = tuple[Checkpoint, dict[int, Result], dict[str, Splice]]
+_Past = tuple[Checkpoint, dict[int, ResultRecord], dict[str, Splice]]
 
 
-async def frames(saver: Saver, thread_id: str) -> AsyncIterator[tuple[Frame, Thread | None]]:
+async def frames(saver: LogStorage, thread_id: str) -> AsyncIterator[tuple[Frame, Thread | None]]:
     """The thread at each checkpoint, newest first; the newest comes with the whole thread.
 
     The log is read from one snapshot to the next, going back only as far as the caller does.
@@ -23,7 +23,7 @@ async def frames(saver: Saver, thread_id: str) -> AsyncIterator[tuple[Frame, Thr
         return
     start, end = unpack(last.value).base, last.revision + 1
     while True:
-        thread, past, earlier = await _stretch(saver, thread_id, start, end)
+        thread, past, earlier = await _read_segment(saver, thread_id, start, end)
         if end > last.revision and thread.top.checkpoint.id:
             yield thread.top, thread
         values = thread.top.values
@@ -35,8 +35,8 @@ async def frames(saver: Saver, thread_id: str) -> AsyncIterator[tuple[Frame, Thr
         start, end = earlier, start
 
 
-async def _stretch(
-    saver: Saver, thread_id: str, start: int, end: int
+async def _read_segment(
+    saver: LogStorage, thread_id: str, start: int, end: int
 ) -> tuple[Thread, list[_Past], int | None]:
     """Read from revision `start` to just before `end`.
 
@@ -67,7 +67,7 @@ async def _stretch(
     return thread or Thread(), past, earlier
 
 
-async def frame_at(saver: Saver, thread_id: str, checkpoint_id: str) -> Frame:
+async def frame_at(saver: LogStorage, thread_id: str, checkpoint_id: str) -> Frame:
     async for frame, _ in frames(saver, thread_id):
         if str(frame.checkpoint.id) == checkpoint_id:
             return frame

@@ -11,7 +11,7 @@ from covey.protocol import Conflict, LimitExceeded
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
 from covey.workflows.log.records import FORMAT, Ended, LogBatch, Record, pack, unpack
-from covey.workflows.log.savers import Saver
+from covey.workflows.log.storage import LogStorage
 from covey.workflows.log.thread import QueuedRun, Thread, snapshot_in
 from covey.workflows.loops import on, running_loop
 
@@ -27,7 +27,7 @@ MAX_BATCH = 4096  # records
 class Journal:
     """Keeps `thread` in step with the log. Records count only once they are stored."""
 
-    def __init__(self, saver: Saver, thread_id: str, run: str = "", driver: str = "") -> None:
+    def __init__(self, saver: LogStorage, thread_id: str, run: str = "", driver: str = "") -> None:
         self.saver, self.thread_id, self.run, self.driver = saver, thread_id, run, driver
         # Once a write has failed, so do all later ones: nothing is stored after a gap.
         self.broken: Exception | None = None
@@ -40,12 +40,12 @@ class Journal:
         self.thread = Thread()
         self.revision = self._base = self._cost = self._snapshot_size = 0
 
-    def set_aside(self) -> None:
+    def save_to_cache(self) -> None:
         """Leave what this journal knows for the thread's next run, where reading is slow."""
         if self.saver.loop:
             self.saver.recent.keep(self.thread_id, self, self._snapshot_size + self._cost)
 
-    def take_up(self) -> None:
+    def load_from_cache(self) -> None:
         if last := self.saver.recent.take(self.thread_id):
             self.thread, self.revision, self._base = last.thread, last.revision, last._base
             self._cost, self._snapshot_size = last._cost, last._snapshot_size
@@ -53,11 +53,11 @@ class Journal:
 
     @property
     def is_driver(self) -> bool:
-        ticket = self.thread.queue.get(self.run)
-        return ticket is not None and ticket.driver == self.driver
+        queued_run = self.thread.queue.get(self.run)
+        return queued_run is not None and queued_run.driver == self.driver
 
     @property
-    def ticket(self) -> QueuedRun:
+    def queued_run(self) -> QueuedRun:
         if not self.is_driver:
             raise Superseded(self.thread_id)
         return self.thread.queue[self.run]
@@ -78,12 +78,12 @@ class Journal:
                 batch = unpack(entry.value)
                 if first or batch.has_snapshot:
                     self.thread = snapshot_in(batch)
-                self._absorb(batch, entry.revision, len(entry.value))
+                self._apply_batch(batch, entry.revision, len(entry.value))
             first = False
         if first:
             self._forget()
 
-    def _absorb(self, batch: LogBatch, revision: int, size: int) -> None:
+    def _apply_batch(self, batch: LogBatch, revision: int, size: int) -> None:
         if batch.has_snapshot:
             self._snapshot_size = len(batch.snapshot)
             self._base, self._cost = revision, -self._snapshot_size
@@ -118,7 +118,7 @@ class Journal:
         except Conflict:
             await self.refresh()
             return False
-        self._absorb(batch, revision, len(data))
+        self._apply_batch(batch, revision, len(data))
         self.saver.count(records)
         return True
 
@@ -142,14 +142,14 @@ class Journal:
         if self.broken:
             raise self.broken
         if self.saver.loop:
-            await on(self.saver.loop, self._commit_together(records))
+            await on(self.saver.loop, self._group_commit(records))
         else:
             try:
                 await self.write(records)
             except WorkflowError as error:
                 self.broken = error
                 raise
-        if self.ticket.cancelled:
+        if self.queued_run.cancelled:
             self.broken = RunCancelled(self.thread_id)
             raise self.broken
 
@@ -165,7 +165,7 @@ class Journal:
         if self._flusher:
             await asyncio.shield(self._flusher)
 
-    async def _commit_together(self, records: Sequence[Record]) -> None:
+    async def _group_commit(self, records: Sequence[Record]) -> None:
         stored = asyncio.get_running_loop().create_future()
         self._enqueue(records, stored)
         await stored

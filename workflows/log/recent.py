@@ -10,7 +10,7 @@ _BUDGET = 32 * MIB
 _LEAST_SIZE = 16 * 1024
 
 
-class Recent(Generic[T]):
+class RecentCache(Generic[T]):
     def __init__(self) -> None:
         self._items: dict[str, tuple[T, int]] = {}
         self._size = 0

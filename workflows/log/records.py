@@ -111,7 +111,7 @@ class StepRecord(Stored, tag=6):
     parent: int = 0
 
 
-class Result(Stored, tag=7):
+class ResultRecord(Stored, tag=7):
     """One task of the current step has finished. A splice is against the field's value."""
 
     frame: str
@@ -163,7 +163,7 @@ Record = (
     | Cancelled
     | Deleted
     | StepRecord
-    | Result
+    | ResultRecord
     | Memo
     | Paused
     | Answered

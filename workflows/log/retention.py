@@ -7,17 +7,17 @@ from contextlib import suppress
 from covey.protocol import CoveyError
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Deleted
-from covey.workflows.log.savers import Saver
+from covey.workflows.log.storage import LogStorage
 
 _LONGEST_SWEEP_GAP = 600.0
 
 
-async def delete(saver: Saver, thread_id: str) -> None:
+async def delete(saver: LogStorage, thread_id: str) -> None:
     """A run under way on the thread is stopped."""
     journal = Journal(saver, thread_id)
     await journal.refresh()
     if journal.revision:
-        drivers = [ticket.driver for ticket in journal.thread.queue.values()]
+        drivers = [queued_run.driver for queued_run in journal.thread.queue.values()]
         # The mark comes first, so a run that arrives meanwhile builds on nothing that is erased.
         mark = await journal.post(Deleted())
         for driver in drivers:
@@ -25,7 +25,7 @@ async def delete(saver: Saver, thread_id: str) -> None:
         await saver.purge(thread_id, mark)
 
 
-async def expire(saver: Saver, *, now: float) -> list[str]:
+async def expire(saver: LogStorage, *, now: float) -> list[str]:
     """Delete each thread that has been idle for its own `ttl`, unless it is paused."""
     expired = []
     for listing in await saver.listings():
@@ -46,7 +46,7 @@ async def expire(saver: Saver, *, now: float) -> list[str]:
     return expired
 
 
-async def sweep_if_due(saver: Saver, *, always: bool = False) -> None:
+async def sweep_if_due(saver: LogStorage, *, always: bool = False) -> None:
     """Only a saver with a `ttl` sweeps, unless `always`. On a fleet no run waits for it."""
     gap = min((saver.ttl or math.inf) / 4, _LONGEST_SWEEP_GAP)
     if (saver.ttl or always) and time.monotonic() - saver.swept > gap:
@@ -57,6 +57,6 @@ async def sweep_if_due(saver: Saver, *, always: bool = False) -> None:
             await _sweep(saver)
 
 
-async def _sweep(saver: Saver) -> None:
+async def _sweep(saver: LogStorage) -> None:
     with suppress(CoveyError):  # the next sweep will try again
         await expire(saver, now=await saver.now())

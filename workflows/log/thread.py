@@ -22,7 +22,7 @@ from covey.workflows.log.records import (
     Paused,
     Record,
     Requested,
-    Result,
+    ResultRecord,
     Source,
     StepRecord,
     Stored,
@@ -74,7 +74,7 @@ class Frame(Stored):
     values: dict[str, bytearray] = {}
     epoch: int = 0  # the checkpoint that planned this step; amendments leave it alone
     held: bool = False
-    results: dict[int, Result] = {}
+    results: dict[int, ResultRecord] = {}
     memos: dict[str, bytes] = {}
     pauses: dict[str, Paused] = {}
     answers: dict[str, bytes] = {}
@@ -151,7 +151,7 @@ class Thread(Stored):
     def apply(self, record: Record, *, revision: int, time: float) -> None:
         self.updated = time
         match record:
-            case Result():
+            case ResultRecord():
                 frame = self.frames[record.frame]
                 frame.results[record.index] = record
                 for update in record.updates:
@@ -183,9 +183,9 @@ class Thread(Stored):
                 self.queue[record.run].driver = record.driver
                 self.queue[record.run].adoptions += 1
             case Began():
-                ticket = self.queue[record.run]
-                ticket.begun, self.fields = True, record.fields
-                self.settings = ticket.request.settings or self.settings
+                queued_run = self.queue[record.run]
+                queued_run.begun, self.fields = True, record.fields
+                self.settings = queued_run.request.settings or self.settings
                 for frame in self.frames.values():
                     frame.held = False
             case Ended():
@@ -206,8 +206,8 @@ class Thread(Stored):
         frame.answers.pop(pause.id, None)
 
     def _progress(self) -> None:
-        for ticket in self.queue.values():
-            ticket.adoptions = 0
+        for queued_run in self.queue.values():
+            queued_run.adoptions = 0
             break
 
     def _step(self, step: StepRecord, time: float) -> None:
@@ -248,20 +248,20 @@ class Thread(Stored):
         self.queue[request.run] = QueuedRun(request, request.driver, revision, bool(self.queue))
 
     def _end(self, ended: Ended) -> None:
-        if (ticket := self.queue.pop(ended.run, None)) is None:
+        if (queued_run := self.queue.pop(ended.run, None)) is None:
             return
-        self.finished[ended.run] = ticket.since
+        self.finished[ended.run] = queued_run.since
         if len(self.finished) > REMEMBERED_RUNS:
             del self.finished[next(iter(self.finished))]
         # A run whose input was refused leaves the thread as it found it.
-        if ticket.begun:
+        if queued_run.begun:
             self.ending, self.failure = ended.status, ended.failure
-            if ticket.cancelled and ended.status != "done":
+            if queued_run.cancelled and ended.status != "done":
                 self._withdraw_pauses()
 
     def _cancel(self, cancelled: Cancelled) -> None:
-        for run, ticket in self.queue.items():
-            ticket.cancelled |= cancelled.run in ("", run)
+        for run, queued_run in self.queue.items():
+            queued_run.cancelled |= cancelled.run in ("", run)
         if not cancelled.run and self.is_paused:
             self._withdraw_pauses()
 

@@ -7,7 +7,7 @@ from covey.protocol import LimitExceeded
 from covey.workflows.errors import RunCancelled, Superseded, ThreadTaken
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Adopted, Ended, Ending, Requested, StoredFailure
-from covey.workflows.log.savers import Listing
+from covey.workflows.log.storage import Listing
 from covey.workflows.log.thread import QueuedRun
 
 MAX_QUEUE = 1000
@@ -39,23 +39,23 @@ async def join_queue(journal: Journal, request: Requested) -> None:
         await journal.post(request)
     # Repeated until there is a checkpoint, so that a crash just here hides no data.
     if not journal.thread.checkpoints or changes_listing:
-        await _enlist(journal)
+        await _put_listing(journal)
 
 
-async def _enlist(journal: Journal) -> None:
+async def _put_listing(journal: Journal) -> None:
     thread = journal.thread
     listing = Listing(journal.thread_id, thread.role, thread.owner, thread.ttl, thread.created)
-    await journal.saver.enlist(listing)
+    await journal.saver.put_listing(listing)
 
 
 def _ahead_of(journal: Journal) -> QueuedRun | None:
     ahead = None
-    for run, ticket in journal.thread.queue.items():
+    for run, queued_run in journal.thread.queue.items():
         if run == journal.run:
-            if ticket.cancelled and ahead:
+            if queued_run.cancelled and ahead:
                 raise RunCancelled(journal.thread_id)
             return ahead
-        ahead = ticket
+        ahead = queued_run
     raise Superseded(journal.thread_id)
 
 
@@ -73,24 +73,24 @@ async def wait_for_turn(journal: Journal) -> None:
             await abandon(journal, still)
 
 
-async def abandon(journal: Journal, ticket: QueuedRun) -> None:
+async def abandon(journal: Journal, queued_run: QueuedRun) -> None:
     """End a run whose driver is gone. Its work is kept, and can be resumed."""
-    if ticket.cancelled:
-        await journal.post(Ended(ticket.request.run, "cancelled"))
+    if queued_run.cancelled:
+        await journal.post(Ended(queued_run.request.run, "cancelled"))
     else:
         failure = StoredFailure("DriverLost", "The process that drove this run is gone.")
-        await journal.post(Ended(ticket.request.run, "failed", failure))
+        await journal.post(Ended(queued_run.request.run, "failed", failure))
 
 
 async def adopt(journal: Journal) -> bool:
     """Take over the journal's run when its turn comes, if nobody is driving it."""
     with suppress(Superseded, RunCancelled):  # it has ended, or will as soon as it is adopted
         await wait_for_turn(journal)
-    while ticket := journal.thread.queue.get(journal.run):
-        if await journal.saver.reach(ticket.driver):
+    while queued_run := journal.thread.queue.get(journal.run):
+        if await journal.saver.reach(queued_run.driver):
             return False
         if not journal.thread.checkpoints:
-            await _enlist(journal)  # its driver may have been lost before it did so
+            await _put_listing(journal)  # its driver may have been lost before it did so
         if await journal.attempt(Adopted(journal.run, journal.driver)):
             return True
     return False
@@ -99,9 +99,9 @@ async def adopt(journal: Journal) -> bool:
 async def end(journal: Journal, status: Ending, failure: StoredFailure | None) -> None:
     await journal.drain()
     ended = Ended(journal.run, status, failure)
-    if journal.ticket is journal.thread.head:
+    if journal.queued_run is journal.thread.head:
         await journal.write([ended])
     else:
         await journal.post(ended)
     journal.ended = ended
-    journal.set_aside()
+    journal.save_to_cache()

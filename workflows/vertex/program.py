@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from covey.workflows.copies import SCALARS, detached
 from covey.workflows.errors import InvalidGraph
-from covey.workflows.faults import Guarded, add_note
+from covey.workflows.faults import UserCodeGuard, add_note
 
 Id = int | str
 Value = TypeVar("Value")
@@ -78,7 +78,7 @@ class Vertex(Generic[Value, Message]):
         merge_aggregates(type(self), self._aggregates, {name: detached(value)})
 
 
-_AGGREGATOR = Guarded("An aggregator")
+_AGGREGATOR = UserCodeGuard("An aggregator")
 
 Program = type[Vertex[Any, Any]]
 
@@ -153,7 +153,7 @@ class Partition:
         self, round: Superstep, deliveries: Iterable[Mapping[Id, Any]]
     ) -> tuple[dict[Id, Any], dict[str, Any]]:
         """Run one superstep on the outboxes sent here. Gives its own outbox and aggregates."""
-        with Guarded(self.program.__name__):
+        with UserCodeGuard(self.program.__name__):
             return self._compute(round, self._sort(deliveries))
 
     def _compute(self, round: Superstep, inbox: Mail) -> tuple[dict[Id, Any], dict[str, Any]]:

@@ -1,0 +1,149 @@
+"""What a run offers to its nodes and subgraphs: storage, events, pauses and retries."""
+
+import asyncio
+import os
+from collections.abc import Awaitable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+from covey.protocol import encode
+from covey.workflows.control import (
+    Interrupt,
+)
+from covey.workflows.engine.options import RunOptions
+from covey.workflows.engine.recorder import Recorder
+from covey.workflows.engine.workers import Workers
+from covey.workflows.graph.nodes import Action
+from covey.workflows.graph.plan import Blueprint
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import TOP, Emitted, Paused, Record
+from covey.workflows.log.thread import path_of
+from covey.workflows.loops import background_loop, on
+
+if TYPE_CHECKING:
+    from covey.runtime import Fleet
+
+
+class NodeAttempt(Protocol):
+    """What a run needs to know about one attempt at a node. `Runtime` implements it."""
+
+    run: "RunScope"
+    node: str
+    index: int
+    attempt: int
+    closed: bool
+
+    def check_open(self) -> None: ...
+    def subgraph_frame(self) -> str: ...
+
+
+class RunScope:
+    """The part of a run that its nodes use. `Run` adds the state and the superstep loop."""
+
+    def __init__(
+        self,
+        graph: Blueprint,
+        options: RunOptions,
+        journal: Journal | None = None,
+        parent: NodeAttempt | None = None,
+    ) -> None:
+        self.graph, self.options, self.parent = graph, options, parent
+        self.config, self.context = options.config, options.context
+        self.max_concurrency = options.max_concurrency
+        self.frame: str = parent.subgraph_frame() if parent else TOP
+        self._path = path_of(self.frame)
+        self.recorder = Recorder(graph, journal, self.frame) if journal else None
+        # On a fleet, events are stored with the thread.
+        home = journal.saver.fleet if journal else None
+        self._on_a_fleet = home is not None
+        given = self.config.get("fleet")
+        self.fleet: Fleet | None = getattr(given, "fleet", given) or home  # blocking or not
+
+        # Everything that some reader wants from this graph or those above it.
+        self._modes: frozenset[str] = options.stream.modes if options.stream else frozenset()
+        self._modes |= parent.run._modes if parent else frozenset()
+        self.streams_live = not self._modes.isdisjoint(("custom", "messages"))
+        self._streamed: set[str] = set()  # the ids of this step's messages
+
+        self.step, self.epoch = -1, 0
+        self._pauses: dict[int, list[Interrupt]] = {}
+        self._unstored_pauses: list[Record] = []
+
+    @cached_property
+    def salt(self) -> str:
+        if self.recorder:
+            return self.recorder.journal.thread.salt
+        return f"{self.parent.run.salt}{self.frame}" if self.parent else os.urandom(16).hex()
+
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Where this run's concurrent work happens."""
+        if self.parent:
+            return self.parent.run.loop
+        return self.options.loop or (self.fleet and self.fleet.loop) or background_loop()
+
+    @cached_property
+    def workers(self) -> Workers:
+        return Workers(self.max_concurrency)
+
+    @property
+    def interrupts(self) -> list[Interrupt]:
+        return [pause for index in sorted(self._pauses) for pause in self._pauses[index]]
+
+    @property
+    def _cannot_store(self) -> bool:
+        return bool(self.recorder and self.recorder.journal.broken)
+
+    async def wait_to_retry(self, action: Action, error: Exception, failed: NodeAttempt) -> bool:
+        delay = action.retry_delay(error, failed.attempt)
+        if delay is None or self._cannot_store:
+            return False
+        await on(self.loop, asyncio.sleep(delay))
+        return True
+
+    def pause(self, runtime: NodeAttempt, pause: Interrupt, record: Paused | None) -> None:
+        if record:
+            self._unstored_pauses.append(record)
+        inner: NodeAttempt | None = runtime
+        while inner:
+            inner.run._pauses.setdefault(inner.index, []).append(pause)
+            inner = inner.run.parent
+
+    async def _store_pauses(self) -> None:
+        while self._unstored_pauses:
+            await self.commit(self._unstored_pauses.pop(0))
+
+    def commit(self, *records: Record) -> Awaitable[None]:
+        assert self.recorder
+        outer = self.parent
+        while outer:
+            outer.check_open()
+            outer = outer.run.parent
+        return self.recorder.journal.commit(*records)
+
+    def emit(self, mode: str, data: Any) -> None:
+        """Offer an event to the reader of this graph, and of each that it runs inside."""
+        run = self
+        while True:
+            if run.options.stream:
+                run.options.stream.offer(mode, data, self._path[len(run._path) :])
+            if not run.parent:
+                return
+            run = run.parent.run
+
+    def publish(self, mode: str, data: Any, runtime: NodeAttempt) -> None:
+        if runtime.closed:
+            return
+        if self._on_a_fleet and self.recorder:
+            record = Emitted(self.frame, runtime.node, runtime.attempt, mode, encode(data))
+            self.recorder.journal.note(record)
+        if mode in self._modes:
+            self.emit(mode, data)
+
+    def mark_streamed(self, id: str) -> None:
+        self._streamed.add(id)
+        # A reader who does not see into subgraphs learns of their messages from their output.
+        if (outer := self.parent and self.parent.run) and not (
+            outer.options.stream and not outer.options.stream.subgraphs
+        ):
+            outer.mark_streamed(id)
