@@ -87,7 +87,7 @@ def topology(
     out = out or Path("lab-runs", f"{datetime.now():%Y-%m-%d-%H%M%S}")
     files.reserve(out)
     try:
-        with _Progress(len(experiment.trials()) * experiment.repeats) as progress:
+        with _SampleProgress(len(experiment.trials()) * experiment.repeats) as progress:
             uvloop.run(runner.run(results, url=url, fleet=fleet, progress=progress.tell))
     finally:
         if results.cells:
@@ -142,7 +142,7 @@ def simulate(run: Path, sizes: tuple[int, ...], calibrate_up_to: int, as_json: b
     """Simulate larger fleets from a run of `covey bench topology`, and add them to its report."""
     sys.path.append(str(Path.cwd()))
     results = records.load(run)
-    with _Progress(None) as progress:
+    with _SampleProgress(None) as progress:
         results.estimates = calibration.estimate(
             results, calibrate_up_to=calibrate_up_to, sizes=sorted({*sizes}), progress=progress.tell
         )
@@ -153,7 +153,7 @@ def simulate(run: Path, sizes: tuple[int, ...], calibrate_up_to: int, as_json: b
         _show(tables.simulations(results.estimates))
 
 
-class _Progress(Progress):
+class _SampleProgress(Progress):
     """Redrawn only between samples, so that drawing disturbs no timing."""
 
     def __init__(self, total: int | None) -> None:

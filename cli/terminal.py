@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-class _Escaped:
+class _EscapingStream:
     def __init__(self, stream: IO[str]) -> None:
         # rich writes to this attribute if it is there, so its colours and live views still work.
         self.rich_proxied_file = stream
@@ -37,7 +37,7 @@ def guard() -> None:
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             encoding = "utf-8" if is_ascii else stream.encoding
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
-            setattr(sys, name, _Escaped(stream))
+            setattr(sys, name, _EscapingStream(stream))
     sys.excepthook = traceback.print_exception  # Python's own hook adds colours.
 
 

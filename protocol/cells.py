@@ -31,7 +31,7 @@ _JSON_NUMBER = re.compile(_JSON_INTEGER.pattern + r"(\.[0-9]+)?([eE][+-]?[0-9]+)
 _BOOLEANS = {"yes": "true", "no": "false"}
 
 
-class _Field(NamedTuple):
+class _ColumnSpec(NamedTuple):
     name: str
     required: bool
     form: str = _TEXT  # or a type or a format of JSON Schema
@@ -45,7 +45,7 @@ def typed_cells(row: bytes, kind: Any) -> bytes:
     fields, unnamed = _fields(kind)
     hints = given.pop(HINTS) if isinstance(given.get(HINTS), dict) else {}
     for column, cell in given.items():
-        field = fields.get(column) or fields.get(fold(column)) or _Field(column, True, unnamed)
+        field = fields.get(column) or fields.get(fold(column)) or _ColumnSpec(column, True, unnamed)
         if cell != "":
             cells[field.name] = _standard(field, cell, hints.get(column))
         elif field.form == _TEXT or not fields:
@@ -70,7 +70,7 @@ def typed_cells(row: bytes, kind: Any) -> bytes:
     raise InvalidPayload(f"The row is not a valid {getattr(kind, '__name__', kind)}: {problem}")
 
 
-def _standard(field: _Field, cell: Any, hint: str | None) -> Any:
+def _standard(field: _ColumnSpec, cell: Any, hint: str | None) -> Any:
     """The cell as JSON would spell it."""
     if not isinstance(cell, str):
         return cell
@@ -115,7 +115,7 @@ def _standard_date(cell: str, hint: str | None, *, with_time: bool) -> str:
 
 
 def _is_standard(cell: str, kind: type) -> bool:
-    """Such a cell needs no library."""
+    """Whether JSON already spells the cell this way, so that no library is needed to read it."""
     try:
         msgspec.convert(cell, kind)
     except msgspec.ValidationError:
@@ -128,22 +128,27 @@ def _validated(kind: Any, value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _fields(kind: Any) -> tuple[dict[str, _Field], str]:
-    """By name and by folded name, and the form of a column that is none of them."""
+def _fields(kind: Any) -> tuple[dict[str, _ColumnSpec], str]:
+    """Index the fields by name and by folded name, and give the form of any other column."""
     schema = json_schema(kind)
     if "properties" not in schema:
         values = schema.get("additionalProperties")
         return {}, _form(values if isinstance(values, dict) else schema, kind)
     annotations = _annotations(kind)
     fields = [
-        _Field(name, name in schema.get("required", ()), _form(described, annotations.get(name)))
+        _ColumnSpec(
+            name, name in schema.get("required", ()), _form(described, annotations.get(name))
+        )
         for name, described in schema["properties"].items()
     ]
     return {fold(field.name): field for field in fields} | {f.name: f for f in fields}, _TEXT
 
 
 def _form(schema: dict[str, Any], annotation: Any) -> str:
-    """A schema does not tell a naive time, or pydantic's Decimal, from text. An annotation does."""
+    """Choose how to read a cell. The annotation is needed as well as the schema.
+
+    A schema does not distinguish a naive time, or pydantic's Decimal, from text.
+    """
     options = schema.get("anyOf", [schema])
     forms = {_form_of_option(option) for option in options}
     classes = _classes(annotation)
@@ -171,7 +176,7 @@ def _classes(annotation: Any) -> list[Any]:
 
 
 def _annotations(kind: Any) -> dict[str, Any]:
-    """Each field's, by the name that it has in JSON."""
+    """Map the name that each field has in JSON to its annotation."""
     while typing.get_origin(kind) is typing.Annotated:
         kind = typing.get_args(kind)[0]
     if hasattr(kind, "model_fields"):

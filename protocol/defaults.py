@@ -1,4 +1,4 @@
-"""Mends a quirk of msgspec: a dataclass read without a defaulted field is written without it too.
+"""Works around a quirk of msgspec, which omits a dataclass's default after it has read one.
 
 The decoder leaves such a default on the class, and the encoder looks only at the instance.
 """
@@ -29,7 +29,7 @@ def completing(kind: Any, load: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _dataclasses_in(top: inspect.Type) -> list[inspect.DataclassType]:
-    """Once for each place where one is named."""
+    """List the dataclasses in a type, once for each place where one is named."""
     found, seen = [], set()
     stack: list[Any] = [top]
     while stack:

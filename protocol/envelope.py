@@ -51,7 +51,7 @@ class Envelope(Struct, omit_defaults=True, gc=False):
     version: int = VERSION
 
 
-# Errors of the runtime itself, which reach the caller as what they are.
+# The runtime's own errors keep their type at the caller, instead of becoming a RemoteError.
 _PASSED_ON = (
     errors.CallTimeout,
     errors.Deadlock,
@@ -70,9 +70,14 @@ class Failure(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
-        """`raised` marks an exception out of a handler, which travels with its traceback."""
+        """Describe an exception so that it can be sent. Long text is cut to 16,000 characters.
+
+        Args:
+            error: The exception.
+            raised: Whether a handler raised it, in which case its traceback is sent too.
+        """
         described = traceback.TracebackException.from_exception(error)  # survives a broken __str__
-        # A value that would arrive changed is refused by the runtime, and no retry would mend it.
+        # A value that would arrive changed is refused by the runtime. A retry cannot help.
         is_refusal = isinstance(error.__cause__, Unfaithful)
         trace = users_traceback(error) if raised and not is_refusal else ""
         return cls(
@@ -82,6 +87,15 @@ class Failure(Struct, omit_defaults=True):
         )
 
     def error(self, member: str) -> CoveyError:
+        """Build the exception that the caller should raise.
+
+        Args:
+            member: The id of the replica that reported the failure.
+
+        Returns:
+            CallTimeout, Deadlock, InvalidPayload or OutcomeUnknown if the runtime itself reported
+            one of those, and otherwise RemoteError.
+        """
         for kind in _PASSED_ON:
             if kind.__name__ == self.type and not self.traceback:
                 return kind(self.message)
@@ -103,6 +117,8 @@ def correlation_ids() -> Iterator[str]:
 
 
 encode_envelopes = msgspec.json.Encoder().encode_lines
+"""Write an iterable of envelopes as the bytes of one NATS message, one envelope on each line."""
+
 _decoder = msgspec.json.Decoder(Envelope)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -119,7 +135,15 @@ def decode_envelope(line: bytes) -> Envelope:
 
 
 def decode_envelopes(data: bytes) -> tuple[list[Envelope], list[InvalidEnvelope]]:
-    """The envelopes of a message, and what was wrong with each line that is not one."""
+    """Read one NATS message, which holds one envelope on each line.
+
+    Args:
+        data: The body of the message.
+
+    Returns:
+        The valid envelopes, and an error for each line that is not one. Nothing is raised, so
+        one bad line does not lose the others.
+    """
     if len(data) <= MAX_ENVELOPE:
         try:
             return _decoder.decode_lines(data), []

@@ -5,7 +5,15 @@ from difflib import get_close_matches
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the likeliest of `known` in place of `name`, and lists them."""
+    """Write the end of an error message about an unknown name.
+
+    Args:
+        name: The name that was not found.
+        known: The names that exist.
+
+    Returns:
+        Sentences that offer the closest known name, if one is close, and list them all.
+    """
     names = sorted(known)
     folded = {candidate.lower(): candidate for candidate in names}
     guess = get_close_matches(name.lower(), folded, n=1)
@@ -34,6 +42,13 @@ class InvalidEnvelope(CoveyError):
 
 
 class LimitExceeded(CoveyError):
+    """Something is past one of covey's limits.
+
+    Attributes:
+        size: The size or count that was refused.
+        limit: The most that is allowed, in the same unit.
+    """
+
     def __init__(self, what: str, *, size: int, limit: int, remedy: str) -> None:
         self.size, self.limit = size, limit
         super().__init__(f"{what} is {size:,}; the limit is {limit:,}. {remedy}")
@@ -56,12 +71,27 @@ class LaunchError(CoveyError):
 
 
 class UnknownTarget(CoveyError, LookupError):
+    """The fleet has no role or member of that name.
+
+    Attributes:
+        target: The name that was asked for.
+        known: The names that the fleet has, sorted.
+    """
+
     def __init__(self, target: str, known: Iterable[str]) -> None:
         self.target, self.known = target, sorted(known)
         super().__init__(f"No role or member is named {target!r}. {suggest(target, self.known)}")
 
 
 class UnknownMethod(CoveyError, LookupError):
+    """The target has no handler, listener or reducer of that name.
+
+    Attributes:
+        target: The role or member that was asked.
+        method: The name that it lacks.
+        known: The names that it offers, sorted.
+    """
+
     def __init__(
         self, target: str, method: str, known: Iterable[str], what: str = "method"
     ) -> None:
@@ -70,7 +100,14 @@ class UnknownMethod(CoveyError, LookupError):
 
 
 class RemoteError(CoveyError):
-    """A handler raised. `type_name`, `message` and `traceback` describe the original."""
+    """A handler raised an exception in another agent.
+
+    Attributes:
+        member: The id of the replica that ran the handler.
+        type_name: The name of the original exception's class.
+        message: The original exception's message.
+        traceback: The original traceback as text, which may be empty.
+    """
 
     def __init__(self, *, member: str, type_name: str, message: str, traceback: str = "") -> None:
         self.member, self.type_name = member, type_name
@@ -107,6 +144,12 @@ class StreamInterrupted(CoveyError):
 
 
 class CrashLimit(CoveyError):
+    """Several agents died while running the same work, so it is not tried again (a poison task).
+
+    Attributes:
+        members: The ids of the agents that died.
+    """
+
     def __init__(self, work: str, members: Sequence[str]) -> None:
         self.members = list(members)
         super().__init__(

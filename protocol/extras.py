@@ -10,7 +10,7 @@ from covey.protocol.errors import ConfigError
 
 @contextlib.contextmanager
 def needs(extra: str) -> Iterator[None]:
-    """Goes around the imports that `extra` provides."""
+    """Wrap the imports that `extra` provides, and raise ConfigError if one is missing."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -18,7 +18,10 @@ def needs(extra: str) -> Iterator[None]:
 
 
 def how_to_add(extra: str) -> str:
-    """Names the extra's own packages: covey is in no index, and its source may be gone."""
+    """Give the command that installs the extra's packages.
+
+    It names them one by one, because covey is in no package index and its source may be gone.
+    """
     from importlib.metadata import distribution  # slow to import
 
     covey = distribution("covey")

@@ -34,7 +34,7 @@ def ignore_keyboard_interrupts() -> None:
 
 
 def is_shutdown(error: BaseException) -> bool:
-    """Whether `error` is an order from outside to stop, and not a fault of the code it left."""
+    """Whether `error` is a request from outside to stop, and not a fault of the running code."""
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         return task is not None and task.cancelling() > 0
@@ -103,7 +103,7 @@ def outlast_exits(run_loop: Callable[[], object]) -> None:
 
 
 def failure_of(error: BaseException, *, raised: bool) -> Failure:
-    """As Failure.of, even for an error whose attributes raise when its traceback is formatted."""
+    """Like `Failure.of`, but it also copes with an error whose traceback cannot be formatted."""
     try:
         return Failure.of(error, raised=raised)
     except Exception:
@@ -111,7 +111,7 @@ def failure_of(error: BaseException, *, raised: bool) -> Failure:
 
 
 def describe(error: BaseException) -> tuple[str, str]:
-    """The type's name and the message. An error that stands for another is described as that."""
+    """Give an error's type name and message, or those of the original if it wraps another."""
     if isinstance(error, Escaped | RemoteError):
         return error.type_name, error.message
     return type(error).__name__, message_of(error)

@@ -26,12 +26,12 @@ def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None)
         # Text may be tidied or parsed by the type that reads it, but only on its first way in.
         return None if value == back or (kind is str and not plain) else ("", value, back)
     if isinstance(value, SEQUENCES) and isinstance(back, SEQUENCES):
-        if len(value) != len(back) or (not plain and _settings(value, back, "maxlen")):
+        if len(value) != len(back) or (not plain and _differ_in(value, back, "maxlen")):
             return "", value, back
         pairs = zip(range(len(value)), value, back, strict=True)
     elif isinstance(value, dict) and isinstance(back, dict):
         retyped = not plain and any(type(key) is not str and key not in back for key in value)
-        refilled = isinstance(back, defaultdict) and _settings(value, back, "default_factory")
+        refilled = isinstance(back, defaultdict) and _differ_in(value, back, "default_factory")
         if len(back) < len(value) or retyped or (refilled and not plain):
             return "", value, back
         pairs = ((key, part, back[key]) for key, part in value.items() if key in back)
@@ -52,7 +52,7 @@ def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None)
     return None
 
 
-def _settings(value: Any, back: Any, name: str) -> bool:
+def _differ_in(value: Any, back: Any, name: str) -> bool:
     """Whether two containers differ in a setting that both have."""
     return hasattr(back, name) and getattr(value, name, getattr(back, name)) != getattr(back, name)
 

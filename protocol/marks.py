@@ -1,4 +1,4 @@
-"""What JSON strings cannot hold, written into them: lone surrogates and the names of time zones.
+"""Escapes for what JSON strings cannot hold: lone surrogates and the names of time zones.
 
 A mark begins with an escape that encoders do not write, so no text can be taken for one, and
 the whole is still JSON that anyone can read. Then comes DEL, a rare byte that is quick to look for.

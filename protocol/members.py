@@ -12,12 +12,36 @@ REDUCER = "reduce:"
 
 
 class Method(Struct, frozen=True, omit_defaults=True):
+    """What a caller needs to know about a handler before it calls.
+
+    Attributes:
+        streams: Whether the handler yields chunks instead of returning one result.
+        at_most_once: Whether a call must not be repeated when its replica is lost.
+    """
+
     streams: bool = False
     at_most_once: bool = False
 
 
 class Member(Struct, frozen=True, kw_only=True):
-    """One replica of a role. The id outlives restarts; the incarnation is new at each."""
+    """One replica of a role.
+
+    Attributes:
+        id: Its name, such as `reader-2`, which stays the same across restarts.
+        role: The role that it serves.
+        state: "starting", "ready", "draining", "dead" or "stopped".
+        incarnation: An id that is new at each restart.
+        host: The machine that runs it.
+        pid: Its process id on that machine.
+        launcher: The id of the launcher that started it.
+        concurrency: How many handlers it runs at once.
+        weight: The weight of its votes.
+        methods: Its handlers, by name.
+        topics: The broadcast topics that it listens to.
+        reducers: The names of the reducers that it offers to `gather`.
+        code_version: The version of the code that it runs.
+        cause: Why it died or stopped, if it did.
+    """
 
     id: str
     role: str
@@ -36,9 +60,15 @@ class Member(Struct, frozen=True, kw_only=True):
 
     @property
     def alive(self) -> bool:
+        """Whether it is starting, ready or draining."""
         return self.state in ("starting", "ready", "draining")
 
     def offers(self, method: str) -> bool:
+        """Say whether this replica can serve `method`.
+
+        Args:
+            method: A handler name, `on:TOPIC` for a listener, or `reduce:NAME` for a reducer.
+        """
         if method.startswith(TOPIC):
             return method.removeprefix(TOPIC) in self.topics
         if method.startswith(REDUCER):

@@ -17,6 +17,15 @@ def is_name(name: object, longest: int = MAX_NAME) -> bool:
 
 
 def check_name(name: str, what: str) -> str:
+    """Return `name` if it can be part of a NATS subject.
+
+    Args:
+        name: Up to 64 characters (56 for a role) from A-Z, a-z, 0-9, `_` and `-`.
+        what: What is being named, such as "role" or "method", for the error message.
+
+    Raises:
+        InvalidName: The name is empty, is too long, or has another character.
+    """
     longest = _MAX_ROLE if what == "role" else MAX_NAME
     if not is_name(name, longest):
         raise InvalidName(
@@ -27,7 +36,11 @@ def check_name(name: str, what: str) -> str:
 
 
 def key_token(text: str) -> str:
-    """One subject token for any text: the text itself if it is a name, else its digest."""
+    """Turn any text into one token of a NATS subject.
+
+    Returns:
+        The text itself if it is a valid name, and otherwise `=` followed by its digest.
+    """
     if is_name(text):
         return text
     return "=" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:40]
@@ -45,7 +58,18 @@ def natural_order(member: str) -> tuple[str, int, str]:
 
 
 class Subjects:
-    """Every subject of one fleet. They share a prefix, so fleets on one server stay apart."""
+    """The NATS subjects of one fleet. They share a prefix, so fleets on one server stay apart.
+
+    Args:
+        fleet: The name of the fleet.
+
+    Attributes:
+        prefix: What every subject of the fleet begins with.
+        door: The ingress subject, where plain NATS clients send their requests.
+
+    Raises:
+        InvalidName: `fleet` is not a valid name.
+    """
 
     def __init__(self, fleet: str) -> None:
         self.fleet = check_name(fleet, "fleet")
@@ -53,25 +77,30 @@ class Subjects:
         self.door = f"{self.prefix}.door"
 
     def hop(self, receiver: str, sender: str) -> str:
-        """One edge of the topology, in one direction."""
+        """The subject on which `sender` hands envelopes to its neighbour `receiver`."""
         return f"{self.prefix}.to.{receiver}.{sender}"
 
     def beat(self, member: str) -> str:
+        """The subject on which `member` publishes its heartbeats."""
         return f"{self.prefix}.beat.{member}"
 
     def probe(self, member: str) -> str:
+        """The subject on which `member` is asked whether it is still alive."""
         return f"{self.prefix}.probe.{member}"
 
     def control(self, peer: str, command: str) -> str:
+        """The subject on which `peer` takes `command`, without going through the topology."""
         return f"{self.prefix}.control.{peer}.{command}"
 
     def stream(self, store: str) -> str:
+        """The name of the JetStream stream that holds `store`."""
         # No name holds the separator, so two fleets can never spell the same stream.
         return f"covey~{self.fleet}~{store}"
 
     def stored(self, store: str, key: str) -> str:
+        """The subject to which `key` of `store` is written."""
         return f"{self.prefix}.store.{store}.{key}"
 
     def changed(self, store: str, key: str) -> str:
-        """Where the server repeats a write once it is stored."""
+        """The subject on which the server republishes a write to `key` once it is stored."""
         return f"{self.prefix}.changed.{store}.{key}"

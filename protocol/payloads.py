@@ -28,7 +28,7 @@ Decode = Callable[[bytes | Raw], Any]
 
 NULL = Raw(b"null")
 
-_SHORT = 2 * MAX_NESTING  # too short to be too deep
+_SHORT = 2 * MAX_NESTING  # JSON of this length cannot be nested past the limit.
 _find_null = re.compile(b"null").search
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
@@ -52,7 +52,16 @@ _pack = msgspec.msgpack.Encoder(enc_hook=_fields_of).encode
 
 
 def encode(value: Any) -> bytes:
-    """`value` as JSON, within the limits on size and nesting."""
+    """Write a payload as JSON on one line.
+
+    Args:
+        value: A JSON value, dataclass, msgspec struct or pydantic model, or any nesting of them.
+
+    Raises:
+        InvalidPayload: The value has no JSON form, would arrive changed, holds NaN or infinity,
+            or is nested more than 200 deep.
+        LimitExceeded: The JSON is larger than 64 MiB.
+    """
     try:
         data = _dump(value)
     except Unfaithful as error:
@@ -107,18 +116,21 @@ def _too_deep(data: bytes) -> bool:
 
 
 def _has_more(data: bytes, byte: bytes, most: int) -> bool:
-    """Through long text, `find` is many times quicker than `count`."""
+    """Whether `byte` occurs more than `most` times. On long text, `find` beats `count` by far."""
     at = 0
     return all(at := data.find(byte, at) + 1 for _ in range(most + 1))
 
 
 def _refuse_non_finite(value: Any) -> None:
-    """JSON would turn NaN and infinity into null. MessagePack keeps them, and is a quick sieve."""
+    """Refuse NaN and infinity, which JSON would turn into null.
+
+    MessagePack keeps them, so a search of its bytes rules out most values without walking them.
+    """
     try:
         packed = _pack(value)
         if _PACKED_FLOAT not in packed or not _PACKED_NON_FINITE.search(packed):
             return
-    except OverflowError:  # an integer past 64 bits: no sieve, so look at everything
+    except OverflowError:  # MessagePack has no integers past 64 bits, so walk the value.
         pass
     stack = [msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_fields_of)]
     while stack:
@@ -135,12 +147,25 @@ def _refuse_non_finite(value: Any) -> None:
 
 @lru_cache(maxsize=1024)
 def decoder(kind: Any = Any) -> Decode:
-    """A function that reads JSON as `kind`, or raises InvalidPayload naming the field."""
+    """Make a function that reads JSON as one type. The function is cached.
+
+    Args:
+        kind: The type to read. By default, the result is a plain JSON value.
+
+    Returns:
+        A function of bytes. It raises InvalidPayload, naming the field, if they do not fit.
+
+    Raises:
+        InvalidPayload: `kind` cannot be read from JSON.
+    """
     return _decoder(kind, first=False)
 
 
 def stored_decoder(kind: Any) -> Decode:
-    """As `decoder`, for data whose writer read it back: a union's first member settles doubts."""
+    """Like `decoder`, but data that fits several members of a union is read as the first.
+
+    That is safe for stored data, because its writer checked that it reads back unchanged.
+    """
     return _decoder(kind, first=True)
 
 
@@ -160,7 +185,7 @@ def _decoder(kind: Any, *, first: bool) -> Decode:
 
     def decode(data: bytes | Raw) -> Any:
         try:
-            # Adding is the quickest way to a Raw's bytes.
+            # Concatenation is the quickest way to get the bytes of a Raw.
             return load_marked(b"" + data) if DEL in b"" + data else load(data)
         except (ValueError, OverflowError, msgspec.DecodeError, RecursionError) as error:
             raise InvalidPayload(f"The payload is not a valid {expected}: {error}") from None
@@ -169,4 +194,13 @@ def _decoder(kind: Any, *, first: bool) -> Decode:
 
 
 def decode(data: bytes | Raw, kind: Any = Any) -> Any:
+    """Read a payload from JSON.
+
+    Args:
+        data: The JSON.
+        kind: The type to read. By default, the result is a plain JSON value.
+
+    Raises:
+        InvalidPayload: The data is not JSON or does not fit `kind`, or `kind` cannot be read.
+    """
     return decoder(kind)(data)

@@ -1,4 +1,4 @@
-"""JSON to a declared type. msgspec does the work, and is taught the types that it lacks."""
+"""Reads JSON as a declared type. msgspec does the work, with adapters for the types it lacks."""
 
 import contextlib
 import dataclasses
@@ -33,8 +33,11 @@ Load = Callable[[bytes | Raw], Any]
 _dump, _parse = msgspec.json.encode, msgspec.json.decode
 
 
-class _Taught(type):
-    """A type that stands for one that msgspec cannot read. `read` takes a plain value."""
+class _Adapter(type):
+    """The metaclass of a placeholder for a type that msgspec cannot read.
+
+    msgspec passes the plain JSON value to its hook, which converts it with `read`.
+    """
 
     read: Callable[[Any], Any]
 
@@ -42,12 +45,12 @@ class _Taught(type):
         return True
 
 
-def _taught(read: Callable[[Any], Any]) -> type:
-    return _Taught("Taught", (), {"read": staticmethod(read)})
+def _adapter(read: Callable[[Any], Any]) -> type:
+    return _Adapter("Adapter", (), {"read": staticmethod(read)})
 
 
 def _load_foreign(kind: Any, plain: Any) -> Any:
-    if isinstance(kind, _Taught):
+    if isinstance(kind, _Adapter):
         return kind.read(plain)
     if is_pydantic(kind):
         return loader(kind)(_dump(plain))
@@ -82,9 +85,9 @@ def _read(kind: Any, plain: Any, first: bool = False) -> Any:
 
 
 def loader(kind: Any, first: bool = False) -> Load:
-    """Raises TypeError or NameError if `kind` cannot be read.
+    """Make a function that reads JSON as `kind`, or raise TypeError or NameError if none can.
 
-    Of classes in a union that fit equally well, `first` takes the first instead of refusing.
+    If several classes in a union fit equally well, `first` takes the first instead of refusing.
     """
     # Unions that differ only in order are equal, so the text is part of the key.
     return _loader(kind, first, "" if isinstance(kind, type) else repr(kind))
@@ -94,7 +97,7 @@ def loader(kind: Any, first: bool = False) -> Load:
 def _loader(kind: Any, first: bool, _: str) -> Load:
     if isinstance(kind, type) and is_pydantic(kind):
         return _validating(kind, kind.__pydantic_validator__.validate_json)  # type: ignore[attr-defined]
-    known = _known(kind, first)
+    known = _adapted(kind, first)
     return completing(known, msgspec.json.Decoder(known, dec_hook=_load_foreign).decode)
 
 
@@ -104,32 +107,32 @@ def _validating(kind: Any, validate: Callable[[bytes], Any]) -> Load:
     return lambda data: validate(bytes(data))
 
 
-def _known(kind: Any, first: bool) -> Any:
-    """`kind`, with a taught type in place of each part that msgspec refuses."""
+def _adapted(kind: Any, first: bool) -> Any:
+    """Return `kind` with an adapter in place of each part that msgspec refuses."""
     try:
         msgspec.json.Decoder(kind)
     except TypeError:
         origin, parts = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
             members = [(member, loader(member, first)) for member in parts if member is not UNSET]
-            return _taught(partial(_read_union, members, first))
+            return _adapter(partial(_read_union, members, first))
         if origin is Annotated:
             if any(type(note).__module__.startswith("pydantic") for note in parts[1:]):
                 load = _validating(kind, sys.modules["pydantic"].TypeAdapter(kind).validate_json)
-                return _taught(lambda plain: load(_dump(plain)))
-            return Annotated[(_known(parts[0], first), *parts[1:])]
+                return _adapter(lambda plain: load(_dump(plain)))
+            return Annotated[(_adapted(parts[0], first), *parts[1:])]
         if is_record(kind):
-            return _taught(partial(_read_record, kind, first))
+            return _adapter(partial(_read_record, kind, first))
         if hasattr(kind, "__value__"):  # a `type` statement, which may name itself
-            return _taught(lambda plain: _read(kind.__value__, plain, first))
+            return _adapter(lambda plain: _read(kind.__value__, plain, first))
         if not parts:
             raise
-        return origin[tuple(part if part is ... else _known(part, first) for part in parts)]
+        return origin[tuple(part if part is ... else _adapted(part, first) for part in parts)]
     return kind
 
 
 def _read_union(members: list[tuple[Any, Load]], first: bool, plain: Any) -> Any:
-    """The member that keeps all of the data, and has to make up the least."""
+    """Read `plain` as the member that drops no data and needs the fewest defaults."""
     data, problems = _dump(plain), []
     fits: list[tuple[tuple[bool, int, int], Any]] = []
     for member, load in members:
@@ -140,8 +143,8 @@ def _read_union(members: list[tuple[Any, Load]], first: bool, plain: Any) -> Any
             continue
         fields = attributes_of(value)
         unfilled = max(len(fields) - len(plain), 0) if fields and isinstance(plain, dict) else 0
-        liking = 0 if fields is not None else 1 if type(value) is type(plain) else 2
-        fits.append(((first_dropped(plain, value) is not None, unfilled, liking), value))
+        preference = 0 if fields is not None else 1 if type(value) is type(plain) else 2
+        fits.append(((first_dropped(plain, value) is not None, unfilled, preference), value))
     if not fits:
         raise ValueError("; ".join(problems))
     best = min(rank for rank, _ in fits)
@@ -164,7 +167,7 @@ def _classes(value: Any) -> list[type]:
 
 
 @lru_cache(maxsize=1024)
-def _shadow(kind: Any, first: bool) -> Load:
+def _fields_loader(kind: Any, first: bool) -> Load:
     """Reads a record's fields into a struct. Made on first use, since a record may name itself."""
     cls = get_origin(kind) or kind
     given = dict(zip(getattr(cls, "__parameters__", ()), get_args(kind), strict=False))
@@ -185,12 +188,12 @@ def _shadow(kind: Any, first: bool) -> Load:
             (hint,) = get_args(hint)
         if given and get_origin(hint) and (open := getattr(hint, "__parameters__", ())):
             hint = hint[tuple(given.get(parameter, Any) for parameter in open)]
-        fields.append((name, _known(given.get(hint, hint), first), UNSET))
+        fields.append((name, _adapted(given.get(hint, hint), first), UNSET))
     return loader(msgspec.defstruct(cls.__name__, fields, **options), first)
 
 
 def _read_record(kind: Any, first: bool, plain: Any) -> Any:
-    read = msgspec.structs.asdict(_shadow(kind, first)(_dump(plain)))
+    read = msgspec.structs.asdict(_fields_loader(kind, first)(_dump(plain)))
     fields = {name: part for name, part in read.items() if part is not UNSET}
     cls = get_origin(kind) or kind
     if is_typeddict(cls) and (missing := cls.__required_keys__ - fields.keys()):

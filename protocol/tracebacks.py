@@ -18,7 +18,7 @@ def message_of(error: BaseException) -> str:
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frames of covey and the standard library that led there."""
+    """Format a traceback without its leading frames in covey and the standard library."""
     start = error.__traceback__
     while start and start.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _MACHINERY:
         start = start.tb_next

@@ -1,4 +1,4 @@
-"""Members in, routes out. No I/O."""
+"""Computes the routes among the members of a fleet. It does no I/O."""
 
 from covey.topologies.drawing import mermaid, outline
 from covey.topologies.routes import Routes

@@ -6,7 +6,8 @@ from covey.topologies.routes import Direct, Routes, Tree
 
 
 def mermaid(routes: Routes) -> str:
-    # Numbered nodes, since a member's id could be a Mermaid keyword.
+    """Draw the members and edges of `routes` as the source of a Mermaid graph."""
+    # The nodes are numbered, because a member's id could be a Mermaid keyword.
     node = {member: f"n{index}" for index, member in enumerate(routes.members)}
     lines = ["graph TD"]
     lines += [f'    {node[member]}["{_label(routes, member)}"]' for member in routes.members]
@@ -15,6 +16,7 @@ def mermaid(routes: Routes) -> str:
 
 
 def outline(routes: Routes) -> str:
+    """Draw `routes` for a terminal: as a tree, or as a line for each member with its neighbours."""
     if isinstance(routes, Tree):
         root = routes.members[0]
         return "\n".join([_label(routes, root), *_subtree(routes, root, "")])

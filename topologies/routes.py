@@ -1,4 +1,4 @@
-"""Who hands an envelope to whom."""
+"""Routing tables: for each source and target, the member that an envelope is handed to next."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -7,7 +7,14 @@ from functools import cached_property
 
 
 class Routes(ABC):
-    """The edges among a set of members. Any other id is an outsider, which uses the entry."""
+    """The edges among a set of members, and the paths over them.
+
+    Any id that is not a member, such as a client's, sends and receives through the entry.
+
+    Attributes:
+        members: The ids of the members.
+        entry: The hub or root, or None in a mesh, where everyone is reached directly.
+    """
 
     def __init__(self, members: Iterable[str], entry: str | None) -> None:
         self.members = tuple(members)
@@ -23,6 +30,7 @@ class Routes(ABC):
         """The next hop between two different members."""
 
     def next_hop(self, source: str, target: str) -> str:
+        """Return the id to which `source` hands an envelope that is addressed to `target`."""
         entry = self.entry
         if entry is None or source == target:
             return target
@@ -33,14 +41,14 @@ class Routes(ABC):
         return self._step(source, target)
 
     def path(self, source: str, target: str) -> list[str]:
-        """Every id that an envelope visits, both ends included."""
+        """List every id that an envelope visits from `source` to `target`, both included."""
         path = [source]
         while path[-1] != target:
             path.append(self.next_hop(path[-1], target))
         return path
 
     def branches(self, source: str, targets: Iterable[str]) -> dict[str, list[str]]:
-        """`targets`, grouped by the next hop toward them."""
+        """Group `targets` by the next hop from `source` toward each of them."""
         branches: dict[str, list[str]] = {}
         for target in targets:
             branches.setdefault(self.next_hop(source, target), []).append(target)

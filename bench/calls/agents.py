@@ -10,17 +10,17 @@ echo.handler(perform, name="echo")
 
 
 def every_interface() -> Agent:
-    from covey.bench.calls.peers.by_hand import Model, Text
+    from covey.bench.calls.peers.by_hand import Model, TextPayload
 
     agent = Agent("echo")
 
     @agent.handler
     @agent.on("news")
-    async def echo(text: Text) -> Text:
+    async def echo(text: TextPayload) -> TextPayload:
         return text
 
     @agent.handler
-    def threaded(text: Text) -> Text:
+    def threaded(text: TextPayload) -> TextPayload:
         return text
 
     @agent.handler
@@ -28,8 +28,8 @@ def every_interface() -> Agent:
         return model
 
     @agent.handler
-    async def stream(count: int) -> AsyncIterator[Text]:
+    async def stream(count: int) -> AsyncIterator[TextPayload]:
         for number in range(count):
-            yield Text(str(number))
+            yield TextPayload(str(number))
 
     return agent

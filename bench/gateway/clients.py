@@ -16,7 +16,7 @@ _TOKEN = re.compile(rb'"text":"([\d.]+)"')
 
 
 @dataclass(frozen=True)
-class Site:
+class HttpTarget:
     url: str
     token: str
 
@@ -38,7 +38,7 @@ class Site:
             yield
 
 
-class _Client(asyncio.Protocol):
+class _HttpConnection(asyncio.Protocol):
     def __init__(self) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -59,7 +59,7 @@ class _Client(asyncio.Protocol):
             raise CoveyError(f"The benchmark failed: {self.problem}. Run it on a quiet machine.")
 
 
-class _Repeater(_Client):
+class _Repeater(_HttpConnection):
     """Sends a request again as soon as it is answered."""
 
     def start(self, request: bytes, until: float) -> None:
@@ -82,7 +82,7 @@ class _Repeater(_Client):
 
 
 async def requests_per_second(
-    site: Site, request: bytes, connections: int, seconds: float
+    site: HttpTarget, request: bytes, connections: int, seconds: float
 ) -> float:
     clients = [_Repeater() for _ in range(connections)]
     async with site.connected(clients):
@@ -94,7 +94,7 @@ async def requests_per_second(
         return sum(client.answers for client in clients) / (monotonic() - began)
 
 
-class Reader(_Client):
+class Reader(_HttpConnection):
     """Follows a run, and notes how old each token is as it arrives."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from time import monotonic
 import psutil
 from msgspec import Struct
 
-from covey.bench.gateway.clients import Reader, Site, requests_per_second
+from covey.bench.gateway.clients import HttpTarget, Reader, requests_per_second
 from covey.bench.harness import interleave, percentile, ratio, scratch_server, silent
 from covey.gateway.server import TOKEN_VARIABLE, raise_file_limit
 from covey.protocol import encode
@@ -38,8 +38,8 @@ class Figure(Struct):
 @dataclass
 class _Setup:
     fleet: Fleet
-    gateway: Site
-    plain: Site
+    gateway: HttpTarget
+    plain: HttpTarget
     process: psutil.Process
 
     @property
@@ -77,7 +77,12 @@ async def _set_up() -> AsyncIterator[_Setup]:
         assert host.stdin and host.stdout
         try:
             gateway, plain = (await host.stdout.readline()).decode().split()
-            yield _Setup(fleet, Site(gateway, token), Site(plain, token), psutil.Process(host.pid))
+            yield _Setup(
+                fleet,
+                HttpTarget(gateway, token),
+                HttpTarget(plain, token),
+                psutil.Process(host.pid),
+            )
         finally:
             host.stdin.close()
             await host.wait()

@@ -9,7 +9,14 @@ from covey.topologies import Routes
 
 @dataclass(frozen=True)
 class Call:
-    """A call to one member, with `size` bytes there and `reply` bytes back."""
+    """A call to one member, as part of a plan.
+
+    Args:
+        target: The id of the member.
+        method: The handler that is called.
+        size: The bytes in the request's payload.
+        reply: The bytes in the reply's payload.
+    """
 
     target: str
     method: str
@@ -19,25 +26,45 @@ class Call:
 
 @dataclass(frozen=True)
 class Gather:
+    """A request to every member and the collection of their answers, as part of a plan.
+
+    Args:
+        method: The handler that is called.
+        size: The bytes in the request's payload.
+        reply: The bytes in each member's answer.
+        reducer: The reducer that merges the answers, if there is one.
+        grows: Whether a merged answer is as large as all its parts, instead of as one.
+        thinks: Whether the handler calls `Seat.think`.
+        merge_thinks: Whether the reducer calls `Seat.think`.
+        nested: Given a member's id, returns what that member sends before it answers.
+    """
+
     method: str
     size: int
     reply: int
     reducer: str = ""
-    grows: bool = False  # a merged answer is as large as all its parts, not as one
+    grows: bool = False
     thinks: bool = True
     merge_thinks: bool = True
-    nested: "Callable[[str], Plan] | None" = None  # what a member sends before it answers
+    nested: "Callable[[str], Plan] | None" = None
 
 
 @dataclass(frozen=True)
 class Broadcast:
+    """A broadcast to every member, as part of a plan.
+
+    Args:
+        topic: The topic that is broadcast.
+        size: The bytes in the payload.
+    """
+
     topic: str
     size: int
 
 
 Exchange = Call | Gather | Broadcast
-# Steps in order. The exchanges of one step run at the same time.
 Plan = Sequence[Sequence[Exchange]]
+"""The steps of a round, in order. The exchanges of one step run at the same time."""
 
 
 def closed_form(plan: Plan, routes: Routes, source: str = CLIENT) -> int:

@@ -26,6 +26,23 @@ CONDITION = tuple(axis for axis in AXES if axis != "topology")
 
 
 class Trial(Struct, frozen=True, kw_only=True):
+    """One combination of the settings that an experiment sweeps.
+
+    Attributes:
+        workload: The name of the workload.
+        topology: The name of the topology.
+        size: The number of agents.
+        payload: The bytes in a payload.
+        fault: Which agent is killed or frozen during a round, or "none".
+        think_ms: How long a simulated model call takes.
+        model_slots: How many model calls the whole fleet can make at once, or 0 for no limit.
+        latency_ms: The delay added to each crossing of an edge.
+        edge_latency_ms: The delays of single edges, by keys such as "agent-0:agent-1".
+        coalesce: Whether envelopes for the same neighbour may share a NATS message.
+        documents: The folder that the document workloads read.
+        seed: The seed of the workload's random choices.
+    """
+
     workload: str
     topology: str
     size: int
@@ -40,6 +57,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     seed: int = 0
 
     def key(self, axes: Iterable[str] = AXES) -> tuple[Any, ...]:
+        """The values of `axes`, by which trials are grouped and sorted."""
         return tuple(getattr(self, axis) for axis in axes)
 
     def describe(self, axes: Iterable[str] = CONDITION) -> str:

@@ -12,7 +12,13 @@ from covey.topologies import Routes
 
 
 class Seat:
-    """One agent's place in the current trial. `memory` is emptied before each sample."""
+    """One agent's state in the current trial.
+
+    Attributes:
+        me: The id of this agent.
+        trial: The trial that is running.
+        memory: A dict for the workload's own use, which is emptied before each sample.
+    """
 
     me: str
     trial: Trial
@@ -24,7 +30,7 @@ class Seat:
         self._attention = asyncio.Lock()
 
     async def think(self) -> None:
-        """Stand in for a model call. An agent thinks about one message at a time."""
+        """Simulate a model call of `trial.think_ms`. An agent makes one such call at a time."""
         if self.trial.think_ms:
             async with self._attention:
                 await self.model()
@@ -32,28 +38,61 @@ class Seat:
 
 
 class Workload(ABC):
-    """Throughput counts `each` of `unit` for every agent in a round."""
+    """The work that the lab times on each topology. Subclass it to measure your own.
+
+    Attributes:
+        unit: What the throughput counts, such as "answers".
+        each: How many of those one agent accounts for in a round.
+    """
 
     unit, each = "answers", 1
 
     @abstractmethod
     def install(self, agent: Agent, seat: Seat) -> None:
-        """Add the handlers, listeners and reducers. This runs in every agent's process."""
+        """Add the handlers, listeners and reducers. This runs in every agent's process.
+
+        Args:
+            agent: The agent to add them to.
+            seat: That agent's state, which the lab updates for each trial.
+        """
 
     @abstractmethod
     async def round(self, fleet: Fleet, trial: Trial) -> bool:
-        """Do the work once, and say whether the answer was right.
+        """Do the work once. This runs in the client's process.
 
-        A round that a fault interrupts may raise a CoveyError, and is then run again.
+        Args:
+            fleet: The fleet, already arranged in the trial's topology.
+            trial: The settings to run with.
+
+        Returns:
+            Whether the answer was right.
+
+        Raises:
+            CoveyError: A fault interrupted the round. The lab then runs it again.
         """
 
     def plan(self, routes: Routes, trial: Trial) -> Plan | None:
-        """What a round sends. Without it there is no closed form, and no simulation."""
+        """Describe what one round of `trial` sends over `routes`.
+
+        Returns:
+            The plan, or None, in which case the lab neither predicts the number of envelopes
+            nor simulates larger fleets.
+        """
         return None
 
 
 async def everyone(fleet: Fleet, method: str, payload: Any = None, **options: Any) -> Gathered:
-    """Gather from every agent, and raise if one of them gives no answer."""
+    """Gather an answer from every agent in the lab's fleet.
+
+    Args:
+        fleet: The fleet that `Workload.round` was given.
+        method: The handler to call.
+        payload: What each agent is sent.
+        **options: Passed on to `Fleet.gather`.
+
+    Raises:
+        CoveyError: An agent gave no answer. This is that agent's error.
+    """
     gathered = await fleet.gather(ROLE, method, payload, **options)
     for error in gathered.missing.values():
         raise error

@@ -40,7 +40,7 @@ _ONE_WAY_DATE = re.compile(
 
 
 class Unreadable(ValueError):
-    """Its text says what to write instead."""
+    """A cell cannot be read. The message says what to write instead."""
 
 
 class TwoWays(Unreadable):
@@ -48,7 +48,11 @@ class TwoWays(Unreadable):
 
 
 class Columns:
-    """Show it every row, and then ask it for each row's hints. What is stated needs no showing."""
+    """Infers from all the rows how each column writes numbers and dates.
+
+    Pass it every row first, and then ask for each row's hints. A convention that the user stated
+    is not inferred.
+    """
 
     def __init__(self, decimal: str | None = None, dates: str | None = None) -> None:
         self._decimal, self._dates = decimal, dates
@@ -64,7 +68,7 @@ class Columns:
                 self._may_group_with_points |= COMMA in ways
 
     def hints(self, cells: Mapping[str, Any]) -> dict[str, str]:
-        """Only for the cells that would be misread, or refused, without one."""
+        """Give a hint for each cell that would be misread, or refused, without one."""
         found = ((column, self._hint(column, cell)) for column, cell in cells.items())
         return {column: hint for column, hint in found if hint}
 
