@@ -1,4 +1,4 @@
-"""A stretch of network that can be cut."""
+"""A TCP proxy that simulates network partitions and dropped connections."""
 
 import asyncio
 import contextlib

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from covey.bench.chaos.cast import Terms
-from covey.bench.chaos.run import PATIENCE, Act, ChaosOutcome, perform
+from covey.bench.chaos.run import PATIENCE, ChaosOutcome, Scenario, run_scenario
+from covey.bench.chaos.settings import Tampering
 from covey.bench.chaos.tampering import BREAKS
 from covey.cli.common import asynchronous, json_option, print_json, print_table
 
@@ -78,19 +78,19 @@ async def chaos(
 ) -> None:
     """Kill, freeze and cut off a working fleet, then check every piece of its work."""
     clusters = [only == "cluster"] if only else [False, True]
-    acts = [
-        Act(
+    scenarios = [
+        Scenario(
             cluster=cluster,
             tasks=(tasks + index) // len(clusters),
             faults=(faults + index) // len(clusters),
             seconds=seconds / len(clusters),
             patience=patience,
             seed=seed,
-            terms=Terms(broken),
+            tampering=Tampering(broken),
         )
         for index, cluster in enumerate(clusters)
     ]
-    await _perform(acts, **output)
+    await _run_all(scenarios, **output)
 
 
 @click.command()
@@ -103,22 +103,24 @@ async def chaos(
 @asynchronous
 async def soak(minutes: float, seed: int, **output: Any) -> None:
     """Give a fleet mixed work and faults for a long time, and check that nothing grows."""
-    act = Act(
+    scenario = Scenario(
         tasks=int(minutes * _SOAK_TASKS_A_MINUTE),
         faults=int(minutes * _SOAK_FAULTS_A_MINUTE),
         seconds=minutes * 60,
         seed=seed,
-        terms=Terms(keep=_SOAK_KEEP),
+        tampering=Tampering(keep=_SOAK_KEEP),
     )
-    await _perform([act], **output)
+    await _run_all([scenario], **output)
 
 
-async def _perform(acts: list[Act], keep: Path | None, as_json: bool) -> None:
+async def _run_all(scenarios: list[Scenario], keep: Path | None, as_json: bool) -> None:
     outcomes = []
-    for act in acts:
-        label = "On a cluster of three" if act.cluster else "On one server"
-        with click.progressbar(length=act.faults, label=label, file=sys.stderr) as bar:
-            outcomes.append(await perform(act, keep=keep, report=lambda fault: bar.update(1)))
+    for scenario in scenarios:
+        label = "On a cluster of three" if scenario.cluster else "On one server"
+        with click.progressbar(length=scenario.faults, label=label, file=sys.stderr) as bar:
+            outcomes.append(
+                await run_scenario(scenario, keep=keep, report=lambda fault: bar.update(1))
+            )
         if not as_json:
             _show(outcomes[-1])
     if as_json:

@@ -33,7 +33,7 @@ async def tasks(
 ) -> None:
     """Time durable tasks beside Taskiq, and under a backlog of --tasks. By default, every part."""
     parts, found = parts or PARTS, dict[str, Any]()
-    if "backlog" in parts:  # first, while this process holds nothing of the others
+    if "backlog" in parts:  # This runs first, before the other parts add to the memory in use.
         found["backlog"] = await strain.backlogs([size // 10, size])
     if "delayed" in parts:
         found["delayed"] = await strain.delays(size // 10, seconds)

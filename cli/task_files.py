@@ -35,7 +35,7 @@ _DESCRIBE_WITHIN = 2.0
 
 
 async def field_names(fleet: Fleet, role: str, method: str) -> list[str]:
-    """Those of the handler's payload, if a replica is there to tell them."""
+    """List the fields of the handler's payload, if a replica is up to describe them."""
     if fleet.view.workers(role, method):
         with contextlib.suppress(CoveyError):
             signature = (await fleet.describe(role, timeout=_DESCRIBE_WITHIN)).get(method)

@@ -34,7 +34,7 @@ Fault = Callable[[int], None]
 class FailoverResult(Struct):
     name: str
     fault: str
-    seconds: list[float | None]  # None: not within the patience
+    seconds: list[float | None]  # None means that the work did not restart in time.
 
 
 def _kill(pid: int) -> None:
@@ -72,7 +72,7 @@ async def of_covey(rounds: int) -> list[FailoverResult]:
 
 
 async def of_peers(peers: Sequence[str], patience: float) -> list[FailoverResult]:
-    """All at once, each on its own server, since they only wait."""
+    """Measure all the peers at once, each on its own server, since they mostly wait."""
     starters: dict[str, Starter] = {name: partial(on_peer, name, workers=2) for name in peers}
     cases = [(name, fault) for name in peers for fault in FAULTS]
     times = await asyncio.gather(*(recovery(starters[n], FAULTS[f], patience) for n, f in cases))

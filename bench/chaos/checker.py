@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from covey.bench.chaos.cast import CHUNKS, STEPS
 from covey.bench.chaos.plan import Fault
 from covey.bench.chaos.record import Note, kind_of
+from covey.bench.chaos.settings import CHUNKS, STEPS
 
 LOST = "lost"
 TWO_RESULTS = "has two results"
@@ -19,7 +19,7 @@ HANGING = "left its caller hanging"
 FAILED = "failed, though nothing was wrong with it"
 WRONG = "has a result with a part missing, repeated or out of place"
 
-# A call that was on four agents as each died is rightly taken for their killer.
+# A call that was on four agents as each died is rightly treated as a poison task.
 _FAIR_ERRORS = {
     "call": {"CrashLimit"},
     "fact": {"CrashLimit"},
@@ -47,7 +47,7 @@ class Counts:
     errors: Counter[str] = field(default_factory=Counter)
 
 
-class Verdict(Struct):
+class ChaosVerdict(Struct):
     tallies: dict[str, Counts]  # by kind of work
     violations: dict[str, list[str]]  # the work that broke each guarantee
 
@@ -64,7 +64,7 @@ class History:
     outcomes: list[Note] = field(default_factory=list)
 
     def repeats(self) -> Iterator[tuple[Note, Note]]:
-        """Each start of a handler, step or voter that had another after it, with that one."""
+        """Pair each start of a handler, step or voter with its next start, if it had one."""
         last: dict[str, Note] = {}
         for start in self.starts:
             if earlier := last.get(part := _label(start.value)):
@@ -96,8 +96,11 @@ def judge(
     strikes: Sequence[Strike],
     planned: int,
     keep: float = math.inf,
-) -> Verdict:
-    """If results expire after `keep`, nothing is `stored`, and what clients were told is judged."""
+) -> ChaosVerdict:
+    """Check every guarantee.
+
+    If results expire after `keep`, `stored` is None, and only what clients were told is checked.
+    """
     killed = {pid for strike in strikes if strike.fault.action == "kill" for pid in strike.pids}
     tallies, violations = defaultdict[str, Counts](Counts), defaultdict(list)
     for name, work in works.items():
@@ -119,7 +122,7 @@ def judge(
         if not decided <= stored.lessons <= len(votes):
             lessons = f"credibility, which learned from {stored.lessons} of {decided} decisions"
             violations[LOST if stored.lessons < decided else WRONG].append(lessons)
-    return Verdict(dict(sorted(tallies.items())), dict(violations))
+    return ChaosVerdict(dict(sorted(tallies.items())), dict(violations))
 
 
 def _judge_work(

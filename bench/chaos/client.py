@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from covey.agents.memory import Change, Fact, Match
 from covey.bench.chaos import record
-from covey.bench.chaos.cast import CHOICES, MEMORY, TOPIC, WORKER, Part
 from covey.bench.chaos.record import kind_of
+from covey.bench.chaos.settings import CHOICES, MEMORY, TOPIC, WORKER, ProcessSettings
 from covey.consensus import Decision, decide
 from covey.protocol import BusError, CoveyError, CrashLimit
 from covey.runtime import Fleet
@@ -20,22 +20,22 @@ from covey.workflows import RunHandle, Runs
 T = TypeVar("T")
 
 _BATCH = 100
-# So many that a task which ends with no result was not simply unlucky.
+# With this many retries, bad luck cannot explain a task that ends with no result.
 _RETRIES = 1000
 # For each kind of work, how many loops give it, and the fewest seconds that each takes for one.
 _LOOPS = {"call": (4, 0.3), "stream": (1, 0.5), "run": (2, 1.5), "vote": (1, 0.7), "fact": (1, 0.2)}
 
 
-class Client:
-    """After a kill it goes on from its record. To repeat what was accepted would hide a loss."""
+class ChaosClient:
+    """After a kill it resumes from its record. Resubmitting accepted work would hide a loss."""
 
-    def __init__(self, part: Part, fleet: Fleet) -> None:
-        self._part, self._fleet, self._runs = part, fleet, Runs(fleet)
-        self._record = record.ChaosRecord(part.record_of(part.name))
+    def __init__(self, settings: ProcessSettings, fleet: Fleet) -> None:
+        self._settings, self._fleet, self._runs = settings, fleet, Runs(fleet)
+        self._record = record.ChaosRecord(settings.record_of(settings.name))
 
     async def run(self) -> None:
-        part, accepted, ended = self._part, set[str](), set[str]()
-        for note in record.read(part.record_of(part.name)):
+        settings, accepted, ended = self._settings, set[str](), set[str]()
+        for note in record.read(settings.record_of(settings.name)):
             if note.kind in ("accepted", "result", "error"):
                 (accepted if note.kind == "accepted" else ended).add(note.work)
         # Some batches have unrelated ids, which cost a write each: on a cluster, six on one disk.
@@ -47,12 +47,12 @@ class Client:
             for name in sorted(accepted - ended):
                 go_on = self._collect if kind_of(name) == "task" else self._finish_run
                 group.create_task(self._see_through(name, go_on))
-            for first in range(0, part.tasks, _BATCH):
-                prefix = f"task-{part.name}b{first}"
+            for first in range(0, settings.tasks, _BATCH):
+                prefix = f"task-{settings.name}b{first}"
                 mark = "x" * (first // _BATCH % every == 1)
-                ids = [f"{prefix}-{n}{mark}" for n in range(min(_BATCH, part.tasks - first))]
+                ids = [f"{prefix}-{n}{mark}" for n in range(min(_BATCH, settings.tasks - first))]
                 if ids[-1] not in accepted:
-                    due = part.began + part.seconds * first / part.tasks
+                    due = settings.began + settings.seconds * first / settings.tasks
                     await asyncio.sleep(due - monotonic())
                     await _patiently(self._submit, ids)
                     for id in ids:
@@ -60,7 +60,7 @@ class Client:
 
     @property
     def _is_over(self) -> bool:
-        return monotonic() > self._part.began + self._part.seconds
+        return monotonic() > self._settings.began + self._settings.seconds
 
     async def _keep_giving(self, kind: str, prefix: str, pace: float) -> None:
         give = {
@@ -113,7 +113,7 @@ class Client:
 
     async def _remember(self, name: str) -> str:
         """Write a fact to one replica and read it from any: how many were added, and found."""
-        fact = Fact(name, "noted_by", self._part.name)
+        fact = Fact(name, "noted_by", self._settings.name)
         receipt = await self._fleet.call(MEMORY, "write", Change([fact]))
         found = await self._fleet.call(MEMORY, "history", Match(name))
         return f"{receipt['added']} {len(found)}"
@@ -127,7 +127,7 @@ def summary(decision: Decision) -> str:
 
 
 async def _patiently(work: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
-    """Repeat what is safe to repeat, as its user would."""
+    """Retry an operation that is safe to repeat, as a user would."""
     while True:
         with contextlib.suppress(BusError, CrashLimit):
             return await work(*args, **options)

@@ -15,7 +15,7 @@ from covey.runtime.observability import storage
 MEGABYTES, FILES, CONSUMERS, KILOBYTES = "resident MB", "open files", "consumers", "stored KB"
 # By how much a gauge may rise and still be flat: an amount, and a share of what it was.
 _SLACK = {MEGABYTES: (1.5, 0.0), FILES: (1, 0.0), CONSUMERS: (2, 0.0), KILOBYTES: (8, 0.2)}
-# It keeps the last 10,000 events of each kind, which a soak does not reach.
+# The event log keeps the last 10,000 events of each kind, which a soak does not reach.
 _GROWING = "events"
 
 

@@ -1,4 +1,4 @@
-"""Which faults strike, and when. The seed fixes all of it but the scheduler's whims."""
+"""Which faults strike, and when. The seed fixes everything but the operating system's timing."""
 
 import itertools
 import random

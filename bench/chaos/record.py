@@ -1,4 +1,4 @@
-"""What each process did and saw, in plain files that owe nothing to NATS or the runtime."""
+"""What each process did and saw, in plain files that depend on neither NATS nor the runtime."""
 
 import contextlib
 import os

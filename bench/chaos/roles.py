@@ -12,8 +12,8 @@ from typing import Annotated, Any, TypedDict
 from msgspec import Struct
 
 from covey.agents import memory as graph_memory
-from covey.bench.chaos.cast import CHOICES, CHUNKS, STEPS, WORKER, Terms
 from covey.bench.chaos.record import ChaosRecord, kind_of
+from covey.bench.chaos.settings import CHOICES, CHUNKS, STEPS, WORKER, Tampering
 from covey.bench.chaos.tampering import tamper
 from covey.consensus import Question, Vote, voter
 from covey.runtime import Agent, Context
@@ -24,7 +24,7 @@ _SLOW = 0.3
 
 class ChaosOptions(Struct):
     record: str
-    terms: Terms
+    tampering: Tampering
 
 
 class Dossier(TypedDict):
@@ -33,12 +33,12 @@ class Dossier(TypedDict):
 
 
 def memory(options: ChaosOptions) -> Agent:
-    tamper(options.terms)
+    tamper(options.tampering)
     return graph_memory.role(graph_memory.Options())
 
 
 def worker(options: ChaosOptions) -> Agent:
-    tamper(options.terms)
+    tamper(options.tampering)
     record, runs = ChaosRecord(Path(options.record)), itertools.count()
 
     async def perform(name: str, seconds: float, label: str = "", attempt: int = 0) -> str:
@@ -64,7 +64,7 @@ def worker(options: ChaosOptions) -> Agent:
     draft, check, price, approve, file = STEPS
     builder.add_edge(START, draft).add_edge(draft, check).add_edge(draft, price)
     builder.add_edge([check, price], approve).add_edge(approve, file)
-    agent = builder.compile().as_agent(WORKER, ttl=options.terms.keep)
+    agent = builder.compile().as_agent(WORKER, ttl=options.tampering.keep)
 
     @agent.handler
     async def work(name: str, ctx: Context) -> str:

@@ -1,4 +1,7 @@
-"""One act of faults, on a single server or a cluster of three. A soak is a long, gentle one."""
+"""Runs one scenario of faults, on a single server or a cluster of three.
+
+A soak is a long scenario with few faults, in which finished work expires.
+"""
 
 import asyncio
 import contextlib
@@ -17,10 +20,10 @@ from msgspec.structs import replace
 
 from covey.agents.memory import Purge
 from covey.bench.chaos import checker, record
-from covey.bench.chaos.cast import FLEET, MEMORY, REPLICAS, Part, Terms
 from covey.bench.chaos.gauges import Gauges, Trend
+from covey.bench.chaos.injection import FaultInjector, SupervisedProcess
 from covey.bench.chaos.plan import Fault, schedule
-from covey.bench.chaos.stage import Actor, Stage
+from covey.bench.chaos.settings import FLEET, MEMORY, REPLICAS, ProcessSettings, Tampering
 from covey.bench.chaos.stored import read_back
 from covey.bench.cluster import Cluster, scratch_cluster
 from covey.bench.harness import scratch_server
@@ -38,19 +41,19 @@ _LEAD_IN = 1.0
 _SAMPLES_A_KEEP = 30
 
 
-class Act(Struct, frozen=True, kw_only=True):
+class Scenario(Struct, frozen=True, kw_only=True, rename={"tampering": "terms"}):
     cluster: bool = False
     tasks: int
     faults: int
     seconds: float
     seed: int = 1
-    terms: Terms = Terms()  # with a `keep`, it is a soak
-    patience: float = PATIENCE  # with no progress, before whoever waits counts as hanging
+    tampering: Tampering = Tampering()  # If this sets `keep`, the run is a soak.
+    patience: float = PATIENCE  # After this long without progress, a client counts as hung.
 
 
-class ChaosOutcome(Struct):
-    act: Act
-    verdict: checker.Verdict
+class ChaosOutcome(Struct, rename={"scenario": "act"}):
+    scenario: Scenario
+    verdict: checker.ChaosVerdict
     # For each kind of fault, each strike's seconds to recovery, or None if it held up no work.
     recoveries: dict[str, list[float | None]]
     trends: list[Trend]
@@ -60,14 +63,17 @@ class ChaosOutcome(Struct):
         return not self.verdict.violations and all(trend.is_flat for trend in self.trends)
 
 
-async def perform(
-    act: Act, *, keep: Path | None = None, report: Callable[[Fault], None] = lambda fault: None
+async def run_scenario(
+    scenario: Scenario,
+    *,
+    keep: Path | None = None,
+    report: Callable[[Fault], None] = lambda fault: None,
 ) -> ChaosOutcome:
     """With `keep`, the record and every process's output stay in a new folder there."""
     async with contextlib.AsyncExitStack() as exits:
         if keep:
             keep.mkdir(parents=True, exist_ok=True)
-        prefix = "cluster-" if act.cluster else "server-"
+        prefix = "cluster-" if scenario.cluster else "server-"
         folder = Path(tempfile.mkdtemp(prefix=prefix, dir=keep)).absolute()
         if not keep:
             exits.callback(shutil.rmtree, folder)
@@ -82,64 +88,71 @@ async def perform(
 
         bus: PrivateServer | Cluster = await (
             exits.enter_async_context(scratch_cluster())
-            if act.cluster
+            if scenario.cluster
             else exits.enter_async_context(scratch_server())
         )
         node = await exits.enter_async_context(open_node(bus.access, FLEET, outsider_id("client")))
         fleet, gauges = Fleet(node), Gauges()
         with contextlib.closing(ProcessGroup()) as group:
-            part = Part("", bus.access, str(folder), act.terms)
-            cast = partial(Actor, group=group, log=log)
-            strikes = await _play(act, bus, fleet, part, cast, gauges, struck)
-            stored = None if act.terms.keep else await read_back(fleet)
+            settings = ProcessSettings("", bus.access, str(folder), scenario.tampering)
+            supervise = partial(SupervisedProcess, group=group, log=log)
+            strikes = await _drive(scenario, bus, fleet, settings, supervise, gauges, struck)
+            stored = None if scenario.tampering.keep else await read_back(fleet)
         notes = itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
         works = checker.histories(notes)
     recoveries = defaultdict(list)
     for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
         recoveries[strike.fault.name].append(seconds)
-    verdict = checker.judge(works, stored, strikes, act.tasks, act.terms.keep or math.inf)
-    return ChaosOutcome(act, verdict, dict(sorted(recoveries.items())), gauges.trends())
+    verdict = checker.judge(
+        works, stored, strikes, scenario.tasks, scenario.tampering.keep or math.inf
+    )
+    return ChaosOutcome(scenario, verdict, dict(sorted(recoveries.items())), gauges.trends())
 
 
-async def _play(
-    act: Act,
+async def _drive(
+    scenario: Scenario,
     bus: PrivateServer | Cluster,
     fleet: Fleet,
-    part: Part,
-    cast: Callable[[Part], Actor],
+    settings: ProcessSettings,
+    supervise: Callable[[ProcessSettings], SupervisedProcess],
     gauges: Gauges,
     report: Callable[[checker.Strike], None],
 ) -> list[checker.Strike]:
     async with asyncio.TaskGroup() as group:
-        launchers = [cast(replace(part, name=f"launcher{n}")) for n in range(_LAUNCHERS)]
+        launchers = [supervise(replace(settings, name=f"launcher{n}")) for n in range(_LAUNCHERS)]
         serving = [group.create_task(launcher.run()) for launcher in launchers]
         await _all_ready(fleet)
-        await fleet.tasks.storage.open()  # its streams have no leader to strike until they exist
-        part = replace(part, began=monotonic() + _LEAD_IN, seconds=act.seconds)
-        shares = (len(range(n, act.tasks, _CLIENTS)) for n in range(_CLIENTS))
-        clients = [cast(replace(part, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)]
+        # The task streams must exist before a fault can be aimed at their leader.
+        await fleet.tasks.storage.open()
+        settings = replace(settings, began=monotonic() + _LEAD_IN, seconds=scenario.seconds)
+        shares = (len(range(n, scenario.tasks, _CLIENTS)) for n in range(_CLIENTS))
+        clients = [
+            supervise(replace(settings, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)
+        ]
         asking = [group.create_task(client.run()) for client in clients]
-        stage = Stage(bus, fleet, launchers, clients, report)
+        injector = FaultInjector(bus, fleet, launchers, clients, report)
         soaking = []
-        if act.terms.keep:
+        if scenario.tampering.keep:
             launchers[0].spared = clients[0].spared = True
             spared = [launchers[0], clients[0]]
-            soaking.append(group.create_task(_soak(fleet, spared, gauges, act.terms.keep)))
+            soaking.append(group.create_task(_soak(fleet, spared, gauges, scenario.tampering.keep)))
         async with asyncio.TaskGroup() as faults:
-            for fault in schedule(act.seed, act.faults, act.seconds, cluster=act.cluster):
-                await asyncio.sleep(part.began + fault.at - monotonic())
-                faults.create_task(stage.strike(fault))
-        await asyncio.sleep(part.began + act.seconds - monotonic())
+            for fault in schedule(
+                scenario.seed, scenario.faults, scenario.seconds, cluster=scenario.cluster
+            ):
+                await asyncio.sleep(settings.began + fault.at - monotonic())
+                faults.create_task(injector.strike(fault))
+        await asyncio.sleep(settings.began + scenario.seconds - monotonic())
         for task in soaking:
             task.cancel()
-        await _done_or_stuck(asking, Path(part.folder), act.patience)
+        await _done_or_stuck(asking, Path(settings.folder), scenario.patience)
         for task in (*serving, *asking):
             task.cancel()
-    return stage.strikes
+    return injector.strikes
 
 
 async def _done_or_stuck(clients: list[asyncio.Task[None]], folder: Path, patience: float) -> None:
-    """Slow is not hanging: wait for as long as the clients' records grow."""
+    """Wait for the clients to finish, for as long as their records keep growing."""
     written, grew_at = 0, monotonic()
     while (await asyncio.wait(clients, timeout=0.5))[1] and monotonic() < grew_at + patience:
         if (size := sum(file.stat().st_size for file in folder.glob("client*"))) > written:
@@ -156,7 +169,7 @@ async def _all_ready(fleet: Fleet) -> None:
         raise LaunchError("The agents did not start. Run with --keep to see why.") from None
 
 
-async def _soak(fleet: Fleet, spared: list[Actor], gauges: Gauges, keep: float) -> None:
+async def _soak(fleet: Fleet, spared: list[SupervisedProcess], gauges: Gauges, keep: float) -> None:
     """Sample the gauges, and purge old facts, since memory never forgets by itself."""
 
     async def purge() -> None:
@@ -169,8 +182,8 @@ async def _soak(fleet: Fleet, spared: list[Actor], gauges: Gauges, keep: float) 
                 old = [row["subject"] for row in rows if "subject" in row]
 
     async def sample() -> None:
-        processes = {actor.part.name: actor.family()[0] for actor in spared}
-        children = {child.pid: child for actor in spared for child in actor.family()}
+        processes = {process.settings.name: process.tree()[0] for process in spared}
+        children = {child.pid: child for process in spared for child in process.tree()}
         processes |= {m.id: children[m.pid] for m in fleet.members() if m.pid in children}
         while True:
             await gauges.sample(fleet, processes)

@@ -4,9 +4,9 @@ from collections import Counter
 
 from covey.agents.memory import SharedMemory
 from covey.agents.memory.files import export_rows
-from covey.bench.chaos.cast import MEMORY, TOPIC
 from covey.bench.chaos.checker import StoredResults
 from covey.bench.chaos.client import summary
+from covey.bench.chaos.settings import MEMORY, TOPIC
 from covey.consensus import list_decisions, records
 from covey.protocol import decode
 from covey.runtime import Fleet

@@ -1,4 +1,4 @@
-"""Changes to covey inside one process: faults for the checker to find, and a soak's small caps."""
+"""Patches covey in one process, to plant faults for the checker or to shrink a soak's caches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from covey.agents.memory import Change, Receipt, SharedMemory
 from covey.agents.memory import log as memory_log
-from covey.bench.chaos.cast import Terms
+from covey.bench.chaos.settings import Tampering
 from covey.consensus import records as decisions
 from covey.runtime import Store
 from covey.runtime.calls.caller import Caller
@@ -71,10 +71,10 @@ BREAKS: dict[str, Callable[[], None]] = {
 }
 
 
-def tamper(terms: Terms) -> None:
-    for name in terms.broken:
+def tamper(tampering: Tampering) -> None:
+    for name in tampering.broken:
         BREAKS[name]()
-    if terms.keep:
+    if tampering.keep:
         # These are capped by count, and would take hours to fill at a soak's pace.
         decisions.KEPT = memory_log.RECEIPTS = 200
         recent._BUDGET //= 100

@@ -103,7 +103,7 @@ class Story:
             os.kill(struck.pid, signal.SIGCONT)
             while not fleet.view.members[victim].alive:
                 await fleet.changed()
-            await asyncio.sleep(0.05)  # for the news of it
+            await asyncio.sleep(0.05)  # The event that reports it takes a moment to arrive.
 
     async def _relay_news(self, fleet: Fleet) -> None:
         last = ""

@@ -34,7 +34,7 @@ class Speech(TypedDict):
 
 
 async def speak(speech: Speech) -> None:
-    """Each token's text is when it was written, by a clock that all processes share."""
+    """Write tokens whose text is the time of writing, by a clock that all processes share."""
     write = get_stream_writer()
     for at in range(speech["tokens"]):
         await asyncio.sleep(speech["pause"])

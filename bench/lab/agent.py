@@ -36,17 +36,17 @@ def build(options: AgentSettings) -> Agent:
         workload.install(agent, seat)
 
     @agent.on_start
-    async def take_seat(ctx: Context) -> None:
-        subject = _Subject(ctx, seat, options.workloads)
-        # One that was killed comes back in the middle of a trial.
+    async def join_trial(ctx: Context) -> None:
+        control = _TrialControl(ctx, seat, options.workloads)
+        # An agent that was killed restarts in the middle of a trial, and reads its settings here.
         if entry := await (await ctx.fleet.store(STORE)).get(BRIEFING):
-            subject.brief(decode(entry.value, Briefing))
+            control.brief(decode(entry.value, Briefing))
 
     return agent
 
 
-class _Subject:
-    """Obeys the lab. Commands go outside the topology, so they are not among what is counted."""
+class _TrialControl:
+    """Serves the lab's commands. They bypass the topology, so the meter does not count them."""
 
     def __init__(self, ctx: Context, seat: Seat, workloads: Sequence[str]) -> None:
         self._node, self._seat = ctx.fleet.node, seat
@@ -67,7 +67,7 @@ class _Subject:
     async def _begin(self, given: Any) -> None:
         briefing, registry = msgspec.convert(given, Briefing), self._node.registry
         await registry.until(lambda view: view.sequence >= briefing.view)
-        _ = registry.view.routes  # worked out before the clock starts
+        _ = registry.view.routes  # This computes the routes before the timing starts.
         self.brief(briefing)
 
     def _arm(self, fault: str) -> None:

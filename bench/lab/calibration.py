@@ -1,4 +1,4 @@
-"""Fits the simulation's costs to small real runs, then sets it beside larger ones, and beyond."""
+"""Fits the simulation to small real runs, checks it against larger ones, and extrapolates."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Stands between one process and the bus: adds latency, splits messages, strikes, and counts."""
+"""Intercepts what one process sends, to count it, delay it, split it or inject a fault."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from covey.bench.lab.trial import CLIENT, Trial
 from covey.protocol import Envelope
 from covey.runtime.membership.node import Node
 
-# Seconds. Well past the time that it takes to be given up for dead.
+# A freeze lasts this many seconds, well past the time that it takes to be declared dead.
 FREEZE_FOR = 3
 
 
@@ -27,7 +27,7 @@ class MeterReading(Struct, kw_only=True):
     messages: int
     bytes: int
     envelopes: int
-    resent: int  # of those envelopes
+    resent: int  # how many of those envelopes were polls or repeats
     hops: dict[int, int]  # how many requests arrived after each number of hops
 
 
@@ -77,7 +77,7 @@ class Meter:
             self._transmit(hop, message)
 
     def _count(self, hop: str, envelope: Envelope) -> None:
-        """Slow work is polled and resent. Those envelopes are no part of any closed form."""
+        """Count polls and repeats apart, because the predicted count does not include them."""
         answer = envelope.type == "response"
         identity = hop, envelope.correlation_id, answer and (envelope.seq, *envelope.targets[:1])
         if (
@@ -92,7 +92,7 @@ class Meter:
             self._hops[envelope.hops + 1] += 1
 
     def _strike(self) -> None:
-        """A process strikes itself, so this works on any host, and always in the midst of work."""
+        """Kill or freeze this process. It signals itself, so this works on any host, mid-round."""
         fault, self.armed = self.armed, ""
         if fault.startswith("freeze"):
             subprocess.Popen(["/bin/sh", "-c", f"sleep {FREEZE_FOR}; kill -CONT $PPID"])

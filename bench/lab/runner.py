@@ -22,7 +22,7 @@ from covey.bench.lab.workloads import find_workload
 from covey.protocol import ConfigError, CoveyError, LimitExceeded
 
 MOST_BYTES = 4 << 30
-_UNHARMED_ROUNDS = 3
+_BASELINE_ROUNDS = 3
 _RETRY_AFTER = 0.005
 
 # Told what is being run, and how many samples are done.
@@ -63,14 +63,14 @@ async def run(
 ) -> None:
     """Add a cell to `results` for each trial. Those finished are kept if this is interrupted."""
     experiment = results.experiment
-    async with Testbed.open(url, fleet) as stand:
-        results.environment["nats-server"] = stand.fleet.node.connection.server_version
-        runner = _Runner(stand, experiment, progress)
+    async with Testbed.open(url, fleet) as testbed:
+        results.environment["nats-server"] = testbed.fleet.node.connection.server_version
+        runner = _Runner(testbed, experiment, progress)
         for size in experiment.size:
             progress(f"starting {size} agents", runner.done)
-            await stand.grow(size, experiment.workload)
+            await testbed.grow(size, experiment.workload)
             for trials in experiment.conditions(size):
-                cells = {trial.topology: _cell(trial, stand.members) for trial in trials}
+                cells = {trial.topology: _cell(trial, testbed.members) for trial in trials}
                 for cell in cells.values():
                     await runner.sample(cell, warming=True)
                 contenders = {name: partial(runner.sample, cell) for name, cell in cells.items()}
@@ -93,9 +93,9 @@ def _cell(trial: Trial, members: list[str]) -> Cell:
 
 
 class _Runner:
-    def __init__(self, stand: Testbed, experiment: Experiment, progress: Progress) -> None:
-        self._stand, self._experiment, self._progress = stand, experiment, progress
-        self._fleet, self._meter = stand.fleet, Meter(stand.fleet.node, CLIENT)
+    def __init__(self, testbed: Testbed, experiment: Experiment, progress: Progress) -> None:
+        self._testbed, self._experiment, self._progress = testbed, experiment, progress
+        self._fleet, self._meter = testbed.fleet, Meter(testbed.fleet.node, CLIENT)
         self._server_cpu: float | None = None
         self.done = 0
 
@@ -130,8 +130,8 @@ class _Runner:
                 await asyncio.sleep(trial.think_ms / 1000)
 
         self._fleet.node.commands.register("think", shared_model)
-        await self._stand.brief(trial, cell.topology)
-        self._server_cpu = self._stand.server_cpu()
+        await self._testbed.brief(trial, cell.topology)
+        self._server_cpu = self._testbed.server_cpu()
         self._meter.begin(trial)
 
     async def _rounds(self, workload: Workload, trial: Trial, duration: float) -> list[float]:
@@ -151,23 +151,25 @@ class _Runner:
     async def _under_fault(self, workload: Workload, cell: Cell) -> Sample:
         """One round in which an agent is struck. Recovery is the time that this adds."""
         trial, routes = cell.trial, self._fleet.routes
-        usual = [await self._round(workload, trial) for _ in range(_UNHARMED_ROUNDS)]
+        usual = [await self._round(workload, trial) for _ in range(_BASELINE_ROUNDS)]
         hub = routes.entry or cell.members[0]
         leaf = max(reversed(cell.members), key=lambda member: len(routes.path(hub, member)))
         victim = self._fleet.view.members[hub if trial.fault.endswith("hub") else leaf]
         await self._begin(cell)
-        await self._stand.tell(victim.id, "arm", trial.fault)
-        mending = asyncio.create_task(self._stand.mend(victim, killed="kill" in trial.fault))
+        await self._testbed.tell(victim.id, "arm", trial.fault)
+        replacing = asyncio.create_task(
+            self._testbed.replace_victim(victim, killed="kill" in trial.fault)
+        )
         try:
-            took = await self._persist(workload, trial)
+            took = await self._retry_round(workload, trial)
             sample = await self._read([took], without=victim.id)
-            await asyncio.wait_for(mending, self._experiment.timeout)
+            await asyncio.wait_for(replacing, self._experiment.timeout)
         finally:
-            mending.cancel()
+            replacing.cancel()
         sample.recovery = max(took - statistics.median(usual), 0)
         return sample
 
-    async def _persist(self, workload: Workload, trial: Trial) -> float:
+    async def _retry_round(self, workload: Workload, trial: Trial) -> float:
         """The time until a round gets through."""
         began = perf_counter()
         while True:
@@ -182,7 +184,7 @@ class _Runner:
 
     async def _read(self, rounds: list[float], without: str = "") -> Sample:
         readings = {CLIENT: self._meter.read()}
-        before, after = self._server_cpu, self._stand.server_cpu()
-        readings |= await self._stand.command("read", returns=MeterReading, without=without)
+        before, after = self._server_cpu, self._testbed.server_cpu()
+        readings |= await self._testbed.command("read", returns=MeterReading, without=without)
         server = None if before is None or after is None else after - before
         return Sample(rounds=rounds, processes=readings, server_cpu=server)

@@ -65,7 +65,10 @@ class _Process:
 
 
 class Simulation:
-    """With `crowded`, all processes share `cores`. Otherwise each has one, and the server those."""
+    """With `crowded`, all processes share `cores`. Otherwise only the server uses those cores.
+
+    Every other process then has a core of its own.
+    """
 
     def __init__(
         self, routes: Routes, trial: Trial, costs: Costs, *, cores: int, crowded: bool
@@ -92,7 +95,7 @@ class Simulation:
         """What a process has been charged for."""
         return self._processes[name].counted
 
-    # What the runtime does, each step told what comes after it.
+    # These methods model the runtime. Each takes a callback for what follows it.
 
     def _follow(self, me: str, plan: Plan, then: Then) -> None:
         if not plan:
@@ -165,7 +168,7 @@ class Simulation:
             then(pieces)
 
     def _gathered(self, me: str, exchange: Exchange, then: Then, pieces: list[Piece]) -> None:
-        """What no relay has merged, the source asks one member to."""
+        """If no relay has merged the answers, the source asks one member to merge them."""
         if not isinstance(exchange, Gather) or not exchange.reducer or len(pieces) == 1:
             return then()
         sizes = sum(size for _, size in pieces), _merged_size(exchange, self._trial.size)
@@ -187,7 +190,7 @@ class Simulation:
         onward = then if hop == target else partial(self._send, hop, target, size, then)
         return self._processes[me].outbox[hop].append((size + _ENVELOPE, onward))
 
-    # What takes time.
+    # These methods advance the simulated time.
 
     def _wake(self, name: str, work: Then) -> None:
         process = self._processes[name]

@@ -34,7 +34,7 @@ class TextTable:
         )
 
     def fitted(self, width: int) -> "TextTable":
-        """Turned on its side, if that is what makes it fit."""
+        """Transpose the table if that makes it fit."""
         header, *rows = zip(self.header, *self.rows, strict=True)
         turned = replace(self, header=header, rows=rows)
         return turned if turned.width <= width < self.width else self

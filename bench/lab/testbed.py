@@ -92,7 +92,7 @@ class Testbed:
         command = self.fleet.command
         return await command(member, name, argument, returns=returns, timeout=_ANSWER_WITHIN)
 
-    async def mend(self, victim: Member, *, killed: bool) -> None:
+    async def replace_victim(self, victim: Member, *, killed: bool) -> None:
         """Wait for a struck agent to be lost. If it was killed here, start its successor."""
         await self.fleet.until(lambda view: not view.holds(victim))
         for launcher in self._launchers if killed else ():

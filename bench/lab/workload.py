@@ -27,12 +27,12 @@ class Seat:
     def __init__(self) -> None:
         self.memory: dict[str, Any] = {}
         self.thoughts = 0
-        self._attention = asyncio.Lock()
+        self._model_lock = asyncio.Lock()
 
     async def think(self) -> None:
         """Simulate a model call of `trial.think_ms`. An agent makes one such call at a time."""
         if self.trial.think_ms:
-            async with self._attention:
+            async with self._model_lock:
                 await self.model()
             self.thoughts += 1
 

@@ -93,7 +93,7 @@ class Broadcasts(Workload):
 
         @agent.handler
         async def heard(edition: str) -> int:
-            await seat.think()  # which waits its turn behind the news
+            await seat.think()  # This queues behind the thinking that the broadcasts began.
             return int(seat.memory.pop(edition, 0))
 
         @agent.reducer

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.bench.chaos import checker
-from covey.bench.chaos.cast import Terms
 from covey.bench.chaos.checker import (
     FAILED,
     HANGING,
@@ -18,9 +17,10 @@ from covey.bench.chaos.checker import (
 from covey.bench.chaos.gauges import FILES, KILOBYTES, MEGABYTES, Trend
 from covey.bench.chaos.plan import Fault, schedule
 from covey.bench.chaos.record import Note, kind_of
-from covey.bench.chaos.run import Act, perform
+from covey.bench.chaos.run import Scenario, run_scenario
+from covey.bench.chaos.settings import Tampering
 
-SHORT = Act(tasks=2000, faults=9, seconds=4)
+SHORT = Scenario(tasks=2000, faults=9, seconds=4)
 ON_PROCESSES = {
     f"{action} {victim}"
     for action in ("kill", "freeze")
@@ -29,7 +29,7 @@ ON_PROCESSES = {
 
 
 async def test_no_fault_on_one_server_breaks_a_guarantee():
-    outcome = await perform(SHORT)
+    outcome = await run_scenario(SHORT)
     assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 2000
     assert outcome.verdict.tallies.keys() == {"task", "call", "stream", "run", "vote", "fact"}
     assert outcome.recoveries.keys() >= {"kill server", "kill launcher", "freeze launcher"}
@@ -37,14 +37,14 @@ async def test_no_fault_on_one_server_breaks_a_guarantee():
 
 @pytest.mark.long
 async def test_no_fault_on_a_cluster_breaks_a_guarantee():
-    outcome = await perform(Act(cluster=True, tasks=5000, faults=20, seconds=30))
+    outcome = await run_scenario(Scenario(cluster=True, tasks=5000, faults=20, seconds=30))
     assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 5000
     assert outcome.recoveries.keys() == ON_PROCESSES | {"kill leader", "partition leader"}
 
 
 async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
-    act = Act(tasks=200, faults=0, seconds=0.1, terms=Terms(broken=("storing",)))
-    lost = (await perform(act)).verdict.violations[LOST]
+    scenario = Scenario(tasks=200, faults=0, seconds=0.1, tampering=Tampering(broken=("storing",)))
+    lost = (await run_scenario(scenario)).verdict.violations[LOST]
     assert {"task-client0b0-99", "task-client1b0-99"} == {n for n in lost if kind_of(n) == "task"}
     assert kinds(lost) == {"task", "vote", "fact", "credibility,"}
 
@@ -56,13 +56,17 @@ async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
     [("fencing", TWO_RESULTS, {"task", "run"}), ("failover", HANGING, {"call", "run"})],
 )
 async def test_the_checker_fails_a_runtime_that_mishandles_a_lost_agent(broken, violation, victims):
-    act = Act(tasks=10_000, faults=70, seconds=50, terms=Terms((broken,)), patience=15)
-    assert kinds((await perform(act)).verdict.violations[violation]) >= victims
+    scenario = Scenario(
+        tasks=10_000, faults=70, seconds=50, tampering=Tampering((broken,)), patience=15
+    )
+    assert kinds((await run_scenario(scenario)).verdict.violations[violation]) >= victims
 
 
 @pytest.mark.long
 async def test_a_soak_erases_finished_work_and_watches_the_processes_that_it_spares():
-    outcome = await perform(Act(tasks=2000, faults=10, seconds=40, terms=Terms(keep=5)))
+    outcome = await run_scenario(
+        Scenario(tasks=2000, faults=10, seconds=40, tampering=Tampering(keep=5))
+    )
     trends = {(trend.unit, trend.of): trend for trend in outcome.trends}
     assert outcome.verdict.violations == {}
     assert {of for unit, of in trends if unit == FILES} > {"client0", "launcher0"}

@@ -23,7 +23,7 @@ async def serve(url: str) -> object:
     await connection.subscribe("bare.echo", "workers", echo)
     await connection.subscribe("bare.hold", "workers", hold)
     await connection.flush()
-    await connection.flush()  # the first one's ping overtakes the subscriptions
+    await connection.flush()  # The first flush can overtake the subscriptions.
     return connection
 
 

@@ -1,4 +1,4 @@
-"""The processes of a run, and the striking of them. Only this run's own are ever signalled."""
+"""Starts the processes of a run and injects faults. Only the run's own processes are signalled."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from time import monotonic
 import msgspec
 import psutil
 
-from covey.bench.chaos.cast import Part
 from covey.bench.chaos.checker import Strike
 from covey.bench.chaos.plan import Fault
+from covey.bench.chaos.settings import ProcessSettings
 from covey.bench.cluster import Cluster
 from covey.runtime import Fleet
 from covey.runtime.launcher.children import Child, ProcessGroup
@@ -21,26 +21,29 @@ from covey.runtime.launcher.server import PrivateServer
 _LED_STREAMS = ("tasks", "queue", "view")
 
 
-class Actor:
+class SupervisedProcess:
     """A launcher or a client, started again until it ends well, as a service manager would."""
 
-    def __init__(self, part: Part, group: ProcessGroup, log: Callable[[str], None]) -> None:
-        self.part, self._group, self._log = part, group, log
+    def __init__(
+        self, settings: ProcessSettings, group: ProcessGroup, log: Callable[[str], None]
+    ) -> None:
+        self.settings, self._group, self._log = settings, group, log
         self.child: Child | None = None
-        self.spared = False  # from kills, with its children, so that a leak has time to show
+        # A spared process and its children are never killed, so that a leak has time to show.
+        self.spared = False
 
     async def run(self) -> None:
-        command = [sys.executable, "-P", "-u", "-m", "covey.bench.chaos.actors"]
+        command = [sys.executable, "-P", "-u", "-m", "covey.bench.chaos.processes"]
         while True:
             self.child = self._group.spawn(
-                command, lambda line: self._log(f"{self.part.name} {line}")
+                command, lambda line: self._log(f"{self.settings.name} {line}")
             )
-            await self.child.feed(msgspec.json.encode(self.part))
+            await self.child.feed(msgspec.json.encode(self.settings))
             if await self.child.wait() == 0:
                 return
 
-    def family(self) -> list[psutil.Process]:
-        """Its process, then that one's children."""
+    def tree(self) -> list[psutil.Process]:
+        """The running process followed by its children, or nothing between restarts."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self.child and self.child.running:
                 process = psutil.Process(self.child.pid)
@@ -48,19 +51,19 @@ class Actor:
         return []
 
 
-class Stage:
+class FaultInjector:
     def __init__(
         self,
         bus: PrivateServer | Cluster,
         fleet: Fleet,
-        launchers: Sequence[Actor],
-        clients: Sequence[Actor],
+        launchers: Sequence[SupervisedProcess],
+        clients: Sequence[SupervisedProcess],
         report: Callable[[Strike], None],
     ) -> None:
         self._bus, self._fleet, self._report = bus, fleet, report
         self._launchers, self._clients = launchers, clients
         self._frozen: set[int] = set()
-        self._one_node = asyncio.Lock()  # with two nodes away, a cluster of three can do nothing
+        self._one_node = asyncio.Lock()  # A cluster of three has no quorum with two nodes away.
         self.strikes: list[Strike] = []
 
     async def strike(self, fault: Fault) -> None:
@@ -77,11 +80,11 @@ class Stage:
             await asyncio.sleep(0.05)
 
     def _victims(self, fault: Fault) -> list[psutil.Process]:
-        actors = self._clients if fault.victim == "client" else self._launchers
-        actors = [actor for actor in actors if not (actor.spared and fault.action == "kill")]
+        owners = self._clients if fault.victim == "client" else self._launchers
+        owners = [owner for owner in owners if not (owner.spared and fault.action == "kill")]
         if fault.victim in ("launcher", "client"):
-            return [process for actor in actors for process in actor.family()[:1]]
-        ours = {process.pid: process for actor in actors for process in actor.family()}
+            return [process for owner in owners for process in owner.tree()[:1]]
+        ours = {process.pid: process for owner in owners for process in owner.tree()}
         return [
             ours[member.pid]
             for member in self._fleet.members()
@@ -94,11 +97,11 @@ class Stage:
         if fault.action == "kill":
             pids = [process.pid for process in (victim, *victim.children())]
             victim.kill()
-            await self._last(fault, pids)
+            await self._hold(fault, pids)
             return
         victim.suspend()
         self._frozen.add(victim.pid)
-        await self._last(fault, [victim.pid])
+        await self._hold(fault, [victim.pid])
         with contextlib.suppress(psutil.NoSuchProcess):  # killed with its launcher meanwhile
             victim.resume()
         self._frozen.remove(victim.pid)
@@ -108,7 +111,7 @@ class Stage:
         if isinstance(bus, PrivateServer):
             assert bus.child
             bus.child.signal(signal.SIGKILL)
-            await asyncio.gather(self._last(fault), bus.child.wait())
+            await asyncio.gather(self._hold(fault), bus.child.wait())
             await bus.restart()
             return
         streams = map(self._fleet.node.subjects.stream, _LED_STREAMS)
@@ -116,15 +119,15 @@ class Stage:
         node = leaders[fault.pick % len(leaders)]
         if fault.action == "kill":
             await bus.kill(node)
-            await self._last(fault)
+            await self._hold(fault)
             await bus.start(node)
         else:
             bus.isolate(node)
-            await self._last(fault)
+            await self._hold(fault)
             bus.heal()
 
-    async def _last(self, fault: Fault, pids: Sequence[int] = ()) -> None:
-        """Note that a fault has struck, and let it last."""
+    async def _hold(self, fault: Fault, pids: Sequence[int] = ()) -> None:
+        """Record that a fault has begun, and wait for its duration."""
         self.strikes.append(strike := Strike(fault, monotonic(), tuple(pids)))
         self._report(strike)
         await asyncio.sleep(fault.lasts)

@@ -1,4 +1,4 @@
-"""What the processes of a run agree on."""
+"""The names and settings that all the processes of a chaos run share."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 from covey.runtime import Access
 
 FLEET, WORKER, MEMORY = "chaos", "worker", "memory"
-# For each launcher.
+# Each launcher starts this many replicas of each role.
 REPLICAS = {WORKER: 3, MEMORY: 1}
 # The nodes of the workflow. The second and third run side by side, and the fourth pauses.
 STEPS = ("draft", "check", "price", "approve", "file")
@@ -15,16 +15,18 @@ CHUNKS = 5
 TOPIC, CHOICES = "chaos", ("red", "green", "blue")
 
 
-class Terms(Struct, frozen=True):
+class Tampering(Struct, frozen=True):
+    """The guarantees to break on purpose, and how soon a soak erases finished work."""
+
     broken: tuple[str, ...] = ()
     keep: float | None = None  # seconds until finished work is erased
 
 
-class Part(Struct):
+class ProcessSettings(Struct):
     name: str
     access: Access
     folder: str
-    terms: Terms
+    tampering: Tampering
     tasks: int = 0
     began: float = 0.0
     seconds: float = 0.0
