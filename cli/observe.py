@@ -17,6 +17,8 @@ from covey.cli.common import (
     url_option,
 )
 from covey.runtime import Fleet
+from covey.runtime.connecting import locate
+from covey.runtime.membership.joining import open_node, outsider_id
 from covey.runtime.observability import inspection
 from covey.runtime.observability import tail as taps
 from covey.runtime.observing import doctor as examination
@@ -33,12 +35,19 @@ from covey.runtime.observing import doctor as examination
 )
 @click.option("--count", "-n", type=click.IntRange(1), help="Stop after this many.")
 @json_option
-@connected
-async def tail(fleet: Fleet, role: str, id: str, count: int | None, as_json: bool) -> None:
+@url_option
+@fleet_option
+@asynchronous
+async def tail(
+    url: str | None, fleet: str | None, role: str, id: str, count: int | None, as_json: bool
+) -> None:
     """Print envelopes and attempts at tasks as they pass, a line for each edge that they cross."""
     shown = 0
-    async with contextlib.aclosing(taps.tail(fleet, target=role, correlation_id=id)) as sightings:
-        async for seen in sightings:
+    async with (
+        open_node(*locate(url, fleet), outsider_id("client"), existing=True) as node,
+        contextlib.aclosing(taps.tail(node, target=role, correlation_id=id)) as envelopes,
+    ):
+        async for seen in envelopes:
             if as_json:
                 print_json(seen)
             else:
@@ -60,7 +69,7 @@ async def tail(fleet: Fleet, role: str, id: str, count: int | None, as_json: boo
 @connected
 async def inspect(fleet: Fleet, member: str, as_json: bool) -> None:
     """Show a member's work in hand, with the age and the stack of each piece."""
-    found = await inspection.inspect(fleet, member)
+    found = await inspection.inspect(fleet.view, fleet.command, member)
     if as_json:
         print_json(found)
         return

@@ -17,7 +17,7 @@ from covey.cli import terminal
 from covey.cli.common import connected, json_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.durable.status import QueueStatus
-from covey.runtime.observing.snapshot import Edge, MemberStats, Snapshot, Snapshots
+from covey.runtime.observing.snapshot import EdgeStats, MemberStats, Snapshot, Snapshots
 
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5
@@ -119,7 +119,7 @@ def _member_row(member: MemberStats) -> Sequence[str]:
     )
 
 
-def _edge_row(edge: Edge) -> Sequence[str]:
+def _edge_row(edge: EdgeStats) -> Sequence[str]:
     envelopes, size = edge.envelopes.per_second, int(edge.bytes.per_second)
     return f"{edge.source} -> {edge.target}", f"{envelopes:,.0f}", decimal(size)
 

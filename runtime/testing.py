@@ -41,7 +41,15 @@ class FleetStarter:
         topology: str | Topology | None = None,
         name: str | None = None,
     ) -> Opening:
-        """Agents run in the test's own process; a fleet file runs as real processes."""
+        """Agents run in the test's own process; a fleet file runs as real processes.
+
+        Args:
+            agents: Some agents, or one fleet file or `FleetConfig`.
+            replicas: How many replicas of each agent to run, or a number for each role.
+            concurrency: How many handlers each replica of an agent runs at once.
+            topology: A topology or its name. The default is the file's, or else a mesh.
+            name: The fleet's name.
+        """
         name = name or f"test-{secrets.token_hex(4)}"
         if agents and not isinstance(first := agents[0], Agent):
             folder = None

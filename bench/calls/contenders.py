@@ -104,7 +104,7 @@ async def start_peer(group: ProcessGroup, function: str, url: str) -> int:
     await first_of(ready, exited := asyncio.ensure_future(child.wait()))
     exited.cancel()
     if not ready.done():
-        raise LaunchError(f"{function} did not start:\n{await child.last_words()}")
+        raise LaunchError(f"{function} did not start:\n{await child.output_tail()}")
     return child.pid
 
 

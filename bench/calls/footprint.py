@@ -59,7 +59,7 @@ async def seconds_to_answer(agents: int) -> float:
         began, child = perf_counter(), group.spawn([*covey, "up", str(file)], lambda line: None)
         while not (address := Home.running(Path(folder))):
             if not child.running:
-                raise ConfigError(f"`covey up` failed:\n{await child.last_words()}")
+                raise ConfigError(f"`covey up` failed:\n{await child.output_tail()}")
             await asyncio.sleep(0.02)
         async with connect(address.access) as fleet:
             await fleet.until(lambda view: len(view.routes.members) == agents)

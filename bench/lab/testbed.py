@@ -96,11 +96,11 @@ class Testbed:
         """Wait for a struck agent to be lost. If it was killed here, start its successor."""
         await self.fleet.until(lambda view: not view.holds(victim))
         for launcher in self._launchers if killed else ():
-            for replica in launcher.staff(ROLE):
+            for replica in launcher.replicas.of_role(ROLE):
                 if replica.id == victim.id:
                     # Left alone, a launcher waits longer after each crash, which skews repeats.
-                    await launcher.remove(replica)
-                    launcher.add(ROLE, launcher.config.agents[ROLE])
+                    await launcher.replicas.remove(replica)
+                    launcher.replicas.add(ROLE, launcher.config.agents[ROLE])
 
     def server_cpu(self) -> float | None:
         return sum(self._server.cpu_times()[:2]) if self._server else None

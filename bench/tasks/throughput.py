@@ -136,6 +136,6 @@ async def _start_redis(group: ProcessGroup, folder: Path) -> str:
     await child.feed(b"")
     while not socket.exists():
         if not child.running:
-            raise LaunchError(f"redis-server did not start:\n{await child.last_words()}")
+            raise LaunchError(f"redis-server did not start:\n{await child.output_tail()}")
         await asyncio.sleep(0.01)
     return f"unix://{socket}"

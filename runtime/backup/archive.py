@@ -8,7 +8,6 @@ import contextlib
 import os
 import sqlite3
 import tempfile
-import time
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from msgspec.structs import replace
 from covey.protocol import BusError, Member, Subjects
 from covey.protocol.limits import MIB
 from covey.runtime.backup import loading, records, snapshot, tasks
-from covey.runtime.backup.copying import Copy
+from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
@@ -35,15 +34,18 @@ _MANIFEST = "manifest.json"
 
 async def save(connection: Connection, fleet: str, path: Path) -> Manifest:
     """The file appears only once it is whole. Only its owner can read it."""
-    if path.exists():  # an older backup may be replaced, and nothing else
+    if path.exists():  # Only an older backup may be replaced, and reading it checks that.
         with _reading(path):
             pass
     try:
         with (
             tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder,
-            contextlib.closing(Copy(connection, Path(folder, "copy"))) as copy,
+            contextlib.closing(StreamCopy(connection, Path(folder, "copy"))) as copy,
         ):
-            manifest, draft = await _take(connection, Subjects(fleet), copy), Path(folder, "draft")
+            manifest, draft = (
+                await _copy_streams(connection, Subjects(fleet), copy),
+                Path(folder, "draft"),
+            )
             await asyncio.to_thread(_write, manifest, copy, draft)
             draft.replace(path)
     except (OSError, sqlite3.OperationalError) as error:
@@ -67,7 +69,7 @@ async def load(connection: Connection, path: Path) -> Manifest:
             await _upload(connection, archive, manifest)
             node = Node(connection, manifest.fleet, outsider_id("client"))
             await node.start()
-            await _dismiss_members(node.registry)
+            await _stop_members(node.registry)
             await tasks.resume(node, manifest)
         except BaseException:
             await connection.services.close()
@@ -78,8 +80,8 @@ async def load(connection: Connection, path: Path) -> Manifest:
     return manifest
 
 
-async def _take(connection: Connection, subjects: Subjects, copy: Copy) -> Manifest:
-    began, left_out = time.time(), set(map(subjects.stream, tasks.LEFT_OUT))
+async def _copy_streams(connection: Connection, subjects: Subjects, copy: StreamCopy) -> Manifest:
+    began, left_out = connection.services.clock.wall(), set(map(subjects.stream, tasks.LEFT_OUT))
     first = set(map(subjects.stream, tasks.FIRST))
     # A stream that appears meanwhile may hold what a copied value names.
     while rest := set(await jetstream.fleet_streams(connection, subjects)) - {
@@ -92,7 +94,7 @@ async def _take(connection: Connection, subjects: Subjects, copy: Copy) -> Manif
     return Manifest(FORMAT, subjects.fleet, began, [await copy.describe(s) for s in copy.streams])
 
 
-def _write(manifest: Manifest, copy: Copy, path: Path) -> None:
+def _write(manifest: Manifest, copy: StreamCopy, path: Path) -> None:
     path.touch(0o600)
     with path.open("wb") as output:
         with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -138,8 +140,8 @@ def _reading(path: Path) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
         ) from None
 
 
-async def _dismiss_members(registry: Registry) -> None:
-    """They belong to the old server. Stopped, not dead, so that their tasks lose no attempt."""
+async def _stop_members(registry: Registry) -> None:
+    """Mark the old server's members as stopped. A death would cost their tasks an attempt."""
 
     def stopped(member: Member | None) -> Member | None:
         return member and replace(member, state="stopped", cause="restored from a backup")

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from covey.runtime.backup.records import Message, SavedStream, portable
+from covey.runtime.backup.records import SavedMessage, SavedStream, portable
 from covey.runtime.backup.snapshot import stored_size
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
@@ -28,10 +28,10 @@ DELETE FROM messages WHERE rowid IN (
     ) WHERE age > ?
 )
 """
-_decode = msgspec.msgpack.Decoder(Message).decode
+_decode = msgspec.msgpack.Decoder(SavedMessage).decode
 
 
-class Copy:
+class StreamCopy:
     """Each stream is read until nothing is left, so no key is missed for being overwritten.
 
     The copy then holds all that the stream held at that instant, and perhaps some messages that
@@ -68,28 +68,28 @@ class Copy:
             async for after, _, found in messages:
                 time = int(found.reply.split(".")[-2])
                 headers = found.headers or {}
-                self._keep(stream, Message(found.subject, after, time, headers, found.data))
+                self._keep(stream, SavedMessage(found.subject, after, time, headers, found.data))
         return after
 
-    def latest(self, subject: str) -> Message | None:
+    def latest(self, subject: str) -> SavedMessage | None:
         query = "SELECT message FROM messages WHERE subject = ? ORDER BY sequence DESC LIMIT 1"
         row = self._rows.execute(query, (subject,)).fetchone()
         return _decode(row[0]) if row else None
 
     def subjects(self, prefix: str) -> Iterator[str]:
-        """Those that begin with `prefix`, in order. The copy may change between two of them."""
+        """Yield the subjects that begin with `prefix`, in order. The copy may change meanwhile."""
         subject, query = prefix, "SELECT min(subject) FROM messages WHERE subject > ?"
         while subject := self._rows.execute(query, (subject,)).fetchone()[0]:
             if not subject.startswith(prefix):
                 return
             yield subject
 
-    def messages(self, stream: str) -> Iterator[Message]:
+    def messages(self, stream: str) -> Iterator[SavedMessage]:
         query = "SELECT message FROM messages WHERE stream = ? ORDER BY sequence"
         return (_decode(row[0]) for row in self._rows.execute(query, (stream,)))
 
     async def describe(self, stream: str) -> SavedStream:
-        """Call it last: no sequence that a copied value may mention is then given out again."""
+        """Call this last, so that a restored stream reuses no sequence that a value mentions."""
         if (most := self._configs[stream]["max_msgs_per_subject"]) > 1:
             self._rows.execute(_KEEP_NEWEST, (stream, most))
         query = "SELECT count(*), total(size), max(sequence) FROM messages WHERE stream = ?"
@@ -101,7 +101,7 @@ class Copy:
     async def _info(self, stream: str) -> dict[str, Any]:
         return await jetstream.api(self._connection, f"STREAM.INFO.{stream}")
 
-    def _keep(self, stream: str, message: Message) -> None:
+    def _keep(self, stream: str, message: SavedMessage) -> None:
         """Store a message, and drop those that it displaced on the server."""
         subject, rollup = message.subject, message.headers.get("Nats-Rollup")
         row = stream, message.sequence, subject, stored_size(message)

@@ -11,7 +11,7 @@ from covey.protocol import CoveyError, Subjects
 
 _LENGTH = struct.Struct("<I")
 # These describe the server that a stream was on, and the one that it is restored to has its own.
-_OF_THE_SERVER = ("num_replicas", "placement", "max_consumers", "consumer_limits", "first_seq")
+_SERVER_SPECIFIC = ("num_replicas", "placement", "max_consumers", "consumer_limits", "first_seq")
 _DEFAULT_DUPLICATE_WINDOW = 120 * 10**9
 
 
@@ -19,7 +19,7 @@ class BackupError(CoveyError):
     """A backup cannot be written, read or restored."""
 
 
-class Message(Struct, array_like=True, gc=False):
+class SavedMessage(Struct, array_like=True, gc=False):
     subject: str
     sequence: int
     time: int  # in nanoseconds, by the server's clock
@@ -37,17 +37,28 @@ class SavedStream(Struct):
 
 
 class Manifest(Struct):
+    """What a backup holds.
+
+    Attributes:
+        format: The version of the file's format.
+        fleet: The fleet's name.
+        time: When the backup began, in Unix time.
+        streams: The settings and the size of each saved JetStream stream.
+    """
+
     format: int
     fleet: str
     time: float
     streams: list[SavedStream]
 
     def stream(self, store: str) -> SavedStream | None:
+        """The saved stream of the store with this name, such as "tasks", or None."""
         name = Subjects(self.fleet).stream(store)
         return next((stream for stream in self.streams if stream.name == name), None)
 
     @property
     def messages(self) -> int:
+        """How many messages the saved streams hold in all."""
         return sum(stream.state["messages"] for stream in self.streams)
 
 
@@ -57,17 +68,17 @@ def portable(config: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {**config, "metadata": metadata}
     if chosen.get("duplicate_window") == _DEFAULT_DUPLICATE_WINDOW:
         del chosen["duplicate_window"]
-    return {name: value for name, value in chosen.items() if value and name not in _OF_THE_SERVER}
+    return {name: value for name, value in chosen.items() if value and name not in _SERVER_SPECIFIC}
 
 
-def write_messages(file: IO[bytes], messages: Iterable[Message]) -> None:
-    """Each is a MessagePack array, after its length."""
+def write_messages(file: IO[bytes], messages: Iterable[SavedMessage]) -> None:
+    """Write each message as its length followed by a MessagePack array."""
     for message in messages:
         data = msgspec.msgpack.encode(message)
         file.write(_LENGTH.pack(len(data)) + data)
 
 
-def read_messages(file: IO[bytes]) -> Iterator[Message]:
-    decode = msgspec.msgpack.Decoder(Message).decode
+def read_messages(file: IO[bytes]) -> Iterator[SavedMessage]:
+    decode = msgspec.msgpack.Decoder(SavedMessage).decode
     while length := file.read(_LENGTH.size):
         yield decode(file.read(int.from_bytes(length, "little")))

@@ -15,9 +15,10 @@ import cramjam
 import msgspec
 
 from covey.protocol.limits import MIB
-from covey.runtime.backup.records import Message
+from covey.runtime.backup.records import SavedMessage
 
-_BLOCK_BYTES = 7 * MIB  # with one more message, the most that a server puts in a block
+# This plus one more message is the most that a server puts in a block.
+_BLOCK_BYTES = 7 * MIB
 # A server spends memory on each gap inside a block, and none on the gaps between blocks.
 _BLOCK_SPAN = 32_768
 _HAS_HEADERS, _ERASED = 1 << 31, 1 << 63
@@ -25,9 +26,9 @@ _RECORD_OVERHEAD = 30
 
 
 def encode(
-    config: Mapping[str, Any], messages: Iterable[Message], *, last_sequence: int
+    config: Mapping[str, Any], messages: Iterable[SavedMessage], *, last_sequence: int
 ) -> Iterator[bytes]:
-    """In pieces, holding one block at a time."""
+    """Yield the snapshot in pieces, so that only one block is in memory at a time."""
     name = config["name"]
     settings = msgspec.json.encode({"Created": datetime.now(UTC), **config})
     yield _file("meta.inf", settings)
@@ -37,14 +38,14 @@ def encode(
     yield bytes(cramjam.snappy.compress(bytes(2 * tarfile.BLOCKSIZE)))
 
 
-def stored_size(message: Message) -> int:
+def stored_size(message: SavedMessage) -> int:
     """What a message counts toward a stream's `max_bytes`."""
     headers, subject = len(_header_block(message)), len(message.subject.encode())
     return _RECORD_OVERHEAD + subject + (headers and headers + 4) + len(message.data)
 
 
-def _blocks(messages: Iterable[Message], last_sequence: int) -> Iterator[list[Message]]:
-    block: list[Message] = []
+def _blocks(messages: Iterable[SavedMessage], last_sequence: int) -> Iterator[list[SavedMessage]]:
+    block: list[SavedMessage] = []
     size = 0
     for message in messages:
         if block and (size > _BLOCK_BYTES or message.sequence - block[0].sequence > _BLOCK_SPAN):
@@ -56,10 +57,10 @@ def _blocks(messages: Iterable[Message], last_sequence: int) -> Iterator[list[Me
         yield block
     if last_sequence > (block[-1].sequence if block else 0):
         # An erased record keeps the stream from giving out the sequences up to it again.
-        yield [Message("", last_sequence | _ERASED, block[-1].time if block else 0, {}, b"")]
+        yield [SavedMessage("", last_sequence | _ERASED, block[-1].time if block else 0, {}, b"")]
 
 
-def _records(key: str, block: list[Message]) -> bytes:
+def _records(key: str, block: list[SavedMessage]) -> bytes:
     records, checked = [], []
     for message in block:
         subject, headers = message.subject.encode(), _header_block(message)
@@ -72,7 +73,7 @@ def _records(key: str, block: list[Message]) -> bytes:
     return b"".join(piece for part in parts for piece in part)
 
 
-def _header_block(message: Message) -> bytes:
+def _header_block(message: SavedMessage) -> bytes:
     lines = "".join(f"{name}: {value}\r\n" for name, value in message.headers.items())
     return f"NATS/1.0\r\n{lines}\r\n".encode() if lines else b""
 

@@ -1,22 +1,22 @@
-"""All that a backup knows of tasks."""
+"""The steps of backup and restore that depend on how tasks are stored."""
 
 import msgspec
 
 from covey.protocol import Subjects
-from covey.runtime.backup.copying import Copy
+from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import Manifest
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.records import Blob
 from covey.runtime.durable.table import FLOOR, Records
 from covey.runtime.membership.node import Node
 
-# Tickets are left out, and made anew from the records.
+# The work queue is left out, because a restore rebuilds it from the task records.
 LEFT_OUT = ("queue",)
 # A record is written after the large values that it names, so it is copied before them.
 FIRST = ("tasks",)
 
 
-async def complete(copy: Copy, subjects: Subjects) -> None:
+async def complete(copy: StreamCopy, subjects: Subjects) -> None:
     """Copy again each page that names a large value which had gone before its turn came.
 
     Otherwise a task that finished between the two streams would have neither payload nor result.
@@ -38,7 +38,7 @@ async def resume(node: Node, manifest: Manifest) -> None:
         await Tasks(node).reissue()
 
 
-def _is_whole(copy: Copy, subjects: Subjects, key: str) -> bool:
+def _is_whole(copy: StreamCopy, subjects: Subjects, key: str) -> bool:
     if key == FLOOR:
         return True
     if (page := _value(copy, subjects, "tasks", key)) is None:
@@ -48,7 +48,7 @@ def _is_whole(copy: Copy, subjects: Subjects, key: str) -> bool:
     return all(_value(copy, subjects, "blobs", blob.key) is not None for blob in blobs)
 
 
-def _value(copy: Copy, subjects: Subjects, store: str, key: str) -> bytes | None:
+def _value(copy: StreamCopy, subjects: Subjects, store: str, key: str) -> bytes | None:
     """A store's value, joined if it was written in parts, or None if any of it is missing."""
     if not (entry := copy.latest(subjects.stored(store, f"value.{key}"))):
         return None

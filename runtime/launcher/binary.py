@@ -20,24 +20,24 @@ _INSTALL = (
 
 def find_server() -> str:
     if chosen := os.environ.get("COVEY_NATS_SERVER"):
-        if problem := _unfit(chosen):
+        if problem := _why_unusable(chosen):
             raise LaunchError(f"COVEY_NATS_SERVER is {chosen}, which {problem}. {_INSTALL}")
         return chosen
-    if (on_path := shutil.which("nats-server")) and not _unfit(on_path):
+    if (on_path := shutil.which("nats-server")) and not _why_unusable(on_path):
         return on_path
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "covey"
     cached = cache / "nats-server"
-    if not _unfit(cached):
+    if not _why_unusable(cached):
         return str(cached)
     if os.environ.get("COVEY_NO_DOWNLOAD"):
         seen = on_path or (cached.exists() and cached)
-        found = f"{seen} {_unfit(seen)}" if seen else "There is no nats-server on PATH"
+        found = f"{seen} {_why_unusable(seen)}" if seen else "There is no nats-server on PATH"
         raise LaunchError(f"{found}, and COVEY_NO_DOWNLOAD is set. {_INSTALL}")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if _unfit(cached):  # Another process may have fetched it while this one waited.
+            if _why_unusable(cached):  # Another process may have fetched it while this one waited.
                 _fetch(cached)
     except OSError as error:
         raise LaunchError(
@@ -46,8 +46,8 @@ def find_server() -> str:
     return str(cached)
 
 
-def _unfit(server: str | Path) -> str:
-    """Why this program will not do, or nothing if it will."""
+def _why_unusable(server: str | Path) -> str:
+    """Why this program cannot be the server, or an empty string if it can."""
     try:
         printed = subprocess.run([server, "--version"], capture_output=True).stdout
     except OSError as error:
@@ -72,7 +72,7 @@ def _fetch(destination: Path) -> None:
         with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
             try:
                 server = download(Path(scratch))
-                if problem := _unfit(server):
+                if problem := _why_unusable(server):
                     raise LaunchError(f"its server {problem}")
             except LaunchError as error:
                 failures.append(f"Fetching nats-server from {source} failed: {error}.")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from covey.runtime.core.forks import close_in_forks
 
 _LONGEST_LINE = 64 * 1024
-_TAIL = 25
+_TAIL_LINES = 25
 _REAPED_WITHIN = 5.0
 
 # Kills the processes that have the variable $1, where /proc shows them. It looks again for any
@@ -40,7 +40,7 @@ class ProcessGroup:
         pass_fds: Sequence[int] = (),
         environment: Mapping[str, str] | None = None,
     ) -> "Child":
-        group = _Group()
+        group = _GuardedGroup()
         try:
             process = subprocess.Popen(
                 command,
@@ -65,7 +65,7 @@ class ProcessGroup:
             child.reaper.join(_REAPED_WITHIN)
 
 
-class _Group:
+class _GuardedGroup:
     """A process group, led by a shell that kills it when a pipe from this process closes.
 
     The kernel closes that pipe however this process ends, SIGKILL included. A group of its own
@@ -82,7 +82,7 @@ class _Group:
         with self._leader, contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.id, signal.SIGKILL)
 
-    def kill_leavers(self) -> None:
+    def kill_escaped(self) -> None:
         self._shell(_KILL_MARKED).communicate()
 
     def _shell(self, script: str) -> subprocess.Popen[bytes]:
@@ -98,16 +98,16 @@ class _Group:
 
 
 class Child:
-    """Its output is read, and its exit awaited, on threads: neither can then block the loop."""
+    """A child process. Threads read its output and await its exit, so the loop never blocks."""
 
     def __init__(
-        self, process: subprocess.Popen[bytes], group: _Group, on_line: Callable[[str], None]
+        self, process: subprocess.Popen[bytes], group: _GuardedGroup, on_line: Callable[[str], None]
     ) -> None:
         self.pid, self._process, self._group = process.pid, process, group
         close_in_forks(process.stdin)
         self._loop = asyncio.get_running_loop()
         self._exited: asyncio.Future[int] = self._loop.create_future()
-        self._tail: deque[str] = deque(maxlen=_TAIL)
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._reader = threading.Thread(target=self._read, args=[on_line], daemon=True)
         self._reader.start()
         self.reaper = threading.Thread(target=self._reap, daemon=True)
@@ -130,7 +130,7 @@ class Child:
 
         await asyncio.to_thread(write)
 
-    async def last_words(self) -> str:
+    async def output_tail(self) -> str:
         await asyncio.to_thread(self._reader.join, 1)
         return "\n".join(self._tail)
 
@@ -138,7 +138,7 @@ class Child:
         self._process.send_signal(signum)
 
     async def stop(self, within: float) -> None:
-        """SIGTERM, then SIGKILL."""
+        """Send SIGTERM, and then SIGKILL if it has not exited after `within` seconds."""
         self.signal(signal.SIGTERM)
         self.signal(signal.SIGCONT)
         try:
@@ -152,16 +152,16 @@ class Child:
         with self._process.stdout as output:
             while data := output.readline(_LONGEST_LINE):
                 self._tail.append(line := data.decode(errors="replace").rstrip("\r\n"))
-                with contextlib.suppress(OSError, ValueError):  # nobody reads our output any more
+                with contextlib.suppress(OSError, ValueError):  # Our own output may have closed.
                     on_line(line)
 
     def _reap(self) -> None:
         status = self._process.wait()
-        # Before the exit is told, so that its subprocesses do not run on beside a retry.
+        # The group is killed before the exit is reported, so no subprocess runs beside a retry.
         self._group.kill()
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        with contextlib.suppress(RuntimeError):  # The loop may have closed.
             self._loop.call_soon_threadsafe(self._exited.set_result, status)
-        self._group.kill_leavers()
+        self._group.kill_escaped()
 
 
 def describe_exit(status: int) -> str:

@@ -43,6 +43,16 @@ def check_run(run: str) -> None:
 
 
 class RoleConfig(Struct, kw_only=True):
+    """How to run one role: an `[agents.NAME]` table of a fleet file.
+
+    Args:
+        run: "module:attribute", naming an `Agent` or a function that returns one.
+        replicas: How many processes to start.
+        concurrency: How many handlers each replica runs at once.
+        weight: The weight of each replica's vote, or a list with one weight for each replica.
+        options: The argument for the function that `run` names.
+    """
+
     run: str
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
     concurrency: Annotated[int, Meta(ge=1, le=100_000)] = DEFAULT_CONCURRENCY
@@ -50,13 +60,24 @@ class RoleConfig(Struct, kw_only=True):
     options: dict[str, Any] = {}
 
     def weight_of(self, member: str) -> float:
+        """The weight of the member with this id. A list repeats if there are more replicas."""
         if not isinstance(self.weight, list):
             return self.weight
         return self.weight[int(member.rpartition("-")[2]) % len(self.weight)]
 
 
 class FleetConfig(Struct, kw_only=True):
-    """With no `topology`, the fleet keeps the one that it has; a new one is a mesh."""
+    """The settings of a fleet file, for `launch`.
+
+    Args:
+        name: The fleet's name. The default is COVEY_FLEET, or else "default".
+        url: The NATS server. The default is a private one.
+        stream_replicas: How many copies of the data to keep: by default 1, or 3 on a cluster.
+        topology: With none, a running fleet keeps its topology, and a new fleet is a mesh.
+        drain_timeout: How many seconds a stopping replica has to finish its work.
+        metrics: Where to serve metrics: a port, "HOST:PORT", True for the default, or False.
+        agents: Each role's settings, by its name.
+    """
 
     name: str = ""
     url: str = ""
@@ -67,7 +88,12 @@ class FleetConfig(Struct, kw_only=True):
     agents: dict[str, RoleConfig] = {}
 
     def checked(self) -> "FleetConfig":
-        """A copy. Values that were set in Python have not been checked, and some get stored."""
+        """Return a validated copy. The constructor itself checks nothing.
+
+        Raises:
+            ConfigError: A value has the wrong type or is out of range.
+            InvalidName: A role's name is not allowed.
+        """
         try:
             config: FleetConfig = decode(encode(replace(self, topology=None)), FleetConfig)
         except InvalidPayload as error:
@@ -79,7 +105,7 @@ class FleetConfig(Struct, kw_only=True):
 
 
 def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Names what a word processor or a chat left there, which may be invisible."""
+    """Name the character at the error if it looks pasted in, because it may be invisible."""
     if at := re.search(r"line (\d+), column (\d+)", str(error)):
         found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
         if not found.isascii() or found == "`":
@@ -108,7 +134,7 @@ class SettingsFile:
     def error(self, place: tuple[str, ...], problem: str) -> ConfigError:
         line = 0
         lines = self._text.splitlines()
-        for key in place:  # each key is sought from the line of the one before
+        for key in place:  # Each key is sought from the line of the one before.
             pattern = re.compile(rf"^[^#]*(?<![\w-]){re.escape(key)}\"?\s*[=\].]", re.IGNORECASE)
             line = next((n for n in range(line, len(lines)) if pattern.match(lines[n])), line)
         where = f"{self.path}, line {line + 1}, {'.'.join(place)}" if place else str(self.path)

@@ -23,12 +23,12 @@ _DEBIAN_SUITE = "forky"
 _PROCESSORS = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm7", "i686": "386"}
 _SILENCE_SECONDS = 30
 
-# It is given an empty folder, and returns the path of the server that it put there.
+# A download is given an empty folder, and returns the path of the server that it put there.
 Download = Callable[[Path], Path]
 
 
 def sources() -> dict[str, Download]:
-    """By description, best first. Debian's comes first because it is signed."""
+    """The downloads to try in order, by description. Debian's is first because it is signed."""
     found: dict[str, Download] = {}
     if mirror := _debian_mirror():
         found["Debian's signed archive"] = partial(_from_debian, mirror)

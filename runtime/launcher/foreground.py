@@ -16,24 +16,24 @@ async def until_signalled(
     """The first Ctrl-C or SIGTERM drains; a second, or one during start-up, stops at once."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
-    told: asyncio.Future[None] = loop.create_future()
+    stop_requested: asyncio.Future[None] = loop.create_future()
     launcher: Launcher | None = None
 
     def signalled() -> None:
         if launcher is None:
             task.cancel()
-        elif told.done():
-            launcher.kill()
+        elif stop_requested.done():
+            launcher.replicas.kill()
         else:
             launcher.say("covey", "draining; signal again to stop at once")
-            told.set_result(None)
+            stop_requested.set_result(None)
 
     for signum in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(signum, signalled)
     try:
         async with running as launcher:
             on_ready(launcher)
-            await first_of(told, failure := launcher.node.services.failure)
+            await first_of(stop_requested, failure := launcher.node.services.failure)
     except asyncio.CancelledError:
         return
     if failure.done():

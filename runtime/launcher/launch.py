@@ -14,8 +14,9 @@ from covey.runtime.client.fleet import Fleet
 from covey.runtime.connecting import connect, locate
 from covey.runtime.core.services import LoopThread, first_of
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig, check_run
-from covey.runtime.launcher.launcher import Launcher, Say
+from covey.runtime.launcher.launcher import Launcher
 from covey.runtime.launcher.loading import check_not_importing
+from covey.runtime.launcher.replica import Say
 from covey.runtime.membership.joining import DEFAULT_FLEET
 from covey.runtime.membership.node import Node
 from covey.runtime.observability.logs import print_line
@@ -33,8 +34,20 @@ def launch(
 ) -> Opening:
     """Start a fleet, ready inside the `with` block and drained at its end.
 
-    With no `url` here, in the file or in COVEY_URL, a private server is started. `folder` is where
-    modules are sought first and that server keeps its data: by default, beside the file.
+    Use it with `with`, `async with` or `.open()`. The errors are raised on entering.
+
+    Args:
+        fleet: A fleet file, the folder of a `fleet.toml`, or a `FleetConfig`.
+        url: The NATS server. With none here, in COVEY_URL or in the file, a private one is started.
+        topology: Replaces the file's topology: "mesh", "star", "hierarchical" or a `Topology`.
+        folder: Where modules are sought first and a private server keeps its data. The default is
+            the file's folder, or the working folder for a `FleetConfig`.
+        say: Called on any thread with the source and the text of each line that the fleet prints.
+
+    Raises:
+        ConfigError: A setting is wrong, or an agent's code cannot be loaded.
+        LaunchError: The private server or a replica did not start.
+        BusError: The server cannot be reached.
     """
     return Opening(_launched(fleet, url, topology, folder, say))
 
@@ -119,7 +132,7 @@ def topology_named(topology: str | Topology) -> Topology:
 async def _on_own_thread(
     running: contextlib.AbstractAsyncContextManager[Launcher],
 ) -> AsyncIterator[Node]:
-    """A launcher must report exits and vouch for its children even while the caller blocks."""
+    """A launcher must record exits and answer failure detectors even while the caller blocks."""
     thread, leave = LoopThread("covey-launcher"), asyncio.Event()
     started: Future[Node] = Future()
 
@@ -139,4 +152,4 @@ async def _on_own_thread(
             thread.loop.call_soon_threadsafe(leave.set)
             await ended
     finally:
-        thread.stop()  # which cancels what is left, and waits for its clean-up
+        thread.stop()  # This cancels what is left, and waits for its clean-up.

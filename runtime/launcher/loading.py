@@ -26,7 +26,7 @@ _importing: list[str] = []
 class Source(msgspec.Struct):
     run: str
     options: dict[str, Any]
-    # Searched in order, with the fleet's folder first. They are bytes, since not all are UTF-8.
+    # The import path, with the fleet's folder first. Paths are bytes because not all are UTF-8.
     paths: list[bytes]
 
     @property
@@ -37,7 +37,7 @@ class Source(msgspec.Struct):
 class LoadReport(msgspec.Struct):
     role: str = ""
     problem: str = ""
-    place: tuple[str, ...] = ("run",)  # the keys, under the role's, that lead to the problem
+    place: tuple[str, ...] = ("run",)  # These keys lead from the role's table to the problem.
 
 
 def load(source: Source) -> Agent:

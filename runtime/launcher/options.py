@@ -24,7 +24,7 @@ def read_options(given: dict[str, Any], kind: Any) -> Any:
 
 
 def _matched(given: Any, kind: inspect.Type, place: tuple[str, ...]) -> Any:
-    """With each key spelled as its field is. A payload may have spare keys; here one is a typo."""
+    """Respell each key as its field is spelled. An unknown key is refused as a likely typo."""
     match kind, given:
         case inspect.Metadata(), _:
             return _matched(given, kind.type, place)

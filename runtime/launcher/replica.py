@@ -1,4 +1,4 @@
-"""Keeps one replica's process running, and speaks for it when it cannot."""
+"""Keeps one replica's process running, records its exits, and answers probes about it."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,9 @@ import os
 import signal
 import socket
 import sys
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -15,17 +16,16 @@ from msgspec.structs import replace
 from covey.protocol import BusError, LaunchError, Member
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.services import backoff
-from covey.runtime.launcher.children import Child, describe_exit
+from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit
 from covey.runtime.launcher.config import RoleConfig
+from covey.runtime.launcher.loading import Source
 from covey.runtime.launcher.process import Assignment
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.heartbeat import TICK
 from covey.runtime.membership.joining import claim
+from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
 from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP, can_run
-
-if TYPE_CHECKING:
-    from covey.runtime.launcher.launcher import Launcher
 
 # -P keeps the working folder off the import path; -u lets log lines through as they are written.
 _COMMAND = [
@@ -37,23 +37,41 @@ _COMMAND = [
 ]
 # A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
 _STABLE_AFTER = 10.0
-# So that the next replica can have its id. Past this, the bus is down, and watchers will tell.
+# A stop waits this long for the exit to be recorded, which frees the id. If the bus is down for
+# longer, failure detectors record the exit later.
 _RECORD_WITHIN = 3.0
+
+Say = Callable[[str, str], None]
+
+
+@dataclass(frozen=True)
+class ReplicaHost:
+    """What all the replicas of one launcher share."""
+
+    node: Node
+    group: ProcessGroup
+    say: Say
+    source: Callable[[RoleConfig], Source]
+    drain_timeout: float
+    loading: asyncio.Semaphore  # It limits how many new processes import their code at once.
+    claimed_ids: set[str] = field(default_factory=set)
 
 
 class Replica:
-    def __init__(self, launcher: "Launcher", role: str, settings: RoleConfig) -> None:
+    def __init__(self, host: ReplicaHost, role: str, settings: RoleConfig) -> None:
         self.role, self.id, self._settings = role, "", settings
         self.child: Child | None = None
-        self._launcher, self._node = launcher, launcher.node
+        self._host, self._node = host, host.node
+        self._monotonic = host.node.services.clock.monotonic
+        # The child writes a tick to this pipe at each heartbeat.
         self._ticks, self._ticked = -1, 0.0
-        self._leaving = asyncio.Event()
-        self._verdict = ""
-        self._turn = contextlib.ExitStack()  # to load the agent's code; it ends at the first tick
-        # Resolves at the first exit, with the child's last words.
+        self._leaving, self._finished = asyncio.Event(), asyncio.Event()
+        self._kill_reason = ""
+        # The permit is released at the first tick, which shows that the code has been loaded.
+        self._loading_permit = contextlib.ExitStack()
+        # This resolves at the first exit, with its cause and the end of the child's output.
         self._first_exit: asyncio.Future[str] = self._node.services.loop.create_future()
-        self._task = self._node.services.spawn(self._run_in_turn())
-        self._task.add_done_callback(lambda _: launcher.taken.discard(self.id))
+        self._cancel = self._node.services.start(self._supervise)
 
     def is_ready(self, view: View) -> bool:
         record = view.members.get(self.id)
@@ -88,77 +106,83 @@ class Replica:
         self.retire()
         if self.child:
             await self.child.stop(within)
-        await asyncio.wait([self._task], timeout=_RECORD_WITHIN)
-        self._task.cancel()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._finished.wait(), _RECORD_WITHIN)
+        self._cancel()
 
     def frozen(self) -> bool:
         return not self.child or not can_run(self.child.pid)
 
-    def check_stall(self) -> None:
+    def kill_if_stalled(self) -> None:
         if self.child and self.child.running and self.tick_age() > STALL_LIMIT:
-            self._verdict = f"it was stalled for {STALL_LIMIT:g} s, and its launcher killed it"
+            self._kill_reason = f"it was stalled for {STALL_LIMIT:g} s, and its launcher killed it"
             self.child.signal(signal.SIGKILL)
 
-    async def _run_in_turn(self) -> None:
-        await self._launcher.turns.acquire()
-        with self._turn:
-            self._turn.callback(self._launcher.turns.release)
-            await self._keep_running()
+    async def _supervise(self) -> None:
+        try:
+            await self._host.loading.acquire()
+            with self._loading_permit:
+                self._loading_permit.callback(self._host.loading.release)
+                await self._keep_running()
+        finally:
+            self._host.claimed_ids.discard(self.id)
+            self._finished.set()
 
     async def _keep_running(self) -> None:
         crashes = 0
         while not self._leaving.is_set():
-            began = monotonic()
+            began = self._monotonic()
             cause = await self._run_once()
             if self._leaving.is_set():
                 break
-            crashes = 1 if monotonic() - began > _STABLE_AFTER else crashes + 1
+            crashes = 1 if self._monotonic() - began > _STABLE_AFTER else crashes + 1
             pause = backoff(crashes, first=0.1, longest=15)
-            self._launcher.say(self.id, f"{cause}; restarting in {pause:g} s")
+            self._host.say(self.id, f"{cause}; restarting in {pause:g} s")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), pause)
-                await self._report(cause)  # retired while down, so no longer missed
+                # It was retired while it was down, so it now counts as stopped and not as dead.
+                await self._record_exit(cause)
 
     async def _run_once(self) -> str:
-        launcher, connection = self._launcher, self._node.connection
+        host, connection = self._host, self._node.connection
         self._ticks, child_end = os.pipe()
         os.set_blocking(self._ticks, False)
         os.set_blocking(child_end, False)
-        self._ticked, self._verdict = monotonic(), ""
-        self._node.services.loop.add_reader(self._ticks, self._turn.close)
-        self._turn.callback(self._node.services.loop.remove_reader, self._ticks)
+        self._ticked, self._kill_reason = self._monotonic(), ""
+        self._node.services.loop.add_reader(self._ticks, self._loading_permit.close)
+        self._loading_permit.callback(self._node.services.loop.remove_reader, self._ticks)
         try:
-            child = self.child = launcher.group.spawn(
+            child = self.child = host.group.spawn(
                 [*_COMMAND, self.role],
-                lambda line: launcher.say(self.id or self.role, line),
+                lambda line: host.say(self.id or self.role, line),
                 [child_end],
             )
             os.close(child_end)
             member = await self._claim(child.pid)
             probes = await connection.subscribe(self._node.subjects.probe(self.id), self._probed)
             assignment = Assignment(
-                launcher.source(self._settings),
+                host.source(self._settings),
                 connection.access,
                 self._node.subjects.fleet,
                 member,
                 child_end,
-                launcher.config.drain_timeout,
+                host.drain_timeout,
             )
             await child.feed(msgspec.json.encode(assignment))
             status = await child.wait()
         finally:
-            self._turn.close()
+            self._loading_permit.close()
             os.close(self._ticks)
             self._ticks = -1
-        cause = self._verdict or describe_exit(status)
+        cause = self._kill_reason or describe_exit(status)
         await connection.unsubscribe(probes)
-        await self._report(cause, child if status > 0 else None)
+        await self._record_exit(cause, child if status > 0 else None)
         if not self._first_exit.done():
-            self._first_exit.set_result(f"{cause}. Its last words:\n{await child.last_words()}")
+            self._first_exit.set_result(f"{cause}. Its last words:\n{await child.output_tail()}")
         return cause
 
     async def _claim(self, pid: int) -> Member:
-        launcher, settings = self._launcher, self._settings
+        host, settings = self._host, self._settings
         draft = Member(
             id="",
             role=self.role,
@@ -169,15 +193,15 @@ class Replica:
             launcher=self._node.me,
             concurrency=settings.concurrency,
         )
-        launcher.taken.discard(self.id)
+        host.claimed_ids.discard(self.id)
         while True:
             with contextlib.suppress(BusError):
-                member = await claim(self._node.registry, draft, launcher.taken)
+                member = await claim(self._node.registry, draft, host.claimed_ids)
                 self.id = member.id
                 return replace(member, weight=settings.weight_of(member.id))
             await asyncio.sleep(0.25)
 
-    async def _report(self, cause: str, failed: Child | None = None) -> None:
+    async def _record_exit(self, cause: str, failed: Child | None = None) -> None:
         """Record the exit at once, unless the child has recorded its own."""
         state = "stopped" if self._leaving.is_set() else "dead"
 
@@ -189,7 +213,7 @@ class Replica:
         while True:
             with contextlib.suppress(BusError):
                 if await self._node.registry.update(self.id, ended):
-                    said = (await failed.last_words()).rpartition("\n")[2] if failed else ""
+                    said = (await failed.output_tail()).rpartition("\n")[2] if failed else ""
                     words = {"last_words": said} if said else {}
                     self._node.events.emit(state, member=self.id, cause=cause, **words)
                 return
@@ -204,9 +228,10 @@ class Replica:
         with contextlib.suppress(OSError):
             if ticks := os.read(self._ticks, 1 << 16):
                 (self._ticked,) = TICK.unpack(ticks[-TICK.size :])
-        return monotonic() - self._ticked
+        return self._monotonic() - self._ticked
 
     def _probed(self, probe: BusMessage) -> None:
+        """Tell a failure detector whether the silent child is only busy, as with a held GIL."""
         record = self._node.registry.view.members.get(self.id)
         if not probe.reply or not record or not self._is_my_child(record):
             return

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import anyio
+
 from covey.protocol import LaunchError
 from covey.runtime.bus.access import Access
 from covey.runtime.client.home import Home
@@ -39,7 +41,7 @@ class PrivateServer:
     ) -> None:
         self._home, self._group, self._say, self._sync = home, group, say, sync
         self._settings = settings or {}
-        self.ports: dict[str, int] = {}  # by kind: "nats", "cluster", "monitoring"
+        self.ports: dict[str, int] = {}  # The keys are "nats", "cluster" and "monitoring".
         # The last run's address is kept if possible, so that whoever had joined finds it again.
         last = home.last_address()
         self._port = (last and urlsplit(last.access.url).port) or _ANY_PORT
@@ -92,19 +94,19 @@ class PrivateServer:
         while not (ports := b"".join(file.read_bytes() for file in folder.glob("*.ports"))):
             if not child.running:
                 raise LaunchError(
-                    f"nats-server did not start. It said:\n{await child.last_words()}"
+                    f"nats-server did not start. It said:\n{await child.output_tail()}"
                 )
             await asyncio.sleep(0.005)
         self.ports = {kind: urlsplit(urls[0]).port for kind, urls in json.loads(ports).items()}
         self._port = self.ports["nats"]
 
-    async def keep_running(self) -> None:
-        while self.child:
-            mending = asyncio.create_task(self._stop_once_disk_recovers(self.child))
-            try:
-                self._say(f"{describe_exit(await self.child.wait())}; restarting")
-            finally:
-                mending.cancel()
+    async def supervise(self) -> None:
+        """Restart the server whenever it exits, and when a restart would end its write errors."""
+        while child := self.child:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._stop_once_disk_recovers, child)
+                self._say(f"{describe_exit(await child.wait())}; restarting")
+                group.cancel_scope.cancel()
             for failures in itertools.count(1):
                 await asyncio.sleep(backoff(failures, first=0.05, longest=5))
                 try:
@@ -143,7 +145,7 @@ class PrivateServer:
 
 @contextlib.asynccontextmanager
 async def private_server(folder: Path, **options: Any) -> AsyncIterator[PrivateServer]:
-    """A silent server on the data in `folder`, with no launcher."""
+    """Run a server on the data in `folder`, with no launcher and with its log discarded."""
     home = Home(folder)
     with home.held(), contextlib.closing(ProcessGroup()) as group:
         server = PrivateServer(home, group, lambda line: None, **options)

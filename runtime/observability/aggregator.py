@@ -9,7 +9,7 @@ from covey.runtime.observability.readings import Reading
 
 MOST_SERIES = 20_000
 _CLIENT = "client"
-# Seconds after its last news that a client counts as gone.
+# A client counts as gone this many seconds after its last report.
 _GONE_AFTER = 5.0
 
 
@@ -27,22 +27,22 @@ class MetricsAggregator:
             return
         table = reading.table()
         self._latest[member], self._roles[member] = (reading, table), role
-        news = table.since(known) if last and last.pid == reading.pid else table
-        _merge(self.totals.table, news, _is_count, role, member)
+        delta = table.since(known) if last and last.pid == reading.pid else table
+        _merge(self.totals.table, delta, _is_count, role, member)
 
-    def add_counts(self, news: Reading) -> None:
-        """A client's `news` has only what is new."""
-        _merge(self.totals.table, news.table(), _is_count)
+    def add_counts(self, delta: Reading) -> None:
+        """Add what a client has counted since its last report."""
+        _merge(self.totals.table, delta.table(), _is_count)
 
-    def set_gauges(self, news: Reading, *, now: float) -> None:
-        """A gauge stands until any client sets it; a summed one, while its client lives."""
-        table = news.table()
+    def set_gauges(self, delta: Reading, *, now: float) -> None:
+        """Keep a gauge's last value. A summed gauge has one share for each live client."""
+        table = delta.table()
         _merge(self.totals.table, table, lambda metric: _is_gauge(metric) and not metric.summed)
         self._shares = self._live_shares(now)
         if any(metric.summed for metric in table):
-            self._shares[news.source] = now, table
+            self._shares[delta.source] = now, table
 
-    def statement(self, present: Iterable[str], *, now: float) -> MetricTable:
+    def snapshot(self, present: Iterable[str], *, now: float) -> MetricTable:
         """The totals, and the gauges of live clients and of the members that are `present`."""
         table = self.totals.table.copied(MOST_SERIES)
         for member in present:
@@ -65,12 +65,12 @@ def _is_count(metric: Metric) -> bool:
 
 def _merge(
     totals: MetricTable,
-    news: MetricTable,
+    delta: MetricTable,
     wanted: Callable[[Metric], bool],
     role: str = _CLIENT,
     member: str = _CLIENT,
 ) -> None:
-    for metric, series in news.items():
+    for metric, series in delta.items():
         if not wanted(metric):
             continue
         replaces = _is_gauge(metric) and not metric.summed

@@ -16,12 +16,12 @@ from covey.runtime.observability.monitor import Monitor
 
 T = TypeVar("T")
 
-_PATIENCE = 8.0
+_TIMEOUT = 8.0
 _SUFFIXES = {"counter": "_total", "gauge": "", "histogram": "_sum"}
 
 
 def families(table: MetricTable, fleet: str) -> list[prometheus_client.Metric]:
-    """New code may declare a metric anew. Prometheus refuses repeats, so then the newer stands."""
+    """If new code has redeclared a metric, the newer wins, because Prometheus refuses repeats."""
     found: dict[str, prometheus_client.Metric] = {}
     shown = set()
     for metric, series in reversed(table.items()):
@@ -41,11 +41,11 @@ def families(table: MetricTable, fleet: str) -> list[prometheus_client.Metric]:
 
 
 class ScrapeHandler(prometheus_client.MetricsHandler):
-    timeout = _PATIENCE
+    timeout = _TIMEOUT
 
     def __init__(
         self,
-        visit: socket.socket,
+        client: socket.socket,
         address: Any,
         monitor: Monitor,
         fleet: str,
@@ -54,7 +54,7 @@ class ScrapeHandler(prometheus_client.MetricsHandler):
         self._monitor, self._fleet, self._loop = monitor, fleet, loop
         self.registry = prometheus_client.CollectorRegistry(auto_describe=False)
         self.registry.register(self)
-        super().__init__(visit, address, None)  # type: ignore[arg-type]
+        super().__init__(client, address, None)  # type: ignore[arg-type]
 
     def collect(self) -> Iterable[prometheus_client.Metric]:
         return families(self._on_loop(self._monitor.collect()), self._fleet)
@@ -77,7 +77,7 @@ class ScrapeHandler(prometheus_client.MetricsHandler):
             self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "the launcher does not answer")
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(_PATIENCE)
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(_TIMEOUT)
 
     def _answer(self, status: HTTPStatus, text: str) -> None:
         self.send_response(status)

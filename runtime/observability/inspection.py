@@ -8,20 +8,19 @@ import traceback
 from collections.abc import Iterator
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
 from covey.protocol import ConfigError, CoveyError, UnknownTarget
 from covey.runtime.bus.connection import Unanswered
 from covey.runtime.core.job import Job
+from covey.runtime.membership.view import View
+from covey.runtime.observability.readings import SendCommand
 from covey.runtime.worker import executor as executor_module
 from covey.runtime.worker.executor import Executor
 
-if TYPE_CHECKING:
-    from covey.runtime.client.fleet import Fleet
-
-# The oldest work and the innermost frames, so that the answer fits in one message.
+# Only the oldest jobs and the innermost frames are shown, so that the answer fits in one message.
 MOST_SHOWN, _MOST_FRAMES, _LONGEST_LINE = 50, 30, 160
 
 
@@ -45,20 +44,20 @@ class Inspection(Struct):
     loop_stack: list[str]
 
 
-async def inspect(fleet: "Fleet", member: str) -> Inspection:
-    record = fleet.view.members.get(member)
-    if member in fleet.view.roles:
-        ids = ", ".join(replica.id for replica in fleet.members(member)) or "it has none"
+async def inspect(view: View, command: SendCommand, member: str) -> Inspection:
+    record = view.members.get(member)
+    if member in view.roles:
+        ids = ", ".join(m.id for m in view.named(member) if m.state != "stopped") or "it has none"
         raise ConfigError(f"{member} is a role. Name a member ({ids}).")
     if record is None:
-        raise UnknownTarget(member, fleet.view.members)
+        raise UnknownTarget(member, view.members)
     if not record.alive:
         raise CoveyError(
             f"{member} is {record.state}: {record.cause or 'it was told to stop'}. "
             "`covey events` has its story."
         )
     try:
-        found: Inspection = await fleet.command(member, "inspect", returns=Inspection, timeout=3)
+        found: Inspection = await command(member, "inspect", returns=Inspection, timeout=3)
     except Unanswered:
         raise CoveyError(
             f"{member} does not answer. It is starting or cut off, or a C call holds the GIL; "
@@ -112,7 +111,8 @@ def _callers(innermost: FrameType) -> list[FrameType]:
 def _awaited(awaitable: Any) -> Iterator[FrameType]:
     """The frames of a suspended coroutine, outermost first."""
     while awaitable is not None:
-        if type(awaitable).__name__ == "async_generator_asend":  # which hides its generator
+        # What `async for` awaits has no attribute for its generator, so the collector is asked.
+        if type(awaitable).__name__ == "async_generator_asend":
             awaitable = gc.get_referents(awaitable)[0]
         prefix = "ag" if hasattr(awaitable, "ag_frame") else "cr"
         if (frame := getattr(awaitable, f"{prefix}_frame", None)) is None:

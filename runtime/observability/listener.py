@@ -1,4 +1,4 @@
-"""A launcher's HTTP port. Until someone knocks it is only a socket, so start-up stays quick."""
+"""A launcher's HTTP port. The HTTP code loads at the first request, so start-up stays quick."""
 
 import asyncio
 import contextlib
@@ -7,48 +7,45 @@ import re
 import socket
 import threading
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.protocol import ConfigError, LaunchError
 from covey.runtime.observability.monitor import Monitor
 
-if TYPE_CHECKING:
-    from covey.runtime.launcher.launcher import Launcher
-
 LOOPBACK, DEFAULT_PORT = "127.0.0.1", 9464
-_MOST_VISITORS = 64
+_MAX_CONNECTIONS = 64
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[0-9a-f:]+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,5})")
 
 Setting = bool | int | str
 
 
 @contextlib.asynccontextmanager
-async def monitored(launcher: "Launcher") -> AsyncIterator[str]:
-    """Serve metrics and probes inside the block. Gives the URL of the metrics, if they are on."""
-    listener = _listen(os.environ.get("COVEY_METRICS") or launcher.config.metrics)
-    monitor, loop = Monitor(launcher), asyncio.get_running_loop()
+async def monitored(monitor: Monitor, setting: Setting) -> AsyncIterator[str]:
+    """Serve metrics and probes inside the block. Yields the URL of the metrics, or "" if off."""
+    listener = _listen(os.environ.get("COVEY_METRICS") or setting)
+    loop = asyncio.get_running_loop()
     if listener is None:
         await monitor.start(scraped=False)
         yield ""
         return
-    fleet, visitors = launcher.node.subjects.fleet, threading.Semaphore(_MOST_VISITORS)
+    slots = threading.Semaphore(_MAX_CONNECTIONS)
 
-    def serve(visit: socket.socket, address: Any) -> None:
+    def serve(client: socket.socket, address: Any) -> None:
         from covey.runtime.observability.exposition import ScrapeHandler
 
-        with visit, contextlib.suppress(OSError):
+        with client, contextlib.suppress(OSError):
             try:
-                ScrapeHandler(visit, address, monitor, fleet, loop)
+                ScrapeHandler(client, address, monitor, monitor.fleet, loop)
             finally:
-                visitors.release()
+                slots.release()
 
     def accept() -> None:
         with contextlib.suppress(OSError):
-            visit, address = listener.accept()
-            if visitors.acquire(blocking=False):
-                threading.Thread(target=serve, args=(visit, address), daemon=True).start()
+            client, address = listener.accept()
+            if slots.acquire(blocking=False):
+                threading.Thread(target=serve, args=(client, address), daemon=True).start()
             else:
-                visit.close()
+                client.close()
 
     with listener:
         await monitor.start(scraped=True)
@@ -91,5 +88,5 @@ def _listen(setting: Setting) -> socket.socket | None:
         return None
     try:
         return socket.create_server((LOOPBACK, DEFAULT_PORT))
-    except OSError:  # another fleet has it, which must not stop this one
+    except OSError:  # Another fleet has the port, which must not stop this one.
         return socket.create_server((LOOPBACK, 0))

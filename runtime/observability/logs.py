@@ -14,9 +14,10 @@ from covey.runtime.core.job import Job, current_job
 # The first choice is the default.
 _CHOICES = {"FORMAT": ("text", "json"), "LEVEL": ("info", "debug", "warning", "error")}
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-# How a launcher knows a line that is JSON of ours already.
+# A launcher recognises by this prefix a line that an agent has already formatted as JSON.
 _JSON_START = '{"time": "'
-_UNSET = ""  # outside a handler, so that a format of the user's can always name these fields
+# Outside a handler the fields have this value, so that a user's log format can always name them.
+_UNSET = ""
 
 
 def about(job: Job) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def about(job: Job) -> dict[str, Any]:
 
 
 def configure(agent: str) -> None:
-    """For an agent's process. Handlers that its own code has set up stay, and get the fields."""
+    """Set up an agent's logging. Log handlers that its code has added stay, and get the fields."""
 
     def add_fields(record: logging.LogRecord) -> bool:
         fields = {"agent": agent, **dict.fromkeys(("method", "correlation_id", "attempt"), _UNSET)}
@@ -46,7 +47,7 @@ def configure(agent: str) -> None:
 
 
 def print_line(source: str, line: str) -> None:
-    """A launcher's output. As JSON, every line is an object, whoever wrote it."""
+    """Print a line of a launcher's output. As JSON, every line is an object, whoever wrote it."""
     if _setting("FORMAT") == "text":
         line = printable(f"{source} | {line}")
     elif line.startswith(_JSON_START):
@@ -57,7 +58,7 @@ def print_line(source: str, line: str) -> None:
 
 
 def _escape_record(record: logging.LogRecord) -> bool:
-    """covey's own records quote users' errors, and in a user's program no launcher prints them."""
+    """Escape control characters, since records quote users' errors and may go to a terminal."""
     if (message := record.getMessage()) != (safe := printable(message)):
         record.msg, record.args = safe, None
     if record.exc_info:
@@ -83,7 +84,7 @@ def _setting(name: str) -> str:
 
 
 def _trace(job: Job) -> dict[str, str]:
-    """From a W3C traceparent: version, trace, span and flags."""
+    """Take the trace id from a W3C traceparent, which reads VERSION-TRACE-SPAN-FLAGS."""
     return {"trace_id": job.request.trace[3:35]} if job.request.trace else {}
 
 

@@ -1,4 +1,4 @@
-"""The depth of task queues, for those who cannot wait for a long count."""
+"""The depth of task queues, cached so that a slow count does not delay a scrape or snapshot."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ class Queues:
         self._counted: list[QueueStatus] = []
 
     async def latest(self) -> list[QueueStatus]:
-        """A new count if it comes in time. Otherwise the last one, while the new one goes on."""
+        """Return a new count if it finishes in time, and otherwise the previous one."""
         if self._counting is None or self._counting.done():
             self._counting = self._services.spawn(self._count())
         await asyncio.wait([self._counting], timeout=ANSWER_WITHIN)

@@ -1,9 +1,10 @@
-"""A process's numbers at one moment, and their way to a launcher."""
+"""A reading is a process's metrics at one moment. Launchers pull them, and clients push them."""
 
 import asyncio
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 import psutil
 from msgspec import Struct
@@ -20,13 +21,16 @@ ANSWER_WITHIN = 1.0
 _REPORT_EVERY = 1.0
 _MOST_EDGES = 4096
 
+# This is `Node.command` or `Fleet.command`.
+SendCommand = Callable[..., Awaitable[Any]]
+
 
 class Reading(Struct):
     """Each metric travels with its declaration, since a launcher never imports agents' code."""
 
     source: str
     pid: int
-    at: float  # by the monotonic clock of the source's host
+    at: float  # This is read from the monotonic clock of the source's host.
     families: list[tuple[Metric, list[tuple[Labels, Numbers]]]]
 
     def __post_init__(self) -> None:
@@ -36,9 +40,9 @@ class Reading(Struct):
                 raise ValueError(f"The numbers of {metric.name} do not fit its declaration")
 
     @classmethod
-    def of(cls, source: str, table: MetricTable) -> "Reading":
+    def of(cls, source: str, table: MetricTable, *, now: float) -> "Reading":
         families = [(metric, list(series.items())) for metric, series in table.items()]
-        return cls(source, os.getpid(), time.monotonic(), families)
+        return cls(source, os.getpid(), now, families)
 
     def table(self) -> MetricTable:
         table = MetricTable(_MOST_EDGES)
@@ -48,23 +52,25 @@ class Reading(Struct):
 
 
 def read(node: Node) -> Reading:
-    """Safe on any thread: whatever the event loop may add to is copied first, in one step."""
+    """This is safe on any thread, because it copies each dict that the event loop may change."""
     stats, me = node.stats, node.me
-    tally = Counters(_declared(node))
+    counters = Counters(_declared(node))
     edges = [(me, peer, traffic) for peer, traffic in stats.sent.copy().items()]
     for source, target, traffic in [*edges, ("client", me, stats.from_clients)]:
         for kind, size in traffic.bytes_by_type.copy().items():
-            tally.add(metrics.ENVELOPES, source, target, kind, by=traffic.envelopes_by_type[kind])
-            tally.add(metrics.BYTES, source, target, kind, by=size)
+            counters.add(
+                metrics.ENVELOPES, source, target, kind, by=traffic.envelopes_by_type[kind]
+            )
+            counters.add(metrics.BYTES, source, target, kind, by=size)
     for method, timing in stats.handlers.copy().items():
-        tally.table[metrics.DURATION][method,][:] = [*timing.counts, timing.seconds]
-        tally.add(metrics.ERRORS, method, by=timing.errors)
+        counters.table[metrics.DURATION][method,][:] = [*timing.counts, timing.seconds]
+        counters.add(metrics.ERRORS, method, by=timing.errors)
     for reason, count in stats.refused.copy().items():
-        tally.add(metrics.REFUSED, reason, by=count)
-    tally.add(metrics.RELAYED, by=stats.relayed)
-    tally.add(metrics.CPU, by=time.process_time())
-    tally.set(metrics.MEMORY, to=psutil.Process().memory_info().rss)
-    return Reading.of(me, tally.table)
+        counters.add(metrics.REFUSED, reason, by=count)
+    counters.add(metrics.RELAYED, by=stats.relayed)
+    counters.add(metrics.CPU, by=time.process_time())
+    counters.set(metrics.MEMORY, to=psutil.Process().memory_info().rss)
+    return Reading.of(me, counters.table, now=node.services.clock.monotonic())
 
 
 def _declared(node: Node) -> MetricTable:
@@ -76,12 +82,12 @@ def _declared(node: Node) -> MetricTable:
     return node.stats.table.copied(_MOST_EDGES)
 
 
-async def ask(node: Node, members: Iterable[str]) -> dict[str, Reading]:
+async def ask(command: SendCommand, members: Iterable[str]) -> dict[str, Reading]:
     """The readings of those members that answer in time."""
 
     async def one(member: str) -> Reading | None:
         try:
-            reading: Reading = await node.command(
+            reading: Reading = await command(
                 member, "stats", returns=Reading, timeout=ANSWER_WITHIN
             )
         except CoveyError:
@@ -98,7 +104,7 @@ def hand_in(node: Node, launcher: str, reading: Reading) -> None:
 
 
 class MetricsReporter:
-    """Hands in what a client has counted since the last time, since it may be gone by a scrape."""
+    """Pushes a client's new counts to a launcher, because the client may exit before a scrape."""
 
     def __init__(self, node: Node) -> None:
         self._node, self._sent = node, MetricTable()
@@ -111,5 +117,6 @@ class MetricsReporter:
     def flush(self) -> None:
         if self._node.connection.connected:
             earlier, self._sent = self._sent, _declared(self._node)
-            if news := self._sent.since(earlier):
-                hand_in(self._node, ANY_LAUNCHER, Reading.of(self._node.me, news))
+            if delta := self._sent.since(earlier):
+                now = self._node.services.clock.monotonic()
+                hand_in(self._node, ANY_LAUNCHER, Reading.of(self._node.me, delta, now=now))

@@ -63,7 +63,7 @@ class OpenTelemetryTracer:
         request.trace = _traceparent(span)
 
     def end(self, request: Envelope, outcome: asyncio.Future[Any]) -> None:
-        """A turn later, when whoever ends the request has also set its outcome."""
+        """End a request's span on the loop's next iteration, when its outcome has been set."""
 
         def close() -> None:
             span.set_attribute("covey.attempt", request.attempt)

@@ -10,7 +10,7 @@ Usage = dict[str, tuple[int, int]]
 
 
 async def streams(node: Node) -> dict[str, dict[str, Any]]:
-    """JetStream's description of each of the fleet's stores, by name. It asks only once."""
+    """JetStream's description of each of the fleet's stores, by name. It does not retry."""
     query = {"subject": f"{node.subjects.prefix}.>"}
     found = (await jetstream.api(node.connection, "STREAM.LIST", query, patience=0))["streams"]
     return {s["config"]["name"].removeprefix(node.subjects.stream("")): s for s in found or ()}
@@ -20,7 +20,7 @@ async def usage(node: Node) -> Usage:
     quotas, found = await jetstream.quotas(node.connection, patience=0), await streams(node)
     sizes = {store: stream["state"]["bytes"] for store, stream in found.items()}
     used = {"(account)": (quotas.used_bytes, quotas.bytes)}
-    if "tasks" in sizes:  # their limit covers their large values and tickets too
+    if "tasks" in sizes:  # The limit for tasks also covers their blobs and their queue.
         size = sizes.pop("tasks") + sizes.pop("blobs", 0) + sizes.pop("queue", 0)
         used["tasks"] = size, node.registry.view.tasks.max_bytes
     return used | {store: (size, refused_at(found[store])) for store, size in sizes.items()}

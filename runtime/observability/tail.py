@@ -1,18 +1,16 @@
-"""Envelopes as they pass.
+"""Shows envelopes as they pass, for `covey tail`.
 
 A watcher never subscribes to the subjects that carry them: that would hide from a sender that its
 receiver is gone, and a slow watcher would make the server stall the senders. Members send it short
-copies instead, at a bounded rate, for as long as it keeps asking.
+copies instead, at a bounded rate, for as long as it renews its lease.
 """
 
 import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -21,16 +19,13 @@ from covey.protocol import Envelope, LimitExceeded, check_name, decode, encode
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.membership.node import Node
 
-if TYPE_CHECKING:
-    from covey.runtime.client.fleet import Fleet
-
-MOST_A_SECOND, MOST_WATCHERS = 500, 8  # for each member
+MOST_A_SECOND, MOST_WATCHERS = 500, 8  # Each member applies these limits.
 _RENEW_EVERY, _LEASE = 1.0, 4.0
 _PREVIEW = 120
 _MOST_WAITING = 64
 
 
-class Sighting(Struct):
+class TappedEnvelope(Struct):
     """One envelope on the edge from `source` to `target`. `hops` counts the relays behind it."""
 
     time: float
@@ -57,7 +52,7 @@ class _TapRequest(Struct):
 
 @dataclass(slots=True)
 class _Tap:
-    order: _TapRequest
+    request: _TapRequest
     until: float = 0.0
     second: int = 0
     shown: int = 0
@@ -65,59 +60,59 @@ class _Tap:
 
 
 async def tail(
-    fleet: "Fleet", *, target: str = "", correlation_id: str = ""
-) -> AsyncGenerator[Sighting, None]:
+    node: Node, *, target: str = "", correlation_id: str = ""
+) -> AsyncGenerator[TappedEnvelope, None]:
     """`target` is a role or a member. `correlation_id` may be a task's id, or a prefix and *."""
-    node, missed = fleet.node, 0
+    missed = 0
     if target:
-        fleet.view.named(target)
-    order = _TapRequest(secrets.token_hex(8), target, correlation_id)
-    arrivals: asyncio.Queue[list[Sighting]] = asyncio.Queue(_MOST_WAITING)
+        node.registry.view.named(target)
+    request = _TapRequest(secrets.token_hex(8), target, correlation_id)
+    arrivals: asyncio.Queue[list[TappedEnvelope]] = asyncio.Queue(_MOST_WAITING)
 
     def arrived(message: BusMessage) -> None:
         nonlocal missed
-        sightings: list[Sighting] = decode(message.data, list[Sighting])
-        sightings[0].missed += missed
+        copies: list[TappedEnvelope] = decode(message.data, list[TappedEnvelope])
+        copies[0].missed += missed
         try:
-            arrivals.put_nowait(sightings)
+            arrivals.put_nowait(copies)
             missed = 0
         except asyncio.QueueFull:
-            missed = sum(1 + sighting.missed for sighting in sightings)
+            missed = sum(1 + copy.missed for copy in copies)
 
-    async def keep_tapping() -> None:
+    async def renew_leases() -> None:
         while True:
-            view = fleet.view
-            asked = (node.command(member.id, "tap", order) for member in view.alive)
+            view = node.registry.view
+            asked = (node.command(member.id, "tap", request) for member in view.alive)
             await asyncio.gather(*asked, return_exceptions=True)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RENEW_EVERY):
                     await node.registry.until(lambda now: now is not view)  # noqa: B023
 
-    subscription = await node.connection.subscribe(_subject(node, order), arrived)
-    tapping = node.services.spawn(keep_tapping())
+    subscription = await node.connection.subscribe(_subject(node, request), arrived)
+    stop_renewing = node.services.start(renew_leases)
     try:
         while True:
-            for sighting in await arrivals.get():
-                yield sighting
+            for copy in await arrivals.get():
+                yield copy
     finally:
-        tapping.cancel()
+        stop_renewing()
         await node.connection.unsubscribe(subscription)
 
 
-def _subject(node: Node, order: _TapRequest) -> str:
-    return node.subjects.control(check_name(order.watcher, "watcher"), "seen")
+def _subject(node: Node, request: _TapRequest) -> str:
+    return node.subjects.control(check_name(request.watcher, "watcher"), "seen")
 
 
 class Taps:
     """A member's side. It sees what the member sends, and what clients and queues give it."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._clock = node, node.services.clock
         self._taps: dict[str, _Tap] = {}
 
     def open(self, argument: Any) -> None:
-        order, now = msgspec.convert(argument, _TapRequest), monotonic()
-        subject = _subject(self._node, order)
+        request, now = msgspec.convert(argument, _TapRequest), self._clock.monotonic()
+        subject = _subject(self._node, request)
         self._expire(now)
         if subject not in self._taps and len(self._taps) >= MOST_WATCHERS:
             raise LimitExceeded(
@@ -126,7 +121,7 @@ class Taps:
                 limit=MOST_WATCHERS,
                 remedy="End one.",
             )
-        self._taps.setdefault(subject, _Tap(order)).until = now + _LEASE
+        self._taps.setdefault(subject, _Tap(request)).until = now + _LEASE
         self._node.links.tap = self._copy
 
     def _expire(self, now: float) -> None:
@@ -135,13 +130,16 @@ class Taps:
             self._node.links.tap = None
 
     def _copy(self, source: str, target: str, envelopes: list[Envelope]) -> None:
-        now = monotonic()
+        now = self._clock.monotonic()
         self._expire(now)
         for subject, tap in self._taps.items():
             if tap.second != int(now):
                 tap.second, tap.shown = int(now), 0
-            wanted = self._matching(tap.order, source, target, envelopes)
-            shown = [_sighting(source, target, e) for e in wanted[: MOST_A_SECOND - tap.shown]]
+            wanted = self._matching(tap.request, source, target, envelopes)
+            shown = [
+                _summarise(source, target, e, self._clock.wall())
+                for e in wanted[: MOST_A_SECOND - tap.shown]
+            ]
             if shown:
                 shown[0].missed, tap.missed = tap.missed, 0
                 self._node.connection.publish(subject, encode(shown))
@@ -149,15 +147,15 @@ class Taps:
             tap.missed += len(wanted) - len(shown)
 
     def _matching(
-        self, order: _TapRequest, source: str, target: str, envelopes: list[Envelope]
+        self, request: _TapRequest, source: str, target: str, envelopes: list[Envelope]
     ) -> list[Envelope]:
-        if (id := order.correlation_id).endswith("*"):
+        if (id := request.correlation_id).endswith("*"):
             envelopes = [e for e in envelopes if any(i.startswith(id[:-1]) for i in _ids(e))]
         elif id:
             envelopes = [e for e in envelopes if id in _ids(e)]
-        if order.target:
-            ids = {m.id for m in self._node.registry.view.roles.get(order.target, ())}
-            ids.add(order.target)
+        if request.target:
+            ids = {m.id for m in self._node.registry.view.roles.get(request.target, ())}
+            ids.add(request.target)
             if source not in ids and target not in ids:
                 envelopes = [e for e in envelopes if e.sender in ids or e.receiver in ids]
         return envelopes
@@ -168,9 +166,9 @@ def _ids(envelope: Envelope) -> tuple[str, str]:
     return envelope.correlation_id, envelope.idempotency_key
 
 
-def _sighting(source: str, target: str, envelope: Envelope) -> Sighting:
-    return Sighting(
-        time.time(),
+def _summarise(source: str, target: str, envelope: Envelope, now: float) -> TappedEnvelope:
+    return TappedEnvelope(
+        now,
         source[:_PREVIEW],
         target[:_PREVIEW],
         envelope.sender[:_PREVIEW],

@@ -8,10 +8,8 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
-
-from msgspec import Struct
 
 from covey.protocol import BusError, ConfigError, CoveyError, suggest
 from covey.runtime.bus import jetstream
@@ -24,24 +22,17 @@ from covey.runtime.membership.joining import open_node, outsider_id
 from covey.runtime.membership.registry import fleet_names
 from covey.runtime.observability import storage
 from covey.runtime.observing import limits
+from covey.runtime.observing.findings import NEARLY_FULL, Finding
 
-_NEARLY_FULL = 0.8
 _LITTLE_FREE = 100 << 20
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _SYNC = "Put `sync_interval: always` in the `jetstream` block of every server's configuration."
 
 
-class Finding(Struct, frozen=True):
-    check: str
-    verdict: Literal["ok", "warning", "failure"]
-    found: str
-    remedy: str = ""
-
-
 async def examine(
     url: str | Access | None, fleet: str | None, monitor: str | None = None
 ) -> list[Finding]:
-    """`monitor` is the URL of the server's monitoring port, the one place that tells of syncing."""
+    """`monitor` is the URL of the server's monitoring port, which alone shows its sync setting."""
     findings: list[Finding] = []
     if home := _private_home(url):
         findings.append(await asyncio.to_thread(judge_disk, home.path))
@@ -55,7 +46,7 @@ async def examine(
             fleets = await fleet_names(connection)
             account = await jetstream.api(connection, "INFO", patience=2)
             findings.append(Finding(check, "ok", f"on, with {account['streams']} streams"))
-            findings += (Finding(*verdict) for verdict in await limits.of_account(connection))
+            findings += await limits.of_account(connection)
             check = "sync"
             findings.append(judge_sync(await _jetstream_settings(home, monitor)))
             check = "fleet"
@@ -66,7 +57,7 @@ async def examine(
                     streams, wanted = await storage.streams(node), connection.copies
                     findings.append(judge_copies(name, streams, wanted=wanted))
                     findings.append(judge_room(name, await storage.usage(node)))
-                    findings += (Finding(*verdict) for verdict in await limits.of_fleet(node))
+                    findings += await limits.of_fleet(node)
     except CoveyError as error:
         findings.append(_failure(check, error))
     return findings
@@ -100,7 +91,7 @@ def judge_disk(folder: Path) -> Finding:
 
 
 def judge_server(info: Mapping[str, Any], access: Access) -> Iterator[Finding]:
-    """From the greeting that a server sends."""
+    """Check the INFO message that a server sends to each new client."""
     yield Finding("version", "ok", f"NATS {info['version']}")  # An older one cannot be joined.
 
     if info.get("auth_required"):
@@ -157,7 +148,7 @@ def judge_copies(fleet: str, streams: Mapping[str, Any], *, wanted: int) -> Find
 def judge_room(fleet: str, usage: storage.Usage) -> Finding:
     check = f"storage of {fleet}"
     for store, (used, limit) in usage.items():
-        if limit and used > _NEARLY_FULL * limit:
+        if limit and used > NEARLY_FULL * limit:
             found = f"{store} holds {used:,} of {limit:,} bytes"
             return Finding(check, "warning", found, "Let work drain, or raise the limit.")
     return Finding(check, "ok", "no store is near its limit")

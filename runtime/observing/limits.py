@@ -1,32 +1,23 @@
 """Checks a fleet against the limits of its server and account, for `covey doctor`."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from covey.runtime.bus import jetstream, quotas
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.quotas import Quotas
 from covey.runtime.membership.node import Node
 from covey.runtime.observability import storage
+from covey.runtime.observing.findings import NEARLY_FULL, Finding
 
-_NEARLY_FULL = 0.8
 _TASK_STORES = ("tasks", "blobs", "queue")
 
 
-class Verdict(NamedTuple):
-    """The fields of a doctor's finding, in their order."""
-
-    check: str
-    verdict: Literal["ok", "warning", "failure"]
-    found: str
-    remedy: str = ""
-
-
-async def of_account(connection: Connection) -> list[Verdict]:
+async def of_account(connection: Connection) -> list[Finding]:
     return [judge_streams(await jetstream.quotas(connection, patience=2))]
 
 
-async def of_fleet(node: Node) -> list[Verdict]:
+async def of_fleet(node: Node) -> list[Finding]:
     fleet, streams = node.subjects.fleet, await storage.streams(node)
     account = await jetstream.quotas(node.connection, patience=2)
     return [
@@ -36,22 +27,22 @@ async def of_fleet(node: Node) -> list[Verdict]:
     ]
 
 
-def judge_streams(account: Quotas) -> Verdict:
+def judge_streams(account: Quotas) -> Finding:
     check, remedy = "stream limit", quotas.REMEDIES[quotas.TOO_MANY_STREAMS]
     if not account.streams:
-        return Verdict(check, "ok", "none")
+        return Finding(check, "ok", "none")
     found = f"the account has {account.used_streams} of {account.streams} streams"
     if account.used_streams >= account.streams:
-        return Verdict(check, "failure", f"{found}, so no new store can be made", remedy)
+        return Finding(check, "failure", f"{found}, so no new store can be made", remedy)
     if account.streams < quotas.FLEET_STREAMS or (
-        account.used_streams > _NEARLY_FULL * account.streams
+        account.used_streams > NEARLY_FULL * account.streams
     ):
         found += f", and a fleet that uses every feature needs {quotas.FLEET_STREAMS}"
-        return Verdict(check, "warning", found, remedy)
-    return Verdict(check, "ok", found)
+        return Finding(check, "warning", found, remedy)
+    return Finding(check, "ok", found)
 
 
-def judge_consumers(fleet: str, streams: Mapping[str, Any], account: Quotas) -> Verdict:
+def judge_consumers(fleet: str, streams: Mapping[str, Any], account: Quotas) -> Finding:
     check, remedy = f"consumers of {fleet}", quotas.REMEDIES[quotas.TOO_MANY_CONSUMERS]
     loads = []
     for store, stream in streams.items():
@@ -60,32 +51,32 @@ def judge_consumers(fleet: str, streams: Mapping[str, Any], account: Quotas) -> 
         used, cap = stream["state"]["consumer_count"], min(caps, default=1000)
         loads.append((used / cap, f"{store} has {used:,} of {cap:,} consumers"))
     load, found = max(loads, default=(0, ""))
-    if load > _NEARLY_FULL:
-        return Verdict(check, "failure" if load >= 1 else "warning", found, remedy)
-    return Verdict(check, "ok", "no store is near its limit")
+    if load > NEARLY_FULL:
+        return Finding(check, "failure" if load >= 1 else "warning", found, remedy)
+    return Finding(check, "ok", "no store is near its limit")
 
 
-def judge_sizes(fleet: str, streams: Mapping[str, Any], *, tasks_limit: int) -> Verdict:
+def judge_sizes(fleet: str, streams: Mapping[str, Any], *, tasks_limit: int) -> Finding:
     check = f"max_bytes of {fleet}"
     caps = {store: cap for store, s in streams.items() if (cap := storage.refused_at(s))}
     for store, cap in caps.items():
-        if (used := streams[store]["state"]["bytes"]) > _NEARLY_FULL * cap:
+        if (used := streams[store]["state"]["bytes"]) > NEARLY_FULL * cap:
             remedy = quotas.more_bytes(streams[store]["config"]["name"])
-            return Verdict(check, "warning", f"{store} holds {used:,} of {cap:,} bytes", remedy)
+            return Finding(check, "warning", f"{store} holds {used:,} of {cap:,} bytes", remedy)
     room = min((caps[store] for store in _TASK_STORES if store in caps), default=0)
     if 0 < room < tasks_limit:
         found = f"tasks may take {tasks_limit:,} bytes, but a stream of theirs only {room:,}"
         remedy = f"Run `covey tasks configure --max-bytes {room // 2}`, so that results have room."
-        return Verdict(check, "warning", found, remedy)
-    return Verdict(check, "ok", "no store is near its own" if caps else "none refuses writes")
+        return Finding(check, "warning", found, remedy)
+    return Finding(check, "ok", "no store is near its own" if caps else "none refuses writes")
 
 
-def judge_pulls(fleet: str, max_batch: int) -> Verdict:
+def judge_pulls(fleet: str, max_batch: int) -> Finding:
     check = f"pulls of {fleet}"
     if 0 < max_batch < 100:
         found = f"the server gives only {max_batch} messages for each request, so scans are slow"
-        return Verdict(check, "warning", found, "Raise `max_request_batch` to 100 or more.")
-    return Verdict(check, "ok", f"of up to {max_batch:,} messages" if max_batch else "not limited")
+        return Finding(check, "warning", found, "Raise `max_request_batch` to 100 or more.")
+    return Finding(check, "ok", f"of up to {max_batch:,} messages" if max_batch else "not limited")
 
 
 async def _max_batch(node: Node) -> int:

@@ -1,19 +1,15 @@
 """The whole fleet at one moment, for whatever shows it live."""
 
 import asyncio
-import time
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from covey.protocol import Member
+from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.counters import Metric, MetricTable
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.observability import metrics, readings
 from covey.runtime.observability.queues import Queues
-
-if TYPE_CHECKING:
-    from covey.runtime.client.fleet import Fleet
 
 
 class Counted(Struct):
@@ -47,8 +43,8 @@ class MemberStats(Struct):
     activity: Activity | None  # None if it did not answer
 
 
-class Edge(Struct):
-    """One direction. All outside clients are "client"."""
+class EdgeStats(Struct):
+    """The traffic in one direction of an edge. All outside clients appear as "client"."""
 
     source: str
     target: str
@@ -63,14 +59,14 @@ class Snapshot(Struct):
     hub: str | None
     connected: bool
     members: list[MemberStats]
-    edges: list[Edge]
+    edges: list[EdgeStats]
     queues: list[QueueStatus]
 
 
 class Snapshots:
     """Takes snapshots. Each one's rates cover the time since the one before."""
 
-    def __init__(self, fleet: "Fleet") -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._queues = fleet, Queues(fleet.tasks, fleet.services)
         self._earlier: dict[str, readings.Reading] = {}
 
@@ -79,18 +75,20 @@ class Snapshots:
         fleet, members, edges = self._fleet, [], []
         listed = fleet.members()
         alive = [member.id for member in listed if member.alive]
-        found, queues = await asyncio.gather(readings.ask(fleet.node, alive), self._queues.latest())
+        found, queues = await asyncio.gather(
+            readings.ask(fleet.command, alive), self._queues.latest()
+        )
         for member in listed:
             activity = None
             if reading := found.get(member.id):
-                change = _Change(reading, self._earlier.get(member.id))
+                change = _ReadingDelta(reading, self._earlier.get(member.id))
                 activity = change.activity()
                 edges += change.edges()
             members.append(_described(member, activity))
         self._earlier = found
-        kind, connected = fleet.topology.kind, fleet.connected
+        kind, connected, now = fleet.topology.kind, fleet.connected, fleet.services.clock.wall()
         return Snapshot(
-            fleet.name, time.time(), kind, fleet.routes.entry, connected, members, edges, queues
+            fleet.name, now, kind, fleet.routes.entry, connected, members, edges, queues
         )
 
 
@@ -98,13 +96,13 @@ def _described(m: Member, activity: Activity | None) -> MemberStats:
     return MemberStats(m.id, m.role, m.state, m.host, m.pid, m.cause, activity)
 
 
-class _Change:
+class _ReadingDelta:
     """One process's numbers, and how they have grown."""
 
     def __init__(self, reading: readings.Reading, earlier: readings.Reading | None) -> None:
-        self._now, self._news, self._seconds = reading.table(), MetricTable(), 1.0
+        self._now, self._delta, self._seconds = reading.table(), MetricTable(), 1.0
         if earlier and earlier.pid == reading.pid and earlier.at < reading.at:
-            self._news, self._seconds = self._now.since(earlier.table()), reading.at - earlier.at
+            self._delta, self._seconds = self._now.since(earlier.table()), reading.at - earlier.at
 
     def activity(self) -> Activity:
         def gauge(metric: Metric) -> float:
@@ -124,19 +122,19 @@ class _Change:
             cpu_seconds=self._count(metrics.CPU),
         )
 
-    def edges(self) -> list[Edge]:
-        edges: dict[tuple[str, ...], Edge] = {}
+    def edges(self) -> list[EdgeStats]:
+        edges: dict[tuple[str, ...], EdgeStats] = {}
         for labels in self._now[metrics.ENVELOPES]:
             source, target, _ = labels
-            edge = edges.setdefault(labels[:2], Edge(source, target, Counted(0), Counted(0)))
+            edge = edges.setdefault(labels[:2], EdgeStats(source, target, Counted(0), Counted(0)))
             for count, metric in ((edge.envelopes, metrics.ENVELOPES), (edge.bytes, metrics.BYTES)):
                 count.total += self._now[metric][labels][0]
-                count.per_second += self._news[metric][labels][0] / self._seconds
+                count.per_second += self._delta[metric][labels][0] / self._seconds
         return list(edges.values())
 
     def _count(self, metric: Metric, part: slice = slice(None)) -> Counted:
         total, grown = (
             sum(sum(numbers[part]) for numbers in table[metric].values())
-            for table in (self._now, self._news)
+            for table in (self._now, self._delta)
         )
         return Counted(total, grown / self._seconds)

@@ -11,7 +11,7 @@ from covey.bench.harness import scratch_server
 from covey.cli.main import main
 from covey.runtime import Agent, connect
 from covey.runtime.backup import BackupError, backup, restore
-from covey.runtime.backup.copying import Copy
+from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.launcher.server import private_server
 from covey.runtime.testing import FleetStarter
 
@@ -88,8 +88,8 @@ async def test_a_task_that_finishes_between_two_streams_keeps_its_result(
                 while await fleet.tasks.storage.blobs.first(after=0) == first_payload:
                     await asyncio.sleep(0.01)
 
-    texts, original = ["small " * 1000, "large " * 400_000], Copy.add
-    monkeypatch.setattr(Copy, "add", add)
+    texts, original = ["small " * 1000, "large " * 400_000], StreamCopy.add
+    monkeypatch.setattr(StreamCopy, "add", add)
     async with start_fleet(echo) as fleet:
         await fleet.tasks.pause("echo")
         tasks = [await fleet.submit("echo", "say", text) for text in texts]

@@ -12,8 +12,8 @@ import pytest
 from covey.bench.harness import scratch_server
 from covey.runtime import connect
 from covey.runtime.backup import backup, loading, restore, snapshot
-from covey.runtime.backup.copying import Copy
-from covey.runtime.backup.records import Message
+from covey.runtime.backup.copying import StreamCopy
+from covey.runtime.backup.records import SavedMessage
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 
@@ -71,7 +71,7 @@ async def test_messages_keep_their_sequences_times_and_headers_across_any_gaps(
 
 
 async def test_a_vast_gap_costs_nothing():
-    messages = [Message("gap.key", 10**power, 10**18 + power, {}, b"x") for power in range(13)]
+    messages = [SavedMessage("gap.key", 10**power, 10**18 + power, {}, b"x") for power in range(13)]
     config = {"name": "gap", "subjects": ["gap.>"], "storage": "file"}
     pieces = snapshot.encode(config, messages, last_sequence=10**13)
     async with scratch_server() as server, Connection.opened(server.access, "test") as connection:
@@ -111,8 +111,8 @@ async def test_a_log_that_grows_meanwhile_keeps_its_length_for_each_subject(
             await copy.refresh(name, ">")
         return await original(copy, stream)
 
-    original = Copy.describe
-    monkeypatch.setattr(Copy, "describe", describe)
+    original = StreamCopy.describe
+    monkeypatch.setattr(StreamCopy, "describe", describe)
     async with start_fleet() as fleet:
         connection = fleet.node.connection
         name, prefix = await make(fleet, "log", max_msgs_per_subject=2)

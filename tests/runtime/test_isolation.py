@@ -59,15 +59,15 @@ async def test_subprocesses_end_with_their_worker_and_no_other(start_fleet):
 
 LAUNCHER = r"""
 import asyncio, os, time
-from covey.runtime.launcher.children import Brood
+from covey.runtime.launcher.children import ProcessGroup
 
 async def main():
     leave = "import os, time; os.fork() or os.setsid(); "
     leave += r"os.write(1, b'%d\n' % os.getpid()); time.sleep(60)"
     pids = asyncio.Queue()
     heard = lambda line: loop.call_soon_threadsafe(pids.put_nowait, line)
-    loop, brood = asyncio.get_running_loop(), Brood()
-    brood.spawn([os.sys.executable, "-c", leave], heard)
+    loop, group = asyncio.get_running_loop(), ProcessGroup()
+    group.spawn([os.sys.executable, "-c", leave], heard)
     children = [await pids.get(), await pids.get()]
     if fork := os.fork():
         print(fork, *children, flush=True)

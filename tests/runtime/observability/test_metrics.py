@@ -208,18 +208,20 @@ def test_an_agent_imports_neither_prometheus_nor_opentelemetry():
 
 
 @given(st.lists(st.tuples(st.sampled_from(["read", "restart", "stale"]), st.integers(0, 9))))
-def test_the_ledger_holds_the_sum_of_all_that_was_read(steps):
+def test_the_aggregator_holds_the_sum_of_all_that_was_read(steps):
     table, process, pid, counted, readings = MetricsAggregator(), Counters(), 1, 0, []
     for at, (step, amount) in enumerate(steps):
         if step == "restart":
             process, pid = Counters(), pid + 1
         process.add(PAGES, "en", by=amount)
         counted += amount
-        readings.append(Reading("a-0", pid, at, Reading.of("", process.table.copied(9)).families))
+        readings.append(
+            Reading("a-0", pid, at, Reading.of("", process.table.copied(9), now=0).families)
+        )
         table.record("a", "a-0", readings[-1])
         if step == "stale":
             table.record("a", "a-0", readings[amount % len(readings)])
-        (series,) = table.statement(["a-0"], now=0).values()
+        (series,) = table.snapshot(["a-0"], now=0).values()
         assert series == {("en", "a", "a-0"): [counted]}
 
 
@@ -228,10 +230,10 @@ def test_a_summed_gauge_is_the_sum_over_the_clients_that_still_tell_it():
 
     def tell(client, value, now):
         (tally := Counters()).set(streams, to=value)
-        table.set_gauges(Reading.of(client, tally.table.since(tally.table)), now=now)
+        table.set_gauges(Reading.of(client, tally.table.since(tally.table), now=0), now=now)
 
     def total(now):
-        return [n for series in table.statement([], now=now).values() for (n,) in series.values()]
+        return [n for series in table.snapshot([], now=now).values() for (n,) in series.values()]
 
     tell("killed", 100, now=0)
     tell("alive", 7, now=0)
@@ -248,7 +250,7 @@ def test_no_number_that_a_user_counts_spoils_the_reading_of_its_process():
         tally.observe(sizes, value=number)
     with pytest.raises(ConfigError, match="cannot fall"):
         tally.add(PAGES, "en", by=-1)
-    table = decode(encode(Reading.of("a-0", tally.table)), Reading).table()
+    table = decode(encode(Reading.of("a-0", tally.table, now=0)), Reading).table()
     assert table == {PAGES: {("en",): [5]}, score: {(): [3]}, sizes: {(): [0, 2, 5]}}
 
 

@@ -25,7 +25,7 @@ async def tailing(fleet, **filters):
     seen = []
 
     async def follow():
-        async for sighting in taps.tail(fleet, **filters):
+        async for sighting in taps.tail(fleet.node, **filters):
             seen.append(sighting)
 
     following = asyncio.create_task(follow())
@@ -95,7 +95,7 @@ async def test_a_tail_of_one_member_says_what_it_could_not_show(start_fleet, mon
     monkeypatch.setattr(taps, "MOST_A_SECOND", 5)
     async with start_fleet(reader, replicas=2) as fleet:
         with pytest.raises(UnknownTarget, match="Did you mean 'reader'"):
-            await anext(taps.tail(fleet, target="raeder"))
+            await anext(taps.tail(fleet.node, target="raeder"))
         async with tailing(fleet, target="reader-1") as seen:
             await fleet.call("reader-0", "echo")
             assert [n async for n in fleet.map("reader-1", "echo", range(50))] == [*range(50)]
@@ -137,7 +137,7 @@ async def test_inspection_shows_where_each_piece_of_work_stands(start_fleet):
         calls.append(asyncio.create_task(echo))
 
         async def settled():
-            found = await inspect(fleet, "reader-0")
+            found = await inspect(fleet.view, fleet.command, "reader-0")
             deep = all("agents.py" in "".join(work.stack) for work in found.work[:4])
             return found.queued and deep and found.work[3].awaits and found
 
@@ -151,7 +151,7 @@ async def test_inspection_shows_where_each_piece_of_work_stands(start_fleet):
         assert (work["echo"].age_seconds, work["echo"].sender) == (None, "reader-1")
         assert work["trickle"].age_seconds > work["hang"].age_seconds > 0
         with pytest.raises(ConfigError, match="reader-1"):
-            await inspect(fleet, "reader")
+            await inspect(fleet.view, fleet.command, "reader")
         for call in calls:
             call.cancel()
         await chunks.aclose()
@@ -162,7 +162,7 @@ async def test_a_blocked_member_is_inspected_and_its_death_explained(launched, j
         work = {"journal": journal.path, "seconds": 60}
         call = asyncio.create_task(fleet.call("reader", "block_loop", work))
         (start,) = await journal.wait("start")
-        found = await inspect(fleet, "reader-0")
+        found = await inspect(fleet.view, fleet.command, "reader-0")
         assert found.blocked_by == start["key"]
         assert "in block_loop" in found.work[0].stack[0]
 
@@ -170,7 +170,7 @@ async def test_a_blocked_member_is_inspected_and_its_death_explained(launched, j
         os.kill(pid, signal.SIGSTOP)
         await eventually(lambda: fleet.view.dead)
         with pytest.raises(CoveyError, match="reader-0 is dead: its heartbeats stopped"):
-            await inspect(fleet, "reader-0")
+            await inspect(fleet.view, fleet.command, "reader-0")
         call.cancel()
         os.kill(pid, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""Backup and restore by URL, or with none, of the fleet that lives in this folder, up or not."""
+"""`backup` and `restore`. They find the server, and start this folder's own if it is down."""
 
 import contextlib
 import os
@@ -19,41 +19,67 @@ from covey.runtime.membership.joining import choose_fleet
 async def backup(
     file: str | os.PathLike[str], url: str | Access | None = None, *, fleet: str | None = None
 ) -> Manifest:
-    """Write all of a fleet's stored data to `file`. The fleet may go on working meanwhile."""
+    """Write all of a fleet's stored data to `file`. The fleet may go on working meanwhile.
+
+    Args:
+        file: Where to write. An older backup there is replaced once the new one is whole.
+        url: The NATS server. The default is COVEY_URL, or else this folder's fleet, up or not.
+        fleet: The fleet's name, if the server has several.
+
+    Returns:
+        A description of what was saved.
+
+    Raises:
+        BackupError: There is no data here, `file` cannot be written, or it is some other file.
+        ConfigError: The server has no such fleet.
+        BusError: The server cannot be reached.
+    """
     url = url or _url_in_fleet_file()
-    if _is_here(url) and not Home(Path.cwd()).path.exists():
+    if _needs_private_server(url) and not Home(Path.cwd()).path.exists():
         raise BackupError(
             f"No fleet has stored anything in {Path.cwd()}. Go to its folder, or give --url."
         )
-    async with _reached(url, fleet) as (connection, fleet):
+    async with _connected(url, fleet) as (connection, fleet):
         name = await choose_fleet(connection, fleet, existing=True)
         return await archive.save(connection, name, Path(file))
 
 
 async def restore(file: str | os.PathLike[str], url: str | Access | None = None) -> Manifest:
-    """Load a backup into a server that does not hold its fleet. Then start the fleet there."""
-    async with _reached(url or _url_in_fleet_file(), None) as (connection, _):
+    """Load a backup into a server that does not hold its fleet. A failure leaves nothing behind.
+
+    Args:
+        file: A file that `backup` wrote.
+        url: The NATS server. The default is COVEY_URL, or else this folder's server, up or not.
+
+    Returns:
+        A description of what was restored. The fleet can now be started on that server.
+
+    Raises:
+        BackupError: The file is unreadable, damaged or too new, or the server has the fleet's data.
+        BusError: The server cannot be reached, or refuses the data.
+    """
+    async with _connected(url or _url_in_fleet_file(), None) as (connection, _):
         return await archive.load(connection, Path(file))
 
 
 def _url_in_fleet_file() -> str | None:
     """A fleet file that names a server may lie beside a `.covey/` that is no longer in use."""
-    if _is_here(None) and Path("fleet.toml").exists():
+    if _needs_private_server(None) and Path("fleet.toml").exists():
         return FleetFile("fleet.toml").read().url
     return None
 
 
-def _is_here(url: str | Access | None) -> bool:
+def _needs_private_server(url: str | Access | None) -> bool:
     """Whether the fleet is this folder's, and is not up."""
     return not (url or os.environ.get("COVEY_URL") or Home.running(Path.cwd()))
 
 
 @contextlib.asynccontextmanager
-async def _reached(
+async def _connected(
     url: str | Access | None, fleet: str | None
 ) -> AsyncIterator[tuple[Connection, str | None]]:
     async with contextlib.AsyncExitStack() as exits:
-        if _is_here(url):
+        if _needs_private_server(url):
             url = (await exits.enter_async_context(private_server(Path.cwd()))).access
         access, fleet = locate(url, fleet)
         yield await exits.enter_async_context(Connection.opened(access, "backup")), fleet
