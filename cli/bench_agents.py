@@ -4,11 +4,9 @@ import click
 
 from covey.bench import agents
 from covey.bench.harness import environment
-from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 
-rounds_option = click.option(
-    "--rounds", type=click.IntRange(1), default=30, show_default=True, help="Samples of each."
-)
+rounds_option = number_option("--rounds", 30, "Samples of each.")
 
 
 def _print(timings: list[agents.Timing], as_json: bool) -> None:
@@ -29,9 +27,7 @@ async def supervisor(rounds: int, as_json: bool) -> None:
 
 
 @click.command()
-@click.option(
-    "--tools", type=click.IntRange(1), default=1000, show_default=True, help="Tools in each graph."
-)
+@number_option("--tools", 1000, "Tools in each graph.")
 @rounds_option
 @json_option
 @asynchronous

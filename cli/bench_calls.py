@@ -10,15 +10,11 @@ from covey.bench.calls import metering
 from covey.bench.calls import rpc as echoes
 from covey.bench.calls.contenders import BARE, PEERS, installed
 from covey.bench.harness import environment
-from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 from covey.protocol.extras import needs
 
-rounds_option = click.option(
-    "--rounds", type=click.IntRange(1), default=5, show_default=True, help="Samples of each."
-)
-seconds_option = click.option(
-    "--seconds", type=click.FloatRange(0.01), default=1.0, show_default=True, help="Of each sample."
-)
+rounds_option = number_option("--rounds", 5, "Samples of each.")
+seconds_option = number_option("--seconds", 1.0, "Of each sample.", least=0.01)
 
 
 @click.command()
@@ -105,9 +101,7 @@ async def interfaces(rounds: int, seconds: float, only: str, as_json: bool) -> N
 
 
 @click.command()
-@click.option(
-    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Samples of each."
-)
+@number_option("--rounds", 3, "Samples of each.")
 @json_option
 @asynchronous
 async def failover(rounds: int, as_json: bool) -> None:
@@ -128,13 +122,7 @@ async def failover(rounds: int, as_json: bool) -> None:
     show_default=True,
     help="A fleet's size. May be repeated.",
 )
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0.01),
-    default=15.0,
-    show_default=True,
-    help="Of each sample.",
-)
+@number_option("--seconds", 15.0, "Of each sample.", least=0.01)
 @json_option
 @asynchronous
 async def footprint(agents: tuple[int, ...], seconds: float, as_json: bool) -> None:

@@ -10,7 +10,7 @@ import click
 from covey.bench.chaos.run import PATIENCE, ChaosOutcome, Scenario, run_scenario
 from covey.bench.chaos.settings import Tampering
 from covey.bench.chaos.tampering import BREAKS
-from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 
 _EXAMPLES = 3
 _SOAK_TASKS_A_MINUTE, _SOAK_FAULTS_A_MINUTE, _SOAK_KEEP = 1800, 5, 60.0
@@ -30,29 +30,14 @@ keep_option = click.option(
 
 
 @click.command()
-@click.option(
-    "--tasks",
-    type=click.IntRange(1),
-    default=104_000,
-    show_default=True,
-    help="How many to submit.",
-)
-@click.option(
-    "--faults", type=click.IntRange(0), default=220, show_default=True, help="How many to strike."
-)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(1),
-    default=170,
-    show_default=True,
-    help="How long work and faults last.",
-)
-@click.option(
+@number_option("--tasks", 104_000, "How many to submit.")
+@number_option("--faults", 220, "How many to strike.", least=0)
+@number_option("--seconds", 170.0, "How long work and faults last.")
+@number_option(
     "--patience",
-    type=click.FloatRange(0),
-    default=PATIENCE,
-    show_default=True,
-    help="Seconds with no progress, at the end, until a caller counts as hanging.",
+    PATIENCE,
+    "Seconds with no progress, at the end, until a caller counts as hanging.",
+    least=0,
 )
 @seed_option
 @click.option("--only", type=click.Choice(["server", "cluster"]), help="Default: half on each.")
@@ -94,9 +79,7 @@ async def chaos(
 
 
 @click.command()
-@click.option(
-    "--minutes", type=click.FloatRange(10), default=20, show_default=True, help="How long it lasts."
-)
+@number_option("--minutes", 20.0, "How long it lasts.", least=10)
 @seed_option
 @keep_option
 @json_option

@@ -6,17 +6,20 @@ from pathlib import Path
 import click
 
 from covey.bench.consensus import replay
-from covey.cli.common import asynchronous, json_option, print_json, print_table, topology_option
+from covey.cli.common import (
+    asynchronous,
+    json_option,
+    number_option,
+    print_json,
+    print_table,
+    topology_option,
+)
 
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option(
-    "--truth-share",
-    type=click.FloatRange(0, 1),
-    default=0.1,
-    show_default=True,
-    help="The share of items whose truth is told afterwards.",
+@number_option(
+    "--truth-share", 0.1, "The share of items whose truth is told afterwards.", least=0, most=1
 )
 @click.option("--thrifty", is_flag=True, help="Stop asking once the rest cannot matter.")
 @json_option
@@ -43,13 +46,7 @@ def consensus(folder: Path, truth_share: float, thrifty: bool, as_json: bool) ->
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="English text to be quizzed on. Default: Python's language reference.",
 )
-@click.option(
-    "--questions",
-    type=click.IntRange(1),
-    default=200,
-    show_default=True,
-    help="Questions to put to the voters.",
-)
+@number_option("--questions", 200, "Questions to put to the voters.")
 @topology_option
 @json_option
 @asynchronous

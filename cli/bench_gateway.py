@@ -4,27 +4,13 @@ import click
 
 from covey.bench.gateway.measure import measure
 from covey.bench.harness import environment
-from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 
 
 @click.command()
-@click.option(
-    "--rounds", type=click.IntRange(1, 100), default=7, show_default=True, help="Samples of each."
-)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0.01, 60),
-    default=0.5,
-    show_default=True,
-    help="Of each sample.",
-)
-@click.option(
-    "--streams",
-    type=click.IntRange(1, 4000),
-    default=1000,
-    show_default=True,
-    help="Streams to hold open.",
-)
+@number_option("--rounds", 7, "Samples of each.", most=100)
+@number_option("--seconds", 0.5, "Of each sample.", least=0.01, most=60)
+@number_option("--streams", 1000, "Streams to hold open.", most=4000)
 @json_option
 @asynchronous
 async def gateway(rounds: int, seconds: float, streams: int, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from covey.bench.memory import recall, replica, speed
-from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 from covey.protocol.extras import needs
 
 _PARTS = ("generated", "packages", "replica", "recall")
@@ -11,16 +11,8 @@ _PARTS = ("generated", "packages", "replica", "recall")
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
-@click.option(
-    "--edges",
-    type=click.IntRange(1_000),
-    default=1_000_000,
-    show_default=True,
-    help="Of the generated graph.",
-)
-@click.option(
-    "--queries", type=click.IntRange(1), default=300, show_default=True, help="Searches to time."
-)
+@number_option("--edges", 1_000_000, "Of the generated graph.", least=1_000)
+@number_option("--queries", 300, "Searches to time.")
 @json_option
 @asynchronous
 async def memory(parts: tuple[str, ...], edges: int, queries: int, as_json: bool) -> None:

@@ -4,20 +4,14 @@ import click
 
 from covey.bench.harness import environment
 from covey.bench.workflows import growth, versus
-from covey.cli.common import asynchronous, json_option, print_json, print_table
+from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 
 
 @click.command()
-@click.option(
-    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Samples of each."
-)
+@number_option("--rounds", 3, "Samples of each.")
 @click.option("--only", default="", help='Cases whose name holds this, as "fan-out" or "growth".')
-@click.option(
-    "--steps", type=click.IntRange(10), default=10_000, show_default=True, help="Of the long run."
-)
-@click.option(
-    "--tasks", type=click.IntRange(20), default=100_000, show_default=True, help="Of the large DAG."
-)
+@number_option("--steps", 10_000, "Of the long run.", least=10)
+@number_option("--tasks", 100_000, "Of the large DAG.", least=20)
 @json_option
 @asynchronous
 async def workflows(rounds: int, only: str, steps: int, tasks: int, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -14,6 +14,7 @@ from covey.protocol.escaping import printable as printable
 from covey.protocol.escaping import printable_json
 from covey.runtime import connect
 
+F = TypeVar("F", bound=Callable[..., Any])
 AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
 
 _UNITS = {
@@ -35,6 +36,16 @@ topology_option = click.option(
     type=click.Choice(["mesh", "star", "hierarchical"], case_sensitive=False),
     help="How the agents are connected.",
 )
+
+
+def number_option(
+    name: str, default: float, help: str, *, least: float = 1, most: float | None = None
+) -> Callable[[F], F]:
+    """An option that takes a number within limits. It must be whole if `default` is an int."""
+    limits: Any = click.IntRange if isinstance(default, int) else click.FloatRange
+    return click.option(
+        name, type=limits(least, most), default=default, show_default=True, help=help
+    )
 
 
 class Duration(click.ParamType[float]):

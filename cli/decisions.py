@@ -5,7 +5,7 @@ import time
 import click
 
 from covey import consensus
-from covey.cli.common import connected, json_option, print_json, print_table
+from covey.cli.common import connected, json_option, number_option, print_json, print_table
 from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.explanation import brief
 from covey.runtime import Fleet
@@ -18,9 +18,7 @@ def decisions() -> None:
 
 @decisions.command("list")
 @click.option("--topic", help="Only this topic's.")
-@click.option(
-    "--limit", type=click.IntRange(1), default=20, show_default=True, help="The most to list."
-)
+@number_option("--limit", 20, "The most to list.")
 @json_option
 @connected
 async def list_(fleet: Fleet, topic: str | None, limit: int, as_json: bool) -> None:

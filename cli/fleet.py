@@ -11,6 +11,7 @@ from covey.cli.common import (
     connected,
     fleet_option,
     json_option,
+    number_option,
     print_json,
     print_table,
     topology_option,
@@ -55,19 +56,9 @@ async def up(file: Path, url: str | None, topology: str | None, console: bool) -
 @url_option
 @fleet_option
 @click.option("--role", help="Serve under this role instead of the agent's own.")
-@click.option(
-    "--replicas",
-    type=click.IntRange(1, 1000),
-    default=1,
-    show_default=True,
-    help="Processes to start.",
-)
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1, 100_000),
-    default=DEFAULT_CONCURRENCY,
-    show_default=True,
-    help="Handlers that may run at once in each.",
+@number_option("--replicas", 1, "Processes to start.", most=1000)
+@number_option(
+    "--concurrency", DEFAULT_CONCURRENCY, "Handlers that may run at once in each.", most=100_000
 )
 @asynchronous
 async def run(

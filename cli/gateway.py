@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from covey.cli.common import connected
+from covey.cli.common import connected, number_option
 from covey.gateway import Settings, serve
 from covey.gateway.access import load_authenticator
 from covey.gateway.server import serve_until_signalled
@@ -24,20 +24,8 @@ from covey.runtime.launcher.launcher import Launcher
 @click.option(
     "--synadia", multiple=True, metavar="ROLE", help="Offer a role to NATS agent tooling."
 )
-@click.option(
-    "--max-body",
-    type=click.IntRange(1),
-    default=Settings.max_body,
-    show_default=True,
-    help="Bytes in a request's body.",
-)
-@click.option(
-    "--max-connections",
-    type=click.IntRange(1),
-    default=Settings.max_connections,
-    show_default=True,
-    help="Connections open at once.",
-)
+@number_option("--max-body", Settings.max_body, "Bytes in a request's body.")
+@number_option("--max-connections", Settings.max_connections, "Connections open at once.")
 @connected
 async def gateway(
     fleet: Fleet, host: str, port: int | None, auth: str | None, **settings: Any

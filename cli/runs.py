@@ -6,7 +6,7 @@ from typing import Any
 import click
 import msgspec
 
-from covey.cli.common import connected, json_option, print_json, print_table
+from covey.cli.common import connected, json_option, number_option, print_json, print_table
 from covey.cli.fleet import read_payload
 from covey.protocol import decode, encode
 from covey.runtime import Fleet
@@ -80,9 +80,7 @@ async def start(
     type=click.Choice(["running", "paused", "done", "failed", "cancelled"], case_sensitive=False),
     help="Only threads in this state.",
 )
-@click.option(
-    "--limit", type=click.IntRange(1), default=50, show_default=True, help="The most to list."
-)
+@number_option("--limit", 50, "The most to list.")
 @json_option
 @connected
 async def list_threads(
@@ -104,7 +102,7 @@ async def list_threads(
 
 @runs.command()
 @thread_argument
-@click.option("--steps", type=click.IntRange(0), default=20, show_default=True, help="How many.")
+@number_option("--steps", 20, "How many.", least=0)
 @click.option("--checkpoint", help="Show the state at this checkpoint instead of the latest.")
 @json_option
 @connected

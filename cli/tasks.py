@@ -9,7 +9,14 @@ from typing import Any
 import click
 import msgspec
 
-from covey.cli.common import Duration, connected, json_option, print_json, print_table
+from covey.cli.common import (
+    Duration,
+    connected,
+    json_option,
+    number_option,
+    print_json,
+    print_table,
+)
 from covey.runtime import Fleet, QueueStatus, TaskStatus
 from covey.runtime.durable.status import STATES
 
@@ -60,9 +67,7 @@ def tasks() -> None:
 
 @tasks.command("list")
 @filtered
-@click.option(
-    "--limit", type=click.IntRange(0), default=50, show_default=True, help="The most tasks to show."
-)
+@number_option("--limit", 50, "The most tasks to show.", least=0)
 @json_option
 @connected
 async def list_tasks(fleet: Fleet, limit: int, as_json: bool, **filters: Any) -> None:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from covey.cli import terminal
-from covey.cli.common import connected, json_option, print_json, printable
+from covey.cli.common import connected, json_option, number_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.observing.snapshot import EdgeStats, MemberStats, Snapshot, Snapshots
@@ -33,13 +33,7 @@ _STYLES = {
 
 
 @click.command()
-@click.option(
-    "--interval",
-    type=click.FloatRange(0.1, 3600),
-    default=1.0,
-    show_default=True,
-    help="Seconds between views.",
-)
+@number_option("--interval", 1.0, "Seconds between views.", least=0.1, most=3600)
 @click.option("--once", is_flag=True, help="Print one view and exit, as when output is piped.")
 @json_option
 @connected
