@@ -10,17 +10,17 @@ echo.handler(perform, name="echo")
 
 
 def every_interface() -> Agent:
-    from covey.bench.calls.peers.by_hand import Model, TextPayload
+    from covey.bench.calls.peers.by_hand import Model, Words
 
     agent = Agent("echo")
 
     @agent.handler
     @agent.on("news")
-    async def echo(text: TextPayload) -> TextPayload:
+    async def echo(text: Words) -> Words:
         return text
 
     @agent.handler
-    def threaded(text: TextPayload) -> TextPayload:
+    def threaded(text: Words) -> Words:
         return text
 
     @agent.handler
@@ -28,8 +28,8 @@ def every_interface() -> Agent:
         return model
 
     @agent.handler
-    async def stream(count: int) -> AsyncIterator[TextPayload]:
+    async def stream(count: int) -> AsyncIterator[Words]:
         for number in range(count):
-            yield TextPayload(str(number))
+            yield Words(str(number))
 
     return agent

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from covey.bench.calls.contenders import echo_fleet, rate, start_peer
 from covey.bench.calls.peers import TEXT
-from covey.bench.calls.peers.by_hand import ByHand, Model, TextPayload
+from covey.bench.calls.peers.by_hand import ByHand, Model, Words
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.runtime import Access, Fleet, connect
 from covey.runtime.core.services import LoopThread
@@ -22,7 +22,7 @@ Sample = Callable[[], Awaitable[float]]
 Cases = dict[str, tuple[Sample, Sample]]
 
 _MEMBERS, _ITEMS = 8, 5000
-_SMALL = TextPayload(TEXT)
+_SMALL = Words(TEXT)
 
 
 class InterfaceResult(Struct):
@@ -69,10 +69,10 @@ def _rates(
 
 
 def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
-    both, call = partial(_rates, seconds), partial(fleet.call, "echo", returns=TextPayload)
+    both, call = partial(_rates, seconds), partial(fleet.call, "echo", returns=Words)
     medium, large, model = (
-        TextPayload("word " * 20_000),
-        TextPayload("word " * 1_000_000),
+        Words("word " * 20_000),
+        Words("word " * 1_000_000),
         Model(text=TEXT),
     )
     texts = [_SMALL] * _ITEMS
@@ -85,13 +85,13 @@ def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
         ),
         "stream, chunks": both(
             1,
-            lambda: _drain(fleet.stream("echo", "stream", _ITEMS, returns=TextPayload)),
+            lambda: _drain(fleet.stream("echo", "stream", _ITEMS, returns=Words)),
             lambda: _drain(hand.stream(_ITEMS)),
             _ITEMS,
         ),
         "map, items": both(
             1,
-            lambda: _drain(fleet.map("echo", "echo", texts, returns=TextPayload)),
+            lambda: _drain(fleet.map("echo", "echo", texts, returns=Words)),
             partial(hand.map, texts, 256),
             _ITEMS,
         ),
@@ -111,7 +111,7 @@ def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
 def _group_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
     theirs = partial(hand.gather, _SMALL, _MEMBERS)
     ours: dict[str, Callable[[], Awaitable[object]]] = {
-        "gather": partial(fleet.gather, "echo", "echo", _SMALL, returns=TextPayload),
+        "gather": partial(fleet.gather, "echo", "echo", _SMALL, returns=Words),
         "acknowledged broadcast": partial(fleet.broadcast, "news", _SMALL),
     }
     return {
@@ -128,7 +128,7 @@ async def _drain(items: AsyncIterator[object]) -> None:
 
 def _blocking(fleet: Fleet, seconds: float) -> float:
     with connect(fleet.url, fleet=fleet.name) as client:
-        return _repeat(lambda: client.call("echo", "echo", _SMALL, returns=TextPayload), seconds)
+        return _repeat(lambda: client.call("echo", "echo", _SMALL, returns=Words), seconds)
 
 
 def _blocking_by_hand(url: str, seconds: float) -> float:

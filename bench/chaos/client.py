@@ -39,7 +39,7 @@ class ChaosClient:
             if note.kind in ("accepted", "result", "error"):
                 (accepted if note.kind == "accepted" else ended).add(note.work)
         # Some batches have unrelated ids, which cost a write each: on a cluster, six on one disk.
-        every = 2 if self._fleet.node.connection.copies == 1 else 10
+        every = 10 if settings.cluster else 2
         async with asyncio.TaskGroup() as group:
             for kind, (loops, pace) in _LOOPS.items():
                 for loop in range(loops):

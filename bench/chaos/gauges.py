@@ -9,7 +9,7 @@ import psutil
 from msgspec import Struct
 
 from covey.protocol import BusError
-from covey.runtime import Fleet
+from covey.runtime.membership.node import Node
 from covey.runtime.observability import storage
 
 MEGABYTES, FILES, CONSUMERS, KILOBYTES = "resident MB", "open files", "consumers", "stored KB"
@@ -33,16 +33,17 @@ class Trend(Struct, frozen=True):
 
 
 class Gauges:
-    def __init__(self) -> None:
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._samples: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
 
-    async def sample(self, fleet: Fleet, processes: Mapping[str, psutil.Process]) -> None:
+    async def sample(self, processes: Mapping[str, psutil.Process]) -> None:
         for name, process in processes.items():
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._samples[MEGABYTES, name].append(process.memory_info().rss / 1e6)
                 self._samples[FILES, name].append(process.num_fds())
         with contextlib.suppress(BusError):
-            states = {name: s["state"] for name, s in (await storage.streams(fleet.node)).items()}
+            states = {name: s["state"] for name, s in (await storage.streams(self._node)).items()}
             consumers = sum(state["consumer_count"] for state in states.values())
             self._samples[CONSUMERS, "JetStream"].append(consumers)
             for name, state in states.items():

@@ -14,6 +14,7 @@ from covey.bench.chaos.checker import Strike
 from covey.bench.chaos.plan import Fault
 from covey.bench.chaos.settings import ProcessSettings
 from covey.bench.cluster import Cluster
+from covey.protocol import Subjects
 from covey.runtime import Fleet
 from covey.runtime.launcher.children import Child, ProcessGroup
 from covey.runtime.launcher.server import PrivateServer
@@ -114,7 +115,7 @@ class FaultInjector:
             await asyncio.gather(self._hold(fault), bus.child.wait())
             await bus.restart()
             return
-        streams = map(self._fleet.node.subjects.stream, _LED_STREAMS)
+        streams = map(Subjects(self._fleet.name).stream, _LED_STREAMS)
         leaders = [await bus.leader(stream) for stream in streams]
         node = leaders[fault.pick % len(leaders)]
         if fault.action == "kill":

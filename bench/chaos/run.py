@@ -92,9 +92,11 @@ async def run_scenario(
             else exits.enter_async_context(scratch_server())
         )
         node = await exits.enter_async_context(open_node(bus.access, FLEET, outsider_id("client")))
-        fleet, gauges = Fleet(node), Gauges()
+        fleet, gauges = Fleet(node), Gauges(node)
         with contextlib.closing(ProcessGroup()) as group:
-            settings = ProcessSettings("", bus.access, str(folder), scenario.tampering)
+            settings = ProcessSettings(
+                "", bus.access, str(folder), scenario.tampering, scenario.cluster
+            )
             supervise = partial(SupervisedProcess, group=group, log=log)
             strikes = await _drive(scenario, bus, fleet, settings, supervise, gauges, struck)
             stored = None if scenario.tampering.keep else await read_back(fleet)
@@ -186,7 +188,7 @@ async def _soak(fleet: Fleet, spared: list[SupervisedProcess], gauges: Gauges, k
         children = {child.pid: child for process in spared for child in process.tree()}
         processes |= {m.id: children[m.pid] for m in fleet.members() if m.pid in children}
         while True:
-            await gauges.sample(fleet, processes)
+            await gauges.sample(processes)
             await asyncio.sleep(keep / _SAMPLES_A_KEEP)
 
     await fleet.tasks.configure(keep=keep)

@@ -27,6 +27,7 @@ class ProcessSettings(Struct):
     access: Access
     folder: str
     tampering: Tampering
+    cluster: bool
     tasks: int = 0
     began: float = 0.0
     seconds: float = 0.0

@@ -13,6 +13,7 @@ from covey.bench.consensus.readers import READERS, UNCITED, Puzzle, puzzles
 from covey.bench.consensus.replay import commonest, credit
 from covey.bench.harness import silent
 from covey.consensus import Decision, decide
+from covey.protocol import Subjects
 from covey.runtime import Fleet, FleetConfig, RoleConfig, launch
 
 _TIMED = 40
@@ -62,7 +63,7 @@ async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> RoundsResult:
         envelopes += len(message.data.splitlines())
 
     observer = await nats.connect(fleet.url)
-    await observer.subscribe(fleet.node.subjects.hop("*", "*"), cb=note)
+    await observer.subscribe(Subjects(fleet.name).hop("*", "*"), cb=note)
     await observer.flush()
     await observer.flush()  # The first can overtake the subscription.
     marked = [(await ask(puzzle), puzzle.truth) for puzzle in quiz]

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from covey.bench.lab.meter import Meter, MeterReading
+from covey.bench.lab.meter import Meter, MeterReading, node_of
 from covey.bench.lab.trial import ROLE, Trial
 from covey.bench.lab.workload import Seat
 from covey.bench.lab.workloads import WORKLOADS, find_workload
@@ -49,7 +49,7 @@ class _TrialControl:
     """Serves the lab's commands. They bypass the topology, so the meter does not count them."""
 
     def __init__(self, ctx: Context, seat: Seat, workloads: Sequence[str]) -> None:
-        self._node, self._seat = ctx.fleet.node, seat
+        self._node, self._seat = node_of(ctx.fleet), seat
         self._meter = Meter(self._node, self._node.me)
         seat.me, seat.model = self._node.me, self._ask_model
         register = self._node.commands.register

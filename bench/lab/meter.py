@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from covey.bench.lab.trial import CLIENT, Trial
 from covey.protocol import Envelope
+from covey.runtime import Fleet
 from covey.runtime.membership.node import Node
 
 # A freeze lasts this many seconds, well past the time that it takes to be declared dead.
@@ -29,6 +30,11 @@ class MeterReading(Struct, kw_only=True):
     envelopes: int
     resent: int  # how many of those envelopes were polls or repeats
     hops: dict[int, int]  # how many requests arrived after each number of hops
+
+
+def node_of(fleet: Fleet) -> Node:
+    """The lab measures the runtime from inside, so it alone reaches under a client's interface."""
+    return fleet.node
 
 
 class Meter:

@@ -64,7 +64,7 @@ async def run(
     """Add a cell to `results` for each trial. Those finished are kept if this is interrupted."""
     experiment = results.experiment
     async with Testbed.open(url, fleet) as testbed:
-        results.environment["nats-server"] = testbed.fleet.node.connection.server_version
+        results.environment["nats-server"] = testbed.node.connection.server_version
         runner = _Runner(testbed, experiment, progress)
         for size in experiment.size:
             progress(f"starting {size} agents", runner.done)
@@ -95,7 +95,7 @@ def _cell(trial: Trial, members: list[str]) -> Cell:
 class _Runner:
     def __init__(self, testbed: Testbed, experiment: Experiment, progress: Progress) -> None:
         self._testbed, self._experiment, self._progress = testbed, experiment, progress
-        self._fleet, self._meter = testbed.fleet, Meter(testbed.fleet.node, CLIENT)
+        self._fleet, self._meter = testbed.fleet, Meter(testbed.node, CLIENT)
         self._server_cpu: float | None = None
         self.done = 0
 
@@ -129,7 +129,7 @@ class _Runner:
             async with slots:
                 await asyncio.sleep(trial.think_ms / 1000)
 
-        self._fleet.node.commands.register("think", shared_model)
+        self._testbed.node.commands.register("think", shared_model)
         await self._testbed.brief(trial, cell.topology)
         self._server_cpu = self._testbed.server_cpu()
         self._meter.begin(trial)

@@ -10,6 +10,7 @@ import psutil
 
 from covey.bench.harness import scratch_server, silent
 from covey.bench.lab.agent import BRIEFING, RUN, STORE, Briefing
+from covey.bench.lab.meter import node_of
 from covey.bench.lab.trial import ROLE, Trial
 from covey.protocol import ConfigError, CoveyError, Member, encode
 from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, connect
@@ -28,6 +29,7 @@ class Testbed:
         self, fleet: Fleet, server: psutil.Process | None, exits: contextlib.AsyncExitStack
     ) -> None:
         self.fleet, self._server, self._exits = fleet, server, exits
+        self.node = node_of(fleet)
         self.members: list[str] = []
         self._launchers: list[Launcher] = []
 
@@ -59,7 +61,7 @@ class Testbed:
             config = FleetConfig(
                 name=self.fleet.name, drain_timeout=0, metrics=False, agents={ROLE: role}
             )
-            more = up(config, url=self.fleet.node.connection.access, folder=Path.cwd(), say=silent)
+            more = up(config, url=self.node.connection.access, folder=Path.cwd(), say=silent)
             self._launchers.append(await self._exits.enter_async_context(more))
         await self._until_ready(size)
         self.members = [member.id for member in self.fleet.view.alive]
@@ -75,7 +77,7 @@ class Testbed:
         fleet = self.fleet
         await self._until_ready(trial.size)
         if fleet.topology != topology:
-            await fleet.node.registry.update_spec(lambda _: FleetSpec(topology, (ROLE,)))
+            await self.node.registry.update_spec(lambda _: FleetSpec(topology, (ROLE,)))
         briefing = Briefing(trial, fleet.id, fleet.view.sequence)
         await (await fleet.store(STORE)).put(BRIEFING, encode(briefing))
         await self.command("begin", briefing)

@@ -19,7 +19,7 @@ _TIMEOUT = 60
 
 
 @dataclass
-class TextPayload:
+class Words:
     text: str
 
 
@@ -27,7 +27,7 @@ class Model(BaseModel):
     text: str
 
 
-_read = json.Decoder(TextPayload).decode
+_read = json.Decoder(Words).decode
 
 
 async def serve(url: str) -> object:
@@ -60,7 +60,7 @@ async def serve(url: str) -> object:
 
     async def stream(message: Msg) -> None:
         for number in range(int(message.data)):
-            await publish(message.reply, json.encode(TextPayload(str(number))))
+            await publish(message.reply, json.encode(Words(str(number))))
         await publish(message.reply)
 
     for handler in (echo, large, model, threaded, stream):
@@ -81,7 +81,7 @@ class ByHand:
     def __init__(self, connection: Client) -> None:
         self._connection = connection
 
-    async def call(self, subject: str, text: TextPayload) -> TextPayload:
+    async def call(self, subject: str, text: Words) -> Words:
         return _read((await self._connection.request(subject, json.encode(text), _TIMEOUT)).data)
 
     async def model(self, model: Model) -> Model:
@@ -90,25 +90,25 @@ class ByHand:
             (await self._connection.request("hand.model", data, _TIMEOUT)).data
         )
 
-    async def large(self, text: TextPayload) -> TextPayload:
+    async def large(self, text: Words) -> Words:
         def send(inbox: str) -> Awaitable[None]:
             return _publish_parts(self._connection, "hand.large", json.encode(text), inbox)
 
         return _read(b"".join([part async for part in self._replies(send)]))
 
-    async def stream(self, count: int) -> AsyncIterator[TextPayload]:
+    async def stream(self, count: int) -> AsyncIterator[Words]:
         send = lambda inbox: self._connection.publish("hand.stream", b"%d" % count, inbox)  # noqa: E731
         async for chunk in self._replies(send):
             yield _read(chunk)
 
-    async def gather(self, text: TextPayload, members: int) -> list[TextPayload]:
+    async def gather(self, text: Words, members: int) -> list[Words]:
         send = lambda inbox: self._connection.publish("hand.all", json.encode(text), inbox)  # noqa: E731
         return [_read(answer) async for answer in self._replies(send, members)]
 
-    async def map(self, texts: list[TextPayload], limit: int) -> list[TextPayload]:
+    async def map(self, texts: list[Words], limit: int) -> list[Words]:
         slots = asyncio.Semaphore(limit)
 
-        async def one(text: TextPayload) -> TextPayload:
+        async def one(text: Words) -> Words:
             async with slots:
                 return await self.call("hand.echo", text)
 
