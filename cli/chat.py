@@ -45,7 +45,7 @@ def chat(
     answer, and Ctrl-D leaves.
     """
     with connect(url, fleet=fleet) as client:
-        client.fleet.view.workers(role, "ask")  # refuses a wrong name before anything is typed
+        client.fleet.view.workers(role, "ask")  # This refuses a wrong name before the prompt.
         terminal = _Terminal(client, role, thread or f"chat-{os.urandom(4).hex()}", as_json)
         with contextlib.suppress(EOFError):
             terminal.settle(Reply(pauses=terminal.open_pauses()))

@@ -93,7 +93,7 @@ def connected(command: AsyncCommand) -> Callable[..., None]:
 
 
 def print_json(value: Any, *, indent: int = -1) -> None:
-    """On one line, unless it is to be indented. It is UTF-8 in any locale."""
+    """Print JSON as UTF-8 in any locale, on one line unless `indent` is given."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
     click.echo(printable_json(text).encode())
 

@@ -105,7 +105,7 @@ async def search(fleet: Fleet, role: str, as_json: bool, **options: Any) -> None
 async def export(fleet: Fleet, file: str, at: datetime | None, role: str, as_json: bool) -> None:
     """Write what holds to FILE or standard output: CSV, or JSON Lines for .jsonl or --json."""
     pages = fleet.stream(role, "export", {"at": at}, timeout=_EXPORT_SECONDS)
-    rows = [row async for page in pages for row in page]  # whole before the file is touched
+    rows = [row async for page in pages for row in page]  # Read all before opening the file.
     try:
         with data_output(file) as output:
             if as_json or file.lower().endswith((".jsonl", ".ndjson")):

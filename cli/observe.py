@@ -142,5 +142,5 @@ def _clock(moment: float) -> str:
 
 
 def _echo(line: str) -> None:
-    """One line, whatever the text of users and models within it holds."""
+    """Print exactly one line, even if text from users or models in it has line breaks."""
     click.echo(line.replace("\n", "\\n"))

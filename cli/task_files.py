@@ -95,7 +95,10 @@ class TaskFile:
         return {**cells, HINTS: hints} if hints else cells
 
     async def _stored_unhinted(self, fleet: Fleet, id_of: Callable[[Any], str]) -> set[bytes]:
-        """Digests of stored rows. Rows added since may give one a hint, but it is unchanged."""
+        """Find the digests of the rows that are already stored.
+
+        Rows added to the file since may give an old row a hint, but that does not change it.
+        """
         hinted = (id_of(row) for _, row in self.rows() if HINTS in row)
         digests = set[bytes]()
         while ids := list(itertools.islice(hinted, _LOOKED_UP_AT_ONCE)):

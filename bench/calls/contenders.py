@@ -49,7 +49,7 @@ def installed() -> list[str]:
 async def echo_fleet(
     access: Access | None, replicas: int, topology: Topology | None = None, run: str = ECHO
 ) -> AsyncIterator[Fleet]:
-    """On defaults. A star gets a hub of its own, so that every call really passes through it."""
+    """Start the service with default settings. A star gets a separate hub to relay every call."""
     agents = {"echo": RoleConfig(run=run, replicas=replicas)}
     if isinstance(topology, Star) and topology.hub == "hub":
         agents["hub"] = RoleConfig(run="covey.runtime:relay")

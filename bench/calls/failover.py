@@ -92,7 +92,9 @@ async def recovery(start: Starter, strike: Fault, patience: float) -> float | No
             try:
                 if not (first := await _entry(journal, 0, 30)):
                     return None
-                await asyncio.sleep(0.5 + random.random() / 2)  # any phase of the heartbeat
+                await asyncio.sleep(
+                    0.5 + random.random() / 2
+                )  # Strike at a random point between heartbeats.
                 struck = monotonic()
                 strike(first[0])
                 second = await _entry(journal, 1, patience)

@@ -76,5 +76,6 @@ def tamper(tampering: Tampering) -> None:
         BREAKS[name]()
     if tampering.keep:
         # These are capped by count, and would take hours to fill at a soak's pace.
-        decisions.KEPT = memory_log.RECEIPTS = 200
-        recent._BUDGET //= 100
+        patch.object(decisions, "KEPT", 200).start()
+        patch.object(memory_log, "RECEIPTS", 200).start()
+        patch.object(recent, "_BUDGET", recent._BUDGET // 100).start()

@@ -28,7 +28,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Score:
-    """Percentages."""
+    """The scores of one replay, as percentages."""
 
     majority: float
     covey: float

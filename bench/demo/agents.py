@@ -16,7 +16,7 @@ def count(path: str) -> dict[str, int]:
 
 @reader.handler
 async def key_terms(path: str, ctx: Context) -> list[str]:
-    # From the store rather than a broadcast, so that a restarted replica has it too.
+    # This comes from the store, not a broadcast, so that a restarted replica has it too.
     if not hasattr(ctx.state, "corpus"):
         entry = await (await ctx.fleet.store("demo")).get("corpus")
         assert entry

@@ -26,7 +26,7 @@ class AgentSettings(Struct, forbid_unknown_fields=True):
 class Briefing(Struct):
     trial: Trial
     client: str
-    view: int  # the sequence of the view that has the trial's topology
+    view: int  # The sequence number of the first view with the trial's topology.
 
 
 def build(options: AgentSettings) -> Agent:

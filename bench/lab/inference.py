@@ -11,7 +11,7 @@ CONFIDENCE = 0.95
 
 
 class Interval(NamedTuple):
-    """From a single repeat, nothing is known of the spread: it runs from 0 to infinity."""
+    """An estimate with its confidence interval, which from a single repeat is 0 to infinity."""
 
     value: float
     low: float

@@ -1,4 +1,4 @@
-"""From the name of a topology in a sweep to the topology of a given fleet."""
+"""Turns the name of a topology in a sweep into a topology for a given set of members."""
 
 from collections.abc import Sequence
 

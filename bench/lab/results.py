@@ -54,7 +54,7 @@ class Estimate(Struct, kw_only=True):
 
     trial: Trial
     envelopes: int | None
-    simulated: float | None  # None: past the simulation's limits
+    simulated: float | None  # None if the trial is too large to simulate.
     measured: float | None = None
     calibrated: bool = False
 

@@ -25,7 +25,7 @@ MOST_BYTES = 4 << 30
 _BASELINE_ROUNDS = 3
 _RETRY_AFTER = 0.005
 
-# Told what is being run, and how many samples are done.
+# A callback that is told what is being run, and how many samples are done.
 Progress = Callable[[str, int], None]
 
 
@@ -135,7 +135,7 @@ class _Runner:
         self._meter.begin(trial)
 
     async def _rounds(self, workload: Workload, trial: Trial, duration: float) -> list[float]:
-        """At least one round, and more until `duration` has passed."""
+        """Time one round, and then more until `duration` has passed."""
         end, times = perf_counter() + duration, [await self._round(workload, trial)]
         while perf_counter() < end:
             times.append(await self._round(workload, trial))
@@ -170,7 +170,7 @@ class _Runner:
         return sample
 
     async def _retry_round(self, workload: Workload, trial: Trial) -> float:
-        """The time until a round gets through."""
+        """Repeat a round until it succeeds, and return the total time."""
         began = perf_counter()
         while True:
             try:

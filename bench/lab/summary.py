@@ -1,4 +1,4 @@
-"""From raw samples to figures, and from figures to advice."""
+"""Summarises the raw samples, and recommends a topology."""
 
 import math
 from collections import Counter, defaultdict
@@ -30,7 +30,7 @@ class Summary(Struct, kw_only=True):
     envelopes: float
     resent: float
     closed_form: int | None
-    fits_closed_form: bool | None  # None: there is none, or a fault makes it moot
+    fits_closed_form: bool | None  # None if there is no prediction, or a fault was injected.
     messages: float
     bytes: float
     mean_hops: float

@@ -36,7 +36,7 @@ class Testbed:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, url: str | None, name: str) -> AsyncIterator["Testbed"]:
-        """On a scratch server, or at `url`, where agents of other hosts may be waiting."""
+        """Open the fleet on a scratch server, or at `url`, where other hosts may have agents."""
         async with contextlib.AsyncExitStack() as exits:
             if url:
                 access, process = Access.from_environment(url), None
@@ -85,7 +85,7 @@ class Testbed:
     async def command(
         self, name: str, argument: Any = None, *, returns: Any = Any, without: str = ""
     ) -> dict[str, Any]:
-        """Each agent's answer."""
+        """Send a command to every agent but `without`, and return each one's answer."""
         members = [member for member in self.members if member != without]
         answers = await asyncio.gather(*(self.tell(m, name, argument, returns) for m in members))
         return dict(zip(members, answers, strict=True))

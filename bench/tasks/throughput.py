@@ -28,7 +28,7 @@ ON_NATS, ON_REDIS = "Taskiq, results in NATS", "Taskiq, results in Redis"
 _AT_ONCE = 250
 _WORK = PeerWork(TEXT)
 
-# Runs so many tasks to their results.
+# A function that submits a given number of tasks and waits for their results.
 Contender = Callable[[int], Awaitable[None]]
 
 

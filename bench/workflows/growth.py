@@ -25,7 +25,7 @@ class GrowthFigure(Struct):
 
 
 async def _append(saver: Saver, steps: int) -> list[float]:
-    """Each step's seconds."""
+    """Run the appending graph, and return the seconds that each step took."""
     moments: list[float] = []
     graph = graphs.appender(workflows, steps, lambda: moments.append(perf_counter()))
     config = {"configurable": {"thread_id": str(steps)}, "recursion_limit": steps + 1}

@@ -130,7 +130,7 @@ def _inert(value: Any) -> Any:
 
 
 def _plain(cell: str) -> str:
-    """Undo `_inert`, so that a table reads back as it was written."""
+    """Remove the apostrophe that `_inert` adds, so that a table reads back as it was written."""
     return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +21,7 @@ from covey.bench.chaos.plan import Fault, schedule
 from covey.bench.chaos.record import Note, kind_of
 from covey.bench.chaos.run import Scenario, run_scenario
 from covey.bench.chaos.settings import Tampering
+from covey.bench.chaos.tampering import BREAKS, tamper
 
 SHORT = Scenario(tasks=2000, faults=9, seconds=4)
 ON_PROCESSES = {
@@ -40,6 +43,25 @@ async def test_no_fault_on_a_cluster_breaks_a_guarantee():
     outcome = await run_scenario(Scenario(cluster=True, tasks=5000, faults=20, seconds=30))
     assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 5000
     assert outcome.recoveries.keys() == ON_PROCESSES | {"kill leader", "partition leader"}
+
+
+@pytest.mark.parametrize("tampering", [*(Tampering((name,)) for name in BREAKS), Tampering(keep=5)])
+def test_tampering_replaces_names_that_the_runtime_still_has(tampering, monkeypatch):
+    """The runs that use most of these patches are long, so a rename would otherwise go unseen."""
+    patches, make = [], patch.object
+
+    def recorded(*args, **options):
+        patches.append(make(*args, **options))
+        return patches[-1]
+
+    monkeypatch.setattr(patch, "object", recorded)
+    try:
+        tamper(tampering)
+        assert patches
+        assert all(getattr(p.target, p.attribute) is not p.temp_original for p in patches)
+    finally:
+        for made in reversed(patches):
+            made.stop()
 
 
 async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
