@@ -71,6 +71,7 @@ schema: | $(UV)
 
 reference: | $(UV)
 	$(RUN) python docs/write_cli.py > docs/cli.md
+	$(RUN) python docs/write_api.py
 
 # Temporal is run too if its `temporal` command is on PATH.
 bench-peers: | $(UV)
