@@ -6,6 +6,7 @@ A block with title="NAME" is saved as that file. Each other `python` block then 
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,23 @@ def test_links_between_pages_lead_somewhere():
         prose = BLOCK.sub("", page.read_text())
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`([\w/]+(?:\.py|\.toml|/))`", text)
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_diagram_of_layers_matches_the_contracts():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    contracts = settings["tool"]["importlinter"]["contracts"]
+    [runtime] = [c["layers"] for c in contracts if c.get("containers") == ["covey.runtime"]]
+    [folders] = [c["layers"] for c in contracts if "covey.runtime" in c.get("layers", ())]
+    diagram = BLOCK.search((ROOT / "docs/architecture.md").read_text())[3]
+    layer = r"(\w+(?: \| \w+)*)"
+    assert re.findall(f"^[│└─]+ +{layer}", diagram, re.MULTILINE) == runtime
+    assert re.findall(f"^{layer}", diagram, re.MULTILINE) == [
+        name.replace("covey.", "") for name in folders
+    ]

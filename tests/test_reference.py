@@ -33,7 +33,8 @@ def test_each_public_name_and_method_has_a_docstring_that_names_its_arguments(pa
 
 
 def test_the_sections_of_a_docstring_become_lists():
-    text = "Adds.\n\nArgs:\n    a: The first,\n        in metres.\n    *b: More.\n\nReturns:\n    A sum."
+    text = "Adds.\n\nArgs:\n    a: The first,\n        in metres.\n    *b: More."
+    text += "\n\nReturns:\n    A sum."
     assert api.markdown(text) == (
         "Adds.\n\n**Args:**\n\n- `a`: The first, in metres.\n- `*b`: More.\n\n**Returns:** A sum."
     )
