@@ -95,6 +95,24 @@ class Job:
         """Report that work suspected of crashes is starting, before it can crash this process."""
 
 
+class JobRunner(Protocol):
+    """What the layers below the worker need of its executor."""
+
+    concurrency: int
+    load: int
+    """The slots that are in use, and those that queued jobs wait for."""
+
+    def submit(self, job: Job) -> None: ...
+
+    def limit(self, job: Job, deadline: float) -> None:
+        """Give a new deadline to a job that was submitted."""
+
+    def cancel(self, job: Job) -> None: ...
+
+    def on_free(self, listener: Callable[[], None]) -> object:
+        """Call `listener` whenever a slot becomes free."""
+
+
 current_job: ContextVar[Job | None] = ContextVar("covey_job", default=None)
 # A process in a pool outlives the handler that forked it, so it must not inherit its deadline.
 os.register_at_fork(after_in_child=lambda: current_job.set(None))

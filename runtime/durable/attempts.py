@@ -4,14 +4,12 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable
-from time import monotonic
-from typing import TYPE_CHECKING
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from covey.protocol import Envelope, Failure, Member, encode
-from covey.runtime.core.job import SUSPECT_CRASHES
+from covey.runtime.core.job import SUSPECT_CRASHES, HandlerSpec, JobRunner
 from covey.runtime.core.services import Alarm
 from covey.runtime.durable import records as changes
 from covey.runtime.durable.metrics import DEAD_LETTERS, RETRIES
@@ -20,17 +18,11 @@ from covey.runtime.durable.running import TaskJob
 from covey.runtime.durable.storage import WorkStorage, persistently
 from covey.runtime.durable.table import Records
 
-if TYPE_CHECKING:
-    from covey.runtime.worker.agent import Handler
-    from covey.runtime.worker.executor import Executor
-
 _CHECK_EVERY = 5.0
 
 
 class Attempts:
-    def __init__(
-        self, storage: WorkStorage, executor: "Executor", me: Callable[[], Member]
-    ) -> None:
+    def __init__(self, storage: WorkStorage, executor: JobRunner, me: Callable[[], Member]) -> None:
         self._storage, self._node, self._executor, self._me = storage, storage.node, executor, me
         self._jobs: set[TaskJob] = set()
         self._checks = Alarm(self._node.services, self._check_again)
@@ -41,7 +33,7 @@ class Attempts:
     def unstored(self) -> int:
         return sum(job.ended for job in self._jobs)
 
-    async def claim(self, chosen: Records, handler: "Handler") -> tuple[Records, list[TaskJob]]:
+    async def claim(self, chosen: Records, handler: HandlerSpec) -> tuple[Records, list[TaskJob]]:
         """Returns what the records then are, and a job for each task that was won."""
         me, view = self._me(), self._node.registry.view
         token, now = next(self._node.ids), self._storage.now()
@@ -55,12 +47,12 @@ class Attempts:
                 if record.attempts:
                     self._node.stats.add(RETRIES, record.method)
             elif record == planned[id]:
-                self._bury(id, record)
+                self._report_dead_letter(id, record)
         lost = (chosen[job.id].claim for job in jobs)
         for member, count in Counter(claim.member for claim in lost if claim).items():
             self._node.events.emit("reassigned", member=member, tasks=count)
         self._jobs.update(jobs)
-        self._checks.set(monotonic() + _CHECK_EVERY)
+        self._checks.set(self._node.services.clock.monotonic() + _CHECK_EVERY)
         return records, jobs
 
     async def start(self, jobs: list[TaskJob]) -> None:
@@ -102,7 +94,7 @@ class Attempts:
                 job.end(Failure("InvalidPayload", str(error)))
                 return
             if job.record.crashes < SUSPECT_CRASHES:  # a suspect's time starts once it has slots
-                job.deadline = monotonic() + job.record.options.timeout
+                job.deadline = self._node.services.clock.monotonic() + job.record.options.timeout
             if tap := self._node.links.tap:
                 tap(job.request.sender, self._node.me, [job.request])
             self._executor.submit(job)
@@ -114,7 +106,9 @@ class Attempts:
         begun = {job.id: replace(job.record, begun=True)}
         if await persistently(self._storage.write, begun, {job.id: job.record}) == begun:
             job.record = begun[job.id]
-            self._executor.limit(job, monotonic() + job.record.options.timeout)
+            self._executor.limit(
+                job, self._node.services.clock.monotonic() + job.record.options.timeout
+            )
         else:
             self._drop(job)
 
@@ -139,11 +133,11 @@ class Attempts:
             if record.state == "done":
                 unused.append(before[id].payload)
             elif record.state == "failed" and record == planned[id]:
-                self._bury(id, record)
+                self._report_dead_letter(id, record)
         await storage.erase(unused)
         return records
 
-    def _bury(self, id: str, record: WorkRecord) -> None:
+    def _report_dead_letter(self, id: str, record: WorkRecord) -> None:
         self._node.stats.add(DEAD_LETTERS, record.method)
         self._node.events.emit("dead_letter", task=record.id or id, error=str(record.error(id)))
 
@@ -163,7 +157,7 @@ class Attempts:
         for job in jobs:
             if job.id not in records or records[job.id].claim != job.record.claim:
                 self._drop(job)
-        self._checks.set(monotonic() + every)
+        self._checks.set(self._node.services.clock.monotonic() + every)
 
 
 def _answer(job: TaskJob) -> Envelope:

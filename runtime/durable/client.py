@@ -30,7 +30,7 @@ class Tasks:
         self._node = node
         self.storage = WorkStorage(node)
         self.submitter, self.watcher = Submitter(self.storage), RecordWatcher(self.storage)
-        self._census = QueueCounter()
+        self._counter = QueueCounter()
         self._counting = asyncio.Lock()
 
     async def list(self, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
@@ -63,9 +63,9 @@ class Tasks:
             return []
         await self.storage.open()
         async with self._counting:
-            async for page, records in self.storage.table.scan(after=self._census.revision):
-                self._census.note(page.key, page.revision, [*records.values()])
-        return self._census.queues(self._node.registry.view, now=self.storage.now())
+            async for page, records in self.storage.table.scan(after=self._counter.revision):
+                self._counter.note(page.key, page.revision, [*records.values()])
+        return self._counter.queues(self._node.registry.view, now=self.storage.now())
 
     async def retry(self, *, dry_run: bool = False, **filters: Any) -> int:
         """Queue the matching dead letters again, and return how many."""

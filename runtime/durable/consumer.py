@@ -4,12 +4,12 @@ import asyncio
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.protocol import Member, decode
 from covey.protocol.cells import typed_cells
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.job import HandlerSpec, JobRunner
 from covey.runtime.core.services import Alarm
 from covey.runtime.durable.attempts import Attempts
 from covey.runtime.durable.maintenance import Maintenance
@@ -18,10 +18,6 @@ from covey.runtime.durable.storage import WorkStorage, persistently
 from covey.runtime.durable.table import Records
 from covey.runtime.durable.tickets import Ticket
 from covey.runtime.membership.view import View
-
-if TYPE_CHECKING:
-    from covey.runtime.worker.agent import Handler
-    from covey.runtime.worker.executor import Executor
 
 _REPULL_AFTER = 0.25
 _QUICK_HANDLER = 0.001
@@ -42,8 +38,8 @@ class QueueConsumer:
     def __init__(
         self,
         storage: WorkStorage,
-        executor: "Executor",
-        handlers: Mapping[str, "Handler"],
+        executor: JobRunner,
+        handlers: Mapping[str, HandlerSpec],
         me: Callable[[], Member],
     ) -> None:
         self._storage, self._node, self._queue = storage, storage.node, storage.queue
@@ -135,7 +131,7 @@ class QueueConsumer:
         self._pull_due = False
         if not (free := self._free()) or not self._is_open():
             return
-        now = monotonic()
+        now = self._node.services.clock.monotonic()
         for method, lane in self._lanes.items():
             if not lane.asked or lane.asked_until <= now:
                 # No more than are waiting, since an open pull takes tickets even if we freeze.
@@ -151,7 +147,9 @@ class QueueConsumer:
         if not delivery.reply:
             lane.backlog = 0
             if (delivery.headers or {}).get("Status") != "408":  # not a pull that ran its time
-                lane.asked_until = min(lane.asked_until, monotonic() + _REPULL_AFTER)
+                lane.asked_until = min(
+                    lane.asked_until, self._node.services.clock.monotonic() + _REPULL_AFTER
+                )
                 self._pulls.set(lane.asked_until)
             return
         ticket = read_ticket(delivery.data)

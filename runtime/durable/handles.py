@@ -18,7 +18,7 @@ from covey.runtime.durable.submitting import SubmitBatch, check_id, new_prefix
 from covey.runtime.durable.table import Records
 
 # How far bulk submission runs ahead of the server, and `results` ahead of its reader.
-_LOTS_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
+_BATCHES_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
 _LONGEST_NUMBER = 20
 
 
@@ -170,10 +170,10 @@ async def submit(
     options: TaskOptions,
 ) -> Task:
     named = id is not None and bool(check_id(id))
-    id, lot = tasks.submitter.add(role, method, encode(payload), options, id, named)
-    if error := (await asyncio.shield(lot.stored)).get(id):
+    id, batch = tasks.submitter.add(role, method, encode(payload), options, id, named)
+    if error := (await asyncio.shield(batch.stored)).get(id):
         raise error.with_traceback(None)
-    return Task(tasks, id, lot.keys.get(id, id), read)
+    return Task(tasks, id, batch.keys.get(id, id), read)
 
 
 async def submit_many(
@@ -188,7 +188,7 @@ async def submit_many(
 ) -> Batch:
     named = prefix is not None or id_of is not None
     prefix = new_prefix() if prefix is None else check_id(prefix)
-    lots: deque[SubmitBatch] = deque()
+    batches: deque[SubmitBatch] = deque()
     ids: list[str] = []
     keys: dict[str, str] = {}
     count = 0
@@ -201,29 +201,29 @@ async def submit_many(
         elif len(prefix) > MAX_KEY - _LONGEST_NUMBER:
             check_id(f"{prefix}-{count}")
         id = ids[-1] if id_of else f"{prefix}-{count}"
-        _, lot = tasks.submitter.add(role, method, encode(payload), options, id, named)
+        _, batch = tasks.submitter.add(role, method, encode(payload), options, id, named)
         count += 1
-        if lots and lots[-1] is lot:
+        if batches and batches[-1] is batch:
             return False
-        lots.append(lot)
-        return len(lots) > _LOTS_AHEAD or sum(lot.size for lot in lots) > _BYTES_AHEAD
+        batches.append(batch)
+        return len(batches) > _BATCHES_AHEAD or sum(batch.size for batch in batches) > _BYTES_AHEAD
 
     async def confirm(most: int) -> None:
-        while len(lots) > most:
-            lot = lots.popleft()
-            for error in (await asyncio.shield(lot.stored)).values():
+        while len(batches) > most:
+            batch = batches.popleft()
+            for error in (await asyncio.shield(batch.stored)).values():
                 raise error
-            keys.update(lot.keys)
+            keys.update(batch.keys)
 
     try:
         if isinstance(payloads, AsyncIterable):
             async for payload in payloads:
                 if add(payload):
-                    await confirm(len(lots) // 2)
+                    await confirm(len(batches) // 2)
         else:
             for payload in payloads:
                 if add(payload):
-                    await confirm(len(lots) // 2)
+                    await confirm(len(batches) // 2)
         await confirm(0)
     except Exception as error:
         if count and not id_of:

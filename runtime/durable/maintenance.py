@@ -6,13 +6,15 @@ Each is safe to do twice. The second replica does them a little later, in case t
 import asyncio
 import math
 
+import anyio
+
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.durable.audit import Auditor
 from covey.runtime.durable.expiry import Sweeper
 from covey.runtime.durable.storage import WorkStorage, persistently, within
 from covey.runtime.membership.view import View
 
-_KEEPERS, _STAND_BY = 2, 1.0
+_MAINTAINERS, _STAND_BY = 2, 1.0
 # A recalled ticket may go to the lost worker's open pull, or to one that has not heard the news.
 _RECALL_PAUSES = (0.0, 0.05, 0.15, 1.0)
 _RELIST_EVERY, _AUDIT_EVERY = 30.0, 5.0
@@ -23,51 +25,48 @@ class Maintenance:
     def __init__(self, storage: WorkStorage, role: str) -> None:
         self._storage, self._node, self._role = storage, storage.node, role
         self._view = self._node.registry.view
-        self._shelves: set[int] = set()
+        self._buckets: set[int] = set()
         self._listed_at = -math.inf
-        self._shelved, self._lost, self._configured = (asyncio.Event() for _ in range(3))
+        self._bucketed, self._lost, self._configured = (asyncio.Event() for _ in range(3))
 
     async def run(self) -> None:
         registry, connection = self._node.registry, self._node.connection
         registry.on_change(self._view_changed)
         connection.on_reconnect(self._catch_up)
         while True:
-            await registry.until(lambda view: self._rank() < _KEEPERS)
+            await registry.until(lambda view: self._rank() < _MAINTAINERS)
             notices = await connection.subscribe(
-                self._storage.queue.shelved(self._role), self._noted
+                self._storage.queue.bucketed(self._role), self._noted
             )
             self._catch_up()
-            async with asyncio.TaskGroup() as group:
-                chores = [
-                    group.create_task(do())
-                    for do in (self._recall, self._unshelve, self._sweep, self._audit)
-                ]
-                await registry.until(lambda view: self._rank() >= _KEEPERS)
-                for chore in chores:
-                    chore.cancel()
+            async with anyio.create_task_group() as group:
+                for duty in (self._recall, self._empty_bucket, self._sweep, self._audit):
+                    group.start_soon(duty)
+                await registry.until(lambda view: self._rank() >= _MAINTAINERS)
+                group.cancel_scope.cancel()
             await connection.unsubscribe(notices)
 
     def _rank(self) -> int:
         members = self._node.registry.view.roles.get(self._role, ())
         ready = [member.id for member in members if member.state == "ready"]
-        return ready.index(self._node.me) if self._node.me in ready else _KEEPERS
+        return ready.index(self._node.me) if self._node.me in ready else _MAINTAINERS
 
     def _view_changed(self, view: View) -> None:
         before, self._view = self._view, view
         if any(before.members[id].role == self._role for id in view.lost_since(before)):
             self._lost.set()
-            self._shelved.set()
+            self._bucketed.set()
         if view.tasks.keep != before.tasks.keep:
             self._configured.set()
 
     def _catch_up(self) -> None:
         self._listed_at = -math.inf
-        self._shelved.set()
+        self._bucketed.set()
         self._lost.set()
 
     def _noted(self, notice: BusMessage) -> None:
-        self._shelves.add(int(notice.subject.rpartition(".")[2]))
-        self._shelved.set()
+        self._buckets.add(int(notice.subject.rpartition(".")[2]))
+        self._bucketed.set()
 
     async def _recall(self) -> None:
         while await self._lost.wait():
@@ -78,31 +77,33 @@ class Maintenance:
                 for method in self._storage.settings.queues.get(self._role, ()):
                     await persistently(self._storage.queue.recall, self._role, method)
 
-    async def _unshelve(self) -> None:
+    async def _empty_bucket(self) -> None:
         storage, moving = self._storage, set[int]()
 
-        async def move(shelf: int) -> None:
-            await persistently(lambda: storage.queue.unshelve(self._role, shelf, now=storage.now()))
-            moving.remove(shelf)
-            self._shelved.set()
+        async def move(bucket: int) -> None:
+            await persistently(
+                lambda: storage.queue.empty_bucket(self._role, bucket, now=storage.now())
+            )
+            moving.remove(bucket)
+            self._bucketed.set()
 
-        # Side by side, so that a crowded shelf holds up no other.
-        async with asyncio.TaskGroup() as movers:
+        # Side by side, so that a crowded bucket holds up no other.
+        async with anyio.create_task_group() as movers:
             while True:
-                self._shelved.clear()
+                self._bucketed.clear()
                 if storage.now() > self._listed_at + _RELIST_EVERY:
                     self._listed_at = storage.now()
-                    listed = await persistently(storage.queue.shelves, self._role)
-                    self._shelves |= listed
+                    listed = await persistently(storage.queue.buckets, self._role)
+                    self._buckets |= listed
                 now, pause = storage.now() - self._rank() * _STAND_BY, _RELIST_EVERY
-                for shelf in self._shelves - moving:
-                    if shelf / 1000 <= now:
-                        self._shelves.remove(shelf)
-                        moving.add(shelf)
-                        movers.create_task(move(shelf))
+                for bucket in self._buckets - moving:
+                    if bucket / 1000 <= now:
+                        self._buckets.remove(bucket)
+                        moving.add(bucket)
+                        movers.start_soon(move, bucket)
                     else:
-                        pause = min(pause, shelf / 1000 - now)
-                await within(pause, self._shelved)
+                        pause = min(pause, bucket / 1000 - now)
+                await within(pause, self._bucketed)
 
     async def _sweep(self) -> None:
         sweeper, (soonest, latest) = Sweeper(self._storage), _SWEEP_EVERY

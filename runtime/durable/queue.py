@@ -13,7 +13,7 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.jetstream import SECOND
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.durable.records import PAGE, WorkRecord
-from covey.runtime.durable.tickets import Ticket, shelf_for
+from covey.runtime.durable.tickets import Ticket, bucket_for
 from covey.runtime.membership.node import Node
 
 # A ticket that its worker neither answers nor parks goes to another after this long.
@@ -78,7 +78,7 @@ class Queue:
     async def _file(self, ticket: Ticket, *, now: float) -> None:
         where = f"ready.{ticket.role}.{ticket.method}"
         if ticket.due > now:
-            where = f"later.{ticket.role}.{shelf_for(ticket.due, now=now)}"
+            where = f"later.{ticket.role}.{bucket_for(ticket.due, now=now)}"
         data = msgspec.msgpack.encode(ticket)
         await jetstream.persist(self._connection, self._subject(where), data)
 
@@ -100,19 +100,19 @@ class Queue:
             async for sequence, _, _ in self.stored(f"ready.{role}.{method}", until=last):
                 self._connection.publish(f"$JS.ACK.{consumer}.1.{sequence}.{count}.0.0", b"-NAK")
 
-    def shelved(self, role: str) -> str:
-        """Where the server says that a ticket was put on a shelf: the last token names which."""
+    def bucketed(self, role: str) -> str:
+        """Where the server says that a ticket was put in a timer bucket: the last token names which."""
         return self._subjects.changed("queue", f"later.{role}.*")
 
-    async def shelves(self, role: str) -> set[int]:
+    async def buckets(self, role: str) -> set[int]:
         request = {"subjects_filter": self._subject(f"later.{role}.*")}
         info = await jetstream.api(self._connection, f"STREAM.INFO.{self.stream}", request)
         return {int(subject.rpartition(".")[2]) for subject in info["state"].get("subjects", ())}
 
-    async def unshelve(self, role: str, shelf: int, *, now: float) -> None:
-        """Move a shelf's tickets on. One that is cut short leaves a copy, which does no harm."""
-        async for sequence, _, ticket in self.stored(f"later.{role}.{shelf}"):
-            await self._file(ticket, now=max(now, shelf / 1000))
+    async def empty_bucket(self, role: str, bucket: int, *, now: float) -> None:
+        """Move a bucket's tickets on. One that is cut short leaves a copy, which does no harm."""
+        async for sequence, _, ticket in self.stored(f"later.{role}.{bucket}"):
+            await self._file(ticket, now=max(now, bucket / 1000))
             await self.discard(sequence)
 
     async def discard(self, sequence: int) -> None:

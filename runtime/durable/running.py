@@ -3,18 +3,14 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
 from covey.protocol import ConfigError, Envelope, Failure
 from covey.protocol.cells import typed_cells
 from covey.protocol.payloads import NULL
-from covey.runtime.core.job import Job
+from covey.runtime.core.job import HandlerSpec, Job
 from covey.runtime.durable.records import WorkRecord
-
-if TYPE_CHECKING:
-    from covey.runtime.worker.agent import Handler
 
 
 class TaskJob(Job):
@@ -26,7 +22,7 @@ class TaskJob(Job):
         self,
         id: str,
         record: WorkRecord,
-        handler: "Handler",
+        handler: HandlerSpec,
         news: asyncio.Event,
         announce: Callable[["TaskJob"], Awaitable[None]],
     ) -> None:

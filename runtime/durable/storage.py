@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from itertools import count
-from time import monotonic
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -39,7 +37,9 @@ class WorkStorage:
         self.node = node
         self.queue, self.table = Queue(node), TaskTable(node, self._expired)
         self.blobs = Store(node.connection, node.subjects, "blobs", format=1, history=False)
-        self._clock = ServerClock(monotonic=monotonic(), wall=time.time())
+        self._clock = ServerClock(
+            monotonic=self.node.services.clock.monotonic(), wall=self.node.services.clock.wall()
+        )
         self._opened = False
         self._opening = asyncio.Lock()
         node.connection.on_reconnect(self._forget_streams)
@@ -50,8 +50,10 @@ class WorkStorage:
 
     def now(self) -> float:
         """The server's time, so that no decision compares the clocks of two agents."""
-        now = monotonic()
-        if self._opened and self._clock.should_ask(monotonic=now, wall=time.time()):
+        now = self.node.services.clock.monotonic()
+        if self._opened and self._clock.should_ask(
+            monotonic=now, wall=self.node.services.clock.wall()
+        ):
             self.node.services.spawn(self._set_clock())
         return self._clock.read(now)
 
@@ -95,16 +97,16 @@ class WorkStorage:
         """What records, large values and tickets take up. This also sets the clock."""
         used = 0
         for store in (self.table.store, self.blobs, self.queue):
-            asked = monotonic()
+            asked = self.node.services.clock.monotonic()
             info = await jetstream.api(self.node.connection, f"STREAM.INFO.{store.stream}")
             told = datetime.fromisoformat(info["ts"]).timestamp()
-            self._clock.correct(told, asked=asked, answered=monotonic())
+            self._clock.correct(told, asked=asked, answered=self.node.services.clock.monotonic())
             used += info["state"]["bytes"]
         return used
 
     async def write(self, planned: Records, before: Records) -> Records:
         """Replace each record that is still as it was `before`. Returns what the ids then have."""
-        began = monotonic()
+        began = self.node.services.clock.monotonic()
         waiting = {
             id: record
             for id, record in planned.items()
@@ -116,7 +118,9 @@ class WorkStorage:
 
         await self.queue.post(waiting, now=self.now())
         records = await self.table.change(planned, change)
-        if monotonic() - began > SHORTEST_KEEP:  # the first tickets may have been given up on
+        if (
+            self.node.services.clock.monotonic() - began > SHORTEST_KEEP
+        ):  # the first tickets may have been given up on
             await self.queue.post(waiting, now=self.now())
         return records
 

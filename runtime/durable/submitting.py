@@ -6,7 +6,6 @@ import itertools
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from time import monotonic
 
 from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull, encode
 from covey.protocol.limits import MAX_KEY, MIB
@@ -18,7 +17,7 @@ from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.table import Records, closed
 
 _AT_ONCE = 16
-_LOT_BYTES = 4 * MIB
+_BATCH_BYTES = 4 * MIB
 # What a record takes besides its payload, once it has a history.
 _RECORD_BYTES = 200
 _MEASURE_EVERY = 1.0
@@ -58,7 +57,7 @@ class Submitter:
         self._storage, self._services = storage, storage.node.services
         self._open: dict[tuple[str, str, TaskOptions, str, bool], SubmitBatch] = {}
         self._prefix, self._pages = new_prefix(), itertools.count(0, PAGE)
-        self._turnstile = asyncio.Semaphore(_AT_ONCE)
+        self._limiter = asyncio.Semaphore(_AT_ONCE)
         self._room = _Room(storage)
 
     def add(
@@ -70,92 +69,94 @@ class Submitter:
         id: str | None,
         named: bool,
     ) -> tuple[str, SubmitBatch]:
-        """Put a task in a lot that is stored on the next turn of the loop. Returns its id too."""
+        """Put a task in a batch that is stored on the next turn of the loop. Returns its id too."""
         job = current_job.get()
         tracer = self._storage.node.tracer
         trace = tracer.current() if tracer else job.request.trace if job else ""
         key = role, method, options, trace, id is None
-        lot = self._open.get(key)
+        batch = self._open.get(key)
         if (
-            lot is None
-            or len(lot.payloads) >= PAGE
-            or lot.size >= _LOT_BYTES
-            or (id is not None and (id in lot.payloads or _begins_page(id, lot)))
+            batch is None
+            or len(batch.payloads) >= PAGE
+            or batch.size >= _BATCH_BYTES
+            or (id is not None and (id in batch.payloads or _begins_page(id, batch)))
         ):
-            lot = self._open[key] = self._new_lot(*key[:4])
+            batch = self._open[key] = self._new_batch(*key[:4])
         if id is None:
-            id = f"{self._prefix}-{lot.first_number + len(lot.payloads)}"
-        lot.payloads[id] = payload
-        lot.size += len(payload) + _RECORD_BYTES
-        lot.named |= named
-        return id, lot
+            id = f"{self._prefix}-{batch.first_number + len(batch.payloads)}"
+        batch.payloads[id] = payload
+        batch.size += len(payload) + _RECORD_BYTES
+        batch.named |= named
+        return id, batch
 
-    def _new_lot(self, role: str, method: str, options: TaskOptions, trace: str) -> SubmitBatch:
+    def _new_batch(self, role: str, method: str, options: TaskOptions, trace: str) -> SubmitBatch:
         view = self._storage.node.registry.view
         workers = view.workers(role, method)
         if role not in view.roles:
             raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
         if workers and all(member.methods[method].streams for member in workers):
             raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
-        lot = SubmitBatch(
+        batch = SubmitBatch(
             role, method, options, trace, next(self._pages), self._services.loop.create_future()
         )
 
         def ended(storing: asyncio.Task[dict[str, CoveyError]]) -> None:
-            self._open.clear()  # for a lot that was cancelled before it began
+            self._open.clear()  # for a batch that was cancelled before it began
             cut_short = storing.cancelled() or storing.exception()
-            lot.stored.set_result(
-                dict.fromkeys(lot.payloads, closed()) if cut_short else storing.result()
+            batch.stored.set_result(
+                dict.fromkeys(batch.payloads, closed()) if cut_short else storing.result()
             )
 
-        self._services.spawn(self._store(lot)).add_done_callback(ended)
-        return lot
+        self._services.spawn(self._store(batch)).add_done_callback(ended)
+        return batch
 
-    async def _store(self, lot: SubmitBatch) -> dict[str, CoveyError]:
+    async def _store(self, batch: SubmitBatch) -> dict[str, CoveyError]:
         self._open.clear()
-        async with self._turnstile:
+        async with self._limiter:
             try:
-                return await self._write(lot)
+                return await self._write(batch)
             except CoveyError as error:
-                return dict.fromkeys(lot.payloads, error)
+                return dict.fromkeys(batch.payloads, error)
 
-    async def _write(self, lot: SubmitBatch) -> dict[str, CoveyError]:
-        await self._storage.open_queue(lot.role, lot.method)
-        began = monotonic()
-        found = await self._find(lot) if lot.named else {}
-        new = {id: payload for id, payload in lot.payloads.items() if id not in found}
+    async def _write(self, batch: SubmitBatch) -> dict[str, CoveyError]:
+        await self._storage.open_queue(batch.role, batch.method)
+        began = self._storage.node.services.clock.monotonic()
+        found = await self._find(batch) if batch.named else {}
+        new = {id: payload for id, payload in batch.payloads.items() if id not in found}
         refused: dict[str, CoveyError] = {}
         try:
             if new:
                 await self._room.take(sum(map(len, new.values())) + _RECORD_BYTES * len(new))
-                found |= await self._create(lot, new)
+                found |= await self._create(batch, new)
         except StorageFull as error:
             refused = dict.fromkeys(new, error)
-        is_late = monotonic() - began > self._storage.settings.keep / 2
-        if is_late and not await self._renew(lot.keys, new):
-            return await self._write(lot)
+        is_late = (
+            self._storage.node.services.clock.monotonic() - began > self._storage.settings.keep / 2
+        )
+        if is_late and not await self._renew(batch.keys, new):
+            return await self._write(batch)
         for id, record in found.items():
             if record.alias_of:  # another client made it one meanwhile
-                return await self._write(lot)
-            work = lot.role, lot.method, digest(lot.payloads[id])
+                return await self._write(batch)
+            work = batch.role, batch.method, digest(batch.payloads[id])
             if (record.role, record.method, record.digest) != work:
                 refused[id] = TaskIdInUse(id, record.role, record.method)
         return refused
 
-    async def _find(self, lot: SubmitBatch) -> Records:
+    async def _find(self, batch: SubmitBatch) -> Records:
         """Settle each id's key, and return the tasks that exist, by id."""
         table, ours = self._storage.table, Records()
-        if len({place(id)[0] for id in lot.payloads}) >= _SCATTERED:
+        if len({place(id)[0] for id in batch.payloads}) >= _SCATTERED:
             with contextlib.suppress(StorageFull):
-                await self._room.take(lot.size)
-                numbers = enumerate(lot.payloads, lot.first_number)
+                await self._room.take(batch.size)
+                numbers = enumerate(batch.payloads, batch.first_number)
                 ours = {id: alias(f"{self._prefix}-{number}") for number, id in numbers}
-        homes = await (table.create(ours) if ours else table.read(lot.payloads))
-        lot.keys = {id: home.alias_of for id, home in homes.items() if home.alias_of}
-        theirs = {id: key for id, key in lot.keys.items() if homes[id] != ours.get(id)}
+        homes = await (table.create(ours) if ours else table.read(batch.payloads))
+        batch.keys = {id: home.alias_of for id, home in homes.items() if home.alias_of}
+        theirs = {id: key for id, key in batch.keys.items() if homes[id] != ours.get(id)}
         records = await table.read(theirs.values())
         if not await self._renew(theirs, [id for id, key in theirs.items() if key not in records]):
-            return await self._find(lot)
+            return await self._find(batch)
         found = {id: home for id, home in homes.items() if not home.alias_of}
         return found | {id: records[key] for id, key in theirs.items() if key in records}
 
@@ -165,21 +166,21 @@ class Submitter:
         homes = await self._storage.table.change(aliases, lambda id, old: old or aliases[id])
         return homes == aliases
 
-    async def _create(self, lot: SubmitBatch, payloads: dict[str, bytes]) -> Records:
+    async def _create(self, batch: SubmitBatch, payloads: dict[str, bytes]) -> Records:
         """Returns, by id, what another client stored first."""
-        storage, ids = self._storage, {lot.keys.get(id, id): id for id in payloads}
+        storage, ids = self._storage, {batch.keys.get(id, id): id for id in payloads}
         blobs = await storage.set_aside({key: payloads[id] for key, id in ids.items()})
         now = storage.now()
-        due = now + lot.options.delay if lot.options.delay else 0.0
+        due = now + batch.options.delay if batch.options.delay else 0.0
         planned = {
             key: WorkRecord(
-                lot.role,
-                lot.method,
+                batch.role,
+                batch.method,
                 digest(payloads[id]),
                 now,
                 blobs.get(key, payloads[id]),
-                lot.options,
-                lot.trace,
+                batch.options,
+                batch.trace,
                 due=due,
                 id="" if id == key else id,
             )
@@ -190,8 +191,8 @@ class Submitter:
         return {ids[key]: record for key, record in records.items() if record is not planned[key]}
 
 
-def _begins_page(id: str, lot: SubmitBatch) -> bool:
-    return place(id)[1] == 0 and place(next(reversed(lot.payloads)))[1] == PAGE - 1
+def _begins_page(id: str, batch: SubmitBatch) -> bool:
+    return place(id)[1] == 0 and place(next(reversed(batch.payloads)))[1] == PAGE - 1
 
 
 class _Room:
@@ -206,7 +207,10 @@ class _Room:
     async def take(self, size: int) -> None:
         limit = self._storage.settings.max_bytes
         async with self._measuring:
-            stale = monotonic() - self._measured_at > _MEASURE_EVERY or self._added > limit // 16
+            stale = (
+                self._storage.node.services.clock.monotonic() - self._measured_at > _MEASURE_EVERY
+                or self._added > limit // 16
+            )
             if stale or self._used + size > limit:
                 await self._measure()
             if self._used + size > limit:
@@ -223,4 +227,4 @@ class _Room:
 
     async def _measure(self) -> None:
         self._used, self._added = await self._storage.used_bytes(), 0
-        self._measured_at = monotonic()
+        self._measured_at = self._storage.node.services.clock.monotonic()

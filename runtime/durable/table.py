@@ -59,7 +59,7 @@ class TaskTable:
         self._edits: dict[str, list[_Edit]] = {}
         self._cache: OrderedDict[str, _Page] = OrderedDict()
         self._cached_bytes = 0
-        self._turnstile = asyncio.Semaphore(_AT_ONCE)
+        self._limiter = asyncio.Semaphore(_AT_ONCE)
 
     async def read(self, ids: Iterable[str]) -> Records:
         return await self.change(ids, None)
@@ -189,7 +189,7 @@ class TaskTable:
 
     async def _keep(self, key: str, edits: list[_Edit]) -> None:
         while edits:
-            async with self._turnstile:
+            async with self._limiter:
                 batch = edits.copy()
                 try:
                     records = await self._apply(key, batch)

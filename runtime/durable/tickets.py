@@ -1,7 +1,7 @@
 """Tickets, and what a worker decides on receiving one. No I/O.
 
-A ticket that is not yet due lies on a shelf, named after a time, where it costs nothing and holds
-up nothing. Shelves are coarser the further off they are, so a role has about a thousand at most,
+A ticket that is not yet due lies in a timer bucket, named after a time, where it costs nothing and holds
+up nothing. Buckets are coarser the further off they are, so a role has about a thousand at most,
 and a ticket moves to a finer one only a few times.
 """
 
@@ -19,7 +19,7 @@ from covey.runtime.membership.view import View
 PARK_FOR = 15.0
 # A ticket comes before its records. After this long, their writer is taken to have died.
 ABANDON_AFTER = 120.0
-_FINEST_SHELF_MS, _SHELVES_A_LEVEL = 20, 256
+_FINEST_BUCKET_MS, _BUCKETS_A_LEVEL = 20, 256
 
 Standing = Literal["unwritten", "early", "ready", "held", "settled"]
 
@@ -86,10 +86,10 @@ class Ticket(Struct):
         return min(*waits, PARK_FOR) if waits else None
 
 
-def shelf_for(due: float, *, now: float) -> int:
+def bucket_for(due: float, *, now: float) -> int:
     """When, in milliseconds, to look at a ticket again."""
-    grain = _FINEST_SHELF_MS
-    while (due - now) * 1000 > grain * _SHELVES_A_LEVEL:
-        grain *= _SHELVES_A_LEVEL
-    nearest = math.ceil if grain == _FINEST_SHELF_MS else math.floor
+    grain = _FINEST_BUCKET_MS
+    while (due - now) * 1000 > grain * _BUCKETS_A_LEVEL:
+        grain *= _BUCKETS_A_LEVEL
+    nearest = math.ceil if grain == _FINEST_BUCKET_MS else math.floor
     return nearest(due * 1000 / grain) * grain

@@ -1,4 +1,4 @@
-"""The pure decisions: records, tickets and shelves."""
+"""The pure decisions: records, tickets and buckets."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -13,7 +13,7 @@ from covey.protocol.cells import typed_cells
 from covey.runtime.core.job import SUSPECT_CRASHES, slots_needed
 from covey.runtime.durable import records
 from covey.runtime.durable.records import Lease, TaskOptions, WorkRecord
-from covey.runtime.durable.tickets import ABANDON_AFTER, Ticket, shelf_for
+from covey.runtime.durable.tickets import ABANDON_AFTER, Ticket, bucket_for
 from covey.runtime.membership.view import View
 
 
@@ -67,7 +67,7 @@ def test_a_ticket_waits_for_its_records_but_not_for_ever():
 def test_a_delayed_ticket_is_due_on_time_after_a_few_moves(now, delay):
     due, moves = now + delay, 0
     while due > now:
-        now, moves = shelf_for(due, now=now) / 1000, moves + 1
+        now, moves = bucket_for(due, now=now) / 1000, moves + 1
         assert moves <= 6
     assert now - due < 0.021
 
