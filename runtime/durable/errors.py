@@ -4,6 +4,8 @@ from covey.protocol import CoveyError
 
 
 class UnknownTask(CoveyError, LookupError):
+    """No task has this `id`. It was never submitted, or it has expired."""
+
     def __init__(self, id: str) -> None:
         self.id = id
         super().__init__(
@@ -13,12 +15,16 @@ class UnknownTask(CoveyError, LookupError):
 
 
 class TaskCancelled(CoveyError):
+    """The task with this `id` was cancelled, so it has no result."""
+
     def __init__(self, id: str) -> None:
         self.id = id
         super().__init__(f"The task {id!r} was cancelled. To run it, submit it under a new id.")
 
 
 class TaskIdInUse(CoveyError):
+    """The `id` belongs to different work, which was submitted to `role` and `method`."""
+
     def __init__(self, id: str, role: str, method: str) -> None:
         self.id = id
         super().__init__(

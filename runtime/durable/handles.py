@@ -34,7 +34,17 @@ class Task:
         return f"Task({self.id!r})"
 
     async def result(self, timeout: float | None = None) -> Any:
-        """Wait until it has finished. A dead letter raises what a call would have."""
+        """Wait until the task has finished, and return what its handler returned.
+
+        Args:
+            timeout: How many seconds to wait. The task carries on after that.
+
+        Raises:
+            CallTimeout: The task has not finished yet.
+            RemoteError: It is a dead letter. This, or another error, is what a call would raise.
+            TaskCancelled: It was cancelled.
+            UnknownTask: It has expired.
+        """
         record = self._tasks.storage.table.done(self._key)
         if record is None:
             try:
@@ -46,6 +56,7 @@ class Task:
         return await _outcome(self._tasks, self.id, record, self._read)
 
     async def status(self) -> TaskStatus:
+        """Read where the task stands now. Raises UnknownTask if it has expired."""
         return self._tasks.status_of(self.id, await self._record())
 
     async def payload(self) -> Any:
@@ -103,14 +114,18 @@ class Batch:
         return (self[index] for index in range(len(self)))
 
     async def results(self, *, return_exceptions: bool = False) -> AsyncGenerator[Any, None]:
-        """Yield each result, in order. The first error ends it, unless errors are to be yielded."""
+        """Yield each result, in order.
+
+        Args:
+            return_exceptions: Yield a task's error in its place. Otherwise the first is raised.
+        """
         async with aclosing(self.runs(return_exceptions=return_exceptions)) as runs:
             async for run in runs:
                 for result in run:
                     yield result
 
     async def runs(self, *, return_exceptions: bool = False) -> AsyncGenerator[list[Any], None]:
-        """As `results`, in lists of those that are at hand together."""
+        """As `results`, with its `return_exceptions`, in lists of those that arrive together."""
         until, count = self._tasks.watcher.until, 0
         pages = (list(on) for _, on in groupby(map(self._key, self._ids), lambda k: place(k)[0]))
         ahead: deque[tuple[list[str], asyncio.Future[Records]]] = deque()

@@ -32,6 +32,8 @@ class TaskStatus(Struct, frozen=True):
 
 
 class QueueStatus(Struct):
+    """How much work one method of a role has in each state."""
+
     role: str
     method: str
     workers: int  # ready replicas that have the method

@@ -1,8 +1,8 @@
 """Tickets, and what a worker decides on receiving one. No I/O.
 
-A ticket that is not yet due lies in a timer bucket, named after a time, where it costs nothing and holds
-up nothing. Buckets are coarser the further off they are, so a role has about a thousand at most,
-and a ticket moves to a finer one only a few times.
+A ticket that is not yet due waits in a timer bucket, which is named after a time. Buckets are
+coarser the further off they are, as in a hierarchical timing wheel. So a role has about a thousand
+at most, and a ticket moves to a finer one only a few times.
 """
 
 import math
