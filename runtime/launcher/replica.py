@@ -109,6 +109,7 @@ class Replica:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._finished.wait(), _RECORD_WITHIN)
         self._cancel()
+        self._close_ticks()
 
     def frozen(self) -> bool:
         return not self.child or not can_run(self.child.pid)
@@ -172,14 +173,21 @@ class Replica:
             status = await child.wait()
         finally:
             self._loading_permit.close()
-            os.close(self._ticks)
-            self._ticks = -1
+            # If the launcher fails, its child must still drain, and a closed pipe would end it.
+            if not (self.child and self.child.running):
+                self._close_ticks()
         cause = self._kill_reason or describe_exit(status)
         await connection.unsubscribe(probes)
         await self._record_exit(cause, child if status > 0 else None)
         if not self._first_exit.done():
             self._first_exit.set_result(f"{cause}. Its last words:\n{await child.output_tail()}")
         return cause
+
+    def _close_ticks(self) -> None:
+        self._loading_permit.close()
+        if self._ticks >= 0:
+            os.close(self._ticks)
+            self._ticks = -1
 
     async def _claim(self, pid: int) -> Member:
         host, settings = self._host, self._settings
