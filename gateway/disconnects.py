@@ -7,7 +7,8 @@ from typing import Any
 from starlette.types import Receive
 
 from covey.gateway.errors import ClientLeft, closing
-from covey.runtime.core.services import Alarm, Services, first_of
+from covey.runtime.core.services import Services, first_of
+from covey.runtime.core.timers import Alarm
 
 # Seconds. Watching a client takes a task, which a request that ends this soon is always spared.
 _WATCH_AFTER = 0.1

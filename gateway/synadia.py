@@ -22,6 +22,7 @@ from covey.gateway.context import GatewayState
 from covey.gateway.errors import Problem, closing
 from covey.protocol import CallTimeout, InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.limits import DEFAULT_TIMEOUT
+from covey.runtime.bus.nats_transport import nats_client
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.services import first_of
 from covey.workflows import Interrupt
@@ -95,7 +96,7 @@ class _RoleService:
     async def open(self) -> AsyncIterator[None]:
         connection = self._node.connection
         service = await add_service(
-            connection.client,
+            nats_client(connection.transport),
             name=_AGENTS,
             version=version("covey"),
             description=f"The role {self._role} of the covey fleet {self._gateway.fleet.name}",

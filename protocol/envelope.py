@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -108,12 +108,12 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def correlation_ids() -> Iterator[str]:
+def correlation_ids(token: Callable[[int], str] = secrets.token_hex) -> Iterator[str]:
     """Globally unique ids: a random prefix, then a count.
 
     They are hexadecimal because people pass them to commands, where a leading "-" is an option.
     """
-    return map(f"{secrets.token_hex(12)}%x".__mod__, itertools.count())
+    return map(f"{token(12)}%x".__mod__, itertools.count())
 
 
 encode_envelopes = msgspec.json.Encoder().encode_lines

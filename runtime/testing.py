@@ -15,7 +15,7 @@ from covey.runtime.client.blocking import Opening
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.client.home import Home
 from covey.runtime.connecting import connect
-from covey.runtime.core.services import LoopThread
+from covey.runtime.core.bridge import LoopThread
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
 from covey.runtime.launcher.embedded import embedded

@@ -15,7 +15,7 @@ from covey.bench.calls.peers import TEXT
 from covey.bench.calls.peers.by_hand import ByHand, Model, Words
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.runtime import Access, Fleet, connect
-from covey.runtime.core.services import LoopThread
+from covey.runtime.core.bridge import LoopThread
 from covey.runtime.launcher.children import ProcessGroup
 
 Sample = Callable[[], Awaitable[float]]

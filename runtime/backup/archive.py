@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from covey.protocol import BusError, Member, Subjects
 from covey.protocol.limits import MIB
@@ -24,6 +23,7 @@ from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from covey.runtime.membership import lifecycle
 from covey.runtime.membership.joining import outsider_id
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.registry import Registry
@@ -144,7 +144,7 @@ async def _stop_members(registry: Registry) -> None:
     """Mark the old server's members as stopped. A death would cost their tasks an attempt."""
 
     def stopped(member: Member | None) -> Member | None:
-        return member and replace(member, state="stopped", cause="restored from a backup")
+        return lifecycle.apply(member, "restore", cause="restored from a backup")
 
     for member in registry.view.ordered:
         await registry.update(member.id, stopped)

@@ -1,34 +1,30 @@
-"""One connection to NATS. Every use of nats-py is here."""
+"""One connection to the bus: requests, inboxes and connection events, over any transport."""
 
 import asyncio
 import contextlib
 import itertools
 import math
-import random
-import ssl
-from collections.abc import AsyncIterator, Callable
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
-from time import monotonic
 from typing import Any
-
-import nats.errors
-from nats.aio.client import Client, Server
-from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
+from covey.runtime.bus.nats_transport import NatsTransport
+from covey.runtime.bus.transport import BusMessage, Subscription, TransportFactory
 from covey.runtime.core.clock import SYSTEM_CLOCK, Clock
 from covey.runtime.core.listeners import Listeners
-from covey.runtime.core.services import Alarm, Services, log
+from covey.runtime.core.services import Services
+from covey.runtime.core.system import REAL_SYSTEM, System
+from covey.runtime.core.timers import Alarm
 
 OLDEST_SERVER = (2, 14)
-CONNECT_WITHIN = 5.0
 # Longer than an election takes, so by then it is this server that is cut off from its cluster.
 STRANDED_AFTER = 10.0
-_RETRY_EVERY = 0.1
 # The server counts headers toward a message's size, and hangs up on a client that goes over.
 _HEADER_ROOM = 2048
+_LARGEST_MESSAGE = 1 << 20
 
 
 class Unanswered(BusError):
@@ -39,139 +35,106 @@ class NoResponders(Unanswered):
     """Nobody is subscribed to a request's subject."""
 
 
-class _DirectClient(Client):
-    """Skips nats-py's queues in both directions, each of which costs a turn of the loop."""
-
-    def write_now(self) -> None:
-        if self._pending and self._transport and self.is_connected:
-            # The reading side notices a broken connection, and senders resend.
-            with contextlib.suppress(OSError, RuntimeError):
-                self._transport.writelines(self._pending)
-                self._pending, self._pending_data_size = [], 0
-
-    def _build_message(self, sid: int, *parts: Any) -> Msg | None:
-        """Call back as a message is parsed, and so in the order of arrival."""
-        message: Msg = super()._build_message(sid, *parts)
-        if direct := getattr(getattr(self._subs.get(sid), "_cb", None), "direct", None):
-            direct(message)
-            return None
-        return message
-
-
 class Connection:
-    """Reconnects for ever. Nothing is buffered meanwhile: senders resend what still matters.
+    """Reconnects for ever. Nothing is buffered meanwhile: senders resend what still matters."""
 
-    With `beside`, it prefers the server that that connection uses.
-    """
-
-    def __init__(self, access: Access, services: Services, beside: "Connection | None") -> None:
-        self.access, self.services, self._beside = access, services, beside
-        self.copies = 1  # of each stream that is made through this connection
-        self._tried = ""
-        self._unserved_since = self._unserved_until = -math.inf
+    def __init__(
+        self,
+        access: Access,
+        services: Services,
+        transport: TransportFactory,
+        primary: "Connection | None" = None,
+    ) -> None:
+        self.access, self.services, self._primary = access, services, primary
+        self.transport, self._new_transport = transport(access), transport
+        # Bound directly, so that the hot path pays for no extra call.
+        self.publish, self.flush = self.transport.publish, self.transport.flush
+        # How many replicas a stream gets when it is created through this connection.
+        self.copies = 1
         self.on_reconnect: Listeners[[]] = Listeners()
         self.on_disconnect: Listeners[[]] = Listeners()
-        self.client = _DirectClient()
-        self._loop = asyncio.get_running_loop()
-        self._inbox = self.client.new_inbox()
-        self._tokens = itertools.count()
-        self._requests: dict[str, tuple[asyncio.Future[Msg], float, str]] = {}
+        self.now = services.clock.monotonic
+        self._unserved_since = self._unserved_until = -math.inf
+        self._inbox_ids = services.system.ids()
+        self._inbox, self._tokens = self.new_inbox(), itertools.count()
+        self._requests: dict[str, tuple[asyncio.Future[BusMessage], float, str]] = {}
         self._alarm = Alarm(services, self._expire)
-        self._last_error: Exception | None = None
-        self._opened = self._closing = False
-
-    @classmethod
-    async def open(
-        cls, access: Access, services: Services, name: str, beside: "Connection | None" = None
-    ) -> "Connection":
-        connection = cls(access, services, beside)
-        try:
-            await connection._connect(name)
-        except BaseException:
-            await connection.close()
-            raise
-        return connection
+        self._opened = False
 
     @classmethod
     @contextlib.asynccontextmanager
     async def opened(
-        cls, access: Access, name: str, clock: Clock = SYSTEM_CLOCK
+        cls,
+        access: Access,
+        name: str,
+        *,
+        transport: TransportFactory = NatsTransport,
+        clock: Clock = SYSTEM_CLOCK,
+        system: System = REAL_SYSTEM,
     ) -> AsyncIterator["Connection"]:
-        """A connection with services of its own."""
-        connection = await cls.open(access, Services(clock), name)
-        try:
+        """A connection with services of its own. Another task may leave the block."""
+        async with cls(access, Services(clock, system), transport)._open(name) as connection:
             yield connection
+
+    def secondary(self, name: str) -> contextlib.AbstractAsyncContextManager["Connection"]:
+        """Another connection, on the running loop, that prefers the server that this one uses."""
+        services = Services(self.services.clock, self.services.system)
+        return Connection(self.access, services, self._new_transport, self)._open(name)
+
+    @contextlib.asynccontextmanager
+    async def _open(self, name: str) -> AsyncIterator["Connection"]:
+        try:
+            await self._connect(name)
+            yield self
         finally:
-            await connection.services.close()
-            await connection.close()
+            await self.services.close()
+            await self.close()
 
     @property
     def connected(self) -> bool:
-        return self.client.is_connected
+        return self.transport.connected
+
+    @property
+    def closed(self) -> bool:
+        return self.transport.closed
 
     @property
     def server(self) -> str:
         """The host and port in use, or nothing while disconnected."""
-        url = self.client.connected_url
-        return url.netloc if url else ""
+        return self.transport.server
 
     @property
-    def closed(self) -> bool:
-        return self.client.is_closed
-
-    @property
-    def server_info(self) -> dict[str, Any]:
-        return self.client._server_info
+    def server_info(self) -> Mapping[str, Any]:
+        return self.transport.server_info
 
     @property
     def server_version(self) -> str:
         return str(self.server_info["version"])
 
-    def flush(self) -> None:
-        """Write what has been published now, and not on the loop's next turn."""
-        self.client.write_now()
+    @property
+    def max_message(self) -> int:
+        limit: int = self.transport.server_info["max_payload"]
+        return (limit if limit < _LARGEST_MESSAGE else _LARGEST_MESSAGE) - _HEADER_ROOM
 
     def served(self) -> None:
+        """JetStream has answered."""
         self._unserved_until = -math.inf
 
     def unserved(self, *, since: float) -> None:
         """JetStream has not answered. If that goes on, try another server."""
         if not self.connected or since - self._unserved_until > STRANDED_AFTER / 2:
             self._unserved_since = since
-        self._unserved_until = monotonic()
+        self._unserved_until = self.now()
         if self._unserved_until - self._unserved_since > STRANDED_AFTER:
-            self._unserved_since, first = self._unserved_until, self._beside or self
-            first._loop.call_soon_threadsafe(first.move, self.server)
+            self._unserved_since, first = self._unserved_until, self._primary or self
+            first.services.loop.call_soon_threadsafe(first.move, self.server)
 
     def move(self, off: str) -> None:
         """Reconnect elsewhere, if on the server `off` and there is another."""
-        if off and off == self.server and len(self.client.servers) > 1:
-            self._tried = off
-            self.services.spawn(self.client.force_reconnect())
-
-    @property
-    def max_message(self) -> int:
-        return min(self.client.max_payload, 1 << 20) - _HEADER_ROOM
+        self.services.spawn(self.transport.leave(off))
 
     def new_inbox(self) -> str:
-        return self.client.new_inbox()
-
-    def publish(
-        self,
-        subject: str,
-        data: bytes = b"",
-        reply: str = "",
-        headers: dict[str, str] | None = None,
-    ) -> None:
-        """Send, or drop if disconnected."""
-        if self.client.is_connected:
-            # With pending_size=0 nats-py only appends to its buffer, so this never suspends,
-            # and so can neither reorder messages nor swallow a cancellation.
-            try:
-                self.client.publish(subject, data, reply, headers).send(None)
-            except StopIteration:
-                return
-            raise AssertionError("nats-py suspended in publish")
+        return f"_INBOX.{next(self._inbox_ids)}"
 
     def request(
         self,
@@ -180,39 +143,29 @@ class Connection:
         *,
         timeout: float,
         headers: dict[str, str] | None = None,
-    ) -> asyncio.Future[Msg]:
+    ) -> asyncio.Future[BusMessage]:
         """Send now. The future holds the reply, or Unanswered."""
         self.services.check_loop()
-        future: asyncio.Future[Msg] = self._loop.create_future()
-        if not self.client.is_connected:
+        future: asyncio.Future[BusMessage] = self.services.loop.create_future()
+        if not self.transport.connected:
             future.set_exception(self._lost())
             return future
-        reply, deadline = f"{self._inbox}.{next(self._tokens)}", monotonic() + timeout
+        reply, deadline = f"{self._inbox}.{next(self._tokens)}", self.now() + timeout
         self._requests[reply] = future, deadline, subject
         self._alarm.set(deadline)
         self.publish(subject, data, reply, headers)
         return future
 
     async def subscribe(
-        self, subject: str, callback: Callable[[Msg], None], queue: str = ""
+        self, subject: str, callback: Callable[[BusMessage], None], queue: str = ""
     ) -> Subscription:
         self.services.check_loop()
-
-        async def deliver(message: Msg) -> None:
-            self.services.guard(callback, message)
-
-        deliver.direct = partial(self.services.guard, callback)  # type: ignore[attr-defined]
-        return await self.client.subscribe(subject, queue, deliver)
+        guarded = partial(self.services.guard, callback)
+        return await self.transport.subscribe(subject, guarded, queue)
 
     async def unsubscribe(self, subscription: Subscription, *, finish: bool = False) -> None:
         """With `finish`, messages that are already on their way are still delivered."""
-        with contextlib.suppress(nats.errors.Error):
-            if finish and self.connected:
-                await subscription.drain()  # type: ignore[no-untyped-call]
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise asyncio.CancelledError  # nats-py swallowed it
-            else:
-                await subscription.unsubscribe()
+        await subscription.unsubscribe(finish=finish)
 
     async def round_trip(self, timeout: float = 2.0) -> bool:
         """Whether the server has dealt with everything sent so far. (A ping would overtake it.)"""
@@ -223,48 +176,36 @@ class Connection:
         return True
 
     async def close(self) -> None:
-        self._closing = True
         if self._opened:
             await self.round_trip(timeout=1)
-        with contextlib.suppress(OSError, nats.errors.Error):
-            async with asyncio.timeout(2):
-                await self.client.close()
+        await self.transport.close()
         self._fail_requests()
 
+    # The transport calls the next four methods.
+
+    def preferred_server(self) -> str:
+        return self._primary.server if self._primary else ""
+
+    def disconnected(self) -> None:
+        self._fail_requests()
+        for listener in self.on_disconnect:
+            self.services.guard(listener)
+
+    def reconnected(self) -> None:
+        for listener in self.on_reconnect:
+            self.services.guard(listener)
+
+    def failed(self, error: Exception) -> None:
+        self.services.fail(error)
+
     async def _connect(self, name: str) -> None:
-        options, wanted = self.access.options(), self._beside.server if self._beside else ""
-        options["servers"].sort(key=lambda url: (not url.endswith(f"/{wanted}"), random.random()))
-        try:
-            async with asyncio.timeout(CONNECT_WITHIN):
-                await self.client.connect(
-                    **options,
-                    name=name,
-                    pending_size=0,
-                    max_reconnect_attempts=-1,
-                    reconnect_time_wait=_RETRY_EVERY,  # type: ignore[arg-type]
-                    dont_randomize=True,
-                    reconnect_to_server_handler=self._next_server,
-                    ping_interval=5,
-                    skip_subject_validation=True,
-                    error_cb=self._errored,
-                    disconnected_cb=self._disconnected,
-                    reconnected_cb=self._reconnected,
-                    closed_cb=self._closed,
-                )
-        except (OSError, nats.errors.Error) as error:
-            cause = self._last_error or error
+        await self.transport.connect(name, self)
+        if tuple(map(int, re.findall(r"\d+", self.server_version)[:2])) < OLDEST_SERVER:
             raise BusError(
-                f"Cannot join NATS at {self.access!r}: {str(cause) or 'no answer'}. "
-                + (_refusal(cause) or "Check the URL, and that the server is running.")
-            ) from None
-        version = self.client.connected_server_version
-        if (version.major, version.minor) < OLDEST_SERVER:
-            raise BusError(
-                f"The server at {self.access!r} is NATS {version.major}.{version.minor}."
-                f"{version.patch}, and covey needs {OLDEST_SERVER[0]}.{OLDEST_SERVER[1]} or newer. "
-                "Upgrade it."
+                f"The server at {self.access!r} is NATS {self.server_version}, and covey needs "
+                f"{OLDEST_SERVER[0]}.{OLDEST_SERVER[1]} or newer. Upgrade it."
             )
-        clustered = "cluster" in self.client._server_info
+        clustered = "cluster" in self.server_info
         if self.access.stream_replicas > 1 and not clustered:
             raise ConfigError(
                 f"`stream_replicas` is {self.access.stream_replicas}, but {self.access!r} is a "
@@ -274,14 +215,7 @@ class Connection:
         await self.subscribe(f"{self._inbox}.*", self._replied)
         self._opened = True
 
-    def _next_server(self, servers: list[Server], info: dict[str, Any]) -> tuple[Server, float]:
-        others = [server for server in servers if server.uri.netloc != self._tried] or servers
-        wanted = [s for s in others if self._beside and s.uri.netloc == self._beside.server]
-        chosen = random.choice(wanted or others)
-        self._tried = chosen.uri.netloc
-        return chosen, _RETRY_EVERY / len(servers)
-
-    def _replied(self, message: Msg) -> None:
+    def _replied(self, message: BusMessage) -> None:
         # A round trip is a request to our own inbox: it arrives naming its own reply subject.
         waiting = self._requests.pop(message.subject, None) or self._requests.pop(
             message.reply, None
@@ -310,41 +244,3 @@ class Connection:
         for future, _, _ in requests.values():
             if not future.done():
                 future.set_exception(self._lost())
-
-    async def _errored(self, error: Exception) -> None:
-        news, self._last_error = str(error) != str(self._last_error), error
-        if remedy := _refusal(error):
-            if not self._opened:
-                raise error  # waiting will not mend it
-            if news:
-                log.error("NATS does not let this process back in: %s. %s", error, remedy)
-        if self._opened and "permissions violation" in str(error):
-            log.error("NATS refused an operation: %s", error)
-
-    async def _disconnected(self) -> None:
-        self._fail_requests()
-        for callback in self.on_disconnect:
-            self.services.guard(callback)
-
-    async def _reconnected(self) -> None:
-        for callback in self.on_reconnect:
-            self.services.guard(callback)
-
-    async def _closed(self) -> None:
-        if self._opened and not self._closing:
-            self.services.fail(
-                BusError(f"NATS at {self.access!r} closed the connection: {self.client.last_error}")
-            )
-
-
-def _refusal(error: Exception) -> str:
-    """The remedy, if the error says that the server and this process do not trust each other."""
-    if isinstance(error, ssl.SSLError):
-        return "Check COVEY_TLS_CA, and COVEY_TLS_CERT if the server asks for a certificate."
-    if isinstance(error, nats.errors.SecureConnWantedError):
-        return "Turn TLS on in the server, or use a nats:// URL and no COVEY_TLS_CA."
-    if "authorization" in str(error).lower():
-        return (
-            "Check COVEY_TOKEN, COVEY_USER and COVEY_PASSWORD, COVEY_NKEY_FILE or COVEY_CREDS_FILE."
-        )
-    return ""

@@ -5,8 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from datetime import datetime
 from functools import partial
-from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -54,6 +53,24 @@ class Overloaded(Unanswered):
     """A stream is behind, and dropped a write unread. Another try may succeed."""
 
 
+class DeliveryInfo(NamedTuple):
+    stream_sequence: int
+    consumer_sequence: int
+    time: float  # When the message was stored, by the server's clock.
+    pending: int
+
+
+def delivery_of(message: BusMessage) -> DeliveryInfo:
+    """Where a consumer's message stands, which its reply subject says.
+
+    That is $JS.ACK.STREAM.CONSUMER.DELIVERIES and then the four numbers. The longer form has a
+    domain and an account before STREAM, and may have more tokens at the end.
+    """
+    tokens = message.reply.split(".")
+    stream, consumer, nanoseconds, pending = tokens[5:] if len(tokens) == 9 else tokens[7:11]
+    return DeliveryInfo(int(stream), int(consumer), int(nanoseconds) // 1000 / 1e6, int(pending))
+
+
 def parse_reply(data: bytes) -> dict[str, Any]:
     reply: dict[str, Any] = msgspec.json.decode(data)
     if (error := reply.get("error")) is None:
@@ -82,10 +99,11 @@ async def persist(
     patience: float = PATIENCE,
 ) -> dict[str, Any]:
     """Repeat a request until JetStream answers it. The request must be safe to repeat."""
-    failures, first_try = 0, monotonic()
+    failures, first_try = 0, connection.now()
     while True:
-        began = monotonic()
-        timeout = min(2 + (began - first_try) / 4, 10)  # it grows, in case the server is only slow
+        began = connection.now()
+        # The timeout grows, in case the server is only slow.
+        timeout = min(2 + (began - first_try) / 4, 10)
         try:
             reply = await connection.request(subject, data, headers=headers, timeout=timeout)
             answer = parse_reply(reply.data)
@@ -93,13 +111,13 @@ async def persist(
             return answer
         except Overloaded:
             connection.served()
-            if monotonic() > first_try + patience:
+            if connection.now() > first_try + patience:
                 raise
             failures += 1
             await asyncio.sleep(backoff(failures, first=0.02, longest=1))
         except Unanswered as error:
             connection.unserved(since=began)
-            if monotonic() > first_try + patience or connection.closed:
+            if connection.now() > first_try + patience or connection.closed:
                 raise Unanswered(
                     f"{error} Check that NATS is running with JetStream on (`nats-server -js`)."
                 ) from None
@@ -173,9 +191,9 @@ async def _until_listed(connection: Connection, name: str, subject: str) -> None
     The server that holds a new stream can answer for it sooner, and until then the leader refuses
     requests with "stream not found". Only the leader lists streams, so its list is the proof.
     """
-    failures, give_up, query = 0, monotonic() + PATIENCE, {"subject": subject}
+    failures, give_up, query = 0, connection.now() + PATIENCE, {"subject": subject}
     while name not in ((await api(connection, "STREAM.NAMES", query))["streams"] or ()):
-        if monotonic() > give_up:
+        if connection.now() > give_up:
             raise Unanswered(f"The cluster does not list {name}. Check its servers' logs.")
         failures += 1
         await asyncio.sleep(backoff(failures, first=0.005, longest=0.25))
@@ -191,7 +209,7 @@ async def _find_or_create(
             raise
     config = {"name": name, "storage": "file", "num_replicas": connection.copies, **config}
     config = (await quotas(connection)).fit(config)
-    give_up = monotonic() + PATIENCE
+    give_up = connection.now() + PATIENCE
     while True:
         try:
             return await api(connection, f"STREAM.CREATE.{name}", config)
@@ -200,7 +218,7 @@ async def _find_or_create(
                 return await api(connection, f"STREAM.INFO.{name}")
             if error.code != _NO_PEERS:
                 raise
-            if monotonic() > give_up:
+            if connection.now() > give_up:
                 raise BusError(
                     f"{error} A new stream needs {config['num_replicas']} servers up, each with "
                     "room. Start them, or lower `stream_replicas`."
@@ -238,13 +256,13 @@ async def delete_message(connection: Connection, stream: str, sequence: int) -> 
 async def create_consumer(
     connection: Connection, stream: str, config: dict[str, Any]
 ) -> dict[str, Any]:
-    request, give_up = {"stream_name": stream, "config": config}, monotonic() + _CONSUMER_WAIT
+    request, give_up = {"stream_name": stream, "config": config}, connection.now() + _CONSUMER_WAIT
     failures = 0
     while True:
         try:
             return await api(connection, f"CONSUMER.CREATE.{stream}", request)
         except Refused as error:
-            if error.code != TOO_MANY_CONSUMERS or monotonic() > give_up:
+            if error.code != TOO_MANY_CONSUMERS or connection.now() > give_up:
                 raise
             failures += 1
             await asyncio.sleep(backoff(failures, first=0.01, longest=0.25))
@@ -320,12 +338,12 @@ async def read(
                         continue
                 if not message or not message.reply:
                     break
-                where = message.metadata
+                where = delivery_of(message)
                 delivered, asked = delivered + 1, asked - 1
-                if where.sequence.consumer != delivered:
+                if where.consumer_sequence != delivered:
                     break
-                after, remaining = where.sequence.stream, where.num_pending
-                yield after, where.timestamp.timestamp(), message
+                after, remaining = where.stream_sequence, where.pending
+                yield after, where.time, message
             else:
                 if checks and after >= end:
                     checks, end = checks - 1, await last_sequence()

@@ -39,7 +39,7 @@ from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
 from covey.runtime.calls.call import OpenCall, StreamCall, inherit, seconds
 from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES, current_job
-from covey.runtime.core.services import Alarm
+from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.node import Node
 
 # After a change, polls start at once and slow down from the first interval to the second.

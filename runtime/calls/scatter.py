@@ -20,7 +20,7 @@ from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.payloads import NULL
 from covey.runtime.calls.call import inherit
 from covey.runtime.calls.partial_results import PartialResults, Piece
-from covey.runtime.core.services import Alarm
+from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.node import Node
 
 _POLL_SOON, _POLL_EVERY = 0.05, 1.0

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 from covey.protocol import ConfigError, CoveyError, Member
 from covey.runtime.client.blocking_tasks import BlockingBatch, BlockingTask, BlockingTasks
 from covey.runtime.client.fleet import Fleet, several
-from covey.runtime.core.services import LoopThread
+from covey.runtime.core.bridge import LoopThread
 from covey.runtime.durable.records import PAGE
 
 P = ParamSpec("P")

@@ -1,21 +1,18 @@
-"""Background tasks with an owner, shared timers, and event loops on threads."""
+"""The owner of a connection's background work."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import contextvars
 import logging
-import math
 import os
-import threading
 from collections.abc import Callable, Coroutine
-from time import monotonic
 from typing import Any, TypeVar
 
-import uvloop
+import anyio
 
 from covey.protocol import ConfigError
-from covey.protocol.guard import outlast_exits
 from covey.runtime.core.clock import SYSTEM_CLOCK, Clock
+from covey.runtime.core.system import REAL_SYSTEM, System
 
 T = TypeVar("T")
 
@@ -33,11 +30,37 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-class Services:
-    """Owns background work. The first exception out of any of it resolves `failure`."""
+class _Service:
+    """A long-lived task, which may be cancelled before it has begun."""
 
-    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
-        self.clock, self.loop = clock, asyncio.get_running_loop()
+    def __init__(self, function: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        self._function, self._cancelled = function, False
+        self._scope: anyio.CancelScope | None = None
+
+    async def run(self) -> None:
+        # A cancellation that escaped would end the whole task group without a failure.
+        with contextlib.suppress(asyncio.CancelledError), anyio.CancelScope() as self._scope:
+            if not self._cancelled:
+                await self._function()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._scope:
+            self._scope.cancel()
+
+
+class Services:
+    """Owns background work. The first exception out of any of it resolves `failure`.
+
+    Long-lived tasks (`start`) share a task group, so one that fails cancels the others. The group
+    lives in a task of its own, because a fleet may be opened by one task and closed by another.
+    Work for a single request (`spawn`) is a plain task, which is cheaper.
+    """
+
+    def __init__(self, clock: Clock = SYSTEM_CLOCK, system: System = REAL_SYSTEM) -> None:
+        self.clock, self.system, self.loop = clock, system, asyncio.get_running_loop()
+        self._starting: asyncio.Queue[_Service] = asyncio.Queue()
+        self._host: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed, self._pid = False, _pid
         self.failure: asyncio.Future[BaseException] = self.loop.create_future()
@@ -65,8 +88,14 @@ class Services:
             )
 
     def start(self, service: Callable[[], Coroutine[Any, Any, object]]) -> Callable[[], object]:
-        """Run a long-lived task until this owner closes. Returns what cancels it sooner."""
-        return self.spawn(service()).cancel
+        """Run a long-lived task until this owner closes. Returns what cancels it sooner.
+
+        Cancellation is anyio's: it interrupts every later wait too, so cleanup that must wait
+        needs a shielded cancel scope.
+        """
+        self._host = self._host or self.spawn(self._host_group())
+        self._starting.put_nowait(started := _Service(service))
+        return started.cancel
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # A fresh context, so that work started by a handler does not inherit its deadline.
@@ -101,6 +130,19 @@ class Services:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=5)
 
+    async def _host_group(self) -> None:
+        async def supervise(service: _Service) -> None:
+            try:
+                await service.run()
+            except Exception as error:
+                # The owner hears at once, and not only when the siblings have ended.
+                self.fail(error)
+                group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            while True:
+                group.start_soon(supervise, await self._starting.get())
+
     def _unless_closed(self, callback: Callable[[], object]) -> None:
         if not self._closed:
             self.guard(callback)
@@ -109,57 +151,6 @@ class Services:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self.fail(error)
-
-
-class Alarm:
-    """One timer for many deadlines. It rings at the earliest; `ring` sets the next."""
-
-    def __init__(self, services: Services, ring: Callable[[float], None]) -> None:
-        self._services, self._ring = services, ring
-        self._timer: asyncio.TimerHandle | None = None
-        self._rested_at = 0.0
-        self.at = math.inf
-
-    def set(self, at: float) -> None:
-        if at < self.at:
-            if self._timer:
-                self._timer.cancel()
-            self.at = at
-            delay = max(at, self._rested_at) - monotonic()
-            self._timer = self._services.later(max(delay, 0) + 0.001, self._fire)
-
-    def _fire(self) -> None:
-        self.at, self._timer = math.inf, None
-        began = monotonic()
-        self._ring(began)
-        # A ring looks at every deadline, so rings are spaced to take a tenth of the time at most.
-        self._rested_at = began + min(10 * (monotonic() - began), 0.5)
-        if self._timer:
-            at, self.at = self.at, math.inf
-            self.set(at)
-
-
-class LoopThread:
-    """An event loop that keeps running however busy or blocked the caller's is."""
-
-    def __init__(self, name: str) -> None:
-        self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
-
-    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
-
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(self.submit(work))
-
-    def stop(self) -> None:
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join(timeout=60)
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop):
-            outlast_exits(self.loop.run_forever)
 
 
 async def first_of(*futures: asyncio.Future[Any]) -> None:

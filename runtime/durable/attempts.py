@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from covey.protocol import Envelope, Failure, Member, encode
 from covey.runtime.core.job import SUSPECT_CRASHES, HandlerSpec, JobRunner
-from covey.runtime.core.services import Alarm
+from covey.runtime.core.timers import Alarm
 from covey.runtime.durable import records as changes
 from covey.runtime.durable.metrics import DEAD_LETTERS, RETRIES
 from covey.runtime.durable.records import Blob, Lease, WorkRecord

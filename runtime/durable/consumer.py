@@ -8,9 +8,10 @@ from typing import Any
 
 from covey.protocol import Member, decode
 from covey.protocol.cells import typed_cells
+from covey.runtime.bus.jetstream import delivery_of
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.job import HandlerSpec, JobRunner
-from covey.runtime.core.services import Alarm
+from covey.runtime.core.timers import Alarm
 from covey.runtime.durable.attempts import Attempts
 from covey.runtime.durable.maintenance import Maintenance
 from covey.runtime.durable.queue import PULL_FOR, read_ticket
@@ -199,5 +200,5 @@ class QueueConsumer:
 
     def _next_look(self, delivery: BusMessage, ticket: Ticket, records: Records) -> float | None:
         now = self._storage.now()
-        age = now - delivery.metadata.timestamp.timestamp()
+        age = now - delivery_of(delivery).time
         return ticket.next_look(records, self._node.registry.view, age=age, now=now)

@@ -12,7 +12,8 @@ from covey.runtime.bus.access import Access
 from covey.runtime.client.blocking import Opening
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.connecting import connect, locate
-from covey.runtime.core.services import LoopThread, first_of
+from covey.runtime.core.bridge import LoopThread
+from covey.runtime.core.services import first_of
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig, check_run
 from covey.runtime.launcher.launcher import Launcher
 from covey.runtime.launcher.loading import check_not_importing

@@ -26,6 +26,7 @@ from covey.runtime.launcher.replica import ReplicaHost, Say
 from covey.runtime.launcher.replica_set import ReplicaSet
 from covey.runtime.launcher.scaling import Scaler
 from covey.runtime.launcher.server import PrivateServer
+from covey.runtime.membership import lifecycle
 from covey.runtime.membership.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import FleetSpec
@@ -148,7 +149,7 @@ class Launcher:
         try:
             await self.node.command(member.id, "ping", timeout=0.25)
         except NoResponders:
-            dead = replace(member, state="dead", cause="its launcher was lost")
+            dead = lifecycle.apply(member, "die", cause="its launcher was lost")
             await self.node.registry.update(member.id, lambda now: dead if now == member else None)
         except CoveyError:
             pass

@@ -20,12 +20,13 @@ from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit
 from covey.runtime.launcher.config import RoleConfig
 from covey.runtime.launcher.loading import Source
 from covey.runtime.launcher.process import Assignment
+from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.heartbeat import TICK
 from covey.runtime.membership.joining import claim
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
-from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP, can_run
+from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP
 
 # -P keeps the working folder off the import path; -u lets log lines through as they are written.
 _COMMAND = [
@@ -112,7 +113,7 @@ class Replica:
         self._close_ticks()
 
     def frozen(self) -> bool:
-        return not self.child or not can_run(self.child.pid)
+        return not self.child or not self._node.services.system.can_run(self.child.pid)
 
     def kill_if_stalled(self) -> None:
         if self.child and self.child.running and self.tick_age() > STALL_LIMIT:
@@ -211,19 +212,19 @@ class Replica:
 
     async def _record_exit(self, cause: str, failed: Child | None = None) -> None:
         """Record the exit at once, unless the child has recorded its own."""
-        state = "stopped" if self._leaving.is_set() else "dead"
+        event: lifecycle.LifeEvent = "retire" if self._leaving.is_set() else "die"
 
         def ended(record: Member | None) -> Member | None:
-            if record and record.state not in (state, "stopped") and self._is_my_child(record):
-                return replace(record, state=state, cause=cause)
+            if record and self._is_my_child(record):
+                return lifecycle.apply(record, event, cause=cause)
             return None
 
         while True:
             with contextlib.suppress(BusError):
-                if await self._node.registry.update(self.id, ended):
+                if written := await self._node.registry.update(self.id, ended):
                     said = (await failed.output_tail()).rpartition("\n")[2] if failed else ""
                     words = {"last_words": said} if said else {}
-                    self._node.events.emit(state, member=self.id, cause=cause, **words)
+                    self._node.events.emit(written.state, member=self.id, cause=cause, **words)
                 return
             await asyncio.sleep(0.25)
 

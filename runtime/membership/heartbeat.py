@@ -4,17 +4,13 @@ import asyncio
 import contextlib
 import os
 import struct
-import time
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from covey.protocol import Envelope, Subjects, encode_envelopes
-from covey.protocol.envelope import correlation_ids
 from covey.protocol.payloads import NULL
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.transport import BusMessage
-from covey.runtime.core.services import LoopThread, Services
 from covey.runtime.membership.commands import Commands
 from covey.runtime.membership.detector import BEAT_EVERY
 from covey.runtime.membership.registry import Registry
@@ -24,7 +20,7 @@ TICK = struct.Struct("d")
 
 
 class Heartbeat:
-    """`check` runs on the pulse's thread at every beat; `ticks` is a pipe to the launcher."""
+    """`check` runs on the heartbeat's thread at every beat; `ticks` is a pipe to the launcher."""
 
     def __init__(
         self,
@@ -38,10 +34,10 @@ class Heartbeat:
         self._main, self._subjects, self._me = main, subjects, me
         self._registry, self._check, self._ticks = registry, check, ticks
         self._on_main_loop = asyncio.get_running_loop().call_soon_threadsafe
-        # Those that must work while the main loop is blocked.
+        # These commands are answered even while the main loop is blocked.
         self.commands = Commands()
-        self._ids = correlation_ids()
-        self._thread = LoopThread("covey-pulse")
+        self._ids = main.services.system.ids()
+        self._thread = main.services.system.side_loop("covey-heartbeat")
         self._exits = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
@@ -52,21 +48,18 @@ class Heartbeat:
         self._thread.stop()
 
     async def _start(self) -> None:
-        services = Services()
-        services.failure.add_done_callback(
-            lambda failed: self._on_main_loop(self._main.services.fail, failed.result())
-        )
         main = self._main
-        connection = await Connection.open(main.access, services, f"{self._me} pulse", main)
-        self._exits.push_async_callback(connection.close)
-        self._exits.push_async_callback(services.close)
+        connection = await self._exits.enter_async_context(main.secondary(f"{self._me} pulse"))
+        connection.services.failure.add_done_callback(
+            lambda failed: self._on_main_loop(main.services.fail, failed.result())
+        )
         await connection.subscribe(
             self._subjects.probe(self._me), partial(self._answer, connection)
         )
         dispatch = partial(self.commands.dispatch, connection)
         for name in self.commands:
             await connection.subscribe(self._subjects.control(self._me, name), dispatch)
-        services.spawn(self._beat(connection))
+        connection.services.start(partial(self._beat, connection))
 
     def _answer(self, connection: Connection, probe: BusMessage) -> None:
         if probe.reply:
@@ -77,9 +70,9 @@ class Heartbeat:
             self._on_main_loop(self._registry.catch_up, sequence)
 
         watcher = Watcher(connection, self._subjects, self._me, self._registry, behind)
-        subject = self._subjects.beat(self._me)
+        subject, clock = self._subjects.beat(self._me), connection.services.clock
         while True:
-            began, stamp = monotonic(), time.time()
+            began, stamp = clock.monotonic(), clock.wall()
             beat = Envelope(self._me, "*", "heartbeat", NULL, stamp, next(self._ids))
             beat.seq = self._registry.view.sequence
             connection.publish(subject, encode_envelopes([beat]))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,10 +12,14 @@ from covey.protocol import ConfigError, Member, suggest
 from covey.protocol.names import member_id
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.nats_transport import NatsTransport
+from covey.runtime.bus.transport import TransportFactory
 from covey.runtime.core.clock import SYSTEM_CLOCK, Clock
+from covey.runtime.core.system import REAL_SYSTEM, System
 from covey.runtime.core.tracing import Tracer
+from covey.runtime.membership import lifecycle
 from covey.runtime.membership.node import Node
-from covey.runtime.membership.registry import Registry, fleet_names, new_incarnation
+from covey.runtime.membership.registry import Registry, fleet_names
 from covey.runtime.membership.watcher import Watcher
 
 DEFAULT_FLEET = "default"
@@ -33,14 +38,16 @@ async def open_node(
     *,
     existing: bool = False,
     clock: Clock = SYSTEM_CLOCK,
-    transport: type[Connection] = Connection,
+    transport: TransportFactory = NatsTransport,
+    system: System = REAL_SYSTEM,
     tracer: Callable[[str, str], Tracer | None] = lambda fleet, me: None,
 ) -> AsyncIterator[Node]:
     """A started node. Its fleet is created if need be, unless it must be an `existing` one.
 
     `tracer` is given the fleet's name and the node's id, once the name is known.
     """
-    async with transport.opened(access, me, clock) as connection:
+    opening = Connection.opened(access, me, transport=transport, clock=clock, system=system)
+    async with opening as connection:
         if existing or not fleet:
             fleet = await choose_fleet(connection, fleet, existing=existing)
         node = Node(connection, fleet, me, tracer(fleet, me))
@@ -75,13 +82,12 @@ async def claim(registry: Registry, draft: Member, taken: set[str]) -> Member:
     """
     for index in itertools.count():
         id = member_id(draft.role, index)
-        holder = registry.view.members.get(id)
-        if id in taken or (holder and holder.alive):
+        if id in taken or not lifecycle.allows(registry.view.members.get(id), "claim"):
             continue
         taken.add(id)
-        member = replace(draft, id=id, state="starting", incarnation=new_incarnation())
+        claimant = replace(draft, id=id, incarnation=registry.new_incarnation())
         try:
-            if await registry.update(id, lambda old: None if old and old.alive else member):  # noqa: B023
+            if member := await registry.update(id, partial(lifecycle.claim, claimant=claimant)):
                 return member
         except BaseException:
             taken.discard(id)

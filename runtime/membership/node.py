@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from covey.protocol import Subjects, check_name, encode
-from covey.protocol.envelope import correlation_ids
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.links import Links
 from covey.runtime.core.counters import Stats
@@ -22,7 +21,7 @@ class Node:
         self.connection, self.services = connection, connection.services
         self.subjects = Subjects(fleet)
         self.stats = Stats()
-        self.ids = correlation_ids()
+        self.ids = self.services.system.ids()
         self.registry = Registry(connection, self.subjects)
         self.links = Links(connection, self.subjects, me, self.registry.view, self.stats)
         self.events = EventLog(connection, self.subjects, me)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import secrets
 from collections.abc import Callable
 
 import msgspec
@@ -16,14 +15,11 @@ from covey.runtime.core.listeners import Listeners
 from covey.runtime.membership.view import FleetSpec, TaskSettings, View
 from covey.runtime.storage.store import Entry, Store
 
-_CHARTER, _TASKS = "charter", "tasks"
+# These keys are part of the stored format.
+_SPEC, _TASKS = "charter", "tasks"
 _read_member = msgspec.json.Decoder(Member).decode
 _read_spec = msgspec.json.Decoder(FleetSpec).decode
 _read_tasks = msgspec.json.Decoder(TaskSettings).decode
-
-
-def new_incarnation() -> str:
-    return secrets.token_hex(5)
 
 
 def view_store(connection: Connection, subjects: Subjects) -> Store:
@@ -56,7 +52,10 @@ class Registry:
         await self._connection.subscribe(self._subjects.changed("view", ">"), self._written)
         await self._fetch()
         self._connection.on_reconnect(self._stale.set)
-        self._connection.services.spawn(self._keep_fresh())
+        self._connection.services.start(self._keep_fresh)
+
+    def new_incarnation(self) -> str:
+        return self._connection.services.system.token(5)
 
     async def changed(self) -> View:
         self._connection.services.check_loop()
@@ -96,7 +95,7 @@ class Registry:
         def rewrite(entry: Entry | None) -> bytes:
             return msgspec.json.encode(change(_read_spec(entry.value) if entry else None))
 
-        await self.see(await self._store.update(_CHARTER, rewrite))
+        await self.see(await self._store.update(_SPEC, rewrite))
 
     async def update_tasks(self, change: Callable[[TaskSettings], TaskSettings]) -> None:
         def rewrite(entry: Entry | None) -> bytes:
@@ -156,7 +155,7 @@ class Registry:
         self._fetching, self._arrivals = False, []
         spec = self.view.spec
         self._adopt(view)
-        if spec and not view.spec:  # the server came back empty
+        if spec and not view.spec:  # The server has come back empty.
             self._connection.services.spawn(self.update_spec(lambda found: found or spec))
 
     def _adopt(self, view: View) -> None:
@@ -172,4 +171,4 @@ class Registry:
 def _record(key: str, value: bytes) -> Member | FleetSpec | TaskSettings:
     if key == _TASKS:
         return _read_tasks(value)
-    return _read_spec(value) if key == _CHARTER else _read_member(value)
+    return _read_spec(value) if key == _SPEC else _read_member(value)

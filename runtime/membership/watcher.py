@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
-from time import monotonic
 
 import msgspec
-import psutil
 
 from covey.protocol import BusError, Conflict, Member, Subjects, decode_envelopes
 from covey.runtime.bus.connection import Connection, NoResponders
 from covey.runtime.bus.transport import BusMessage, Subscription
+from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import BEAT_EVERY, PROBE_EVERY, PROBES, Detector
 from covey.runtime.membership.registry import Registry, member_key, view_store
 from covey.runtime.membership.view import View
@@ -20,19 +20,6 @@ SWEEP = b"sweep"
 # A launcher's answer for a child that is stopped, or that ticks and so could answer for itself.
 NO_EXCUSE = b"no excuse"
 _SWEEP_EVERY = 2.0
-_HALTED = (
-    psutil.STATUS_STOPPED,
-    psutil.STATUS_TRACING_STOP,
-    psutil.STATUS_ZOMBIE,
-    psutil.STATUS_DEAD,
-)
-
-
-def can_run(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() not in _HALTED
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Watcher:
@@ -49,24 +36,25 @@ class Watcher:
         self._connection, self._subjects, self._me = connection, subjects, me
         self._registry, self._behind = registry, behind
         self._events = EventLog(connection, subjects, me)
+        self._now = connection.services.clock.monotonic
         self._detector = Detector()
         self._view = View()
         self._subscriptions: dict[str, Subscription] = {}
         self._probing: set[str] = set()
-        self._swept_at = 0.0
-        connection.on_reconnect(lambda: self._detector.reconnected(now=monotonic()))
+        self._swept_at = -math.inf
+        connection.on_reconnect(lambda: self._detector.reconnected(now=self._now()))
 
     async def run(self) -> None:
         while True:
-            await self.rest_until(monotonic() + BEAT_EVERY)
+            await self.rest_until(self._now() + BEAT_EVERY)
 
     async def rest_until(self, end: float) -> None:
         """Keep watch until `end`, waking earlier only for a suspicion."""
         if self._registry.view is not self._view:
             await self._follow(self._registry.view)
-        while (now := monotonic()) < end:
+        while (now := self._now()) < end:
             if self._connection.connected:
-                for suspect in set(self._detector.suspects(now=now)) - self._probing:
+                for suspect in sorted(set(self._detector.suspects(now=now)) - self._probing):
                     self._investigate(self._view.members[suspect], b"")
             wake = max(self._detector.next_suspicion(), now + 0.02)
             await asyncio.sleep(min(wake, end) - now)
@@ -76,18 +64,18 @@ class Watcher:
     async def _follow(self, view: View) -> None:
         watched = {member.id for member in view.watched_by(self._me)}
         for member in view.lost_since(self._view):
-            self._detector.heard(member, now=monotonic())  # a new incarnation starts afresh
+            self._detector.heard(member, now=self._now())  # a new incarnation starts afresh
         self._view = view
-        self._detector.watch(watched, now=monotonic())
-        for member in self._subscriptions.keys() - watched:
+        self._detector.watch(sorted(watched), now=self._now())
+        for member in sorted(self._subscriptions.keys() - watched):
             await self._connection.unsubscribe(self._subscriptions.pop(member))
-        for member in watched - self._subscriptions.keys():
+        for member in sorted(watched - self._subscriptions.keys()):
             subject = self._subjects.beat(member)
             self._subscriptions[member] = await self._connection.subscribe(subject, self._heard)
 
     def _heard(self, message: BusMessage) -> None:
         for beat in decode_envelopes(message.data)[0]:
-            self._detector.heard(beat.sender, now=monotonic())
+            self._detector.heard(beat.sender, now=self._now())
             if beat.seq > self._registry.view.sequence:
                 self._behind(beat.seq)
 
@@ -97,7 +85,7 @@ class Watcher:
         task.add_done_callback(lambda _: self._probing.discard(member.id))
 
     async def _probe(self, member: Member, question: bytes) -> None:
-        began = monotonic()
+        began = self._now()
         answers: set[bytes] = set()
         unheard = False  # neither it nor its launcher has a connection
 
@@ -108,10 +96,10 @@ class Watcher:
             else:
                 answers.add(reply.result().data)
                 if reply.result().data != NO_EXCUSE:
-                    self._detector.heard(member.id, now=monotonic())
+                    self._detector.heard(member.id, now=self._now())
 
         def silent() -> bool:
-            suspected = question == SWEEP or member.id in self._detector.suspects(now=monotonic())
+            suspected = question == SWEEP or member.id in self._detector.suspects(now=self._now())
             return suspected and answers <= {NO_EXCUSE}
 
         def excused() -> bool:
@@ -128,7 +116,7 @@ class Watcher:
                 if not answers and not excused():
                     self._sweep()
         reachable = await self._connection.round_trip(timeout=1)
-        on_time = self._detector.may_blame(probing_since=began, now=monotonic())
+        on_time = self._detector.may_blame(probing_since=began, now=self._now())
         if reachable and on_time and silent() and not excused():
             await self._declare_dead(member)
 
@@ -137,10 +125,10 @@ class Watcher:
 
         An outsider cannot tell, and can wait: any member that could take the work will act.
         """
-        if self._detector.long_silent(member.id, now=monotonic()):
+        if self._detector.long_silent(member.id, now=self._now()):
             return False
         if self._is_sibling(member):
-            return can_run(member.pid)
+            return self._connection.services.system.can_run(member.pid)
         return self._me not in self._view.members
 
     def _is_sibling(self, member: Member) -> bool:
@@ -150,20 +138,18 @@ class Watcher:
 
     def _sweep(self) -> None:
         """A launcher is silent too. Its members may have died with their watchers, so ask all."""
-        if monotonic() - self._swept_at < _SWEEP_EVERY:
+        if self._now() - self._swept_at < _SWEEP_EVERY:
             return
-        self._swept_at = monotonic()
+        self._swept_at = self._now()
         for member in self._registry.view.alive:
             if member.id not in self._probing and not self._is_sibling(member):
                 self._investigate(member, SWEEP)
 
     async def _declare_dead(self, member: Member) -> None:
         view = self._registry.view
-        if not view.holds(member):
+        record = lifecycle.apply(view.members.get(member.id), "die", cause="its heartbeats stopped")
+        if not record or not view.holds(member):
             return
-        record = msgspec.structs.replace(
-            view.members[member.id], state="dead", cause="its heartbeats stopped"
-        )
         # One try only: after an outage this verdict would be stale.
         with contextlib.suppress(Conflict, BusError):
             await view_store(self._connection, self._subjects).put(

@@ -8,7 +8,8 @@ from typing import Any
 
 from covey.protocol import Failure
 from covey.runtime.core.job import Job
-from covey.runtime.core.services import Alarm, log
+from covey.runtime.core.services import log
+from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.node import Node
 from covey.runtime.observability import metrics, readings
 from covey.runtime.observability.inspection import Inspector

@@ -11,7 +11,6 @@ from typing import Any
 from msgspec import Struct
 
 from covey.protocol import Conflict, CoveyError, InvalidName, LimitExceeded, Subjects, check_name
-from covey.protocol.envelope import correlation_ids
 from covey.protocol.limits import MAX_ENVELOPE
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection, Unanswered
@@ -50,7 +49,7 @@ class Store:
         self._connection, self._subjects = connection, subjects
         self._values = subjects.stored(name, "value.")
         self._parts = subjects.stored(name, "part.")
-        self._writes = correlation_ids()
+        self._writes = connection.services.system.ids()
 
     async def ensure(self, **config: Any) -> dict[str, Any]:
         """Create the stream if it is missing, with any further JetStream settings. Describes it."""

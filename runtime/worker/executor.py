@@ -17,7 +17,8 @@ from covey.protocol import CallTimeout, CoveyError, Failure, encode
 from covey.protocol.guard import failure_of, release
 from covey.runtime.core.counters import Stats
 from covey.runtime.core.job import SUSPECT_CRASHES, Job, current_job, slots_needed
-from covey.runtime.core.services import Alarm, Services
+from covey.runtime.core.services import Services
+from covey.runtime.core.timers import Alarm
 from covey.runtime.worker.context import Context
 
 if TYPE_CHECKING:

@@ -25,8 +25,9 @@ from covey.protocol.members import REDUCER
 from covey.protocol.payloads import NULL
 from covey.runtime.calls.call import STREAM_BYTES, STREAM_CHUNKS
 from covey.runtime.core.job import Job
-from covey.runtime.core.services import Alarm, log
+from covey.runtime.core.services import log
 from covey.runtime.core.signatures import signatures_of
+from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.node import Node
 from covey.runtime.worker.agent import Handler
 from covey.runtime.worker.dedup import KEEP_FOR, AnswerCache, SeenRequests

@@ -12,16 +12,15 @@ from msgspec.structs import replace
 
 from covey.protocol import BusError, CoveyError, Envelope, LaunchError, Member
 from covey.protocol.guard import guarded
-from covey.protocol.members import State
 from covey.protocol.payloads import NULL
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
 from covey.runtime.durable.consumer import QueueConsumer
+from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import STALL_LIMIT
 from covey.runtime.membership.heartbeat import Heartbeat
 from covey.runtime.membership.node import Node
-from covey.runtime.membership.registry import new_incarnation
 from covey.runtime.observability.vitals import Vitals
 from covey.runtime.worker.agent import Agent, Handler
 from covey.runtime.worker.context import Context
@@ -85,7 +84,7 @@ class Worker:
             exits.callback(staying.cancel)
             for hook in self.agent.starts:
                 await self._run_hook(hook)
-            await self._become("ready", **self.agent.offer())
+            await self._transition("serve", **self.agent.offer())
             await self.node.connection.round_trip()
             self._duties = [spawn(self._run_hook(duty)) for duty in self.agent.backgrounds]
             try:
@@ -98,7 +97,7 @@ class Worker:
         if self.member.state == "ready":
             with contextlib.suppress(BusError, TimeoutError):
                 async with asyncio.timeout(_FAREWELL_WITHIN):
-                    await self._become("draining")
+                    await self._transition("drain")
             await asyncio.sleep(_LINGER)
         awaited = self._in_hand() or sum(
             await asyncio.gather(*map(self._awaited_by, self.responder.callers()))
@@ -148,7 +147,7 @@ class Worker:
             if not self.node.services.failure.done():
                 with contextlib.suppress(BusError, TimeoutError):
                     async with asyncio.timeout(_FAREWELL_WITHIN):
-                        await self._become("stopped", cause=cause)
+                        await self._transition("stop", cause=cause)
 
     async def _run_hook(self, hook: Handler) -> None:
         call = hook.bind(NULL, Context(self.fleet, self.state))
@@ -165,22 +164,15 @@ class Worker:
         else:
             self.node.stats.refused["misaddressed"] += 1
 
-    async def _become(self, state: State, **changes: object) -> None:
+    async def _transition(self, event: lifecycle.LifeEvent, **changes: object) -> None:
         """Record a new state. If this incarnation was declared dead, `_stay_in` records it."""
-        self.member = replace(self.member, state=state, **changes)
-        await self._write(
-            lambda stored: stored is not None and stored.alive and self._is_me(stored)
-        )
+        self.member = lifecycle.apply(self.member, event, **changes) or self.member
+        await self._write(partial(lifecycle.announce, event=event))
 
-    def _is_me(self, stored: Member) -> bool:
-        return stored.incarnation == self.member.incarnation
-
-    async def _write(self, allowed: Callable[[Member | None], bool]) -> bool:
+    async def _write(self, decide: Callable[[Member | None, Member], Member | None]) -> bool:
         async with self._writing:
             update = self.node.registry.update
-            return bool(
-                await update(self.node.me, lambda now: self.member if allowed(now) else None)
-            )
+            return bool(await update(self.node.me, lambda now: decide(now, self.member)))
 
     async def _stay_in(self) -> None:
         registry = self.node.registry
@@ -189,20 +181,14 @@ class Worker:
             log.warning("This agent was given up for dead. It drops its work and rejoins.")
             self.responder.forget()
             self._consumer.drop_all()
-            self.member = replace(self.member, incarnation=new_incarnation())
+            self.member = replace(self.member, incarnation=registry.new_incarnation())
             while True:
                 with contextlib.suppress(BusError):
-                    rejoined = await self._write(self._was_me)
+                    rejoined = await self._write(lifecycle.rejoin)
                     break
             if not rejoined:
                 raise LaunchError(f"Another process is {self.node.me} now, so this one exits.")
             self.node.events.emit("rejoined", member=self.node.me)
-
-    def _was_me(self, stored: Member | None) -> bool:
-        return stored is None or (stored.launcher, stored.pid) == (
-            self.member.launcher,
-            self.member.pid,
-        )
 
     def _stuck(self, job: Job) -> None:
         if not self.unfit.done():

@@ -8,6 +8,7 @@ import pytest
 from covey.gateway import metrics
 from covey.gateway.settings import MAX_HEAD
 from covey.runtime.bus import jetstream
+from covey.runtime.bus.nats_transport import nats_client
 from tests.gateway.test_runs import start
 from tests.gateway.visitors import client, listening, refusal, token, visiting
 from tests.support import eventually
@@ -122,7 +123,7 @@ async def test_a_reader_that_stops_reading_stalls_nobody_and_is_cut_off(fleet, s
 async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):
     url = await start(http, item="tea", ticks=2) + "/events"
     node, streams = fleet.node, fleet.stats.table[metrics.STREAMS]
-    subscriptions = len(node.connection.client._subs)
+    subscriptions = len(nats_client(node.connection.transport)._subs)
     async with contextlib.AsyncExitStack() as stack:
         for sent in [head(f"GET {url}")] * 20 + [head("POST /v1/stream/desk/flood")]:
             await (await stack.enter_async_context(connection(http, sent))).readuntil(b"event: ")
@@ -136,7 +137,10 @@ async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):
 
     await eventually(lambda: streams[()] == [0] and signs["flood ended"].is_set())
     await eventually(has_no_consumer)
-    assert len(node.connection.client._subs) == subscriptions and not fleet.caller.calls
+    assert (
+        len(nats_client(node.connection.transport)._subs) == subscriptions
+        and not fleet.caller.calls
+    )
     signs["halfway"].set()
     assert (await http.get(url.removesuffix("/events"))).json()["status"] == "done"
 

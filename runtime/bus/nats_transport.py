@@ -1,0 +1,198 @@
+"""The transport over a real socket. Every use of nats-py in the runtime is here."""
+
+import asyncio
+import contextlib
+import random
+import ssl
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import nats.aio.subscription
+import nats.errors
+from nats.aio.client import Client, Server
+from nats.aio.msg import Msg
+
+from covey.protocol import BusError
+from covey.runtime.bus.access import Access
+from covey.runtime.bus.transport import BusMessage, Subscription, Transport, TransportOwner
+from covey.runtime.core.services import log
+
+CONNECT_WITHIN = 5.0
+_RETRY_EVERY = 0.1
+
+
+class _DirectClient(Client):
+    """Skips nats-py's queues in both directions, each of which costs a turn of the loop."""
+
+    def write_now(self) -> None:
+        if self._pending and self._transport and self.is_connected:
+            # The reading side notices a broken connection, and senders resend.
+            with contextlib.suppress(OSError, RuntimeError):
+                self._transport.writelines(self._pending)
+                self._pending, self._pending_data_size = [], 0
+
+    def _build_message(self, sid: int, *parts: Any) -> Msg | None:
+        """Call back as a message is parsed, and so in the order of arrival."""
+        message: Msg = super()._build_message(sid, *parts)
+        if direct := getattr(getattr(self._subs.get(sid), "_cb", None), "direct", None):
+            direct(message)
+            return None
+        return message
+
+
+@dataclass(slots=True)
+class _NatsSubscription:
+    client: Client
+    subscription: nats.aio.subscription.Subscription
+
+    async def unsubscribe(self, *, finish: bool = False) -> None:
+        with contextlib.suppress(nats.errors.Error):
+            if finish and self.client.is_connected:
+                await self.subscription.drain()  # type: ignore[no-untyped-call]
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError  # nats-py swallowed it
+            else:
+                await self.subscription.unsubscribe()
+
+
+class NatsTransport:
+    """A `Transport`. Nothing is buffered while it is disconnected."""
+
+    _owner: TransportOwner
+
+    def __init__(self, access: Access) -> None:
+        self._access, self.client = access, _DirectClient()
+        self.flush = self.client.write_now
+        self._tried = ""
+        self._last_error: Exception | None = None
+        self._opened = self._closing = False
+
+    @property
+    def connected(self) -> bool:
+        return self.client.is_connected
+
+    @property
+    def closed(self) -> bool:
+        return self.client.is_closed
+
+    @property
+    def server(self) -> str:
+        url = self.client.connected_url
+        return url.netloc if url else ""
+
+    @property
+    def server_info(self) -> Mapping[str, Any]:
+        return self.client._server_info
+
+    async def connect(self, name: str, owner: TransportOwner) -> None:
+        self._owner = owner
+        options, wanted = self._access.options(), owner.preferred_server()
+        options["servers"].sort(key=lambda url: (not url.endswith(f"/{wanted}"), random.random()))
+        try:
+            async with asyncio.timeout(CONNECT_WITHIN):
+                await self.client.connect(
+                    **options,
+                    name=name,
+                    pending_size=0,
+                    max_reconnect_attempts=-1,
+                    reconnect_time_wait=_RETRY_EVERY,  # type: ignore[arg-type]
+                    dont_randomize=True,
+                    reconnect_to_server_handler=self._next_server,
+                    ping_interval=5,
+                    skip_subject_validation=True,
+                    error_cb=self._errored,
+                    disconnected_cb=self._disconnected,
+                    reconnected_cb=self._reconnected,
+                    closed_cb=self._closed,
+                )
+        except (OSError, nats.errors.Error) as error:
+            cause = self._last_error or error
+            raise BusError(
+                f"Cannot join NATS at {self._access!r}: {str(cause) or 'no answer'}. "
+                + (_refusal(cause) or "Check the URL, and that the server is running.")
+            ) from None
+        self._opened = True
+
+    def publish(
+        self,
+        subject: str,
+        data: bytes = b"",
+        reply: str = "",
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        if self.client.is_connected:
+            # With pending_size=0 nats-py only appends to its buffer, so this never suspends,
+            # and so can neither reorder messages nor swallow a cancellation.
+            try:
+                self.client.publish(subject, data, reply, headers).send(None)
+            except StopIteration:
+                return
+            raise AssertionError("nats-py suspended in publish")
+
+    async def subscribe(
+        self, subject: str, callback: Callable[[BusMessage], None], queue: str = ""
+    ) -> Subscription:
+        async def deliver(message: Msg) -> None:
+            callback(message)
+
+        deliver.direct = callback  # type: ignore[attr-defined]
+        return _NatsSubscription(self.client, await self.client.subscribe(subject, queue, deliver))
+
+    async def leave(self, server: str) -> None:
+        if server and server == self.server and len(self.client.servers) > 1:
+            self._tried = server
+            await self.client.force_reconnect()
+
+    async def close(self) -> None:
+        self._closing = True
+        with contextlib.suppress(OSError, nats.errors.Error):
+            async with asyncio.timeout(2):
+                await self.client.close()
+
+    def _next_server(self, servers: list[Server], info: dict[str, Any]) -> tuple[Server, float]:
+        others = [server for server in servers if server.uri.netloc != self._tried] or servers
+        wanted = [s for s in others if s.uri.netloc == self._owner.preferred_server()]
+        chosen = random.choice(wanted or others)
+        self._tried = chosen.uri.netloc
+        return chosen, _RETRY_EVERY / len(servers)
+
+    async def _errored(self, error: Exception) -> None:
+        news, self._last_error = str(error) != str(self._last_error), error
+        if remedy := _refusal(error):
+            if not self._opened:
+                raise error  # Trying again will not help.
+            if news:
+                log.error("NATS does not let this process back in: %s. %s", error, remedy)
+        if self._opened and "permissions violation" in str(error):
+            log.error("NATS refused an operation: %s", error)
+
+    async def _disconnected(self) -> None:
+        self._owner.disconnected()
+
+    async def _reconnected(self) -> None:
+        self._owner.reconnected()
+
+    async def _closed(self) -> None:
+        if self._opened and not self._closing:
+            cause = self.client.last_error
+            self._owner.failed(BusError(f"NATS at {self._access!r} closed the connection: {cause}"))
+
+
+def nats_client(transport: Transport) -> Client:
+    """The nats-py client under a transport, for libraries that are built on nats-py."""
+    assert isinstance(transport, NatsTransport)
+    return transport.client
+
+
+def _refusal(error: Exception) -> str:
+    """The remedy, if the error says that the server and this process do not trust each other."""
+    if isinstance(error, ssl.SSLError):
+        return "Check COVEY_TLS_CA, and COVEY_TLS_CERT if the server asks for a certificate."
+    if isinstance(error, nats.errors.SecureConnWantedError):
+        return "Turn TLS on in the server, or use a nats:// URL and no COVEY_TLS_CA."
+    if "authorization" in str(error).lower():
+        return (
+            "Check COVEY_TOKEN, COVEY_USER and COVEY_PASSWORD, COVEY_NKEY_FILE or COVEY_CREDS_FILE."
+        )
+    return ""
