@@ -6,7 +6,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from time import monotonic
 from types import FrameType
 from typing import Any
 
@@ -72,23 +71,23 @@ class Inspector:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._loop_thread = executor, threading.get_ident()
 
-    def inspect(self) -> Inspection:
+    def inspect(self, *, now: float) -> Inspection:
         threads, blocker = sys._current_frames(), self._executor.blocker()
         running = sorted(self._executor.running.copy(), key=lambda job: job.began or math.inf)
         queued, work = self._executor.queued, []
         for job in [*running, *queued][:MOST_SHOWN]:
             task, thread = job.task, self._loop_thread if job is blocker else job.thread
             if thread in threads:
-                work.append(_describe(job, _callers(threads[thread])))
+                work.append(_describe(job, now, _callers(threads[thread])))
             else:
-                work.append(_describe(job, list(_awaited(task.get_coro())) if task else []))
+                work.append(_describe(job, now, list(_awaited(task.get_coro())) if task else []))
         blocked_by = blocker.request.correlation_id if blocker else ""
         loop_stack = _lines(_callers(threads[self._loop_thread]))
         return Inspection(len(running), len(queued), work, blocked_by, loop_stack)
 
 
-def _describe(job: Job, frames: list[FrameType]) -> InspectedJob:
-    request, now = job.request, monotonic()
+def _describe(job: Job, now: float, frames: list[FrameType]) -> InspectedJob:
+    request = job.request
     # The handler's own frames begin after the executor's last.
     ours = [n for n, frame in enumerate(frames) if frame.f_globals is vars(executor_module)]
     return InspectedJob(

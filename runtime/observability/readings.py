@@ -97,7 +97,7 @@ async def ask(command: SendCommand, members: Iterable[str]) -> dict[str, Reading
     return {r.source: r for r in await asyncio.gather(*map(one, members)) if r}
 
 
-def hand_in(node: Node, launcher: str, reading: Reading) -> None:
+def push(node: Node, launcher: str, reading: Reading) -> None:
     """Send a launcher what it would not get by asking."""
     if len(data := encode(reading)) <= node.connection.max_message:
         node.connection.publish(node.subjects.control(launcher, "counted"), data)
@@ -119,4 +119,4 @@ class MetricsReporter:
             earlier, self._sent = self._sent, _declared(self._node)
             if delta := self._sent.since(earlier):
                 now = self._node.services.clock.monotonic()
-                hand_in(self._node, ANY_LAUNCHER, Reading.of(self._node.me, delta, now=now))
+                push(self._node, ANY_LAUNCHER, Reading.of(self._node.me, delta, now=now))

@@ -1,9 +1,8 @@
-"""What an agent tells of itself. It answers on the pulse's thread, so even when it is blocked."""
+"""A worker's own metrics. The heartbeat's thread serves them, even if the main loop is blocked."""
 
 import math
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from covey.protocol import Failure
@@ -27,13 +26,14 @@ _LONGEST_MESSAGE = 500
 class Vitals:
     def __init__(self, node: Node, executor: Executor) -> None:
         self._node, self._executor = node, executor
+        self._monotonic = node.services.clock.monotonic
         self._lags: deque[tuple[float, float]] = deque(maxlen=64)
         self._probed_at = math.inf
         self._read_at = -math.inf
         inspector = Inspector(executor)
         self.commands: dict[str, Callable[[Any], Any]] = {
             "stats": lambda _: readings.read(node),
-            "inspect": lambda _: inspector.inspect(),
+            "inspect": lambda _: inspector.inspect(now=self._monotonic()),
         }
         node.stats.on_read(self._set_gauges)
         node.commands.register("tap", Taps(node).open)
@@ -42,10 +42,10 @@ class Vitals:
 
     def close(self, launcher: str) -> None:
         self._failures.flush()
-        readings.hand_in(self._node, launcher, readings.read(self._node))
+        readings.push(self._node, launcher, readings.read(self._node))
 
     def beat(self, now: float) -> None:
-        """Time a turn of the main loop; only seldom while it is idle and nobody looks."""
+        """Measure the main loop's lag. This is done seldom while it is idle and not scraped."""
         wanted = self._executor.running or now - self._read_at < _WATCHED_FOR
         due = not self._lags or now - self._lags[-1][0] > LAG_SHOWS_FOR
         if (wanted or due) and self._probed_at == math.inf:
@@ -56,13 +56,13 @@ class Vitals:
         return max(0, now - self._probed_at)
 
     def _turned(self) -> None:
-        now = monotonic()
+        now = self._monotonic()
         self._lags.append((now, now - self._probed_at))
         self._probed_at = math.inf
 
     def _set_gauges(self) -> None:
         stats, executor = self._node.stats, self._executor
-        self._read_at = now = monotonic()
+        self._read_at = now = self._monotonic()
         running = executor.running.copy()
         lags = [lag for at, lag in self._lags.copy() if now - at < LAG_SHOWS_FOR]
         stats.set(metrics.LOOP_LAG, to=max([self.blocked_for(now), *lags]))
@@ -73,7 +73,7 @@ class Vitals:
 
 
 class FailureLog:
-    """A method's first failure is logged and stored at once, and those that follow in sums."""
+    """A method's first failure is logged and stored at once, and later ones in batches."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -96,7 +96,7 @@ class FailureLog:
     def _report(self, count: int, job: Job, failure: Failure) -> None:
         method, error = job.handler.name, f"{failure.type}: {failure.message}"[:_LONGEST_MESSAGE]
         self._unreported[method] = 0, job, failure
-        self._alarm.set(monotonic() + _FAILURES_EVERY)
+        self._alarm.set(self._node.services.clock.monotonic() + _FAILURES_EVERY)
         times = f" {count} times, last with" if count > 1 else ""
         log.warning(
             "%s failed%s: %s", method, times, failure.traceback.rstrip() or error, extra=about(job)
