@@ -23,7 +23,7 @@ from covey.consensus.thrift import next_to_ask
 from covey.consensus.voters import REVISE, VOTE
 from covey.protocol import ConfigError, RemoteError, UnknownMethod
 from covey.runtime import Fleet, MemberLost
-from covey.runtime.client.blocking import either_way
+from covey.runtime.core.bridge import either_way
 
 ROUND_TIMEOUT = 120.0
 

@@ -14,7 +14,7 @@ from covey.consensus.decision import Decision
 from covey.consensus.panel import Panel
 from covey.protocol import CoveyError, LimitExceeded, decode, encode, key_token
 from covey.runtime import Entry, Fleet, Store
-from covey.runtime.client.blocking import either_way
+from covey.runtime.core.bridge import either_way
 
 FORMAT = 1
 # Decisions are erased, oldest first, once this many later ones have been made or confirmed.

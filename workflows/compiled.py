@@ -15,6 +15,15 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from covey.protocol import suggest
+from covey.runtime.core.bridge import (
+    background_loop,
+    block,
+    block_each,
+    drive,
+    each_on,
+    on,
+    running_loop,
+)
 from covey.workflows import snapshots
 from covey.workflows.codec import attributes_of
 from covey.workflows.control import RunnableConfig, Send
@@ -33,15 +42,6 @@ from covey.workflows.log import retention
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.thread import Frame
-from covey.workflows.loops import (
-    background_loop,
-    block,
-    block_each,
-    drive,
-    each_on,
-    on,
-    running_loop,
-)
 from covey.workflows.snapshots import StateSnapshot
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from covey.runtime.core.bridge import on
 from covey.workflows.control import Command
 from covey.workflows.engine.runtime import Runtime, get_runtime
 from covey.workflows.errors import InvalidUpdateError
 from covey.workflows.graph.schema import StateField, convert_update
-from covey.workflows.loops import on
 
 
 def from_json(plain: Any, convert: Callable[[Any], Any]) -> Any:

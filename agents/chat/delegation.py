@@ -13,8 +13,8 @@ from covey.agents.chat.serving import ChatRole
 from covey.agents.errors import ModelFailed
 from covey.protocol import CallTimeout, ConfigError, CoveyError
 from covey.runtime import Fleet
+from covey.runtime.core.bridge import on
 from covey.workflows import RunCancelled, RunHandle, Runs, get_runtime
-from covey.workflows.loops import on
 
 
 async def delegate(role: str, ask: Ask, *, call: str, timeout: float) -> Reply:

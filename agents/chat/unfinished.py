@@ -15,8 +15,8 @@ from covey.agents.chat.protocol import (
 )
 from covey.protocol import encode
 from covey.runtime import Fleet
+from covey.runtime.core.bridge import on
 from covey.workflows import Runs, get_runtime
-from covey.workflows.loops import on
 
 _LONGEST_VALUE = 1000  # characters
 

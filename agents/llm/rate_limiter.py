@@ -12,9 +12,9 @@ from covey.agents.llm.options import Limits
 from covey.agents.llm.rate_window import RateWindow, Reservation
 from covey.protocol import BusError, CoveyError, decode, encode, key_token
 from covey.runtime import Entry, Fleet
+from covey.runtime.core.bridge import on
 from covey.runtime.core.services import backoff, log
 from covey.workflows import JetStreamSaver
-from covey.workflows.loops import on
 
 FORMAT = 1
 _CLOCK_KEEPS = 30.0  # seconds

@@ -31,8 +31,8 @@ from covey.agents.secrets import explain
 from covey.consensus.ballots import loosely
 from covey.protocol import CallTimeout, ConfigError, CoveyError, check_name, suggest
 from covey.runtime import Fleet
+from covey.runtime.core.bridge import on
 from covey.workflows import END, START, Command, StateGraph, get_runtime
-from covey.workflows.loops import on
 
 # Of the model's context, the share for the story; the rest is for instructions and the roster.
 _STORY_SHARE = 0.8

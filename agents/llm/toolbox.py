@@ -24,8 +24,8 @@ from covey.agents.llm.options import AgentOptions
 from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
+from covey.runtime.core.bridge import on
 from covey.runtime.core.signatures import Signature, holding
-from covey.workflows.loops import on
 
 _ROLE = re.compile(r"([\w-]+)(?:\.([\w-]+))?")
 _VALUE, _RUN = "value", "run"

@@ -16,10 +16,10 @@ from covey.agents.secrets import explain
 from covey.agents.tooling import run_tool
 from covey.protocol import CoveyError, decode, encode
 from covey.runtime import Fleet
+from covey.runtime.core.bridge import on
 from covey.runtime.core.signatures import StandIn
 from covey.runtime.membership.view import View
 from covey.workflows import Dag, get_runtime
-from covey.workflows.loops import on
 
 T = TypeVar("T")
 

@@ -19,8 +19,8 @@ from covey.agents.secrets import explain
 from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, CoveyError, InvalidPayload, decode, encode, suggest
 from covey.runtime import Fleet
+from covey.runtime.core.bridge import on
 from covey.workflows import interrupt
-from covey.workflows.loops import on
 
 F = TypeVar("F", bound=Callable[..., Any])
 

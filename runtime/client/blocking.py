@@ -1,60 +1,41 @@
 """The fleet for code with no event loop: scripts, notebooks and plain `def` handlers."""
 
-import asyncio
 import contextlib
-import inspect
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sized
-from concurrent.futures import Future
-from functools import partial, wraps
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sized
 from itertools import islice
-from queue import SimpleQueue
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from covey.protocol import ConfigError, CoveyError, Member
+from covey.protocol import CoveyError, Member
 from covey.runtime.client.blocking_tasks import BlockingBatch, BlockingTask, BlockingTasks
 from covey.runtime.client.fleet import Fleet, several
-from covey.runtime.core.bridge import LoopThread
-from covey.runtime.durable.records import PAGE
+from covey.runtime.core.bridge import (
+    Blocking,
+    Chores,
+    LoopThread,
+    block_each,
+    blocks,
+    read_by_waiter,
+    wait,
+)
+from covey.runtime.durable.records import PAGE, OptionsGiven
 
-P = ParamSpec("P")
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
-_END: Any = object()
 _NOT_OPEN = "Open the fleet first: by `with` or `async with`, or in a notebook by `.open()`."
-# Work that the loop asks of the waiting thread; None ends the wait.
-Chores = SimpleQueue[Callable[[], None] | None]
 
 
-def _blocks(
-    method: Callable[Concatenate[Fleet, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["BlockingFleet", P], T]:
-    def blocking(self: "BlockingFleet", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.run(method(self.fleet, *args, **kwargs))
+class BlockingFleet(Blocking[Fleet]):
+    """`Fleet`'s methods, each returning when it is done. Safe to share among threads.
 
-    blocking.__doc__ = method.__doc__
-    return blocking
-
-
-def _iterates(
-    method: Callable[Concatenate[Fleet, P], AsyncGenerator[T, None]],
-) -> Callable[Concatenate["BlockingFleet", P], Iterator[T]]:
-    def blocking(self: "BlockingFleet", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        return self.iterate(method(self.fleet, *args, **kwargs))
-
-    blocking.__doc__ = method.__doc__
-    return blocking
-
-
-class BlockingFleet:
-    """Fleet's methods, each returning when it is done. Safe to share among threads."""
+    Each raises ConfigError in a fork, once the fleet is closed, or on the fleet's own event loop.
+    """
 
     def __init__(self, fleet: Fleet, close: Callable[[], None] = lambda: None) -> None:
+        super().__init__(fleet, fleet.loop)
         self.fleet, self.name, self.url = fleet, fleet.name, fleet.url
-        self._services = fleet.services
-        self._loop, self._close = self._services.loop, close
+        self._close = close
 
     def __repr__(self) -> str:
         return f"<BlockingFleet {self.name}{', closed' * self._loop.is_closed()}>"
@@ -63,18 +44,20 @@ class BlockingFleet:
         """End what `open` began: leave the fleet, and drain it if it was launched here."""
         self._close()
 
-    call = _blocks(Fleet.call)
-    broadcast = _blocks(Fleet.broadcast)
-    gather = _blocks(Fleet.gather)
-    scale = _blocks(Fleet.scale)
-    restart = _blocks(Fleet.restart)
-    drain = _blocks(Fleet.drain)
-    describe = _blocks(Fleet.describe)
-    stream = _iterates(Fleet.stream)
-    events = _iterates(Fleet.events)
+    call = blocks(Fleet.call)
+    broadcast = blocks(Fleet.broadcast)
+    gather = blocks(Fleet.gather)
+    scale = blocks(Fleet.scale)
+    restart = blocks(Fleet.restart)
+    drain = blocks(Fleet.drain)
+    describe = blocks(Fleet.describe)
+    stream = blocks(Fleet.stream)
+    events = blocks(Fleet.events)
+    submit = blocks(Fleet.submit, BlockingTask)
+    task = blocks(Fleet.task, BlockingTask)
 
     def emit(self, kind: str, /, **details: Any) -> None:
-        """As Fleet.emit."""
+        """As `Fleet.emit`."""
 
         async def emit() -> None:
             self.fleet.emit(kind, **details)
@@ -82,142 +65,66 @@ class BlockingFleet:
         self.run(emit())
 
     def map(
-        self, target: str, method: str, payloads: Iterable[Any], **options: Any
+        self,
+        target: str,
+        method: str,
+        payloads: Iterable[Any],
+        *,
+        returns: Any = Any,
+        timeout: float | None = None,
+        limit: int | None = None,
+        return_exceptions: bool = False,
     ) -> Iterator[Any]:
-        """As Fleet.map. A lazy input is read on the calling thread, where it may block."""
-        chores: Chores = SimpleQueue()
-        source = payloads if isinstance(payloads, Sized) else _handed_over(iter(payloads), chores)
-        return self.iterate(self.fleet.map(target, method, source, **options), chores)
-
-    def submit(self, role: str, method: str, payload: Any = None, **options: Any) -> BlockingTask:
-        """As Fleet.submit."""
-        return BlockingTask(self, self.run(self.fleet.submit(role, method, payload, **options)))
+        """As `Fleet.map`. A lazy input is read on the calling thread, where it may block."""
+        chores = Chores()
+        source = payloads if isinstance(payloads, Sized) else read_by_waiter(iter(payloads), chores)
+        results = self.fleet.map(
+            target,
+            method,
+            source,
+            returns=returns,
+            timeout=timeout,
+            limit=limit,
+            return_exceptions=return_exceptions,
+        )
+        return block_each(results, self._loop, chores)
 
     def submit_many(
-        self, role: str, method: str, payloads: Iterable[Any], **options: Any
+        self,
+        role: str,
+        method: str,
+        payloads: Iterable[Any],
+        *,
+        prefix: str | None = None,
+        id: Callable[[Any], str] | None = None,
+        returns: Any = Any,
+        **options: Unpack[OptionsGiven],
     ) -> BlockingBatch:
-        """As Fleet.submit_many. The input is read on the calling thread, where it may block."""
-        chores: Chores = SimpleQueue()
-        items = iter(several(payloads))
-        runs = _handed_over(iter(lambda: list(islice(items, PAGE)), []), chores)
-        source = (payload async for run in runs for payload in run)
-        return BlockingBatch(
-            self, self.run(self.fleet.submit_many(role, method, source, **options), chores)
+        """As `Fleet.submit_many`. The input is read on the calling thread, where it may block."""
+        chores, items = Chores(), iter(several(payloads))
+        pages = read_by_waiter(iter(lambda: list(islice(items, PAGE)), []), chores)
+        source = (payload async for page in pages for payload in page)
+        work = self.fleet.submit_many(
+            role, method, source, prefix=prefix, id=id, returns=returns, **options
         )
-
-    def task(self, id: str, *, returns: Any = Any) -> BlockingTask:
-        return BlockingTask(self, self.run(self.fleet.task(id, returns=returns)))
+        return BlockingBatch(wait(work, self._loop, chores), self._loop)
 
     @property
     def tasks(self) -> BlockingTasks:
-        return BlockingTasks(self)
+        """Lists and operates the fleet's durable tasks."""
+        return BlockingTasks(self.fleet.tasks, self._loop)
 
     def members(self, role: str | None = None) -> list[Member]:
+        """As `Fleet.members`."""
         return self.fleet.members(role)
 
-    def run(
-        self,
-        work: Coroutine[Any, Any, T],
-        chores: Chores | None = None,
-    ) -> T:
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run any coroutine on the fleet's loop, where `fleet.fleet` is the async interface."""
-        on_the_loop = asyncio._get_running_loop() is self._loop
-        if self._services.inherited or self._loop.is_closed() or on_the_loop:
-            work.close()
-            self._services.check_process()
-            raise ConfigError(
-                "This fleet is closed. Use it inside its `with` block, or get it from `.open()`."
-                if self._loop.is_closed()
-                else "A blocking fleet would stall an `async def` handler. Await `ctx.fleet`."
-            )
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            if chores:
-                future.add_done_callback(lambda _: chores.put(None))
-                while chore := chores.get():
-                    chore()
-            return future.result()
-        finally:
-            future.cancel()  # so that Ctrl-C reaches the handler
+        return wait(work, self._loop)
 
-    def iterate(
-        self,
-        items: AsyncGenerator[T, None],
-        chores: Chores | None = None,
-    ) -> Iterator[T]:
-        async def take() -> T:
-            return await anext(items, _END)
-
-        try:
-            while (item := self.run(take(), chores)) is not _END:
-                yield item
-        except GeneratorExit:
-            if not self._loop.is_closed() and not self._services.inherited:
-                asyncio.run_coroutine_threadsafe(items.aclose(), self._loop)
-            raise
-
-
-class Blocking:
-    """Any object that works on the fleet's loop, with each method returning when it is done."""
-
-    def __init__(self, fleet: BlockingFleet, target: object) -> None:
-        self._fleet, self._target = fleet, target
-
-    def __dir__(self) -> list[str]:
-        return dir(self._target)
-
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._target, name)
-        if not inspect.ismethod(method):
-            return method
-
-        @wraps(method)
-        def blocking(*args: Any, **kwargs: Any) -> Any:
-            work = method(*args, **kwargs)
-            if isinstance(work, AsyncGenerator):
-                return self._fleet.iterate(work)
-            return self._fleet.run(work) if inspect.iscoroutine(work) else work
-
-        return blocking
-
-
-class EitherWay(Protocol[P, T_co]):
-    @overload
-    def __call__(
-        self, fleet: Fleet, /, *args: P.args, **kwargs: P.kwargs
-    ) -> Coroutine[Any, Any, T_co]: ...
-    @overload
-    def __call__(self, fleet: BlockingFleet, /, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
-
-
-def either_way(
-    function: Callable[Concatenate[Fleet, P], Coroutine[Any, Any, T]],
-) -> EitherWay[P, T]:
-    """Given a BlockingFleet in place of its Fleet, `function` returns when it is done."""
-
-    @wraps(function)
-    def call(fleet: Fleet | BlockingFleet, *args: P.args, **kwargs: P.kwargs) -> Any:
-        if isinstance(fleet, BlockingFleet):
-            return fleet.run(function(fleet.fleet, *args, **kwargs))
-        return function(fleet, *args, **kwargs)
-
-    return cast("EitherWay[P, T]", call)
-
-
-async def _handed_over(items: Iterator[T], chores: Chores) -> AsyncGenerator[T, None]:
-    def fetch(box: Future[T]) -> None:
-        if box.set_running_or_notify_cancel():
-            try:
-                box.set_result(next(items, _END))
-            except Exception as error:
-                box.set_exception(error)
-
-    while True:
-        box: Future[T] = Future()
-        chores.put(partial(fetch, box))
-        if (item := await asyncio.wrap_future(box)) is _END:
-            return
-        yield item
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        """Read any async iterator on the fleet's loop. Leaving early closes it."""
+        return block_each(items, self._loop)
 
 
 class Opening:

@@ -29,6 +29,7 @@ from covey.runtime.calls.gathered import Gathered, absentees
 from covey.runtime.calls.mapping import in_order
 from covey.runtime.calls.partial_results import batches
 from covey.runtime.calls.scatter import Scatter
+from covey.runtime.core.bridge import refuse_in_forks
 from covey.runtime.core.signatures import Signature
 from covey.runtime.durable import handles
 from covey.runtime.durable.client import Tasks
@@ -65,6 +66,7 @@ class Fleet:
         self.services, self.loop, self.command = node.services, node.services.loop, node.command
         self.caller, self.scatter = Caller(node), Scatter(node)
         self.tasks = Tasks(node)
+        refuse_in_forks(self.loop)
         self._stores: dict[str, Store] = {}
         node.links.deliver = self.deliver
         node.services.failure.add_done_callback(

@@ -1,6 +1,7 @@
 """`.covey/`, beside a fleet file: the private server's data, and how to reach what is up here."""
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -12,7 +13,21 @@ from msgspec.structs import replace
 from covey.protocol import LaunchError
 from covey.runtime.bus.access import Access
 from covey.runtime.core.forks import close_in_forks
-from covey.runtime.launcher import disk
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turn a failure to write in `folder` into an error with its remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space on its disk, or move the fleet's folder to a larger one."
+        else:
+            remedy = "Make it a folder that this user can write, or give a server's URL (--url)."
+        raise LaunchError(
+            f"The fleet's data cannot be written in {folder}: {error.strerror}. {remedy}"
+        ) from None
 
 
 class Address(msgspec.Struct):
@@ -55,7 +70,7 @@ class Home:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Be the only launcher that runs a private server here."""
-        with disk.writing(self.path):
+        with writing(self.path):
             self.path.mkdir(mode=0o700, exist_ok=True)
             self.path.chmod(0o700)
             lock = (self.path / "lock").open("a+b", buffering=0)
@@ -70,7 +85,7 @@ class Home:
                     f"{lock.read().decode()}. Stop it first, or join it with `covey run` or "
                     "`connect()`."
                 ) from None
-            with disk.writing(self.path):
+            with writing(self.path):
                 lock.truncate(0)
                 lock.write(b"%d" % os.getpid())
             self.write(".gitignore", b"*\n")
@@ -95,7 +110,7 @@ class Home:
     def write(self, name: str, data: bytes) -> Path:
         """Write a file that only its owner can read. If that fails, the old file stays whole."""
         draft = self.path / f"{name}.new"
-        with disk.writing(self.path):
+        with writing(self.path):
             with open(draft, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
                 file.write(data)
             return draft.replace(self.path / name)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from covey.protocol import LaunchError
+from covey.runtime.client.home import writing
 
 # With less than this free, a disk counts as full: one message can be this large.
 LEAST_FREE = 1 << 20
@@ -22,21 +22,6 @@ _UNRESERVED = 8 << 20
 
 class _Stream(msgspec.Struct):
     max_bytes: int = -1
-
-
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Turn a failure to write in `folder` into an error with its remedy."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "Free some space on its disk, or move the fleet's folder to a larger one."
-        else:
-            remedy = "Make it a folder that this user can write, or give a server's URL (--url)."
-        raise LaunchError(
-            f"The fleet's data cannot be written in {folder}: {error.strerror}. {remedy}"
-        ) from None
 
 
 def check(folder: Path) -> int:

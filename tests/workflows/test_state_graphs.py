@@ -415,5 +415,6 @@ def test_mistakes_are_named(mistake, message):
 
 
 def test_importing_workflows_loads_no_bus():
-    program = "import sys, covey.workflows; print({'nats', 'covey.runtime'} & set(sys.modules))"
+    heavy = {"nats", "uvloop", "covey.runtime.bus", "covey.runtime.core.services"}
+    program = f"import sys, covey.workflows; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+from covey.runtime.core.bridge import breath, on
 from covey.workflows.control import (
     EDIT,
     INTERRUPT,
@@ -35,7 +36,6 @@ from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import shown_updates
 from covey.workflows.log.records import Record, Source, StepRecord
 from covey.workflows.log.thread import Frame
-from covey.workflows.loops import breath, on
 
 # Steps that never wait would otherwise keep the event loop to themselves.
 _STEPS_PER_YIELD = 32

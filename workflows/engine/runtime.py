@@ -22,6 +22,7 @@ from typing import (
     overload,
 )
 
+from covey.runtime.core.bridge import on, refuse_to_block, running_loop, within
 from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
 from covey.workflows.copies import detached
@@ -39,7 +40,6 @@ from covey.workflows.errors import (
 from covey.workflows.graph.nodes import Action, Retry, Timeout, name_of
 from covey.workflows.log.records import Memo, Paused
 from covey.workflows.log.thread import call_name
-from covey.workflows.loops import on, refuse_to_block, running_loop, within
 
 if TYPE_CHECKING:
     from covey.runtime import BlockingFleet, Fleet

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from covey.protocol import encode
+from covey.runtime.core.bridge import background_loop, on
 from covey.workflows.control import (
     Interrupt,
 )
@@ -18,7 +19,6 @@ from covey.workflows.graph.plan import Blueprint
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import TOP, Emitted, Paused, Record
 from covey.workflows.log.thread import path_of
-from covey.workflows.loops import background_loop, on
 
 if TYPE_CHECKING:
     from covey.runtime import Fleet

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from covey.protocol import BusError, CoveyError, LimitExceeded
+from covey.runtime.core.bridge import background_loop, on, running_loop
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
 from covey.workflows.engine.options import RunOptions, configurable
@@ -32,7 +33,6 @@ from covey.workflows.log.records import Answered, Began, Ending, Record, Request
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.storage import Driver
 from covey.workflows.log.thread import Thread
-from covey.workflows.loops import background_loop, on, running_loop
 
 MAX_THREAD_ID = 1024  # bytes
 PAUSE_ID = re.compile(r"[0-9a-f]{32}")

@@ -9,8 +9,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from covey.protocol import suggest
+from covey.runtime.core.bridge import breath, on, running_loop
 from covey.workflows.errors import InvalidGraph
-from covey.workflows.loops import breath, on, running_loop
 
 MODES = ("values", "updates", "custom", "messages")
 
@@ -19,7 +19,7 @@ reading: ContextVar["RunStream | None"] = ContextVar("covey_stream", default=Non
 
 
 class RunStream:
-    """A blocking reader's stream. `loops.drive` empties `events`."""
+    """A blocking reader's stream. `bridge.drive` empties `events`."""
 
     def __init__(self, mode: str | Sequence[str], subgraphs: bool) -> None:
         self._tagged, self.subgraphs = not isinstance(mode, str), subgraphs

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +17,17 @@ _IDLE_TIMEOUT = 0.002
 
 # It only keeps idle threads for reuse. Limits are set per `Workers`, so that a node which waits
 # for a subgraph can never hold the last thread that the subgraph needs.
-_threads = ThreadPoolExecutor(max_workers=100_000, thread_name_prefix="covey-node")
+_threads: ThreadPoolExecutor
+
+
+def _new_pool() -> None:
+    global _threads
+    _threads = ThreadPoolExecutor(max_workers=100_000, thread_name_prefix="covey-node")
+
+
+_new_pool()
+# A fork has none of its parent's idle threads, but the parent's pool would count on them.
+os.register_at_fork(after_in_child=_new_pool)
 
 _Call = tuple[asyncio.Future[Any], contextvars.Context, Callable[[], Any]]
 

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, overload
 
 from msgspec import Meta, Struct
 
 from covey.protocol import RemoteError, decode, key_token, suggest
 from covey.runtime import BlockingFleet, Fleet
-from covey.runtime.client.blocking import Blocking
+from covey.runtime.core.bridge import Blocking, blocks
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
 from covey.workflows.engine.session import PAUSE_ID
@@ -47,11 +47,15 @@ class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class RunHandle(Struct, frozen=True):
+    """Names a stored run, which any process can follow or wait for."""
+
     thread_id: str
     run_id: str
 
 
 class RunResult(Struct, frozen=True):
+    """How a run ended or paused: the state's `values`, and the pauses that await an answer."""
+
     thread_id: str
     run_id: str
     status: Status
@@ -75,18 +79,32 @@ class ThreadSummary(Struct, frozen=True):
 
 
 class Runs:
-    """Values come as plain JSON. Given a BlockingFleet, each method returns when it is done."""
+    """Starts, follows and operates a fleet's runs. Values come as plain JSON.
 
+    Args:
+        fleet: Where the runs are. Given a `BlockingFleet`, each method returns when it is done.
+    """
+
+    saver: JetStreamSaver
+
+    @overload
+    def __new__(cls, fleet: Fleet | JetStreamSaver) -> "Runs": ...
+    @overload
+    def __new__(cls, fleet: BlockingFleet) -> "BlockingRuns": ...  # type: ignore[misc]
     def __new__(cls, fleet: Any) -> Any:
         if isinstance(fleet, BlockingFleet):
-            return Blocking(fleet, cls(fleet.fleet))
-        return super().__new__(cls)
-
-    def __init__(self, fleet: Fleet | JetStreamSaver) -> None:
-        self.saver = fleet if isinstance(fleet, JetStreamSaver) else JetStreamSaver(fleet)
+            return BlockingRuns(cls(fleet.fleet), fleet.fleet.loop)
+        runs = super().__new__(cls)
+        runs.saver = fleet if isinstance(fleet, JetStreamSaver) else JetStreamSaver(fleet)
+        return runs
 
     async def start(self, role: str, input: Any, **options: Any) -> RunHandle:
-        """Hand a run to a role made by `as_agent`. The options are those of `RunRequest`."""
+        """Hand a run to a role made by `as_agent`. The options are those of `RunRequest`.
+
+        Raises:
+            InvalidUpdateError: The input does not fit the graph's state.
+            ThreadTaken: The thread belongs to another owner or role.
+        """
         request = RunRequest(input, **options)
         # A thread's requests go to one replica, which is likely to have it in memory.
         key = key_token(request.thread_id) if request.thread_id else None
@@ -114,7 +132,16 @@ class Runs:
         role: str = "",
         **options: Any,
     ) -> RunHandle:
-        """Answer a pause, or go on after a breakpoint, a failure or a cancel."""
+        """Answer a pause, or go on after a breakpoint, a failure or a cancel.
+
+        Args:
+            pause: The id of the pause that `answer` is for, where there are several.
+            role: A role that serves the graph. By default, the one that ran the thread.
+
+        Raises:
+            UnknownThread: There is no such thread.
+            InvalidAnswer: The answer fits none of the thread's pauses.
+        """
         thread = (await self._existing(thread_id)).thread
         if pause:
             if not PAUSE_ID.fullmatch(pause):
@@ -129,7 +156,16 @@ class Runs:
         return await self.start(role, Command(resume=answer), thread_id=thread_id, **options)
 
     async def wait(self, run: RunHandle, pick: Pick | None = None) -> RunResult:
-        """The result of a run that ends or pauses. Raises if it fails or is cancelled."""
+        """The result of a run that ends or pauses.
+
+        Args:
+            pick: Makes the result's `values` from the state. By default they are the whole state.
+
+        Raises:
+            RunFailed: A node raised.
+            RunCancelled: The run was cancelled.
+            UnknownThread: There is no such thread or run.
+        """
         async with contextlib.aclosing(self._follow(run.thread_id, run.run_id, 0, ["end"])) as ends:
             async for event, thread in ends:
                 error = event.data["error"]
@@ -179,6 +215,7 @@ class Runs:
             raise UnknownThread(f"Thread {thread_id!r} has no run {run!r}. Check the id.")
 
     async def summary(self, thread_id: str) -> ThreadSummary:
+        """A thread's status, pauses and queued runs. Raises UnknownThread if there is none."""
         return _summary(await self._existing(thread_id))
 
     async def threads(
@@ -200,6 +237,7 @@ class Runs:
         return found
 
     async def state(self, thread_id: str, checkpoint_id: str | None = None) -> StateSnapshot:
+        """A thread's state at the checkpoint given, or else at its latest."""
         load = snapshots.load_plain
         return await snapshots.state_of(self.saver, thread_id, checkpoint_id, load, load)
 
@@ -208,6 +246,7 @@ class Runs:
         return snapshots.history_of(self.saver, thread_id, snapshots.load_plain, **filters)
 
     async def graph(self, role: str) -> Drawing:
+        """The nodes and edges of the graph that `role` serves."""
         return await self.saver.fleet.call(role, "graph", returns=Drawing)  # type: ignore[no-any-return]
 
     async def cancel(self, thread_id: str, run_id: str = "") -> None:
@@ -229,6 +268,7 @@ class Runs:
             await turns.abandon(journal, ticket)
 
     async def delete(self, thread_id: str) -> None:
+        """Erase a thread with its history. Raises UnknownThread if there is none."""
         await self._existing(thread_id)
         await retention.delete(self.saver, thread_id)
 
@@ -241,6 +281,22 @@ class Runs:
         if not (journal := await self._read(thread_id)).thread.salt:
             raise UnknownThread(f"There is no thread {thread_id!r}. `covey runs list` shows them.")
         return journal
+
+
+class BlockingRuns(Blocking[Runs]):
+    """What `Runs` gives for a `BlockingFleet`."""
+
+    start = blocks(Runs.start)
+    resume = blocks(Runs.resume)
+    wait = blocks(Runs.wait)
+    events = blocks(Runs.events)
+    summary = blocks(Runs.summary)
+    threads = blocks(Runs.threads)
+    state = blocks(Runs.state)
+    history = blocks(Runs.history)
+    graph = blocks(Runs.graph)
+    cancel = blocks(Runs.cancel)
+    delete = blocks(Runs.delete)
 
 
 _REFUSALS = (

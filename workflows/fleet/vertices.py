@@ -19,7 +19,7 @@ from msgspec import Struct
 from covey.protocol import Conflict, CoveyError, Member, key_token, suggest
 from covey.protocol.losses import first_loss
 from covey.runtime import Agent, Context, Fleet, Store
-from covey.runtime.client.blocking import either_way
+from covey.runtime.core.bridge import either_way
 from covey.workflows.engine.runtime import get_runtime, in_run
 from covey.workflows.errors import (
     GraphMismatch,

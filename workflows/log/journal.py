@@ -9,11 +9,11 @@ from msgspec import Raw
 
 from covey.protocol import Conflict, LimitExceeded
 from covey.protocol.limits import MAX_PAYLOAD, MIB
+from covey.runtime.core.bridge import on, running_loop
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
 from covey.workflows.log.records import FORMAT, Ended, LogBatch, Record, pack, unpack
 from covey.workflows.log.storage import LogStorage
 from covey.workflows.log.thread import QueuedRun, Thread, snapshot_in
-from covey.workflows.loops import on, running_loop
 
 # A snapshot is taken once reading the entries since the last would cost four times as much as
 # reading that one did. So snapshots take a fixed share of the log, however long it grows.

@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from covey.protocol import Conflict
+from covey.runtime.core.bridge import block, on
 from covey.workflows.log.retention import delete
 from covey.workflows.log.storage import Listing, LogEntry, LogStorage
-from covey.workflows.loops import block, on
 
 
 class Saver(LogStorage):

@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
+from covey.runtime.core.bridge import until_done
 from covey.workflows.errors import InvalidGraph
 from covey.workflows.log.recent import RecentCache
 from covey.workflows.log.records import Record
-from covey.workflows.loops import until_done
 
 if TYPE_CHECKING:
     from covey.runtime import Fleet

@@ -1,0 +1,141 @@
+"""The blocking interfaces match the async ones, in their methods, their types and their errors."""
+
+import inspect
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from covey.runtime import Batch, BlockingFleet, Fleet, Task
+from covey.runtime.client.blocking_tasks import BlockingBatch, BlockingTask, BlockingTasks
+from covey.runtime.durable.client import Tasks
+from covey.workflows.fleet.runs import BlockingRuns, Runs
+
+# Each async class, its blocking twin, and the methods that are async only.
+TWINS = [
+    (Fleet, BlockingFleet, {"store", "until", "changed", "workers"}),
+    (Task, BlockingTask, set()),
+    (Batch, BlockingBatch, set()),
+    (Tasks, BlockingTasks, {"misfit", "read", "reissue"}),
+    (Runs, BlockingRuns, set()),
+]
+
+
+def waits(method):
+    returns = str(inspect.signature(method).return_annotation)
+    return inspect.iscoroutinefunction(method) or returns.startswith("collections.abc.Async")
+
+
+def parameters(method):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
+
+
+@pytest.mark.parametrize(("original", "twin", "async_only"), TWINS)
+def test_every_async_method_has_a_blocking_twin_with_its_parameters(original, twin, async_only):
+    methods = inspect.getmembers(original, inspect.isfunction)
+    names = {name for name, method in methods if not name.startswith("_") and waits(method)}
+    assert {name for name in names if not hasattr(twin, name)} == async_only
+    for name in names - async_only:
+        assert parameters(getattr(twin, name)) == parameters(getattr(original, name)), name
+
+
+TYPED = """
+from typing import assert_type
+
+from covey.consensus import Decision, get_decision
+from covey.runtime import TaskStatus, launch
+from covey.workflows import Event, RunResult, Runs
+
+with launch("fleet.toml") as fleet:
+    runs = Runs(fleet)
+    run = runs.start("orders", {"item": "lamp"}, thread_id="order-1")
+    for event in runs.events(run.thread_id, run.run_id):
+        assert_type(event, Event)
+    assert_type(runs.wait(runs.resume("order-1", True)), RunResult)
+    assert_type(fleet.submit("role", "method").status(), TaskStatus)
+    assert_type(get_decision(fleet, "id"), Decision)
+    runs.wait("order-1")  # type: ignore[arg-type]
+    fleet.task("id").result(timout=1)  # type: ignore[call-arg]
+
+
+async def main() -> None:
+    async with launch("fleet.toml") as fleet:
+        runs = Runs(fleet)
+        run = await runs.start("orders", {"item": "lamp"}, thread_id="order-1")
+        async for event in runs.events(run.thread_id, run.run_id):
+            assert_type(event, Event)
+        assert_type(await runs.wait(await runs.resume("order-1", True)), RunResult)
+        assert_type(await get_decision(fleet, "id"), Decision)
+"""
+
+
+def test_both_styles_keep_their_types(pytestconfig):
+    # The project's own settings and cache make this quick. They also report an unneeded ignore.
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", TYPED]
+    checked = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+GRAPH = """
+import asyncio, os, signal
+from typing import TypedDict
+from covey.workflows import START, JetStreamSaver, StateGraph
+
+class State(TypedDict, total=False):
+    a: int
+    b: int
+
+builder = StateGraph(State)
+builder.add_node("one", lambda _: {"a": 1}).add_node("two", lambda _: {"b": 2})
+builder.add_edge(START, "one").add_edge(START, "two")
+
+def in_a_fork(function):
+    if pid := os.fork():
+        return os.waitpid(pid, 0)
+    signal.alarm(15)  # A fork that hangs ends by itself.
+    try:
+        print(function(), flush=True)
+    except Exception as error:
+        print(type(error).__name__, "fork" in str(error), flush=True)
+    os._exit(0)
+"""
+
+
+def printed_by(program, folder):
+    command = [sys.executable, "-c", GRAPH + textwrap.dedent(program)]
+    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=90)
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout.splitlines()
+
+
+def test_a_fork_runs_graphs_whatever_threads_and_locks_its_parent_had(tmp_path):
+    program = """
+        import time
+        from covey.runtime.core import bridge
+
+        graph = builder.compile()
+        asyncio.run(graph.ainvoke({}))
+        time.sleep(0.1)  # The pool's threads go idle.
+        bridge.background_loop()
+        with bridge._starting:
+            in_a_fork(lambda: [graph.batch([{}]), asyncio.run(graph.ainvoke({}))])
+    """
+    assert printed_by(program, tmp_path) == ["[[{'a': 1, 'b': 2}], {'a': 1, 'b': 2}]"]
+
+
+def test_a_saver_in_a_fork_is_refused_and_still_serves_its_parent(tmp_path):
+    program = """
+        from covey.runtime import FleetConfig, launch
+
+        with launch(FleetConfig()) as fleet:
+            graph = builder.compile(JetStreamSaver(fleet))
+            config = {"configurable": {"thread_id": "t"}}
+            graph.invoke({}, config)
+            in_a_fork(lambda: graph.invoke({}, config))
+            in_a_fork(lambda: asyncio.run(graph.ainvoke({}, config)))
+            in_a_fork(lambda: list(graph.stream({}, config)))
+            in_a_fork(lambda: graph.get_state(config))
+            print(graph.invoke({}, config))
+    """
+    assert printed_by(program, tmp_path) == [*["ConfigError True"] * 4, "{'a': 1, 'b': 2}"]
