@@ -31,6 +31,18 @@ NodeFunction = Callable[..., Any] | CompiledStateGraph | Remote | Runnable
 
 
 class StateGraph:
+    """Builds a graph of nodes that read and update a shared state.
+
+    Args:
+        state_schema: A TypedDict, dataclass, struct or pydantic model. Any other type is one value.
+        context_schema: The type of the read-only `context` that a run is given.
+        input_schema: The fields that a run accepts. The default is the state's.
+        output_schema: The fields that a run returns. The default is the state's.
+
+    Raises:
+        InvalidGraph: A field has two different reducers, or a reducer is invalid.
+    """
+
     def __init__(
         self,
         state_schema: Any,
@@ -83,7 +95,22 @@ class StateGraph:
         defer: bool = False,
         metadata: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Add a function, a compiled graph, a `Remote` or a runnable, under a name or its own."""
+        """Add a function, a compiled graph, a `Remote` or a runnable as a node.
+
+        Args:
+            node: The node's name, or the function itself, which then gives the name.
+            action: The function, if `node` is a name.
+            input_schema: The fields it reads. The default is its first parameter's annotation.
+            retry_policy: One policy or several. The first that covers an error applies.
+            timeout: The limit on each attempt, in seconds or as a timedelta.
+            error_handler: A function to run if the last attempt fails, as in `add_error_edge`.
+            destinations: The nodes that its Commands may go to, for drawing.
+            defer: Whether it waits until no other node is due.
+            metadata: Added to `config["metadata"]` inside the node.
+
+        Raises:
+            InvalidGraph: The name is taken or reserved, or the function or timeout is invalid.
+        """
         name, given = (node, action) if isinstance(node, str) else (name_of(unbound(node)), node)
         if name in self._nodes or name == END or not name:
             raise InvalidGraph(f"The node name {name!r} is taken or reserved. Choose another.")
@@ -104,6 +131,12 @@ class StateGraph:
         return self
 
     def add_sequence(self, nodes: Sequence[NodeFunction | tuple[str, NodeFunction]]) -> Self:
+        """Add `nodes`, each a function or a (name, function) pair, with an edge from each to the
+        next.
+
+        Raises:
+            InvalidGraph: A name is taken or reserved.
+        """
         named = [
             node if isinstance(node, tuple) else (name_of(unbound(node)), node) for node in nodes
         ]
@@ -113,7 +146,7 @@ class StateGraph:
         return self
 
     def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
-        """Run `end_key` after `start_key`. Given several starts, it waits for them all."""
+        """Run `end_key` after `start_key`, or after all of them if `start_key` is a list."""
         if isinstance(start_key, str):
             self._edges.append((start_key, end_key))
         else:
@@ -126,7 +159,13 @@ class StateGraph:
         path: Callable[..., Any],
         path_map: Mapping[Any, str] | Sequence[str] | None = None,
     ) -> Self:
-        """After `source`, go where `path(state)` says: to names, `Send`s, or keys of `path_map`."""
+        """After `source`, go where a router says.
+
+        Args:
+            source: The node to leave.
+            path: A function of the state that returns node names, `Send`s, or keys of `path_map`.
+            path_map: Maps the router's results to nodes, or lists the nodes that it may return.
+        """
         router = Action(name_of(path), path)
         router.in_place = not router.is_async  # a thread switch would cost ten times the step
         paths = named_destinations(router.returns) if path_map is None else path_map
@@ -137,21 +176,28 @@ class StateGraph:
         return self
 
     def add_error_edge(self, source: str, target: str) -> Self:
-        """If `source` fails its last attempt, run `target(state, error: NodeError)` and go on."""
+        """If `source` fails its last attempt, run `target(state, error: NodeError)` and go on.
+
+        Raises:
+            InvalidGraph: `source` already has an error edge.
+        """
         if source in self._error_edges:
             raise InvalidGraph(f"{source!r} already has an error edge. Keep one of the two.")
         self._error_edges[source] = target
         return self
 
     def set_entry_point(self, key: str) -> Self:
+        """Add an edge from START to the node `key`."""
         return self.add_edge(START, key)
 
     def set_conditional_entry_point(
         self, path: Callable[..., Any], path_map: Mapping[Any, str] | Sequence[str] | None = None
     ) -> Self:
+        """Add conditional edges from START. The arguments are those of `add_conditional_edges`."""
         return self.add_conditional_edges(START, path, path_map)
 
     def set_finish_point(self, key: str) -> Self:
+        """Add an edge from the node `key` to END."""
         return self.add_edge(key, END)
 
     def compile(
@@ -162,6 +208,18 @@ class StateGraph:
         interrupt_after: str | Collection[str] | None = None,
         name: str = "graph",
     ) -> CompiledStateGraph:
+        """Check the graph and return it in a form that runs.
+
+        Args:
+            checkpointer: Where threads are stored. Without one, a run cannot be resumed.
+            interrupt_before: The nodes to pause before, or "*" for all.
+            interrupt_after: The nodes to pause after, or "*" for all.
+            name: The graph's name, which is the default role of `as_agent`.
+
+        Raises:
+            InvalidGraph: The graph has no entry, names an unknown node, or has a foreign
+                checkpointer.
+        """
         graph = self._build(name)
         return CompiledStateGraph(
             graph,

@@ -57,6 +57,8 @@ class RunSettings(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CompiledStateGraph:
+    """A graph that is ready to run, as `StateGraph.compile` and `Dag.compile` return it."""
+
     graph: Blueprint
     checkpointer: Saver | None = None
     interrupt_before: frozenset[str] = frozenset()
@@ -73,15 +75,17 @@ class CompiledStateGraph:
 
     @property
     def name(self) -> str:
+        """The name that was given to `compile`."""
         return self.graph.name
 
     def get_graph(self) -> Drawing:
+        """Return the nodes and edges. The result's `draw_mermaid()` renders them."""
         return self.graph.drawing() if self.graph.drawing else draw(self.graph)
 
     def with_config(
         self, config: RunnableConfig | None = None, **more: Any
     ) -> "CompiledStateGraph":
-        """A copy whose runs start from this config."""
+        """Return a copy whose runs take their defaults from `config` and the keyword arguments."""
         return replace(self, config=merged(self.config, {**(config or {}), **more}))
 
     async def ainvoke(
@@ -92,9 +96,28 @@ class CompiledStateGraph:
         stream_mode: str | Sequence[str] = "values",
         **settings: Unpack[RunSettings],
     ) -> Any:
-        """Run to the end or a pause. With None or a `Command` as input, resume the thread.
+        """Run until the graph ends or pauses. A node's unhandled error is raised as it is.
 
-        Gives the state, or with another `stream_mode` the list of its events.
+        Args:
+            input: The first update of the state. None or a `Command` resumes the thread.
+            config: May hold `configurable` (with `thread_id` and `checkpoint_id`),
+                `recursion_limit`, `max_concurrency`, `metadata` and `fleet`.
+            stream_mode: With any mode but "values", the result is the list of that mode's events.
+            **settings: `context`, `interrupt_before` and `interrupt_after`, for this run only.
+
+        Returns:
+            The output fields, with any open pauses under "__interrupt__".
+
+        Raises:
+            InvalidGraph: The config or a setting is invalid.
+            InvalidUpdateError: The input or a node's result does not fit the state.
+            InvalidValue: A value cannot be checkpointed as its declared type.
+            InvalidAnswer: The answer fits no open pause.
+            GraphRecursionError: The run reached `recursion_limit`.
+            GraphMismatch: The stored thread does not fit this graph.
+            UnknownThread: There is nothing to resume.
+            RunCancelled: The run was cancelled from elsewhere.
+            Superseded: The thread was taken over or deleted.
         """
         if stream_mode == "values":
             return await self._run(input, config, None, settings)
@@ -108,6 +131,7 @@ class CompiledStateGraph:
         stream_mode: str | Sequence[str] = "values",
         **settings: Unpack[RunSettings],
     ) -> Any:
+        """The blocking form of `ainvoke`, with the same arguments and errors."""
         if stream_mode == "values":
             return block(self._run(input, config, None, settings), self._outer_loop())
         return list(self.stream(input, config, stream_mode=stream_mode, **settings))
@@ -120,7 +144,18 @@ class CompiledStateGraph:
         return_exceptions: bool = False,
         **settings: Unpack[RunSettings],
     ) -> list[Any]:
-        """Run on each input, side by side. All runs end before the first error is raised."""
+        """Run the graph on each input concurrently, and return the results in order.
+
+        Args:
+            inputs: One input for each run.
+            config: One config for all runs, or one for each.
+            return_exceptions: Whether errors are returned as results. Otherwise the first is raised
+                once all runs have ended.
+            **settings: As for `ainvoke`.
+
+        Raises:
+            InvalidGraph: The numbers of configs and inputs differ.
+        """
         configs = config if isinstance(config, Sequence) else [config or {}] * len(inputs)
         if len(configs) != len(inputs):
             raise InvalidGraph(f"There are {len(configs)} configs. Give one, or {len(inputs)}.")
@@ -140,6 +175,7 @@ class CompiledStateGraph:
         return results
 
     def batch(self, inputs: Sequence[Any], config: Any = None, **settings: Any) -> list[Any]:
+        """The blocking form of `abatch`, with the same arguments and errors."""
         return block(
             self.abatch(inputs, config, **settings), self._outer_loop() or background_loop()
         )
@@ -153,7 +189,17 @@ class CompiledStateGraph:
         subgraphs: bool = False,
         **settings: Unpack[RunSettings],
     ) -> AsyncIterator[Any]:
-        """Run, yielding events. The run stays a step behind its reader, and stops if it leaves."""
+        """Run as `ainvoke` does, with the same errors, and yield events.
+
+        The run waits for its reader between steps (backpressure), and stops if the reader leaves.
+
+        Args:
+            input: As for `ainvoke`.
+            config: As for `ainvoke`.
+            stream_mode: "values", "updates", "custom" or "messages". A list yields (mode, event).
+            subgraphs: Whether to include subgraphs' events. Each event then starts with its path.
+            **settings: As for `ainvoke`.
+        """
         stream = AsyncRunStream(stream_mode, subgraphs)
         return stream.read(lambda: self._run(input, config, stream, settings))
 
@@ -166,6 +212,7 @@ class CompiledStateGraph:
         subgraphs: bool = False,
         **settings: Unpack[RunSettings],
     ) -> Iterator[Any]:
+        """The blocking form of `astream`, with the same arguments and errors."""
         stream = RunStream(stream_mode, subgraphs)
         run = self._run(input, config, stream, settings)
         with closing(drive(run, self._outer_loop(), stream.events)) as events:
@@ -181,7 +228,17 @@ class CompiledStateGraph:
         config: RunnableConfig | None = None,
         context: Any = None,
     ) -> StateSnapshot:
-        """Run one step of `tasks` on exactly `state`, with no checkpoint. It is meant for tests."""
+        """Run one step with no checkpoint, for tests.
+
+        Args:
+            state: The values to start from. No reducer is applied to them.
+            *tasks: The node names or `Send`s to run.
+            config: As for `ainvoke`.
+            context: The run's context.
+
+        Raises:
+            InvalidUpdateError: A task names no node, or an update does not fit the state.
+        """
         run = Run(self.graph, self.options(config or {}, {"context": context}))
         run.state.values |= to_update(state, self.graph.fields, "step")
         run.tasks = self.graph.targets("step", tasks)
@@ -195,10 +252,21 @@ class CompiledStateGraph:
         )
 
     def step(self, state: Any, *tasks: str | Send, **settings: Any) -> StateSnapshot:
+        """The blocking form of `astep`, with the same arguments and errors."""
         return block(self.astep(state, *tasks, **settings))
 
     async def aget_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
-        """With `subgraphs`, a task that is part way through one has its `state`, as JSON values."""
+        """Read a thread's state.
+
+        Args:
+            config: Names the thread, and a `checkpoint_id` if the latest is not wanted.
+            subgraphs: Whether a task that is inside a subgraph shows its state, as JSON values.
+
+        Raises:
+            InvalidGraph: There is no checkpointer or no thread id.
+            UnknownThread: The thread has no such checkpoint.
+            GraphMismatch: The stored values do not fit this graph.
+        """
         saver, thread_id = self._thread(config)
         if not saver.loop:
             await retention.sweep_if_due(saver)
@@ -208,23 +276,41 @@ class CompiledStateGraph:
         return await on(saver.loop, reading)
 
     def get_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        """The blocking form of `aget_state`, with the same arguments and errors."""
         return block(self.aget_state(config, subgraphs=subgraphs), self._saver_loop())
 
     def aget_state_history(
         self, config: RunnableConfig, **filters: Any
     ) -> AsyncIterator[StateSnapshot]:
-        """Checkpoints, newest first. Filters: `since`, `until`, `before`, `filter`, `limit`."""
+        """Yield a thread's checkpoints, newest first. The errors are those of `aget_state`.
+
+        Args:
+            config: Names the thread.
+            **filters: `since` and `until` (datetimes or Unix times), `before` (a checkpoint's
+                config), `filter` (metadata that must match) and `limit`.
+        """
         saver, thread_id = self._thread(config)
         load = self._loader(saver, thread_id, latest=False)
         return each_on(saver.loop, snapshots.history_of(saver, thread_id, load, **filters))
 
     def get_state_history(self, config: RunnableConfig, **filters: Any) -> Iterator[StateSnapshot]:
+        """The blocking form of `aget_state_history`, with the same arguments and errors."""
         return block_each(self.aget_state_history(config, **filters), self._saver_loop())
 
     async def aupdate_state(
         self, config: RunnableConfig, values: Any, as_node: str | None = None
     ) -> RunnableConfig:
-        """Write `values` as a node would. On an earlier checkpoint, this forks the thread."""
+        """Write to a thread's state as a node would, and return the new checkpoint's config.
+
+        Args:
+            config: Names the thread. An earlier `checkpoint_id` forks the thread from there.
+            values: The update, to which reducers apply.
+            as_node: The node whose edges decide what runs next.
+
+        Raises:
+            InvalidGraph: There is no thread or no such node, or a node is editing its own thread.
+            InvalidUpdateError: The update does not fit the state.
+        """
         saver, thread_id = self._thread(config)
         if self._is_inside(saver, thread_id):
             raise InvalidGraph("A node cannot edit its own thread. Return the update instead.")
@@ -235,19 +321,24 @@ class CompiledStateGraph:
     def update_state(
         self, config: RunnableConfig, values: Any, as_node: str | None = None
     ) -> RunnableConfig:
+        """The blocking form of `aupdate_state`, with the same arguments and errors."""
         return block(self.aupdate_state(config, values, as_node), self._saver_loop())
 
     def as_agent(self, role: str | None = None, *, ttl: float | None = None) -> "Agent":
-        """A role that serves this graph, with its threads in JetStream whatever its checkpointer.
+        """Return an agent that serves this graph through `start`, `invoke`, `stream` and `graph`.
 
-        Its handlers are `start`, `invoke`, `stream` and `graph`. Threads idle for `ttl` expire.
+        Its threads are stored in JetStream, whatever the graph's checkpointer is.
+
+        Args:
+            role: The role's name. The default is the graph's name.
+            ttl: The seconds after which an idle thread expires. None keeps threads.
         """
         from covey.workflows.fleet.serving import as_agent  # This loads the bus.
 
         return as_agent(self, role or self.name, ttl)
 
     def as_node(self, fields: Mapping[str, StateField]) -> Callable[[Any], Awaitable[Any]]:
-        """As a node of a graph with these fields: those the two share go in and come out."""
+        """Wrap this graph as a node of a graph with `fields`. Shared fields go in and come out."""
         own = self.graph.input
 
         async def subgraph(state: Any) -> Any:
@@ -264,6 +355,11 @@ class CompiledStateGraph:
     def options(
         self, config: RunnableConfig, settings: RunSettings, stream: RunStream | None = None
     ) -> RunOptions:
+        """Combine a run's `config`, `settings` and `stream` with the graph's defaults.
+
+        Raises:
+            InvalidGraph: A setting or a breakpoint is unknown.
+        """
         for unknown in settings.keys() - RunSettings.__optional_keys__:
             known = suggest(unknown, RunSettings.__optional_keys__)
             raise InvalidGraph(f"A run has no setting {unknown!r}. {known}")
@@ -332,7 +428,7 @@ class CompiledStateGraph:
         return self._saver_loop()
 
     def _saver_loop(self) -> asyncio.AbstractEventLoop | None:
-        """Where a blocking call goes if it is made from a thread that has a loop of its own."""
+        """The loop that runs a blocking call made from a thread that has a loop of its own."""
         return self.checkpointer.loop if self.checkpointer and running_loop() else None
 
     def _loader(self, saver: Saver, thread_id: str, latest: bool) -> snapshots.Load:

@@ -37,7 +37,14 @@ class Command(
     tag_field="__covey__",
     tag="Command",
 ):
-    """From a node: an update and where to go next. As input: an answer to a pause."""
+    """As a node's result, updates the state and routes. As a run's input, resumes a thread.
+
+    Attributes:
+        update: The fields to write.
+        goto: The node names or `Send`s to run next.
+        resume: The answer to the open pause, or a dict of answers by pause id.
+        graph: `Command.PARENT` applies the command to the enclosing graph.
+    """
 
     PARENT: ClassVar[str] = "__parent__"
 
@@ -56,7 +63,7 @@ class Interrupt(Struct, frozen=True, omit_defaults=True):
 
 
 class NodeError(Struct, frozen=True):
-    """What the target of an error edge receives."""
+    """What the target of an error edge receives: the `node` that failed, and its `error`."""
 
     node: str
     error: BaseException
@@ -92,7 +99,7 @@ _PROGRAM_ERRORS = (
 
 
 def is_transient(error: Exception) -> bool:
-    """Whether trying again could help. Errors that point at the program itself will not pass."""
+    """Whether a retry could help. It cannot if the error points to a bug in the program."""
     if isinstance(error, RemoteError):
         return error.type_name not in ("KeyError", *(kind.__name__ for kind in _PROGRAM_ERRORS))
     return isinstance(error, ConnectionError | TimeoutError) or not isinstance(
@@ -102,6 +109,21 @@ def is_transient(error: Exception) -> bool:
 
 @dataclass(frozen=True)
 class RetryPolicy:
+    """When to retry a failed node or task, with exponential backoff.
+
+    Args:
+        initial_interval: The seconds to wait after the first failure.
+        backoff_factor: What each further wait is multiplied by.
+        max_interval: The longest wait in seconds, before jitter.
+        max_attempts: The number of attempts, including the first.
+        jitter: Whether each wait is lengthened at random by up to half.
+        retry_on: The exception types to retry, or a predicate. By default, errors that suggest a
+            bug, such as TypeError, are not retried.
+
+    Raises:
+        InvalidGraph: `max_attempts` is below 1.
+    """
+
     initial_interval: float = 0.5
     backoff_factor: float = 2.0
     max_interval: float = 128.0
@@ -116,6 +138,7 @@ class RetryPolicy:
             raise InvalidGraph(f"max_attempts is {self.max_attempts}. Use 1 or more.")
 
     def covers(self, error: Exception) -> bool:
+        """Return whether `retry_on` matches `error`."""
         if isinstance(self.retry_on, type):
             return isinstance(error, self.retry_on)
         if isinstance(self.retry_on, Sequence):

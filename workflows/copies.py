@@ -1,4 +1,4 @@
-"""Private copies of a run's values.
+"""Private copies of a run's values, made lazily.
 
 Users' code never holds a value that the run holds. So a change made in place reaches no other node
 and no later attempt, just as it would reach no resumed run. Copies are made when they are read,

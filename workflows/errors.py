@@ -17,6 +17,8 @@ class InvalidGraph(WorkflowError, ValueError):
 
 
 class CycleError(InvalidGraph):
+    """An edge would close a cycle in a DAG. `cycle` lists the tasks on it."""
+
     def __init__(self, cycle: Sequence[str]) -> None:
         self.cycle = list(cycle)
         shown = cycle if len(cycle) <= 40 else [*cycle[:20], "…", *cycle[-20:]]
@@ -31,6 +33,8 @@ class InvalidUpdateError(WorkflowError):
 
 
 class ConflictingWrites(InvalidUpdateError):
+    """Two `nodes` wrote the field `key` in one step, and it has no reducer."""
+
     def __init__(self, key: str, first: str, second: str) -> None:
         self.key, self.nodes = key, (first, second)
         super().__init__(
@@ -44,6 +48,8 @@ class InvalidValue(WorkflowError, ValueError):
 
 
 class GraphRecursionError(WorkflowError, RecursionError):
+    """A run reached its `limit` of steps. `pending` names the nodes that were due."""
+
     def __init__(self, limit: int, pending: Sequence[str]) -> None:
         self.limit, self.pending = limit, list(pending)
         super().__init__(
@@ -53,12 +59,16 @@ class GraphRecursionError(WorkflowError, RecursionError):
 
 
 class NodeTimeoutError(WorkflowError, TimeoutError):
+    """An attempt at `node` ran for longer than its `timeout`, in seconds."""
+
     def __init__(self, node: str, timeout: float) -> None:
         self.node, self.timeout = node, timeout
         super().__init__(f"{node!r} ran for more than {timeout:g} s. Raise its `timeout`.")
 
 
 class GraphMismatch(WorkflowError):
+    """The stored thread `thread_id` does not fit this graph, for the reason in `problem`."""
+
     def __init__(self, thread_id: str, problem: str) -> None:
         self.thread_id, self.problem = thread_id, problem
         super().__init__(
@@ -89,12 +99,16 @@ class ThreadTaken(WorkflowError):
 
 
 class RunCancelled(WorkflowError):
+    """The run on `thread_id` was cancelled. Its stored work can be resumed."""
+
     def __init__(self, thread_id: str) -> None:
         self.thread_id = thread_id
         super().__init__(f"The run on thread {thread_id!r} was cancelled. Resume it to go on.")
 
 
 class Superseded(WorkflowError):
+    """Another process took over or deleted `thread_id`, so this run may no longer write to it."""
+
     def __init__(self, thread_id: str) -> None:
         self.thread_id = thread_id
         super().__init__(

@@ -1,4 +1,4 @@
-"""Keeps a fault in users' code to its own run."""
+"""Keeps a failure in users' code, such as `sys.exit()`, from affecting other runs."""
 
 import asyncio
 from contextlib import suppress

@@ -33,6 +33,7 @@ class Message(dict[str, Any]):
         self[key] = value
 
     def pretty_print(self) -> None:
+        """Print the message's type, content and tool calls, with control characters escaped."""
         calls = [f"{call.get('name')}({call.get('args')})" for call in self.tool_calls]
         lines = f" {self.type} ".center(80, "="), str(self.get("content", "")), *calls
         print(printable("\n".join(lines)))
@@ -84,7 +85,15 @@ def to_messages(given: Any) -> list[Message]:
 
 
 def add_messages(left: Any, right: Any) -> list[Message]:
-    """A reducer: appends new messages, replaces those whose id is known, and applies removals."""
+    """A reducer that appends new messages, replaces those with known ids, and applies removals.
+
+    Args:
+        left: The current messages.
+        right: A message or a list of them, each as text, a (role, text) pair, a dict or a model.
+
+    Raises:
+        InvalidUpdateError: An item is not a message, or a removal names an unknown id.
+    """
     merged: dict[str, Message | None] = {message["id"]: message for message in to_messages(left)}
     for message in to_messages(right):
         if message["role"] != "remove":
@@ -99,4 +108,6 @@ def add_messages(left: Any, right: Any) -> list[Message]:
 
 
 class MessagesState(TypedDict):
+    """A state with one field, `messages`, which `add_messages` merges."""
+
     messages: Annotated[list[Message], add_messages]

@@ -30,8 +30,15 @@ def from_json(plain: Any, convert: Callable[[Any], Any]) -> Any:
 class Remote:
     """A role's handler, to use in place of a function.
 
-    As a node it is sent the state, and returns an update or a Command. As a DAG task it is sent
-    its one input; or, if `takes` maps names to types, an object with those names.
+    As a node it is sent the state, and returns an update or a Command. As a DAG task it is sent its
+    one input or, if `takes` maps names to types, an object with those names.
+
+    Args:
+        role: The role to call.
+        method: The handler's name.
+        takes: The type of what is sent.
+        returns: The type of the answer.
+        timeout: The limit on each call, in seconds.
     """
 
     role: str
@@ -56,9 +63,12 @@ class Remote:
 
     @property
     def name(self) -> str:
+        """The default name of the node, which is the handler's."""
         return self.method
 
     def as_node(self, fields: Mapping[str, StateField]) -> Callable[[Any], Awaitable[Any]]:
+        """Return a node function that converts the handler's update to the types of `fields`."""
+
         async def node(state: Any) -> Any:
             return from_json(await self._call(state, Any), partial(convert_update, fields))
 
@@ -66,6 +76,7 @@ class Remote:
         return node
 
     def as_task(self) -> Callable[..., Awaitable[Any]]:
+        """Return a DAG task function whose signature follows `takes` and `returns`."""
         named = isinstance(self.takes, Mapping)
         types = dict(self.takes) if named else {"payload": self.takes}
 

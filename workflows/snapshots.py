@@ -31,6 +31,19 @@ class PregelTask(Struct, frozen=True):
 
 
 class StateSnapshot(Struct, frozen=True):
+    """A thread at one checkpoint.
+
+    Attributes:
+        values: The state.
+        next: The nodes that are due. It is empty if the run has ended.
+        config: Names this checkpoint, to read it or fork from it.
+        metadata: Its `source`, `step`, `nodes`, `duration` and `run_id`.
+        created_at: When it was stored, in ISO 8601.
+        parent_config: Names the checkpoint before it.
+        tasks: The tasks of the following step, with the results of those that finished.
+        interrupts: The open pauses.
+    """
+
     values: Any
     next: tuple[str, ...]
     config: RunnableConfig = {}

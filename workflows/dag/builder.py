@@ -20,6 +20,8 @@ _EXTRAS = ("config", "writer", "runtime")
 
 
 class Dag:
+    """Builds an acyclic graph of tasks. Each edge is checked for cycles and types as it is added."""
+
     def __init__(self) -> None:
         self._definitions: dict[str, Definition] = {}
         self._order = TopologicalOrder()
@@ -35,7 +37,19 @@ class Dag:
         retry_policy: Retry = None,
         timeout: Timeout = None,
     ) -> Self:
-        """A parameter is filled by a data edge, by `arguments`, or by name from the run's input."""
+        """Add a task. A data edge, `arguments` or the run's input fills each of its parameters.
+
+        Args:
+            name: The task's name, under which its output is returned.
+            function: A function or a `Remote`.
+            kind: "io" or "compute", which says which concurrency limit it counts against.
+            arguments: Fixed values for parameters.
+            retry_policy: One policy or several. The first that covers an error applies.
+            timeout: The limit on each attempt, in seconds or as a timedelta.
+
+        Raises:
+            InvalidGraph: The name is taken, or the kind or an argument is unknown.
+        """
         if name in self._definitions:
             raise InvalidGraph(f"There is already a task {name!r}. Choose another name.")
         if kind not in KINDS:
@@ -62,9 +76,18 @@ class Dag:
         spawned_by: str | Collection[str],
         **options: Any,
     ) -> Self:
-        """Declare a function that the named tasks, and its own instances, may `spawn`.
+        """Declare a function that tasks may add instances of, with `spawn`.
 
         An edge from a template waits for all its instances, and a data edge gathers their outputs.
+
+        Args:
+            name: The template's name.
+            function: A function or a `Remote`.
+            spawned_by: The tasks that may spawn it, besides its own instances.
+            **options: As for `add_task`.
+
+        Raises:
+            InvalidGraph: `spawned_by` is empty or names an unknown task.
         """
         spawners = [spawned_by] if isinstance(spawned_by, str) else list(spawned_by)
         if not [self._definition(spawner) for spawner in spawners]:
@@ -76,17 +99,29 @@ class Dag:
         return self
 
     def add_order_edge(self, source: str, target: str) -> Self:
-        """`target` starts after `source`."""
+        """Start `target` only after `source` has finished.
+
+        Raises:
+            InvalidGraph: A task is unknown, or `target` is a template.
+            CycleError: The edge would close a cycle.
+        """
         self._definition(source)
         self._target(target)
         self._order.link(source, target)
         return self
 
     def add_data_edge(self, source: str, target: str, parameter: str | None = None) -> Self:
-        """The output of `source` becomes an argument of `target`.
+        """Pass the output of `source` to `target`.
 
-        By default that is the parameter named like `source`, or else the first with no value yet.
-        A parameter declared as a list of the output's type gathers every edge into it.
+        Args:
+            source: The task that gives the value.
+            target: The task that takes it.
+            parameter: The parameter to fill. The default is the one named like `source`, or else
+                the first with no value yet. A list of the output's type gathers every edge into it.
+
+        Raises:
+            InvalidGraph: A task or parameter is unknown, or the types do not fit.
+            CycleError: The edge would close a cycle.
         """
         self._definition(source)
         taker = self._target(target)
@@ -130,7 +165,17 @@ class Dag:
         condition: Callable[[Any], Any],
         branches: Mapping[Any, str | Sequence[str]] | Sequence[str],
     ) -> Self:
-        """`condition(output of source)` picks one of `branches`. The others are skipped."""
+        """Run one branch after `source`, and skip the others.
+
+        Args:
+            source: The task whose output decides.
+            condition: A function of that output, which returns a key of `branches`.
+            branches: Maps each key to a task or tasks. In a list of tasks, each is its own key.
+
+        Raises:
+            InvalidGraph: A task is unknown or is a template.
+            CycleError: An edge would close a cycle.
+        """
         if self._definition(source).spawners:
             raise InvalidGraph(f"{source!r} is a template. Gather it in a task, and branch there.")
         if not isinstance(branches, Mapping):
@@ -159,7 +204,17 @@ class Dag:
         compute_limit: int | None = None,
         name: str = "dag",
     ) -> CompiledStateGraph:
-        """Runs like any compiled graph. It takes a dict, and gives each task's output by name."""
+        """Return a graph that takes a dict and returns each task's output by name.
+
+        Args:
+            checkpointer: Where threads are stored. Without one, a run cannot be resumed.
+            io_limit: How many "io" tasks may run at once.
+            compute_limit: How many "compute" tasks may run at once. The default is the CPU count.
+            name: The graph's name.
+
+        Raises:
+            InvalidGraph: A limit is below 1.
+        """
         limits: dict[Kind, int] = {"io": io_limit, "compute": os.cpu_count() or 1}
         if compute_limit is not None:
             limits["compute"] = compute_limit

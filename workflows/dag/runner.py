@@ -36,9 +36,15 @@ _Stored = tuple[Raw, list[str], list[tuple[str, Key, dict[str, Raw]]]]
 
 
 def spawn(template: str, key: Key, /, **arguments: Any) -> None:
-    """From a task: add the task `template:key`, to start when this one has finished.
+    """From a DAG's task, add the task `template:key`, to start when this one has finished.
 
-    Adding the same key again, with the same arguments, does nothing.
+    Args:
+        template: A name given to `Dag.add_template`.
+        key: Identifies the instance. Repeating a key with the same arguments does nothing.
+        **arguments: The instance's arguments.
+
+    Raises:
+        InvalidGraph: The caller is not a task of a Dag.
     """
     if (added := get_runtime().added) is None:
         raise InvalidGraph("spawn() works only in a task of a Dag. In a StateGraph, use Send.")

@@ -1,4 +1,4 @@
-"""Which answer belongs to which question. No I/O."""
+"""Matches stored answers to the questions of `interrupt()`. No I/O."""
 
 import hashlib
 import json

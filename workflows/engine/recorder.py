@@ -1,4 +1,4 @@
-"""Between a run's live values and the records of its thread."""
+"""Converts a run's live values to the records of its thread, and back."""
 
 from contextlib import suppress
 from typing import Any

@@ -95,7 +95,7 @@ class Run(RunScope):
             self.state.validate(self.graph.model)
 
     def _check_fields(self, model: Schema, outcome: Outcome) -> None:
-        """A result is stored ahead of its barrier, so what can be judged alone is judged now."""
+        """Validate single fields now, because the result is stored before the step ends."""
         fields = self.graph.fields
         own = {k: v for u in outcome.updates for k, v in u.items() if not fields[k].reducer}
         model.check_fields(self.state.values | own, own)
@@ -153,7 +153,7 @@ class Run(RunScope):
         *,
         amends: bool = False,
     ) -> bool:
-        """Pass a barrier. Says whether anything was written."""
+        """End the step and store its checkpoint. Returns whether any field was written."""
         self.step += 1
         before, after = self.options.interrupt_before, self.options.interrupt_after
         if (before or after) and source in ("input", "loop"):
@@ -188,7 +188,7 @@ class Run(RunScope):
         raised: dict[int, BaseException] = {}
         failed = False
         count = len(self.tasks) - len(self.finished)
-        # Memory does not outlive a crash, so there a wide step stores its results in groups.
+        # An in-memory saver loses everything in a crash anyway, so it stores results in groups.
         unstored: list[Record] = []
         group_size = 1 if self._on_a_fleet else count // _GROUPS_PER_STEP
 
@@ -232,9 +232,9 @@ class Run(RunScope):
                     min(raised, key=lambda at: (isinstance(raised[at], GraphInterrupt), at))
                 ]
             finally:
-                raised.clear()  # The errors lead back to this frame, and would keep their locals.
+                raised.clear()  # This breaks a reference cycle through the errors' tracebacks.
         if len(self.finished) < len(self.tasks):
-            raise asyncio.CancelledError  # a node let one escape
+            raise asyncio.CancelledError  # A node raised it without being cancelled.
 
     async def _perform(self, index: int, *, alone: bool) -> Outcome:
         """Run a task and its routers. One that is `alone` writes straight to the state."""
@@ -255,7 +255,7 @@ class Run(RunScope):
                     )
                 except ParentCommand as raised:
                     result = raised.command
-                if index in self._pauses:  # the node swallowed it
+                if index in self._pauses:  # The node caught its own GraphInterrupt.
                     raise GraphInterrupt
                 runtime.raise_unseen()
                 outcome = self.graph.outcome(node.name, result)
@@ -336,7 +336,7 @@ class Run(RunScope):
         return output
 
     def apply_finished(self) -> None:
-        """Look ahead to the barrier, where any conflict will be reported."""
+        """Apply finished tasks' writes early. A conflict is reported only when the step ends."""
         with suppress(ConflictingWrites):
             for index in sorted(self.finished):
                 self.state.apply(self.finished[index].node, self.finished[index].updates)

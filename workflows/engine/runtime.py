@@ -54,7 +54,13 @@ current: ContextVar["Runtime[Any] | None"] = ContextVar("covey_runtime", default
 
 
 class Runtime(Generic[Context]):
-    """One attempt at a node, or at a durable call inside one."""
+    """One attempt at a node or a durable call. A parameter named `runtime` receives it.
+
+    Attributes:
+        node: The node's name.
+        attempt: The attempt's number, from 1.
+        error: The failure that led here along an error edge, if any.
+    """
 
     # Most nodes use none of these, so they cost nothing until they are set.
     attempt = 1
@@ -71,10 +77,12 @@ class Runtime(Generic[Context]):
 
     @property
     def context(self) -> Context:
+        """The `context` that the run was given."""
         return self.run.context  # type: ignore[no-any-return]
 
     @property
     def config(self) -> RunnableConfig:
+        """The run's config, with the node's name, step and metadata under "metadata"."""
         place = {"langgraph_node": self.node, "langgraph_step": self.run.step + 1}
         config, node = self.run.config, self.run.graph.nodes[self.node]
         metadata = {**config.get("metadata", {}), **node.metadata, **place}
@@ -82,6 +90,11 @@ class Runtime(Generic[Context]):
 
     @property
     def fleet(self) -> "Fleet":
+        """The fleet that the run belongs to.
+
+        Raises:
+            InvalidGraph: The run has no fleet.
+        """
         if self.run.fleet is None:
             raise InvalidGraph(
                 f"{self.node!r} needs a fleet. Compile with a JetStreamSaver, serve the graph "
@@ -98,7 +111,7 @@ class Runtime(Generic[Context]):
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt at this work, in any process; different for all other work."""
+        """A key that is unique to this work, and the same on every attempt in any process."""
         return self._digest("")
 
     def _digest(self, part: str) -> str:
@@ -106,7 +119,11 @@ class Runtime(Generic[Context]):
         return hashlib.blake2b(place.encode(errors="replace"), digest_size=16).hexdigest()
 
     def check_open(self) -> None:
-        """A thread cannot be stopped, so one that overran its time limit is refused instead."""
+        """Refuse work from an attempt that is over, since its OS thread cannot be stopped.
+
+        Raises:
+            WorkflowError: The attempt has ended, timed out or been cancelled.
+        """
         if self.closed:
             raise WorkflowError(f"This attempt at {self.node!r} is over; its work is not kept.")
 
@@ -118,10 +135,11 @@ class Runtime(Generic[Context]):
         return f"{name}#{counts[name]}"
 
     def key_for(self, name: str) -> str:
-        """A new key at each call, in the same sequence on every attempt."""
+        """Return a new idempotency key for `name`. Every attempt gets the same sequence of keys."""
         return self._digest(self._next(name))
 
     def subgraph_frame(self) -> str:
+        """Return the name under which the next subgraph call stores its checkpoints."""
         return call_name(self.run.frame, self.node, self.index, self.key_for("<graph>")[:16])
 
     def stream_writer(self, data: Any) -> None:
@@ -138,6 +156,7 @@ class Runtime(Generic[Context]):
         self.run.publish("messages", (message, {**self.config["metadata"], **metadata}), self)
 
     def interrupt(self, value: Any, response_schema: Any) -> Any:
+        """Return the stored answer to the question `value`, or pause. See `interrupt`."""
         id = place = self.key_for("<pause>")
         choices, record = _choices(response_schema), None
         unwind: BaseException = GraphInterrupt()
@@ -164,10 +183,10 @@ class Runtime(Generic[Context]):
         raise unwind
 
     async def call(self, action: Action, /, *args: Any, **kwargs: Any) -> Any:
-        """One attempt at a function, with this as its runtime."""
+        """Make one attempt at `action` with the given arguments, and with this as its runtime."""
         for parameter, extra in action.extras.items():
             kwargs[parameter] = self._extra(extra)
-        # What a function sets in its context would not be there after a resume, so it ends here.
+        # Context variables would not survive a resume, so each call gets a copy of the context.
         context = copy_context()
         context.run(current.set, self)
         try:
@@ -228,7 +247,7 @@ class Runtime(Generic[Context]):
         await asyncio.wait([ending])
 
     def raise_unseen(self) -> None:
-        """A durable call that failed, and whose result nobody asked for, fails its caller."""
+        """Raise the error of any durable call whose result was never asked for."""
         for call in self._started or ():
             if not call.seen:
                 call.result()
@@ -239,6 +258,7 @@ class Runtime(Generic[Context]):
         return recorder.stored.memos.get(f"{self.index}{self._call}/{key}") if recorder else None
 
     async def remember(self, key: str, data: bytes) -> None:
+        """Store `data` under `key`, so that later attempts at this node can `recall` it."""
         await self.run.commit(Memo(self.run.frame, f"{self.index}{self._call}/{key}", data))
 
     async def call_within(
@@ -250,7 +270,7 @@ class Runtime(Generic[Context]):
         *,
         may_spawn: bool = False,
     ) -> "tuple[Any, Runtime[Any]]":
-        """Call a function, with its retries and a runtime of its own. Gives that too."""
+        """Call `action` with retries under `key`, and return its result and its own runtime."""
         for attempt in count(1):
             inner: Runtime[Any] = Runtime(self.run, self.node, self.index)
             inner._epoch, inner._call = self._epoch, f"{self._call}/{key}"
@@ -269,7 +289,7 @@ class Runtime(Generic[Context]):
     async def _durably(self, key: str, action: Action, codec: Codec, args: Any, kwargs: Any) -> Any:
         if stored := self.recall(key):
             return self.run.recorder.read(codec, stored)  # type: ignore[union-attr]
-        # A call that is recalled changes nothing in place, so one that may be recalled gets copies.
+        # A replayed call cannot change its arguments, so the first call gets copies to match.
         arguments = (
             partial(detached, (args, kwargs)) if self.run.recorder else lambda: (args, kwargs)
         )
@@ -283,6 +303,7 @@ class Runtime(Generic[Context]):
     def start(
         self, key: str | None, action: Action, codec: Codec, args: Any, kwargs: Any
     ) -> "TaskFuture[Any]":
+        """Start a durable call of `action`, whose result `codec` stores. See `task`."""
         counted = self._next(action.name if key is None else f"{action.name}={key}")
         if self._started is None:
             self._started, self._task_workers = [], Workers(self.run.max_concurrency)
@@ -331,6 +352,11 @@ class TaskFuture(Generic[T]):
 
 
 def get_runtime(context_schema: Any = None) -> Runtime[Any]:
+    """Return the runtime of the calling node. `context_schema` is accepted and ignored.
+
+    Raises:
+        WorkflowError: The caller is not inside a node.
+    """
     if (runtime := current.get()) is None:
         raise WorkflowError("This works only inside a node. Call it from one, in a running graph.")
     return runtime
@@ -342,15 +368,34 @@ def in_run() -> bool:
 
 
 def get_config() -> RunnableConfig:
+    """Return the calling node's `Runtime.config`.
+
+    Raises:
+        WorkflowError: The caller is not inside a node.
+    """
     return get_runtime().config
 
 
 def get_stream_writer() -> StreamWriter:
+    """Return a function that sends its argument to the `custom` stream.
+
+    Raises:
+        WorkflowError: The caller is not inside a node.
+    """
     return get_runtime().stream_writer
 
 
 def interrupt(value: Any, *, response_schema: Any = None) -> Any:
-    """Pause the run and show `value`. When it is answered, the node reruns and gets the answer."""
+    """Pause the run. Once it is answered, the node runs again and this call returns the answer.
+
+    Args:
+        value: The question, which the run's caller sees.
+        response_schema: The type that the answer must have.
+
+    Raises:
+        InvalidAnswer: The answer does not fit `response_schema`. The pause stays open.
+        WorkflowError: The caller is not inside a node.
+    """
     return get_runtime().interrupt(value, response_schema)
 
 
@@ -360,7 +405,7 @@ class Durable(Generic[P, T]):
     def __init__(self, action: Action, returns: Any, key: Callable[..., str] | None) -> None:
         self._action, self._key = action, key
         self._codec = Codec(f"The result of {action.name!r}", returns or action.returns)
-        action.extras = {}  # a task's arguments are all its caller's
+        action.extras = {}  # No `config` or `runtime` argument is injected into a task.
         wraps(action.function, updated=())(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
@@ -384,10 +429,17 @@ def task(  # type: ignore[misc]
     retry_policy: Retry = None,
     timeout: Timeout = None,
 ) -> Any:
-    """Make a function durable: when its node reruns, finished calls give their stored results.
+    """Make a function durable: when its node runs again, finished calls return stored results.
 
-    Calls are matched by name and order. Where the order can vary, give `key`, a function of the
-    arguments. Results come back as `returns`, or else as the return annotation.
+    A call returns a future, and raises WorkflowError outside a node.
+
+    Args:
+        function: The function, plain or async.
+        name: The name by which calls are matched, with their order. The default is the function's.
+        key: A function of the arguments that identifies a call, for when the order can vary.
+        returns: The type of the stored result. The default is the return annotation.
+        retry_policy: One policy or several. The first that covers an error applies.
+        timeout: The limit on each attempt, in seconds or as a timedelta.
     """
 
     def decorate(function: Callable[..., Any]) -> Durable[Any, Any]:

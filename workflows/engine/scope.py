@@ -57,9 +57,9 @@ class RunScope:
         home = journal.saver.fleet if journal else None
         self._on_a_fleet = home is not None
         given = self.config.get("fleet")
-        self.fleet: Fleet | None = getattr(given, "fleet", given) or home  # blocking or not
+        self.fleet: Fleet | None = getattr(given, "fleet", given) or home  # unwraps a BlockingFleet
 
-        # Everything that some reader wants from this graph or those above it.
+        # These are the stream modes that the readers of this graph and its parents asked for.
         self._modes: frozenset[str] = options.stream.modes if options.stream else frozenset()
         self._modes |= parent.run._modes if parent else frozenset()
         self.streams_live = not self._modes.isdisjoint(("custom", "messages"))

@@ -37,7 +37,8 @@ from covey.workflows.log.thread import Thread
 MAX_THREAD_ID = 1024  # bytes
 PAUSE_ID = re.compile(r"[0-9a-f]{32}")
 _ANSWER = Codec("The answer")
-# A stream that was left closes a moment later, and a task begun by its reader may not hold it up.
+# A deadlock is reported only after a second of polling, because an abandoned stream closes a
+# moment later, and a task that its reader started may not be blocking it.
 _READER_POLLS, _READER_POLL_INTERVAL = 100, 0.01
 
 
@@ -46,7 +47,7 @@ def _nothing_to_resume(journal: Journal) -> UnknownThread:
 
 
 def bind_answer(given: Any, journal: Journal) -> Any:
-    """Tie an answer to the pause that is open as it arrives, so that it can reach no later one."""
+    """Bind an answer to the pause that is open when it arrives, so that it reaches no later one."""
     if is_input(given):
         return given
     given, thread = given or Command(), journal.thread
@@ -75,7 +76,7 @@ def bind_answer(given: Any, journal: Journal) -> Any:
 
 @asynccontextmanager
 async def admitting(journal: Journal) -> AsyncIterator[Thread]:
-    """Read the thread, and keep this process's other requests back until this one has joined."""
+    """Read the thread, and hold back this process's other requests until this one is queued."""
     saver = journal.saver
     if (size := len(journal.thread_id.encode(errors="replace"))) > MAX_THREAD_ID:
         raise LimitExceeded(
@@ -135,7 +136,7 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
     except BaseException as error:
         queued_run = journal.thread.queue.get(journal.run)
         stopped = not isinstance(error, Exception)
-        # A role's run outlives its driver: one that is stopped or cut off leaves it to another.
+        # If a served run's driver is stopped or disconnected, another replica adopts the run.
         if not (queued_run and queued_run.request.role and (stopped or _is_cut_off(journal))):
             cancelled = stopped or isinstance(error, RunCancelled)
             failure = None if cancelled else StoredFailure.of(error)
@@ -246,7 +247,7 @@ def _place(saver: Saver, thread_id: str) -> object:
 
 
 async def _refuse_to_wait_for_own_stream(saver: Saver, thread_id: str) -> None:
-    """A streamed run waits for its reader, who therefore cannot wait for that run's thread."""
+    """Raise instead of deadlocking when a stream's reader waits for the thread of that stream."""
     stream = reading.get()
     if not (stream and (delivery := stream.delivery)):
         return
@@ -296,7 +297,7 @@ async def run_without_thread(
 
 
 def _routes_by_edges(graph: Blueprint, name: str, run: Run) -> bool:
-    """Whether routing again from a node would lose nothing: a Command's choice is not repeated."""
+    """Whether a node's routing can be repeated. It cannot if a Command chose the next node."""
     if (node := graph.nodes.get(name)) is None or node.joins:
         return False
     return bool(node.branches) or {*node.edges} == {*names_of(run.tasks)} or not run.epoch

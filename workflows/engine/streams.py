@@ -27,7 +27,7 @@ class RunStream:
         for unknown in self.modes.difference(MODES):
             raise InvalidGraph(f"There is no stream mode {unknown!r}. {suggest(unknown, MODES)}")
         self.events: SimpleQueue[Any] = SimpleQueue()
-        self.thread: object = None  # the one that its run occupies
+        self.thread: object = None  # the workflow thread that its run holds
         # A token for the event that the reader is handling. It is None once it asks for the next.
         self.delivery: object = None
         self._last: list[Any] | None = None
@@ -43,7 +43,7 @@ class RunStream:
                 self._put(event)
 
     def defer_final_events(self) -> None:
-        """Keep the run's last events until its thread is free, so that a reader can act on them."""
+        """Hold the run's last events until its thread is free, so that a reader can act on them."""
         if self.thread and self._last is None:
             self._last = []
 
@@ -52,7 +52,7 @@ class RunStream:
         reading.set(self)
 
     def offer(self, mode: str, data: Any, path: tuple[str, ...]) -> None:
-        """Any thread may call this."""
+        """Queue an event if the reader asked for its mode. Any OS thread may call this."""
         if mode not in self.modes or (path and not self.subgraphs):
             return
         if self.subgraphs:
@@ -68,7 +68,7 @@ class RunStream:
         self.events.put(event)
 
     async def caught_up(self) -> None:
-        """Awaited between steps, so that a run never gets ahead of its reader."""
+        """Wait for the reader between steps, which applies backpressure to the run."""
         await breath
         while running_loop() and not self.events.empty():
             await asyncio.sleep(0.001)
@@ -122,4 +122,4 @@ class AsyncRunStream(RunStream):
             if task.cancel():
                 await asyncio.wait([task])
             if not task.cancelled():
-                task.exception()  # a reader who left is not told of it
+                task.exception()  # This keeps asyncio from logging an error that nobody reads.

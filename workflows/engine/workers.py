@@ -35,7 +35,7 @@ _Call = tuple[asyncio.Future[Any], contextvars.Context, Callable[[], Any]]
 class Workers:
     """Runs calls in up to `limit` threads.
 
-    A thread takes call after call, and one spare is always on its way in case a call blocks.
+    A thread takes call after call, and a spare thread is always starting in case a call blocks.
     So a thousand quick calls cost a few thread switches, and slow ones still run side by side.
     """
 
@@ -110,7 +110,7 @@ class Workers:
             first = len(self._results) == 1
         if first and not future.get_loop().is_closed():
             future.get_loop().call_soon_threadsafe(self._deliver)
-        # The error's frames lead back to this one, and a cycle would keep the function's locals.
+        # The traceback refers to this frame, and that cycle would keep the function's locals alive.
         del future, error
 
     def _deliver(self) -> None:
@@ -126,7 +126,7 @@ def _outcome_of(
 ) -> tuple[Any, BaseException | None]:
     try:
         return context.run(function), None
-    except StopIteration as stop:  # which a future cannot carry
+    except StopIteration as stop:  # A future cannot hold this exception.
         return None, RuntimeError(f"The function raised {stop!r}.")
     except BaseException as error:
         return None, error

@@ -43,7 +43,18 @@ _STRIDE = 2 * MAX_BATCH  # a step gives two events
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
-    """Offsets rise through a thread, with gaps. `path` names the subgraph calls it came through."""
+    """One thing that happened on a thread.
+
+    Attributes:
+        offset: Its position in the thread. Offsets rise, with gaps.
+        run: The id of its run.
+        kind: What happened, which decides the form of `data`.
+        time: When it was stored, as Unix time.
+        data: Its content, as JSON values.
+        node: The node that it came from, if any.
+        path: The subgraph calls that it came through.
+        attempt: The attempt at the node that emitted it.
+    """
 
     offset: int
     run: str

@@ -34,7 +34,15 @@ class _Drivers:
 
 
 class JetStreamSaver(Saver):
-    """Each step is one append, stored before the next step starts."""
+    """Keeps threads in JetStream. Each step is one append, stored before the next step starts.
+
+    Args:
+        fleet: What `connect` or `launch` returned.
+        ttl: The seconds after which an idle thread expires, unless it is paused. None keeps it.
+
+    Raises:
+        InvalidGraph: `fleet` is not a fleet, or `ttl` is not above 0.
+    """
 
     fleet: Fleet
 

@@ -45,7 +45,7 @@ class ServableGraph(Protocol):
 
 
 class _RunLease(Struct):
-    """In the index from before a driver touches its run until it has nothing more to do for it."""
+    """A driver's lease on a run. It is stored before the driver starts, and erased at its end."""
 
     thread_id: str
     run_id: str
@@ -66,7 +66,7 @@ def _inherited(stored: bytes) -> bytes:
 
 
 class GraphServer:
-    """One replica's part."""
+    """Accepts and executes runs on one replica."""
 
     def __init__(self, compiled: ServableGraph, fleet: Fleet, role: str, ttl: float | None):
         self.compiled, self.fleet, self.role = compiled, fleet, role
@@ -216,7 +216,7 @@ class GraphServer:
                 task.cancel()
 
     async def _search(self) -> None:
-        """Each replica looks after its own share of the threads, so they rarely race."""
+        """Adopt orphaned runs. Rendezvous hashing shares them out, so that replicas rarely race."""
         replicas = [member for member in self.fleet.members(self.role) if member.state == "ready"]
         async for entry in (await self.saver.index()).scan(f"duty.{self.role}.*"):
             lease: _RunLease = decode(entry.value, _RunLease)

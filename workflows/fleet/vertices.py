@@ -173,7 +173,7 @@ def _work(partition: Partition, order: _SuperstepRequest) -> _PartitionReport:
 
 
 def vertex_agent(role: str, *programs: Program) -> Agent:
-    """A role whose replicas hold partitions for these programs."""
+    """Return an agent for `role`, whose replicas hold partitions for the Vertex `programs`."""
     agent = Agent(role)
 
     @agent.on_start
@@ -357,10 +357,22 @@ async def run_vertices_on(
     checkpoint_every: int = 10,
     job: str = "",
 ) -> dict[Id, Any]:
-    """As `run_vertices`, on a role made by `vertex_agent`.
+    """Run a vertex program over a role's replicas. Other arguments are as for `run_vertices`.
 
-    If the caller dies, the same call with the same `job` goes on from the last checkpoint. Inside
-    a node the job is named for you.
+    Args:
+        fleet: The fleet that the role belongs to.
+        role: A role made by `vertex_agent`.
+        checkpoint_every: The number of supersteps between checkpoints.
+        job: A name by which the same call resumes from the last checkpoint if the caller dies.
+            Inside a node the job is named for you.
+
+    Raises:
+        InvalidGraph: The edges or `checkpoint_every` are invalid.
+        InvalidValue: A value or message cannot be stored as its declared type.
+        GraphMismatch: The job was begun with another program or input.
+        GraphRecursionError: The program reached `recursion_limit`.
+        Superseded: Another caller took the job over.
+        WorkflowError: Replicas were lost too many times after one checkpoint.
     """
     if checkpoint_every < 1:
         raise InvalidGraph(f"`checkpoint_every` is {checkpoint_every}. Use 1 or more.")

@@ -91,7 +91,7 @@ class Action:
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if self.timeout is not None and not self.timeout > 0:
             raise InvalidGraph(f"The timeout of {name!r} is {timeout}. Use more than 0 seconds.")
-        # Called wherever the engine is, with no move to a thread or a loop.
+        # If this is set, the function is called directly, with no move to a thread or a loop.
         self.in_place: bool = getattr(function, "in_place", False)
         # Further parameters are filled by name, and an error's also by its annotation.
         self.extras = {

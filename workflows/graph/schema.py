@@ -191,7 +191,7 @@ class Schema:
             raise self._invalid(error) from error
 
     def _build(self, picked: Values) -> Any:
-        # Pydantic reads a list without asking it, so it needs a copy that is already made.
+        # Pydantic bypasses a list subclass's methods, so it needs an eager copy.
         copy = detached if self._is_pydantic else lazy_copy
         own = {name: copy(value) for name, value in picked.items()}
         with self._guard:

@@ -1,4 +1,4 @@
-"""The live values of a run, and the writes made to them since the last barrier."""
+"""The live values of a run, and the writes made to them during the current step."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -122,7 +122,7 @@ class RunState:
         return trial.values
 
     def undo(self) -> None:
-        """Go back to the last barrier."""
+        """Undo the writes of the current step."""
         for key, length in self.grown.items():
             self.values[key] = first(self.values[key], length)
         for key, earlier in self.replaced.items():
@@ -135,7 +135,7 @@ class RunState:
         self.settle()
 
     def settle(self) -> bool:
-        """Pass the barrier. Says whether anything was written."""
+        """End the step, after which its writes cannot be undone. Returns whether there were any."""
         written = bool(self.grown or self.replaced)
         self.grown, self.replaced, self._writers = {}, {}, {}
         return written

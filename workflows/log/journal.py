@@ -41,7 +41,7 @@ class Journal:
         self.revision = self._base = self._cost = self._snapshot_size = 0
 
     def save_to_cache(self) -> None:
-        """Leave what this journal knows for the thread's next run, where reading is slow."""
+        """Cache the thread for its next run in this process, if reading it needs the network."""
         if self.saver.loop:
             self.saver.recent.keep(self.thread_id, self, self._snapshot_size + self._cost)
 
@@ -123,7 +123,7 @@ class Journal:
         return True
 
     async def post(self, *records: Record) -> int:
-        """Append records that are valid wherever they land, so a busy driver cannot starve them."""
+        """Append without compare-and-set, so that a busy driver cannot starve these records."""
         batch = LogBatch(FORMAT, time.time(), self._base, list(records))
         revision = await self.saver.append(self.thread_id, pack(batch), None)
         self.saver.count(records)
@@ -131,14 +131,14 @@ class Journal:
         return revision
 
     async def write(self, records: Sequence[Record]) -> None:
-        """Append as the run's driver. This is the fence: one that was replaced cannot write."""
+        """Append only while this driver holds the run's fencing token. Raises Superseded if not."""
         while self.is_driver:
             if await self.attempt(*records):
                 return
         raise Superseded(self.thread_id)
 
     async def commit(self, *records: Record) -> None:
-        """Store a run's work. Concurrent commits share an append."""
+        """Store a run's work. Concurrent commits share one append (group commit)."""
         if self.broken:
             raise self.broken
         if self.saver.loop:

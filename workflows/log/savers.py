@@ -16,9 +16,11 @@ class Saver(LogStorage):
     """A checkpointer: the storage of threads, with the operations that users call on it."""
 
     async def adelete_thread(self, thread_id: str) -> None:
+        """Erase the thread `thread_id` and stop its runs. An unknown thread is ignored."""
         await on(self.loop, delete(self, str(thread_id)))
 
     def delete_thread(self, thread_id: str) -> None:
+        """The blocking form of `adelete_thread`."""
         block(self.adelete_thread(thread_id), self.loop)
 
 
@@ -29,7 +31,14 @@ class _MemoryEntry(NamedTuple):
 
 
 class InMemorySaver(Saver):
-    """Keeps threads for the life of the process, in the same form as on a fleet."""
+    """Keeps threads for the life of the process, in the same form as on a fleet.
+
+    Args:
+        ttl: The seconds after which an idle thread expires, unless it is paused. None keeps it.
+
+    Raises:
+        InvalidGraph: `ttl` is not above 0.
+    """
 
     def __init__(self, *, ttl: float | None = None) -> None:
         super().__init__(ttl=ttl)

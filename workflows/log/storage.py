@@ -41,7 +41,7 @@ class Listing(Struct, frozen=True):
 
 
 class Driver:
-    """One attempt by this process to carry out one run."""
+    """One attempt by this process to execute one run. Its `token` is the fencing token."""
 
     def __init__(self, process: str) -> None:
         self.token = f"{process}/{os.urandom(8).hex()}"
@@ -70,7 +70,7 @@ class LogStorage(ABC):
         self.swept = -math.inf
         self.drivers: dict[str, Driver] = {}
         self.recent: RecentCache[Any] = RecentCache()  # the journals of recently run threads
-        # Keeps this process's requests to one thread in the order they were made.
+        # These keep this process's requests to one thread in the order they were made.
         self.admission_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @abstractmethod
@@ -78,35 +78,40 @@ class LogStorage(ABC):
         """Add an entry and give its revision. Raises Conflict unless `expect` is the last one."""
 
     @abstractmethod
-    async def last(self, thread_id: str) -> LogEntry | None: ...
+    async def last(self, thread_id: str) -> LogEntry | None:
+        """Return the thread's latest entry, or None if it has none."""
 
     @abstractmethod
-    def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]: ...
+    def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
+        """Yield the thread's entries whose revisions are above `after`, in order."""
 
     @abstractmethod
-    async def purge(self, thread_id: str, through: int) -> None: ...
+    async def purge(self, thread_id: str, through: int) -> None:
+        """Erase the thread's entries up to revision `through`, and its listing if none is left."""
 
     @abstractmethod
-    async def put_listing(self, listing: Listing) -> None: ...
+    async def put_listing(self, listing: Listing) -> None:
+        """Add `listing` to the index of threads, or replace the one for its thread."""
 
     @abstractmethod
     async def listings(self) -> list[Listing]:
-        """Oldest first."""
+        """Return the listing of every thread, oldest first."""
 
     @abstractmethod
     async def now(self) -> float:
-        """By the clock that stamps entries."""
+        """Return the Unix time by the clock that stamps entries."""
 
     @property
     def process(self) -> str:
-        """Begins the token of each driver, so that others know whom to ask about it."""
+        """The prefix of each driver's token, which tells other processes whom to ask about it."""
         return ""
 
     def count(self, records: Sequence[Record]) -> None:  # noqa: B027
-        """Told of each batch that this process has stored."""
+        """Update metrics for a batch of `records` that this process has stored."""
 
     @contextmanager
     def driving(self) -> Iterator[Driver]:
+        """Register a new driver for the length of the block."""
         driver = Driver(self.process)
         self.drivers[driver.token] = driver
         try:
@@ -116,11 +121,15 @@ class LogStorage(ABC):
             driver.finished.set_result(None)
 
     async def reach(self, token: str, *, stop: bool = False) -> bool:
-        """Whether a driver is still at work. A wrong "no" may repeat a node, but nothing worse."""
+        """Return whether the driver with `token` is alive, and with `stop` ask it to stop.
+
+        A false negative may repeat a node, but fencing keeps it from corrupting the thread.
+        """
         if (driver := self.drivers.get(token)) and stop:
             driver.stop()
         return driver is not None
 
     async def outlive(self, token: str) -> None:
+        """Wait until the driver with `token` has finished or is lost."""
         if driver := self.drivers.get(token):
             await until_done(driver.finished)

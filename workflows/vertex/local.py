@@ -19,7 +19,20 @@ def run_vertices(
     directed: bool = True,
     recursion_limit: int = MAX_SUPERSTEPS,
 ) -> dict[Id, Any]:
-    """Each vertex's final value. `values` gives first values, and vertices that have no edge."""
+    """Run a vertex program in this process, and return each vertex's final value.
+
+    Args:
+        program: A subclass of `Vertex`.
+        edges: (from, to) or (from, to, weight) tuples. Ids are integers or strings.
+        values: Initial values by id. It may add vertices that have no edge.
+        parameters: What every vertex reads as `self.parameters`.
+        directed: If false, each edge also leads back.
+        recursion_limit: The largest number of supersteps.
+
+    Raises:
+        InvalidGraph: An edge or id is invalid, or a message is sent to an unknown vertex.
+        GraphRecursionError: The program reached `recursion_limit`.
+    """
     adjacency = adjacency_of(edges, values or (), directed=directed)
     partition = Partition(program, adjacency, detached(dict(values or {})), list(adjacency))
     outbox: dict[Id, Any] = {}

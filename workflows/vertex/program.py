@@ -47,10 +47,11 @@ class Vertex(Generic[Value, Message]):
         raise NotImplementedError
 
     def send(self, target: Id, message: Message) -> None:
-        """Delivered in the next superstep."""
+        """Send `message` to the vertex `target`, which receives it in the next superstep."""
         self._send((target,), message)
 
     def send_to_neighbours(self, message: Message) -> None:
+        """Send `message` along every outgoing edge."""
         self._send(self.edges, message)
 
     def _send(self, targets: Iterable[Id], message: Message) -> None:
@@ -75,6 +76,11 @@ class Vertex(Generic[Value, Message]):
         self._halted = True
 
     def aggregate(self, name: str, value: Any) -> None:
+        """Merge `value` into the aggregate `name`, which all vertices read in the next superstep.
+
+        Raises:
+            InvalidGraph: `name` is not in `aggregators`.
+        """
         merge_aggregates(type(self), self._aggregates, {name: detached(value)})
 
 
