@@ -74,7 +74,7 @@ async def test_a_run_whose_first_driver_never_listed_it_is_listed_when_adopted(
         monkeypatch.undo()
         raise BusError("The server is away.")
 
-    monkeypatch.setattr(JetStreamSaver, "enlist", cut_off)
+    monkeypatch.setattr(JetStreamSaver, "put_listing", cut_off)
     builder = StateGraph(Basket).add_node("keep", lambda state: {}).add_edge(START, "keep")
     async with start_fleet(builder.compile().as_agent("shop")) as fleet:
         runs = Runs(fleet)

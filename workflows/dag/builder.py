@@ -20,7 +20,7 @@ _EXTRAS = ("config", "writer", "runtime")
 
 
 class Dag:
-    """Builds an acyclic graph of tasks. Each edge is checked for cycles and types as it is added."""
+    """Builds an acyclic graph of tasks. Each new edge is checked for cycles and types."""
 
     def __init__(self) -> None:
         self._definitions: dict[str, Definition] = {}
