@@ -28,9 +28,26 @@ _FILES = ("nkey_file", "creds_file", "tls_ca", "tls_cert", "tls_key")
 
 
 class Access(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One URL, or several with commas between. Each field has a variable: COVEY_TOKEN and so on.
+    """A NATS server's address and credentials. Each field has a variable: COVEY_TOKEN and so on.
 
     Credentials in a URL move to their fields, so they hold for every server and `url` is no secret.
+
+    Args:
+        url: One URL, or several with commas between.
+        token: The server's authentication token.
+        user: A user's name, which needs `password`.
+        password: That user's password.
+        nkey_file: The path of a file with a user's NKey seed.
+        creds_file: The path of a file with a user's JWT and seed.
+        tls_ca: The path of the PEM certificate that signed the server's.
+        tls_cert: The path of this client's PEM certificate.
+        tls_key: The path of that certificate's key, which has no passphrase.
+        stream_replicas: How many servers hold each stream, up to 5. With 0, a fleet keeps its
+            number, and a new one gets three on a cluster.
+
+    Raises:
+        ConfigError: A URL is malformed, only one of `user` and `password` is given, or
+            `stream_replicas` is out of range.
     """
 
     url: str
@@ -42,7 +59,7 @@ class Access(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tls_ca: str = ""
     tls_cert: str = ""
     tls_key: str = ""
-    stream_replicas: int = 0  # 0: as the fleet has it; for a new one, three on a cluster
+    stream_replicas: int = 0
 
     def __post_init__(self) -> None:
         # An agent may change its folder, and these files are read again at each reconnection.
@@ -57,6 +74,11 @@ class Access(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def from_environment(cls, url: str) -> "Access":
+        """Access to `url`, with the other fields read from their variables.
+
+        Raises:
+            ConfigError: The URL or a variable is malformed.
+        """
         names = set(cls.__struct_fields__) - {"url"}
         given = {name: os.environ.get(f"COVEY_{name.upper()}", "").strip("\r\n") for name in names}
         copies = given.pop("stream_replicas").strip() or "0"
@@ -78,7 +100,11 @@ class Access(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [self.url]
 
     def options(self) -> dict[str, Any]:
-        """Arguments for nats-py."""
+        """Arguments for nats-py's `connect`.
+
+        Raises:
+            ConfigError: A file of credentials or certificates cannot be used.
+        """
         options: dict[str, Any] = {
             "servers": self.url.split(","),
             "token": self.token or None,

@@ -21,7 +21,7 @@ from covey.runtime.core.timers import Alarm
 
 OLDEST_SERVER = (2, 14)
 # Longer than an election takes, so by then it is this server that is cut off from its cluster.
-STRANDED_AFTER = 10.0
+_FAIL_OVER_AFTER = 10.0
 # The server counts headers toward a message's size, and hangs up on a client that goes over.
 _HEADER_ROOM = 2048
 _LARGEST_MESSAGE = 1 << 20
@@ -122,10 +122,10 @@ class Connection:
 
     def unserved(self, *, since: float) -> None:
         """JetStream has not answered. If that goes on, try another server."""
-        if not self.connected or since - self._unserved_until > STRANDED_AFTER / 2:
+        if not self.connected or since - self._unserved_until > _FAIL_OVER_AFTER / 2:
             self._unserved_since = since
         self._unserved_until = self.now()
-        if self._unserved_until - self._unserved_since > STRANDED_AFTER:
+        if self._unserved_until - self._unserved_since > _FAIL_OVER_AFTER:
             self._unserved_since, first = self._unserved_until, self._primary or self
             first.services.loop.call_soon_threadsafe(first.move, self.server)
 
@@ -168,7 +168,7 @@ class Connection:
         await subscription.unsubscribe(finish=finish)
 
     async def round_trip(self, timeout: float = 2.0) -> bool:
-        """Whether the server has dealt with everything sent so far. (A ping would overtake it.)"""
+        """Whether the server has handled everything sent so far. A ping could overtake that."""
         try:
             await self.request(f"{self._inbox}.echo", timeout=timeout)
         except Unanswered:

@@ -32,6 +32,9 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
     """Declared once, at the top of a module. Prometheus sees it as covey_NAME.
 
     Every series also gets the labels `fleet`, `role` and `member`, unless it has its own.
+
+    Raises:
+        ConfigError: The name or a label is not snake_case, or is reserved.
     """
 
     kind: Literal["counter", "gauge", "histogram"]
@@ -43,6 +46,7 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
 
     @classmethod
     def counter(cls, name: str, help: str, *labels: str) -> "Metric":
+        """A total that only grows, with a series for each combination of `labels`."""
         return cls("counter", name, help, labels)
 
     @classmethod
@@ -54,6 +58,7 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
     def histogram(
         cls, name: str, help: str, *labels: str, buckets: Sequence[float] = BUCKETS
     ) -> "Metric":
+        """A distribution of observed values. `buckets` are the upper bounds that it counts by."""
         bounds = sorted({float(bound) for bound in buckets if isfinite(bound)})
         return cls("histogram", name, help, labels, tuple(bounds))
 
@@ -114,16 +119,16 @@ class MetricTable(dict[Metric, MetricSeries]):
     def since(self, earlier: "MetricTable") -> "MetricTable":
         """The series that have changed: counts by how much, and gauges to what.
 
-        A summed gauge is always news, since it counts only while its process keeps telling it.
+        A summed gauge is always included, since it counts only while its process reports it.
         """
-        news = MetricTable(self._most)
+        changed = MetricTable(self._most)
         for metric, series in self.items():
             known: dict[Labels, Numbers] = earlier.get(metric) or {}
             for labels, numbers in series.items():
                 if (before := known.get(labels, [])) != numbers or metric.summed:
                     counts = before and metric.kind != "gauge"
-                    news[metric][labels] = [*map(sub, numbers, before)] if counts else numbers
-        return news
+                    changed[metric][labels] = [*map(sub, numbers, before)] if counts else numbers
+        return changed
 
 
 @dataclass(slots=True)

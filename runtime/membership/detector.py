@@ -1,4 +1,4 @@
-"""Decides when silence is death.
+"""The failure detector: it decides when a silent member is declared dead.
 
 Worst case from the last beat to a verdict: SUSPECT_AFTER + PROBES * PROBE_EVERY, and one
 PROBE_EVERY more for a member whose watchers died with it. A shorter BEAT_EVERY costs CPU in

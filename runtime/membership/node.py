@@ -14,6 +14,8 @@ from covey.runtime.storage.events import EventLog
 
 
 class Node:
+    """One process's place in a fleet. Its clock and transport are those of its connection."""
+
     def __init__(
         self, connection: Connection, fleet: str, me: str, tracer: Tracer | None = None
     ) -> None:

@@ -1,9 +1,8 @@
-"""Orders to running launchers: scale a role, restart it, or drain one member."""
+"""Requests to running launchers: scale a role, restart it, or drain one member."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
-from time import monotonic
 from typing import Literal
 
 import msgspec
@@ -18,7 +17,7 @@ from covey.runtime.membership.node import Node
 READY_WITHIN = 120.0
 # Where every launcher of a fleet listens, whether or not it has a replica running.
 LAUNCHERS = "launchers"
-_ROLL_CALL, _LOST_AFTER = 0.15, 5.0
+_POLL_EVERY, _LOST_AFTER = 0.15, 5.0
 
 Report = Callable[[str], object]
 
@@ -31,7 +30,7 @@ class Roster(Struct):
 
 
 class ScalingRequest(Struct):
-    """Sent again and again until it is done; the id makes it one order."""
+    """It is repeated until it is done, and the launcher deduplicates it by its id."""
 
     id: str
     kind: Literal["scale", "restart", "drain"]
@@ -45,7 +44,7 @@ class Progress(Struct):
     steps: list[str]
     done: bool = False
     error: str = ""
-    sequence: int = 0  # of the launcher's view
+    sequence: int = 0  # The launcher's view has reached this sequence.
 
 
 def spread(counts: Mapping[str, int], total: int) -> dict[str, int]:
@@ -62,6 +61,7 @@ class ScalingClient:
 
     def __init__(self, node: Node, report: Report | None) -> None:
         self._node, self._report = node, report or (lambda step: None)
+        self._now = node.services.clock.monotonic
 
     async def scale(self, role: str, replicas: int, ready_within: float) -> None:
         if not isinstance(replicas, int) or not 0 <= replicas <= MAX_REPLICAS:
@@ -71,12 +71,12 @@ class ScalingClient:
         counts = {launcher: len(ids) for launcher, ids in (await self._running(role)).items()}
         for launcher, share in spread(counts, replicas).items():
             order = ScalingRequest(next(self._node.ids), "scale", role, ready_within, share)
-            await self._see_through(launcher, order)
+            await self._send_until_done(launcher, order)
 
     async def restart(self, role: str, ready_within: float) -> None:
         for launcher in await self._running(role):
             order = ScalingRequest(next(self._node.ids), "restart", role, ready_within)
-            await self._see_through(launcher, order)
+            await self._send_until_done(launcher, order)
 
     async def drain(self, member: str) -> None:
         view = self._node.registry.view
@@ -88,7 +88,7 @@ class ScalingClient:
             raise UnknownTarget(member, present)
         if member in present:
             order = ScalingRequest(next(self._node.ids), "drain", member)
-            await self._see_through(present[member].launcher, order)
+            await self._send_until_done(present[member].launcher, order)
 
     async def _running(self, role: str) -> dict[str, list[str]]:
         """The launchers that run a role, each with its replicas."""
@@ -101,37 +101,37 @@ class ScalingClient:
         found: dict[str, list[str]] = {}
 
         def answered(reply: BusMessage) -> None:
-            with contextlib.suppress(msgspec.DecodeError):  # such as "no responders"
+            with contextlib.suppress(msgspec.DecodeError):  # A "no responders" status is empty.
                 roster = msgspec.json.decode(reply.data, type=Roster)
                 if role in roster.roles:
                     found[roster.launcher] = roster.roles[role]
 
-        inbox, give_up = connection.new_inbox(), monotonic() + _LOST_AFTER
+        inbox, give_up = connection.new_inbox(), self._now() + _LOST_AFTER
         replies = await connection.subscribe(inbox, answered)
         try:
             while not found or expected.keys() - found.keys():
-                if monotonic() > give_up:
+                if self._now() > give_up:
                     silent = (m.id for launcher, m in expected.items() if launcher not in found)
                     raise _no_launcher(next(silent, role))
                 connection.publish(self._node.subjects.control(LAUNCHERS, "roster"), reply=inbox)
-                await asyncio.sleep(_ROLL_CALL)
+                await asyncio.sleep(_POLL_EVERY)
         finally:
             await connection.unsubscribe(replies)
         return dict(sorted(found.items()))
 
-    async def _see_through(self, launcher: str, order: ScalingRequest) -> None:
-        heard, progress = monotonic(), Progress([])
+    async def _send_until_done(self, launcher: str, order: ScalingRequest) -> None:
+        heard, progress = self._now(), Progress([])
         while not progress.done:
             try:
                 progress = await self._node.command(
                     launcher, "order", order, returns=Progress, timeout=2
                 )
             except Unanswered:
-                if monotonic() > heard + _LOST_AFTER:
+                if self._now() > heard + _LOST_AFTER:
                     raise _no_launcher(order.target) from None
-                await asyncio.sleep(_ROLL_CALL)
+                await asyncio.sleep(_POLL_EVERY)
                 continue
-            heard = monotonic()
+            heard = self._now()
             order.steps_seen += len(progress.steps)
             for step in progress.steps:
                 self._report(step)

@@ -16,6 +16,7 @@ from covey.runtime.membership.registry import Registry, member_key, view_store
 from covey.runtime.membership.view import View
 from covey.runtime.storage.events import EventLog
 
+# A probe with this body is part of a check of every member, and not of one suspect.
 SWEEP = b"sweep"
 # A launcher's answer for a child that is stopped, or that ticks and so could answer for itself.
 NO_EXCUSE = b"no excuse"
@@ -64,7 +65,7 @@ class Watcher:
     async def _follow(self, view: View) -> None:
         watched = {member.id for member in view.watched_by(self._me)}
         for member in view.lost_since(self._view):
-            self._detector.heard(member, now=self._now())  # a new incarnation starts afresh
+            self._detector.heard(member, now=self._now())  # A new incarnation starts afresh.
         self._view = view
         self._detector.watch(sorted(watched), now=self._now())
         for member in sorted(self._subscriptions.keys() - watched):
@@ -87,7 +88,7 @@ class Watcher:
     async def _probe(self, member: Member, question: bytes) -> None:
         began = self._now()
         answers: set[bytes] = set()
-        unheard = False  # neither it nor its launcher has a connection
+        unheard = False  # Whether both it and its launcher lack a connection.
 
         def note(reply: asyncio.Future[BusMessage]) -> None:
             nonlocal unheard
@@ -103,7 +104,9 @@ class Watcher:
             return suspected and answers <= {NO_EXCUSE}
 
         def excused() -> bool:
-            return question != SWEEP and not answers and not unheard and self._may_starve(member)
+            return (
+                question != SWEEP and not answers and not unheard and self._may_be_starved(member)
+            )
 
         for probe in range(PROBES):
             subject = self._subjects.probe(member.id)
@@ -120,7 +123,7 @@ class Watcher:
         if reachable and on_time and silent() and not excused():
             await self._declare_dead(member)
 
-    def _may_starve(self, member: Member) -> bool:
+    def _may_be_starved(self, member: Member) -> bool:
         """Whether it and its launcher, both silent, may only be short of CPU.
 
         An outsider cannot tell, and can wait: any member that could take the work will act.

@@ -33,6 +33,16 @@ _SENTENCES = {
 
 
 class Event(msgspec.Struct, frozen=True):
+    """Something that happened to a fleet.
+
+    Args:
+        kind: What happened, such as "dead".
+        source: The id of the process that reported it.
+        details: Further facts, which depend on the kind.
+        time: When it was stored, in Unix time by the server's clock.
+        revision: Its place in the log.
+    """
+
     kind: str
     source: str
     details: dict[str, Any]
@@ -82,7 +92,7 @@ class EventLog:
     ) -> AsyncGenerator[Event, None]:
         """The events past revision `after` that are no older than the time `since`."""
         if since:
-            after = await self._last_before(since - 1e-5, after)  # gets and scans round apart
+            after = await self._last_before(since - 1e-5, after)  # Allow for rounding.
         entries = (self._store.follow if follow else self._store.scan)(after=after)
         async with contextlib.aclosing(entries):
             async for entry in entries:

@@ -23,10 +23,20 @@ _EXPECT = "Nats-Expected-Last-Subject-Sequence"
 
 
 class Entry(Struct, frozen=True):
+    """One write to a store.
+
+    Args:
+        key: The key that was written.
+        value: The bytes that were stored.
+        revision: A number that grows with every write to the store.
+        time: When it was stored, in Unix time by the server's clock.
+        format: The version of the value's format.
+    """
+
     key: str
     value: bytes
-    revision: int  # grows with every write to the store
-    time: float  # by the server's clock
+    revision: int
+    time: float
     format: int
 
 
@@ -96,7 +106,15 @@ class Store:
         expect: int | None = None,
         patience: float = jetstream.PATIENCE,
     ) -> int:
-        """Write, and return the revision. `expect` is the key's last revision, or 0 for none."""
+        """Write, and return the revision. `expect` is the key's last revision, or 0 for none.
+
+        Raises:
+            Conflict: The key's last revision is not `expect`.
+            InvalidName: The key is malformed.
+            LimitExceeded: The value is too large.
+            StorageFull: The server has no room for it.
+            BusError: The server did not answer within `patience` seconds.
+        """
         _checked(key, _KEY)
         headers = {_WRITE: next(self._writes), _FORMAT: str(self.format)}
         if len(value) > self._connection.max_message:
