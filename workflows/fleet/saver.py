@@ -51,10 +51,9 @@ class JetStreamSaver(Saver):
             raise InvalidGraph(f"{fleet!r:.80} is no fleet. Pass what connect() or launch() gives.")
         super().__init__(ttl=ttl)
         self.fleet = fleet.fleet if isinstance(fleet, BlockingFleet) else fleet
-        node = self.fleet.node
-        self.loop = node.services.loop
-        drivers = node.commands.get("drives") or _Drivers()
-        node.commands.register("drives", drivers)
+        self.loop, commands = self.fleet.loop, self.fleet.node.commands
+        drivers = commands.get("drives") or _Drivers()
+        commands.register("drives", drivers)
         assert isinstance(drivers, _Drivers)
         self.drivers = drivers.by_token
 
@@ -121,8 +120,8 @@ class JetStreamSaver(Saver):
         metrics.count(self.fleet.stats, records)
 
     async def reach(self, token: str, *, stop: bool = False) -> bool:
-        node, (peer, incarnation, _) = self.fleet.node, token.split("/")
-        if peer == node.me:
+        peer, incarnation, _ = token.split("/")
+        if peer == self.fleet.id:
             return await super().reach(token, stop=stop)
         began = monotonic()
         while True:
@@ -130,9 +129,9 @@ class JetStreamSaver(Saver):
             if member and not (member.alive and member.incarnation == incarnation):
                 return False
             try:
-                return bool(await node.command(peer, "drives", (token, stop)))
+                return bool(await self.fleet.command(peer, "drives", (token, stop)))
             except Unanswered as silence:
-                if member or not node.connection.connected:
+                if member or not self.fleet.connected:
                     return not member or self.fleet.view.holds(member)
                 gone = isinstance(silence, NoResponders)
                 if monotonic() - began > (_CLIENT_GONE if gone else _CLIENT_SILENT):
