@@ -12,4 +12,4 @@ class ModelRefused(ModelFailed):
 
 
 class Stopped(CoveyError):
-    """A limit was met. Callers see a reply that is "stopped", with this as its reason."""
+    """A limit was reached. Callers see a reply that is "stopped", with this as its reason."""

@@ -26,8 +26,10 @@ _SECRET_NAME = re.compile(r"SECRET|(KEY|TOKEN|PASSWORD|PASSWD|_PASS)$", re.IGNOR
 _IN_ADDRESS = re.compile(r"://(?:[^/@:\s]*:)?([^/@\s]+)@")  # a password, or else a token
 _REFERENCE = re.compile(r"\$\{([^}]*)\}")
 
-_named: set[str] = set()  # by a tool, and so hidden however short they are
-_configured: set[str] = set()  # by an option, which may also stand for a port or a placeholder
+# Values that were read through `secret` are hidden however short they are.
+_named: set[str] = set()
+# Values that an option refers to are hidden only if long, since one may be a port number.
+_configured: set[str] = set()
 _issued: deque[str] = deque(maxlen=1000)
 
 
@@ -36,7 +38,14 @@ class TokenExpired(CoveyError):
 
 
 def secret(variable: str) -> str:
-    """The value of an environment variable, which is hidden from now on wherever it turns up."""
+    """Read a secret from the environment, and redact it from tool results and logs from now on.
+
+    Args:
+        variable: The name of the environment variable.
+
+    Raises:
+        ConfigError: The variable is not set, or is empty.
+    """
     _named.add(value := configured(variable))
     return value
 
@@ -56,13 +65,21 @@ def expand(text: str) -> str:
 
 
 class Token:
-    """A credential that expires. `issue`, plain or async, logs in and returns a new one."""
+    """A credential that expires and is renewed. Its values are redacted as secrets are.
+
+    Args:
+        issue: A plain or async function that logs in and returns a new token.
+    """
 
     def __init__(self, issue: Callable[[], str | Awaitable[str]]) -> None:
         self._issue, self._value, self._renewing = issue, "", asyncio.Lock()
 
     async def use(self, work: Callable[[str], Awaitable[T]]) -> T:
-        """Call `work` with the token, and once more with a new one if it raises TokenExpired."""
+        """Await `work(token)` and return its result, renewing the token once if it has expired.
+
+        Raises:
+            TokenExpired: `work` raised it for the new token too.
+        """
         token = self._value or await self._renewed("")
         try:
             return await work(token)

@@ -67,7 +67,12 @@ def add_voting(agent: ChatRole) -> None:
 
 
 def model_scorer(voter: Agent, model: ChatRole | str) -> Scorer:
-    """A scorer for the agent `voter`, which has a model agent or a model role grade each reason."""
+    """Return a scorer that has a model grade each reason.
+
+    Args:
+        voter: The agent that will use the scorer. Its fleet carries the calls.
+        model: A model agent, or the name of a model role.
+    """
     fleets: list[Fleet] = []
 
     @voter.on_start

@@ -17,6 +17,7 @@ MAX_CHOICE = 100_000
 MAX_REASON = 20_000
 
 Normaliser = Callable[[str], str]
+"""Maps an answer to a canonical form, so that equal answers are counted together."""
 
 
 class SpoiledBallot(CoveyError, ValueError):
@@ -24,15 +25,31 @@ class SpoiledBallot(CoveyError, ValueError):
 
 
 class Question(Struct, frozen=True, omit_defaults=True):
+    """What voters are asked.
+
+    Attributes:
+        text: The question itself.
+        options: The allowed answers. With none, any answer will do.
+        context: Source text that reasons may quote.
+        topic: The subject under which credibility is learned.
+    """
+
     text: str
-    options: tuple[str, ...] = ()  # none: any answer will do
-    context: str = ""  # source text that reasons may quote
+    options: tuple[str, ...] = ()
+    context: str = ""
     topic: str = DEFAULT_TOPIC
 
     @classmethod
     def checked(
         cls, text: str, options: Iterable[str] | None, context: str, topic: str
     ) -> "Question":
+        """Make a question from its four fields, after validating them.
+
+        Raises:
+            ConfigError: A field has the wrong type, an option is blank, repeated or alone, or the
+                topic is empty or too long.
+            LimitExceeded: The text and the options are too long.
+        """
         listed = options if isinstance(options, str) else tuple(options or ())
         try:
             fields = {"text": text, "options": listed, "context": context, "topic": topic}
@@ -54,7 +71,13 @@ class Question(Struct, frozen=True, omit_defaults=True):
 
 
 class Vote(Struct, frozen=True, omit_defaults=True):
-    """What a voter returns. A bare choice will do too, and a choice of None abstains."""
+    """What a voter returns. A bare choice will do too.
+
+    Attributes:
+        choice: The answer, or None to abstain.
+        confidence: How sure the voter is, from 0 to 1.
+        reason: Why, with any evidence in quotation marks.
+    """
 
     choice: str | int | float | bool | None
     confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -62,7 +85,15 @@ class Vote(Struct, frozen=True, omit_defaults=True):
 
 
 class Ballot(Struct, frozen=True, omit_defaults=True):
-    """A vote that counts. Its `author` first gave this reason, and may be another voter."""
+    """A valid vote, as it is counted.
+
+    Attributes:
+        voter: The member that cast it.
+        choice: The answer, in its canonical spelling.
+        author: The voter that first gave this reason, which may be another one.
+        confidence: How sure the voter is, from 0 to 1.
+        reason: Why it chose so.
+    """
 
     voter: str
     choice: str

@@ -10,7 +10,7 @@ from covey.consensus.regression import Belief, Regression, log_sum_exp
 
 # Evidence is counted in confirmed answers. Agreeing with the group is worth a tenth of one.
 AGREEMENT_WORTH = 0.1
-# A voter's older answers fade once it has this much evidence, so that a change in it shows.
+# Past this much evidence a voter's older answers decay, so that a change in its skill shows.
 MEMORY = 250.0
 
 MAX_VOTERS = 4096
@@ -29,13 +29,13 @@ def own_feature(voter: str) -> str:
 
 
 def _models() -> list[Regression]:
-    """Three accounts of a panel, each trusted by how well it predicts the confirmed truths."""
+    """Return three models of a panel. Each is weighted by how well it predicts confirmed truths."""
 
     def by_record() -> dict[str, Belief]:
         return {
             HEADS: Belief.around(0.0, 0.15),
             SKILL: Belief.around(1.0, 0.15),
-            # Half, as the tables behind these have many cells and few counts in each.
+            # These start at a half, since their tables have many cells and few counts in each.
             HABIT: Belief.around(0.5, 0.3),
             BASE_RATE: Belief.around(0.5, 0.3),
         }
@@ -45,7 +45,7 @@ def _models() -> list[Regression]:
         Regression({HEADS: Belief.around(1.0, 0.0)}, spread=0.0, log_likelihood=-1.0),
         # A voter's record says all there is to know.
         Regression(by_record(), spread=0.0),
-        # Voters share blind spots, so each needs a correction for the company it keeps.
+        # Voters make correlated errors, so each needs a correction of its own.
         Regression(by_record(), spread=1.0),
     ]
 
@@ -78,17 +78,17 @@ class VoterRecord(Struct, omit_defaults=True):
                     row[said] *= 0.9
 
 
-class Lesson(Struct, frozen=True):
+class Confirmation(Struct, frozen=True):
     decision: str
     truth: str
 
 
 class Credibility(Struct):
     topic: str = DEFAULT_TOPIC
-    latest: Lesson | None = None  # the confirmation that was learned last
+    latest: Confirmation | None = None  # the confirmation that was learned last
     decisions: int = 0
     splits: int = 0
-    # Least recently heard first.
+    # The voter that has gone longest without voting comes first.
     voters: dict[str, VoterRecord] = {}
     labels: dict[str, int] = {}
     base_rates: dict[int, float] = {}
@@ -136,7 +136,7 @@ class Credibility(Struct):
             record.last_split = self.splits
 
     def trim(self) -> None:
-        """Restore the bounds, after learning."""
+        """Evict the voters over the limit, and bound how far each model lags behind the best."""
         while len(self.voters) > MAX_VOTERS:
             forgotten = next(iter(self.voters))
             del self.voters[forgotten]

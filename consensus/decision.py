@@ -13,24 +13,53 @@ Ending = Literal["clear majority", "fixed point", "oscillation", "round limit", 
 
 
 class Round(Struct, frozen=True):
+    """One round of a vote.
+
+    Attributes:
+        ballots: Each voter's ballot at the end of the round.
+        missed: The voters that were asked and gave nothing usable, and why. An earlier ballot of
+            theirs still counts.
+        shares: The share of the invited weight behind each answer.
+    """
+
     ballots: dict[str, Ballot]
-    # Who was asked and gave nothing usable, and why. Their earlier ballot, if any, stands.
     missed: dict[str, str]
     shares: dict[str, float]
 
     @property
     def choices(self) -> dict[str, str]:
+        """Each voter's answer."""
         return {voter: ballot.choice for voter, ballot in self.ballots.items()}
 
 
 class Change(Struct, frozen=True):
+    """A voter's change of mind in round number `round`, from the ballot `before` to `after`."""
+
     round: int
     before: Ballot
     after: Ballot
 
 
 class Decision(Struct, frozen=True, kw_only=True):
-    """Every share is of the invited weight, whoever answered."""
+    """The record of a vote. Every share is of the invited weight, whoever answered.
+
+    Attributes:
+        id: The id that `get_decision` and `confirm` take.
+        time: When it was made, in Unix seconds.
+        question: What was asked, without its context.
+        outcome: Whether there is an answer, a tie or no quorum.
+        ending: Why no further round was held.
+        answer: The winning answer, if any.
+        support: The share behind the answer at the end.
+        certainty: The share that gave the answer before hearing anyone else.
+        dissent: The choice of each voter that disagrees.
+        absentees: Why each absent voter has no ballot.
+        unasked: The voters that thrifty mode did not need.
+        weights: Each voter's share.
+        stated_weights: Each voter's configured weight.
+        rounds: Every round, in order.
+        truth: The true answer, once it is confirmed.
+    """
 
     id: str
     time: float
@@ -38,13 +67,13 @@ class Decision(Struct, frozen=True, kw_only=True):
     outcome: Outcome
     ending: Ending
     answer: str | None
-    support: float  # the share behind the answer at the end
-    certainty: float  # the share that gave the answer before hearing anyone else
-    dissent: dict[str, str]  # voter: its other choice
-    absentees: dict[str, str]  # voter: why it has no ballot
-    unasked: tuple[str, ...]  # spared by thrifty mode
-    weights: dict[str, float]  # each voter's share
-    stated_weights: dict[str, float]  # as configured
+    support: float
+    certainty: float
+    dissent: dict[str, str]
+    absentees: dict[str, str]
+    unasked: tuple[str, ...]
+    weights: dict[str, float]
+    stated_weights: dict[str, float]
     rounds: tuple[Round, ...]
     truth: str | None = None
 

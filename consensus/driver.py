@@ -44,9 +44,30 @@ async def decide(
     normalise: Normaliser = loosely,
     timeout: float = ROUND_TIMEOUT,
 ) -> Decision:
-    """Put a question to `voters` (roles or members), store the decision and learn from it.
+    """Put a question to voters, store the decision and learn from it.
 
-    `timeout` is how long a voter has for each answer.
+    Args:
+        fleet: An async or blocking fleet.
+        voters: The roles or members that vote.
+        question: The text of the question.
+        options: The allowed answers. With none, any answer will do.
+        context: Source text that reasons may quote. It is not stored.
+        topic: The subject under which credibility is learned.
+        threshold: The share of the weight cast that is a clear majority, and ends the vote.
+        quorum: More than this share of the invited weight must vote.
+        rounds: The most rounds to hold, the first included.
+        thrifty: Whether to ask only as many voters as it takes to settle the vote.
+        normalise: Maps answers to a canonical form.
+        timeout: The seconds that a voter has for each answer.
+
+    Returns:
+        The decision. A tie and a lack of quorum are outcomes, not errors.
+
+    Raises:
+        ConfigError: An argument is not valid, or no voter has any weight.
+        UnknownTarget: A name in `voters` is no role or member.
+        UnknownMethod: A target has no `vote` handler.
+        LimitExceeded: The question is too long, or there are too many topics.
     """
     asking = Question.checked(question, options, context, topic)
     answers = Answers(asking.options, normalise)
@@ -102,7 +123,7 @@ async def _ask(
         member = fleet.view.members.get(voter)
         if member is None or member.state != "ready":
             return MemberLost(f"{voter} is {member.state if member else 'gone'}.")
-        if not member.offers(method):  # as while a role's code is being replaced
+        if not member.offers(method):  # This happens during a rolling restart.
             return UnknownMethod(voter, method, member.methods)
         # A call would wait for a lost member to be restarted; a gather gives up on it.
         gathered = await fleet.gather(voter, method, payloads[voter], timeout=timeout)

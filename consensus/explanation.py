@@ -20,7 +20,7 @@ def verdict(decision: Decision) -> str:
 
 
 def explain(decision: Decision) -> str:
-    """Each round in turn: who voted how, then who changed their mind and why."""
+    """Describe `decision` round by round: who voted how, and who changed their mind and why."""
     return "\n".join(_lines(decision))
 
 
@@ -62,6 +62,6 @@ def _shares(shares: Mapping[str, float]) -> str:
 
 
 def brief(text: str, longest: int = 300) -> str:
-    """On one line, so that a voter's words cannot pass for a line of the account."""
+    """Shorten text to one line, so that a voter's words cannot forge a line of the explanation."""
     line = " ".join(text.split())
     return line if len(line) <= longest else f"{line[:longest]}..."

@@ -1,6 +1,6 @@
-"""The voters invited to one question: what each weighs, what their choices prove, what is learned.
+"""The voters invited to one question: their weights, and what is learned from their choices.
 
-Only choices made independently come here as evidence or as lessons. Copying proves nothing.
+Only choices that were made independently count as evidence, since a copied one adds none.
 """
 
 import math
@@ -18,9 +18,9 @@ from covey.consensus.credibility import (
     own_feature,
 )
 
-# A stranger is taken to be a little better than chance: by these log-odds, ...
-_STRANGER_SKILL = 0.5
-# ... held as firmly as if this many confirmed answers had shown it.
+# A voter with no record is assumed to be better than chance by these log-odds.
+_PRIOR_SKILL = 0.5
+# Each prior is as strong as this many confirmed answers.
 _ACCURACY_PRIOR = 6.0
 _HABIT_PRIOR = 10.0
 _BASE_RATE_PRIOR = 5.0
@@ -30,7 +30,7 @@ _SPLITS_TO_TELL_COPIES = 8
 # Even a discredited voter has a place in the quorum.
 _LEAST_STRENGTH = 0.02
 
-_STRANGER = VoterRecord()
+_NO_RECORD = VoterRecord()
 
 
 class Panel:
@@ -40,31 +40,31 @@ class Panel:
         self, credibility: Credibility, stated: Mapping[str, float], options: Sequence[str] = ()
     ) -> None:
         self.credibility, self.stated, self.options = credibility, stated, options
-        self.records = {v: credibility.voters.get(v, _STRANGER) for v in sorted(stated)}
+        self.records = {v: credibility.voters.get(v, _NO_RECORD) for v in sorted(stated)}
         self._labels = credibility.numbered(options)
         self._wrong_answers = (len(options) or _FREE_ANSWERS) - 1
         self._trust = credibility.trust(len(stated))
 
-        stranger = 1 / (1 + self._wrong_answers * math.exp(-_STRANGER_SKILL))
+        prior = 1 / (1 + self._wrong_answers * math.exp(-_PRIOR_SKILL))
         usual = math.fsum(stated.values()) / len(stated)
         copies = _copies(self.records, credibility.splits)
         heads, skill = self._coefficient(HEADS), self._coefficient(SKILL)
         self.accuracy: dict[str, float] = {}
         self._factors: dict[str, float] = {}
         self._skills: dict[str, float] = {}
-        self._pulls: dict[str, float] = {}
+        self._influence: dict[str, float] = {}
         for voter, record in self.records.items():
             known = record.answered / (record.answered + _ACCURACY_PRIOR)
-            accuracy = (1 - known) * stranger + record.right / (record.answered + _ACCURACY_PRIOR)
+            accuracy = (1 - known) * prior + record.right / (record.answered + _ACCURACY_PRIOR)
             self.accuracy[voter] = accuracy
             # The configured weight is a prior, and gives way as the voter's record grows.
             factor = self._factors[voter] = (stated[voter] / usual) ** (1 - known) / copies[voter]
             self._skills[voter] = max(math.log(accuracy * self._wrong_answers / (1 - accuracy)), 0)
             correction = self._coefficient(own_feature(voter))
-            self._pulls[voter] = factor * (heads + skill * self._skills[voter] + correction)
-        # In the units of `evidence`.
+            self._influence[voter] = factor * (heads + skill * self._skills[voter] + correction)
+        # Strengths are in the same units as `evidence`.
         self.strengths = {
-            v: max(p, _LEAST_STRENGTH * self._factors[v]) for v, p in self._pulls.items()
+            v: max(p, _LEAST_STRENGTH * self._factors[v]) for v, p in self._influence.items()
         }
         total = math.fsum(self.strengths.values())
         self.weights = {voter: strength / total for voter, strength in self.strengths.items()}
@@ -73,7 +73,9 @@ class Panel:
         """How strongly independent `choices` point to each of `answers`."""
         habit, base_rate = self._coefficient(HABIT), self._coefficient(BASE_RATE)
         return {
-            answer: math.fsum(self._pulls[voter] for voter in choices if choices[voter] == answer)
+            answer: math.fsum(
+                self._influence[voter] for voter in choices if choices[voter] == answer
+            )
             + habit * self._habit(choices, answer)
             + base_rate * self._base_rate(answer)
             for answer in answers
@@ -135,9 +137,9 @@ class Panel:
 
 
 def _copies(records: Mapping[str, VoterRecord], splits: int) -> dict[str, float]:
-    """For each voter, how many on the panel seem to be one with it, and so share its weight.
+    """Estimate, for each voter, how many on the panel are copies of it and share its weight.
 
-    Voters who never part, and have lost together, are copies. If they have only won together they
+    Voters who always agree, and have lost together, are copies. If they have only won together they
     may be copies or may simply be good, so n of them count as the square root of n.
     """
     in_step, copies = dict.fromkeys(records, 1), dict.fromkeys(records, 1)

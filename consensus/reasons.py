@@ -32,7 +32,18 @@ _FILLER = frozenset(
 
 
 async def revise_by_reasons(review: Review, scorer: Scorer) -> Vote:
-    """The default rule: score each distinct reason once, then `reconsider`."""
+    """Apply the default rule of revision: take the choice with the best reasons.
+
+    Args:
+        review: The voter's own ballot and its neighbours'.
+        scorer: Grades each distinct reason, once.
+
+    Returns:
+        The vote for the next round.
+
+    Raises:
+        ConfigError: The scorer returned something other than a number from 0 to 1.
+    """
     ballots = (review.own, *review.neighbours)
     argued = {(ballot.choice, ballot.reason): ballot for ballot in ballots if ballot.reason}
     scoring = (guarded("The scorer", partial(scorer, review.question, b)) for b in argued.values())
@@ -51,8 +62,8 @@ def reconsider(review: Review, quality: Mapping[str, float]) -> Vote:
     """Take the best-argued choice, and pass on its best reason. `quality` is by voter.
 
     A reason's strength is its quality times its author's credibility. Each author is heard once,
-    and each further reason for a choice counts half as much as the one before, so a chorus of
-    weak reasons does not drown a strong one. Votes with no reason move nobody.
+    and each further reason for a choice counts half as much as the one before, so many
+    weak reasons do not outweigh a strong one. Votes with no reason move nobody.
     """
     own = review.own
 
@@ -77,6 +88,9 @@ class CitedEvidence:
     The sources are the given documents and the question's own text and context. One quotation that
     is in none of them scores the reason 0. Otherwise its best quotation scores by how much of the
     question it touches and whether it names the choice. Length earns nothing.
+
+    Args:
+        *documents: Further texts that reasons may quote.
     """
 
     def __init__(self, *documents: str) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from covey.consensus import metrics
 from covey.consensus.ballots import DEFAULT_TOPIC, Answers, Normaliser, loosely
-from covey.consensus.credibility import Credibility, Lesson
+from covey.consensus.credibility import Confirmation, Credibility
 from covey.consensus.decision import Decision
 from covey.consensus.panel import Panel
 from covey.protocol import CoveyError, LimitExceeded, decode, encode, key_token
@@ -23,24 +23,30 @@ _SWEEP_EVERY = 100
 # Credibility is never erased unasked, so a topic past this many is refused.
 MAX_TOPICS = 10_000
 
-# Compare-and-set keeps processes from losing each other's lessons. Within one process, taking
-# turns spares a burst of decisions from retrying against itself.
-_turns: WeakValueDictionary[tuple[Fleet, str], asyncio.Lock] = WeakValueDictionary()
+# Compare-and-set keeps processes from losing each other's updates. Within one process, a lock
+# for each topic keeps a burst of decisions from conflicting with one another.
+_locks: WeakValueDictionary[tuple[Fleet, str], asyncio.Lock] = WeakValueDictionary()
 
 
 class UnknownDecision(CoveyError, LookupError):
+    """No stored decision has the id `id`."""
+
     def __init__(self, id: str) -> None:
         self.id = id
         super().__init__(f"No decision has the id {id!r:.80}. `covey decisions list` shows them.")
 
 
 class UnknownTopic(CoveyError, LookupError):
+    """Nothing has been learned on `topic`."""
+
     def __init__(self, topic: str) -> None:
         self.topic = topic
         super().__init__(f"There is no topic {topic!r:.80}. `covey decisions topics` shows them.")
 
 
 class AlreadyConfirmed(CoveyError):
+    """The decision `id` was already confirmed with another answer, `truth`."""
+
     def __init__(self, id: str, truth: str) -> None:
         self.id, self.truth = id, truth
         super().__init__(
@@ -50,14 +56,28 @@ class AlreadyConfirmed(CoveyError):
 
 
 class Standing(Struct, frozen=True):
+    """What has been learned of one voter on a topic.
+
+    Attributes:
+        voter: The member's id.
+        weight: Its share, if all the topic's voters were invited with equal configured weights.
+        accuracy: The estimated chance that its answer is right.
+        evidence: How much the estimate rests on, counted in confirmed answers.
+    """
+
     voter: str
-    weight: float  # its share, if all the topic's voters were invited with equal configured weights
+    weight: float
     accuracy: float
-    evidence: float  # in confirmed answers
+    evidence: float
 
 
 @either_way
 async def get_decision(fleet: Fleet, id: str) -> Decision:
+    """Return the decision that `fleet` has stored under `id`.
+
+    Raises:
+        UnknownDecision: There is none, or it was erased to make room for later ones.
+    """
     entry = await (await _decisions(fleet)).get(f"*.{key_token(id)}")
     if entry is None:
         raise UnknownDecision(id)
@@ -68,7 +88,13 @@ async def get_decision(fleet: Fleet, id: str) -> Decision:
 async def list_decisions(
     fleet: Fleet, *, topic: str | None = None, limit: int = 20
 ) -> list[Decision]:
-    """The decisions most recently made or confirmed, latest first."""
+    """Return the decisions most recently made or confirmed, latest first.
+
+    Args:
+        fleet: An async or blocking fleet.
+        topic: If given, only decisions on this topic are listed.
+        limit: The most to return.
+    """
     store, pattern = await _decisions(fleet), f"{key_token(topic)}.*" if topic else ">"
     last = await store.get(pattern)
     entries: list[Entry] = []
@@ -86,8 +112,19 @@ async def confirm(
 ) -> Decision:
     """Report a decision's true answer, and learn from it. Saying it again changes nothing.
 
-    One write learns the lesson and names it as the topic's latest. The decision is marked from
-    there, at the latest by the topic's next confirmation, so a crash loses and repeats nothing.
+    Args:
+        fleet: An async or blocking fleet.
+        id: The decision's id.
+        truth: The true answer.
+        normalise: The normaliser that the vote used.
+
+    Returns:
+        The decision, with its `truth`.
+
+    Raises:
+        UnknownDecision: No decision has this id.
+        SpoiledBallot: The truth is empty, or is not one of the options.
+        AlreadyConfirmed: The decision was confirmed with another answer.
     """
     decision = await get_decision(fleet, id)
     topic, first = decision.question.topic, decision.rounds[0].choices
@@ -95,42 +132,45 @@ async def confirm(
     for past in decision.rounds:
         for choice in past.choices.values():
             answers.spell(choice)  # so that the truth is spelled as the ballots are
-    lesson = Lesson(id, answers.spell(truth))
+    confirmation = Confirmation(id, answers.spell(truth))
 
     def learn(panel: Panel) -> bool:
         if panel.credibility.latest != marked:
             return False  # Another was confirmed meanwhile, perhaps this very one.
-        panel.learn_from_truth(first, lesson.truth)
-        panel.credibility.latest = lesson
+        panel.learn_from_truth(first, confirmation.truth)
+        panel.credibility.latest = confirmation
         return True
 
-    async with _turn(fleet, topic):
+    # One write updates credibility and records this confirmation as the topic's latest. The
+    # decision is marked afterwards, at the latest by the topic's next confirmation, so a crash
+    # loses nothing and repeats nothing.
+    async with _topic_lock(fleet, topic):
         while decision.truth is None:
             if marked := (await credibility(fleet, topic)).latest:
                 await _mark(fleet, topic, marked)
             decision = await get_decision(fleet, id)
             if decision.truth is None and await _learn(fleet, decision, learn):
-                await _mark(fleet, topic, lesson)
-                return replace(decision, truth=lesson.truth)
-    if answers.spell(decision.truth) != lesson.truth:
+                await _mark(fleet, topic, confirmation)
+                return replace(decision, truth=confirmation.truth)
+    if answers.spell(decision.truth) != confirmation.truth:
         raise AlreadyConfirmed(id, decision.truth)
     return decision
 
 
-async def _mark(fleet: Fleet, topic: str, lesson: Lesson) -> None:
+async def _mark(fleet: Fleet, topic: str, confirmation: Confirmation) -> None:
     def mark(entry: Entry | None) -> bytes | None:
         if entry is None or (decision := _decision(entry)).truth is not None:
             return None
-        return encode(replace(decision, truth=lesson.truth))
+        return encode(replace(decision, truth=confirmation.truth))
 
     store = await _decisions(fleet)
-    if revision := await store.update(_key(topic, lesson.decision), mark):
+    if revision := await store.update(_key(topic, confirmation.decision), mark):
         await _sweep(store, revision)
 
 
 @either_way
 async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
-    """What has been learned of each voter on a topic, most credible first."""
+    """Return what `fleet` has learned of each voter on `topic`, most credible first."""
     known = await credibility(fleet, topic)
     if not known.voters:
         return []
@@ -144,20 +184,24 @@ async def standings(fleet: Fleet, topic: str = DEFAULT_TOPIC) -> list[Standing]:
 
 @either_way
 async def list_topics(fleet: Fleet) -> list[str]:
-    """The topics that have credibility, least recently used first."""
+    """Return the topics on which `fleet` has credibility, least recently used first."""
     store = await _credibilities(fleet)
     return [decode(entry.value, Credibility).topic async for entry in store.scan() if entry.value]
 
 
 @either_way
 async def forget_topic(fleet: Fleet, topic: str) -> None:
-    """Erase what was learned on a topic. Its decisions stay."""
+    """Erase what `fleet` has learned on `topic`. Its decisions stay.
+
+    Raises:
+        UnknownTopic: Nothing has been learned on it.
+    """
     store = await _credibilities(fleet)
     if not (entry := await store.get(key_token(topic))) or not entry.value:
         raise UnknownTopic(topic)
     if latest := _credibility(entry, topic).latest:
         await _mark(fleet, topic, latest)
-    await store.put(key_token(topic), b"")  # after a purge, a crash would revive an older value
+    await store.put(key_token(topic), b"")  # A purge could be undone by a server crash.
 
 
 async def credibility(fleet: Fleet, topic: str) -> Credibility:
@@ -184,17 +228,17 @@ async def keep(fleet: Fleet, decision: Decision, unaided_answer: str | None) -> 
         panel.learn_from_agreement(decision.rounds[0].choices, unaided_answer)
         return True
 
-    async def learn_in_turn() -> None:
-        async with _turn(fleet, topic):
+    async def learn_under_lock() -> None:
+        async with _topic_lock(fleet, topic):
             await _learn(fleet, decision, learn)
 
     stored = store.put(_key(topic, decision.id), encode(decision))
-    revision, _ = await asyncio.gather(stored, learn_in_turn())
+    revision, _ = await asyncio.gather(stored, learn_under_lock())
     await _sweep(store, revision)
 
 
 async def _learn(fleet: Fleet, decision: Decision, learn: Callable[[Panel], bool]) -> bool:
-    """Change the topic's credibility, unless `learn` declines. Says which."""
+    """Update the topic's credibility unless `learn` returns False. Return whether it was."""
     topic, options = decision.question.topic, decision.question.options
     stated = decision.stated_weights
 
@@ -208,8 +252,8 @@ async def _learn(fleet: Fleet, decision: Decision, learn: Callable[[Panel], bool
     return bool(await (await _credibilities(fleet)).update(key_token(topic), change))
 
 
-def _turn(fleet: Fleet, topic: str) -> asyncio.Lock:
-    return _turns.setdefault((fleet, topic), asyncio.Lock())
+def _topic_lock(fleet: Fleet, topic: str) -> asyncio.Lock:
+    return _locks.setdefault((fleet, topic), asyncio.Lock())
 
 
 async def _sweep(store: Store, revision: int) -> None:

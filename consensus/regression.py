@@ -2,7 +2,7 @@
 
 An answer's log-odds are `exp(log_scale) * sum(coefficient * feature)`. Each unknown has its own
 Gaussian belief, updated by assumed-density filtering, so neither old examples nor a covariance
-matrix is kept. The scale is apart so that learning "the votes prove less than they seem" does
+matrix is kept. The scale is separate so that learning "the votes prove less than they seem" does
 not disturb the proportions between voters.
 """
 

@@ -13,17 +13,26 @@ from covey.consensus.tally import Rules, Tally, count
 from covey.protocol import CoveyError
 from covey.topologies import Routes
 
-_LONGEST_EXCUSE = 500
+_LONGEST_ERROR = 500
 
 
 class Review(Struct, frozen=True):
-    """All that a voter gets in order to revise, so it need remember nothing between rounds."""
+    """All that a voter needs in order to revise, so it keeps no state between rounds.
+
+    Attributes:
+        question: What was asked.
+        round: The number of the round that is being held.
+        own: The voter's last ballot.
+        neighbours: The last ballots of its neighbours in the topology.
+        credibility: The weight of each of those voters and of their reasons' authors. The mean over
+            the whole panel is 1.
+    """
 
     question: Question
     round: int
     own: Ballot
     neighbours: tuple[Ballot, ...]
-    credibility: dict[str, float]  # of those voters and their reasons' authors; the mean is 1
+    credibility: dict[str, float]
 
 
 def nearest_voters(routes: Routes, voters: Collection[str]) -> dict[str, list[str]]:
@@ -72,7 +81,7 @@ class Deliberation:
                     self._missed[voter] = "abstained"
             except CoveyError as error:
                 kind = "spoiled" if isinstance(error, SpoiledBallot) else "no answer"
-                self._missed[voter] = f"{kind}: {error}"[:_LONGEST_EXCUSE]
+                self._missed[voter] = f"{kind}: {error}"[:_LONGEST_ERROR]
 
     def close(self) -> None:
         choices = self.choices
@@ -142,7 +151,7 @@ class Deliberation:
         return first if first == last else None
 
     def _credit(self, ballot: Ballot) -> Ballot:
-        """A repeated reason keeps its author, so that an echo is never taken for a second voice."""
+        """Credit a repeated reason to its first author, so that it is counted only once."""
         if self.rounds and ballot.reason:
             past = self.rounds[-1].ballots
             for given in (past[ballot.voter], *past.values()):
@@ -152,5 +161,5 @@ class Deliberation:
 
 
 def _positions(ballots: Mapping[str, Ballot]) -> dict[str, tuple[str, str]]:
-    """A reason that is spreading is movement. A reason that is merely reworded is not."""
+    """Return what must change for a round to be progress: a choice, or a reason's author."""
     return {voter: (ballot.choice, ballot.author) for voter, ballot in ballots.items()}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from covey.consensus.panel import Panel
 from covey.consensus.tally import ROUNDING, Rules, shares
 
-# Were one voter's word enough, its rivals would go unheard, and a lead it had by luck would last.
+# If one voter could settle a vote, the others would never be asked, and a lucky lead would last.
 _FEWEST_BACKERS = 2
 
 
@@ -18,8 +18,8 @@ def next_to_ask(
     if _is_audit(panel.credibility.decisions + 1):
         return waiting
 
-    def promise(voter: str) -> float:
-        # The benefit of the doubt gets a little-known voter asked, and so known.
+    def priority(voter: str) -> float:
+        # An exploration bonus gets little-known voters asked, so that their records grow.
         return panel.strengths[voter] + 1 / math.sqrt(1 + panel.records[voter].answered)
 
     behind = shares(panel.weights, choices)
@@ -28,7 +28,7 @@ def next_to_ask(
     lead, turnout = sum(held[:1]) - sum(held[1:2]), sum(held)
     rest = math.fsum(panel.weights[voter] for voter in waiting)
     batch: list[str] = []
-    for voter in sorted(waiting, key=promise, reverse=True):
+    for voter in sorted(waiting, key=priority, reverse=True):
         seconded = backers + len(batch) >= _FEWEST_BACKERS
         if seconded and lead > rest + ROUNDING and rules.quorate(turnout):
             break
@@ -39,5 +39,5 @@ def next_to_ask(
 
 
 def _is_audit(number: int) -> bool:
-    """Everyone is asked at a topic's 4th, 9th, 16th... decision, lest a good voter go unnoticed."""
+    """Everyone is asked at a topic's 4th, 9th, 16th... decision, so no good voter is missed."""
     return number > 1 and math.isqrt(number) ** 2 == number

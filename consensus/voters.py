@@ -17,10 +17,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 def voter(
     agent: Agent, *, scorer: Scorer | None = None, revise: Callable[..., Any] | None = None
 ) -> Callable[[F], F]:
-    """Register the handler that takes a Question and returns a Vote, or just a choice.
+    """Return a decorator that makes a function the agent's `vote` handler.
 
-    In later rounds the agent weighs its neighbours' reasons with `scorer` (by default, it checks
-    their quotations), unless it has its own `revise`: a handler from a Review to a Vote.
+    The function takes a `Question`, and returns a `Vote` or just a choice.
+
+    Args:
+        agent: The agent that votes.
+        scorer: Grades neighbours' reasons in later rounds. The default checks their quotations.
+        revise: A handler from a `Review` to a `Vote`, in place of the rule that uses `scorer`.
+
+    Raises:
+        ConfigError: `agent` is not an agent, or both `scorer` and `revise` are given.
     """
     if not isinstance(agent, Agent):
         raise ConfigError("`voter` needs the agent that votes. Write @voter(agent).")

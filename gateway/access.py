@@ -12,14 +12,22 @@ from covey.gateway.errors import Forbidden
 from covey.protocol import ConfigError
 
 OPERATE = "operate"
+"""The scope of an operator, who may use every role, thread, task and route."""
+
 SHORTEST_TOKEN = 16
 
 
 @dataclass(frozen=True)
 class Principal:
-    """It may use the roles and "role.method"s in `allow`, or with "*" all of them.
+    """An authenticated caller, and what it may use.
 
-    The scope OPERATE opens every role, everyone's threads and tasks, and the operator routes.
+    Args:
+        name: A name that no other principal has. It marks the threads and tasks that this one owns.
+        allow: The roles and "role.method" names that it may use, or "*" for all of them.
+        scopes: `OPERATE` opens every role, everyone's threads and tasks, and the operator routes.
+
+    Raises:
+        ConfigError: The name is empty, or `allow` or `scopes` is a single string.
     """
 
     name: str
@@ -34,34 +42,45 @@ class Principal:
 
     @property
     def operates(self) -> bool:
+        """Whether it has the scope `OPERATE`."""
         return OPERATE in self.scopes
 
     @property
     def owner(self) -> str:
-        """What its threads are marked with. No mark opens any thread."""
+        """The owner recorded on its threads. It is empty for an operator, who may open any."""
         return "" if self.operates else self.name
 
     def may(self, role: str, method: str) -> bool:
+        """Return whether it may use the handler `method` of `role`."""
         allow = self.allow
         return self.operates or role in allow or "*" in allow or f"{role}.{method}" in allow
 
     def check(self, role: str, method: str) -> None:
+        """Raise `Forbidden` unless it may use the handler `method` of `role`."""
         if not self.may(role, method):
             raise Forbidden(f"{self.name} may not use {role}.{method}. Ask an operator for it.")
 
     def check_operates(self, action: str) -> None:
+        """Raise `Forbidden`, with a message that names `action`, unless it is an operator."""
         if not self.operates:
             raise Forbidden(
                 f"{action} needs the scope {OPERATE!r}, which {self.name} does not have."
             )
 
 
-# Gives None for a stranger. One that waits for anything must be async.
 Authenticator = Callable[[HTTPConnection], Principal | Awaitable[Principal | None] | None]
+"""Returns a request's principal, or None to refuse it. It must be async if it does any I/O."""
 
 
 class Tokens:
-    """An authenticator that knows each principal by a bearer token."""
+    """An authenticator that knows each principal by a bearer token.
+
+    Args:
+        principals: Each principal, by its token.
+
+    Raises:
+        ConfigError: A token is shorter than 16 characters, holds a space or is not ASCII.
+    """
 
     def __init__(self, principals: Mapping[str, Principal]) -> None:
         for token, principal in principals.items():
@@ -70,7 +89,7 @@ class Tokens:
                     f"The token of {principal.name} must be {SHORTEST_TOKEN} or more ASCII "
                     "characters with no space. Make one with `openssl rand -hex 24`."
                 )
-        # By digest, so that the time a look-up takes says nothing about any token.
+        # Tokens are looked up by digest, so that a look-up's timing reveals nothing about them.
         self._known = {sha256(t.encode()).digest(): who for t, who in principals.items()}
 
     def __call__(self, request: HTTPConnection) -> Principal | None:
@@ -81,7 +100,7 @@ class Tokens:
 
 
 def load_authenticator(name: str) -> Authenticator:
-    """The one that "module:attribute" names, looked for in the current folder first."""
+    """Import the authenticator named "module:attribute", trying the current folder first."""
     sys.path.insert(0, "")
     try:
         found: Authenticator = resolve_name(name)

@@ -16,7 +16,16 @@ _ROUTES = (calls, tasks, chat, runs, decisions, members, openapi, console)
 
 
 class Gateway:
-    """Make it, and run it, on the fleet's event loop. It keeps nothing that another would need."""
+    """An ASGI application that serves a fleet over HTTP.
+
+    Make it and run it on the fleet's event loop. Runs and tasks are stored in the fleet, so any
+    number of gateways can serve the same clients.
+
+    Args:
+        fleet: The fleet to serve.
+        authenticate: Returns the principal of each request.
+        settings: Limits, allowed origins and the roles to offer over A2A.
+    """
 
     def __init__(
         self, fleet: Fleet, authenticate: Authenticator, settings: Settings | None = None

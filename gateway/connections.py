@@ -17,7 +17,7 @@ _LINGER = 1.0
 
 
 class _Pipelined(Exception):
-    """Stops the parser."""
+    """Raised from a parser callback, to stop the parser at a pipelined request."""
 
 
 class _CoalescingTransport:
@@ -43,8 +43,8 @@ class LimitedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._room = MAX_HEAD  # for what the parser holds on to: a head, or a body's trailer
-        self._discarding = False  # it reads on only to notice the client leave
+        self._room = MAX_HEAD  # The parser may buffer this much more of a head or a trailer.
+        self._discarding = False  # Once set, input is read only to notice a disconnect.
         self._coalescing: Any = _CoalescingTransport(self)
         self._stuck_at: Any = self._waiting_for()
         self._timer = self.loop.call_later(self.settings.patience, self._check_progress)
@@ -95,12 +95,13 @@ class LimitedConnection(HttpToolsProtocol):
         super().resume_writing()
 
     def _should_upgrade(self) -> bool:
-        return self.scope["method"] != "CONNECT"  # so that uvicorn starts nothing for it yet
+        return self.scope["method"] != "CONNECT"  # uvicorn starts no handler for an upgrade.
 
     def _without_upgrade(self) -> bytes:
-        """The head again, for a new parser: the old one skips the body of such a request.
+        """Rebuild the head without its Upgrade header, and start a new parser for it.
 
-        Java's client and `curl --http2` offer HTTP/2 in this way.
+        The old parser skips the body of a request to upgrade. Java's client and `curl --http2`
+        offer HTTP/2 in this way.
         """
         if not self._should_upgrade():
             self._discarding, self.cycle.keep_alive = True, False
@@ -116,7 +117,7 @@ class LimitedConnection(HttpToolsProtocol):
         self.stats.add(metrics.CUT_OFF, limit)
         self._discarding, body = True, msgspec.json.encode(Failed(problem))
         if self.cycle:
-            self.cycle.disconnected = True  # whatever it has yet to say would follow the refusal
+            self.cycle.disconnected = True  # No other response may follow the refusal.
         head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
         self.transport.write(STATUS_LINE[problem.status] + head % len(body) + body)
         self.connections.discard(self)
@@ -124,7 +125,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._timer = self.loop.call_later(_LINGER, self.transport.abort)
 
     def _waiting_for(self) -> Any:
-        """What the client has yet to do, in a form that changes once it has; or None."""
+        """Return a value that changes when the client makes progress, or None if none is due."""
         if unsent := self.transport.get_write_buffer_size():
             return self.cycle, unsent
         if not self.cycle or self.cycle.more_body or self.cycle.response_complete:

@@ -16,14 +16,14 @@ _YES = frozenset({"y", "yes", "ok", "okay", "true", "approve", "approved", "allo
 
 
 async def start(fleet: Fleet, role: str, ask: Ask, owner: str, key: str = "") -> RunHandle:
-    """The role must keep threads."""
+    """Start a run that answers `ask`, on a role that keeps threads."""
     return await Runs(fleet).start(role, **run_request(ask, key), owner=owner)
 
 
 async def talk(
     fleet: Fleet, role: str, ask: Ask, owner: str, key: str = ""
 ) -> AsyncGenerator[ChatEvent, None]:
-    """As `converse`, on a thread that is the owner's."""
+    """Do as `converse` does, and record `owner` as the owner of the thread."""
     if await keeps_threads(fleet, role):
         events = follow(fleet, role, await start(fleet, role, ask, owner, key))
     else:
@@ -47,7 +47,7 @@ def question_of(pause: Interrupt) -> str:
 
 
 def answer_to(pause: Interrupt, text: str) -> Any:
-    """Only a plain yes approves. Anything else refuses, and the model reads it."""
+    """Turn text into a pause's answer. Only a plain yes approves; other text becomes a note."""
     if not is_approval(pause.value):
         return text
     return True if text.strip(" .!\r\n").lower() in _YES else Approval(False, text)

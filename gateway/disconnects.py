@@ -10,7 +10,7 @@ from covey.gateway.errors import ClientLeft, closing
 from covey.runtime.core.services import Services, first_of
 from covey.runtime.core.timers import Alarm
 
-# Seconds. Watching a client takes a task, which a request that ends this soon is always spared.
+# Watching a client costs a task, so a request is watched only after this many seconds.
 _WATCH_AFTER = 0.1
 
 Task = asyncio.Task[Any]
@@ -25,7 +25,7 @@ class DisconnectWatcher:
         self._alarm = Alarm(services, self._begin_watching)
 
     async def run(self, work: Awaitable[Any], receive: Receive, now: float) -> Any:
-        """The request's body must have been read."""
+        """Await `work`, and cancel it if the client leaves. The body must have been read."""
         task = asyncio.current_task(self._services.loop)
         assert task
         if not self._unwatched:

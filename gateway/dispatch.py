@@ -1,4 +1,4 @@
-"""One request, from its route and credentials to its response."""
+"""Dispatching a request: find its route, authenticate it, run it and write the response."""
 
 from functools import lru_cache
 from time import monotonic
@@ -37,7 +37,7 @@ class RequestDispatcher:
         gateway, began, headers = self._gateway, monotonic(), dict(scope["headers"])
         route, sent_headers = "none", []
         try:
-            # As it was sent, since an id may hold an escaped slash.
+            # The path is matched undecoded, since an id may hold an escaped slash.
             path = scope.get("raw_path") or quote(scope["path"]).encode()
             endpoint, names = self._find(scope["method"], path, scope.get("root_path", ""))
             route, status, principal = endpoint.name, endpoint.status, _ANONYMOUS
@@ -74,7 +74,7 @@ class RequestDispatcher:
             await self._stream(result, receive, send)
 
     def _check_origin(self, headers: Headers) -> None:
-        """A browser adds cookies to any site's requests, and an authenticator may read them."""
+        """Refuse cross-site requests: browsers attach cookies, which an authenticator may trust."""
         origin = headers.get(b"origin", b"another site").decode("latin-1")
         if not (
             origin in self._gateway.settings.origins

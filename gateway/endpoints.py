@@ -20,7 +20,7 @@ Audience = Literal["anyone", "principals", "operators"]
 
 
 def _unparsed(body: bytes) -> Raw:
-    """Checked and put on one line. Made into objects, it could take thirty times the memory."""
+    """Validate JSON and put it on one line. Decoded, it could take thirty times the memory."""
     try:
         return Raw(msgspec.json.format(body, indent=-1))
     except (msgspec.DecodeError, RecursionError) as error:
@@ -31,7 +31,7 @@ _READERS: dict[Any, Callable[[bytes], Any]] = {bytes: bytes, Raw: _unparsed}
 
 
 class HttpEndpoint:
-    """Its function takes a Visit, the path's parameters, `body`, and the query by keyword."""
+    """A route. Its function takes the request, the path's parameters, `body` and the query."""
 
     def __init__(
         self, method: str, path: str, function: Function, audience: Audience, status: int = 200

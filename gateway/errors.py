@@ -49,7 +49,7 @@ class WrongMethod(Refusal):
 
 
 class ClientLeft(Refusal):
-    """Nobody hears of it, but metrics tell it from a fault of the gateway."""
+    """The client disconnected. No response is read, but metrics count it apart from faults."""
 
     status = 499
 
@@ -59,7 +59,7 @@ class Unavailable(Refusal):
 
 
 class Problem(Struct, frozen=True):
-    """If a handler or a node raised, `type` is the name of its exception."""
+    """An error. If a handler or a node raised it, `type` is the name of that exception."""
 
     type: str
     message: str
@@ -80,7 +80,7 @@ class Failed(Struct, frozen=True):
     error: Problem
 
 
-# The first that fits. Whatever else goes wrong is the fleet's doing: 502.
+# The first row that matches gives the status. Any other error arose in the fleet, and is a 502.
 _STATUSES: list[tuple[int, tuple[type[Exception], ...]]] = [
     (404, (LookupError,)),
     (409, (protocol.Conflict, AlreadyConfirmed, TaskCancelled, TaskIdInUse)),

@@ -28,13 +28,20 @@ _BACKLOG, _SPARE_FILES = 2048, 1024
 
 @dataclass(frozen=True)
 class Serving:
+    """Where a running gateway can be reached.
+
+    Attributes:
+        url: Its base URL.
+        token: The operator's token, if one was generated. A token that was given is left out, so
+            that it is not repeated into logs.
+    """
+
     url: str
-    # The operator's token, if one was generated. One that was given is not repeated into logs.
     token: str = field(default="", repr=False)
 
     @property
     def link(self) -> str:
-        """Opens the console. A browser sends no fragment to any server."""
+        """The console's URL. The token is in the fragment, which a browser never sends."""
         return f"{self.url}/#token={quote(self.token)}" if self.token else f"{self.url}/"
 
 
@@ -47,9 +54,24 @@ async def serve(
     authenticate: Authenticator | None = None,
     settings: Settings | None = None,
 ) -> AsyncIterator[Serving]:
-    """Serve the fleet inside the block. With no `port`: 8420, or any free one if that is taken.
+    """Serve a fleet over HTTP for the length of an `async with` block.
 
-    With no authenticator there is one operator, whose token is COVEY_GATEWAY_TOKEN or a new one.
+    Args:
+        fleet: The fleet to serve.
+        host: The address to listen on.
+        port: The port. The default is 8420, or any free port if that is taken.
+        authenticate: Returns the principal of each request. Without it there is one operator, whose
+            token is `COVEY_GATEWAY_TOKEN` or else a new one.
+        settings: Limits, allowed origins and the roles to offer over other protocols.
+
+    Yields:
+        The gateway's URL, and the token if one was generated.
+
+    Raises:
+        LaunchError: The address cannot be listened on.
+        ConfigError: `COVEY_GATEWAY_TOKEN` is not a valid token.
+        UnknownTarget: A role to offer does not exist.
+        UnknownMethod: A role to offer has no `ask` handler.
     """
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
     fresh = "" if authenticate or given else secrets.token_urlsafe(24)
@@ -86,7 +108,7 @@ async def serve_until_signalled(
 
 
 def tune_gc() -> None:
-    """For a process that is only a gateway. Requests in flight would set off many collections."""
+    """Collect garbage less often. Call it only in a process that runs nothing but a gateway."""
     gc.freeze()
     gc.set_threshold(50_000)
 
@@ -94,7 +116,7 @@ def tune_gc() -> None:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the program's
+        yield  # The program that embeds the gateway handles signals.
 
 
 @contextlib.asynccontextmanager

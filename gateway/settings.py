@@ -13,25 +13,37 @@ MAX_HEAD = 64 * 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    # Other sites whose pages may use the gateway, as "https://app.example".
+    """A gateway's options and limits. Times are in seconds.
+
+    Attributes:
+        origins: Other sites whose pages may use the gateway, such as "https://app.example".
+        a2a: The roles that are offered over A2A.
+        synadia: The roles that are offered over the Synadia Agent Protocol.
+        max_body: The largest request body, in bytes.
+        max_connections: How many connections may be open at once.
+        patience: A client that takes twice this long to send a request, or reads nothing for as
+            long, is disconnected.
+        keep_alive: The time between comments on a quiet stream, so that proxies keep it open.
+        grace: How long calls have to finish once the gateway is told to close.
+
+    Raises:
+        ConfigError: A list is given as one string, or an origin is not a single site.
+    """
+
     origins: Collection[str] = ()
-    # The roles that are offered over A2A, and over the Synadia Agent Protocol.
     a2a: Collection[str] = ()
     synadia: Collection[str] = ()
     max_body: int = 16 * MIB
     max_connections: int = 4096
-    # Seconds. A client that takes twice this to send a request, or reads nothing, is cut off.
     patience: float = 30.0
-    # Seconds between comments on a quiet stream, so that proxies keep it open.
     keep_alive: float = 15.0
-    # Seconds that calls have to finish once the gateway is told to close.
     grace: float = 5.0
 
     def __post_init__(self) -> None:
         for name in ("origins", "a2a", "synadia"):
             if isinstance(getattr(self, name), str):
                 raise ConfigError(f"`{name}` must be a list, not one string.")
-        # As a browser writes it.
+        # Origins are compared in the form that a browser sends them.
         origins = [origin.strip().lower().removesuffix("/") for origin in self.origins]
         object.__setattr__(self, "origins", origins)
         for origin in origins:

@@ -1,4 +1,4 @@
-"""Server-sent events. Nothing is queued: an event is fetched once the one before is written."""
+"""Server-sent events, with backpressure: an event is fetched once the one before is written."""
 
 import asyncio
 import contextlib
@@ -17,18 +17,18 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),
 ]
-# A comment. After a blank line too, some clients would report an empty event.
+# This is an SSE comment. No blank line follows it, or some clients would report an empty event.
 _KEEP_ALIVE = b":\n"
 
 
 def frame(name: str, data: Any, id: int | None = None) -> bytes:
-    """JSON holds no line break, so no data can end its event or forge another."""
+    """Encode one event. JSON holds no line break, so data cannot end it or forge another."""
     head = f"event: {name}\n" if id is None else f"id: {id}\nevent: {name}\n"
     return b"%bdata: %b\n\n" % (head.encode(), encode(data))
 
 
 class EventStream(Generic[T]):
-    """A response of frames, whose data are of type T. If they fail, the last is `error`."""
+    """A stream of events whose data have type T. A failure ends it with an `error` event."""
 
     def __init__(
         self, frames: AsyncGenerator[bytes, None], headers: Mapping[str, str] | None = None

@@ -29,7 +29,7 @@ from covey.workflows import Interrupt
 
 # The protocol fixes the name of the service and of its queue group.
 _AGENTS, _PROTOCOL, _KIND = "agents", "0.3", "covey"
-OWNER = "synadia:"  # of every thread that is made this way
+OWNER = "synadia:"  # This owns every thread that a prompt starts.
 _HEARTBEAT_INTERVAL = 10  # seconds
 
 
@@ -51,7 +51,7 @@ def _read(data: bytes) -> _Prompt:
 
 
 class Appender:
-    """Tokens as text that can only grow. What a retry repeats is left out."""
+    """Turns token events into append-only text, leaving out whatever a retry repeats."""
 
     def __init__(self) -> None:
         self._id, self._message, self._sent = "", "", ""
@@ -143,7 +143,7 @@ class _RoleService:
 
 
 class _PromptResponder:
-    """The chunks for one prompt. An empty message always ends them."""
+    """Streams the answer to one prompt in chunks. An empty message always ends them."""
 
     def __init__(self, gateway: GatewayState, role: str, inbox: str) -> None:
         self._gateway, self._role, self._inbox = gateway, role, inbox
@@ -156,7 +156,7 @@ class _PromptResponder:
             while not talking.done():
                 if closed.done():
                     raise closing()
-                self._send("status", "ack")  # callers give up on a silent stream
+                self._send("status", "ack")  # Callers give up on a silent stream.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(first_of(talking, closed), _HEARTBEAT_INTERVAL)
             talking.result()

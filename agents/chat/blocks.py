@@ -19,6 +19,12 @@ def _check_size(cells: int) -> None:
 
 
 class Table(Struct, frozen=True, tag="table"):
+    """A table with a `title`, the names of its `columns`, and `rows` of one cell for each.
+
+    Raises:
+        InvalidPayload: It has no columns, a row of the wrong length, or over 100,000 cells.
+    """
+
     columns: list[str]
     rows: list[list[Cell]]
     title: str = ""
@@ -36,11 +42,20 @@ class Table(Struct, frozen=True, tag="table"):
 
 
 class Series(Struct, frozen=True):
+    """A named series of a chart, with one value for each of the chart's labels."""
+
     name: str
     values: list[float]
 
 
 class Chart(Struct, frozen=True, tag="chart"):
+    """A bar, line or pie chart with a `title`, whose `series` have a value for each of `labels`.
+
+    Raises:
+        InvalidPayload: It is empty or has over 100,000 values, a series has the wrong length or a
+            value that is not finite, or a pie has several series or a negative value.
+    """
+
     kind: ChartKind
     labels: list[str]
     series: list[Series]
@@ -63,6 +78,7 @@ class Chart(Struct, frozen=True, tag="chart"):
 
 
 Block = Table | Chart
+"""Anything that an agent can show beside its text."""
 
 
 def show_table(title: str, columns: list[str], rows: list[list[Cell]]) -> Table:

@@ -30,7 +30,12 @@ def thread_of(ask: Ask, key: str) -> str:
 
 
 def run_request(ask: Ask, key: str = "") -> dict[str, Any]:
-    """The fields of the RunRequest for `ask`. Sent again with one `key`, it starts nothing new."""
+    """Return the fields of the `RunRequest` that asks a chat role `ask`.
+
+    Args:
+        ask: The question, or the answers to a thread's pauses.
+        key: An idempotency key. A second request with the same key starts nothing new.
+    """
     key = key or os.urandom(16).hex()
     thread, question = thread_of(ask, key), {"ask": ask, "unanswered": [ask.text]}
     return {
@@ -42,7 +47,13 @@ def run_request(ask: Ask, key: str = "") -> dict[str, Any]:
 
 
 def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEvent]:
-    """What one event of a run on `role` means to someone who is chatting: one thing, or nothing."""
+    """Translate an event of a run into chat events. There is at most one.
+
+    Args:
+        event: An event from `Runs.events`.
+        role: The role that a `Replied` event is attributed to.
+        thread: The thread that a paused reply names.
+    """
     if event.kind == "custom":
         with contextlib.suppress(msgspec.ValidationError):  # a tool may stream anything
             return [msgspec.convert(event.data, ChatEvent)]
@@ -55,7 +66,7 @@ def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEven
 
 
 async def follow(fleet: Fleet, role: str, run: RunHandle) -> AsyncGenerator[ChatEvent, None]:
-    """A run's events are read from its thread, so they go on whichever replica drives it."""
+    """Yield a run's chat events. They are read from its thread, so they survive a failover."""
     events = Runs(fleet).events(run.thread_id, run.run_id, kinds=("custom", "updates", "end"))
     replies: list[ChatEvent] = []
     async with contextlib.aclosing(events):
@@ -90,7 +101,23 @@ async def converse(
 ) -> AsyncGenerator[ChatEvent, None]:
     """Ask a role, and yield what happens. The last event is `Replied`.
 
-    A plain worker is sent the text alone, and has `timeout` to return text or a Reply.
+    Args:
+        fleet: An async fleet.
+        role: A model agent, a supervisor, or a plain worker with an `ask` handler. A plain worker
+            is sent the text alone, and returns text or a `Reply`.
+        ask: The question.
+        idempotency_key: Asking again with the same key starts nothing new.
+        timeout: The seconds that a plain worker has to answer.
+
+    Raises:
+        UnknownTarget: There is no such role.
+        UnknownMethod: The role has no `ask` handler.
+        ModelFailed: No model answered, or the model refused.
+        ConfigError: The role's options, or the model asked for, are not valid.
+        RunFailed: The run failed in another way.
+        RunCancelled: The run was cancelled.
+        RemoteError: A plain worker raised.
+        CallTimeout: A plain worker did not answer in time.
     """
     ask, key = as_ask(ask), idempotency_key or os.urandom(16).hex()
     if await keeps_threads(fleet, role):

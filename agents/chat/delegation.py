@@ -55,7 +55,7 @@ async def _until_pause(role: str, ask: Ask, call: str, timeout: float) -> Reply:
 
 
 async def _cancel(fleet: Fleet, thread: str, *, unless_alive: RunHandle | None = None) -> None:
-    """A run that only lost its driver will come back for the answer, so the work goes on."""
+    """Cancel a delegate's thread, unless the calling run only failed over and will resume."""
     with contextlib.suppress(CoveyError):
         if unless_alive:
             with contextlib.suppress(RunCancelled):

@@ -1,4 +1,4 @@
-"""What agents need of the run that they are in: to be heard, to store results, and to pause."""
+"""What agents need of the run that they are in: emitting events, storing results, pausing."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -42,7 +42,10 @@ def is_run_over() -> bool:
 
 
 def idempotency_key() -> str:
-    """In a tool: the same on every attempt at this call, and different for every other call."""
+    """Return a key for the current tool call, which is the same on every attempt at it.
+
+    Call it inside a tool. Every other call gets a different key.
+    """
     return get_runtime().idempotency_key
 
 
@@ -71,7 +74,7 @@ async def once(
 
 
 def relay(event: ChatEvent, *, retries: int = 0) -> None:
-    """Stream an event. Each driver that this step has lost counts as an attempt."""
+    """Stream an event, with each failover of this run counted as an attempt."""
     runtime = get_runtime()
     if recorder := runtime.run.recorder:
         retries += recorder.journal.queued_run.adoptions
@@ -80,12 +83,12 @@ def relay(event: ChatEvent, *, retries: int = 0) -> None:
 
 @dataclass(frozen=True)
 class EventEmitter:
-    """One agent at work on one question, which came down through `chain`."""
+    """Emits the events of one agent. `chain` lists the agents that delegated to it."""
 
     agent: str
     chain: tuple[str, ...]
 
-    def say(self, kind: Callable[..., ChatEvent], *fields: Any, retries: int = 0) -> None:
+    def emit(self, kind: Callable[..., ChatEvent], *fields: Any, retries: int = 0) -> None:
         relay(kind(*fields, agent=self.agent, parent="".join(self.chain[-1:])), retries=retries)
 
     def seek_approval(self, tool: str, arguments: dict[str, Any]) -> Approval:

@@ -16,7 +16,11 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The settings that a caller may change. Headers and addresses are the role's alone."""
+    """The model settings that a caller may change for one question.
+
+    The fields mean what they do in pydantic-ai's `ModelSettings`, and None keeps the role's value.
+    Only the role can set headers and addresses.
+    """
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -30,9 +34,23 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
 
 
 class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """With a `thread`, the agent remembers what was said on it before.
+    """A question for a chat role.
 
-    With no `text`, the thread goes on from a failure, or from the pauses that `answers` names.
+    Attributes:
+        text: What to answer. Without it, the thread resumes from a failure or from its pauses.
+        thread: The conversation to continue. The agent remembers what was said on it.
+        answers: The answer to each pause, by the pause's id.
+        model: The model to use in place of the role's own.
+        settings: Sampling settings for this question.
+        output: The JSON Schema of an object to answer with.
+        tools: Whether the model is offered its tools.
+        token_budget: The tokens after which no further request is made.
+        chain: The agents that delegated the question, outermost first.
+
+    Raises:
+        InvalidPayload: There is nothing to answer, both `text` and `answers` are given, or the text
+            holds a lone surrogate.
+        LimitExceeded: `chain` has more than 8 agents.
     """
 
     text: str = ""
@@ -40,10 +58,10 @@ class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     answers: dict[str, Any] = {}
     model: str = ""
     settings: Sampling = Sampling()
-    output: dict[str, Any] | None = None  # the JSON Schema of an object to answer with
-    tools: bool = True  # whether the model is offered its tools
+    output: dict[str, Any] | None = None
+    tools: bool = True
     token_budget: Count | None = None
-    chain: tuple[str, ...] = ()  # the agents that passed it down, the first of them first
+    chain: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if well_formed(self.text) != self.text:
@@ -62,19 +80,27 @@ class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Approval(Struct, frozen=True, forbid_unknown_fields=True):
-    """The answer to a pause for approval; true or false will do too. The model reads the note."""
+    """The answer to a pause for approval. A plain true or false will do too.
+
+    Attributes:
+        approved: Whether the call may be made.
+        note: Text for the model to read if the call is refused.
+    """
 
     approved: bool
     note: str = ""
 
 
 class Usage(Struct, frozen=True):
+    """How many `requests` were sent to models, and their `input_tokens` and `output_tokens`."""
+
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
 
     @property
     def tokens(self) -> int:
+        """The input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -90,7 +116,15 @@ def combined(first: Mapping[str, Usage], second: Mapping[str, Usage]) -> dict[st
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """What one worker gave its supervisor. `problem` says why it failed, or stopped early."""
+    """What one worker gave its supervisor.
+
+    Attributes:
+        worker: The worker's role.
+        task: What it was asked.
+        text: Its answer.
+        blocks: The tables and charts that it showed.
+        problem: Why it failed or stopped early, if it did.
+    """
 
     worker: str
     task: str
@@ -100,7 +134,19 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
 
 class Reply(Struct, frozen=True, forbid_unknown_fields=True):
-    """One that is "stopped" met a limit: it has the `reason`, and whatever was done by then."""
+    """A chat role's answer.
+
+    Attributes:
+        text: The answer in words.
+        blocks: The tables and charts that were shown.
+        output: The structured answer, if `Ask.output` asked for one.
+        status: A "stopped" reply reached a limit, and holds whatever was done by then.
+        reason: Why it stopped.
+        pauses: The questions that a "paused" reply waits on.
+        reports: What each of a supervisor's workers gave it.
+        usage: What the answer cost, by agent.
+        thread: The thread on which the conversation can continue.
+    """
 
     text: str = ""
     blocks: list[Block] = []
@@ -109,11 +155,13 @@ class Reply(Struct, frozen=True, forbid_unknown_fields=True):
     reason: str = ""
     pauses: list[Interrupt] = []
     reports: list[Report] = []
-    usage: dict[str, Usage] = {}  # by agent
+    usage: dict[str, Usage] = {}
     thread: str = ""
 
 
 class Turn(Struct, frozen=True):
+    """One exchange on a thread: the `text` that was asked, and the `reply`."""
+
     text: str
     reply: Reply
 
@@ -140,12 +188,16 @@ class TextWritten(_Event, frozen=True, tag="token"):
 
 
 class ToolCalled(_Event, frozen=True, tag="tool_call"):
+    """A model called the tool `name` with `arguments`. The call's result has the same `id`."""
+
     id: str
     name: str
     arguments: dict[str, Any]
 
 
 class ToolReturned(_Event, frozen=True, tag="tool_result"):
+    """The call `id` of the tool `name` gave `result`, which is the error's text if it `failed`."""
+
     id: str
     name: str
     result: Any
@@ -153,24 +205,33 @@ class ToolReturned(_Event, frozen=True, tag="tool_result"):
 
 
 class BlockShown(_Event, frozen=True, tag="block"):
+    """An agent showed `block`, a table or a chart. A repeat of the event has the same `id`."""
+
     id: str
     block: Block
 
 
 class HandedOff(_Event, frozen=True, tag="handoff"):
+    """A supervisor gave `task` to the worker `to`, whose events have `id` as `parent_call`."""
+
     id: str
     to: str
     task: str
 
 
 class ModelUsed(_Event, frozen=True, tag="usage"):
+    """The request to `model` that wrote the message `id` cost `usage`."""
+
     id: str
     model: str
     usage: Usage
 
 
 class Replied(_Event, frozen=True, tag="reply"):
+    """The last event of an answer, which holds the whole `reply`."""
+
     reply: Reply
 
 
 ChatEvent = TextWritten | ToolCalled | ToolReturned | BlockShown | HandedOff | ModelUsed | Replied
+"""Any event that `converse` yields. Events may repeat after a failover."""

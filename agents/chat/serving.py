@@ -58,7 +58,16 @@ class ChatRole(Agent):
         self.handler(ask, name=ASK)
 
     async def ask(self, question: Ask | str, *, fleet: Fleet | None = None) -> Reply:
-        """Answer in this process. Inside a node, the work is checkpointed with that node's."""
+        """Answer in this process. Inside a node, the work is checkpointed with that node's.
+
+        Args:
+            question: What to answer.
+            fleet: The fleet to use for tools that are roles, and for shared rate limits.
+
+        Raises:
+            ConfigError: The question names a thread, which only a served role can keep.
+            ModelFailed: No model answered, or the model refused.
+        """
         if (ask := as_ask(question)).thread:
             raise ConfigError(f'Threads are kept by a fleet. Use fleet.call("{self.name}", "ask").')
         state = await self.graph.ainvoke({"ask": ask}, {"fleet": fleet} if fleet else None)

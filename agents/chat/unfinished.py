@@ -1,4 +1,4 @@
-"""What a thread's unfinished questions had done. A model that is not told would do it again."""
+"""Summarises what a thread's unfinished questions did, so that the model does not repeat it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -40,10 +40,10 @@ async def _done(fleet: Fleet, thread: str) -> str:
                 since_reply.clear()
             else:
                 since_reply.append(event)
-    return _account(since_reply)
+    return _summary(since_reply)
 
 
-def _account(events: Iterable[ChatEvent]) -> str:
+def _summary(events: Iterable[ChatEvent]) -> str:
     acts: dict[str, str] = {}
     ends: dict[str, str] = {}
     for event in events:

@@ -17,7 +17,7 @@ from covey.agents.chat.protocol import Ask, Reply, Turn
 from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.unfinished import unfinished_turns
 from covey.agents.errors import ModelFailed, Stopped
-from covey.agents.llm.calling import Calls
+from covey.agents.llm.calling import ToolRunner
 from covey.agents.llm.fitting import fitted, size_of
 from covey.agents.llm.options import AgentOptions, read_options
 from covey.agents.llm.routing import recalled
@@ -32,10 +32,11 @@ from covey.workflows import START, StateGraph
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Shares of the context. A history that passes the first is cut to the second, and then only grows
+# A history that passes the first share of the context is cut to the second. It then only grows
 # for some turns, which keeps checkpoints small and providers' prompt caches warm.
 _CUT_AT, _CUT_TO = 0.85, 0.6
-_CORRECTIONS = 2  # of a tool's arguments, or of a structured answer
+# The model gets this many chances to correct a tool's arguments or a structured answer.
+_CORRECTIONS = 2
 
 
 class _State(ChatState, total=False):
@@ -43,7 +44,15 @@ class _State(ChatState, total=False):
 
 
 class ModelAgent(ChatRole):
-    """It answers, calls tools and votes. The options are those of `AgentOptions`."""
+    """A role that answers with a model, calls tools and votes.
+
+    Args:
+        role: The role's name.
+        **options: `model`, `instructions`, `tools` and the other fields of `AgentOptions`.
+
+    Raises:
+        ConfigError: An option is unknown or not valid, or a tool cannot be loaded.
+    """
 
     def __init__(self, role: str, **options: Any) -> None:
         self.options = read_options(options, AgentOptions)
@@ -72,10 +81,16 @@ class ModelAgent(ChatRole):
     def tool(
         self, function: F | None = None, /, *, approval: bool = False, at_most_once: bool = False
     ) -> F | Callable[[F], F]:
-        """Give the model a function. It reads the name, the annotations and the docstring.
+        """Give the model a function as a tool. Use it as a decorator.
 
-        With `approval`, the run pauses before each call. A call that a failover cut short is made
-        again with the same `idempotency_key()`, unless the tool is `at_most_once`.
+        Args:
+            function: The model reads its name, its annotations and its docstring.
+            approval: Whether the run pauses for a person before each call.
+            at_most_once: Whether a call that a failover cut short must not be repeated. Otherwise
+                it is made again, with the same `idempotency_key()`.
+
+        Raises:
+            ConfigError: The function cannot be a tool.
         """
 
         def register(function: F) -> F:
@@ -102,7 +117,7 @@ class ModelAgent(ChatRole):
         unfinished = await unfinished_turns(state.get("unanswered", [])[:-1])
         told = replace(ask, text=well_formed("\n\n".join([*map(recalled, unfinished), ask.text])))
         tools = [await self._toolbox.open(pass_down)] if ask.tools else []
-        calls = [Calls(toolset, self._toolbox, session, timeout) for toolset in tools]
+        calls = [ToolRunner(toolset, self._toolbox, session, timeout) for toolset in tools]
         history = ModelMessagesTypeAdapter.validate_json(encode(state.get("history", [])))
         with capture_run_messages() as messages:
             reply = await self._run(told, history, session, calls)
@@ -113,7 +128,7 @@ class ModelAgent(ChatRole):
         return {"ask": None, "unanswered": [], "history": kept, "turns": turns}
 
     async def _run(
-        self, ask: Ask, history: list[ModelMessage], session: Session, calls: list[Calls]
+        self, ask: Ask, history: list[ModelMessage], session: Session, calls: list[ToolRunner]
     ) -> Reply:
         steps = self.options.max_steps
         try:
@@ -132,12 +147,13 @@ class ModelAgent(ChatRole):
             return Reply(status="stopped", reason=f"The limit of {steps} steps was reached.")
         except UserError as error:
             raise ConfigError(explain(error)) from None
-        except UnexpectedModelBehavior as error:  # no failure: a resumed run would replay it
+        except UnexpectedModelBehavior as error:
+            # Failing the run would not help, since a resumed run replays the same response.
             reason = f"The model gave no usable answer. {explain(error)}"
             return Reply(status="stopped", reason=reason)
         except CoveyError:
             raise
-        except Exception as error:  # a library's, whose text may hold a secret
+        except Exception as error:  # A library's error text may hold a secret.
             raise ModelFailed(explain(error)) from None
         if ask.output:
             return Reply(encode(result.output).decode(), output=result.output)
@@ -158,5 +174,9 @@ def _to_keep(messages: list[ModelMessage], budget: int) -> list[Any]:
 
 
 def model_role(options: dict[str, Any]) -> ModelAgent:
-    """For a fleet file: run = "covey.agents:model_role"."""
+    """Make a `ModelAgent` from a fleet file's `options`: `run = "covey.agents:model_role"`.
+
+    Raises:
+        ConfigError: An option is unknown or not valid.
+    """
     return ModelAgent("model", **options)

@@ -75,8 +75,8 @@ def _blocks_in(plain: Any) -> list[Block]:
 
 
 @dataclass
-class Calls(WrapperToolset[Any]):
-    """The tools, for one question."""
+class ToolRunner(WrapperToolset[Any]):
+    """Runs the tool calls that a model makes while it answers one question."""
 
     toolbox: Toolbox
     session: Session
@@ -113,33 +113,33 @@ class Calls(WrapperToolset[Any]):
         raise (ModelRetry if result.outcome == "retry" else ToolFailed)(result.content)
 
     async def _perform(self, name: str, arguments: dict[str, Any], call: Call) -> _Result:
-        voice, id = self.session.voice, event_id()
+        emitter, id = self.session.emitter, event_id()
         result = self._refusal(name, arguments)
-        voice.say(ToolCalled, id, name, arguments)
+        emitter.emit(ToolCalled, id, name, arguments)
         if not result and name in self.toolbox.at_most_once and not await _is_first_attempt():
             result = self._unknown(name, "The agent was lost during this call.")
         result = result or await self._outcome(name, call)
         done = result.outcome == "done"
         stats_here().add(metrics.TOOL_CALLS, name, result.outcome)
         shown = decode(result.content.encode()) if done else result.content
-        voice.say(ToolReturned, id, name, shown, not done)
-        if not self.toolbox.is_role(name):  # which has streamed its own
+        emitter.emit(ToolReturned, id, name, shown, not done)
+        if not self.toolbox.is_role(name):  # A role has already streamed its blocks.
             for number, block in enumerate(result.blocks):
-                voice.say(BlockShown, f"{id}-{number}", block)
+                emitter.emit(BlockShown, f"{id}-{number}", block)
         return result
 
     def _refusal(self, name: str, arguments: dict[str, Any]) -> _Result | None:
         if name in self.in_doubt:
             return _Result("denied", f"An earlier call was cut short. {_IN_DOUBT} {_BARRED}")
         if name in self.toolbox.approval:
-            answer = self.session.voice.seek_approval(name, arguments)
+            answer = self.session.emitter.seek_approval(name, arguments)
             if not answer.approved:
                 return _Result("denied", f"A person refused this call. {answer.note}".rstrip())
         return None
 
     async def _outcome(self, name: str, call: Call) -> _Result:
         try:
-            # A role has the same limit, and is told when it is up.
+            # Delegation applies the same time limit to a role, and cancels its run.
             value = await (call() if self.toolbox.is_role(name) else _within(self.timeout, call))
         except ModelRetry as retry:
             return _Result("retry", hide(retry.message))
@@ -148,7 +148,7 @@ class Calls(WrapperToolset[Any]):
         except Exception as error:
             if is_run_over():
                 raise
-            if isinstance(error, OutcomeUnknown):  # a handler that is at-most-once by its own mark
+            if isinstance(error, OutcomeUnknown):  # The handler itself is marked at-most-once.
                 return _Result("unknown", f"{explain(error)} {_IN_DOUBT} {_BARRED}")
             if name in self.toolbox.at_most_once or isinstance(error, TimeoutError):
                 return self._unknown(name, explain(error))

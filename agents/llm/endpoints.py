@@ -1,4 +1,4 @@
-"""From a role's options to pydantic-ai's models, with their keys and their gates."""
+"""From a role's options to pydantic-ai's models, with their keys and rate limiters."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +19,7 @@ from covey.runtime import Fleet
 # Retries are made in one place, where the fleet can see them, so the provider's client makes none.
 _SETTINGS = {"timeout": 120.0, "request_timeout": LONGEST_REQUEST, "max_retries": 0}
 _COMPATIBLE = "openai-chat"
-_STAND_IN = "test"  # pydantic-ai's, which needs no provider
+_TEST_MODEL = "test"  # This is pydantic-ai's test model, which needs no provider.
 _MODELS_KEPT = 32
 
 
@@ -29,7 +29,7 @@ class Target:
 
     model: Model
     settings: ModelSettings
-    gate: RateLimiter
+    limiter: RateLimiter
 
 
 def _provider_and_name(model: str) -> tuple[str, str]:
@@ -82,19 +82,21 @@ def _connect(endpoint: Endpoint) -> tuple[str, str, Provider[Any]]:
         raise ConfigError(f"{endpoint.model} cannot be used: {hide(str(error))}") from None
 
 
-class _Site:
+class _ProviderClient:
     """One provider at one address, with one key."""
 
     def __init__(self, endpoint: Endpoint, fleet: Fleet | None) -> None:
         self.provider: Provider[Any] | None = None
         self.other = lru_cache(_MODELS_KEPT)(self._other)
-        is_stand_in = endpoint.model == _STAND_IN and not endpoint.base_url
-        model = infer_model(_STAND_IN) if is_stand_in else endpoint.model
+        is_test_model = endpoint.model == _TEST_MODEL and not endpoint.base_url
+        model = infer_model(_TEST_MODEL) if is_test_model else endpoint.model
         if not isinstance(model, Model):
             self._kind, name, self.provider = _connect(endpoint)
             model = self._model(name, self.provider)
-        gate = RateLimiter((model.base_url or model.model_name).rstrip("/"), endpoint.limits, fleet)
-        self.target = Target(model, _settings(endpoint, model.system), gate)
+        limiter = RateLimiter(
+            (model.base_url or model.model_name).rstrip("/"), endpoint.limits, fleet
+        )
+        self.target = Target(model, _settings(endpoint, model.system), limiter)
 
     def _model(self, name: str, provider: Provider[Any]) -> Model:
         if self._kind == _COMPATIBLE:
@@ -107,26 +109,28 @@ class _Site:
         return infer_model(f"{self._kind}:{name}", lambda _: provider)
 
     def _other(self, model: str) -> Target | None:
-        """Another model at this site, unless the name says that it is elsewhere."""
+        """Another model at this provider, unless the name says that it is elsewhere."""
         kind, name = _provider_and_name(model)
         if self.provider is None or kind not in ("", self._kind, self.target.model.system):
             return None
-        return Target(self._model(name, self.provider), self.target.settings, self.target.gate)
+        return Target(self._model(name, self.provider), self.target.settings, self.target.limiter)
 
 
 class Targets:
     """A role's models, for use on one event loop."""
 
     def __init__(self, options: ModelOptions, fleet: Fleet | None) -> None:
-        self._main = _Site(options, fleet)
-        self._named = {name: _Site(endpoint, fleet) for name, endpoint in options.models.items()}
-        self._sites = [self._main, *self._named.values()]
+        self._main = _ProviderClient(options, fleet)
+        self._named = {
+            name: _ProviderClient(endpoint, fleet) for name, endpoint in options.models.items()
+        }
+        self._clients = [self._main, *self._named.values()]
         self._fallbacks: list[Target] = []
         for fallback in options.fallbacks:
             if not (isinstance(fallback, str) and (target := self._find(fallback))):
                 endpoint = Endpoint(model=fallback) if isinstance(fallback, str) else fallback
-                self._sites.append(_Site(endpoint, fleet))
-                target = self._sites[-1].target
+                self._clients.append(_ProviderClient(endpoint, fleet))
+                target = self._clients[-1].target
             self._fallbacks.append(target)
 
     def _find(self, model: str) -> Target | None:
@@ -143,7 +147,7 @@ class Targets:
         return [first, *(target for target in self._fallbacks if target is not first)]
 
     async def close(self) -> None:
-        for site in self._sites:
-            if site.provider:
-                async with site.provider:  # leaving it closes its connections
+        for client in self._clients:
+            if client.provider:
+                async with client.provider:  # leaving it closes its connections
                     pass

@@ -1,4 +1,4 @@
-"""The way to one provider. All processes of a fleet share its ledger, by compare-and-set."""
+"""A rate limiter for one provider. A fleet's processes share its window by compare-and-set."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from covey.runtime.core.services import backoff, log
 from covey.workflows import JetStreamSaver
 
 FORMAT = 1
-_CLOCK_KEEPS = 30.0  # seconds
+_CLOCK_SYNC_INTERVAL = 30.0  # seconds
 
 
 class ProviderPaused(CoveyError):
@@ -26,15 +26,15 @@ class ProviderPaused(CoveyError):
 
 
 class RateLimiter:
-    """With no fleet, the ledger is this process's own. Only a digest of an address is stored."""
+    """Without a fleet, the window is local. Only a digest of the provider's address is stored."""
 
     def __init__(self, provider: str, limits: Limits, fleet: Fleet | None) -> None:
         self._key, self._limits, self._fleet = key_token(provider), limits, fleet
         self._loop = fleet.loop if fleet else None
-        self._counts = bool(limits.requests or limits.concurrency)
+        self._is_limited = bool(limits.requests or limits.concurrency)
         self._own = RateWindow()
-        self._line = asyncio.Lock()
-        self._endings: set[asyncio.Task[None]] = set()
+        self._queue = asyncio.Lock()
+        self._releases: set[asyncio.Task[None]] = set()
         # The server's clock is ahead of this one by an amount between these two. Waits are judged
         # by the first and stamps made by the second, so any error only makes a wait longer.
         self._least_ahead = self._most_ahead = 0.0
@@ -42,46 +42,46 @@ class RateLimiter:
 
     @contextlib.asynccontextmanager
     async def admission(self, model: str, patience: float) -> AsyncIterator[None]:
-        """Wait for a turn. Raises Paused rather than sit out a pause longer than `patience`."""
+        """Wait for a lease. Raise ProviderPaused if a pause would outlast `patience` seconds."""
         id = os.urandom(8).hex()
         try:
             await on(self._loop, self._enter(id, model, patience))
             yield
         finally:
-            if self._counts:
-                # In a task of its own, so that a cancelled request still gives its turn back.
+            if self._is_limited:
+                # A separate task releases the lease even if the request is cancelled.
                 ending = asyncio.create_task(on(self._loop, self._end(id)))
-                self._endings.add(ending)
-                ending.add_done_callback(self._endings.discard)
+                self._releases.add(ending)
+                ending.add_done_callback(self._releases.discard)
                 await asyncio.shield(ending)
 
     async def pause(self, model: str, seconds: float) -> None:
-        def pause(ledger: RateWindow) -> None:
-            ledger.pause(model, seconds, now=self._latest)
+        def pause(window: RateWindow) -> None:
+            window.pause(model, seconds, now=self._latest)
 
         await on(self._loop, self._change(pause))
 
     async def _enter(self, id: str, model: str, patience: float) -> None:
         paused = wait = 0.0
 
-        def take(ledger: RateWindow) -> None:
+        def take(window: RateWindow) -> None:
             nonlocal paused, wait
-            if self._counts:
-                for lost in ledger.abandoned(self._is_gone, now=self._earliest):
-                    ledger.end(lost, self._limits, now=self._latest)
-            paused = ledger.paused_for(model, now=self._earliest)
-            wait = ledger.wait(self._limits, now=self._earliest)
-            if self._counts and not (paused or wait):
-                ledger.leases[id] = self._lease()
+            if self._is_limited:
+                for lost in window.abandoned(self._is_gone, now=self._earliest):
+                    window.end(lost, self._limits, now=self._latest)
+            paused = window.paused_for(model, now=self._earliest)
+            wait = window.wait(self._limits, now=self._earliest)
+            if self._is_limited and not (paused or wait):
+                window.leases[id] = self._lease()
 
         while True:
-            # One of a process's requests at a time looks for a turn, in the order they came.
-            async with self._line if self._counts else contextlib.nullcontext():
-                looks = 0
+            # Within a process, requests poll for a lease one at a time, in order of arrival.
+            async with self._queue if self._is_limited else contextlib.nullcontext():
+                polls = 0
                 await self._change(take)
                 while wait and not paused:
-                    looks += 1
-                    soon = backoff(looks, first=0.005, longest=0.1) * random.uniform(0.5, 1)
+                    polls += 1
+                    soon = backoff(polls, first=0.005, longest=0.1) * random.uniform(0.5, 1)
                     await asyncio.sleep(soon if wait == math.inf else wait)
                     await self._change(take)
             if not paused:
@@ -92,7 +92,7 @@ class RateLimiter:
 
     async def _end(self, id: str) -> None:
         try:
-            await self._change(lambda ledger: ledger.end(id, self._limits, now=self._latest))
+            await self._change(lambda window: window.end(id, self._limits, now=self._latest))
         except BusError as error:
             log.warning("A request's turn could not be given back, and will lapse: %s", error)
 
@@ -109,17 +109,17 @@ class RateLimiter:
             self._own.forget(now=self._earliest)
             change(self._own)
             return
-        if (before := monotonic()) > self._compared_at + _CLOCK_KEEPS:
+        if (before := monotonic()) > self._compared_at + _CLOCK_SYNC_INTERVAL:
             stamp = await JetStreamSaver(self._fleet).now()
             self._compared_at = monotonic()
             self._least_ahead, self._most_ahead = stamp - self._compared_at, stamp - before
 
         def changed(entry: Entry | None) -> bytes | None:
-            ledger = decode(entry.value, RateWindow) if entry else RateWindow()
-            ledger.forget(now=self._earliest)
-            found = encode(ledger)
-            change(ledger)
-            return None if (data := encode(ledger)) == found else data
+            window = decode(entry.value, RateWindow) if entry else RateWindow()
+            window.forget(now=self._earliest)
+            found = encode(window)
+            change(window)
+            return None if (data := encode(window)) == found else data
 
         await (await self._fleet.store("providers", format=FORMAT)).update(self._key, changed)
 

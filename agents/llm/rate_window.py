@@ -13,7 +13,7 @@ from covey.agents.llm.options import Limits
 
 # Seconds. No request is allowed to take longer, so an older lease was left by a lost client.
 LONGEST_REQUEST = 1800.0
-# Ends are rounded up to this fraction of the window, which bounds the ledger's size.
+# Ends are rounded up to this fraction of the window, which bounds the size of the stored state.
 _GRAIN = 1 / 100
 
 
@@ -28,8 +28,9 @@ class Reservation(Struct, array_like=True):
 
 class RateWindow(Struct):
     leases: dict[str, Reservation] = {}
-    lapses: list[tuple[float, int]] = []  # when so many ended requests stop counting, in order
-    pauses: dict[str, float] = {}  # by model: until when
+    # Each pair is a time and how many ended requests stop counting then, earliest first.
+    lapses: list[tuple[float, int]] = []
+    pauses: dict[str, float] = {}  # When the pause of each model ends.
 
     def paused_for(self, model: str, *, now: float) -> float:
         return max(self.pauses.get(model, now) - now, 0.0)

@@ -30,7 +30,7 @@ class Route(Struct, frozen=True):
     message: str = ""
 
 
-def _told(report: Report) -> str:
+def _report_text(report: Report) -> str:
     lines = [f"{report.worker} was asked: {report.task}", f"It reported: {report.text}"]
     lines += [f"It showed: {encode(block).decode()}" for block in report.blocks]
     return "\n".join([*lines, f"It did not finish: {report.problem}"] if report.problem else lines)
@@ -38,14 +38,14 @@ def _told(report: Report) -> str:
 
 def recalled(turn: Turn) -> str:
     reply = turn.reply
-    work = "".join(f"\n{_told(report)}" for report in reply.reports)
+    work = "".join(f"\n{_report_text(report)}" for report in reply.reports)
     return f"Earlier request: {turn.text}\nEarlier answer: {reply.text or reply.reason}{work}"
 
 
 def briefing(turns: Sequence[Turn], request: str, reports: Sequence[Report], budget: int) -> str:
-    """The story so far. The request stays whole, and the reports count before earlier turns."""
+    """Write the routing prompt. The request stays whole, and reports outrank earlier turns."""
     budget -= tokens_in(request)
-    told = list(map(_told, reports))
+    told = list(map(_report_text, reports))
     if sum(map(tokens_in, told)) > budget:
         told = [shortened(text, max(budget // len(told), SHORTEST_CUT)) for text in told]
     budget -= sum(map(tokens_in, told))
@@ -70,9 +70,9 @@ def _read(response: ModelResponse, names: Sequence[str]) -> Route | None:
 
 
 async def choose(
-    session: Session, instructions: str, roster: Mapping[str, str], story: str, retries: int
+    session: Session, instructions: str, roster: Mapping[str, str], context: str, retries: int
 ) -> Route:
-    """One request does it, so this goes around pydantic-ai's tool loop, which costs 5 ms."""
+    """Ask the model who acts next. This bypasses pydantic-ai's tool loop, which costs 5 ms."""
     names = [*roster, FINISH]
     fields = {"next": {"type": "string", "enum": names}, "message": {"type": "string"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
@@ -85,7 +85,7 @@ async def choose(
     rules = f"{instructions}\n\n{_RULES.format(roster=listed)}".strip()
     correction = f'\n\nYour last answer was not valid. "next" must be one of: {", ".join(names)}.'
     for attempt in range(retries + 1):
-        prompt = story + correction if attempt else story
+        prompt = context + correction if attempt else context
         request = ModelRequest.user_text_prompt(prompt, instructions=rules)
         response = await model_request(session, [request], model_request_parameters=parameters)
         if route := _read(response, names):

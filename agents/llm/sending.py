@@ -43,12 +43,12 @@ FILTERED = "A content filter stopped it."
 # Seconds. However long a provider asks for, it is tried again after this.
 _LONGEST_PAUSE = 3600.0
 
-# Called at each attempt, it gives the function that hears that attempt's text.
+# This is called at each attempt, and returns the callback for that attempt's streamed text.
 Listen = Callable[[], Callable[[str], None]]
 
 
-def _may_pass(error: ModelAPIError) -> bool:
-    """As OpenAI's and Anthropic's own clients judge it. To them, 409 is a lock that timed out."""
+def _is_transient(error: ModelAPIError) -> bool:
+    """Judge as OpenAI's and Anthropic's clients do. To them, 409 is a lock that timed out."""
     if isinstance(error, ModelHTTPError):
         if error.provider_retry_hint is not None:
             return error.provider_retry_hint
@@ -83,7 +83,7 @@ class Sender(WrapperModel):
         for attempt in count(1):
             asked = monotonic()
             try:
-                async with self._target.gate.admission(name, self._options.max_wait):
+                async with self._target.limiter.admission(name, self._options.max_wait):
                     sent, outcome = monotonic(), "cancelled"
                     stats.add(metrics.LIMIT_WAIT, name, by=sent - asked)
                     try:
@@ -103,14 +103,14 @@ class Sender(WrapperModel):
         raise AssertionError
 
     async def _recover(self, error: ModelAPIError, attempt: int) -> float:
-        """How long this request must wait on its own. What concerns everyone goes to the gate."""
+        """Return the delay before a retry. A provider's pause goes to the shared rate limiter."""
         if isinstance(error.body, dict) and error.body.get("code") == "content_filter":
             raise ModelRefused(f"{self.model_name} refused. {FILTERED} Reword the request.")
-        if not _may_pass(error):
+        if not _is_transient(error):
             raise error
         delay = backoff(attempt, first=0.5, longest=8.0) * random.uniform(0.75, 1)
         if (asked := _wait_asked(error)) or isinstance(error, ModelRateLimitError):
-            await self._target.gate.pause(self.model_name, min(asked or delay, _LONGEST_PAUSE))
+            await self._target.limiter.pause(self.model_name, min(asked or delay, _LONGEST_PAUSE))
             delay = 0
         if attempt > self._options.retries:
             raise error
@@ -129,11 +129,11 @@ class Sender(WrapperModel):
         # These two functions, unlike a model's own methods, enforce `request_timeout`.
         how: dict[str, Any] = {"model_settings": settings, "model_request_parameters": parameters}
         if self._options.stream and parameters.output_mode == "text":
-            hear = self._listen()
+            on_text = self._listen()
             async with model_request_stream(self.wrapped, messages, **how) as stream:
                 async for event in stream:
                     if text := _text_of(event):
-                        hear(text)
+                        on_text(text)
                 response = stream.get()
         else:
             response = await model_request(self.wrapped, messages, **how)

@@ -30,7 +30,7 @@ from covey.protocol.marks import well_formed
 from covey.runtime import Agent, Context, Fleet
 from covey.workflows import get_runtime
 
-# Tokens: for a model whose window is unknown, and the most for any, since each one is paid for.
+# The first budget is for a model whose window is unknown. The second caps the cost of any model.
 _USUAL_CONTEXT, _MOST_CONTEXT = 32_000, 100_000
 _CLIENTS_KEPT = 16
 
@@ -46,7 +46,7 @@ _REMEDIES = {
 
 
 class Models:
-    """A role's access to its models. Clients belong to an event loop, and gates to a fleet."""
+    """A role's access to its models. Clients belong to an event loop, and limiters to a fleet."""
 
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
@@ -56,7 +56,7 @@ class Models:
         return self._targets(fleet, asyncio.get_running_loop())
 
     def serve(self, agent: Agent) -> None:
-        """A missing key or a wrong name stops a replica from starting, not its first caller."""
+        """Connect when the agent starts, so that a missing key or a wrong name fails early."""
 
         @agent.on_start
         async def connect(ctx: Context) -> None:
@@ -68,16 +68,17 @@ class Models:
 
 
 class Session(WrapperModel):
-    """Use it inside a node. `usage` has what this question has cost so far, by agent.
+    """The model for one question, used inside a node. `usage` is the cost so far, by agent.
 
-    A node that ends with the model's answer has its own checkpoint, and needs no `stores`.
+    With `stores`, each response is checkpointed. A node that ends with the model's answer does not
+    need that, since the node's own checkpoint holds the answer.
     """
 
     def __init__(
         self,
         models: Models,
         ask: Ask,
-        voice: EventEmitter,
+        emitter: EventEmitter,
         usage: dict[str, Usage],
         stores: bool = True,
     ) -> None:
@@ -85,7 +86,7 @@ class Session(WrapperModel):
         targets = models.targets(fleet_here()).for_question(ask.model)
         first, *others = (Sender(target, options, self._listen) for target in targets)
         super().__init__(FallbackModel(first, *others) if others else first)
-        self.voice, self.usage, self._stores = voice, usage, stores
+        self.emitter, self.usage, self._stores = emitter, usage, stores
         self.context_tokens = options.context_tokens or min(_room_in(t.model) for t in targets)
         self._overrides = cast(ModelSettings, msgspec.to_builtins(ask.settings))
         self._budget = min(options.token_budget or math.inf, ask.token_budget or math.inf)
@@ -109,7 +110,7 @@ class Session(WrapperModel):
         settings = merge_model_settings(model_settings, self._overrides)
         send = partial(self._send, messages, settings, model_request_parameters)
         answer = await (_stored(send) if self._stores else send())
-        self.usage = combined(self.usage, {self.voice.agent: _usage_of(answer)})
+        self.usage = combined(self.usage, {self.emitter.agent: _usage_of(answer)})
         return answer
 
     async def _send(
@@ -123,20 +124,20 @@ class Session(WrapperModel):
         try:
             response = well_formed(await self.wrapped.request(messages, settings, parameters))
         except exceptions.FallbackExceptionGroup as group:
-            raise ModelFailed("\n".join(map(_account, group.exceptions))) from None
+            raise ModelFailed("\n".join(map(_describe_failure, group.exceptions))) from None
         except exceptions.ModelAPIError as error:
-            raise ModelFailed(_account(error)) from None
+            raise ModelFailed(_describe_failure(error)) from None
         # The response is stored, and an address or another model's error may hold a secret.
         response.failed_attempts = None
         if response.provider_url and hide(response.provider_url) != response.provider_url:
             response.provider_url = None
-        if not response.usage.total_tokens:  # or no budget would hold on this server
+        if not response.usage.total_tokens:  # Budgets need an estimate if none is reported.
             sent, received = size_of(messages) + overhead, size_of([response])
             response.usage = RequestUsage(input_tokens=sent, output_tokens=received)
         name, usage = response.model_name or self.model_name, _usage_of(response)
         stats_here().add(metrics.TOKENS, name, "input", by=usage.input_tokens)
         stats_here().add(metrics.TOKENS, name, "output", by=usage.output_tokens)
-        self.voice.say(ModelUsed, self._message, name, usage)
+        self.emitter.emit(ModelUsed, self._message, name, usage)
         if response.finish_reason == "content_filter":
             why = (response.provider_details or {}).get("refusal") or FILTERED
             raise ModelRefused(f"{name} refused to answer. {why} Reword the request.")
@@ -146,12 +147,12 @@ class Session(WrapperModel):
         retries, written = self._attempts, 0
         self._attempts += 1
 
-        def hear(text: str) -> None:
+        def on_text(text: str) -> None:
             nonlocal written
-            self.voice.say(TextWritten, self._message, written, text, retries=retries)
+            self.emitter.emit(TextWritten, self._message, written, text, retries=retries)
             written += len(text)
 
-        return hear
+        return on_text
 
 
 async def _stored(send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
@@ -185,7 +186,7 @@ def _overhead(parameters: ModelRequestParameters) -> int:
     return sum(map(tokens_in, instructions + tools))
 
 
-def _account(error: BaseException) -> str:
+def _describe_failure(error: BaseException) -> str:
     remedies = (remedy for kind, remedy in _REMEDIES.items() if isinstance(error, kind))
     model = getattr(error, "model_name", "The model")
     return f"{model} failed. {explain(error)} {next(remedies, '')}".rstrip()

@@ -34,15 +34,15 @@ from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
 from covey.workflows import END, START, Command, StateGraph, get_runtime
 
-# Of the model's context, the share for the story; the rest is for instructions and the roster.
-_STORY_SHARE = 0.8
+# The briefing gets this share of the context. The rest is for instructions and the worker list.
+_BRIEFING_SHARE = 0.8
 
 
 class Assignments(Struct, frozen=True):
     """The request in hand, and the task that is about to be given."""
 
     ask: Ask
-    unfinished: list[Turn] = []  # which join the thread's turns when this request does
+    unfinished: list[Turn] = []  # These are added to the thread with this request.
     reports: list[Report] = []
     usage: dict[str, Usage] = {}
     task: str = ""
@@ -55,7 +55,16 @@ class _SupervisorState(ChatState, total=False):
 
 
 class Supervisor(ChatRole):
-    """`workers` lists roles, or maps each to what it does. See `SupervisorOptions`."""
+    """A role whose model hands work to other roles, one at a time, until a request is met.
+
+    Args:
+        role: The role's name.
+        **options: `model`, `workers` and the other fields of `SupervisorOptions`. `workers` lists
+            roles, or maps each role to what it does.
+
+    Raises:
+        ConfigError: An option is unknown or not valid, or a worker is named "finish".
+    """
 
     def __init__(self, role: str, **options: Any) -> None:
         self.options = read_options(options, SupervisorOptions)
@@ -78,12 +87,12 @@ class Supervisor(ChatRole):
         self._models.serve(self)
 
     def _session(self, work: Assignments) -> Session:
-        voice = EventEmitter(self.name, work.ask.chain)
-        return Session(self._models, work.ask, voice, work.usage, stores=False)
+        emitter = EventEmitter(self.name, work.ask.chain)
+        return Session(self._models, work.ask, emitter, work.usage, stores=False)
 
     @staticmethod
-    def _story(state: _SupervisorState, work: Assignments, session: Session) -> str:
-        room = int(session.context_tokens * _STORY_SHARE)
+    def _briefing(state: _SupervisorState, work: Assignments, session: Session) -> str:
+        room = int(session.context_tokens * _BRIEFING_SHARE)
         turns = [*state.get("turns", []), *work.unfinished]
         return briefing(turns, work.ask.text, work.reports, room)
 
@@ -96,10 +105,10 @@ class Supervisor(ChatRole):
             raise ConfigError("A supervisor answers in words. Ask a model agent for an `output`.")
         session = self._session(work)
         try:
-            route = await self._route(work, session, self._story(state, work, session))
+            route = await self._route(work, session, self._briefing(state, work, session))
             if route.next != FINISH:
                 left = session.tokens_left()
-                session.voice.say(HandedOff, event_id(), route.next, route.message)
+                session.emitter.emit(HandedOff, event_id(), route.next, route.message)
                 stats_here().add(metrics.HANDOFFS, route.next)
                 work = replace(
                     work,
@@ -110,7 +119,7 @@ class Supervisor(ChatRole):
                 )
                 return Command(update={"ask": None, "work": work}, goto=route.next)
             reply = Reply(route.message or "".join(r.text for r in work.reports[-1:]))
-            session.voice.say(TextWritten, event_id(), 0, reply.text)
+            session.emitter.emit(TextWritten, event_id(), 0, reply.text)
         except Stopped as limit:
             partial = "\n\n".join(report.text for report in work.reports if report.text)
             reply = Reply(partial, status="stopped", reason=str(limit))
@@ -121,7 +130,7 @@ class Supervisor(ChatRole):
         turns = [*work.unfinished, Turn(work.ask.text, reply)]
         return Command(update={"ask": None, "unanswered": [], "work": None, "turns": turns})
 
-    async def _route(self, work: Assignments, session: Session, story: str) -> Route:
+    async def _route(self, work: Assignments, session: Session, context: str) -> Route:
         options, fleet = self.options, get_runtime().fleet
         # Work that went back to this role, or to one that is waiting for it, would go in circles.
         workers = [name for name in self._about if name not in (*work.ask.chain, self.name)]
@@ -133,7 +142,9 @@ class Supervisor(ChatRole):
         roster = await on(fleet.loop, self._roster(fleet, workers))
         if not (roster or work.reports):
             raise Stopped(f"No worker is running. Start one of: {', '.join(workers)}.")
-        route = await choose(session, options.instructions, roster, story, options.routing_retries)
+        route = await choose(
+            session, options.instructions, roster, context, options.routing_retries
+        )
         if route.next == FINISH:
             return route
         worker, task = route.next, route.message or work.ask.text
@@ -164,7 +175,7 @@ class Supervisor(ChatRole):
             assert work
             session = self._session(work)
             reply = await self._delegate(
-                worker, work, session.voice, self._story(state, work, session)
+                worker, work, session.emitter, self._briefing(state, work, session)
             )
             report = Report(worker, work.task, reply.text, reply.blocks, reply.reason)
             usage = combined(work.usage, reply.usage)
@@ -173,14 +184,14 @@ class Supervisor(ChatRole):
         return hand_off
 
     async def _delegate(
-        self, worker: str, work: Assignments, voice: EventEmitter, story: str
+        self, worker: str, work: Assignments, emitter: EventEmitter, context: str
     ) -> Reply:
         """A worker's failure is a report like any other, so the model can go another way."""
         if worker in self.options.approval:
-            answer = voice.seek_approval(worker, {"task": work.task})
+            answer = emitter.seek_approval(worker, {"task": work.task})
             if not answer.approved:
                 return Reply(reason=f"A person refused this task. {answer.note}".rstrip())
-        text, chain = f"{story}\n\nYour task: {work.task}", (*voice.chain, voice.agent)
+        text, chain = f"{context}\n\nYour task: {work.task}", (*emitter.chain, emitter.agent)
         try:
             brief = Ask(text, token_budget=work.token_budget, chain=chain)
             return await delegate(
@@ -193,5 +204,9 @@ class Supervisor(ChatRole):
 
 
 def supervisor_role(options: dict[str, Any]) -> Supervisor:
-    """For a fleet file: run = "covey.agents:supervisor_role"."""
+    """Make a `Supervisor` from a fleet file's `options`: `run = "covey.agents:supervisor_role"`.
+
+    Raises:
+        ConfigError: An option is unknown or not valid.
+    """
     return Supervisor("supervisor", **options)

@@ -105,7 +105,7 @@ class Toolbox:
         schema = signature.takes_schema
         schema = {"type": "object", "properties": {}} if schema is None else schema
         is_object = "properties" in schema
-        # Memory asks which run calls it, and that is not for the model to say.
+        # A read-only `run` field, as memory has, is filled in here and hidden from the model.
         if takes_run := is_object and schema["properties"].get(_RUN, {}).get("readOnly"):
             asked = {name: field for name, field in schema["properties"].items() if name != _RUN}
             schema = {**schema, "properties": asked}

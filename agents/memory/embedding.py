@@ -43,7 +43,14 @@ def spelling(texts: Sequence[str]) -> Vectors:
 
 
 class SentenceModel:
-    """A mean-pooled ONNX sentence model, from a folder or by its name on Hugging Face."""
+    """Embeds texts by meaning, with a mean-pooled ONNX sentence model.
+
+    Args:
+        model: A folder or a Hugging Face repository with tokenizer.json and onnx/model.onnx.
+
+    Raises:
+        ModelUnavailable: The model could not be loaded.
+    """
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:
         with needs("embeddings"):

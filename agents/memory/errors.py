@@ -18,6 +18,8 @@ class UnknownEntity(CoveyError):
 
 
 class AmbiguousEntity(CoveyError):
+    """The alias `mention` may mean any of `candidates`, and the context does not say which."""
+
     def __init__(self, mention: str, candidates: Sequence[str]) -> None:
         self.mention, self.candidates = mention, candidates
         super().__init__(

@@ -37,7 +37,7 @@ class Rejected(Struct):
 def ask(text: str, relations: list[str]) -> dict[str, Any]:
     """An `Ask`, as JSON so that a memory need not import the workflow engine."""
     known = f"Use these relations where they fit: {', '.join(relations)}.\n" if relations else ""
-    # An example without its text has a small model copy the example's relation into its facts.
+    # Each example includes its text, or a small model copies the example's relation into its facts.
     prompt = (
         "List the facts that the last text states. Copy each subject and object from it, and use "
         f"names, never pronouns.\n{known}\n"

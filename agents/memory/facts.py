@@ -21,7 +21,17 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Fact(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """`subject` stands in `relation` to `object`. Entities not yet known are created."""
+    """A statement that `subject` stands in `relation` to `object`. New entities are created.
+
+    Attributes:
+        weight: How strong the fact is, from 0 to 1.
+        passage: The text that states it.
+        source: Where it came from.
+        layer: The layer of the graph that it belongs to.
+
+    Raises:
+        InvalidFact: A name is empty, too long or unprintable, or another field is out of range.
+    """
 
     subject: str
     relation: str
@@ -44,7 +54,18 @@ class Fact(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
 
 
 class Entity(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """A node. Names are unique, aliases need not be. A field left as None keeps its value."""
+    """A node of the graph. In a write, a field left as None keeps its value.
+
+    Attributes:
+        name: Its unique name.
+        aliases: Other names, which entities may share.
+        description: Text that helps to tell it from others with the same alias.
+        importance: From 0 to 1. It multiplies the score of each path that reaches it.
+        layer: The layer of the graph that it belongs to.
+
+    Raises:
+        InvalidFact: A name is empty, too long or unprintable, or another field is out of range.
+    """
 
     name: str
     aliases: Sequence[str] | None = None
@@ -65,9 +86,16 @@ class Entity(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
 
 
 class Relation(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """A relation type. If `single`, a subject's newer fact supersedes its older one.
+    """A relation type.
 
-    `phrases` are what questions call the object ("adviser"), `inverse` the subject ("student").
+    Attributes:
+        name: Its name, such as "advised_by".
+        single: Whether a subject's newer fact supersedes its older one.
+        phrases: What questions call the object, such as "adviser".
+        inverse: What questions call the subject, such as "student".
+
+    Raises:
+        InvalidFact: The name or a phrase is not valid.
     """
 
     name: str
@@ -82,7 +110,11 @@ class Relation(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Match(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """The facts that agree with every field given."""
+    """Selects the facts that agree with each of `subject`, `relation` and `object` given.
+
+    Raises:
+        InvalidFact: There is neither a subject nor an object, or a name is not valid.
+    """
 
     subject: str | None = None
     relation: str | None = None
@@ -100,7 +132,13 @@ class Match(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Change(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """An atomic write. Relations apply first, then entities, `forget` and facts."""
+    """An atomic write. `relations` apply first, then `entities`, `forget` and `facts`.
+
+    Facts that `forget` matches stop holding, and stay in the history.
+
+    Raises:
+        InvalidFact: An item has the wrong type, or there are over 100,000 items.
+    """
 
     facts: Sequence[Fact] = ()
     entities: Sequence[Entity] = ()
@@ -119,6 +157,7 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, items: Sequence[Fact | Entity | Relation]) -> Self:
+        """Sort a mixed list of `items` into one change."""
         return cls(
             [item for item in items if not isinstance(item, Entity | Relation)],
             [item for item in items if isinstance(item, Entity)],
@@ -127,11 +166,16 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     @property
     def size(self) -> int:
+        """How many items it holds."""
         return len(self.facts) + len(self.entities) + len(self.relations) + len(self.forget)
 
 
 class Purge(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """What to erase, with all its history: whole entities, or matching facts."""
+    """What to erase, with all its history: `entities` by name, and the `facts` that match.
+
+    Raises:
+        InvalidFact: `entities` is not a list of valid names.
+    """
 
     entities: Sequence[str] = ()
     facts: Sequence[Match] = ()
@@ -141,7 +185,13 @@ class Purge(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Receipt(Struct):
-    """What a change did. A query with `at=time` sees memory as that change left it."""
+    """What a change did.
+
+    Attributes:
+        time: When it applied. A query with `at=time` sees memory as the change left it.
+        added: How many edges it added.
+        ended: How many edges it superseded or forgot.
+    """
 
     time: datetime
     added: int

@@ -68,7 +68,7 @@ class Replaced(Struct, array_like=True, gc=False):
 
 @dataclass
 class Tables:
-    """Everything a graph knows. The rest of `Graph` is derived from this."""
+    """Everything a graph knows. The rest of `FactGraph` is derived from this."""
 
     time: int = 0
     relations: dict[str, Relation] = field(default_factory=dict)

@@ -26,13 +26,13 @@ FORMAT = 1
 # A snapshot is due after this many items, or a tenth of the graph's edges if that is more. Replay
 # then stays short, and all snapshots together cost a fixed multiple of the graph.
 SNAPSHOT_EVERY = 10_000
-# How many of the latest writes are known again if they are repeated.
+# This many of the latest writes are remembered for deduplication.
 RECEIPTS = 10_000
 _GROUP_BYTES = MIB // 2
 _PART_BYTES = 16 * MIB
 # NATS frees a stream's file only when all of it is trimmed, and a file holds up to 8 MB.
 _PADDING_BYTES = 9 * MIB
-# Seconds that a purge has to clear the files, before other replicas take its maker for lost.
+# If a purge has not cleared the files in this many seconds, another replica finishes it.
 PURGE_GRACE = 10.0
 
 
@@ -55,7 +55,10 @@ class _Base(Struct):
 
 
 class SharedMemory:
-    """One replica. Read through `await latest()`, and run `maintain` beside it if it lives long."""
+    """One replica of a memory that is stored in a fleet. Make one with `open`.
+
+    Read through `await latest()`. If the replica lives long, run `maintain` beside it.
+    """
 
     def __init__(self, store: Store, embed: Embedder = spelling) -> None:
         self._store, self._memory = store, Memory(embed)
@@ -64,23 +67,34 @@ class SharedMemory:
         self._waiting: dict[str, Change] = {}
         self._writing, self._restoring = asyncio.Lock(), asyncio.Lock()
         self._unsaved = 0
-        self._erased = 0  # edges, by the latest purge
+        self._erased = 0  # How many edges the latest purge erased.
         self._purged_at = 0
         self._due, self._purged = asyncio.Event(), asyncio.Event()
 
     @classmethod
     async def open(cls, fleet: Fleet, name: str = "memory", embed: Embedder = spelling) -> Self:
+        """Open a shared memory, creating it if need be, and catch up with its log.
+
+        Args:
+            fleet: The fleet that stores it.
+            name: The memory's name. A memory role uses the role's name.
+            embed: Turns texts into vectors.
+
+        Raises:
+            UnreadableSnapshot: The stored memory is damaged, or a later version wrote it.
+        """
         shared = cls(await fleet.store(f"graph-{name}", format=FORMAT, history=True), embed)
         await shared.latest()
         return shared
 
     @property
     def entities(self) -> int:
+        """How many entities this replica holds."""
         return len(self._memory.graph.tables.names)
 
     @property
     def edges(self) -> int:
-        """Past ones included."""
+        """How many edges this replica holds, past ones included."""
         return len(self._memory.graph.tables.weights)
 
     async def latest(self) -> Memory:
@@ -92,9 +106,17 @@ class SharedMemory:
         return self._memory
 
     async def write(self, change: Change, *, id: str = "") -> Receipt:
-        """Store a change durably. A repeat with the same `id` changes nothing."""
+        """Store a change durably, and return what it did.
+
+        Args:
+            change: What to write.
+            id: An idempotency key. A repeat of a recent write's id changes nothing.
+
+        Raises:
+            AmbiguousEntity: An alias in the change may mean several entities.
+        """
         id = id or uuid.uuid4().hex
-        change = decode(encode(change), Change)  # what no replica could read must not be logged
+        change = decode(encode(change), Change)  # An unreadable entry must never reach the log.
         self._waiting[id] = change
         try:
             async with self._writing:
@@ -107,7 +129,14 @@ class SharedMemory:
             self._waiting.pop(id, None)
 
     async def purge(self, purge: Purge) -> int:
-        """Erase from the graph, the log, the snapshots and the server's files."""
+        """Erase what `purge` names from the graph, the log, the snapshots and the server's files.
+
+        Returns:
+            How many edges were erased.
+
+        Raises:
+            AmbiguousEntity: An alias may mean several entities.
+        """
         async with self._writing:
             while not await self._append(purge=(await self.latest()).link_purge(purge)):
                 pass
@@ -165,7 +194,7 @@ class SharedMemory:
         return oldest is not None and oldest.revision <= self._purged_at
 
     def _group(self, id: str, change: Change) -> dict[str, Change]:
-        """This change and others that are waiting, to share one write to disk."""
+        """Gather this change and others that are waiting, for one group commit."""
         group = {id: self._memory.link(change)}
         size = len(msgpack.encode(change))
         for other, waiting in self._waiting.items():
@@ -173,7 +202,7 @@ class SharedMemory:
                 size += len(msgpack.encode(waiting))
                 if size > _GROUP_BYTES:
                     break
-                with contextlib.suppress(AmbiguousEntity):  # its own writer will be told
+                with contextlib.suppress(AmbiguousEntity):  # Its own writer gets the error.
                     group[other] = self._memory.link(waiting)
         return group
 

@@ -29,7 +29,13 @@ MAX_CHAINS = 5
 
 
 class Memory:
-    """Not safe across threads. `embed` compares texts; pass a `SentenceModel` for paraphrases."""
+    """A graph memory in one process. It is not safe across threads.
+
+    Args:
+        embed: Turns texts into vectors. The default compares spelling; a `SentenceModel`
+            understands paraphrases too.
+        graph: The graph to start from. The default is an empty one.
+    """
 
     def __init__(self, embed: Embedder = spelling, graph: FactGraph | None = None) -> None:
         self.graph = graph or FactGraph()
@@ -38,54 +44,105 @@ class Memory:
 
     @classmethod
     def load(cls, data: bytes, embed: Embedder = spelling) -> Self:
+        """Restore a memory from the `data` that `dump` gave, to compare texts with `embed`.
+
+        Raises:
+            UnreadableSnapshot: The bytes are damaged, or a later version wrote them.
+        """
         return cls(embed, snapshot.load(data))
 
     def dump(self) -> bytes:
+        """Return the whole memory, history included, as bytes for `load`."""
         return snapshot.dump(self.graph)
 
     def add(self, *items: Fact | Entity | Relation) -> Receipt:
-        """Store facts, entities and relation types as one change."""
+        """Store `items`, which are facts, entities and relation types, as one change.
+
+        Raises:
+            InvalidFact: An item has another type, or there are too many.
+            AmbiguousEntity: An alias may mean several entities.
+        """
         return self.write(Change.of(items))
 
     def write(self, change: Change) -> Receipt:
+        """Apply `change` atomically, and return what it did.
+
+        Raises:
+            AmbiguousEntity: An alias may mean several entities. Nothing is written.
+        """
         return self.graph.apply(self.link(change), now=datetime.now(UTC))
 
     def link(self, change: Change) -> Change:
-        """The change with each alias replaced by the name of the entity it means."""
+        """Return `change` with each alias replaced by the name of the entity that it means.
+
+        Raises:
+            AmbiguousEntity: An alias may mean several entities.
+        """
         return self._linker(*change.entities).link_change(change)
 
     def purge(self, purge: Purge) -> int:
-        """Erase from the present and the past. Returns how many edges went."""
+        """Erase what `purge` names, history included, and return how many edges were erased.
+
+        Raises:
+            AmbiguousEntity: An alias may mean several entities.
+        """
         return self.replace(snapshot.without(self.graph, self.link_purge(purge)))
 
     def link_purge(self, purge: Purge) -> Purge:
+        """Do for `purge` what `link` does for a change."""
         linker = self._linker()
         return Purge([*map(linker.link, purge.entities)], [*map(linker.link_match, purge.facts)])
 
     def replace(self, graph: FactGraph) -> int:
-        """Hold another graph, and no text of this one. Returns how many edges fewer it has."""
+        """Switch to `graph`, drop all cached text, and return how many fewer edges there are."""
         fewer = len(self.graph.tables.weights) - len(graph.tables.weights)
         self.graph, self._embed = graph, Cached(self.embed)
         return fewer
 
     def entity(self, name: str, context: str = "") -> Entity:
-        """The entity that a name or alias means in this context."""
+        """Return the entity that `name` means. The text `context` decides a shared alias.
+
+        Raises:
+            UnknownEntity: Nothing has this name or alias.
+            AmbiguousEntity: The context does not say which entity is meant.
+        """
         return self.graph.entity(self._linker().find(name, context))
 
     def history(self, match: Match, limit: int = 0) -> list[Edge]:
-        """Every version of the matching facts, or the last `limit`, active or not, oldest first."""
+        """Return the versions of some facts, active or not, oldest first.
+
+        Args:
+            match: Selects the facts.
+            limit: How many of the latest versions to return, or 0 for all.
+
+        Raises:
+            AmbiguousEntity: An alias may mean several entities.
+        """
         edges = self.graph.matching(self._linker().link_match(match))
         return [*map(self.graph.edge, edges[-limit:])]
 
     def search(self, start: str, **options: Any) -> Answer:
-        """The best paths from an entity. The options are the fields of `Query`."""
+        """Find the best paths from the entity `start`. It raises what `query` does.
+
+        The `options` are the other fields of `Query`.
+        """
         return self.query(Query(start, **options))
 
     def ask(self, question: str, **options: Any) -> Answer:
-        """The paths that answer a question. The options are the fields of `Query`."""
+        """Find the paths that answer `question`. It raises what `query` does.
+
+        The `options` are the other fields of `Query`.
+        """
         return self.query(Query(question=question, **options))
 
     def query(self, query: Query) -> Answer:
+        """Run `query`, and return the best paths that visit no entity twice.
+
+        Raises:
+            InvalidQuery: It names a layer or a relation that memory does not have.
+            UnknownEntity: It names no entity that memory holds.
+            AmbiguousEntity: It starts from an alias that may mean several entities.
+        """
         view, question = GraphView(self.graph, query.at), query.question or ""
         layers, known = set(map(label, query.layers or ())), self.graph.layers
         if "*" in layers:

@@ -18,11 +18,24 @@ Reason = Literal["layer", "relation", "hops", "threshold"]
 
 
 class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """A search from the entity `start`, from a `question`, or both.
+    """A search from an entity, from a question, or both.
 
-    `relations` are the types a path may use. `via` instead names the type of each step in turn;
-    ">wrote" follows one only from subject to object, "<wrote" only back. `layers` are those a path
-    may enter (["*"] for all). `at` is a past moment.
+    Attributes:
+        start: The name or alias of the entity to start from.
+        question: A question in words, which names an entity unless `start` does.
+        relations: The relation types that a path may use.
+        via: The type of each step in turn. ">wrote" goes only from subject to object, and "<wrote"
+            only back.
+        hops: The most steps in a path.
+        threshold: The lowest score that a path may have.
+        direction: Which way edges may be followed.
+        layers: The layers that a path may enter, or ["*"] for all.
+        at: A past moment at which to search.
+        limit: The most paths to return.
+        explain: Whether to report the steps that each rule refused.
+
+    Raises:
+        InvalidQuery: There is no start and no question, or a field is out of range.
     """
 
     start: str | None = None

@@ -127,7 +127,7 @@ class Walk:
                     offer(trail, halves, each, each + 1)
                 return
             end = min(low + BATCH, high)
-            if ranked := self._by_promise(len(trail[2]), halves, low, end):
+            if ranked := self._by_upper_bound(len(trail[2]), halves, low, end):
                 offer(trail, ranked, 0, len(ranked))
             if end < high:
                 offer(trail, halves, end, high, True)
@@ -171,7 +171,7 @@ class Walk:
                 extend(trail)
         self.complete = not heap
 
-    def _by_promise(self, depth: int, halves: Halves, low: int, high: int) -> Halves:
+    def _by_upper_bound(self, depth: int, halves: Halves, low: int, high: int) -> Halves:
         """A run in the order that `offer` ranks it, without the halves that lead nowhere."""
         if (key := (depth, halves[low])) not in self._ranked:
             graph, run = self._view.graph, np.asarray(halves[low:high])
@@ -181,8 +181,8 @@ class Walk:
             run, nodes, level = (column[level > 0] for column in (run, nodes, level))
             gains = np.asarray(graph.tables.weights)[run >> 1]
             gains *= np.asarray(self._view.importance)[nodes]
-            promise = gains * np.minimum(level / LEVELS, self._ceilings[depth + 1])
-            self._ranked[key] = array("i", run[np.argsort(-promise)].tobytes())
+            upper_bound = gains * np.minimum(level / LEVELS, self._ceilings[depth + 1])
+            self._ranked[key] = array("i", run[np.argsort(-upper_bound)].tobytes())
         return self._ranked[key]
 
     def explain(self) -> dict[Reason, Pruned]:

@@ -43,6 +43,15 @@ _SETTLE_SECONDS = 0.2
 
 
 class Options(Struct, forbid_unknown_fields=True):
+    """The options of the memory role.
+
+    Attributes:
+        embedding_model: The `SentenceModel` to load. Without one, texts are compared by spelling.
+        relations: The relation types to declare at start.
+        extractor: The model role that finds the facts in a text.
+        record: Whether to record the fleet's members, and which task remembered each fact.
+    """
+
     embedding_model: str = ""
     relations: Sequence[Relation] = ()
     extractor: str = ""
@@ -50,6 +59,8 @@ class Options(Struct, forbid_unknown_fields=True):
 
 
 class Remember(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Facts to store, or a text to find them in."""
+
     facts: Sequence[Triple] = ()
     text: Annotated[
         str, Meta(max_length=MAX_TEXT, description="The passage that states the facts.")
@@ -60,11 +71,15 @@ class Remember(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Remembered(Struct):
+    """The `facts` that were stored, in words, and those `rejected`, each with its reason."""
+
     facts: list[str]
     rejected: list[Rejected]
 
 
 class Recall(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A question for memory, and the most answers to give."""
+
     question: Annotated[str, Meta(description="A question that names a person or thing.")]
     limit: int = 10
 
@@ -96,6 +111,7 @@ class Export(Struct, forbid_unknown_fields=True):
 
 
 def role(options: Options) -> Agent:
+    """Make the agent that serves a `SharedMemory` to a fleet, configured by `options`."""
     agent = Agent("memory")
 
     @agent.on_start

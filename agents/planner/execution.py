@@ -111,7 +111,7 @@ class Execution:
     async def _call_role(
         self, fleet: Fleet, handler: RoleHandler, payload: Any, returns: Any, key: str
     ) -> Any:
-        """A call waits long for a replica. A plan has other ways to go, so it waits less."""
+        """Call a handler, and give up early if its role is down, since other plans may work."""
         call = asyncio.create_task(
             fleet.call(handler.role, handler.method, payload, returns=returns, idempotency_key=key)
         )

@@ -20,22 +20,40 @@ class NoPlan(CoveyError):
 
 
 class Step(Struct, frozen=True):
+    """One use of a tool in a plan.
+
+    Attributes:
+        tool: The tool's name.
+        inputs: For each parameter, the name of a held value or of an earlier step's tool.
+        gives: The name of the type that it makes.
+        cost: The tool's cost.
+    """
+
     tool: str
-    inputs: dict[str, str]  # by parameter: a value that is held, or the tool of an earlier step
+    inputs: dict[str, str]
     gives: str
     cost: float
 
 
 class Plan(Struct, frozen=True):
-    """`is_cheapest` is false only where the search ran out of effort before it could prove that."""
+    """A way to make a goal.
+
+    Attributes:
+        goal: The name of the type that is wanted.
+        steps: The steps, each after those that it depends on.
+        result: The last step's tool or, with no steps, the name of the held value.
+        cost: The sum of the steps' costs.
+        is_cheapest: False only if the search reached its work limit before proving it.
+    """
 
     goal: str
     steps: tuple[Step, ...]
-    result: str  # the last step's tool, or with no steps the value that is held
+    result: str
     cost: float
     is_cheapest: bool
 
     def explain(self) -> str:
+        """Describe the plan in words, with one line for each step."""
         if not self.steps:
             return f"{self.goal} is at hand, as {self.result}."
         merit = "the cheapest plan" if self.is_cheapest else "the best plan found"

@@ -30,7 +30,13 @@ Have = Iterable[Any] | Mapping[Any, Any]  # values, or values by their types
 
 
 class GoalUnreached(CoveyError):
-    """`held` has every value by name, the finished steps' among them."""
+    """The planner has no way left to reach the goal.
+
+    Attributes:
+        reason: Why no plan is left.
+        held: Every value by name, including those that finished steps made.
+        tried: The plans that were run.
+    """
 
     def __init__(self, reason: str, held: dict[str, Any], tried: list[Attempt]) -> None:
         self.reason, self.held, self.tried = reason, held, tried
@@ -39,9 +45,16 @@ class GoalUnreached(CoveyError):
 
 
 class Help(Struct, forbid_unknown_fields=True):
-    """A person's answer to an impasse. An empty one just looks again, at the tools now alive."""
+    """A person's answer to an impasse. An empty one plans again with the tools now alive.
 
-    values: dict[str, Any] = {}  # by the name of the type
+    Attributes:
+        values: Values to supply, by the name of their type.
+        retry: The failed tools that may be used again.
+        budget: A new total budget.
+        give_up: Whether to stop, and raise `GoalUnreached`.
+    """
+
+    values: dict[str, Any] = {}
     retry: list[str] = []
     budget: Annotated[float, Meta(ge=0)] | None = None
     give_up: bool = False
@@ -49,17 +62,32 @@ class Help(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Solution:
+    """A goal that was reached.
+
+    Attributes:
+        value: The value that was wanted.
+        cost: The cost of every tool that was run, failed ones too.
+        tried: The plans that were run, in order.
+    """
+
     value: Any
-    cost: float  # of every tool that was run, failed ones too
+    cost: float
     tried: list[Attempt]
 
 
 class Planner:
-    """Given a fleet, its handlers are tools too: those of `roles`, or else of every role.
+    """Chains tools by their types to reach a goal. Given a fleet, its handlers are tools too.
 
-    `costs` is by "role.method", and 1 by default. A goal with no plan is divided by `split`, or
-    else by `model`: a model agent, or the name of a model role. A handler whose role has had no
-    replica for `patience` seconds has failed.
+    Args:
+        *tools: Tools, or annotated functions.
+        roles: The roles whose handlers may be used. The default is every role.
+        costs: The cost of each handler, by "role.method". The default is 1.
+        model: A model agent or the name of a model role, which divides a goal that has no plan.
+        split: A function that divides such a goal, in place of `model`.
+        patience: A handler has failed once its role has had no replica for this many seconds.
+
+    Raises:
+        ConfigError: Two tools have one name, or a function cannot be a tool.
     """
 
     def __init__(
@@ -85,7 +113,16 @@ class Planner:
     def tool(
         self, function: F | None = None, /, *, cost: float = 1, name: str = ""
     ) -> F | Callable[[F], F]:
-        """Add a function, plain or async, whose parameters and result are annotated."""
+        """Add a function as a tool. Use it as a decorator.
+
+        Args:
+            function: A plain or async function whose parameters and result are annotated.
+            cost: What one use costs.
+            name: The tool's name. The default is the function's.
+
+        Raises:
+            ConfigError: The name is taken, or the function cannot be a tool.
+        """
 
         def register(function: F) -> F:
             self.catalogue.add(Tool.of(function, cost=cost, name=name))
@@ -101,7 +138,18 @@ class Planner:
         budget: float = math.inf,
         fleet: Fleet | None = None,
     ) -> Plan:
-        """The cheapest way from the types in `have` to the type `want`. Raises NoPlan."""
+        """Find the cheapest plan, without running it.
+
+        Args:
+            have: The types that are held.
+            want: The type to make.
+            budget: The most that the plan may cost.
+            fleet: The fleet whose handlers are tools. Inside a run, the default is the run's.
+
+        Raises:
+            NoPlan: No tools lead to the goal within the budget.
+            ConfigError: The budget is negative.
+        """
         without = await self.unavailable(fleet or fleet_here())
         kinds = {name_of(kind): kind for kind in have}
         return self.catalogue.graph.plan(kinds, want, budget=budget, without=without)
@@ -109,28 +157,39 @@ class Planner:
     async def run(
         self, have: Have, want: Any, *, budget: float = math.inf, fleet: Fleet | None = None
     ) -> Solution:
-        """Make a `want` of the values in `have`.
+        """Make a value of the type `want`, and plan again whenever a tool fails.
 
         In a checkpointed run each step is durable, and an impasse pauses the run until it gets
-        `Help`. Anywhere else an impasse raises GoalUnreached.
+        `Help`.
+
+        Args:
+            have: The values that are held, or a mapping from types to values.
+            want: The type to make.
+            budget: The most that all the tools run may cost.
+            fleet: The fleet whose handlers are tools. Inside a run, the default is the run's.
+
+        Raises:
+            GoalUnreached: There is an impasse outside a checkpointed run, or a person gave up.
+            ConfigError: `have` is not a collection, or two of its values have one type.
         """
-        return await _Pursuit(self, have, budget, fleet or fleet_here()).reach(want)
+        return await _GoalRun(self, have, budget, fleet or fleet_here()).reach(want)
 
     async def unavailable(self, fleet: Fleet | None) -> set[str]:
+        """Refresh the tools of `fleet`, and return the names of those with no ready replica."""
         if fleet:
             await on(fleet.loop, self.catalogue.refresh(fleet))
         return self.catalogue.unavailable(fleet)
 
 
 class _Decision(Struct):
-    """It depends on who was alive, so it is stored for a resumed run to follow."""
+    """A chosen plan. It depends on which roles were alive, so a resumed run reads it back."""
 
     plan: Plan | None
     reason: str = ""
     handlers: Described = {}
 
 
-class _Pursuit:
+class _GoalRun:
     def __init__(self, planner: Planner, have: Have, budget: float, fleet: Fleet | None) -> None:
         self._planner, self._catalogue = planner, planner.catalogue
         self._budget, self._fleet = budget, fleet

@@ -32,9 +32,9 @@ class Network:
 
 @dataclass
 class Reach:
-    cost: dict[int, float]  # by need: that of its dearest chain of steps. No plan costs less.
+    cost: dict[int, float]  # By need, its costliest chain of steps, which is a lower bound.
     by: dict[int, int]  # by need: the operation that ends that chain
-    after: dict[int, int | None]  # by operation: its dearest need
+    after: dict[int, int | None]  # by operation: its costliest need
 
 
 def reach(network: Network, costs: Costs, held: Collection[int], below: float) -> Reach:
@@ -72,12 +72,12 @@ class Search:
         self._network, self._costs, self._held, self._goal = network, costs, held, goal
         self._effort = 0
         self._best: Plan | None = None
-        self._bar = math.inf  # what a plan must cost less than, to be of interest
+        self._upper_bound = math.inf  # Only a plan that costs less than this is kept.
         self.is_proven = True
 
     def run(self, budget: float) -> Plan | None:
         """The cheapest plan that costs no more than `budget`."""
-        self._bar = budget * (1 + _ROUNDING) + _ROUNDING
+        self._upper_bound = budget * (1 + _ROUNDING) + _ROUNDING
         cases = [(0.0, self._costs)]
         while cases and self._effort < EFFORT:
             cases += self._split(*cases.pop())
@@ -85,30 +85,30 @@ class Search:
         return self._best
 
     def _split(self, paid: float, costs: Costs) -> list[tuple[float, Costs]]:
-        """Settle a case, or divide it into one without some operation and one that has paid it."""
-        floor, surplus, plan = paid, dict(costs), []
-        while floor < self._bar:
+        """Solve a subproblem, or branch in two: one excludes an operation and one pays for it."""
+        lower_bound, surplus, plan = paid, dict(costs), []
+        while lower_bound < self._upper_bound:
             self._effort += len(surplus)
-            found = reach(self._network, surplus, self._held, self._bar - floor)
+            found = reach(self._network, surplus, self._held, self._upper_bound - lower_bound)
             if self._goal not in found.cost:
                 return []
             plan = self._trace(found)
             self._offer(plan)
-            if floor + found.cost[self._goal] >= self._bar:
+            if lower_bound + found.cost[self._goal] >= self._upper_bound:
                 return []
             if not found.cost[self._goal]:
                 break
-            surplus = self._worthwhile(found, surplus, self._bar - floor)
-            floor += self._cut(found, surplus)
-        if floor >= self._bar:
+            surplus = self._worthwhile(found, surplus, self._upper_bound - lower_bound)
+            lower_bound += self._cut(found, surplus)
+        if lower_bound >= self._upper_bound:
             return []
         doubtful = max(plan, key=costs.__getitem__)
         others = {operation: costs[operation] for operation in surplus if operation != doubtful}
         return [(paid, others), (paid + costs[doubtful], {**others, doubtful: 0.0})]
 
     def _offer(self, plan: Plan) -> None:
-        if (cost := math.fsum(self._costs[operation] for operation in plan)) < self._bar:
-            self._best, self._bar = plan, cost * (1 - _ROUNDING)
+        if (cost := math.fsum(self._costs[operation] for operation in plan)) < self._upper_bound:
+            self._best, self._upper_bound = plan, cost * (1 - _ROUNDING)
 
     def _trace(self, found: Reach) -> Plan:
         plan: dict[int, None] = {}

@@ -18,7 +18,7 @@ MAX_PARTS = 16
 
 
 class Attempt(Struct, frozen=True):
-    """A plan that was run: its tools in order, and the error of each that failed."""
+    """A plan that was run for `goal`: its tools in order as `path`, and `errors` by tool."""
 
     goal: str
     path: list[str]
@@ -27,22 +27,38 @@ class Attempt(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Impasse:
+    """What a splitter is told when no plan is left.
+
+    Attributes:
+        want: The type that is wanted.
+        reason: Why there is no plan.
+        reachable: The types that are held or can still be made.
+        tried: The plans that were run.
+        fleet: The planner's fleet, if it has one.
+    """
+
     want: Any
     reason: str
-    reachable: Sequence[Any]  # the types that can still be had
+    reachable: Sequence[Any]
     tried: Sequence[Attempt]
     fleet: Fleet | None
 
 
 @dataclass(frozen=True)
 class Split:
-    """Types to get in place of the goal, and a function that makes it of their values, in order."""
+    """A way to divide a goal.
+
+    Attributes:
+        parts: The types to make in place of the goal.
+        combine: Takes their values in order, and returns the goal.
+    """
 
     parts: Sequence[Any]
     combine: Callable[..., Any]
 
 
 Splitter = Callable[[Impasse], Split | Awaitable[Split | None] | None]
+"""A plain or async function that divides a goal, or returns None if it cannot."""
 
 
 def _described(kind: Any) -> str:

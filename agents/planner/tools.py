@@ -28,8 +28,22 @@ class RoleHandler:
 
 @dataclass(frozen=True)
 class Tool:
+    """Something that the planner can run. `Tool.of` makes one from a function.
+
+    Attributes:
+        name: A name that no other tool of the planner has.
+        takes: The type of each parameter.
+        gives: The type of the result.
+        cost: What one use costs.
+        work: The function, or the handler of a role.
+
+    Raises:
+        ConfigError: The cost is negative or not finite, a type is missing, or two parameters have
+            the same type.
+    """
+
     name: str
-    takes: Mapping[str, Any]  # by parameter
+    takes: Mapping[str, Any]
     gives: Any
     cost: float
     work: Callable[..., Any] | RoleHandler
@@ -42,7 +56,16 @@ class Tool:
 
     @classmethod
     def of(cls, function: Callable[..., Any], *, cost: float = 1, name: str = "") -> "Tool":
-        """Its inputs are the parameters that have no default."""
+        """Make a tool from an annotated function.
+
+        Args:
+            function: Its parameters that have no default are the tool's inputs.
+            cost: What one use costs.
+            name: The tool's name. The default is the function's.
+
+        Raises:
+            ConfigError: The cost or the annotations are not valid for a `Tool`.
+        """
         hints = typing.get_type_hints(function)
         takes = {
             parameter.name: hints.get(parameter.name, Any)

@@ -91,7 +91,7 @@ class A2AHandler(RequestHandler):
             transcript = await self._read(params.id)
             if not (transcript.is_working or transcript.is_paused):
                 raise errors.TaskNotCancelableError
-            # Pauses are the thread's, not a run's.
+            # A pause belongs to the thread, so only cancelling the whole thread clears it.
             await self._runs.cancel(
                 transcript.thread, "" if transcript.is_paused else transcript.run
             )

@@ -30,12 +30,12 @@ def _check_offered(request: HttpRequest, role: str) -> None:
 
 @endpoints.add("GET /a2a/{role}" + _CARD, "anyone")
 async def agent_card(request: HttpRequest, role: str) -> Any:
-    """Public, since it is how a client learns that it needs a token."""
+    """Return the role's card. It is public, since it tells a client that a token is needed."""
     _check_offered(request, role)
     description = (await request.fleet.describe(role))[ASK].doc or f"The covey role {role}."
     url = Request(request.scope).url.replace(query="")
     if request.header(b"x-forwarded-proto").startswith("https"):
-        url = url.replace(scheme="https")  # or the client would send its token in the clear
+        url = url.replace(scheme="https")  # Over http, the token would be sent in the clear.
     bearer = types.HTTPAuthSecurityScheme(scheme="bearer")
     card = types.AgentCard(
         name=role,
@@ -67,7 +67,7 @@ async def a2a(request: HttpRequest, role: str, body: bytes) -> Any:
     dispatcher = JsonRpcDispatcher(A2AHandler(request, role))
     response = await dispatcher.handle_requests(Request(request.scope, replay))
     if isinstance(response, EventSourceResponse):
-        # Written as the gateway's other streams are, so that it is counted and closed with them.
+        # As an EventStream it is counted and closed with the gateway's other streams.
         return EventStream(_frames(response.body_iterator))
     return response
 

@@ -21,7 +21,7 @@ from covey.agents.chat import Replied, Reply, TextWritten, chat_events
 from covey.gateway.dialogue import question_of
 from covey.workflows import Event, Interrupt
 
-# Marks the runs that begin a task.
+# The id of a run that begins a task starts with this.
 FIRST_RUN_PREFIX = "a2a-"
 KINDS = ("queued", "started", "custom", "updates", "end")
 
@@ -35,7 +35,7 @@ def parts_of(reply: Reply) -> list[Part]:
 
 
 def stopped_task(reply: Reply, id: str, context: str) -> Task:
-    """For a role that keeps no threads. A message has no state, and would pass for an answer."""
+    """Report an early stop as a failed task, since a plain message would pass for an answer."""
     message = Message(message_id=id, role=Role.ROLE_AGENT, parts=[_why_stopped(reply)])
     status = TaskStatus(state=TaskState.TASK_STATE_FAILED, message=message)
     return Task(id=id, context_id=context, status=status, artifacts=[_artifact(parts_of(reply))])
@@ -46,7 +46,7 @@ def _why_stopped(reply: Reply) -> Part:
 
 
 class Transcript:
-    """The task's id is its first run's, a colon, and its thread's, which is its context."""
+    """One task's state. Its id is "run:thread", and the thread is its A2A context."""
 
     def __init__(self, task_id: str) -> None:
         self.id = task_id

@@ -18,7 +18,7 @@ from covey.runtime import Fleet
 
 endpoints = Endpoints()
 
-# These name a thread, and its owner, in their payload.
+# These handlers take a thread and its owner from the payload, which a caller could forge.
 _THREAD_METHODS = frozenset({"start", "invoke", "stream", "ask", "chat"})
 
 
@@ -43,7 +43,7 @@ def check_handler(fleet: Fleet, principal: Principal, target: str, method: str) 
 
 
 def idempotency_key(request: HttpRequest) -> str:
-    """Each principal's keys are its own."""
+    """Return the request's idempotency key, prefixed so that principals cannot collide."""
     if b"idempotency-key" not in request.headers:
         return ""
     key, owner = request.header(b"idempotency-key"), request.principal.owner

@@ -15,7 +15,7 @@ _FILES = {path.name: path for path in (Path(__file__).parent.parent / "console")
 if (plotly := find_spec("plotly")) and plotly.origin:
     _FILES["plotly.js"] = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
 
-# Should text ever get in as markup, it can run nothing and reach nowhere. Plotly styles inline.
+# Injected markup could run no script and reach no other site. Plotly needs inline styles.
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; "

@@ -19,7 +19,7 @@ from covey.runtime.observing.snapshot import Snapshot, Snapshots
 
 endpoints = Endpoints()
 
-# Seconds between pictures: at most, and at least while members are changing.
+# These bound the seconds between two `picture` events. A change of membership sends one early.
 _LONGEST_INTERVAL, _SHORTEST_INTERVAL = 1.0, 0.2
 _RECENT_EVENTS = 50
 

@@ -92,9 +92,9 @@ def _content(schema: Json, streams: bool = False, **more: Any) -> Json:
 
 
 async def _handlers(request: HttpRequest, role: str, general: Json, components: Json) -> Json:
-    """Each handler's path is the general one, with its own name and types."""
+    """Describe each handler of a role, as the general call route with that handler's types."""
     paths = {}
-    with contextlib.suppress(CallTimeout):  # its last replica has just gone
+    with contextlib.suppress(CallTimeout):  # The role's last replica has just gone.
         signatures = await request.fleet.describe(role, timeout=_DESCRIBE_WITHIN)
         members = request.fleet.members(role)
         streaming = {name for m in members for name, method in m.methods.items() if method.streams}

@@ -1,4 +1,4 @@
-"""Workflow runs. A thread is its owner's: to anyone else but an operator, it does not exist."""
+"""Workflow runs. A thread is visible only to its owner and to operators."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -65,7 +65,7 @@ async def owned_thread(request: HttpRequest, thread: str) -> ThreadSummary:
 
 
 def run_stream(request: HttpRequest, role: str, run: RunHandle, after: int = 0) -> EventStream[Any]:
-    """Each stored event becomes one frame, whose id is its offset, so any gateway can go on."""
+    """Stream a run's events. A frame's id is the event's offset, so any gateway can resume."""
     thread = run.thread_id
     chats = any("chat" in member.methods for member in request.fleet.view.roles.get(role, ()))
 

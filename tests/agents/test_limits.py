@@ -24,18 +24,18 @@ def most_within(times, seconds):
 
 @given(st.integers(1, 5), st.integers(1, 3), st.lists(st.tuples(moments, moments), min_size=1))
 def test_wherever_requests_arrive_within_their_span_the_limits_hold(most, concurrency, requests):
-    limits, ledger = Limits(most, 2.0, concurrency), RateWindow()
+    limits, window = Limits(most, 2.0, concurrency), RateWindow()
     now, running, arrivals = 0.0, [], []
     for number, (travel, work) in enumerate(requests):
-        while wait := ledger.wait(limits, now=now):
+        while wait := window.wait(limits, now=now):
             if running and min(running)[0] <= now + wait:
                 end, id = running.pop(running.index(min(running)))
                 now = max(now, end)
-                ledger.end(id, limits, now=now)
+                window.end(id, limits, now=now)
             else:
                 now += wait + 1e-9
-            ledger.forget(now=now)
-        ledger.leases[str(number)] = Reservation("", "", 0, now)
+            window.forget(now=now)
+        window.leases[str(number)] = Reservation("", "", 0, now)
         running.append((now + travel + work, str(number)))
         arrivals.append(now + travel)
         assert len(running) <= concurrency
@@ -43,16 +43,16 @@ def test_wherever_requests_arrive_within_their_span_the_limits_hold(most, concur
 
 
 def test_a_ledger_stays_small_and_gives_up_on_a_lost_clients_request():
-    limits, ledger = Limits(10_000, 60.0), RateWindow()
+    limits, window = Limits(10_000, 60.0), RateWindow()
     for number in range(3000):
-        ledger.leases["a"] = Reservation("", "", 0, 0)
-        ledger.end("a", limits, now=number / 20)
-        ledger.forget(now=number / 20)
-    assert len(ledger.lapses) <= 102 and ledger.wait(limits, now=150) == 0
-    ledger.leases["lost"] = Reservation("client", "", 0, 0)
-    assert ledger.wait(Limits(concurrency=1), now=150) == math.inf
-    assert ledger.abandoned(lambda _: False, now=150) == []
-    assert ledger.abandoned(lambda _: False, now=LONGEST_REQUEST + 1) == ["lost"]
+        window.leases["a"] = Reservation("", "", 0, 0)
+        window.end("a", limits, now=number / 20)
+        window.forget(now=number / 20)
+    assert len(window.lapses) <= 102 and window.wait(limits, now=150) == 0
+    window.leases["lost"] = Reservation("client", "", 0, 0)
+    assert window.wait(Limits(concurrency=1), now=150) == math.inf
+    assert window.abandoned(lambda _: False, now=150) == []
+    assert window.abandoned(lambda _: False, now=LONGEST_REQUEST + 1) == ["lost"]
 
 
 @pytest.mark.parametrize(

@@ -68,21 +68,21 @@ def blocks(label):
 
 async def converse(state: ChatState):
     """It says what it was told, word by word. Some words make it do more."""
-    ask, voice, shown = state["ask"], EventEmitter("assistant", ()), []
+    ask, emitter, shown = state["ask"], EventEmitter("assistant", ()), []
     text = f"Turn {len(state.get('turns', [])) + 1}: {ask.text}"
     if "refund" in text:
-        approval = voice.seek_approval("refund", {"amount": 40})
+        approval = emitter.seek_approval("refund", {"amount": 40})
         text += " approved" if approval.approved else f" refused ({approval.note})"
     if "report" in text:
         worker, shown = EventEmitter("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
-        voice.say(HandedOff, "h", "analyst", ask.text)
-        worker.say(ToolCalled, "c", "sales", {"about": ask.text})
-        worker.say(TextWritten, "w", 0, "Sales are up.")
+        emitter.emit(HandedOff, "h", "analyst", ask.text)
+        worker.emit(ToolCalled, "c", "sales", {"about": ask.text})
+        worker.emit(TextWritten, "w", 0, "Sales are up.")
         for number, block in enumerate(shown):
-            worker.say(BlockShown, str(number), block)
+            worker.emit(BlockShown, str(number), block)
     at = 0
     for word in text.split(" "):
-        voice.say(TextWritten, "m", at, piece := f" {word}" if at else word)
+        emitter.emit(TextWritten, "m", at, piece := f" {word}" if at else word)
         at += len(piece)
         if word == "wait":
             await signs["go on"].wait()
