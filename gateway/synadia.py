@@ -22,6 +22,7 @@ from covey.gateway.context import GatewayState
 from covey.gateway.errors import Problem, closing
 from covey.protocol import CallTimeout, InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.limits import DEFAULT_TIMEOUT
+from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.nats_transport import nats_client
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.services import first_of
@@ -85,7 +86,7 @@ class _RoleService:
     """One role as a service. Gateways that offer the same role share its prompts."""
 
     def __init__(self, gateway: GatewayState, role: str) -> None:
-        self._gateway, self._role, self._node = gateway, role, gateway.fleet.node
+        self._gateway, self._role, self._connection = gateway, role, gateway.fleet.node.connection
         self._identity = {"agent": _KIND, "owner": gateway.fleet.name, "session": role}
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -94,7 +95,7 @@ class _RoleService:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        connection = self._node.connection
+        connection = self._connection
         service = await add_service(
             nats_client(connection.transport),
             name=_AGENTS,
@@ -113,11 +114,11 @@ class _RoleService:
         )
         await service.add_endpoint(name="status", subject=self._subject("status"), handler=status)
         await connection.round_trip()
-        beating = self._node.services.spawn(self._send_heartbeats(service))
+        stop_heartbeats = self._gateway.fleet.services.start(lambda: self._send_heartbeats(service))
         try:
             yield
         finally:
-            beating.cancel()
+            stop_heartbeats()
             await service.stop()
             await asyncio.gather(*self._answering)
 
@@ -128,7 +129,7 @@ class _RoleService:
 
     async def _send_heartbeats(self, service: Service) -> None:
         while True:
-            self._node.connection.publish(self._subject("hb"), self._heartbeat(service))
+            self._connection.publish(self._subject("hb"), self._heartbeat(service))
             await asyncio.sleep(_HEARTBEAT_INTERVAL)
 
     async def _prompted(self, request: Request) -> None:
@@ -136,8 +137,8 @@ class _RoleService:
         if len(self._answering) >= (most := self._gateway.settings.max_connections):
             raise ServiceError("429", f"{most:,} prompts are under way. Retry later.")
         if inbox := request._msg.reply:
-            answer = _PromptResponder(self._gateway, self._role, inbox)
-            task = self._node.services.spawn(answer.give(request.data))
+            answer = _PromptResponder(self._gateway, self._connection, self._role, inbox)
+            task = self._gateway.fleet.services.spawn(answer.give(request.data))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
 
@@ -145,9 +146,11 @@ class _RoleService:
 class _PromptResponder:
     """Streams the answer to one prompt in chunks. An empty message always ends them."""
 
-    def __init__(self, gateway: GatewayState, role: str, inbox: str) -> None:
+    def __init__(
+        self, gateway: GatewayState, connection: Connection, role: str, inbox: str
+    ) -> None:
         self._gateway, self._role, self._inbox = gateway, role, inbox
-        self._connection = gateway.fleet.node.connection
+        self._connection = connection
         self._text = Appender()
 
     async def give(self, data: bytes) -> None:
