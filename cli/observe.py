@@ -106,7 +106,7 @@ async def events(
 ) -> None:
     """Print the stored log of deaths, reassignments and failures, oldest first."""
     start, seen = 0.0 if since is None else time.time() - since, set()
-    async for event in fleet.node.events.read(since=start, follow=follow):
+    async for event in fleet.event_log.read(since=start, follow=follow):
         seen.add(event.kind)
         if kind and event.kind not in kind:
             continue

@@ -42,7 +42,7 @@ async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
     snapshots, console, recent = Snapshots(fleet), terminal.console(), deque[Event](maxlen=_EVENTS)
 
     async def follow() -> None:
-        after = max(await fleet.node.events.latest() - _EVENTS, 0)
+        after = max(await fleet.event_log.latest() - _EVENTS, 0)
         async for event in fleet.events(after=after, follow=True):
             recent.append(event)
 

@@ -94,3 +94,8 @@ async def observed(fleet):
         await subscription.drain()
     finally:
         await client.close()
+
+
+def node_behind(fleet):
+    """A fleet's private node, for tests that look at the bus or disturb it."""
+    return fleet._node

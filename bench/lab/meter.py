@@ -34,7 +34,7 @@ class MeterReading(Struct, kw_only=True):
 
 def node_of(fleet: Fleet) -> Node:
     """The lab measures the runtime from inside, so it alone reaches under a client's interface."""
-    return fleet.node
+    return fleet._node
 
 
 class Meter:

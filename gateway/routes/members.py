@@ -105,7 +105,7 @@ async def watch_fleet(request: HttpRequest) -> EventStream[Picture]:
 async def follow_fleet(request: HttpRequest, *, after: Offset | None = None) -> EventStream[News]:
     """An `event` for each suspicion, death, dead letter and so on, starting with the last 50."""
     if after is None:
-        after = max(await request.fleet.node.events.latest() - _RECENT_EVENTS, 0)
+        after = max(await request.fleet.event_log.latest() - _RECENT_EVENTS, 0)
     events = request.fleet.events(after=last_event_id(request, after), follow=True)
 
     async def frames() -> AsyncGenerator[bytes, None]:

@@ -2,12 +2,8 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
-from time import monotonic
 from typing import Any, TypeVar, Unpack
-
-from msgspec import Raw
 
 from covey.protocol import (
     BusError,
@@ -16,18 +12,15 @@ from covey.protocol import (
     CoveyError,
     Envelope,
     Member,
-    check_name,
     decoder,
     encode,
 )
-from covey.protocol.limits import MIB
-from covey.protocol.members import REDUCER, TOPIC
-from covey.runtime.bus.connection import Unanswered
-from covey.runtime.calls.call import OpenCall, StreamCall, seconds
+from covey.runtime.bus.connection import Connection, Unanswered
+from covey.runtime.calls.call import OpenCall, StreamCall
 from covey.runtime.calls.caller import Caller
-from covey.runtime.calls.gathered import Gathered, absentees
+from covey.runtime.calls.collectives import Collectives
+from covey.runtime.calls.gathered import Gathered
 from covey.runtime.calls.mapping import in_order
-from covey.runtime.calls.partial_results import batches
 from covey.runtime.calls.scatter import Scatter
 from covey.runtime.core.bridge import refuse_in_forks
 from covey.runtime.core.signatures import Signature
@@ -35,17 +28,15 @@ from covey.runtime.durable import handles
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
 from covey.runtime.durable.records import OptionsGiven, TaskOptions
+from covey.runtime.membership.commands import Commands
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.scaling import READY_WITHIN, Report, ScalingClient
 from covey.runtime.membership.view import View
-from covey.runtime.storage.events import Event
+from covey.runtime.storage.events import Event, EventLog
 from covey.runtime.storage.store import Store
 from covey.topologies import Routes, Topology
 
 T = TypeVar("T")
-
-_MERGE_BYTES = 16 * MIB
-_MERGE_TIME = 30.0
 
 
 def several(payloads: T) -> T:
@@ -61,12 +52,13 @@ class Fleet:
     """A target is a role, or one member's id. `returns` is the type that results are read as."""
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self._node = node
         self.name, self.id, self.stats = node.subjects.fleet, node.me, node.stats
         self.services, self.loop, self.command = node.services, node.services.loop, node.command
         self.caller, self.scatter = Caller(node), Scatter(node)
         self.tasks = Tasks(node)
         refuse_in_forks(self.loop)
+        self._collectives = Collectives(node, self.scatter, self.call)
         self._stores: dict[str, Store] = {}
         node.links.deliver = self.deliver
         node.services.failure.add_done_callback(
@@ -163,15 +155,7 @@ class Fleet:
         self, topic: str, payload: Any = None, *, timeout: float | None = None
     ) -> list[str]:
         """Hand a payload to each member that listens to `topic`, once. Returns who accepted it."""
-        method = TOPIC + check_name(topic, "topic")
-        members = [m for m in self.view.alive if m.state == "ready" and m.offers(method)]
-        request = self._request(method, payload)
-        request.type = "broadcast"
-        origin = await self.scatter.run(request, members, timeout)
-        missing = absentees(origin)
-        if failures := [error for id, error in missing.items() if id not in origin.lost]:
-            raise failures[0]
-        return [member.id for member in members if member.id not in missing]
+        return await self._collectives.broadcast(topic, payload, timeout)
 
     async def gather(
         self,
@@ -184,32 +168,7 @@ class Fleet:
         timeout: float | None = None,
     ) -> Gathered:
         """Ask every replica. With `reduce`, relays merge the answers on their way up."""
-        read, request, began = decoder(returns), self._request(method, payload), monotonic()
-        members = await self.workers(target, method, timeout)
-        if reduce:
-            self.view.workers(target, REDUCER + check_name(reduce, "reducer"))
-            request.reduce = f"{members[0].role}.{reduce}"
-        request.action = "gather"
-        left = None if timeout is None else timeout - (monotonic() - began)
-        origin = await self.scatter.run(request, members, left)
-        missing = absentees(origin)
-        pieces = [piece for piece in origin.results.pieces if not piece.failed]
-        contributors = tuple(member.id for member in members if member.id not in missing)
-        if not reduce:
-            values = {piece.members[0]: piece.value for piece in pieces}
-            return Gathered(
-                {id: read(values[id]) for id in contributors}, None, contributors, missing
-            )
-        merged = [piece.value for piece in pieces]
-        while len(merged) > 1:
-            patience = max(origin.deadline - monotonic(), _MERGE_TIME)
-            merged = [
-                await self.call(
-                    members[0].role, REDUCER + reduce, batch, returns=Raw, timeout=patience
-                )
-                for batch in batches(merged, _MERGE_BYTES)
-            ]
-        return Gathered({}, read(merged[0]) if merged else None, contributors, missing)
+        return await self._collectives.gather(target, method, payload, reduce, returns, timeout)
 
     async def describe(self, target: str, *, timeout: float = 30.0) -> dict[str, Signature]:
         """Each handler's docstring and types, as a ready replica gives them."""
@@ -220,10 +179,10 @@ class Fleet:
         try:
             async with asyncio.timeout(timeout):
                 while True:
-                    await self.node.registry.until(ready)
+                    await self._node.registry.until(ready)
                     for member in ready(self.view):
                         with contextlib.suppress(Unanswered):
-                            return await self.node.command(  # type: ignore[no-any-return]
+                            return await self._node.command(  # type: ignore[no-any-return]
                                 member.id, "describe", returns=dict[str, Signature]
                             )
                     await asyncio.sleep(0.05)
@@ -241,7 +200,7 @@ class Fleet:
         **options: Unpack[OptionsGiven],
     ) -> Task:
         """Store a task, which then gets done whoever dies. A repeated `id` gives the same task."""
-        self.node.services.check_loop()
+        self._node.services.check_loop()
         read = decoder(returns)
         return await handles.submit(
             self.tasks, role, method, payload, id, read, TaskOptions.of(options)
@@ -263,7 +222,7 @@ class Fleet:
         Their ids are PREFIX-0, PREFIX-1 and so on, or `id(payload)`. Given either, this is safe to
         repeat.
         """
-        self.node.services.check_loop()
+        self._node.services.check_loop()
         payloads = several(payloads)
         return await handles.submit_many(
             self.tasks,
@@ -278,12 +237,12 @@ class Fleet:
 
     async def task(self, id: str, *, returns: Any = Any) -> Task:
         """Find a task, whoever submitted it."""
-        self.node.services.check_loop()
+        self._node.services.check_loop()
         return await handles.find(self.tasks, id, decoder(returns))
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or one role's, including the dead that have not been replaced."""
-        self.node.services.check_process()
+        self._node.services.check_process()
         members = self.view.ordered if role is None else self.view.named(role)
         return [member for member in members if member.state != "stopped"]
 
@@ -296,52 +255,70 @@ class Fleet:
         report: Report | None = None,
     ) -> None:
         """Start or drain replicas until the role has so many. `report` gets a line a step."""
-        await ScalingClient(self.node, report).scale(role, replicas, ready_within)
+        await ScalingClient(self._node, report).scale(role, replicas, ready_within)
 
     async def restart(
         self, role: str, *, ready_within: float = READY_WITHIN, report: Report | None = None
     ) -> None:
         """Replace a role's replicas one at a time. One that is not ready halts it: LaunchError."""
-        await ScalingClient(self.node, report).restart(role, ready_within)
+        await ScalingClient(self._node, report).restart(role, ready_within)
 
     async def drain(self, member: str, *, report: Report | None = None) -> None:
         """Let a member finish its work and exit. It is not started again."""
-        await ScalingClient(self.node, report).drain(member)
+        await ScalingClient(self._node, report).drain(member)
 
     @property
     def view(self) -> View:
-        return self.node.registry.view
+        """The membership as this process last saw it."""
+        return self._node.registry.view
 
     @property
     def connected(self) -> bool:
         """Whether this process can reach the bus at this moment."""
-        return self.node.connection.connected
+        return self._node.connection.connected
+
+    @property
+    def connection(self) -> Connection:
+        """The connection to the bus, for a service that speaks a protocol of its own on it."""
+        return self._node.connection
+
+    @property
+    def commands(self) -> Commands:
+        """The commands that this process answers. Others send them with `command`."""
+        return self._node.commands
+
+    @property
+    def event_log(self) -> EventLog:
+        """The log behind `events`, for a reader that starts at a time or near the end."""
+        return self._node.events
 
     async def until(self, condition: Callable[[View], object]) -> None:
         """Wait until `condition` is true of the view."""
-        await self.node.registry.until(condition)
+        await self._node.registry.until(condition)
 
     async def changed(self) -> View:
         """Wait for the next change of membership."""
-        return await self.node.registry.changed()
+        return await self._node.registry.changed()
 
     @property
     def topology(self) -> Topology:
+        """Which members may talk to each other directly."""
         return self.view.topology
 
     @property
     def routes(self) -> Routes:
+        """The paths that the topology gives between the present members."""
         return self.view.routes
 
     @property
     def url(self) -> str:
         """What `connect` needs to reach this fleet. It holds the token, so keep it out of logs."""
-        return self.node.connection.access.secret_url
+        return self._node.connection.access.secret_url
 
     async def store(self, name: str, *, format: int = 1, history: bool = False) -> Store:
         """One of the fleet's durable stores, created on first use."""
         if name not in self._stores:
-            node = self.node
+            node = self._node
             store = Store(node.connection, node.subjects, name, format=format, history=history)
             await store.open()
             self._stores[name] = store
@@ -349,15 +326,16 @@ class Fleet:
 
     def emit(self, kind: str, /, **details: Any) -> None:
         """Add to the fleet's log of events."""
-        self.node.events.emit(kind, **details)
+        self._node.events.emit(kind, **details)
 
     def events(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
         """The stored events past revision `after`, and with `follow` each new one."""
-        return self.node.events.read(after=after, follow=follow)
+        return self._node.events.read(after=after, follow=follow)
 
     def deliver(self, envelope: Envelope, via: str) -> None:
+        """Hand a response from the bus to the call or gather that awaits it."""
         if envelope.type != "response":
-            self.node.stats.refused["misaddressed"] += 1
+            self._node.stats.refused["misaddressed"] += 1
         elif call := self.caller.calls.get(envelope.correlation_id):
             self.caller.on_response(call, envelope)
         else:
@@ -368,20 +346,8 @@ class Fleet:
         reason = reason or BusError("This fleet is closed. Use it inside its `with` block.")
         self.caller.close(reason)
         self.scatter.close(reason)
-        self.node.links.flush()
-
-    def _request(self, method: str, payload: Any) -> Envelope:
-        data = Raw(encode(payload))
-        return Envelope(self.id, "*", "request", data, time.time(), next(self.node.ids), method)
+        self._node.links.flush()
 
     async def workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
         """The replicas that can be given `method`, once there is at least one."""
-        patience = seconds(timeout)
-        if members := self.view.workers(target, method):
-            return members
-        try:
-            async with asyncio.timeout(patience):
-                await self.node.registry.until(lambda view: view.workers(target, method))
-        except TimeoutError:
-            raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
-        return self.view.workers(target, method)
+        return await self._collectives.workers(target, method, timeout)

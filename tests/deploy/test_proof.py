@@ -29,7 +29,7 @@ from tests.agents.provider import Provider, call
 from tests.deploy.tools import DEPLOY, alert_rules, free_ports, panels, run
 from tests.gateway.visitors import visiting
 from tests.runtime.observability.scraping import get, scrape
-from tests.support import Journal, member
+from tests.support import Journal, member, node_behind
 
 MINUTE, SCRAPE_EVERY = 3, 2
 READER = "tests.runtime.observability.agents:reader"
@@ -213,7 +213,9 @@ async def inject_faults(fleet, load, journal, folder):
         await decide(fleet, "judge", "unanswerable", ["yes", "no"])
 
     async def garbage():
-        fleet.node.connection.publish(fleet.node.subjects.hop("reader-0", fleet.id), b"?")
+        node_behind(fleet).connection.publish(
+            node_behind(fleet).subjects.hop("reader-0", fleet.id), b"?"
+        )
 
     os.kill(member(fleet, "frozen-0").pid, signal.SIGSTOP)
     await fleet.submit("absent", "echo")

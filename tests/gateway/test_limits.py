@@ -11,7 +11,7 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.nats_transport import nats_client
 from tests.gateway.test_runs import start
 from tests.gateway.visitors import client, listening, refusal, token, visiting
-from tests.support import eventually
+from tests.support import eventually, node_behind
 
 
 @contextlib.asynccontextmanager
@@ -122,7 +122,7 @@ async def test_a_reader_that_stops_reading_stalls_nobody_and_is_cut_off(fleet, s
 
 async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):
     url = await start(http, item="tea", ticks=2) + "/events"
-    node, streams = fleet.node, fleet.stats.table[metrics.STREAMS]
+    node, streams = node_behind(fleet), fleet.stats.table[metrics.STREAMS]
     subscriptions = len(nats_client(node.connection.transport)._subs)
     async with contextlib.AsyncExitStack() as stack:
         for sent in [head(f"GET {url}")] * 20 + [head("POST /v1/stream/desk/flood")]:

@@ -16,12 +16,15 @@ from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import SavedMessage
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from tests.support import node_behind
 
 
 async def make(fleet, store, **config):
-    subjects = fleet.node.subjects
+    subjects = node_behind(fleet).subjects
     name, prefix = subjects.stream(store), subjects.stored(store, "")
-    await jetstream.ensure_stream(fleet.node.connection, name, subjects=[prefix + ">"], **config)
+    await jetstream.ensure_stream(
+        node_behind(fleet).connection, name, subjects=[prefix + ">"], **config
+    )
     return name, prefix
 
 
@@ -53,7 +56,7 @@ async def test_messages_keep_their_sequences_times_and_headers_across_any_gaps(
     rng, streams = random.Random(1), {}
     erased = {"middle": [1, 2, 9, 10], "end": [69, 70], "all": range(1, 71), "none": []}
     async with start_fleet() as fleet:
-        connection = fleet.node.connection
+        connection = node_behind(fleet).connection
         for store, sequences in erased.items():
             name, prefix = await make(fleet, store)
             for size in range(70):  # every length that a checksum's last packet can have
@@ -85,7 +88,7 @@ async def test_a_message_expires_when_it_would_have(start_fleet, tmp_path):
         return [one["subject"].removeprefix(prefix) for one in (await dump(connection, name))[3]]
 
     async with start_fleet() as fleet:
-        connection = fleet.node.connection
+        connection = node_behind(fleet).connection
         name, prefix = await make(fleet, "timed", allow_msg_ttl=True, allow_atomic=True)
         batch = {"Nats-Batch-Id": "one", "Nats-Batch-Sequence": "1", "Nats-TTL": "1h"}
         connection.publish(prefix + "long", headers=batch)
@@ -114,7 +117,7 @@ async def test_a_log_that_grows_meanwhile_keeps_its_length_for_each_subject(
     original = StreamCopy.describe
     monkeypatch.setattr(StreamCopy, "describe", describe)
     async with start_fleet() as fleet:
-        connection = fleet.node.connection
+        connection = node_behind(fleet).connection
         name, prefix = await make(fleet, "log", max_msgs_per_subject=2)
         for key in "abab":
             await jetstream.persist(connection, prefix + key)

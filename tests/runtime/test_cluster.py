@@ -10,7 +10,7 @@ from covey.runtime import Agent, connect
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.testing import FleetStarter
-from tests.support import eventually, probes
+from tests.support import eventually, node_behind, probes
 
 echo = Agent("echo")
 
@@ -28,7 +28,7 @@ async def cluster():
 
 async def copies(fleet):
     streams = await jetstream.api(
-        fleet.node.connection, "STREAM.LIST", {"subject": f"covey.{fleet.name}.>"}
+        node_behind(fleet).connection, "STREAM.LIST", {"subject": f"covey.{fleet.name}.>"}
     )
     return {stream["config"]["num_replicas"] for stream in streams["streams"]}
 
@@ -89,8 +89,10 @@ async def test_a_task_whose_ticket_the_cluster_lost_still_runs(cluster):
     async with FleetStarter(cluster.access)(echo) as fleet:
         await fleet.tasks.pause("echo")
         task = await fleet.submit("echo", "say", "found")
-        queue = fleet.node.subjects.stream("queue")
-        assert (await jetstream.api(fleet.node.connection, f"STREAM.PURGE.{queue}"))["purged"]
+        queue = node_behind(fleet).subjects.stream("queue")
+        assert (await jetstream.api(node_behind(fleet).connection, f"STREAM.PURGE.{queue}"))[
+            "purged"
+        ]
         await fleet.tasks.resume("echo")
         assert await task.result(timeout=60) == "found"
 
@@ -109,10 +111,10 @@ async def test_a_write_and_a_call_outlive_the_streams_leader(cluster):
 async def test_processes_leave_a_server_that_is_cut_off_from_its_cluster(cluster):
     async with FleetStarter(cluster.access)(echo, replicas=3) as fleet:
         store = await fleet.store("notes")
-        cut_off = node_of(cluster, fleet.node.connection)
+        cut_off = node_of(cluster, node_behind(fleet).connection)
         cluster.isolate(cut_off)
         await store.put("key", b"written")
-        assert node_of(cluster, fleet.node.connection) != cut_off
+        assert node_of(cluster, node_behind(fleet).connection) != cut_off
 
         async def all_answer():
             await asyncio.sleep(0.5)

@@ -14,7 +14,7 @@ from covey.runtime import Agent, launch
 from covey.runtime.launcher import launcher
 from covey.runtime.membership.scaling import spread
 from tests.probe import Work
-from tests.support import eventually, is_running, member, probes
+from tests.support import eventually, is_running, member, node_behind, probes
 
 FLEET = """
 topology = "star"
@@ -91,7 +91,7 @@ def versions(fleet):
 async def test_changed_code_and_settings_roll_out_under_load_with_no_failed_call(deploy):
     async with launch(deploy()) as fleet, load(fleet) as answers:
         before, serving = versions(fleet), []
-        fleet.node.registry.on_change(lambda _: serving.append(len(ready(fleet))))
+        node_behind(fleet).registry.on_change(lambda _: serving.append(len(ready(fleet))))
         deploy(WAVES, word="hi")
         roll = asyncio.ensure_future(fleet.restart("greeter"))
         await eventually(lambda: any("wave" in m.methods for m in fleet.members()))

@@ -15,7 +15,7 @@ from covey.runtime import MemberLost, connect, launch
 from covey.runtime.core.job import MOST_CRASHES
 from covey.topologies import Hierarchical
 from tests.probe import Work, probe
-from tests.support import FAULTS, eventually, incarnations, member, probes, replaced
+from tests.support import FAULTS, eventually, incarnations, member, node_behind, probes, replaced
 
 
 def start(work):
@@ -120,7 +120,7 @@ async def test_answers_are_sent_again_if_lost_and_not_if_slow(
     monkeypatch.setattr("covey.runtime.calls.caller.POLL_EVERY", 0.02)
     monkeypatch.setattr("covey.runtime.calls.scatter._POLL_EVERY", 0.02)
     async with start_fleet(probe, replicas=2, topology=topology) as fleet:
-        links, delayed, work = fleet.node.links, [], Work(journal.path)
+        links, delayed, work = node_behind(fleet).links, [], Work(journal.path)
         deliver, links.deliver = links.deliver, lambda *arrival: delayed.append(arrival)
         stream = fleet.stream("probe-1", "who")
         calls = [fleet.call("probe-1", "work", work), fleet.gather("probe", "tally", work)]

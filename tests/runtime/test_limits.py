@@ -14,6 +14,7 @@ from covey.runtime.bus.access import Access
 from covey.runtime.launcher.server import private_server
 from covey.runtime.observing import limits
 from covey.runtime.testing import FleetStarter
+from tests.support import node_behind
 
 echo = Agent("echo")
 
@@ -43,24 +44,26 @@ async def limited(folder, account=None, **server):
 
 
 async def complaints(fleet):
-    found = await limits.of_account(fleet.node.connection) + await limits.of_fleet(fleet.node)
+    found = await limits.of_account(node_behind(fleet).connection) + await limits.of_fleet(
+        node_behind(fleet)
+    )
     return [(one.verdict, one.remedy) for one in found if one.verdict != "ok"]
 
 
 async def add_consumers(fleet, store, count):
     config = {"ack_policy": "none", "mem_storage": True, "inactive_threshold": 60 * 10**9}
     for _ in range(count):
-        await jetstream.create_consumer(fleet.node.connection, store.stream, config)
+        await jetstream.create_consumer(node_behind(fleet).connection, store.stream, config)
 
 
 @pytest.mark.parametrize("made_by_0_1", [False, True])
 async def test_a_store_takes_more_than_a_thousand_readers(tmp_path, made_by_0_1):
     async with limited(tmp_path) as fleet:
         if made_by_0_1:
-            subjects = fleet.node.subjects
+            subjects = node_behind(fleet).subjects
             name = subjects.stream("notes")
             config = {"name": name, "subjects": [subjects.stored("notes", ">")]}
-            await jetstream.api(fleet.node.connection, f"STREAM.CREATE.{name}", config)
+            await jetstream.api(node_behind(fleet).connection, f"STREAM.CREATE.{name}", config)
         store = await fleet.store("notes")
         await store.put("key", b"value")
         await add_consumers(fleet, store, 1001)
@@ -70,8 +73,8 @@ async def test_a_store_takes_more_than_a_thousand_readers(tmp_path, made_by_0_1)
 
 async def test_writes_wait_for_a_stream_that_is_behind(tmp_path):
     async with limited(tmp_path, max_buffered_msgs=4, sync_interval="always") as fleet:
-        store, connection = await fleet.store("log", history=True), fleet.node.connection
-        subject = fleet.node.subjects.stored("log", "flood")
+        store, connection = await fleet.store("log", history=True), node_behind(fleet).connection
+        subject = node_behind(fleet).subjects.stored("log", "flood")
         flood = [jetstream.persist(connection, subject, patience=0) for _ in range(500)]
         answers = await asyncio.gather(*flood, return_exceptions=True)
         refusals = [answer for answer in answers if isinstance(answer, Exception)]
@@ -88,7 +91,7 @@ async def test_scans_and_workers_ask_for_no_more_than_max_request_batch(tmp_path
         assert len([entry async for entry in store.scan()]) == 9
 
         pulls = []
-        await fleet.node.connection.subscribe("$JS.API.CONSUMER.MSG.NEXT.>", pulls.append)
+        await node_behind(fleet).connection.subscribe("$JS.API.CONSUMER.MSG.NEXT.>", pulls.append)
         await fleet.tasks.pause("echo")
         tasks = [await fleet.submit("echo", "say", number) for number in range(20)]
         await fleet.tasks.resume("echo")

@@ -10,7 +10,7 @@ from covey.runtime import Context, connect
 from covey.runtime.worker import responder
 from tests.probe import Work, probe
 from tests.runtime.handlers import agent_with
-from tests.support import probes
+from tests.support import node_behind, probes
 
 
 async def test_a_call_back_into_a_full_agent_names_the_cycle(start_fleet):
@@ -93,7 +93,7 @@ async def test_calls_that_were_given_up_do_not_pile_up_before_a_blocked_agent(
         blocked = asyncio.ensure_future(fleet.call("probe", "block_loop", Work(journal.path, 1)))
         await journal.wait("start")
         sent = []
-        fleet.node.links.tap = lambda source, target, envelopes: sent.extend(
+        node_behind(fleet).links.tap = lambda source, target, envelopes: sent.extend(
             envelope for envelope in envelopes if envelope.method == "echo" and not blocked.done()
         )
         for _ in range(20):

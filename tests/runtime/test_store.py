@@ -11,6 +11,7 @@ from covey.runtime.bus import jetstream
 from covey.runtime.launcher.server import private_server
 from covey.runtime.storage.store import NewerFormat
 from covey.runtime.testing import FleetStarter
+from tests.support import node_behind
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ async def values(entries):
 
 
 async def stored_bytes(fleet, store):
-    info = await jetstream.api(fleet.node.connection, f"STREAM.INFO.{store.stream}")
+    info = await jetstream.api(node_behind(fleet).connection, f"STREAM.INFO.{store.stream}")
     return info["state"]["bytes"]
 
 
@@ -123,7 +124,9 @@ async def test_free_text_cannot_reach_a_subject(fleet):
 
 async def test_data_from_a_later_version_is_refused_by_name(fleet):
     await (await fleet.store("s", format=2)).put("key", b"")
-    older = Store(fleet.node.connection, fleet.node.subjects, "s", format=1, history=False)
+    older = Store(
+        node_behind(fleet).connection, node_behind(fleet).subjects, "s", format=1, history=False
+    )
     with pytest.raises(NewerFormat, match="Upgrade covey"):
         await older.get("key")
 

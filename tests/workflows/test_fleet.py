@@ -33,7 +33,7 @@ from covey.workflows import (
 )
 from covey.workflows.fleet import metrics, serving
 from covey.workflows.log import retention
-from tests.support import eventually
+from tests.support import eventually, node_behind
 from tests.workflows.graphs import chain, collect, note, side_by_side, thread
 
 
@@ -121,7 +121,7 @@ async def test_a_driver_that_was_given_up_cannot_advance_its_thread(start_fleet)
         saver = JetStreamSaver(fleet)
         stale = asyncio.create_task(chain(a=stall).compile(saver).ainvoke({}, thread()))
         await started.wait()
-        fleet.node.commands.register("drives", lambda _: False)  # as if it had gone silent
+        node_behind(fleet).commands.register("drives", lambda _: False)  # as if it had gone silent
         graph = chain(a=note("fresh")).compile(JetStreamSaver(other))
         await graph.ainvoke(None, thread())
         wake.set()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from covey.runtime import Agent, Context
 from covey.runtime.bus import jetstream
-from tests.support import eventually
+from tests.support import eventually, node_behind
 
 
 @dataclass
@@ -66,8 +66,8 @@ async def listed(fleet, **filters):
 
 
 async def stored(fleet, name):
-    stream = fleet.node.subjects.stream(name)
-    return (await jetstream.api(fleet.node.connection, f"STREAM.INFO.{stream}"))["state"][
+    stream = node_behind(fleet).subjects.stream(name)
+    return (await jetstream.api(node_behind(fleet).connection, f"STREAM.INFO.{stream}"))["state"][
         "messages"
     ]
 

@@ -21,7 +21,7 @@ from covey.runtime.observability.listener import DEFAULT_PORT, LOOPBACK, parse_a
 from covey.runtime.observability.readings import ANY_LAUNCHER, Reading
 from tests.runtime.observability.agents import PAGES
 from tests.runtime.observability.scraping import get, scrape
-from tests.support import eventually, member, observed
+from tests.support import eventually, member, node_behind, observed
 
 
 async def shows(launcher, condition):
@@ -105,7 +105,9 @@ async def test_counters_go_on_across_a_death_and_tell_of_it(launched, journal):
 
 async def test_two_launchers_together_count_a_passing_client_once(launched, covey_server):
     async with launched() as (first, fleet), launched(name=fleet.name) as (second, _):
-        fleet.node.connection.publish(fleet.node.subjects.control(ANY_LAUNCHER, "counted"), b"{")
+        node_behind(fleet).connection.publish(
+            node_behind(fleet).subjects.control(ANY_LAUNCHER, "counted"), b"{"
+        )
         for number in range(6):
             async with connect(covey_server, fleet=fleet.name) as passing:
                 passing.stats.add(PAGES, "fr", by=2)

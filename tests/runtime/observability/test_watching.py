@@ -16,7 +16,7 @@ from covey.runtime.observability.inspection import inspect
 from covey.runtime.observing.snapshot import Snapshots
 from covey.topologies import Star
 from tests.runtime.observability.agents import reader
-from tests.support import eventually, member
+from tests.support import eventually, member, node_behind
 
 
 @contextlib.asynccontextmanager
@@ -25,7 +25,7 @@ async def tailing(fleet, **filters):
     seen = []
 
     async def follow():
-        async for sighting in taps.tail(fleet.node, **filters):
+        async for sighting in taps.tail(node_behind(fleet), **filters):
             seen.append(sighting)
 
     following = asyncio.create_task(follow())
@@ -63,7 +63,7 @@ async def test_a_snapshot_has_each_members_work_and_each_edges_traffic(start_fle
 async def test_a_tail_follows_one_call_over_every_edge(start_fleet):
     async with start_fleet(reader, relay, topology=Star(hub="relay")) as fleet:
         wanted = "call-1"
-        fleet.node.ids = iter(["call-10", wanted])
+        node_behind(fleet).ids = iter(["call-10", wanted])
         async with tailing(fleet, correlation_id=wanted) as seen:
             await fleet.call("reader", "echo", "other")
             await fleet.call("reader", "echo", "mine")
@@ -95,7 +95,7 @@ async def test_a_tail_of_one_member_says_what_it_could_not_show(start_fleet, mon
     monkeypatch.setattr(taps, "MOST_A_SECOND", 5)
     async with start_fleet(reader, replicas=2) as fleet:
         with pytest.raises(UnknownTarget, match="Did you mean 'reader'"):
-            await anext(taps.tail(fleet.node, target="raeder"))
+            await anext(taps.tail(node_behind(fleet), target="raeder"))
         async with tailing(fleet, target="reader-1") as seen:
             await fleet.call("reader-0", "echo")
             assert [n async for n in fleet.map("reader-1", "echo", range(50))] == [*range(50)]
@@ -110,7 +110,9 @@ async def test_a_tail_of_one_member_says_what_it_could_not_show(start_fleet, mon
 async def test_a_tail_does_not_hide_that_a_receiver_is_gone(start_fleet):
     async with start_fleet(reader) as fleet, tailing(fleet):
         with pytest.raises(NoResponders):
-            await fleet.node.connection.request(fleet.node.subjects.hop("gone", "me"), timeout=10)
+            await node_behind(fleet).connection.request(
+                node_behind(fleet).subjects.hop("gone", "me"), timeout=10
+            )
 
 
 async def test_a_tap_ends_when_its_watcher_stops_asking(start_fleet, monkeypatch):
@@ -200,7 +202,7 @@ async def test_a_flood_of_failures_is_stored_as_the_first_and_a_sum(start_fleet)
 
 async def test_events_since_a_time_are_found_without_reading_those_before(start_fleet):
     async with start_fleet() as fleet:
-        log = fleet.node.events
+        log = node_behind(fleet).events
         for number in range(40):
             fleet.emit("kept" if number % 4 else "erased")
         while await log.latest() < 40:
