@@ -276,7 +276,8 @@ def wait(work: Coroutine[Any, Any, T], loop: AbstractEventLoop, chores: Chores |
 
 
 async def _next(items: AsyncIterator[T]) -> T:
-    return await anext(items, _END)
+    item: T = await anext(items, _END)
+    return item
 
 
 async def each_on(loop: AbstractEventLoop | None, items: AsyncIterator[T]) -> AsyncIterator[T]:

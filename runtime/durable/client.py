@@ -33,14 +33,14 @@ class Tasks:
         self._counter = QueueCounter()
         self._counting = asyncio.Lock()
 
-    async def list(self, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
+    async def list(self, /, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
         """The matching tasks, with those that have been unchanged the longest first."""
         async with contextlib.aclosing(self._matching(Filter(**filters))) as pages:
             async for records in pages:
                 for id, record in records.items():
                     yield self.status_of(id, record)
 
-    async def newest(self, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
+    async def newest(self, /, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
         """The newest matching tasks first, chosen among at least the 2,000 that changed last."""
         filter, table = Filter(**filters), self.storage.table
         if filter.role is not None:
@@ -67,11 +67,11 @@ class Tasks:
                 self._counter.note(page.key, page.revision, [*records.values()])
         return self._counter.queues(self._node.registry.view, now=self.storage.now())
 
-    async def retry(self, *, dry_run: bool = False, **filters: Any) -> int:
+    async def retry(self, /, *, dry_run: bool = False, **filters: Any) -> int:
         """Queue the matching dead letters again, and return how many."""
         return await self._in_bulk(Filter(**filters), _is_dead, None if dry_run else self._requeue)
 
-    async def cancel(self, *, dry_run: bool = False, **filters: Any) -> int:
+    async def cancel(self, /, *, dry_run: bool = False, **filters: Any) -> int:
         """Cancel the matching unfinished tasks, or with state="failed" discard dead letters."""
         wanted = _is_dead if filters.get("state") == "failed" else _is_open
 

@@ -26,6 +26,7 @@ from covey.runtime.bus.framing import PART, frames
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.calls.call import seconds
 from covey.runtime.client.fleet import Fleet
+from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
 from covey.topologies import Mesh
 
@@ -35,8 +36,8 @@ RECEIPT_EVERY = MIB
 
 
 class Ingress:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._node = fleet, fleet.node
+    def __init__(self, fleet: Fleet, node: Node) -> None:
+        self._fleet, self._node = fleet, node
         self.visits: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:

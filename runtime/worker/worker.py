@@ -54,7 +54,7 @@ class Worker:
         self._consumer = QueueConsumer(
             self.fleet.tasks.storage, self.executor, agent.handlers, lambda: self.member
         )
-        self._door = Ingress(self.fleet)
+        self._door = Ingress(self.fleet, node)
         self._patrol = Patrol(node, self.executor, self.responder)
         self._heartbeat = Heartbeat(
             node.connection, node.subjects, node.me, node.registry, self._check, ticks

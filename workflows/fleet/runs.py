@@ -98,7 +98,7 @@ class Runs:
         runs.saver = fleet if isinstance(fleet, JetStreamSaver) else JetStreamSaver(fleet)
         return runs
 
-    async def start(self, role: str, input: Any, **options: Any) -> RunHandle:
+    async def start(self, /, role: str, input: Any, **options: Any) -> RunHandle:
         """Hand a run to a role made by `as_agent`. The options are those of `RunRequest`.
 
         Raises:
@@ -125,6 +125,7 @@ class Runs:
 
     async def resume(
         self,
+        /,
         thread_id: str,
         answer: Any = None,
         *,
@@ -241,7 +242,7 @@ class Runs:
         load = snapshots.load_plain
         return await snapshots.state_of(self.saver, thread_id, checkpoint_id, load, load)
 
-    def history(self, thread_id: str, **filters: Any) -> AsyncIterator[StateSnapshot]:
+    def history(self, /, thread_id: str, **filters: Any) -> AsyncIterator[StateSnapshot]:
         """As a graph's `aget_state_history`."""
         return snapshots.history_of(self.saver, thread_id, snapshots.load_plain, **filters)
 
