@@ -86,7 +86,7 @@ class _RoleService:
     """One role as a service. Gateways that offer the same role share its prompts."""
 
     def __init__(self, gateway: GatewayState, role: str) -> None:
-        self._gateway, self._role, self._connection = gateway, role, gateway.fleet.node.connection
+        self._gateway, self._role, self._connection = gateway, role, gateway.fleet.connection
         self._identity = {"agent": _KIND, "owner": gateway.fleet.name, "session": role}
         self._answering: set[asyncio.Task[None]] = set()
 

@@ -276,8 +276,7 @@ def wait(work: Coroutine[Any, Any, T], loop: AbstractEventLoop, chores: Chores |
 
 
 async def _next(items: AsyncIterator[T]) -> T:
-    item: T = await anext(items, _END)
-    return item
+    return await anext(items, _END)
 
 
 async def each_on(loop: AbstractEventLoop | None, items: AsyncIterator[T]) -> AsyncIterator[T]:

@@ -51,7 +51,7 @@ class JetStreamSaver(Saver):
             raise InvalidGraph(f"{fleet!r:.80} is no fleet. Pass what connect() or launch() gives.")
         super().__init__(ttl=ttl)
         self.fleet = fleet.fleet if isinstance(fleet, BlockingFleet) else fleet
-        self.loop, commands = self.fleet.loop, self.fleet.self.fleet.commands
+        self.loop, commands = self.fleet.loop, self.fleet.commands
         drivers = commands.get("drives") or _Drivers()
         commands.register("drives", drivers)
         assert isinstance(drivers, _Drivers)
