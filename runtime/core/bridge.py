@@ -270,7 +270,7 @@ def wait(work: Coroutine[Any, Any, T], loop: AbstractEventLoop, chores: Chores |
         handoff.cancel()
         raise
     try:
-        return handoff.result()
+        return cast(T, handoff.result())
     except asyncio.CancelledError:  # Blocking code expects an ordinary exception.
         raise concurrent.futures.CancelledError from None
 
