@@ -70,9 +70,10 @@ async def main() -> None:
 """
 
 
-def test_both_styles_keep_their_types(pytestconfig):
+def test_both_styles_keep_their_types(pytestconfig, tmp_path):
+    (program := tmp_path / "both_styles.py").write_text(TYPED)
     # The project's own settings and cache make this quick. They also report an unneeded ignore.
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", TYPED]
+    command = [sys.executable, "-m", "mypy", program]
     checked = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
 
