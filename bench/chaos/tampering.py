@@ -57,7 +57,7 @@ def _skip_failover() -> None:
     """A call whose replica is lost is never sent again, and a lost driver's run never adopted."""
 
     def stranded(caller: Caller, call: Any, *_: Any, **__: Any) -> bool:
-        caller._lift(call)
+        caller._detach(call)
         return False
 
     patch.object(Caller, "_reassign", stranded).start()

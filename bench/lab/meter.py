@@ -50,7 +50,7 @@ class Meter:
         self._delayed = bool(trial.latency_ms or trial.edge_latency_ms)
         self._seen: set[tuple[object, ...]] = set()
         self._resent, self._hops = 0, Counter[int]()
-        self._node.links.transmit = self._carry
+        self._node.links.intercept(self._carry)
         self._node.stats.sent.clear()
         self._cpu = time.process_time()
 

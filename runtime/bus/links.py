@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
+from typing import Protocol, Self
 
 from covey.protocol import Envelope, InvalidEnvelope, Subjects, decode_envelopes, encode_envelopes
 from covey.protocol.envelope import VERSION
@@ -15,14 +15,36 @@ from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.framing import PART, Assembler, frames
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.counters import Stats
-from covey.runtime.membership.view import View
+from covey.topologies import Routes
 
-# NATS cuts off a subscriber that falls far behind, so each half-mebibyte asks for a receipt,
-# and a link holds back while too many are owed.
+# NATS disconnects a subscriber that falls far behind. For backpressure, a link asks for a receipt
+# after each half mebibyte, and stops sending while too many receipts are outstanding.
 _RECEIPT_EVERY, _MOST_OWED, _RECEIPT_WITHIN = MIB // 2, 4, 15.0
 _MOST_REMEMBERED = 4096
-# This many envelopes, or one so large, leave at once: the receiver then works while more are made.
+# A batch this long, or an envelope this large, is sent at once, so the receiver can start on it.
 _BATCH, _LARGE = 128, 32_000
+
+
+# These take an envelope and the neighbour it came from; a neighbour and what is bound for it;
+# and a message's source, target and envelopes.
+Receiver = Callable[[Envelope, str], None]
+Transmitter = Callable[[str, list[Envelope]], None]
+TrafficListener = Callable[[str, str, list[Envelope]], None]
+
+
+class Routing(Protocol):
+    """What links need to know about a fleet's membership."""
+
+    @property
+    def members(self) -> Collection[str]: ...
+
+    @property
+    def dead(self) -> Collection[str]: ...
+
+    @property
+    def routes(self) -> Routes: ...
+
+    def lost_since(self, earlier: Self, /) -> Iterable[str]: ...
 
 
 @dataclass(slots=True)
@@ -37,14 +59,12 @@ class Links:
     """Sends what is bound for one neighbour in one turn of the loop together."""
 
     def __init__(
-        self, connection: Connection, subjects: Subjects, me: str, view: View, stats: Stats
+        self, connection: Connection, subjects: Subjects, me: str, view: Routing, stats: Stats
     ) -> None:
         self.me = me
-        self.deliver: Callable[[Envelope, str], None] = lambda envelope, via: None
-        # The topology lab wraps this, to add latency and to switch coalescing off.
-        self.transmit: Callable[[str, list[Envelope]], None] = self._transmit
-        # While someone watches: told of each message's source, target and envelopes.
-        self.tap: Callable[[str, str, list[Envelope]], None] | None = None
+        self._deliver: Receiver = lambda envelope, via: None
+        self._outgoing: Transmitter = self.transmit
+        self._taps: list[TrafficListener] = []
         self._connection, self._subjects, self._stats = connection, subjects, stats
         self._view = view
         self._hops: dict[str, str] = {}
@@ -56,7 +76,30 @@ class Links:
     async def start(self) -> None:
         await self._connection.subscribe(self._subjects.hop(self.me, "*"), self._receive)
 
-    def reroute(self, view: View) -> None:
+    def deliver_to(self, receiver: Receiver) -> Callable[[], None]:
+        """Hand arriving envelopes to `receiver`. Returns what restores the previous receiver."""
+        previous, self._deliver = self._deliver, receiver
+
+        def restore() -> None:
+            self._deliver = previous
+
+        return restore
+
+    def intercept(self, interceptor: Transmitter) -> None:
+        """Hand outgoing envelopes to `interceptor`, which must pass them on to `transmit`."""
+        self._outgoing = interceptor
+
+    def on_traffic(self, listener: TrafficListener) -> Callable[[], None]:
+        """Report what this node sends, and what clients send it. Returns what stops that."""
+        self._taps.append(listener)
+        return partial(self._taps.remove, listener)
+
+    @property
+    def tap(self) -> TrafficListener | None:
+        """While anyone listens, the function that reports traffic that came by another way."""
+        return self._tell_taps if self._taps else None
+
+    def reroute(self, view: Routing) -> None:
         for member in view.lost_since(self._view):
             if link := self._links.pop(member, None):
                 link.held.clear()
@@ -69,7 +112,7 @@ class Links:
             self._flush_soon()
         queued.append(envelope)
         if (len(queued) >= _BATCH or len(envelope.payload) > _LARGE) and hop != self.me:
-            self.transmit(hop, self._outbox.pop(hop))
+            self._outgoing(hop, self._outbox.pop(hop))
             self._connection.flush()
 
     def may_pass(self, envelope: Envelope) -> bool:
@@ -88,11 +131,15 @@ class Links:
         outbox, self._outbox, self._flush_due = self._outbox, {}, False
         mine = outbox.pop(self.me, ())
         for hop, envelopes in outbox.items():
-            self.transmit(hop, envelopes)
+            self._outgoing(hop, envelopes)
         self._connection.flush()
-        # Last, since what these send may leave at once, and must not overtake the rest.
+        # Local envelopes go last, because replies to them must not overtake the others.
         for envelope in mine:
-            self.deliver(envelope, self.me)
+            self._deliver(envelope, self.me)
+
+    def _tell_taps(self, source: str, target: str, envelopes: list[Envelope]) -> None:
+        for listener in self._taps.copy():
+            listener(source, target, envelopes)
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
@@ -114,13 +161,14 @@ class Links:
         link = self._links[hop] = _Link(self._subjects.hop(hop, self.me))
         return link
 
-    def _transmit(self, hop: str, envelopes: list[Envelope]) -> None:
+    def transmit(self, hop: str, envelopes: list[Envelope]) -> None:
+        """Put envelopes on the bus now, past the outbox and any interceptor."""
         if not (link := self._links.get(hop) or self._open(hop)):
             return
         lines = encode_envelopes(envelopes)
         self._stats.sent[hop if hop in self._view.members else "client"].count(envelopes, lines)
-        if self.tap:
-            self.tap(self.me, hop, envelopes)
+        if self._taps:
+            self._tell_taps(self.me, hop, envelopes)
         limit = self._connection.max_message
         link.held.extend(frames(lines, limit) if len(lines) > limit else [(lines, "")])
         self._release(link)
@@ -140,7 +188,7 @@ class Links:
             ).add_done_callback(partial(self._receipted, link))
 
     def _receipted(self, link: _Link, receipt: asyncio.Future[BusMessage]) -> None:
-        receipt.exception()  # a lost message is for its caller to resend
+        receipt.exception()  # If the message was lost, its caller resends it.
         link.owed -= 1
         self._release(link)
 
@@ -155,7 +203,7 @@ class Links:
             if envelope.version > VERSION:
                 self._stats.refused["malformed"] += 1
             elif envelope.receiver == self.me:
-                self.deliver(envelope, via)
+                self._deliver(envelope, via)
             elif self.may_pass(envelope):
                 self._stats.relayed += 1
                 self.send(envelope)
@@ -166,7 +214,9 @@ class Links:
         data: bytes | None = message.data
         if message.headers and (label := message.headers.get(PART)):
             try:
-                data = self._assembler.add(via, label, message.data, now=monotonic())
+                data = self._assembler.add(
+                    via, label, message.data, now=self._connection.services.clock.monotonic()
+                )
             except InvalidEnvelope:
                 self._stats.refused["malformed"] += 1
                 return []
@@ -175,6 +225,6 @@ class Links:
             self._stats.refused["malformed"] += len(refused)
         if data and via not in self._view.members:
             self._stats.from_clients.count(envelopes, data)
-            if self.tap:
-                self.tap(via, self.me, envelopes)
+            if self._taps:
+                self._tell_taps(via, self.me, envelopes)
         return envelopes

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from covey.protocol import Member
 from covey.protocol.limits import MIB
 
-# What a replica said about its load is believed for this long.
+# What a replica said about its load is trusted for this long.
 FRESH_FOR = 0.5
 MOST_BYTES = 128 * MIB
-# While answers come this quickly, calls are sent ahead of free slots to hide the round trip.
+# While answers come this quickly, calls are pipelined beyond the free slots to hide the round trip.
 QUICK, MOST_AHEAD = 0.1, 1984
 FULL_PAUSE = 0.05
 # A call is offered to this many replicas at most, and only while it is cheap to send again.
@@ -22,10 +22,12 @@ class Peer:
     """One caller's knowledge of one replica."""
 
     member: Member
+    # This caller's calls there, and their size. `others` is the load from all other callers.
     mine: int = 0
     my_bytes: int = 0
     others: int = 0
     heard_at: float = -FRESH_FOR
+    # How many calls may be pipelined beyond the replica's slots.
     ahead: int = 0
     paused_until: float = 0.0
     # The size of the calls that were given up, which may still be queued on their way there.
@@ -45,7 +47,7 @@ class Peer:
 
     def has_room(self, now: float) -> bool:
         if not self.mine and now - self.heard_at > QUICK:
-            self.ahead = 0  # what comes after a lull may be slower work
+            self.ahead = 0  # The work that follows an idle period may be slower.
         return (
             self.mine < self.member.concurrency + self.ahead
             and self.my_bytes < MOST_BYTES
@@ -53,7 +55,7 @@ class Peer:
         )
 
     def tolerated_load(self, *, now: float) -> int | None:
-        """Past this load the replica gives the call back, since it was chosen on a wrong belief."""
+        """Above this load the replica returns the call, since it was chosen on stale data."""
         if now - self.heard_at > FRESH_FOR:
             return self.mine
         slots = self.member.concurrency
@@ -61,7 +63,7 @@ class Peer:
 
 
 def least_loaded(peers: Sequence[Peer], *, turn: int, nested: bool, now: float) -> Peer | None:
-    """None means wait. Equals take turns.
+    """The replica to send to, or None if the call must wait. Ties go round-robin.
 
     A nested call is never held here for want of a slot: it queues at the replica, where a
     deadlock can be seen.
@@ -81,6 +83,6 @@ def least_loaded(peers: Sequence[Peer], *, turn: int, nested: bool, now: float) 
 
 
 def pinned(members: Sequence[Member], key: str) -> Member:
-    """The replica for a key. All callers agree, and a change of replicas moves the fewest keys."""
+    """The replica for a key, by rendezvous hashing: all callers agree, and few keys ever move."""
     seed = key.encode(errors="surrogatepass") + b"\0"
     return max(members, key=lambda m: hashlib.blake2b(seed + m.id.encode(), digest_size=8).digest())

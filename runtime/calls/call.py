@@ -2,20 +2,32 @@
 
 import asyncio
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
-from time import monotonic
-from typing import TYPE_CHECKING
+from copy import copy
 
 from msgspec import Raw, Struct, field
 
-from covey.protocol import CallTimeout, ConfigError, Envelope, LimitExceeded
+from covey.protocol import (
+    CallTimeout,
+    ConfigError,
+    CoveyError,
+    CrashLimit,
+    Envelope,
+    LimitExceeded,
+    OutcomeUnknown,
+    StreamInterrupted,
+)
 from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_CALL_DEPTH, MIB
 from covey.runtime.calls.balance import Peer
+from covey.runtime.calls.lifecycle import (
+    TRANSITIONS,
+    CallEvent,
+    CallState,
+    loss_event,
+    may_have_caused_crash,
+)
 from covey.runtime.core.job import Job, Nested, current_job
-
-if TYPE_CHECKING:
-    from covey.runtime.calls.caller import Lane
 
 # A producer may run this far ahead of its reader.
 STREAM_CHUNKS, STREAM_BYTES = 512, 8 * MIB
@@ -32,9 +44,11 @@ def seconds(timeout: float | None) -> float:
     return timeout
 
 
-def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[float, Job | None]:
+def inherit(
+    request: Envelope, timeout: float | None, nested: Nested, now: float
+) -> tuple[float, Job | None]:
     """The deadline of a new request, and the job that it is nested in, if any."""
-    own, parent = monotonic() + seconds(timeout), current_job.get()
+    own, parent = now + seconds(timeout), current_job.get()
     if parent is None or parent.done or (parent.cancelled_at and not parent.handler.threaded):
         return own, None
     if parent.cancelled_at:
@@ -55,6 +69,14 @@ def inherit(request: Envelope, timeout: float | None, nested: Nested) -> tuple[f
     return deadline if timeout is None else min(deadline, own), parent
 
 
+class CallQueue(Struct, eq=False):
+    """The replicas that can serve some calls, and the calls that wait for room on one of them."""
+
+    peers: list[Peer]
+    turn: int = 0
+    waiting: "OrderedDict[str, OpenCall]" = field(default_factory=OrderedDict)
+
+
 class OpenCall(Struct, eq=False):
     id: str
     target: str
@@ -63,15 +85,15 @@ class OpenCall(Struct, eq=False):
     deadline: float
     key: str | None
     parent: Job | None = None
-    # It is on a replica, or it waits in a lane.
+    state: CallState = "unplaced"
+    # The replica that has the call, or else the queue that it waits in.
     peer: Peer | None = None
-    lane: "Lane | None" = None
+    queue: CallQueue | None = None
     sent_at: float = 0.0
     offers: int = 0
     received: int = 0
-    started: bool = False
     lost_on: tuple[str, ...] = ()
-    # The time that it gets once it leaves its lane, if the wait there does not count.
+    # If set, the call's timeout starts only when it leaves its queue, and lasts this long.
     allowance: float = 0.0
 
     @property
@@ -87,6 +109,47 @@ class OpenCall(Struct, eq=False):
 
     def abandon(self) -> None:
         self.future.cancel()
+
+    def advance(self, event: CallEvent) -> CallState:
+        self.state = TRANSITIONS[self.state][event]
+        return self.state
+
+    def at_most_once(self, peer: Peer) -> bool:
+        method = peer.member.methods.get(self.request.method)
+        return method is not None and method.at_most_once
+
+    def lose(self, peer: Peer, *, crashed: bool) -> CoveyError | None:
+        """Its replica is gone. Prepare the next attempt, or return the error to fail with."""
+        if crashed and may_have_caused_crash(self.state, len(self.lost_on)):
+            self.lost_on += (peer.member.id,)
+        event = loss_event(at_most_once=self.at_most_once(peer), crashes=len(self.lost_on))
+        if self.advance(event) != "unplaced":
+            return self.failure(peer)
+        request = self.request = copy(self.request)
+        request.attempt += 1
+        request.crashes, request.resent, self.offers = len(self.lost_on), False, 0
+        return None
+
+    def failure(self, peer: Peer) -> CoveyError:
+        """The error for a call that is in one of the failure states."""
+        if self.state == "interrupted":
+            return StreamInterrupted(
+                f"{self} lost {peer.member.id} after {self.received} chunks. "
+                "Start the stream again; it will begin from its first chunk."
+            )
+        if self.state == "in_doubt":
+            return OutcomeUnknown(
+                f"{self} was bound to {peer.member.id}, which was lost, so it may or may not have "
+                "run. Check its effect before you call again."
+            )
+        return CrashLimit(str(self), self.lost_on)
+
+    def timed_out(self) -> CallTimeout:
+        if self.queue is None:
+            return CallTimeout(f"{self} timed out on {self.request.receiver}. Raise `timeout`.")
+        if self.queue.peers:
+            return CallTimeout(f"{self} timed out waiting for a free slot. Add replicas.")
+        return CallTimeout(f"{self} timed out with no replica ready. Start one.")
 
 
 class StreamCall(OpenCall):
@@ -105,6 +168,7 @@ class StreamCall(OpenCall):
         return self.received - len(self.chunks)
 
     def arrived(self, chunk: Raw) -> None:
+        self.state = "streaming"
         self.received += 1
         self.chunks.append(chunk)
         self._arrived.set()

@@ -13,7 +13,14 @@ class MemberLost(CoveyError):
 
 @dataclass(frozen=True)
 class Gathered:
-    """`answers` holds each member's result, or with a reducer `value` holds their merge."""
+    """The outcome of a gather.
+
+    Attributes:
+        answers: Each member's result, by its id. Empty if a reducer merged them.
+        value: The merged result, if a reducer was given.
+        contributors: The ids of the members whose results are included.
+        missing: For each other member, the error that says why it gave no result.
+    """
 
     answers: dict[str, Any]
     value: Any
@@ -22,6 +29,7 @@ class Gathered:
 
     @property
     def complete(self) -> bool:
+        """Whether every member answered."""
         return not self.missing
 
 

@@ -32,11 +32,13 @@ async def in_order(
 
     async def room() -> None:
         nonlocal most
-        while len(window) >= (most := limit()) or (size > MOST_BYTES and window[-1].lane):
+        while len(window) >= (most := limit()) or (
+            size > MOST_BYTES and window[-1].state == "queued"
+        ):
             shrank.clear()
             await shrank.wait()
 
-    # The input is read on the side, so that a slow source holds up no finished result.
+    # The input is read in its own task, so that a slow source delays no finished result.
     async def feed() -> None:
         if isinstance(items, AsyncIterable):
             async for item in items:
@@ -60,7 +62,7 @@ async def in_order(
             size -= len(window[0].request.payload)
             shrank.set()
             yield window.popleft().future
-        feeding.result()  # an error in the input comes after the results before it
+        feeding.result()  # An error in the input is raised after the results that precede it.
     finally:
         for call in window:
             drop(call)

@@ -1,15 +1,14 @@
 """Gathers and broadcasts: one request down each edge, and the answers back up it.
 
-While answers are missing, polls go down the same edges. A node with nothing in hand says "unknown",
-behind any answer that it has sent, and gets the request again only if that answer never came.
+While answers are missing, polls go down the same edges. A node that is not working on the request
+replies "unknown". That reply travels behind any answer that the node has sent, so the request is
+resent only if the answer was lost.
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from copy import copy
 from functools import partial
-from time import monotonic
 from typing import Protocol
 
 from msgspec import Raw
@@ -28,7 +27,7 @@ _POLL_SOON, _POLL_EVERY = 0.05, 1.0
 _MARGIN, _MARGIN_SHARE = 0.1, 0.1
 
 
-class Local(Protocol):
+class LocalResponder(Protocol):
     """An agent's own part in a scatter."""
 
     def serve(self, request: Envelope, reply: Callable[[Envelope], None]) -> None: ...
@@ -41,8 +40,8 @@ class Local(Protocol):
     def merge(self, request: Envelope, values: list[Raw]) -> Awaitable[Raw | None]: ...
 
 
-class _Fan:
-    """One node's share of a scatter."""
+class _Collector:
+    """Collects the answers of the members that are reached through one node."""
 
     def __init__(self, request: Envelope, deadline: float) -> None:
         self.id, self.request, self.deadline = request.correlation_id, request, deadline
@@ -52,23 +51,25 @@ class _Fan:
         return self.results.missing
 
 
-class _Relay(_Fan):
+class _RelayCollector(_Collector):
     upstream = ""
     merging = False
 
 
-class Origin(_Fan):
-    """The fan of the node that asked. It alone starts polls."""
+class Origin(_Collector):
+    """The collector of the node that asked. Only this one starts polls."""
 
-    def __init__(self, request: Envelope, members: list[Member], timeout: float | None) -> None:
-        deadline, self.parent = inherit(request, timeout, self)
+    def __init__(
+        self, request: Envelope, members: list[Member], timeout: float | None, now: float
+    ) -> None:
+        deadline, self.parent = inherit(request, timeout, self, now)
         super().__init__(request, deadline)
         self.members = members
         self.results.want(member.id for member in members)
         self.lost: set[str] = set()
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.pause = _POLL_EVERY
-        self.poll_at = monotonic() + _POLL_EVERY
+        self.poll_at = now + _POLL_EVERY
 
     def due(self) -> float:
         return min(self.deadline, self.poll_at)
@@ -81,12 +82,12 @@ class Origin(_Fan):
 
 
 class Scatter:
-    def __init__(self, node: Node) -> None:
-        self.local: Local | None = None
-        self._node = node
+    def __init__(self, node: Node, local: LocalResponder | None = None) -> None:
+        self._node, self._local = node, local
+        self._now, self._wall = node.services.clock.monotonic, node.services.clock.wall
         self._origins: dict[str, Origin] = {}
-        self._relays: dict[str, _Relay] = {}
-        self._alarm = Alarm(node.services, self._ring)
+        self._relays: dict[str, _RelayCollector] = {}
+        self._alarm = Alarm(node.services, self._on_alarm)
         self._closed: CoveyError | None = None
         node.registry.on_change(lambda view: node.services.soon(self._poll_soon))
         node.connection.on_reconnect(self._poll_soon)
@@ -96,13 +97,15 @@ class Scatter:
         self._node.services.check_loop()
         if self._closed:
             raise self._closed
-        origin = self._origins[request.correlation_id] = Origin(request, members, timeout)
+        origin = self._origins[request.correlation_id] = Origin(
+            request, members, timeout, self._now()
+        )
         if tracer := self._node.tracer:
             tracer.begin(request)
         try:
-            self._spread(origin, origin.awaited())
+            self._send_request(origin, origin.awaited())
             self._alarm.set(origin.due())
-            self._check(origin)
+            self._finish_if_complete(origin)
             await origin.finished
         finally:
             if tracer:
@@ -130,29 +133,31 @@ class Scatter:
         if request.action == "poll":
             self._polled(request, via)
             return
-        if self.local and request.targets == (self._node.me,):
-            self.local.serve(request, partial(self._send_up, via))  # a leaf has nothing to collect
+        if self._local and request.targets == (self._node.me,):
+            self._local.serve(request, partial(self._send_up, via))  # A leaf collects nothing.
             return
         time_left = DEFAULT_TIMEOUT if request.time_left is None else request.time_left
-        relay = self._relays.get(request.correlation_id) or _Relay(request, monotonic() + time_left)
+        relay = self._relays.get(request.correlation_id) or _RelayCollector(
+            request, self._now() + time_left
+        )
         relay.request, relay.upstream = request, via
         if not relay.merging:
             self._relays[relay.id] = relay
             relay.results.want(request.targets)
             self._alarm.set(relay.deadline)
-            self._spread(relay, relay.results.missing)
-            self._check(relay)
+            self._send_request(relay, relay.results.missing)
+            self._finish_if_complete(relay)
 
     def on_response(self, response: Envelope) -> None:
         id = response.correlation_id
-        if not (fan := self._origins.get(id) or self._relays.get(id)):
+        if not (collector := self._origins.get(id) or self._relays.get(id)):
             return
         members, status = response.targets or (response.sender,), response.status
         if status == "unknown":
-            self._spread(fan, fan.awaited().intersection(members))
+            self._send_request(collector, collector.awaited().intersection(members))
         elif status in ("ok", "error"):
-            fan.results.add(Piece(members, response.payload, status == "error"))
-            self._check(fan)
+            collector.results.add(Piece(members, response.payload, status == "error"))
+            self._finish_if_complete(collector)
 
     def _send_up(self, upstream: str, response: Envelope) -> None:
         self._node.links.send(replace(response, receiver=upstream))
@@ -164,27 +169,27 @@ class Scatter:
             if not relay.merging:
                 relay.results.want(poll.targets)
                 self._pass_poll(relay, poll)
-        elif not (self.local and poll.targets == (me,) and self.local.redirect(id, reply)):
-            unknown = Envelope(me, via, "response", NULL, time.time(), id)
+        elif not (self._local and poll.targets == (me,) and self._local.redirect(id, reply)):
+            unknown = Envelope(me, via, "response", NULL, self._wall(), id)
             unknown.status, unknown.targets = "unknown", poll.targets
             reply(unknown)
 
-    def _pass_poll(self, fan: _Fan, poll: Envelope) -> None:
-        if self._forward(poll, fan.awaited()):
-            self._spread(fan, [self._node.me])
-        self._check(fan)
+    def _pass_poll(self, collector: _Collector, poll: Envelope) -> None:
+        if self._forward(poll, collector.awaited()):
+            self._send_request(collector, [self._node.me])
+        self._finish_if_complete(collector)
 
-    def _spread(self, fan: _Fan, targets: Iterable[str]) -> None:
-        time_left = fan.deadline - monotonic()
-        request = copy(fan.request)
-        fan.request.resent = True
+    def _send_request(self, collector: _Collector, targets: Iterable[str]) -> None:
+        time_left = collector.deadline - self._now()
+        request = copy(collector.request)
+        collector.request.resent = True
         request.time_left = round(time_left - min(_MARGIN, time_left * _MARGIN_SHARE), 3)
-        if self._forward(request, targets) and self.local:
-            self.local.serve(request, self.on_response)
+        if self._forward(request, targets) and self._local:
+            self._local.serve(request, self.on_response)
 
     def _pass_cancel(self, cancel: Envelope, targets: Iterable[str]) -> None:
-        if self._forward(cancel, targets) and self.local:
-            self.local.cancel(cancel.correlation_id)
+        if self._forward(cancel, targets) and self._local:
+            self._local.cancel(cancel.correlation_id)
 
     def _forward(self, request: Envelope, targets: Iterable[str]) -> bool:
         """Send one copy down each edge that leads to a target. True if this node is a target."""
@@ -197,34 +202,36 @@ class Scatter:
             node.links.send(branch)
         return mine is not None
 
-    def _check(self, fan: _Fan) -> None:
-        if isinstance(fan, Origin):
-            if fan.results.missing <= fan.lost and not fan.finished.done():
-                fan.finished.set_result(None)
-        elif isinstance(fan, _Relay) and not fan.results.missing:
-            self._finish(fan)
+    def _finish_if_complete(self, collector: _Collector) -> None:
+        if isinstance(collector, Origin):
+            if collector.results.missing <= collector.lost and not collector.finished.done():
+                collector.finished.set_result(None)
+        elif isinstance(collector, _RelayCollector) and not collector.results.missing:
+            self._finish(collector)
 
-    def _finish(self, relay: _Relay) -> None:
+    def _finish(self, relay: _RelayCollector) -> None:
         if relay.merging or relay.id not in self._relays:
             return
         pieces = relay.results.pieces
         if relay.request.type == "broadcast" and len(pieces) > 1:
             self._answer(relay, _merged(pieces, NULL))
-        elif self.local and relay.request.reduce and sum(not p.failed for p in pieces) > 1:
+        elif self._local and relay.request.reduce and sum(not p.failed for p in pieces) > 1:
             relay.merging = True
-            self._node.services.spawn(self._merge(relay, self.local, list(pieces)))
+            self._node.services.spawn(self._merge(relay, self._local, list(pieces)))
         else:
             self._answer(relay, pieces)
 
-    async def _merge(self, relay: _Relay, local: Local, pieces: list[Piece]) -> None:
+    async def _merge(
+        self, relay: _RelayCollector, local: LocalResponder, pieces: list[Piece]
+    ) -> None:
         value = await local.merge(relay.request, [p.value for p in pieces if not p.failed])
         self._answer(relay, pieces if value is None else _merged(pieces, value))
 
-    def _answer(self, relay: _Relay, pieces: list[Piece]) -> None:
+    def _answer(self, relay: _RelayCollector, pieces: list[Piece]) -> None:
         self._relays.pop(relay.id, None)
         for piece in pieces:
             response = Envelope(
-                self._node.me, relay.upstream, "response", piece.value, time.time(), relay.id
+                self._node.me, relay.upstream, "response", piece.value, self._wall(), relay.id
             )
             response.targets, response.status = piece.members, "error" if piece.failed else "ok"
             self._node.links.send(response)
@@ -242,7 +249,7 @@ class Scatter:
             origin.pause, origin.poll_at = _POLL_SOON, 0.0
             self._alarm.set(0)
 
-    def _ring(self, now: float) -> None:
+    def _on_alarm(self, now: float) -> None:
         for origin in self._origins.values():
             if origin.finished.done():
                 continue

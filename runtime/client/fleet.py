@@ -21,7 +21,7 @@ from covey.runtime.calls.caller import Caller
 from covey.runtime.calls.collectives import Collectives
 from covey.runtime.calls.gathered import Gathered
 from covey.runtime.calls.mapping import in_order
-from covey.runtime.calls.scatter import Scatter
+from covey.runtime.calls.scatter import LocalResponder, Scatter
 from covey.runtime.core.bridge import refuse_in_forks
 from covey.runtime.core.signatures import Signature
 from covey.runtime.durable import handles
@@ -51,16 +51,16 @@ def several(payloads: T) -> T:
 class Fleet:
     """A target is a role, or one member's id. `returns` is the type that results are read as."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, local: LocalResponder | None = None) -> None:
         self._node = node
         self.name, self.id, self.stats = node.subjects.fleet, node.me, node.stats
         self.services, self.loop, self.command = node.services, node.services.loop, node.command
-        self.caller, self.scatter = Caller(node), Scatter(node)
+        self.caller, self.scatter = Caller(node), Scatter(node, local)
         self.tasks = Tasks(node)
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)
         self._stores: dict[str, Store] = {}
-        node.links.deliver = self.deliver
+        node.links.deliver_to(self.deliver)
         node.services.failure.add_done_callback(
             lambda failed: self.close(BusError(f"The fleet's client failed: {failed.result()}"))
         )

@@ -65,7 +65,7 @@ class QueueConsumer:
         await node.connection.subscribe(f"{self._inbox}.*", self._delivered)
         node.connection.on_reconnect(self._reconnected)
         node.registry.on_change(self._view_changed)
-        self._executor.on_free.append(self._pull_soon)
+        self._executor.on_free(self._pull_soon)
         self._view_changed(node.registry.view)
         await persistently(self._storage.open)
         await Maintenance(self._storage, role).run()

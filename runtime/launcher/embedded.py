@@ -11,6 +11,7 @@ from covey.protocol import Member
 from covey.runtime.membership.joining import claim, open_node
 from covey.runtime.membership.node import Node
 from covey.runtime.observability.tracing import tracer_for
+from covey.runtime.observability.vitals import Vitals
 from covey.runtime.worker.agent import Agent
 from covey.runtime.worker.worker import Worker
 
@@ -35,7 +36,7 @@ async def embedded(
     async with open_node(
         host.connection.access, host.subjects.fleet, member.id, tracer=tracer_for
     ) as node:
-        worker = Worker(agent, node, replace(member, code_version="embedded"))
+        worker = Worker(agent, node, replace(member, code_version="embedded"), Vitals)
         async with worker.serving():
             yield worker
         if node.services.failure.done():

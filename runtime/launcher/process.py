@@ -21,6 +21,7 @@ from covey.runtime.launcher.loading import Source, code_version, load
 from covey.runtime.membership.joining import open_node
 from covey.runtime.observability import logs
 from covey.runtime.observability.tracing import tracer_for
+from covey.runtime.observability.vitals import Vitals
 from covey.runtime.worker.agent import Agent
 from covey.runtime.worker.worker import Worker
 
@@ -41,7 +42,7 @@ async def work(agent: Agent, assignment: Assignment) -> int:
         assignment.member, code_version=code_version(assignment.source)
     )
     async with open_node(assignment.access, assignment.fleet, member.id, tracer=tracer_for) as node:
-        worker = Worker(agent, node, member, ticks=assignment.ticks)
+        worker = Worker(agent, node, member, Vitals, ticks=assignment.ticks)
         failure = node.services.failure
         failure.add_done_callback(lambda _: _exit(1))
         async with worker.serving():

@@ -8,7 +8,7 @@ copies instead, at a bounded rate, for as long as it renews its lease.
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +109,7 @@ class Taps:
     def __init__(self, node: Node) -> None:
         self._node, self._clock = node, node.services.clock
         self._taps: dict[str, _Tap] = {}
+        self._stop_listening: Callable[[], None] | None = None
 
     def open(self, argument: Any) -> None:
         request, now = msgspec.convert(argument, _TapRequest), self._clock.monotonic()
@@ -122,12 +123,13 @@ class Taps:
                 remedy="End one.",
             )
         self._taps.setdefault(subject, _Tap(request)).until = now + _LEASE
-        self._node.links.tap = self._copy
+        self._stop_listening = self._stop_listening or self._node.links.on_traffic(self._copy)
 
     def _expire(self, now: float) -> None:
         self._taps = {subject: tap for subject, tap in self._taps.items() if tap.until > now}
-        if not self._taps:
-            self._node.links.tap = None
+        if not self._taps and self._stop_listening:
+            self._stop_listening()
+            self._stop_listening = None
 
     def _copy(self, source: str, target: str, envelopes: list[Envelope]) -> None:
         now = self._clock.monotonic()

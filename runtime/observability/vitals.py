@@ -38,7 +38,7 @@ class Vitals:
         node.stats.on_read(self._set_gauges)
         node.commands.register("tap", Taps(node).open)
         self._failures = FailureLog(node)
-        executor.on_failure, executor.tracer = self._failures.note, node.tracer
+        executor.on_failure(self._failures.note)
 
     def close(self, launcher: str) -> None:
         self._failures.flush()

@@ -30,12 +30,12 @@ class Handler:
         self, name: str, function: Callable[..., Any], *, at_most_once: bool = False
     ) -> None:
         self.name, self.function, self.at_most_once = name, function, at_most_once
-        # A plain decorator hands on the generator that it wraps. If it wraps an `async def` it
-        # may well run that to its end, so it gets a thread.
+        # A plain decorator around a generator still streams. One around an `async def` may run
+        # the coroutine to its end itself, so it is run in a thread.
         layers = list(layers_of(function))
-        telling = next((layer for layer in layers if _is_special(layer)), None)
-        is_async_generator = inspect.isasyncgenfunction(telling)
-        self.streams = is_async_generator or inspect.isgeneratorfunction(telling)
+        special = next((layer for layer in layers if _is_special(layer)), None)
+        is_async_generator = inspect.isasyncgenfunction(special)
+        self.streams = is_async_generator or inspect.isgeneratorfunction(special)
         outermost = next((layer for layer in layers if inspect.isfunction(layer)), function)
         is_async = any(map(inspect.iscoroutinefunction, (function, outermost)))
         self.threaded = not is_async_generator and not is_async
@@ -60,7 +60,7 @@ class Handler:
 
     @cached_property
     def _open_parameters(self) -> list[inspect.Parameter]:
-        """Those that no partial has filled."""
+        """The parameters that no `functools.partial` has filled."""
         partials = [f for f in layers_of(self.function) if isinstance(f, functools.partial)]
         filled = {name for partial in partials for name in partial.keywords}
         parameters = inspect.signature(self.function).parameters
@@ -68,7 +68,7 @@ class Handler:
 
     @cached_property
     def parameters(self) -> tuple[inspect.Parameter | None, inspect.Parameter | None]:
-        """The one that takes the payload, and the one that takes the context."""
+        """The parameter that takes the payload, and the one that takes the context."""
         payloads, context = [], None
         for parameter in self._open_parameters:
             if self.hints.get(parameter.name) is Context or parameter.name == "ctx":
@@ -119,7 +119,14 @@ class Handler:
 
 
 class Agent:
-    """A role. Run any number of replicas of it, each a process with its own `ctx.state`."""
+    """A role. Run any number of replicas of it, each a process with its own `ctx.state`.
+
+    Args:
+        role: The name that callers address.
+
+    Raises:
+        InvalidName: If `role` is not a valid name.
+    """
 
     def __init__(self, role: str) -> None:
         self.role = check_name(role, "role")
@@ -139,7 +146,15 @@ class Agent:
     ) -> F | Callable[[F], F]:
         """Register a method: `async def`, plain `def` (run in a thread), or a generator.
 
-        After a failover a handler may run twice, unless it is `at_most_once`.
+        Args:
+            function: Takes at most one payload, and `ctx` if it wants it.
+            name: The method's name. By default it is the function's.
+            at_most_once: After a failover, fail the call with `OutcomeUnknown` rather than risk
+                running it twice.
+
+        Raises:
+            InvalidName: If the name is not valid.
+            ConfigError: If this agent already has a method of that name.
         """
 
         def register(function: F) -> F:
@@ -150,7 +165,15 @@ class Agent:
         return register if function is None else register(function)
 
     def on(self, topic: str) -> Callable[[F], F]:
-        """Listen to a broadcast topic."""
+        """Register a listener for broadcasts.
+
+        Args:
+            topic: The topic to listen to.
+
+        Raises:
+            InvalidName: If `topic` is not a valid name.
+            ConfigError: If this agent already listens to it.
+        """
         name = TOPIC + check_name(topic, "topic")
 
         def register(function: F) -> F:
@@ -166,7 +189,16 @@ class Agent:
     def reducer(self, /, *, name: str = "") -> Callable[[F], F]: ...
 
     def reducer(self, function: F | None = None, /, *, name: str = "") -> F | Callable[[F], F]:
-        """Register a merge of two answers, for `gather`. Order and grouping must not matter."""
+        """Register a merge of two answers, for `gather`. Order and grouping must not matter.
+
+        Args:
+            function: Takes two answers and returns one of the same type.
+            name: The reducer's name. By default it is the function's.
+
+        Raises:
+            InvalidName: If the name is not valid.
+            ConfigError: If this agent already has a reducer of that name.
+        """
 
         def register(function: F) -> F:
             reducer = check_name(name or name_of(function), "reducer")
@@ -176,12 +208,12 @@ class Agent:
         return register if function is None else register(function)
 
     def on_start(self, function: F) -> F:
-        """Run before this replica is given any work."""
+        """Register a hook that runs before this replica is given any work."""
         self.starts.append(Handler(name_of(function), function))
         return function
 
     def on_stop(self, function: F) -> F:
-        """Run after this replica has drained."""
+        """Register a hook that runs after this replica has drained. The last one runs first."""
         self.stops.append(Handler(name_of(function), function))
         return function
 

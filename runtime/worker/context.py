@@ -1,7 +1,6 @@
 """What a handler or hook can see of its surroundings."""
 
 import math
-from time import monotonic
 from types import SimpleNamespace
 
 from covey.protocol import Member
@@ -11,6 +10,13 @@ from covey.runtime.core.job import Job
 
 
 class Context:
+    """Given to a handler or hook that has a parameter named `ctx`, or annotated with this class.
+
+    Attributes:
+        fleet: The fleet, for calling other agents.
+        state: A namespace that this replica's handlers share. It is lost when the process ends.
+    """
+
     __slots__ = ("_job", "fleet", "state")
 
     def __init__(self, fleet: Fleet, state: SimpleNamespace, job: Job | None = None) -> None:
@@ -23,15 +29,17 @@ class Context:
 
     @property
     def member(self) -> Member:
-        """This replica."""
+        """This replica's record in the fleet."""
         return self.fleet.view.members[self.fleet.id]
 
     @property
     def sender(self) -> str:
+        """The id of the caller. It is empty in a hook."""
         return self._job.request.sender if self._job else ""
 
     @property
     def attempt(self) -> int:
+        """Which attempt at this piece of work is running, counted from 1."""
         return self._job.request.attempt if self._job else 1
 
     @property
@@ -43,9 +51,10 @@ class Context:
 
     @property
     def time_left(self) -> float:
-        return self._job.deadline - monotonic() if self._job else math.inf
+        """Seconds until the deadline. It is infinite in a hook."""
+        return self._job.deadline - self.fleet.services.clock.monotonic() if self._job else math.inf
 
     @property
     def cancelled(self) -> bool:
-        """A thread cannot be interrupted, so a long plain `def` handler should look at this."""
+        """Whether the work was cancelled. A long plain `def` handler should check this often."""
         return bool(self._job and self._job.cancelled_at)

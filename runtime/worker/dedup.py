@@ -1,4 +1,4 @@
-"""What an agent remembers of finished requests, so that a resend does not run them again."""
+"""Deduplication: remembers finished requests, so that a resend does not run them again."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -13,7 +13,7 @@ _MOST_IDS = 100_000
 
 
 class AnswerCache(Generic[T]):
-    """Recent answers, in two generations: the older is dropped whole, which costs least."""
+    """Recent answers, in two generations: dropping the older one whole is the cheapest expiry."""
 
     def __init__(self) -> None:
         self.young: dict[str, T] = {}

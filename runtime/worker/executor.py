@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import gc
 import inspect
 import threading
 from collections import deque
@@ -10,8 +9,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.protocol import CallTimeout, CoveyError, Failure, encode
 from covey.protocol.guard import failure_of, release
@@ -19,12 +17,11 @@ from covey.runtime.core.counters import Stats
 from covey.runtime.core.job import SUSPECT_CRASHES, Job, current_job, slots_needed
 from covey.runtime.core.services import Services
 from covey.runtime.core.timers import Alarm
+from covey.runtime.core.tracing import Tracer
 from covey.runtime.worker.context import Context
+from covey.runtime.worker.subtasks import started_by
 
-if TYPE_CHECKING:
-    from covey.runtime.core.tracing import Tracer
-
-# How long a handler may go on after it is cancelled (a thread: after its deadline).
+# How long a handler may keep running after it is cancelled, or in a thread, after its deadline.
 GRACE = 5.0
 # Handlers that never wait share a task for this long, and then their answers are sent.
 _SHARE_FOR = 0.002
@@ -41,18 +38,19 @@ class Executor:
         concurrency: int,
         context: Callable[[Job], Context],
         on_stuck: Callable[[Job], None],
+        tracer: Tracer | None,
     ) -> None:
         self.concurrency = concurrency
         self.running: set[Job] = set()
         # Slots in use; those and the queued jobs together; and the size of what is queued.
         self.used = self.load = self.queued_bytes = 0
-        self.on_free: list[Callable[[], None]] = []
-        self.on_failure: Callable[[Job, Failure], None] = lambda job, failure: None
-        self.tracer: Tracer | None = None
+        self._free_listeners: list[Callable[[], None]] = []
+        self._failure_listeners: list[Callable[[Job, Failure], None]] = []
+        self._tracer, self._now = tracer, services.clock.monotonic
         # Nested calls go first, since each holds a slot somewhere else.
         self._nested: deque[Job] = deque()
         self._fresh: deque[Job] = deque()
-        self._ready: deque[Job] = deque()  # each has its slot, and they begin in this order
+        self._ready: deque[Job] = deque()  # These have slots, and start in this order.
         self._turn = 0
         self._dispatch_due = False
         self._loop, self._stats = services.loop, stats
@@ -65,6 +63,14 @@ class Executor:
     @property
     def queued(self) -> list[Job]:
         return [*self._nested, *self._fresh]
+
+    def on_free(self, listener: Callable[[], None]) -> None:
+        """Call `listener` whenever a job has released its slots."""
+        self._free_listeners.append(listener)
+
+    def on_failure(self, listener: Callable[[Job, Failure], None]) -> None:
+        """Call `listener` whenever a job fails or times out."""
+        self._failure_listeners.append(listener)
 
     def submit(self, job: Job) -> None:
         if job.request.crashes:
@@ -90,7 +96,7 @@ class Executor:
         """Stop a job. Its outcome is not reported, but an `error` is counted."""
         if job.done or job.cancelled_at:
             return
-        job.cancelled_at = monotonic()
+        job.cancelled_at = self._now()
         if error or job.deadline - job.cancelled_at < _NEAR_DEADLINE:
             self._count_failure(job, Failure.of(error or _out_of_time(job)))
         if job not in self.running:
@@ -124,10 +130,9 @@ class Executor:
 
     def blocker(self) -> Job | None:
         """The job whose code the loop is running at this instant. For use from another thread."""
-        # A task that a handler started has its context. (Task.get_context needs Python 3.12.)
-        for part in gc.get_referents(asyncio.current_task(self._loop)):
-            if isinstance(part, contextvars.Context) and (job := part.get(current_job)):
-                return job if job in self.running else None
+        if task := asyncio.current_task(self._loop):
+            parent = started_by.get(task)
+            return next((j for j in self.running.copy() if j.task is task or j is parent), None)
         return None
 
     async def in_thread(self, call: Callable[[], Any]) -> Any:
@@ -153,18 +158,19 @@ class Executor:
         """Give ready jobs their tasks. A task costs more than a quick handler, so those share."""
         ready, loop = self._ready, self._loop
         self._turn += 1
+        # These tasks are made directly, to save the cost of the loop's task factory.
         while ready and ready[0].handler.waits:
-            loop.create_task(self._run(ready.popleft()), context=contextvars.Context())
+            asyncio.Task(self._run(ready.popleft()), loop=loop, context=contextvars.Context())
         self._dispatch_due = bool(ready)
         if ready:
             context = contextvars.Context()
-            loop.create_task(self._run_several(context), context=context)
-            loop.call_soon(self._dispatch)  # for the rest, should one of them wait after all
+            asyncio.Task(self._run_several(context), loop=loop, context=context)
+            loop.call_soon(self._dispatch)  # This starts the rest if one of them does wait.
 
     async def _run_several(self, context: contextvars.Context) -> None:
         ready, turn, task = self._ready, self._turn, asyncio.current_task()
         assert task
-        until = monotonic() + _SHARE_FOR
+        until = self._now() + _SHARE_FOR
         while ready and not ready[0].handler.waits:
             job = ready.popleft()
             await self._run(job, task)
@@ -177,9 +183,9 @@ class Executor:
 
     async def _run(self, job: Job, task: asyncio.Task[None] | None = None) -> None:
         handler, result, failure = job.handler, b"null", None
-        job.began, job.task = monotonic(), task or asyncio.current_task()
+        job.began, job.task = self._now(), task or asyncio.current_task()
         current_job.set(job)
-        end_span = self.tracer and self.tracer.serve(job)
+        end_span = self._tracer and self._tracer.serve(job)
         call = None
         try:
             if job.request.crashes >= SUSPECT_CRASHES:
@@ -194,7 +200,7 @@ class Executor:
                     result = encode(await self._threaded(job, call, self._threads, variables))
                 else:
                     result = encode(await call())
-        except BaseException as error:  # even sys.exit() is the handler's failure, not the agent's
+        except BaseException as error:  # Even sys.exit() fails only the job, not the agent.
             if type(error) is GeneratorExit and asyncio.current_task(self._loop) is not job.task:
                 raise  # The garbage collector is closing this coroutine.
             if not job.cancelled_at:
@@ -204,7 +210,7 @@ class Executor:
         self.running.remove(job)
         self.used -= job.slots
         self.load -= job.slots
-        self._stats.handlers[handler.name].observe(monotonic() - job.began)
+        self._stats.handlers[handler.name].observe(self._now() - job.began)
         if end_span:
             end_span(failure)
         if self.load > self.used:
@@ -216,12 +222,13 @@ class Executor:
             job.dropped()
         else:
             job.succeed(result)
-        for callback in self.on_free:
+        for callback in self._free_listeners:
             callback()
 
     def _count_failure(self, job: Job, failure: Failure) -> None:
         self._stats.handlers[job.handler.name].errors += 1
-        self.on_failure(job, failure)
+        for listener in self._failure_listeners:
+            listener(job, failure)
 
     async def _threaded(
         self,
@@ -292,5 +299,5 @@ def _run_in_thread(job: Job | None, call: Callable[[], Any]) -> Any:
         job.thread = threading.get_ident()
     try:
         return call()
-    except StopIteration as error:  # a future cannot hold one, and would never resolve
+    except StopIteration as error:  # A future cannot hold this error, and would never resolve.
         raise RuntimeError("The handler raised StopIteration.") from error

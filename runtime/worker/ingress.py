@@ -1,7 +1,6 @@
 """Where any NATS client enters a fleet: an agent makes the call for it, failover included."""
 
 import asyncio
-import time
 from contextlib import aclosing
 from typing import Any
 
@@ -30,7 +29,7 @@ from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
 from covey.topologies import Mesh
 
-MOST_VISITS = 4096
+MOST_OPEN_REQUESTS = 4096
 # A stream waits for a receipt after this much, so that a slow reader slows its producer.
 RECEIPT_EVERY = MIB
 
@@ -38,24 +37,26 @@ RECEIPT_EVERY = MIB
 class Ingress:
     def __init__(self, fleet: Fleet, node: Node) -> None:
         self._fleet, self._node = fleet, node
-        self.visits: set[asyncio.Task[None]] = set()
+        self.open_requests: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         connection, until = self._node.connection, self._node.registry.until
         while True:
-            await until(self._is_mine)
-            subscription = await connection.subscribe(self._node.subjects.door, self._knock, "door")
-            await until(lambda view: not self._is_mine(view))
+            await until(self._is_entry)
+            subscription = await connection.subscribe(
+                self._node.subjects.door, self._on_message, "door"
+            )
+            await until(lambda view: not self._is_entry(view))
             await connection.unsubscribe(subscription, finish=True)
 
-    def _is_mine(self, view: View) -> bool:
-        """Outsiders enter at the hub or root, or in a mesh anywhere."""
+    def _is_entry(self, view: View) -> bool:
+        """Whether this member takes outside requests: the hub, the root, or any in a mesh."""
         me = view.members.get(self._node.me)
         if me is None or me.state != "ready":
             return False
         return isinstance(view.topology, Mesh) or view.routes.entry == me.id
 
-    def _knock(self, message: BusMessage) -> None:
+    def _on_message(self, message: BusMessage) -> None:
         for line in filter(bytes.strip, message.data.split(b"\n")):
             request = Envelope("", "", "request", NULL, 0, "")
             try:
@@ -65,20 +66,20 @@ class Ingress:
                 self._node.stats.refused["malformed"] += 1
                 self._reply(message.reply, request, "error", encode(Failure.of(error)))
             else:
-                visit = self._node.services.spawn(self._serve(request, message.reply))
-                self.visits.add(visit)
-                visit.add_done_callback(self.visits.discard)
+                task = self._node.services.spawn(self._serve(request, message.reply))
+                self.open_requests.add(task)
+                task.add_done_callback(self.open_requests.discard)
 
     def _check(self, request: Envelope) -> None:
         if request.version > VERSION:
             raise InvalidEnvelope(f"This fleet speaks version {VERSION}, not {request.version}.")
         if request.type not in ("request", "broadcast") or request.action not in ("call", "stream"):
             raise InvalidEnvelope("The door takes broadcasts, and requests to call or stream.")
-        if len(self.visits) >= MOST_VISITS:
+        if len(self.open_requests) >= MOST_OPEN_REQUESTS:
             raise LimitExceeded(
                 "The number of open requests at this door",
-                size=len(self.visits) + 1,
-                limit=MOST_VISITS,
+                size=len(self.open_requests) + 1,
+                limit=MOST_OPEN_REQUESTS,
                 remedy="Wait for some answers first.",
             )
 
@@ -133,6 +134,7 @@ class Ingress:
 
     def _response(self, request: Envelope, status: Status, data: bytes, seq: int) -> bytes:
         me, id = self._node.me, request.correlation_id
-        response = Envelope(me, request.sender, "response", Raw(data), time.time(), id)
+        now = self._node.services.clock.wall()
+        response = Envelope(me, request.sender, "response", Raw(data), now, id)
         response.status, response.seq = status, seq
         return encode_envelopes([response])

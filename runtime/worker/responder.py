@@ -1,10 +1,8 @@
 """Turns requests into jobs, and their outcomes into responses."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from time import monotonic
 
 from msgspec import Raw
 
@@ -33,13 +31,14 @@ from covey.runtime.worker.agent import Handler
 from covey.runtime.worker.dedup import KEEP_FOR, AnswerCache, SeenRequests
 from covey.runtime.worker.executor import Executor
 
-# Past its slots an agent queues this much, and four times as many nested calls. Then it is busy.
+# Beyond its slots, an agent queues this many calls (four times as many if they are nested) and
+# this many bytes. After that it answers "busy".
 MOST_QUEUED, MOST_QUEUED_BYTES = 4096, 256 * MIB
 
 Reply = Callable[[Envelope], None]
 
 
-class Request(Job):
+class CallJob(Job):
     __slots__ = ("reply", "responder")
     reply: Reply
     responder: "Responder"
@@ -57,7 +56,7 @@ class Request(Job):
         await node.connection.round_trip()
 
 
-class StreamRequest(Request):
+class StreamJob(CallJob):
     """Chunks are kept until the reader has taken them, in case they must be sent again."""
 
     __slots__ = ("credited", "sent", "untaken", "untaken_bytes")
@@ -101,7 +100,7 @@ class StreamRequest(Request):
         self.reply(response)
 
 
-class Heard(Job):
+class BroadcastJob(Job):
     """A broadcast. Its sender has moved on, so a failure can only be logged."""
 
     __slots__ = ()
@@ -113,7 +112,7 @@ class Heard(Job):
         log.error("%s failed: %s", self.handler.name, failure.traceback or failure.message)
 
 
-class _Merge(Job):
+class _MergeJob(Job):
     __slots__ = ("merged",)
     merged: asyncio.Future[Raw | None]
 
@@ -126,21 +125,28 @@ class _Merge(Job):
 
     def dropped(self) -> None:
         if not self.merged.done():
-            self.merged.set_result(None)  # the asker merges instead, and so sees the error
+            self.merged.set_result(None)  # The caller then merges, and so sees the error.
 
 
 class Responder:
     def __init__(
         self, node: Node, executor: Executor, role: str, handlers: Mapping[str, Handler]
     ) -> None:
-        self.node, self.jobs = node, dict[str, Request]()
-        self.on_job: Callable[[], None] = lambda: None
+        self.node, self.jobs = node, dict[str, CallJob]()
+        self._now, self._wall = node.services.clock.monotonic, node.services.clock.wall
+        self._busy = asyncio.Event()
         self._executor, self._role, self._handlers = executor, role, handlers
         self._send = node.links.send
         self._answers, self.chunks = AnswerCache[Envelope](), AnswerCache[deque[Envelope]]()
-        self._once = SeenRequests()
-        self._ageing = Alarm(node.services, self._age)
+        self._seen = SeenRequests()
+        self._cache_expiry = Alarm(node.services, self._age)
         node.commands.register("describe", lambda _: signatures_of(handlers))
+
+    async def until_busy(self) -> None:
+        """Wait for a job, so that periodic checks cost an idle agent nothing."""
+        if not self.jobs:
+            self._busy.clear()
+            await self._busy.wait()
 
     def on_request(self, request: Envelope) -> None:
         action = request.action
@@ -149,7 +155,7 @@ class Responder:
         elif action == "cancel":
             self.cancel(request.correlation_id)
         elif action == "credit":
-            if isinstance(job := self.jobs.get(request.correlation_id), StreamRequest):
+            if isinstance(job := self.jobs.get(request.correlation_id), StreamJob):
                 job.credit(request.seq)
         elif action == "poll" or action == "repeat":
             self._polled(request)
@@ -182,12 +188,12 @@ class Responder:
             self.cancel(id)
 
     def callers(self) -> set[str]:
-        """Who was answered lately."""
+        """The callers that were answered recently."""
         answers = (*self._answers.young.values(), *self._answers.old.values())
         return {answer.receiver for answer in answers}
 
     def forget(self) -> None:
-        """For a new incarnation: whatever the old one held has been given to others."""
+        """Drop all work and cached answers, since callers have failed over to other replicas."""
         self._executor.cancel_all()
         self.jobs.clear()
         self._answers, self.chunks = AnswerCache(), AnswerCache()
@@ -202,24 +208,24 @@ class Responder:
         merging = Envelope(
             request.sender, self.node.me, "request", payload, 0, request.correlation_id
         )
-        job = _Merge(merging, handler, monotonic() + DEFAULT_TIMEOUT)
+        job = _MergeJob(merging, handler, self._now() + DEFAULT_TIMEOUT)
         job.merged, job.slots = self.node.services.loop.create_future(), 0
         self._executor.submit(job)
         return await job.merged
 
     def response(self, request: Envelope, status: Status, payload: Raw = NULL) -> Envelope:
-        id, now = request.correlation_id, time.time()
+        id, now = request.correlation_id, self._wall()
         response = Envelope(self.node.me, request.sender, "response", payload, now, id)
         response.attempt, response.status = request.attempt, status
         response.load = self._executor.load
         return response
 
-    def finish(self, job: Request, status: Status, data: bytes, chunks: int = 0) -> None:
+    def finish(self, job: CallJob, status: Status, data: bytes, chunks: int = 0) -> None:
         response = self.response(job.request, status, Raw(data))
         response.seq = chunks
         del self.jobs[response.correlation_id]
         if not self._answers.young:
-            self._ageing.set(monotonic() + KEEP_FOR)
+            self._cache_expiry.set(self._now() + KEEP_FOR)
         self._answers.keep(response.correlation_id, response, len(data))
         job.reply(response)
 
@@ -236,24 +242,24 @@ class Responder:
             raise UnknownMethod(self.node.me, request.method, self._handlers)
         if handler.streams and request.action != "stream":
             raise ConfigError(f"{self._role}.{handler.name} yields chunks. Use `stream`.")
-        id, now = request.correlation_id, monotonic()
+        id, now = request.correlation_id, self._now()
         deadline = now + (DEFAULT_TIMEOUT if request.time_left is None else request.time_left)
         if request.type == "broadcast":
-            if id not in self._once:
-                self._once.add(id, deadline=deadline, now=now)
-                self._executor.submit(Heard(request, handler, now + DEFAULT_TIMEOUT))
+            if id not in self._seen:
+                self._seen.add(id, deadline=deadline, now=now)
+                self._executor.submit(BroadcastJob(request, handler, now + DEFAULT_TIMEOUT))
             reply(self.response(request, "ok"))
             return
         if handler.at_most_once:
-            if id in self._once or (request.resent and self._once.unsure(now=now)):
+            if id in self._seen or (request.resent and self._seen.unsure(now=now)):
                 raise OutcomeUnknown(
                     f"{self.node.me} may have run {handler.name} already, and no longer has the "
                     "answer. Check its effect before you call again."
                 )
-            self._once.add(id, deadline=deadline, now=now)
+            self._seen.add(id, deadline=deadline, now=now)
         if not self.jobs:
-            self.on_job()
-        kind = StreamRequest if request.action == "stream" else Request
+            self._busy.set()
+        kind = StreamJob if request.action == "stream" else CallJob
         job = self.jobs[id] = kind(request, handler, deadline)
         job.reply, job.responder = reply, self
         job.slots = handler.slots
@@ -267,7 +273,7 @@ class Responder:
             return
         for id, (attempt, received, taken) in progress.items():
             job, answer, chunks = self.jobs.get(id), self._answers.get(id), self.chunks.get(id)
-            if isinstance(job, StreamRequest):
+            if isinstance(job, StreamJob):
                 job.credit(taken)
                 chunks = job.untaken
             owed = [chunk for chunk in chunks or () if chunk.seq > received]
@@ -288,4 +294,4 @@ class Responder:
         self._answers.age()
         self.chunks.age()
         if self._answers.old or self.chunks.old:
-            self._ageing.set(now + KEEP_FOR)
+            self._cache_expiry.set(now + KEEP_FOR)

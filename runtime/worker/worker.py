@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
-from time import monotonic
 from types import SimpleNamespace
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -21,119 +21,145 @@ from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import STALL_LIMIT
 from covey.runtime.membership.heartbeat import Heartbeat
 from covey.runtime.membership.node import Node
-from covey.runtime.observability.vitals import Vitals
+from covey.runtime.worker import subtasks
 from covey.runtime.worker.agent import Agent, Handler
 from covey.runtime.worker.context import Context
+from covey.runtime.worker.deadlock import DeadlockDetector
 from covey.runtime.worker.executor import GRACE, Executor
 from covey.runtime.worker.ingress import Ingress
-from covey.runtime.worker.patrol import Patrol
+from covey.runtime.worker.orphans import OrphanReaper
 from covey.runtime.worker.responder import Responder
 
 DRAIN_TIMEOUT = 30.0
 # Long enough for requests and answers that are on their way to arrive.
 _LINGER = 0.05
-_FAREWELL_WITHIN = 2.0
+_FINAL_WRITE_TIMEOUT = 2.0
+
+
+class WorkerMonitor(Protocol):
+    """Measures a worker. Its commands and `beat` run on the heartbeat's thread."""
+
+    @property
+    def commands(self) -> Mapping[str, Callable[[Any], Any]]: ...
+
+    def beat(self, now: float) -> None: ...
+
+    def blocked_for(self, now: float) -> float:
+        """For how many seconds the event loop has been blocked."""
+
+    def close(self, launcher: str) -> None:
+        """Send the final measurements to the launcher."""
 
 
 class Worker:
     """`member` is the record under which this replica's id was claimed."""
 
     def __init__(
-        self, agent: Agent, node: Node, member: Member, *, ticks: int | None = None
+        self,
+        agent: Agent,
+        node: Node,
+        member: Member,
+        monitor: Callable[[Node, Executor], WorkerMonitor],
+        *,
+        ticks: int | None = None,
     ) -> None:
         agent.check()
         self.agent, self.node, self.member = agent, node, member
-        self.fleet, self.state = Fleet(node), SimpleNamespace()
-        context = partial(Context, self.fleet, self.state)
         self.executor = Executor(
-            node.services, node.stats, member.concurrency, context, self._stuck
+            node.services, node.stats, member.concurrency, self._context, self._stuck, node.tracer
         )
         self.responder = Responder(node, self.executor, member.role, agent.handlers)
+        self.fleet, self.state = Fleet(node, self.responder), SimpleNamespace()
         # Resolves, with the reason, when this process can no longer be trusted with work.
         self.unfit: asyncio.Future[str] = node.services.loop.create_future()
         self._consumer = QueueConsumer(
             self.fleet.tasks.storage, self.executor, agent.handlers, lambda: self.member
         )
-        self._door = Ingress(self.fleet, node)
-        self._patrol = Patrol(node, self.executor, self.responder)
+        self._ingress = Ingress(self.fleet, node)
+        self._orphans = OrphanReaper(node, self.responder)
+        self._deadlocks = DeadlockDetector(node, self.executor, self.responder)
         self._heartbeat = Heartbeat(
-            node.connection, node.subjects, node.me, node.registry, self._check, ticks
+            node.connection, node.subjects, node.me, node.registry, self._watchdog, ticks
         )
-        self._vitals = Vitals(node, self.executor)
-        for name, command in self._vitals.commands.items():
+        self._monitor = monitor(node, self.executor)
+        for name, command in self._monitor.commands.items():
             self._heartbeat.commands.register(name, command)
         self._supervised = ticks is not None
+        if self._supervised:
+            node.services.loop.set_task_factory(subtasks.create_task)
         self._writing = asyncio.Lock()
-        self._duties: list[asyncio.Task[None]] = []
-        self.fleet.scatter.local = self.responder
-        node.links.deliver = self._deliver
+        self._background: list[asyncio.Task[None]] = []
+        self._refuse_requests = node.links.deliver_to(self._deliver)
         node.commands.register("quiesce", lambda _: self.quiesce())
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         """Ready inside the block. To let work finish first, `drain` before leaving it."""
-        spawn = self.node.services.spawn
+        services = self.node.services
         async with contextlib.AsyncExitStack() as exits:
             exits.push_async_callback(self._heartbeat.stop)
             exits.callback(self.executor.close)
             await self._heartbeat.start()
-            spawn(self._patrol.run())
-            spawn(self._door.run())
-            spawn(self._consumer.run())
-            staying = spawn(self._stay_in())
-            exits.callback(staying.cancel)
+            for service in (self._orphans, self._deadlocks, self._ingress, self._consumer):
+                services.start(service.run)
+            stop_rejoining = services.start(self._rejoin_when_declared_dead)
+            exits.callback(stop_rejoining)
             for hook in self.agent.starts:
                 await self._run_hook(hook)
             await self._transition("serve", **self.agent.offer())
             await self.node.connection.round_trip()
-            self._duties = [spawn(self._run_hook(duty)) for duty in self.agent.backgrounds]
+            # These are plain tasks, so that a user's cleanup can still await after cancellation.
+            self._background = [services.spawn(self._run_hook(h)) for h in self.agent.backgrounds]
             try:
                 yield
             finally:
-                await self._stop(staying)
+                stop_rejoining()
+                await self._stop()
 
     async def quiesce(self) -> int:
-        """Take no new work. Returns how much is still in hand."""
+        """Take no new work. Returns how much is still unfinished."""
         if self.member.state == "ready":
             with contextlib.suppress(BusError, TimeoutError):
-                async with asyncio.timeout(_FAREWELL_WITHIN):
+                async with asyncio.timeout(_FINAL_WRITE_TIMEOUT):
                     await self._transition("drain")
             await asyncio.sleep(_LINGER)
-        awaited = self._in_hand() or sum(
+        awaited = self._unfinished() or sum(
             await asyncio.gather(*map(self._awaited_by, self.responder.callers()))
         )
-        return awaited or self._in_hand()
+        return awaited or self._unfinished()
 
-    def _in_hand(self) -> int:
+    def _unfinished(self) -> int:
         jobs = (*self.executor.running, *self.executor.queued)
         return (
             sum(not job.cancelled_at for job in jobs)
             + self._consumer.in_hand
-            + len(self._door.visits)
+            + len(self._ingress.open_requests)
             + self.node.links.holding
         )
 
     async def _awaited_by(self, caller: str) -> int:
-        """A slow relay may still hold answers, which the news of this stop would overtake."""
+        """How many answers a caller still awaits. A slow relay may be holding them."""
         try:
             return int(await self.node.command(caller, "awaiting", self.node.me))
         except CoveyError:
             return 0
 
     async def drain(self, timeout: float = DRAIN_TIMEOUT) -> None:
+        monotonic = self.node.services.clock.monotonic
         give_up = monotonic() + timeout
         while await self.quiesce() and monotonic() < give_up:
             await asyncio.sleep(0.02)
 
-    async def _stop(self, staying: asyncio.Task[None]) -> None:
+    async def _stop(self) -> None:
         """Whatever is still running is cancelled, and its callers take it elsewhere."""
-        for task in (staying, *self._duties):
+        for task in self._background:
             task.cancel()
         self.responder.forget()
-        self.node.links.deliver = self.fleet.deliver
+        self._refuse_requests()
         ending = [job.task for job in self.executor.running if job.task and not job.in_thread]
-        await self._consumer.hand_back(_FAREWELL_WITHIN)
-        await asyncio.wait([staying, *self._duties, *ending], timeout=1)
+        await self._consumer.hand_back(_FINAL_WRITE_TIMEOUT)
+        if cancelled := [*self._background, *ending]:
+            await asyncio.wait(cancelled, timeout=1)
         try:
             # They run in reverse order, and each runs even if another fails.
             async with contextlib.AsyncExitStack() as hooks:
@@ -141,18 +167,21 @@ class Worker:
                     hooks.push_async_callback(self._run_hook, hook)
         finally:
             self.fleet.close()
-            self._vitals.close(self.member.launcher)
+            self._monitor.close(self.member.launcher)
             await asyncio.sleep(_LINGER)
             cause = self.unfit.result() if self.unfit.done() else ""
             if not self.node.services.failure.done():
                 with contextlib.suppress(BusError, TimeoutError):
-                    async with asyncio.timeout(_FAREWELL_WITHIN):
+                    async with asyncio.timeout(_FINAL_WRITE_TIMEOUT):
                         await self._transition("stop", cause=cause)
 
     async def _run_hook(self, hook: Handler) -> None:
         call = hook.bind(NULL, Context(self.fleet, self.state))
         run = partial(self.executor.in_thread, call) if hook.threaded else call
         await guarded(f"The hook {hook.name}", run)
+
+    def _context(self, job: Job) -> Context:
+        return Context(self.fleet, self.state, job)
 
     def _deliver(self, envelope: Envelope, via: str) -> None:
         if envelope.type == "response":
@@ -165,7 +194,7 @@ class Worker:
             self.node.stats.refused["misaddressed"] += 1
 
     async def _transition(self, event: lifecycle.LifeEvent, **changes: object) -> None:
-        """Record a new state. If this incarnation was declared dead, `_stay_in` records it."""
+        """Record a new state. If this incarnation was declared dead, rejoining records it."""
         self.member = lifecycle.apply(self.member, event, **changes) or self.member
         await self._write(partial(lifecycle.announce, event=event))
 
@@ -174,7 +203,7 @@ class Worker:
             update = self.node.registry.update
             return bool(await update(self.node.me, lambda now: decide(now, self.member)))
 
-    async def _stay_in(self) -> None:
+    async def _rejoin_when_declared_dead(self) -> None:
         registry = self.node.registry
         while True:
             await registry.until(lambda view: not view.holds(self.member))
@@ -195,16 +224,16 @@ class Worker:
             self.unfit.set_result(f"its handler {job.handler.name} ignored cancellation")
             self.node.events.emit("unfit", member=self.node.me, cause=self.unfit.result())
 
-    def _check(self, now: float) -> None:
-        """On the pulse's thread. A loop that is never given back cannot drain itself."""
-        self._vitals.beat(now)
+    def _watchdog(self, now: float) -> None:
+        """The watchdog, on the heartbeat's thread: exit if the event loop stays blocked."""
+        self._monitor.beat(now)
         if not self._supervised:
             return
         job = self.executor.blocker() if self.executor.running else None
-        if job is None:  # a background duty or a stray task, which has no deadline
+        if job is None:  # A background hook or a stray task has no deadline.
             started = self.member.state != "starting"
-            overdue = started and self._vitals.blocked_for(now) > STALL_LIMIT
-        elif job.cancelled_at:  # a loop that still turns finds this job stuck, and drains
+            overdue = started and self._monitor.blocked_for(now) > STALL_LIMIT
+        elif job.cancelled_at:  # If the loop still runs, it finds this job stuck and drains.
             overdue = now > job.cancelled_at + 2 * GRACE and not (
                 self.unfit.done() or job.in_thread
             )

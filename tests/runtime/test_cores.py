@@ -19,7 +19,7 @@ from covey.runtime.membership.detector import (
 )
 from covey.runtime.membership.view import WATCHERS, View
 from covey.runtime.worker import dedup
-from covey.runtime.worker.deadlock import Waits, cycle_through, stuck
+from covey.runtime.worker.wait_graph import Waits, cycle_through, stuck
 
 
 def members(count, concurrency=4):

@@ -121,7 +121,7 @@ async def test_answers_are_sent_again_if_lost_and_not_if_slow(
     monkeypatch.setattr("covey.runtime.calls.scatter._POLL_EVERY", 0.02)
     async with start_fleet(probe, replicas=2, topology=topology) as fleet:
         links, delayed, work = node_behind(fleet).links, [], Work(journal.path)
-        deliver, links.deliver = links.deliver, lambda *arrival: delayed.append(arrival)
+        restore = links.deliver_to(lambda *arrival: delayed.append(arrival))
         stream = fleet.stream("probe-1", "who")
         calls = [fleet.call("probe-1", "work", work), fleet.gather("probe", "tally", work)]
         answers = asyncio.gather(*calls, anext(stream))
@@ -129,9 +129,9 @@ async def test_answers_are_sent_again_if_lost_and_not_if_slow(
         await eventually(lambda: sum(e.status == "unknown" for e, _ in delayed) >= 5)
         statuses = [e.status for e, _ in delayed if e.status in ("ok", "chunk", "end")]
         assert sorted(statuses) == ["chunk", "end", "ok", "ok", "ok"]
-        links.deliver = deliver
+        restore()
         for arrival in [] if lost else delayed:
-            deliver(*arrival)
+            fleet.deliver(*arrival)
         called, gathered, chunk = await answers
         assert called["attempt"] == 1 and gathered.complete and chunk == "probe-1"
         assert len(journal.read("start")) == 3

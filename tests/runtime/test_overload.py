@@ -93,8 +93,12 @@ async def test_calls_that_were_given_up_do_not_pile_up_before_a_blocked_agent(
         blocked = asyncio.ensure_future(fleet.call("probe", "block_loop", Work(journal.path, 1)))
         await journal.wait("start")
         sent = []
-        node_behind(fleet).links.tap = lambda source, target, envelopes: sent.extend(
-            envelope for envelope in envelopes if envelope.method == "echo" and not blocked.done()
+        node_behind(fleet).links.on_traffic(
+            lambda source, target, envelopes: sent.extend(
+                envelope
+                for envelope in envelopes
+                if envelope.method == "echo" and not blocked.done()
+            )
         )
         for _ in range(20):
             with contextlib.suppress(CallTimeout):
