@@ -34,7 +34,7 @@ ECHO = "covey.bench.calls.agents:echo"
 
 
 @dataclass
-class Service:
+class EchoServer:
     call: Call
     pids: list[int]
     start_seconds: float
@@ -64,11 +64,11 @@ async def echo_fleet(
 @contextlib.asynccontextmanager
 async def on_covey(
     access: Access, workers: int = 1, topology: Topology | None = None
-) -> AsyncIterator[Service]:
+) -> AsyncIterator[EchoServer]:
     began = perf_counter()
     async with echo_fleet(access, workers, topology) as fleet:
         pids = [member.pid for member in fleet.members("echo")]
-        yield Service(
+        yield EchoServer(
             lambda work: fleet.call("echo", "echo", work, returns=PeerWork),
             pids,
             perf_counter() - began,
@@ -76,7 +76,7 @@ async def on_covey(
 
 
 @contextlib.asynccontextmanager
-async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[Service]:
+async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[EchoServer]:
     module, url, began = PEERS[name][0], access.secret_url, perf_counter()
     with contextlib.closing(ProcessGroup()) as group:
         if name == "AutoGen":
@@ -87,7 +87,7 @@ async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[
         pids = [await start_peer(group, f"{module}:serve", url) for _ in range(workers)]
         took = perf_counter() - began
         async with importlib.import_module(f"covey.bench.calls.peers.{module}").client(url) as call:
-            yield Service(call, pids, took)
+            yield EchoServer(call, pids, took)
 
 
 async def start_peer(group: ProcessGroup, function: str, url: str) -> int:

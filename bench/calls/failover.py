@@ -17,7 +17,7 @@ from time import monotonic
 import psutil
 from msgspec import Struct
 
-from covey.bench.calls.contenders import ECHO, Service, echo_fleet, on_covey, on_peer
+from covey.bench.calls.contenders import ECHO, EchoServer, echo_fleet, on_covey, on_peer
 from covey.bench.calls.peers import PeerWork
 from covey.bench.harness import scratch_server
 from covey.runtime import Access, Fleet
@@ -27,7 +27,7 @@ from covey.topologies import Hierarchical, Star, Topology
 
 PATIENCE = 10.0
 
-Starter = Callable[[Access], AbstractAsyncContextManager[Service]]
+Starter = Callable[[Access], AbstractAsyncContextManager[EchoServer]]
 Fault = Callable[[int], None]
 
 
@@ -116,20 +116,22 @@ async def _entry(journal: Path, index: int, patience: float) -> tuple[int, float
     return int(pid), float(time)
 
 
-def _pinned_to(fleet: Fleet, victim: str) -> Service:
+def _pinned_to(fleet: Fleet, victim: str) -> EchoServer:
     members = fleet.members("echo")
     key = next(key for key in map(str, itertools.count()) if pinned(members, key).id == victim)
-    return Service(lambda work: fleet.call("echo", "echo", work, key=key), [], 0)
+    return EchoServer(lambda work: fleet.call("echo", "echo", work, key=key), [], 0)
 
 
 @contextlib.asynccontextmanager
-async def _aimed(topology: Topology | None, victim: str, access: Access) -> AsyncIterator[Service]:
+async def _aimed(
+    topology: Topology | None, victim: str, access: Access
+) -> AsyncIterator[EchoServer]:
     async with echo_fleet(access, 3, topology) as fleet:
         yield _pinned_to(fleet, victim)
 
 
 @contextlib.asynccontextmanager
-async def _on_another_launcher(access: Access) -> AsyncIterator[Service]:
+async def _on_another_launcher(access: Access) -> AsyncIterator[EchoServer]:
     """The work runs on an agent whose watchers die with it."""
     async with echo_fleet(access, 1) as fleet:
         with contextlib.closing(ProcessGroup()) as group:

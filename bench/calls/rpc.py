@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 from msgspec import Struct
 
-from covey.bench.calls.contenders import BARE, Service, latencies, on_covey, on_peer, rate
+from covey.bench.calls.contenders import BARE, EchoServer, latencies, on_covey, on_peer, rate
 from covey.bench.calls.peers import TEXT, PeerWork
 from covey.bench.harness import interleave, ratio, scratch_server
 from covey.topologies import Star
@@ -75,5 +75,5 @@ async def _best_in_flight(echo: Callable[[], Awaitable[object]], seconds: float)
     return max(rates, key=rates.__getitem__)
 
 
-def _megabytes(service: Service) -> float:
+def _megabytes(service: EchoServer) -> float:
     return psutil.Process(service.pids[0]).memory_info().rss / 1e6
