@@ -46,7 +46,7 @@ C = TypeVar("C", bound=OpenCall)
 class Caller:
     def __init__(self, node: Node) -> None:
         self._node, self._send = node, node.links.send
-        self._me, self._ids, self._tracer = node.me, node.ids, node.tracer
+        self._me, self._tracer = node.me, node.tracer
         self._now, self._wall = node.services.clock.monotonic, node.services.clock.wall
         self._check_loop = node.services.check_loop
         self._create_future = node.services.loop.create_future
@@ -86,7 +86,7 @@ class Caller:
             queue = self._queues[target, method]
         except (KeyError, TypeError):
             queue = self._open_queue(target, method)
-        id, now = next(self._ids), self._now()
+        id, now = next(self._node.ids), self._now()
         request = Envelope(self._me, target, "request", Raw(payload), 0, id, method)
         if idempotency_key:
             request.idempotency_key = _checked_key(idempotency_key)
@@ -386,7 +386,7 @@ class Caller:
     def _send_poll(self, peer: Peer, calls: list[OpenCall], *, repeat: bool = False) -> None:
         progress = {call.id: (call.request.attempt, call.received, call.taken) for call in calls}
         action: Action = "repeat" if repeat else "poll"
-        self._send_control(peer.member, action, next(self._ids), Raw(encode(progress)))
+        self._send_control(peer.member, action, next(self._node.ids), Raw(encode(progress)))
 
     def _send_control(
         self, member: Member, action: Action, id: str, payload: Raw = NULL, *, seq: int = 0
