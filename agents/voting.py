@@ -9,8 +9,8 @@ from covey.agents.chat.protocol import Ask
 from covey.agents.chat.serving import ChatRole
 from covey.consensus import Ballot, Question, Review, Scorer, Vote, voter
 from covey.protocol import encode
+from covey.protocol.signatures import holding
 from covey.runtime import Agent, Context, Fleet
-from covey.runtime.core.signatures import holding
 
 _GRADES = {"none": 0.0, "weak": 0.3, "fair": 0.6, "strong": 1.0}
 

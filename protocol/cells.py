@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from covey.protocol import InvalidPayload, decode, encode
+from covey.protocol.signatures import json_schema
 from covey.protocol.tables.headers import fold
 from covey.protocol.tables.notation import (
     TwoWays,
@@ -19,7 +20,6 @@ from covey.protocol.tables.notation import (
     read_number,
     read_time,
 )
-from covey.runtime.core.signatures import json_schema
 
 # The key of a row's hints, which say how its columns write numbers and dates. No column has it.
 HINTS = ""

@@ -27,8 +27,8 @@ def test_at_most_six_files_are_in_import_cycles():
 
 
 def test_only_the_bus_imports_the_nats_client():
-    # The benchmarks' peers are written on the bare client.
-    allowed = ("covey.runtime.bus.", "covey.bench.")
+    # The benchmarks' peers use the bare client, and the Synadia adapter its service framework.
+    allowed = ("covey.runtime.bus.", "covey.bench.", "covey.gateway.synadia")
     assert [m for m in imports().predecessors("nats") if not m.startswith(allowed)] == []
 
 

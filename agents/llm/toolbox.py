@@ -23,9 +23,9 @@ from covey.agents.chat.protocol import Reply
 from covey.agents.llm.options import AgentOptions
 from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, suggest
+from covey.protocol.signatures import Signature, holding
 from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
-from covey.runtime.core.signatures import Signature, holding
 
 _ROLE = re.compile(r"([\w-]+)(?:\.([\w-]+))?")
 _VALUE, _RUN = "value", "run"

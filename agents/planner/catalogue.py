@@ -8,8 +8,8 @@ from covey.agents.planner.execution import is_available
 from covey.agents.planner.graph import ToolGraph
 from covey.agents.planner.tools import RoleHandler, Tool, tools_of
 from covey.protocol import CallTimeout, ConfigError
+from covey.protocol.signatures import Signature
 from covey.runtime import Fleet
-from covey.runtime.core.signatures import Signature
 
 _DESCRIBE_WITHIN = 5.0
 

@@ -15,9 +15,9 @@ from covey.agents.planner.tools import RoleHandler, Tool
 from covey.agents.secrets import explain
 from covey.agents.tooling import run_tool
 from covey.protocol import CoveyError, decode, encode
+from covey.protocol.signatures import StandIn
 from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
-from covey.runtime.core.signatures import StandIn
 from covey.runtime.membership.view import View
 from covey.workflows import Dag, get_runtime
 

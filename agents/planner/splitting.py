@@ -11,8 +11,8 @@ from covey.agents.chat.protocol import Ask
 from covey.agents.chat.serving import ChatRole
 from covey.agents.planner.tools import name_of
 from covey.protocol import decode, encode
+from covey.protocol.signatures import holding, json_schema
 from covey.runtime import Fleet
-from covey.runtime.core.signatures import holding, json_schema
 
 MAX_PARTS = 16
 

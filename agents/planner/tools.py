@@ -9,7 +9,7 @@ from types import NoneType
 from typing import Any
 
 from covey.protocol import ConfigError
-from covey.runtime.core.signatures import Signature, type_of
+from covey.protocol.signatures import Signature, type_of
 
 
 def name_of(kind: Any) -> str:

@@ -10,7 +10,7 @@ import psutil
 from msgspec import Struct
 
 from covey.bench.calls import failover
-from covey.bench.calls.contenders import Service, echo_fleet, latencies
+from covey.bench.calls.contenders import EchoServer, echo_fleet, latencies
 from covey.bench.calls.peers import TEXT, PeerWork
 from covey.bench.harness import scratch_server
 from covey.bench.tasks.throughput import WORKERS
@@ -92,6 +92,6 @@ async def _run(fleet: Fleet, work: PeerWork) -> object:
 
 
 @contextlib.asynccontextmanager
-async def _service(access: Access) -> AsyncIterator[Service]:
+async def _service(access: Access) -> AsyncIterator[EchoServer]:
     async with echo_fleet(access, WORKERS) as fleet:
-        yield Service(lambda work: _run(fleet, work), [], 0)
+        yield EchoServer(lambda work: _run(fleet, work), [], 0)

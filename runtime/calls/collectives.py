@@ -24,11 +24,11 @@ class Collectives:
 
     def __init__(self, node: Node, scatter: Scatter, call: Callable[..., Awaitable[Any]]) -> None:
         self._node, self._scatter, self._call = node, scatter, call
-        self._view, self._clock = node.registry.view, node.services.clock
+        self._registry, self._clock = node.registry, node.services.clock
 
     async def broadcast(self, topic: str, payload: Any, timeout: float | None) -> list[str]:
         method = TOPIC + check_name(topic, "topic")
-        members = [m for m in self._view.alive if m.state == "ready" and m.offers(method)]
+        members = [m for m in self._registry.view.alive if m.state == "ready" and m.offers(method)]
         request = self._request(method, payload)
         request.type = "broadcast"
         origin = await self._scatter.run(request, members, timeout)
@@ -50,7 +50,7 @@ class Collectives:
         read, request, began = decoder(returns), self._request(method, payload), monotonic()
         members = await self.workers(target, method, timeout)
         if reduce:
-            self._view.workers(target, REDUCER + check_name(reduce, "reducer"))
+            self._registry.view.workers(target, REDUCER + check_name(reduce, "reducer"))
             request.reduce = f"{members[0].role}.{reduce}"
         request.action = "gather"
         left = None if timeout is None else timeout - (monotonic() - began)
@@ -77,14 +77,14 @@ class Collectives:
     async def workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
         """The replicas that can be given `method`, once there is at least one."""
         patience = seconds(timeout)
-        if members := self._view.workers(target, method):
+        if members := self._registry.view.workers(target, method):
             return members
         try:
             async with asyncio.timeout(patience):
                 await self._node.registry.until(lambda view: view.workers(target, method))
         except TimeoutError:
             raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
-        return self._view.workers(target, method)
+        return self._registry.view.workers(target, method)
 
     def _request(self, method: str, payload: Any) -> Envelope:
         data = Raw(encode(payload))

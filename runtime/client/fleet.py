@@ -15,6 +15,7 @@ from covey.protocol import (
     decoder,
     encode,
 )
+from covey.protocol.signatures import Signature
 from covey.runtime.bus.connection import Connection, Unanswered
 from covey.runtime.calls.call import OpenCall, StreamCall
 from covey.runtime.calls.caller import Caller
@@ -23,7 +24,6 @@ from covey.runtime.calls.gathered import Gathered
 from covey.runtime.calls.mapping import in_order
 from covey.runtime.calls.scatter import LocalResponder, Scatter
 from covey.runtime.core.bridge import refuse_in_forks
-from covey.runtime.core.signatures import Signature
 from covey.runtime.durable import handles
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task

@@ -101,7 +101,7 @@ class Queue:
                 self._connection.publish(f"$JS.ACK.{consumer}.1.{sequence}.{count}.0.0", b"-NAK")
 
     def bucketed(self, role: str) -> str:
-        """Where the server says that a ticket was put in a timer bucket, named by the last token."""
+        """Where the server says that a ticket was put in a timer bucket, by its last token."""
         return self._subjects.changed("queue", f"later.{role}.*")
 
     async def buckets(self, role: str) -> set[int]:

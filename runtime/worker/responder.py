@@ -24,11 +24,11 @@ from covey.protocol.payloads import NULL
 from covey.runtime.calls.call import STREAM_BYTES, STREAM_CHUNKS
 from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
-from covey.runtime.core.signatures import signatures_of
 from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.node import Node
 from covey.runtime.worker.agent import Handler
 from covey.runtime.worker.dedup import KEEP_FOR, AnswerCache, SeenRequests
+from covey.runtime.worker.describing import signatures_of
 from covey.runtime.worker.executor import Executor
 
 # Beyond its slots, an agent queues this many calls (four times as many if they are nested) and

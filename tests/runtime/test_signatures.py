@@ -9,8 +9,8 @@ import pydantic
 import pytest
 
 from covey.protocol import ConfigError, UnknownTarget, decode, encode
+from covey.protocol.signatures import StandIn, TypeShape, json_schema, shape_of, type_of
 from covey.runtime import Agent
-from covey.runtime.core.signatures import StandIn, TypeShape, json_schema, shape_of, type_of
 from covey.runtime.worker.agent import Handler
 
 Url = NewType("Url", str)

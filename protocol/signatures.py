@@ -1,10 +1,8 @@
 """What a handler's annotations say, in a form that another process can read."""
 
-import inspect
 import sys
 import types
-from collections.abc import Mapping
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, reduce
 from pathlib import PurePath
 from typing import (
     Annotated,
@@ -20,9 +18,6 @@ from typing import (
 
 import msgspec
 from msgspec import Struct
-
-from covey.protocol.annotations import hints_of, layers_of
-from covey.runtime.core.job import HandlerSpec
 
 _ANY, _LITERAL, _UNION, _NONE, _REST = "Any", "Literal", "Union", "None", "..."
 
@@ -45,27 +40,6 @@ class Signature(Struct, frozen=True):
     returns: TypeShape
     takes_schema: dict[str, Any] | None
     returns_schema: dict[str, Any]
-
-
-def signatures_of(handlers: Mapping[str, HandlerSpec]) -> dict[str, Signature]:
-    """The signatures of an agent's methods. Topic listeners and reducers are left out."""
-    return {name: _signature(handler) for name, handler in handlers.items() if ":" not in name}
-
-
-def _signature(handler: HandlerSpec) -> Signature:
-    """For a generator, `returns` describes one chunk."""
-    takes, returns = handler.payload_type, handler.hints.get("return", Any)
-    if handler.streams:
-        returns = next(iter(get_args(returns)), Any)
-    described = next(f for f in layers_of(handler.function) if not isinstance(f, partial))
-    doc, gives = inspect.getdoc(described) or "", shape_of(returns)
-    if takes is None:
-        return Signature(doc, None, {}, gives, None, json_schema(returns))
-    schema = json_schema(takes)
-    required = schema.get("required", ()) if isinstance(takes, type) else ()
-    hints = hints_of(takes) if required else {}
-    fields = {name: shape_of(hints.get(name, Any)) for name in required}
-    return Signature(doc, shape_of(takes), fields, gives, schema, json_schema(returns))
 
 
 def json_schema(kind: Any) -> dict[str, Any]:
