@@ -156,7 +156,7 @@ def say(source, line):
 
 async def main():
     async with launch(FleetConfig(metrics=False), say=say) as fleet:
-        bus = node_behind(fleet).connection
+        bus = fleet.connection
         await jetstream.ensure_stream(bus, "s", subjects=["s"])
         await jetstream.persist(bus, "s", b"before")
         os.system("cat /dev/zero > .covey/filler")
