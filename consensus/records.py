@@ -262,11 +262,11 @@ async def _sweep(store: Store, revision: int) -> None:
 
 
 async def _decisions(fleet: Fleet) -> Store:
-    return await fleet.store("decisions", format=FORMAT)
+    return await fleet.stores.open("decisions", format=FORMAT)
 
 
 async def _credibilities(fleet: Fleet) -> Store:
-    return await fleet.store("credibility", format=FORMAT)
+    return await fleet.stores.open("credibility", format=FORMAT)
 
 
 def _key(topic: str, id: str) -> str:

@@ -121,7 +121,7 @@ class RateLimiter:
             change(window)
             return None if (data := encode(window)) == found else data
 
-        await (await self._fleet.store("providers", format=FORMAT)).update(self._key, changed)
+        await (await self._fleet.stores.open("providers", format=FORMAT)).update(self._key, changed)
 
     def _lease(self) -> Reservation:
         if not self._fleet:

@@ -83,7 +83,7 @@ class SharedMemory:
         Raises:
             UnreadableSnapshot: The stored memory is damaged, or a later version wrote it.
         """
-        shared = cls(await fleet.store(f"graph-{name}", format=FORMAT, history=True), embed)
+        shared = cls(await fleet.stores.open(f"graph-{name}", format=FORMAT, history=True), embed)
         await shared.latest()
         return shared
 

@@ -59,7 +59,7 @@ class Fleet:
         self.tasks = Tasks(node)
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)
-        self._stores: dict[str, Store] = {}
+        self.stores = node.stores
         node.links.deliver_to(self.deliver)
         node.services.failure.add_done_callback(
             lambda failed: self.close(BusError(f"The fleet's client failed: {failed.result()}"))
@@ -317,12 +317,7 @@ class Fleet:
 
     async def store(self, name: str, *, format: int = 1, history: bool = False) -> Store:
         """One of the fleet's durable stores, created on first use."""
-        if name not in self._stores:
-            node = self._node
-            store = Store(node.connection, node.subjects, name, format=format, history=history)
-            await store.open()
-            self._stores[name] = store
-        return self._stores[name]
+        return await self.stores.open_for_user(name, format=format, history=history)
 
     def emit(self, kind: str, /, **details: Any) -> None:
         """Add to the fleet's log of events."""

@@ -11,6 +11,7 @@ from covey.runtime.core.tracing import Tracer
 from covey.runtime.membership.commands import Commands, read_reply
 from covey.runtime.membership.registry import Registry
 from covey.runtime.storage.events import EventLog
+from covey.runtime.storage.stores import Stores
 
 
 class Node:
@@ -24,6 +25,7 @@ class Node:
         self.subjects = Subjects(fleet)
         self.stats = Stats()
         self.ids = self.services.system.ids()
+        self.stores = Stores(connection, self.subjects)
         self.registry = Registry(connection, self.subjects)
         self.links = Links(connection, self.subjects, me, self.registry.view, self.stats)
         self.events = EventLog(connection, self.subjects, me)

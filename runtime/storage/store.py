@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from covey.protocol import Conflict, CoveyError, InvalidName, LimitExceeded, Subjects, check_name
+from covey.protocol import Conflict, CoveyError, InvalidName, LimitExceeded, Subjects
 from covey.protocol.limits import MAX_ENVELOPE
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection, Unanswered
@@ -54,7 +54,7 @@ class Store:
     def __init__(
         self, connection: Connection, subjects: Subjects, name: str, *, format: int, history: bool
     ) -> None:
-        self.name, self.format, self.history = check_name(name, "store"), format, history
+        self.name, self.format, self.history = name, format, history
         self.stream = subjects.stream(name)
         self._connection, self._subjects = connection, subjects
         self._values = subjects.stored(name, "value.")
@@ -70,16 +70,34 @@ class Store:
             **{"max_msgs_per_subject": -1 if self.history else 1, **config},
         )
 
-    async def open(self) -> None:
-        """As `ensure`, and begin the stream with a message that no `purge` takes.
+    def watch(self, key: str, listener: Callable[[], object]) -> Callable[[], object]:
+        """Call `listener` when the key may have changed. Returns what ends the watch."""
 
-        NATS 2.10 does not write down that it purged a stream's first messages, so a crash would
-        bring them back.
-        """
-        if not (await self.ensure())["state"]["last_seq"]:
-            anchor = self._subjects.stored(self.name, "anchor")
-            with contextlib.suppress(Conflict):
-                await jetstream.persist(self._connection, anchor, headers={_EXPECT: "0"})
+        async def watching() -> None:
+            async for _ in self.follow(key):
+                listener()
+
+        return self._connection.services.spawn(watching()).cancel
+
+    async def newest(self, pattern: str, *, before: int = 0, limit: int) -> list[Entry]:
+        """The latest matching entries older than revision `before`, newest first."""
+        found = [e async for e in self.scan(pattern) if not before or e.revision < before]
+        return found[::-1][:limit]
+
+    async def count(self, pattern: str = ">") -> int:
+        """How many entries match."""
+        return len([entry async for entry in self.scan(pattern)])
+
+    async def revision_at(self, time: float) -> int:
+        """The first revision written at or after a time."""
+        async for entry in self.scan():
+            if entry.time >= time:
+                return entry.revision
+        return int((await self.ensure())["state"]["last_seq"]) + 1
+
+    def discard(self, key: str) -> None:
+        """Erase a key soon."""
+        self._connection.services.spawn(self.purge(key))
 
     async def get(self, key: str) -> Entry | None:
         """The latest entry of a key, or of all keys that match a pattern."""

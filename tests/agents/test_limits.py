@@ -82,7 +82,7 @@ async def test_limits_hold_across_replicas_and_retry_after_pauses_them_all(
 
         provider.requests.clear()
         provider.script = [Error(429, {"Retry-After": "1"}), *["ok"] * replicas]
-        ledgers = await fleet.store("providers")
+        ledgers = await fleet.stores.open("providers")
 
         async def is_paused():
             return b"scripted" in (await ledgers.get(">")).value or len(provider.requests) > 1

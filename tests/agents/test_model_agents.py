@@ -149,7 +149,7 @@ async def test_secrets_reach_no_prompt_envelope_checkpoint_or_log(
     async with start_fleet(agent) as fleet, observed(fleet) as envelopes:
         with pytest.raises(RemoteError, match="api_key_env") as caught:
             await ask(fleet, "helper", "Go.", thread="t")
-        threads = await fleet.store("threads", history=True)
+        threads = await fleet.stores.open("threads", history=True)
         stored = [entry.value.decode("latin-1") async for entry in threads.scan()]
     assert provider.requests[0].headers["authorization"] == f"Bearer {KEY}"
     assert len(issued) == 2 and "TokenExpired" not in provider.requests[2].text

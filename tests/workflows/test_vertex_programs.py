@@ -112,7 +112,7 @@ async def test_a_named_job_goes_on_from_its_checkpoint_and_then_leaves_nothing(s
             await run(EDGES[1:])
         steps.clear()
         assert (await run(EDGES), steps) == (DIARIES, [2])
-        assert await collect((await fleet.store("vertices")).scan()) == []
+        assert await collect((await fleet.stores.open("vertices")).scan()) == []
 
 
 async def test_a_hundred_thousand_edges_agree_with_networkx_though_an_agent_is_killed(

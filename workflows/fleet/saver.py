@@ -63,11 +63,11 @@ class JetStreamSaver(Saver):
         return f"{self.fleet.id}/{member.incarnation if member else ''}"
 
     async def _log(self) -> Store:
-        return await self.fleet.store("threads", format=FORMAT, history=True)
+        return await self.fleet.stores.open("threads", format=FORMAT, history=True)
 
     async def index(self) -> Store:
         """Which threads there are, and which runs are under way."""
-        return await self.fleet.store("runs", format=FORMAT)
+        return await self.fleet.stores.open("runs", format=FORMAT)
 
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
         return await (await self._log()).put(key_token(thread_id), data, expect=expect)

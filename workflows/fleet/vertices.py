@@ -68,7 +68,7 @@ def _unpack(data: bytes, kind: Any) -> Any:
 
 
 async def _store(fleet: Fleet) -> Store:
-    return await fleet.store("vertices", format=1, history=True)  # so that erasing is final
+    return await fleet.stores.open("vertices", format=1, history=True)  # so that erasing is final
 
 
 class _SuperstepRequest(Struct):

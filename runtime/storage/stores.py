@@ -1,0 +1,58 @@
+"""A process's stores, and the names that keep users' stores apart from covey's own."""
+
+from covey.protocol import Subjects, check_name
+from covey.runtime.bus.connection import Connection
+from covey.runtime.storage.store import Store
+
+# covey 0.1 gave plain names to its own stores and to users' alike, and both keep them. So this
+# list is closed: a later store of covey's gets a prefix, as does a user's that is named like these.
+_FIRST_STORES = frozenset(
+    "blobs credibility decisions events providers queue runs tasks threads vertices view".split()
+)
+
+
+def _is_reserved(name: str) -> bool:
+    return name in _FIRST_STORES or name.startswith("graph-")
+
+
+def own_name(name: str) -> str:
+    """What one of covey's stores is called on the server. No user's name has a tilde."""
+    return name if _is_reserved(check_name(name, "store")) else f"own~{name}"
+
+
+def users_name(name: str) -> str:
+    """What a user's store is called on the server."""
+    return f"user~{name}" if _is_reserved(check_name(name, "store")) else name
+
+
+class Stores:
+    """One `Store` for each name, so that all who use it in a process share reads and writes."""
+
+    def __init__(self, connection: Connection, subjects: Subjects) -> None:
+        self._connection, self._subjects = connection, subjects
+        self._stores: dict[str, Store] = {}
+        self._opened: set[Store] = set()
+
+    def get(self, name: str, *, format: int = 1, history: bool = False) -> Store:
+        """One of covey's own stores. Its `ensure` creates the stream."""
+        return self._named(own_name(name), format, history)
+
+    async def open(self, name: str, *, format: int = 1, history: bool = False) -> Store:
+        """One of covey's own stores, created on first use."""
+        return await self._open(self.get(name, format=format, history=history))
+
+    async def open_for_user(self, name: str, *, format: int, history: bool) -> Store:
+        """A user's store, created on first use."""
+        return await self._open(self._named(users_name(name), format, history))
+
+    def _named(self, name: str, format: int, history: bool) -> Store:
+        if name not in self._stores:
+            store = Store(self._connection, self._subjects, name, format=format, history=history)
+            self._stores[name] = store
+        return self._stores[name]
+
+    async def _open(self, store: Store) -> Store:
+        if store not in self._opened:
+            await store.ensure()
+            self._opened.add(store)
+        return store
