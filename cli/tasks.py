@@ -19,6 +19,7 @@ from covey.cli.common import (
 )
 from covey.runtime import Fleet, QueueStatus, TaskStatus
 from covey.runtime.durable.status import STATES
+from covey.runtime.storage.budgets import KINDS
 
 _UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
@@ -28,6 +29,13 @@ def size(text: str) -> int:
     if not found or found[2] not in _UNITS:
         raise ValueError(f"{text!r} is not a size. Write 500MB or 2GiB.")
     return int(float(found[1]) * _UNITS[found[2]])
+
+
+def budget(text: str) -> tuple[str, int]:
+    kind, equals, amount = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not a budget. Write threads=20GB.")
+    return kind.strip(), size(amount)
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
@@ -186,17 +194,33 @@ async def _in_bulk(
 @tasks.command()
 @click.option("--keep", type=Duration(), help="How long finished tasks are kept.")
 @click.option("--max-bytes", type=size, help="New tasks are refused once this much is stored.")
+@click.option(
+    "--budget",
+    "budgets",
+    type=budget,
+    multiple=True,
+    metavar="KIND=SIZE",
+    help=f"The same for a kind of data: {', '.join(KINDS)}. May be repeated.",
+)
 @json_option
 @connected
-async def configure(fleet: Fleet, keep: float | None, max_bytes: int | None, as_json: bool) -> None:
-    """Show the fleet's settings for tasks, after changing those that are given."""
-    await fleet.tasks.configure(keep=keep, max_bytes=max_bytes)
-    now = fleet.view.tasks
+async def configure(
+    fleet: Fleet,
+    keep: float | None,
+    max_bytes: int | None,
+    budgets: tuple[tuple[str, int], ...],
+    as_json: bool,
+) -> None:
+    """Show how long tasks are kept and what may be stored, after changing what is given."""
+    await fleet.tasks.configure(keep=keep, max_bytes=max_bytes, budgets=dict(budgets))
+    found, keep = await fleet.tasks.budgets(), fleet.view.tasks.keep
     if as_json:
-        print_json({"keep": now.keep, "max_bytes": now.max_bytes or None})
+        kinds = {kind: {"used": used, "budget": most} for kind, (used, most) in found.items()}
+        print_json({"keep": keep, "max_bytes": found["tasks"][1], "budgets": kinds})
     else:
-        limit = f"{now.max_bytes:,}" if now.max_bytes else "measured at the first task"
-        click.echo(f"keep       {now.keep:,g} s\nmax-bytes  {limit}")
+        click.echo(f"Finished tasks are kept for {keep:,.0f} s.")
+        rows = [(kind, f"{used:,}", f"{most:,}") for kind, (used, most) in found.items()]
+        print_table(("kind", "bytes", "budget"), rows)
 
 
 @click.command()

@@ -3,7 +3,15 @@
 import asyncio
 import builtins
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +26,7 @@ from covey.runtime.durable.submitting import Submitter, check_id
 from covey.runtime.durable.table import Records
 from covey.runtime.durable.watching import RecordWatcher
 from covey.runtime.membership.node import Node
+from covey.runtime.storage.budgets import check_budget
 
 _BULK, _RECENT = 1024, 2000
 _ASKED_BYTES = 64 * 1024
@@ -89,17 +98,41 @@ class Tasks:
         self._check_role(role)
         await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused - {role}))
 
-    async def configure(self, *, keep: float | None = None, max_bytes: int | None = None) -> None:
-        """Set, for the whole fleet, how long finished tasks are kept and how much may be stored."""
+    async def configure(
+        self,
+        *,
+        keep: float | None = None,
+        max_bytes: int | None = None,
+        budgets: Mapping[str, int] | None = None,
+    ) -> None:
+        """Set, for the whole fleet, how long finished tasks are kept and how much may be stored.
+
+        Args:
+            keep: How many seconds a finished task is kept.
+            max_bytes: The budget for tasks.
+            budgets: Bytes for each kind of data that is named: "tasks", "threads", "votes",
+                "memory", "vertices" or "stores".
+
+        Raises:
+            ConfigError: A kind is unknown, or a value is out of range.
+        """
         if keep is not None and not SHORTEST_KEEP <= keep <= LONGEST_WAIT:
             raise ConfigError(f"`keep` is {keep}. Give {SHORTEST_KEEP:g} second to ten years.")
-        if max_bytes is not None and not 0 < max_bytes < 2**63:
-            raise ConfigError(f"`max_bytes` is {max_bytes}. Give a positive number of bytes.")
+        given = {**({} if max_bytes is None else {"tasks": max_bytes}), **(budgets or {})}
+        sizes = {kind: check_budget(kind, size) for kind, size in given.items()}
+        tasks = sizes.pop("tasks", 0)
         await self._node.registry.update_tasks(
             lambda old: replace(
-                old, keep=keep or old.keep, max_bytes=int(max_bytes or old.max_bytes)
+                old,
+                keep=keep or old.keep,
+                max_bytes=tasks or old.max_bytes,
+                budgets=old.budgets | sizes,
             )
         )
+
+    async def budgets(self) -> dict[str, tuple[int, int]]:
+        """For each kind of data, the bytes that it has stored and its budget."""
+        return await self._node.budgets.report()
 
     async def misfit(
         self, role: str, method: str, payloads: Iterable[Any], *, cells: bool = False

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from covey.protocol import BusError, StorageFull
-from covey.protocol.limits import MIB
+from covey.protocol import BusError
 from covey.runtime.bus import jetstream
 from covey.runtime.core.services import backoff, log
 from covey.runtime.durable.clock import ServerClock
@@ -27,7 +26,6 @@ T = TypeVar("T")
 # Larger values are kept apart, since a page is written whole at every change.
 _LARGEST_INLINE = 2048
 SHORTEST_KEEP = 1.0
-_MOST_ROOM = 16_384 * MIB
 
 
 class WorkStorage:
@@ -84,12 +82,11 @@ class WorkStorage:
         async with self._opening:
             if method in self.settings.queues.get(role, ()):
                 return
-            room = self.settings.max_bytes or await self._measure_room() // 2
 
             def add(old: TaskSettings) -> TaskSettings:
                 methods = tuple(sorted({*old.queues.get(role, ()), method}))
                 queues = {**old.queues, role: methods}
-                return replace(old, queues=queues, max_bytes=old.max_bytes or room)
+                return replace(old, queues=queues)
 
             await self.node.registry.update_tasks(add)
 
@@ -151,25 +148,6 @@ class WorkStorage:
 
     def _forget_streams(self) -> None:
         self._opened = False  # the server may have come back empty
-
-    async def _measure_room(self) -> int:
-        """An account tells its limit, and a server its own only by refusing to reserve more."""
-        connection = self.node.connection
-        config, room = (await self.queue.ensure())["config"], _MOST_ROOM
-        if config["max_bytes"] > 0:  # The account requires each stream to have a cap.
-            return min(int(config["max_bytes"]), _MOST_ROOM)
-        if (limit := (await jetstream.api(connection, "INFO"))["limits"]["max_storage"]) > 0:
-            return min(int(limit) // connection.copies, _MOST_ROOM)
-        verb = f"STREAM.UPDATE.{self.queue.stream}"
-        while True:
-            try:
-                await jetstream.api(self.node.connection, verb, {**config, "max_bytes": room})
-                break
-            except StorageFull:
-                if (room := room // 2) < MIB:
-                    raise
-        await jetstream.api(self.node.connection, verb, {**config, "max_bytes": -1})
-        return room
 
 
 async def within(seconds: float, event: asyncio.Event) -> bool:

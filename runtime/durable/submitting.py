@@ -20,7 +20,6 @@ _AT_ONCE = 16
 _BATCH_BYTES = 4 * MIB
 # What a record takes besides its payload, once it has a history.
 _RECORD_BYTES = 200
-_MEASURE_EVERY = 1.0
 # Ids on this many pages are given neighbouring keys: one write for each page, in place of three.
 _SCATTERED = 4
 
@@ -58,7 +57,7 @@ class Submitter:
         self._open: dict[tuple[str, str, TaskOptions, str, bool], SubmitBatch] = {}
         self._prefix, self._pages = new_prefix(), itertools.count(0, PAGE)
         self._limiter = asyncio.Semaphore(_AT_ONCE)
-        self._room = _Room(storage)
+        self._sweeper = Sweeper(storage)
 
     def add(
         self,
@@ -126,7 +125,7 @@ class Submitter:
         refused: dict[str, CoveyError] = {}
         try:
             if new:
-                await self._room.take(sum(map(len, new.values())) + _RECORD_BYTES * len(new))
+                await self._admit(sum(map(len, new.values())) + _RECORD_BYTES * len(new))
                 found |= await self._create(batch, new)
         except StorageFull as error:
             refused = dict.fromkeys(new, error)
@@ -143,12 +142,16 @@ class Submitter:
                 refused[id] = TaskIdInUse(id, record.role, record.method)
         return refused
 
+    async def _admit(self, size: int) -> None:
+        # With no worker up, nobody else erases the tasks that have expired.
+        await self._storage.node.budgets.admit("tasks", size, reclaim=self._sweeper.sweep)
+
     async def _find(self, batch: SubmitBatch) -> Records:
         """Settle each id's key, and return the tasks that exist, by id."""
         table, ours = self._storage.table, Records()
         if len({place(id)[0] for id in batch.payloads}) >= _SCATTERED:
             with contextlib.suppress(StorageFull):
-                await self._room.take(batch.size)
+                await self._admit(batch.size)
                 numbers = enumerate(batch.payloads, batch.first_number)
                 ours = {id: alias(f"{self._prefix}-{number}") for number, id in numbers}
         homes = await (table.create(ours) if ours else table.read(batch.payloads))
@@ -193,38 +196,3 @@ class Submitter:
 
 def _begins_page(id: str, batch: SubmitBatch) -> bool:
     return place(id)[1] == 0 and place(next(reversed(batch.payloads)))[1] == PAGE - 1
-
-
-class _Room:
-    """Refuses new work well before the server is full, so that all else can still be written."""
-
-    def __init__(self, storage: WorkStorage) -> None:
-        self._storage, self._sweeper = storage, Sweeper(storage)
-        self._used = self._added = 0
-        self._measured_at = -_MEASURE_EVERY
-        self._measuring = asyncio.Lock()
-
-    async def take(self, size: int) -> None:
-        limit = self._storage.settings.max_bytes
-        async with self._measuring:
-            stale = (
-                self._storage.node.services.clock.monotonic() - self._measured_at > _MEASURE_EVERY
-                or self._added > limit // 16
-            )
-            if stale or self._used + size > limit:
-                await self._measure()
-            if self._used + size > limit:
-                await self._sweeper.sweep()
-                await self._measure()
-            if self._used + size > limit:
-                raise StorageFull(
-                    f"Tasks take up {self._used:,} bytes, and {size:,} more would pass the limit "
-                    f"of {limit:,}. Let them finish and expire, cancel some, or change --max-bytes "
-                    "or --keep with `covey tasks configure`."
-                )
-            self._used += size
-            self._added += size
-
-    async def _measure(self) -> None:
-        self._used, self._added = await self._storage.used_bytes(), 0
-        self._measured_at = self._storage.node.services.clock.monotonic()

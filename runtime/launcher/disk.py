@@ -16,7 +16,7 @@ from covey.runtime.client.home import writing
 LEAST_FREE = 1 << 20
 # The rest of the free space is left to other programs, and to the server's own compaction.
 _SHARE_OF_FREE = 0.75
-# A fleet's first task measures its room by reserving some, so a little must be unreserved.
+# A fleet measures its room by reserving some, so a little must be unreserved.
 _UNRESERVED = 8 << 20
 
 

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from covey.protocol import Subjects, check_name, encode
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.links import Links
@@ -10,6 +12,7 @@ from covey.runtime.core.counters import Stats
 from covey.runtime.core.tracing import Tracer
 from covey.runtime.membership.commands import Commands, read_reply
 from covey.runtime.membership.registry import Registry
+from covey.runtime.storage.budgets import Budgets
 from covey.runtime.storage.events import EventLog
 from covey.runtime.storage.stores import Stores
 
@@ -27,6 +30,9 @@ class Node:
         self.ids = self.services.system.ids()
         self.stores = Stores(connection, self.subjects)
         self.registry = Registry(connection, self.subjects)
+        self.budgets = Budgets(
+            connection, self.subjects, lambda: self.registry.view.tasks, self._measure_room
+        )
         self.links = Links(connection, self.subjects, me, self.registry.view, self.stats)
         self.events = EventLog(connection, self.subjects, me)
         self.commands = Commands()
@@ -53,3 +59,7 @@ class Node:
         subject = self.subjects.control(check_name(peer, "member"), name)
         reply = await self.connection.request(subject, encode(argument), timeout=timeout)
         return read_reply(reply.data, peer, returns)
+
+    async def _measure_room(self) -> None:
+        if (room := await self.events.measure_room()) != self.registry.view.tasks.room:
+            await self.registry.update_tasks(lambda old: replace(old, room=room))

@@ -27,7 +27,12 @@ class TaskSettings(Struct, frozen=True):
     queues: dict[str, tuple[str, ...]] = {}  # the methods of each role that have been given tasks
     paused: frozenset[str] = frozenset()
     keep: float = 7 * 86_400.0
-    max_bytes: int = 0  # until the first task, when it is measured
+    max_bytes: int = 0  # The budget for tasks, or 0 for the default.
+    budgets: dict[str, int] = {}  # Those of the other kinds of data, where one has been set.
+    room: int = 0  # What the server can store, or 0 until it is measured.
+
+    def budget(self, kind: str) -> int:
+        return self.max_bytes if kind == "tasks" else self.budgets.get(kind, 0)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from covey.runtime.membership.registry import fleet_names
 from covey.runtime.observability import storage
 from covey.runtime.observing import limits
 from covey.runtime.observing.findings import NEARLY_FULL, Finding
+from covey.runtime.storage import budgets
 
 _LITTLE_FREE = 100 << 20
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
@@ -150,7 +151,7 @@ def judge_room(fleet: str, usage: storage.Usage) -> Finding:
     for store, (used, limit) in usage.items():
         if limit and used > NEARLY_FULL * limit:
             found = f"{store} holds {used:,} of {limit:,} bytes"
-            return Finding(check, "warning", found, "Let work drain, or raise the limit.")
+            return Finding(check, "warning", found, budgets.remedy(store))
     return Finding(check, "ok", "no store is near its limit")
 
 

@@ -9,8 +9,7 @@ from covey.runtime.bus.quotas import Quotas
 from covey.runtime.membership.node import Node
 from covey.runtime.observability import storage
 from covey.runtime.observing.findings import NEARLY_FULL, Finding
-
-_TASK_STORES = ("tasks", "blobs", "queue")
+from covey.runtime.storage import budgets
 
 
 async def of_account(connection: Connection) -> list[Finding]:
@@ -22,7 +21,7 @@ async def of_fleet(node: Node) -> list[Finding]:
     account = await jetstream.quotas(node.connection, patience=2)
     return [
         judge_consumers(fleet, streams, account),
-        judge_sizes(fleet, streams, tasks_limit=node.registry.view.tasks.max_bytes),
+        judge_sizes(fleet, streams, node.registry.view.tasks),
         judge_pulls(fleet, await _max_batch(node)),
     ]
 
@@ -56,18 +55,20 @@ def judge_consumers(fleet: str, streams: Mapping[str, Any], account: Quotas) -> 
     return Finding(check, "ok", "no store is near its limit")
 
 
-def judge_sizes(fleet: str, streams: Mapping[str, Any], *, tasks_limit: int) -> Finding:
+def judge_sizes(
+    fleet: str, streams: Mapping[str, Any], settings: budgets.BudgetSettings
+) -> Finding:
     check = f"max_bytes of {fleet}"
-    caps = {store: cap for store, s in streams.items() if (cap := storage.refused_at(s))}
+    caps = {store: cap for store, s in streams.items() if (cap := budgets.refused_at(s))}
     for store, cap in caps.items():
         if (used := streams[store]["state"]["bytes"]) > NEARLY_FULL * cap:
             remedy = quotas.more_bytes(streams[store]["config"]["name"])
             return Finding(check, "warning", f"{store} holds {used:,} of {cap:,} bytes", remedy)
-    room = min((caps[store] for store in _TASK_STORES if store in caps), default=0)
-    if 0 < room < tasks_limit:
-        found = f"tasks may take {tasks_limit:,} bytes, but a stream of theirs only {room:,}"
-        remedy = f"Run `covey tasks configure --max-bytes {room // 2}`, so that results have room."
-        return Finding(check, "warning", found, remedy)
+    for kind, room in budgets.Usage.of(streams).caps.items():
+        if kind and room < (budget := settings.budget(kind)):
+            found = f"{kind} may take {budget:,} bytes, but a stream of theirs only {room:,}"
+            command = f"covey tasks configure --budget {kind}={room // 2}"
+            return Finding(check, "warning", found, f"Run `{command}`, so that results have room.")
     return Finding(check, "ok", "no store is near its own" if caps else "none refuses writes")
 
 

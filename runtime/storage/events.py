@@ -11,6 +11,7 @@ import msgspec
 from covey.protocol import Subjects, check_name
 from covey.protocol.limits import MIB
 from covey.runtime.bus.connection import Connection
+from covey.runtime.storage.room import measure_room
 from covey.runtime.storage.store import Store
 
 _MOST_BYTES = 32 * MIB
@@ -62,10 +63,16 @@ class Event(msgspec.Struct, frozen=True):
 class EventLog:
     def __init__(self, connection: Connection, subjects: Subjects, source: str) -> None:
         self._store = Store(connection, subjects, "events", format=1, history=True)
+        self._connection = connection
         self._subjects, self._source, self._services = subjects, source, connection.services
 
     async def ensure(self) -> None:
         await self._store.ensure(max_bytes=_MOST_BYTES, max_msgs_per_subject=_MOST_OF_A_KIND)
+
+    async def measure_room(self) -> int:
+        """What the server can store besides this log, the one stream that reserves room."""
+        await self.ensure()
+        return await measure_room(self._connection, self._store.stream, _MOST_BYTES)
 
     def subject(self, kind: str) -> str:
         """Where events of a kind pass on their way to the store."""

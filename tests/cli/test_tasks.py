@@ -88,10 +88,10 @@ def test_a_queue_with_no_live_worker_is_shown(covey):
     id = covey("submit idle anything 1 --delay 0s").strip()
     listing = covey("tasks list --state queued")
     assert "no live worker" in listing and id in listing
-    assert json.loads(covey("tasks configure --keep 2d --max-bytes 5MB --json")) == {
-        "keep": 172_800,
-        "max_bytes": 5_000_000,
-    }
+    now = json.loads(covey("tasks configure --keep 2d --max-bytes 5MB --budget threads=1GB --json"))
+    assert (now["keep"], now["max_bytes"]) == (172_800, 5_000_000)
+    assert now["budgets"]["threads"] == {"used": 0, "budget": 10**9}
+    assert "1,000,000,000" in covey("tasks configure")
 
 
 def test_mistakes_store_and_change_nothing(covey, runs, tmp_path):
