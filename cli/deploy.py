@@ -48,10 +48,14 @@ async def scale(fleet: Fleet, role: str, replicas: int, ready_within: float) -> 
 @click.command()
 @click.argument("role")
 @ready_option
+@click.option("--force", is_flag=True, help="Go on even if the new code cannot take some work.")
 @connected
-async def restart(fleet: Fleet, role: str, ready_within: float) -> None:
-    """Replace ROLE's replicas one at a time, with the code and settings now on disk."""
-    await fleet.restart(role, ready_within=ready_within, report=click.echo)
+async def restart(fleet: Fleet, role: str, ready_within: float, force: bool) -> None:
+    """Replace ROLE's replicas one at a time, with the code and settings now on disk.
+
+    It stops first if that code could not take a queued task, or a paused or running thread.
+    """
+    await fleet.restart(role, ready_within=ready_within, force=force, report=click.echo)
     click.echo(f"{role} is restarted")
 
 
@@ -73,7 +77,11 @@ async def backup(file: Path, url: str | None, fleet: str | None, as_json: bool) 
 @asynchronous
 async def restore(file: Path, url: str | None, as_json: bool) -> None:
     """Load FILE into a server that does not hold its fleet: by default, this folder's own."""
-    _summarise("restored", await backups.restore(file, url), as_json)
+    _summarise("restored", await backups.restore(file, url, report=_progress), as_json)
+
+
+def _progress(line: str) -> None:
+    click.echo(line, err=True)
 
 
 def _summarise(verb: str, manifest: backups.Manifest, as_json: bool) -> None:

@@ -14,6 +14,7 @@ from covey.runtime.connecting import locate
 from covey.runtime.launcher.config import FleetFile
 from covey.runtime.launcher.server import private_server
 from covey.runtime.membership.joining import choose_fleet
+from covey.runtime.membership.scaling import Report
 
 
 async def backup(
@@ -44,12 +45,15 @@ async def backup(
         return await archive.save(connection, name, Path(file))
 
 
-async def restore(file: str | os.PathLike[str], url: str | Access | None = None) -> Manifest:
+async def restore(
+    file: str | os.PathLike[str], url: str | Access | None = None, *, report: Report | None = None
+) -> Manifest:
     """Load a backup into a server that does not hold its fleet. A failure leaves nothing behind.
 
     Args:
         file: A file that `backup` wrote.
         url: The NATS server. The default is COVEY_URL, or else this folder's server, up or not.
+        report: Called with a line for each step of migrating what an earlier release stored.
 
     Returns:
         A description of what was restored. The fleet can now be started on that server.
@@ -59,7 +63,7 @@ async def restore(file: str | os.PathLike[str], url: str | Access | None = None)
         BusError: The server cannot be reached, or refuses the data.
     """
     async with _connected(url or _url_in_fleet_file(), None) as (connection, _):
-        return await archive.load(connection, Path(file))
+        return await archive.load(connection, Path(file), report or (lambda line: None))
 
 
 def _url_in_fleet_file() -> str | None:

@@ -27,6 +27,8 @@ from covey.runtime.membership import lifecycle
 from covey.runtime.membership.joining import outsider_id
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.registry import Registry
+from covey.runtime.membership.scaling import Report
+from covey.runtime.migration import migrate
 
 FORMAT = 2
 _MANIFEST = "manifest.json"
@@ -54,7 +56,7 @@ async def save(connection: Connection, fleet: str, path: Path) -> Manifest:
     return manifest
 
 
-async def load(connection: Connection, path: Path) -> Manifest:
+async def load(connection: Connection, path: Path, report: Report) -> Manifest:
     """Restore into a server that has nothing of this fleet. A failure leaves it so."""
     with _reading(path) as (archive, manifest):
         subjects = Subjects(manifest.fleet)
@@ -68,8 +70,9 @@ async def load(connection: Connection, path: Path) -> Manifest:
         try:
             await _upload(connection, archive, manifest)
             node = Node(connection, manifest.fleet, outsider_id("client"))
-            await node.start()
+            await node.start(any_format=True)
             await _stop_members(node.registry)
+            await migrate(node, report)
             await tasks.resume(node, manifest)
         except BaseException:
             await connection.services.close()

@@ -258,10 +258,25 @@ class Fleet:
         await ScalingClient(self._node, report).scale(role, replicas, ready_within)
 
     async def restart(
-        self, role: str, *, ready_within: float = READY_WITHIN, report: Report | None = None
+        self,
+        role: str,
+        *,
+        ready_within: float = READY_WITHIN,
+        force: bool = False,
+        report: Report | None = None,
     ) -> None:
-        """Replace a role's replicas one at a time. One that is not ready halts it: LaunchError."""
-        await ScalingClient(self._node, report).restart(role, ready_within)
+        """Replace a role's replicas one at a time, with the code and settings now on disk.
+
+        Args:
+            role: The role to restart.
+            ready_within: The seconds that each new replica has to become ready.
+            force: Go on even if the new code could not take some stored tasks or threads.
+            report: Called with a line for each step.
+
+        Raises:
+            LaunchError: The new code could not take some stored work, or a replica was not ready.
+        """
+        await ScalingClient(self._node, report).restart(role, ready_within, force=force)
 
     async def drain(self, member: str, *, report: Report | None = None) -> None:
         """Let a member finish its work and exit. It is not started again."""

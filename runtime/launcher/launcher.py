@@ -29,7 +29,9 @@ from covey.runtime.launcher.server import PrivateServer
 from covey.runtime.membership import lifecycle
 from covey.runtime.membership.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.membership.node import Node
+from covey.runtime.membership.registry import FORMAT
 from covey.runtime.membership.view import FleetSpec
+from covey.runtime.migration import migrate
 from covey.runtime.observability.listener import monitored
 from covey.runtime.observability.logs import check_settings, print_line
 from covey.runtime.observability.monitor import Monitor
@@ -97,15 +99,17 @@ class Launcher:
             if not self.server and not access.stream_replicas:
                 access = replace(access, stream_replicas=self.config.stream_replicas or 0)
             self.node = await exits.enter_async_context(
-                open_node(access, name, outsider_id("launcher"), tracer=tracer_for)
+                open_node(access, name, outsider_id("launcher"), tracer=tracer_for, any_format=True)
             )
             if self.server:
                 self.node.services.start(self.server.supervise)
+            await self._migrate()
             await self._prepare()
             loading = asyncio.Semaphore(LOADING_AT_ONCE)
-            self.replicas = ReplicaSet(
-                ReplicaHost(self.node, group, self.say, self.source, config.drain_timeout, loading)
+            host = ReplicaHost(
+                self.node, group, self.say, self.source, config.drain_timeout, loading
             )
+            self.replicas = ReplicaSet(host)
             monitor = Monitor(self.node, self.replicas, self.folder if self.server else None)
             self.metrics_url = await exits.enter_async_context(monitored(monitor, config.metrics))
             if self.server:
@@ -114,11 +118,20 @@ class Launcher:
             for role, settings in self.config.agents.items():
                 for _ in range(settings.replicas):
                     self.replicas.add(role, settings)
-            await Scaler(self.node, self.replicas, config, self.file, self.say).start()
+            await Scaler(host, self.replicas, config, self.file).start()
             self.node.services.start(self.replicas.kill_stalled)
             keep_watch(self.node)
             await self.replicas.started()
             yield
+
+    async def _migrate(self) -> None:
+        """A migration has a connection of its own, so that nothing which it starts outlasts it."""
+        registry, access = self.node.registry, self.node.connection.access
+        if registry.stamp.format < FORMAT:
+            fleet, me = self.node.subjects.fleet, outsider_id("launcher")
+            async with open_node(access, fleet, me, any_format=True) as node:
+                await migrate(node, partial(self.say, "covey"))
+            await registry.refresh()
 
     async def _prepare(self) -> None:
         registry = self.node.registry

@@ -9,9 +9,9 @@ import msgspec
 from covey.protocol import CoveyError, LaunchError
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
-from covey.runtime.launcher.replica import Replica, Say
+from covey.runtime.launcher.preflight import Trial, preflight
+from covey.runtime.launcher.replica import Replica, ReplicaHost
 from covey.runtime.launcher.replica_set import ReplicaSet
-from covey.runtime.membership.node import Node
 from covey.runtime.membership.scaling import LAUNCHERS, Progress, Report, Roster, ScalingRequest
 
 _DEDUP_WINDOW = 256
@@ -22,9 +22,9 @@ class Scaler:
     """A request runs to its end even if its client goes away. Repeats are deduplicated by id."""
 
     def __init__(
-        self, node: Node, replicas: ReplicaSet, config: FleetConfig, file: Path | None, say: Say
+        self, host: ReplicaHost, replicas: ReplicaSet, config: FleetConfig, file: Path | None
     ) -> None:
-        self._node, self._replicas, self._say = node, replicas, say
+        self._host, self._node, self._replicas, self._say = host, host.node, replicas, host.say
         self._config, self._file = config, file
         self._requests: dict[str, tuple[asyncio.Task[str], list[str]]] = {}
         self._changing: set[str] = set()
@@ -65,7 +65,12 @@ class Scaler:
         if request.target in self._changing:
             return f"{request.target} is being scaled, restarted or drained. Wait for that to end."
         self._changing.add(request.target)
-        operations = {"scale": self._scale, "restart": self._restart, "drain": self._drain}
+        operations = {
+            "scale": self._scale,
+            "check": self._check,
+            "restart": self._restart,
+            "drain": self._drain,
+        }
         try:
             await operations[request.kind](request, report)
         except (CoveyError, OSError) as error:
@@ -89,6 +94,35 @@ class Scaler:
             if replica.id == request.target:
                 await self._remove(replica, report)
 
+    def _settings_on_disk(self, role: str) -> RoleConfig:
+        settings = self._config.agents[role]
+        return FleetFile(self._file).read().agents.get(role, settings) if self._file else settings
+
+    async def _check(self, request: ScalingRequest, report: Report) -> None:
+        """Stop a roll whose code could not take the role's stored work, unless it is forced."""
+        role, node = request.target, self._node
+        source = self._host.source(self._settings_on_disk(role))
+        trial = Trial(
+            source, node.connection.access, node.subjects.fleet, role, request.ready_within
+        )
+        report(f"checking the new code against the stored work of {role}")
+        try:
+            findings = await preflight(self._host.group, trial)
+        except LaunchError as error:
+            if not request.force:
+                raise _halted(role, 0, len(self._replicas.of_role(role)), error) from None
+            report(str(error))
+            return
+        if findings and not request.force:
+            listed = "".join(f"\n  {finding}" for finding in findings)
+            raise LaunchError(
+                f"{role} was not restarted, because the new code could not take:{listed}\n"
+                "Finish or cancel that work, or change the code. To restart all the same, give "
+                "--force (force=True in Python)."
+            )
+        for finding in findings:
+            report(f"the new code cannot take {finding}")
+
     async def _restart(self, request: ScalingRequest, report: Report) -> None:
         """Do a rolling restart.
 
@@ -97,9 +131,7 @@ class Scaler:
         name.
         """
         role = request.target
-        old, settings = self._replicas.of_role(role), self._config.agents[role]
-        if self._file:
-            settings = FleetFile(self._file).read().agents.get(role, settings)
+        old, settings = self._replicas.of_role(role), self._settings_on_disk(role)
         replaced = 0
         try:
             new = [await self._add(request, settings, report)] if old else []
@@ -112,10 +144,7 @@ class Scaler:
                 for other in new:
                     other.check_never_exited()
         except LaunchError as error:
-            raise LaunchError(
-                f"The roll of {role} halted with {replaced} of {len(old)} replaced. "
-                f"Mend the cause, then restart it again. {error}"
-            ) from None
+            raise _halted(role, replaced, len(old), error) from None
         for spare in new[:1]:
             await self._remove(spare, report)
 
@@ -134,3 +163,10 @@ class Scaler:
         report(f"{replica.id} is draining")
         await self._replicas.remove(replica)
         report(f"{replica.id} has stopped")
+
+
+def _halted(role: str, replaced: int, replicas: int, cause: LaunchError) -> LaunchError:
+    return LaunchError(
+        f"The roll of {role} halted with {replaced} of {replicas} replaced. "
+        f"Mend the cause, then restart it again. {cause}"
+    )

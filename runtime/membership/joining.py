@@ -37,6 +37,7 @@ async def open_node(
     me: str,
     *,
     existing: bool = False,
+    any_format: bool = False,
     clock: Clock = SYSTEM_CLOCK,
     transport: TransportFactory = NatsTransport,
     system: System = REAL_SYSTEM,
@@ -44,14 +45,15 @@ async def open_node(
 ) -> AsyncIterator[Node]:
     """A started node. Its fleet is created if need be, unless it must be an `existing` one.
 
-    `tracer` is given the fleet's name and the node's id, once the name is known.
+    `tracer` is given the fleet's name and the node's id, once the name is known. A fleet that has
+    yet to be migrated is refused, unless `any_format` will do.
     """
     opening = Connection.opened(access, me, transport=transport, clock=clock, system=system)
     async with opening as connection:
         if existing or not fleet:
             fleet = await choose_fleet(connection, fleet, existing=existing)
         node = Node(connection, fleet, me, tracer(fleet, me))
-        await node.start()
+        await node.start(any_format=any_format)
         yield node
 
 

@@ -40,11 +40,11 @@ class Node:
         self.registry.on_change(self.links.reroute)
         self.tracer = tracer
 
-    async def start(self) -> None:
+    async def start(self, *, any_format: bool = False) -> None:
         await self.links.start()
         dispatch = partial(self.commands.dispatch, self.connection)
         await self.connection.subscribe(self.subjects.control(self.me, "*"), dispatch)
-        await self.registry.start()
+        await self.registry.start(any_format=any_format)
 
     async def command(
         self,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from covey.protocol import BusError, Member, Subjects
+from covey.protocol import BusError, ConfigError, Member, Subjects
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.transport import BusMessage
@@ -15,15 +15,34 @@ from covey.runtime.core.listeners import Listeners
 from covey.runtime.membership.view import FleetSpec, TaskSettings, View
 from covey.runtime.storage.store import Entry, Store
 
+# The version of all that a fleet stores. The view's entries carry it, and every process reads the
+# view first, so that an earlier release fails before it writes.
+FORMAT = 2
+
+
+class Stamp(msgspec.Struct, frozen=True):
+    """The format of a fleet's data, and how far its migration to the next one has come.
+
+    A fleet that has never been migrated stores none, and has the format of its view's entries.
+    """
+
+    format: int
+    migrator: str = ""  # The id of the process that is migrating it.
+    done: tuple[str, ...] = ()  # The steps that are finished.
+    revision: int = 0  # This is filled in when the stamp is read.
+
+
+_Record = Member | FleetSpec | TaskSettings | Stamp
+
 # These keys are part of the stored format.
-_SPEC, _TASKS = "charter", "tasks"
+_SPEC, _TASKS, _STAMP = "charter", "tasks", "stamp"
 _read_member = msgspec.json.Decoder(Member).decode
 _read_spec = msgspec.json.Decoder(FleetSpec).decode
 _read_tasks = msgspec.json.Decoder(TaskSettings).decode
 
 
 def view_store(connection: Connection, subjects: Subjects) -> Store:
-    return Store(connection, subjects, "view", format=1, history=False)
+    return Store(connection, subjects, "view", format=FORMAT, history=False)
 
 
 def member_key(member: str) -> str:
@@ -39,20 +58,27 @@ class Registry:
     """The server repeats each write to every member. A gap in the sequence means: fetch it all."""
 
     def __init__(self, connection: Connection, subjects: Subjects) -> None:
-        self.view = View()
+        self.view, self.stamp = View(), Stamp(FORMAT)
         self.on_change: Listeners[[View]] = Listeners()
         self._connection, self._subjects = connection, subjects
         self._store = view_store(connection, subjects)
         self._waiters: list[asyncio.Future[View]] = []
-        self._arrivals: list[tuple[Member | FleetSpec | TaskSettings, int]] = []
+        self._arrivals: list[tuple[_Record, int]] = []
         self._stale = asyncio.Event()
-        self._fetching = True
+        self._fetching, self._one_fetch = True, asyncio.Lock()
 
-    async def start(self) -> None:
+    async def start(self, *, any_format: bool = False) -> None:
         await self._connection.subscribe(self._subjects.changed("view", ">"), self._written)
-        await self._fetch()
+        await self.refresh()
+        if self.stamp.format < FORMAT and not any_format:
+            raise _unmigrated(self._subjects.fleet, self.stamp)
         self._connection.on_reconnect(self._stale.set)
         self._connection.services.start(self._keep_fresh)
+
+    async def refresh(self) -> None:
+        """Read the stored view again."""
+        async with self._one_fetch:
+            await self._fetch()
 
     def new_incarnation(self) -> str:
         return self._connection.services.system.token(5)
@@ -103,6 +129,12 @@ class Registry:
 
         await self.see(await self._store.update(_TASKS, rewrite))
 
+    async def put_stamp(self, stamp: Stamp) -> Stamp:
+        """Replace the stamp that has `stamp.revision`, or raise Conflict. Gives what is stored."""
+        revision = await self._store.put(_STAMP, msgspec.json.encode(stamp), expect=stamp.revision)
+        await self.see(revision)
+        return msgspec.structs.replace(stamp, revision=revision)
+
     async def forget(self, member: Member) -> None:
         """Erase a record. A write must follow, since the last record carries the sequence."""
         await self._store.purge(member_key(member.id), before=self.view.revisions[member.id] + 1)
@@ -124,7 +156,7 @@ class Registry:
         if self._fetching:
             self._arrivals.append((record, revision))
         elif revision == self.view.sequence + 1:
-            self._adopt(self.view.with_record(record, revision))
+            self._adopt(self._with(self.view, record, revision))
         else:
             self.catch_up(revision)
 
@@ -133,7 +165,7 @@ class Registry:
             await self._stale.wait()
             self._stale.clear()
             try:
-                await self._fetch()
+                await self.refresh()
             except BusError:
                 await asyncio.sleep(0.25)
                 self._stale.set()
@@ -144,12 +176,15 @@ class Registry:
         stream = await self._store.ensure(republish={"src": source, "dest": repeat})
         # Streams that are made later, by whoever, get as many copies as this first one.
         self._connection.copies = stream["config"]["num_replicas"]
-        view = View()
+        view, oldest = View(), FORMAT
         async for entry in self._store.scan():
-            view = view.with_record(_record(entry.key, entry.value), entry.revision)
+            view = self._with(view, _record(entry.key, entry.value), entry.revision)
+            oldest = min(oldest, entry.format)
+        if not self.stamp.revision:
+            self.stamp = Stamp(oldest)
         for record, revision in self._arrivals:
             if revision == view.sequence + 1:
-                view = view.with_record(record, revision)
+                view = self._with(view, record, revision)
             elif revision > view.sequence:
                 self._stale.set()
         self._fetching, self._arrivals = False, []
@@ -157,6 +192,12 @@ class Registry:
         self._adopt(view)
         if spec and not view.spec:  # The server has come back empty.
             self._connection.services.spawn(self.update_spec(lambda found: found or spec))
+
+    def _with(self, view: View, record: _Record, revision: int) -> View:
+        if not isinstance(record, Stamp):
+            return view.with_record(record, revision)
+        self.stamp = msgspec.structs.replace(record, revision=revision)
+        return dataclasses.replace(view, sequence=revision)
 
     def _adopt(self, view: View) -> None:
         self.view = view
@@ -168,7 +209,22 @@ class Registry:
                 waiter.set_result(view)
 
 
-def _record(key: str, value: bytes) -> Member | FleetSpec | TaskSettings:
+def _unmigrated(fleet: str, stamp: Stamp) -> ConfigError:
+    if stamp.migrator:
+        return ConfigError(
+            f"The migration of the fleet {fleet!r} has not finished. Wait for its launcher, or if "
+            "that was stopped, start it again with `covey up`."
+        )
+    return ConfigError(
+        f"The fleet {fleet!r} was stored by an earlier covey (format {stamp.format}; this one has "
+        f"{FORMAT}). Stop its launchers, then start it with this covey's `covey up`, which "
+        "migrates it. Until then, use the earlier covey."
+    )
+
+
+def _record(key: str, value: bytes) -> _Record:
+    if key == _STAMP:
+        return msgspec.json.decode(value, type=Stamp)
     if key == _TASKS:
         return _read_tasks(value)
     return _read_spec(value) if key == _SPEC else _read_member(value)

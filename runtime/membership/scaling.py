@@ -33,11 +33,12 @@ class ScalingRequest(Struct):
     """It is repeated until it is done, and the launcher deduplicates it by its id."""
 
     id: str
-    kind: Literal["scale", "restart", "drain"]
+    kind: Literal["scale", "check", "restart", "drain"]
     target: str
     ready_within: float = READY_WITHIN
     replicas: int = 0
     steps_seen: int = 0
+    force: bool = False
 
 
 class Progress(Struct):
@@ -73,10 +74,13 @@ class ScalingClient:
             order = ScalingRequest(next(self._node.ids), "scale", role, ready_within, share)
             await self._send_until_done(launcher, order)
 
-    async def restart(self, role: str, ready_within: float) -> None:
-        for launcher in await self._running(role):
-            order = ScalingRequest(next(self._node.ids), "restart", role, ready_within)
-            await self._send_until_done(launcher, order)
+    async def restart(self, role: str, ready_within: float, *, force: bool) -> None:
+        """Each launcher has its own copy of the code, and all are checked before any is rolled."""
+        launchers = await self._running(role)
+        for kind in ("check", "restart"):
+            for launcher in launchers:
+                order = ScalingRequest(next(self._node.ids), kind, role, ready_within, force=force)
+                await self._send_until_done(launcher, order)
 
     async def drain(self, member: str) -> None:
         view = self._node.registry.view

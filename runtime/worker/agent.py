@@ -13,6 +13,7 @@ from covey.protocol.annotations import hints_of, layers_of, name_of, written_hin
 from covey.protocol.members import REDUCER, TOPIC
 from covey.protocol.payloads import NULL
 from covey.runtime.worker.context import Context
+from covey.runtime.worker.misfits import MisfitFinder
 
 F = TypeVar("F", bound=Callable[..., Any])
 Bind = Callable[[Raw, Context | None], Callable[[], Any]]
@@ -134,6 +135,7 @@ class Agent:
         self.starts: list[Handler] = []
         self.stops: list[Handler] = []
         self.backgrounds: list[Handler] = []
+        self.misfit_finders: list[MisfitFinder] = []  # These are asked before a roll.
 
     @overload
     def handler(self, function: F, /, *, name: str = "", at_most_once: bool = False) -> F: ...

@@ -1,0 +1,111 @@
+"""Before a roll, the new code is tried against the work that is stored."""
+
+import asyncio
+
+import pytest
+from click.testing import CliRunner
+
+from covey.cli.main import main
+from covey.protocol import LaunchError
+from covey.runtime import launch
+from covey.runtime.launcher.preflight import Summary
+from covey.runtime.worker.misfits import Misfit
+from tests.support import incarnations
+
+CODE = """
+from dataclasses import dataclass
+from covey.runtime import Agent
+
+print("loading", end="")
+shop = Agent("shop")
+
+@dataclass
+class Item:
+    name: str
+    colour: str = ""
+
+@dataclass
+class Order:
+    items: list[Item]
+    count: int = 1
+
+@dataclass
+class Note:
+    text: str
+
+@shop.handler
+async def order(order: Order): ...
+
+@shop.handler
+async def note(note: Note): ...
+
+@shop.handler
+async def refund(id: int): ...
+"""
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    def write(changes=()):
+        code = CODE
+        for old, new in dict(changes).items():
+            code = code.replace(old, new)
+        (tmp_path / "shops.py").write_text(code)
+        (tmp_path / "fleet.toml").write_text('metrics = false\n[agents.shop]\nrun = "shops:shop"')
+        return tmp_path / "fleet.toml"
+
+    return write
+
+
+async def test_a_roll_names_the_tasks_that_new_code_could_not_take_and_stops_unless_forced(deploy):
+    async with launch(deploy()) as fleet:
+        await (await fleet.submit("shop", "refund", 0, id="finished")).result()
+        await fleet.tasks.pause("shop")
+        await fleet.submit_many("shop", "refund", range(40), prefix="refund")
+        orders = {
+            "red": {"items": [{"name": "lamp " * 1000, "colour": "red"}]},
+            "counted": {"items": [], "count": 2},
+            "fits": {"items": [{"name": "colour"}], "never_read": 1},
+        }
+        for id, order in orders.items():
+            await fleet.submit("shop", "order", order, id=id, delay=1000)
+        await fleet.submit("shop", "note", {"text": "a dict keeps this"}, id="note")
+        before = incarnations(fleet)
+        deploy(
+            {
+                "def refund": "def repay",
+                'colour: str = ""': "",
+                "count: int = 1": "count: list[int] | None = None",
+                "note: Note": "note: dict",
+            }
+        )
+        with pytest.raises(LaunchError, match="--force") as refusal:
+            await fleet.restart("shop")
+        refunds, *others = (line.strip() for line in str(refusal.value).splitlines()[1:-1])
+        assert refunds.startswith("40 queued tasks ('refund-")
+        assert refunds.endswith(" and 35 more): the method 'refund' is gone.")
+        counted, red = sorted(others)
+        assert counted.startswith("1 queued task ('counted'): order refuses the payload.")
+        assert red == "1 queued task ('red'): order no longer has the payload field 'colour'."
+        assert incarnations(fleet) == before
+
+        command = ["restart", "shop", "--force", "--url", fleet.url]
+        forced = await asyncio.to_thread(CliRunner().invoke, main, command)
+        assert forced.exit_code == 0 and f"cannot take {red}" in forced.output
+        assert await fleet.call("shop", "repay", 1) is None
+
+
+async def test_code_that_never_finishes_loading_halts_the_roll(deploy):
+    async with launch(deploy()) as fleet:
+        deploy({"shop = ": "__import__('time').sleep(1000)\nshop = "})
+        with pytest.raises(LaunchError, match=r"halted with 0 of 1.*not ready within 0.2 s"):
+            await fleet.restart("shop", ready_within=0.2)
+
+
+def test_a_summary_stays_short_and_counts_everything():
+    summary = Summary()
+    for number in range(1000):
+        summary.add(Misfit("queued task", "id\n" * 1000, f"{number} " * 1000))
+    lines = list(summary.lines())
+    assert sum(int(line.split()[0]) for line in lines) == 1000
+    assert len(lines) == 21 and max(map(len, lines)) < 1000
