@@ -6,9 +6,10 @@ from msgspec import Struct
 
 State = Literal["starting", "ready", "draining", "dead", "stopped"]
 
-# Listeners and reducers are handlers too, under these prefixes.
+# Listeners, reducers and the turns of keyed work are handlers too, under these prefixes.
 TOPIC = "on:"
 REDUCER = "reduce:"
+TURN = "turn:"
 
 
 class Method(Struct, frozen=True, omit_defaults=True):
@@ -17,10 +18,12 @@ class Method(Struct, frozen=True, omit_defaults=True):
     Attributes:
         streams: Whether the handler yields chunks instead of returning one result.
         at_most_once: Whether a call must not be repeated when its replica is lost.
+        passive: Whether the handler only waits for other work, and so holds no slot.
     """
 
     streams: bool = False
     at_most_once: bool = False
+    passive: bool = False
 
 
 class Member(Struct, frozen=True, kw_only=True):
@@ -73,4 +76,4 @@ class Member(Struct, frozen=True, kw_only=True):
             return method.removeprefix(TOPIC) in self.topics
         if method.startswith(REDUCER):
             return method.removeprefix(REDUCER) in self.reducers
-        return method in self.methods
+        return method in self.methods or method.startswith(TURN)

@@ -10,8 +10,8 @@ from covey.bench.chaos.settings import Tampering
 from covey.consensus import records as decisions
 from covey.runtime import Store
 from covey.runtime.calls.caller import Caller
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.storage import WorkStorage
-from covey.runtime.durable.table import Records
 from covey.workflows import JetStreamSaver
 from covey.workflows.log import recent
 

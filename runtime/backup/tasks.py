@@ -6,8 +6,9 @@ from covey.protocol import Subjects
 from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import Manifest
 from covey.runtime.durable.client import Tasks
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob
-from covey.runtime.durable.table import FLOOR, Records
+from covey.runtime.durable.table import FLOOR
 from covey.runtime.membership.node import Node
 
 # The work queue is left out, because a restore rebuilds it from the task records.

@@ -65,7 +65,7 @@ def inherit(
     if parent.nested is None:
         parent.nested = set()
     parent.nested.add(nested)
-    deadline = parent.deadline + _AFTER_PARENT
+    deadline = own if parent.deadline == math.inf else parent.deadline + _AFTER_PARENT
     return deadline if timeout is None else min(deadline, own), parent
 
 

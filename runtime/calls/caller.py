@@ -33,7 +33,7 @@ from covey.protocol.payloads import NULL
 from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
 from covey.runtime.calls.call import CallQueue, OpenCall, StreamCall, inherit, seconds
-from covey.runtime.core.job import current_job
+from covey.runtime.core.job import MOST_PASSIVE, current_job
 from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.node import Node
 
@@ -53,7 +53,7 @@ class Caller:
         self.calls: dict[str, OpenCall] = {}
         self._peers: dict[str, Peer] = {}
         self._queues: dict[tuple[str, str], CallQueue] = {}
-        self._pinned: dict[str, CallQueue] = {}
+        self._pinned: dict[Peer, CallQueue] = {}
         self._backlog: OrderedDict[CallQueue, None] = OrderedDict()
         self._dispatch_due = False
         self._closed: CoveyError | None = None
@@ -194,25 +194,33 @@ class Caller:
         self._dispatch()
 
     def _open_queue(self, target: str, method: str) -> CallQueue:
-        peers = [self._peer(m) for m in self._node.registry.view.workers(target, method)]
+        peers = [self._peer(m, method) for m in self._node.registry.view.workers(target, method)]
         queue = self._queues[target, method] = CallQueue(peers)
         return queue
 
-    def _peer(self, member: Member) -> Peer:
-        peer = self._peers.get(member.id)
+    def _peer(self, member: Member, method: str) -> Peer:
+        """Calls that hold no slot are counted apart, so that they keep no others waiting."""
+        name = member.id
+        if method in member.methods and member.methods[method].passive:
+            name, member = f"{name} passive", replace(member, concurrency=MOST_PASSIVE)
+        peer = self._peers.get(name)
         if peer is None or peer.member.incarnation != member.incarnation:
-            peer = self._peers[member.id] = Peer(member)
+            peer = self._peers[name] = Peer(member)
         return peer
 
     def _place(self, call: OpenCall, queue: CallQueue, *, first: bool = False) -> None:
         if call.parent and not queue.peers:
             leavers = self._node.registry.view.leavers(call.target, call.request.method)
-            queue = CallQueue([self._peer(member) for member in leavers]) if leavers else queue
+            queue = (
+                CallQueue([self._peer(m, call.request.method) for m in leavers])
+                if leavers
+                else queue
+            )
         if call.key is not None and queue.peers:
             # One queue for all of a replica's keyed calls keeps them in order across methods.
             member = balance.pinned([peer.member for peer in queue.peers], call.key)
-            queue = self._pinned.get(member.id) or CallQueue([self._peer(member)])
-            self._pinned[member.id] = queue
+            peer = self._peer(member, call.request.method)
+            queue = self._pinned[peer] = self._pinned.get(peer) or CallQueue([peer])
         first = first or (call.parent is not None and call.key is None)
         if (queue.waiting and not first) or not self._try_send(call, queue, self._now()):
             call.advance("enqueue")

@@ -53,6 +53,7 @@ class BlockingTasks(Blocking[Tasks]):
     """`Fleet.tasks`, with methods that return when they are done."""
 
     list = blocks(Tasks.list)
+    page = blocks(Tasks.page)
     newest = blocks(Tasks.newest)
     queues = blocks(Tasks.queues)
     retry = blocks(Tasks.retry)

@@ -27,6 +27,7 @@ from covey.runtime.core.bridge import refuse_in_forks
 from covey.runtime.durable import handles
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
+from covey.runtime.durable.leases import Leases
 from covey.runtime.durable.records import OptionsGiven, TaskOptions
 from covey.runtime.membership.commands import Commands
 from covey.runtime.membership.node import Node
@@ -56,7 +57,8 @@ class Fleet:
         self.name, self.id, self.stats = node.subjects.fleet, node.me, node.stats
         self.services, self.loop, self.command = node.services, node.services.loop, node.command
         self.caller, self.scatter = Caller(node), Scatter(node, local)
-        self.tasks = Tasks(node)
+        self.tasks, self.leases = Tasks(node), Leases(node)
+        self.work = self.tasks.work
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)
         self.stores = node.stores

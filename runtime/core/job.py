@@ -13,6 +13,8 @@ from covey.protocol import Envelope, Failure
 # Work that was running during this many crashes is suspected of causing them. At the second
 # number it is treated as a poison task and fails.
 SUSPECT_CRASHES, MOST_CRASHES = 2, 4
+# Work that only waits holds no slot. This much of each kind may be in one replica's memory.
+MOST_PASSIVE = 10_000
 
 
 class HandlerSpec(Protocol):
@@ -25,6 +27,7 @@ class HandlerSpec(Protocol):
     threaded: bool
     waits: bool
     slots: int
+    passive: bool
 
     @property
     def hints(self) -> dict[str, Any]: ...
@@ -108,6 +111,12 @@ class JobRunner(Protocol):
         """Give a new deadline to a job that was submitted."""
 
     def cancel(self, job: Job) -> None: ...
+
+    def release(self, job: Job, keep: int = 0) -> None:
+        """Take a running job's slots away, but for `keep` of them."""
+
+    async def acquire(self, job: Job) -> None:
+        """Give a running job its slots back, ahead of jobs that have not begun."""
 
     def on_free(self, listener: Callable[[], None]) -> object:
         """Call `listener` whenever a slot becomes free."""

@@ -1,8 +1,10 @@
 """Finds tasks that have lost their tickets, which a cluster can cause as it changes leaders."""
 
+from covey.protocol.members import TURN
+from covey.runtime.durable.keyed_records import index_pattern
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.storage import WorkStorage
-from covey.runtime.durable.table import Records
-from covey.runtime.durable.tickets import standing
+from covey.runtime.durable.tickets import FIRST, standing
 
 
 class Auditor:
@@ -20,11 +22,23 @@ class Auditor:
             method
             for method in storage.settings.queues.get(role, ())
             if not (await storage.queue.ensure_consumer(role, method))["num_pending"]
+            and not (await storage.queue.ensure_consumer(role, method + FIRST))["num_pending"]
         }
-        waiting = await self._ready(emptied) if emptied else {}
+        keyed = {method for method in emptied if method.startswith(TURN)}
+        waiting = await self._ready(emptied) if emptied - keyed else {}
+        for method in sorted(keyed):
+            waiting |= await self._ready_keyed(method.removeprefix(TURN))
         stranded = {id: record for id, record in waiting.items() if self._waiting.get(id) == record}
         await storage.queue.post(stranded, now=storage.now())
         self._waiting = waiting
+
+    async def _ready_keyed(self, kind: str) -> Records:
+        storage, ready = self._storage, Records()
+        await storage.open_keyed()
+        pattern = index_pattern(kind, role=self._role, state="running", phase="queued")
+        async for records in storage.keyed.indexed(pattern):
+            ready |= {id: record for id, record in records.items() if record.due <= storage.now()}
+        return ready
 
     async def _ready(self, methods: set[str]) -> Records:
         storage, ready = self._storage, Records()

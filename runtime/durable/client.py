@@ -17,13 +17,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey.protocol import BusError, ConfigError, CoveyError, UnknownTarget, encode
+from covey.protocol.members import TURN
 from covey.runtime.durable import records as changes
 from covey.runtime.durable.errors import UnknownTask
+from covey.runtime.durable.finding import TaskFinder
+from covey.runtime.durable.keyed import KeyedWork
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import LONGEST_WAIT, WorkRecord
 from covey.runtime.durable.status import Filter, QueueCounter, QueueStatus, TaskStatus, status_of
 from covey.runtime.durable.storage import SHORTEST_KEEP, WorkStorage
 from covey.runtime.durable.submitting import Submitter, check_id
-from covey.runtime.durable.table import Records
 from covey.runtime.durable.watching import RecordWatcher
 from covey.runtime.membership.node import Node
 from covey.runtime.storage.budgets import check_budget
@@ -33,12 +36,13 @@ _ASKED_BYTES = 64 * 1024
 
 
 class Tasks:
-    """Filters are `ids`, `role`, `method`, `state`, `error`, `older_than` and `newer_than`."""
+    """Filters are `ids`, `prefix`, `role`, `method`, `state`, `error`, `older_than` and `newer_than`."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self.storage = WorkStorage(node)
         self.submitter, self.watcher = Submitter(self.storage), RecordWatcher(self.storage)
+        self.work, self._finder = KeyedWork(self.storage), TaskFinder(self.storage)
         self._counter = QueueCounter()
         self._counting = asyncio.Lock()
 
@@ -48,6 +52,27 @@ class Tasks:
             async for records in pages:
                 for id, record in records.items():
                     yield self.status_of(id, record)
+
+    async def page(
+        self, /, *, cursor: str = "", limit: int = 50, **filters: Any
+    ) -> tuple[builtins.list[TaskStatus], str]:
+        """Up to `limit` matching tasks from `cursor` on, and the next page's cursor, if any.
+
+        A task that changes between two pages may be on both.
+        """
+        filter, (position, _, last) = Filter(**filters), cursor.partition("/")
+        if filter.role is not None:
+            self._check_role(filter.role)
+        await self.storage.open()
+        found: dict[str, TaskStatus] = {}
+        async with contextlib.aclosing(self._finder.candidates(filter, position)) as candidates:
+            async for at, records in candidates:
+                for id, record in sorted(self._admitted(filter, records).items()):
+                    if at != position or id > last:
+                        found[id] = self.status_of(id, record)
+                    if len(found) >= limit:
+                        return [*found.values()], f"{at}/{id}"
+        return [*found.values()], ""
 
     async def newest(self, /, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
         """The newest matching tasks first, chosen among at least the 2,000 that changed last."""
@@ -74,11 +99,17 @@ class Tasks:
         async with self._counting:
             async for page, records in self.storage.table.scan(after=self._counter.revision):
                 self._counter.note(page.key, page.revision, [*records.values()])
-        return self._counter.queues(self._node.registry.view, now=self.storage.now())
+        queues = self._counter.queues(self._node.registry.view, now=self.storage.now())
+        for queue in queues:
+            if queue.method.startswith(TURN):
+                queue.method = queue.method.removeprefix(TURN)
+                await self.work.count(queue.method, queue)
+        return queues
 
     async def retry(self, /, *, dry_run: bool = False, **filters: Any) -> int:
         """Queue the matching dead letters again, and return how many."""
-        return await self._in_bulk(Filter(**filters), _is_dead, None if dry_run else self._requeue)
+        filter = Filter(**{**filters, "state": filters.get("state") or "failed"})
+        return await self._in_bulk(filter, _is_dead, None if dry_run else self._requeue)
 
     async def cancel(self, /, *, dry_run: bool = False, **filters: Any) -> int:
         """Cancel the matching unfinished tasks, or with state="failed" discard dead letters."""
@@ -90,7 +121,7 @@ class Tasks:
         return await self._in_bulk(Filter(**filters), wanted, None if dry_run else cancel)
 
     async def pause(self, role: str) -> None:
-        """Start no more of a role's tasks. Running ones finish, and new ones are accepted."""
+        """Start no more of a `role`'s tasks and runs. Running ones finish, and new ones are accepted."""
         self._check_role(role)
         await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused | {role}))
 
@@ -163,6 +194,17 @@ class Tasks:
 
         return await self._in_bulk(Filter(), _is_open, post)
 
+    async def reindex(self) -> None:
+        """List every finished task in the index, as tasks from before it existed need."""
+        await self.storage.open()
+        finished = Records()
+        async for _, records in self.storage.table.scan():
+            finished |= records
+            if len(finished) >= _BULK:
+                await self.storage.index.add(finished)
+                finished = {}
+        await self.storage.index.add(finished)
+
     async def read(self, ids: Collection[str]) -> Records:
         """These tasks' records, by key."""
         await self.storage.open()
@@ -193,16 +235,20 @@ class Tasks:
             before[id] = record
             return changes.cancelled(record, now=now)
 
+        found = await self.storage.table.read(ids)
+        await self.storage.index.add(
+            {id: changes.cancelled(r, now=now) for id, r in found.items() if wanted(r)}
+        )
         after = await self.storage.table.change(ids, cancel)
         gone = [r for id, r in before.items() if id in after and after[id].state == "cancelled"]
         await self.storage.erase(record.payload for record in gone)
         owners = {record.claim.member for record in gone if record.claim}
-        await asyncio.gather(*map(self._nudge, owners))
+        await asyncio.gather(*(self._nudge(owner, [*before]) for owner in sorted(owners)))
         return len(gone)
 
-    async def _nudge(self, owner: str) -> None:
+    async def _nudge(self, owner: str, ids: builtins.list[str]) -> None:
         with contextlib.suppress(CoveyError):  # it also checks by itself, a little later
-            await self._node.command(owner, "check_tasks")
+            await self._node.command(owner, "check_leases", ids)
 
     async def _in_bulk(
         self,
@@ -225,16 +271,14 @@ class Tasks:
         if filter.ids is not None:
             yield self._admitted(filter, await self.read(filter.ids))
             return
-        seen = set()
-        async with contextlib.aclosing(self.storage.table.scan()) as pages:
-            async for page, records in pages:
-                if records and page.key not in seen:
-                    seen.add(page.key)
-                    yield self._admitted(filter, records)
+        seen = set[str]()
+        async with contextlib.aclosing(self._finder.candidates(filter, seen=seen)) as candidates:
+            async for _, records in candidates:
+                yield self._admitted(filter, records)
 
     def _admitted(self, filter: Filter, records: Records) -> Records:
         view, now = self._node.registry.view, self.storage.now()
-        return {id: r for id, r in records.items() if filter.admits(r, view, now=now)}
+        return {id: r for id, r in records.items() if filter.admits(id, r, view, now=now)}
 
     def _check_role(self, role: str) -> None:
         view = self._node.registry.view

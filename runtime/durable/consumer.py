@@ -2,31 +2,38 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from covey.protocol import Member, decode
 from covey.protocol.cells import typed_cells
+from covey.protocol.members import TURN
 from covey.runtime.bus.jetstream import delivery_of
 from covey.runtime.bus.transport import BusMessage
-from covey.runtime.core.job import HandlerSpec, JobRunner
+from covey.runtime.core.job import MOST_PASSIVE, HandlerSpec, JobRunner
 from covey.runtime.core.timers import Alarm
 from covey.runtime.durable.attempts import Attempts
+from covey.runtime.durable.keyed_records import Address, blank
 from covey.runtime.durable.maintenance import Maintenance
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.queue import PULL_FOR, read_ticket
 from covey.runtime.durable.storage import WorkStorage, persistently
-from covey.runtime.durable.table import Records
-from covey.runtime.durable.tickets import Ticket
+from covey.runtime.durable.tickets import FIRST, Ticket
+from covey.runtime.durable.turns import Turn
 from covey.runtime.membership.view import View
 
 _REPULL_AFTER = 0.25
 _QUICK_HANDLER = 0.001
+# While turns end this quickly, this many for each slot are leased ahead, to hide the writes.
+_QUICK_TURN, _TURNS_AHEAD = 0.5, 4
+# The other lanes are not pulled for this long while the first is known to hold a ticket.
+_HEAD_START = 0.02
 
 
 @dataclass(slots=True)
 class _Lane:
-    """What this worker knows of one method's queue."""
+    """What this worker knows of one of a method's two queues."""
 
     asked: int = 1  # as if pulling, until its consumer is known to exist
     asked_until: float = math.inf
@@ -50,6 +57,10 @@ class QueueConsumer:
         self._attempts = Attempts(storage, executor, me)
         self._visits: set[asyncio.Task[None]] = set()
         self._reserved = 0
+        self._first_until = 0.0
+        self._now, self._is_open = self._node.services.clock.monotonic, self._attempts.is_open
+        # For each key that is being leased here, how many inputs wait for that.
+        self._admitting: dict[str, tuple[asyncio.Future[Turn | None], list[None]]] = {}
         self._pull_due = False
         self._pulls = Alarm(self._node.services, lambda now: self._pull())
         self._node.commands.register("misfit", self._misfit)
@@ -58,6 +69,53 @@ class QueueConsumer:
     def in_hand(self) -> int:
         """Tasks that are being claimed, or whose outcomes are being stored."""
         return self._reserved + self._attempts.unstored
+
+    @property
+    def busy(self) -> bool:
+        """Whether a turn is under way, or has only just ended."""
+        return bool(self._attempts.turns) or self._now() < self._attempts.concluded_at + 0.1
+
+    def turn_of(self, id: str) -> Turn | None:
+        return self._attempts.turns.get(id)
+
+    def admit(self, address: Address) -> asyncio.Future[Turn | None] | None:
+        """Begin to lease keyed work with no ticket, if there is room and nothing is queued."""
+        if address.id not in self._admitting:
+            method, lane = address.method, self._lanes.get(address.method)
+            ours = address.role == self._me().role and method in self._handlers
+            if not (ours and self._is_open() and self._free(method)) or (lane and lane.backlog):
+                return None
+            self._reserved += 1
+            self._admitting[address.id] = self._node.services.loop.create_future(), []
+            self._track(self._lease(address))
+        leased, inputs = self._admitting[address.id]
+        inputs.append(None)
+        return leased
+
+    async def _lease(self, address: Address) -> None:
+        id, turn = address.id, None
+        try:
+            before = await persistently(self._storage.keyed.table.guess, id)
+            record = before.get(id) or blank(address, now=self._storage.now())
+            if record.finished and record.role == address.role:
+                handler = self._handlers[address.method]
+                if (await self._attempts.claim({id: record}, before, handler))[1]:
+                    turn = self.turn_of(id)
+        finally:
+            self._reserved -= 1
+            leased, inputs = self._admitting.pop(id)
+            for _ in inputs if turn else ():
+                turn.expect_input()  # type: ignore[union-attr]
+            leased.set_result(turn)
+        if turn:
+            await self._attempts.start([turn])
+            await self._attempts.see_through([turn])
+        self._pull_soon()
+
+    def _track(self, work: Coroutine[Any, Any, None]) -> None:
+        visit = self._node.services.spawn(work)
+        self._visits.add(visit)
+        visit.add_done_callback(self._visits.discard)
 
     async def run(self) -> None:
         node, role = self._node, self._me().role
@@ -95,33 +153,33 @@ class QueueConsumer:
     def _view_changed(self, view: View) -> None:
         for method in view.tasks.queues.get(self._me().role, ()):
             if method in self._handlers and method not in self._lanes:
-                self._lanes[method] = _Lane()
-                self._node.services.spawn(persistently(self._open_lane, method))
+                for name in (method + FIRST, method):
+                    self._lanes[name] = _Lane()
+                    self._node.services.spawn(persistently(self._open_lane, name))
         self._pull_soon()
 
     def _reconnected(self) -> None:
-        for method in self._lanes:
-            self._node.services.spawn(persistently(self._open_lane, method))
+        for name in self._lanes:
+            self._node.services.spawn(persistently(self._open_lane, name))
 
-    async def _open_lane(self, method: str) -> None:
-        await self._storage.open()
-        consumer = await self._queue.ensure_consumer(self._me().role, method)
-        self._lanes[method].max_batch = consumer["config"].get("max_batch", 0)
-        self._lanes[method].asked_until = 0
+    async def _open_lane(self, name: str) -> None:
+        await (self._storage.open_keyed if name.startswith(TURN) else self._storage.open)()
+        consumer = await self._queue.ensure_consumer(self._me().role, name)
+        self._lanes[name].max_batch = consumer["config"].get("max_batch", 0)
+        self._lanes[name].asked_until = 0
         self._pull_soon()
 
-    def _is_open(self) -> bool:
-        me, view = self._me(), self._node.registry.view
-        return (
-            me.state == "ready"
-            and not self._attempts.stopping
-            and view.holds(me)
-            and me.role not in view.tasks.paused
-        )
+    def _free(self, method: str) -> int:
+        """How much more of a method's work this replica should lease now."""
+        slots = room = self._executor.concurrency
+        if method.startswith(TURN) and self._is_quicker(method, _QUICK_TURN):
+            room *= _TURNS_AHEAD
+        memory = max(MOST_PASSIVE, slots) - self._attempts.held[method]
+        return max(min(room - self._executor.load, memory) - self._reserved, 0)
 
-    def _free(self) -> int:
-        executor = self._executor
-        return max(executor.concurrency - executor.load - self._reserved, 0)
+    def _is_quicker(self, method: str, seconds: float) -> bool:
+        timing = self._node.stats.handlers.get(method)
+        return timing is not None and timing.seconds < seconds * sum(timing.counts)
 
     def _pull_soon(self) -> None:
         if not self._pull_due:
@@ -129,47 +187,52 @@ class QueueConsumer:
             self._node.services.soon(self._pull)
 
     def _pull(self) -> None:
-        self._pull_due = False
-        if not (free := self._free()) or not self._is_open():
+        self._pull_due, now = False, self._now()
+        if not self._is_open():
             return
-        now = self._node.services.clock.monotonic()
-        for method, lane in self._lanes.items():
-            if not lane.asked or lane.asked_until <= now:
+        for name in sorted(self._lanes, key=lambda name: not name.endswith(FIRST)):
+            lane, first = self._lanes[name], name.endswith(FIRST)
+            if lane.asked and lane.asked_until > now:
+                self._pulls.set(lane.asked_until)
+            elif not first and now < self._first_until:
+                self._pulls.set(self._first_until)
+            elif free := self._free(name.removesuffix(FIRST)):
                 # No more than are waiting, since an open pull takes tickets even if we freeze.
                 wanted = max(min(math.ceil(free / lane.ticket_size), lane.backlog), 1)
                 lane.asked = min(wanted, lane.max_batch or wanted)
                 lane.asked_until = now + PULL_FOR
-                self._queue.pull(self._me().role, method, lane.asked, f"{self._inbox}.{method}")
-            self._pulls.set(lane.asked_until)
+                self._queue.pull(self._me().role, name, lane.asked, f"{self._inbox}.{name}")
+                self._pulls.set(lane.asked_until)
+                if first and lane.backlog:
+                    self._first_until = now + _HEAD_START
 
     def _delivered(self, delivery: BusMessage) -> None:
-        method = delivery.subject.rpartition(".")[2]
-        lane = self._lanes[method]
+        name = delivery.subject.rpartition(".")[2]
+        lane = self._lanes[name]
         if not delivery.reply:
             lane.backlog = 0
             if (delivery.headers or {}).get("Status") != "408":  # not a pull that ran its time
-                lane.asked_until = min(
-                    lane.asked_until, self._node.services.clock.monotonic() + _REPULL_AFTER
-                )
+                lane.asked_until = min(lane.asked_until, self._now() + _REPULL_AFTER)
                 self._pulls.set(lane.asked_until)
             return
         ticket = read_ticket(delivery.data)
         lane.asked, lane.ticket_size = max(lane.asked - 1, 0), len(ticket.turns)
         lane.backlog = int(delivery.reply.rpartition(".")[2])
-        if slots := self._is_open() and min(self._free(), self._share(ticket, lane)):
+        if ticket.first:
+            self._first_until = 0.0
+        if slots := self._is_open() and min(self._free(ticket.method), self._share(ticket, lane)):
             self._reserved += slots
-            self._lanes[method] = self._lanes.pop(method)  # the other methods pull first now
-            visit = self._node.services.spawn(self._visit(delivery, ticket, slots))
-            self._visits.add(visit)
-            visit.add_done_callback(self._visits.discard)
+            self._lanes[name] = self._lanes.pop(name)  # the other methods pull first now
+            self._track(self._visit(delivery, ticket, slots))
         else:
             self._queue.answer(delivery, 0)
+        if ticket.first and slots < len(ticket.turns):
+            lane.backlog += 1
         self._pull_soon()
 
     def _share(self, ticket: Ticket, lane: _Lane) -> int:
         """With too few tickets to go round, each replica takes only its part of one."""
-        timing = self._node.stats.handlers.get(ticket.method)
-        if timing and timing.seconds < _QUICK_HANDLER * sum(timing.counts):
+        if self._is_quicker(ticket.method, _QUICK_HANDLER):
             return len(ticket.turns)
         members = self._node.registry.view.roles[ticket.role]
         replicas = sum(m.state == "ready" and m.offers(ticket.method) for m in members)
@@ -177,22 +240,28 @@ class QueueConsumer:
 
     async def _visit(self, delivery: BusMessage, ticket: Ticket, slots: int) -> None:
         storage, registry = self._storage, self._node.registry
+        table, handler = storage.of(ticket.method).table, self._handlers[ticket.method]
         try:
-            records = await persistently(storage.table.read, ticket.turns)
+            records = await persistently(table.read, ticket.turns)
             usable, concurrency = slots * self._is_open(), self._executor.concurrency
             chosen = ticket.choose(records, registry.view, usable, concurrency, now=storage.now())
-            claimed, jobs = await self._attempts.claim(chosen, self._handlers[ticket.method])
+            claimed, jobs = await self._attempts.claim(chosen, chosen, handler)
             self._queue.answer(delivery, self._next_look(delivery, ticket, records | claimed))
             await self._attempts.start(jobs)
         finally:
             self._reserved -= slots
             self._pull_soon()
         if not jobs:
+            # Their last holder may have died between storing them and indexing them.
+            if not ticket.method.startswith(TURN):
+                await persistently(storage.index.add, records)
             return
         records = await self._attempts.see_through(jobs)
         self._pull_soon()  # a job that was dropped while it waited for slots has made room too
+        if ticket.method.startswith(TURN):
+            return
         if len(jobs) < len(ticket.turns):
-            records = await persistently(storage.table.read, ticket.turns)
+            records = await persistently(table.read, ticket.turns)
         wait = self._next_look(delivery, ticket, records)
         # Otherwise the ticket is parked, or is another worker's to answer.
         if wait is None or any(job.outcome is None for job in jobs):

@@ -3,9 +3,11 @@
 import math
 from contextlib import aclosing
 
+from covey.protocol.members import TURN
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob
 from covey.runtime.durable.storage import WorkStorage
-from covey.runtime.durable.table import EMPTY_PAGE, Records
+from covey.runtime.durable.table import EMPTY_PAGE
 from covey.runtime.storage.store import Entry
 
 # This long past its expiry, a large value or a ticket with no record will never have one. A
@@ -28,6 +30,7 @@ class Sweeper:
         await self._table.trim()
         oldest = await self._prune_expired()
         await self._trim_empty_pages()
+        await self._storage.index.trim(finished_before=self._storage.now() - self._keep)
         if self._storage.now() > self._round_began + max(self._keep, _SETTLED_AFTER):
             self._round_began = self._storage.now()
             self._blob = self._ticket = 0  # some were still in use last time
@@ -82,6 +85,9 @@ class Sweeper:
             async for sequence, time, ticket in tickets:
                 if not self._settled(time):
                     return
+                if ticket.method.startswith(TURN):
+                    self._ticket = sequence
+                    continue
                 records = await self._table.read(ticket.turns)
                 view, now = storage.node.registry.view, storage.now()
                 if ticket.next_look(records, view, age=math.inf, now=now) is None:

@@ -12,10 +12,10 @@ from covey.protocol.limits import MAX_KEY, MIB
 from covey.protocol.payloads import Decode
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.errors import UnknownTask
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import TaskOptions, WorkRecord, place
 from covey.runtime.durable.status import TaskStatus
 from covey.runtime.durable.submitting import SubmitBatch, check_id, new_prefix
-from covey.runtime.durable.table import Records
 
 # How far bulk submission runs ahead of the server, and `results` ahead of its reader.
 _BATCHES_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16

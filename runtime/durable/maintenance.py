@@ -1,17 +1,20 @@
-"""Chores that a role's first replicas do for all: recalls, delayed tickets and expiry.
+"""What a role's first replicas do for all: recovery after a death, timers and expiry.
 
 Each is safe to do twice. The second replica does them a little later, in case the first is blocked.
 """
 
 import asyncio
 import math
+from collections import defaultdict
 
 import anyio
 
+from covey.protocol.members import TURN
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.durable.audit import Auditor
 from covey.runtime.durable.expiry import Sweeper
 from covey.runtime.durable.storage import WorkStorage, persistently, within
+from covey.runtime.durable.tickets import FIRST
 from covey.runtime.membership.view import View
 
 _MAINTAINERS, _STAND_BY = 2, 1.0
@@ -69,13 +72,22 @@ class Maintenance:
         self._bucketed.set()
 
     async def _recall(self) -> None:
+        recovered = defaultdict[str, set[str]](set)
         while await self._lost.wait():
             self._lost.clear()
             for pause in _RECALL_PAUSES[-1 if self._rank() else 0 :]:
                 if await within(pause, self._lost):
                     break
                 for method in self._storage.settings.queues.get(self._role, ()):
-                    await persistently(self._storage.queue.recall, self._role, method)
+                    if method.startswith(TURN):
+                        await persistently(self._recover, method, recovered[method])
+                        continue
+                    for lane in (method + FIRST, method):
+                        await persistently(self._storage.queue.recall, self._role, lane)
+
+    async def _recover(self, method: str, recovered: set[str]) -> None:
+        await self._storage.open_keyed()
+        await self._storage.keyed.recover(method.removeprefix(TURN), self._role, recovered)
 
     async def _empty_bucket(self) -> None:
         storage, moving = self._storage, set[int]()

@@ -1,5 +1,9 @@
-"""Tickets, in a JetStream work queue with one consumer for each method of each role."""
+"""Tickets, in a JetStream work queue with a consumer for each lane of each role.
 
+Each method has two lanes. Retries and interrupted work have their own, so they pass the backlog.
+"""
+
+import asyncio
 import math
 from base64 import b64decode
 from collections import defaultdict
@@ -9,11 +13,13 @@ from typing import Any
 
 import msgspec
 
+from covey.protocol import CoveyError
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.jetstream import SECOND
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.durable.pages import Records, closed
 from covey.runtime.durable.records import PAGE, WorkRecord
-from covey.runtime.durable.tickets import Ticket, bucket_for
+from covey.runtime.durable.tickets import ALARM, Ticket, bucket_for
 from covey.runtime.membership.node import Node
 
 # A ticket that its worker neither answers nor parks goes to another after this long.
@@ -21,6 +27,8 @@ ANSWER_WITHIN = 1.0
 PULL_FOR = 5.0
 _MOST_PULLS = 10_000
 _NO_CONSUMER = 10014
+# Stands for the role of work that none serves. No real role has this name.
+_NO_ROLE = "="
 
 
 read_ticket = msgspec.msgpack.Decoder(Ticket).decode
@@ -29,6 +37,8 @@ read_ticket = msgspec.msgpack.Decoder(Ticket).decode
 class Queue:
     def __init__(self, node: Node) -> None:
         self._connection, self._subjects = node.connection, node.subjects
+        self._node = node
+        self._unposted: tuple[Records, Records, asyncio.Future[CoveyError | None]] | None = None
         self.stream = node.subjects.stream("queue")
 
     async def ensure(self) -> dict[str, Any]:
@@ -44,16 +54,16 @@ class Queue:
             },
         )
 
-    async def ensure_consumer(self, role: str, method: str) -> dict[str, Any]:
-        consumer = self._consumer(role, method)
+    async def ensure_consumer(self, role: str, lane: str) -> dict[str, Any]:
+        consumer = self._consumer(role, lane)
         try:
             return await jetstream.api(self._connection, f"CONSUMER.INFO.{consumer}")
         except jetstream.Refused as error:
             if error.code != _NO_CONSUMER:
                 raise
         config = {
-            "durable_name": f"{role}={method}",
-            "filter_subject": self._subject(f"ready.{role}.{method}"),
+            "durable_name": f"{role}={lane}",
+            "filter_subject": self._subject(f"ready.{role}.{lane}"),
             "ack_policy": "explicit",
             "ack_wait": int(ANSWER_WITHIN * SECOND),
             "max_ack_pending": -1,
@@ -62,29 +72,82 @@ class Queue:
         request = {"stream_name": self.stream, "config": config}
         return await jetstream.api(self._connection, f"CONSUMER.CREATE.{consumer}", request)
 
-    async def post(self, records: Mapping[str, WorkRecord], *, now: float) -> None:
-        """Store tickets for the present turn of each record."""
-        groups: defaultdict[tuple[str, str, float], list[str]] = defaultdict(list)
-        for id, record in records.items():
-            groups[record.role, record.method, record.due if record.due > now else 0].append(id)
-        tickets = [
-            Ticket(role, method, {id: records[id].turn for id in ids[start : start + PAGE]}, due)
-            for (role, method, due), ids in groups.items()
-            for start in range(0, len(ids), PAGE)
-        ]
+    async def post(
+        self, records: Mapping[str, WorkRecord], *, now: float, alarms: Records | None = None
+    ) -> None:
+        """Store tickets for the present turn of each record, and for each of some alarms."""
+        groups: defaultdict[tuple[str, str, float, bool], dict[str, int]] = defaultdict(dict)
+        for id, r in records.items():
+            first = bool(r.failures or r.interrupted or r.claim)
+            groups[r.role, r.method, r.due if r.due > now else 0, first][id] = r.turn
+        for id, r in (alarms or {}).items():
+            groups[r.role, r.method, r.alarm, False][id] = ALARM
+        view, tickets = self._node.registry.view.sequence, []
+        for (role, method, due, first), turns in groups.items():
+            items = list(turns.items())
+            for start in range(0, len(items), PAGE):
+                some = dict(items[start : start + PAGE])
+                tickets.append(Ticket(role, method, some, due, first=first, view=view))
         for ticket in tickets:
             await self._file(ticket, now=now)
 
+    async def post_together(self, records: Records, alarms: Records, *, now: float) -> None:
+        """As `post`, sharing tickets with whatever else is posted in this turn of the loop."""
+        if self._unposted is None:
+            waiting, ringing, done = self._unposted = (
+                {},
+                {},
+                self._node.services.loop.create_future(),
+            )
+
+            async def post() -> None:
+                self._unposted = None
+                try:
+                    await self.post(waiting, now=now, alarms=ringing)
+                    done.set_result(None)
+                except CoveyError as error:
+                    done.set_result(error)
+
+            def abandon(_: object) -> None:
+                if not done.done():
+                    done.set_result(closed())
+
+            posting = self._node.services.spawn(post())
+            posting.add_done_callback(abandon)
+        waiting, ringing, done = self._unposted
+        # Two writers may plan different turns for one key, and either may win.
+        if waiting.keys() & records.keys() or ringing.keys() & alarms.keys():
+            return await self.post(records, now=now, alarms=alarms)
+        waiting |= records
+        ringing |= alarms
+        if error := await asyncio.shield(done):
+            raise error
+        return None
+
+    async def take_due(self, role: str, method: str, *, now: float) -> AsyncGenerator[Ticket, None]:
+        """The alarms that are due, where no worker pulls them. Each goes once it is dealt with."""
+        for bucket in sorted(await self.buckets(role or _NO_ROLE)):
+            if bucket / 1000 > now:
+                return
+            async for sequence, _, ticket in self.stored(f"later.{role or _NO_ROLE}.{bucket}"):
+                if ticket.method != method:
+                    continue
+                if ticket.due > now:
+                    await self._file(ticket, now=now)
+                else:
+                    yield ticket
+                await self.discard(sequence)
+
     async def _file(self, ticket: Ticket, *, now: float) -> None:
-        where = f"ready.{ticket.role}.{ticket.method}"
-        if ticket.due > now:
-            where = f"later.{ticket.role}.{bucket_for(ticket.due, now=now)}"
+        where = f"ready.{ticket.role}.{ticket.lane}"
+        if ticket.due > now or not ticket.role:
+            where = f"later.{ticket.role or _NO_ROLE}.{bucket_for(ticket.due, now=now)}"
         data = msgspec.msgpack.encode(ticket)
         await jetstream.persist(self._connection, self._subject(where), data)
 
-    def pull(self, role: str, method: str, count: int, inbox: str) -> None:
+    def pull(self, role: str, lane: str, count: int, inbox: str) -> None:
         request = b'{"batch":%d,"expires":%d}' % (count, PULL_FOR * SECOND)
-        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer(role, method)}"
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer(role, lane)}"
         self._connection.publish(subject, request, inbox)
 
     def answer(self, delivery: BusMessage, wait: float | None) -> None:
@@ -92,12 +155,12 @@ class Queue:
         again = b'-NAK {"delay":%d}' % (wait * SECOND) if wait else b"-NAK"
         self._connection.publish(delivery.reply, b"+ACK" if wait is None else again)
 
-    async def recall(self, role: str, method: str) -> None:
+    async def recall(self, role: str, lane: str) -> None:
         """Have every ticket that is out delivered again. A delivery gives no right to a task."""
-        consumer, info = self._consumer(role, method), await self.ensure_consumer(role, method)
+        consumer, info = self._consumer(role, lane), await self.ensure_consumer(role, lane)
         last, count = info["delivered"]["stream_seq"], info["delivered"]["consumer_seq"]
         if info["num_ack_pending"]:
-            async for sequence, _, _ in self.stored(f"ready.{role}.{method}", until=last):
+            async for sequence, _, _ in self.stored(f"ready.{role}.{lane}", until=last):
                 self._connection.publish(f"$JS.ACK.{consumer}.1.{sequence}.{count}.0.0", b"-NAK")
 
     def bucketed(self, role: str) -> str:
@@ -134,5 +197,5 @@ class Queue:
     def _subject(self, where: str) -> str:
         return self._subjects.stored("queue", where)
 
-    def _consumer(self, role: str, method: str) -> str:
-        return f"{self.stream}.{role}={method}"
+    def _consumer(self, role: str, lane: str) -> str:
+        return f"{self.stream}.{role}={lane}"

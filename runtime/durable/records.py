@@ -1,4 +1,4 @@
-"""A task's record, and every change that it can go through. No I/O.
+"""The record of a piece of durable work, and every change that it can go through. No I/O.
 
 A record's `turn` grows whenever the task goes to the back of its queue. A ticket names the turn
 that it stands for, and is stored before the record reaches that turn, so that no task ever waits
@@ -25,9 +25,11 @@ from covey.protocol import (
     OutcomeUnknown,
 )
 from covey.protocol.limits import DEFAULT_TIMEOUT
+from covey.protocol.members import TURN
 from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES
 from covey.runtime.core.services import backoff
 from covey.runtime.durable.errors import TaskCancelled
+from covey.runtime.durable.leases import Holder
 from covey.runtime.membership.view import View
 
 # Ids that end in neighbouring numbers share a page, and so share their writes.
@@ -38,6 +40,10 @@ KEPT_ATTEMPTS = 20
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 4000
 # No view stays this far behind, so an owner that it still lacks belongs to an earlier bus.
 _VIEW_LAG = 30.0
+
+
+# Only keyed work is "paused" or "erased".
+RecordState = Literal["queued", "running", "done", "failed", "cancelled", "paused", "erased"]
 
 
 class OptionsGiven(TypedDict, total=False):
@@ -84,9 +90,9 @@ class Lease(Struct, frozen=True, array_like=True, gc=False):
 
     def is_lost(self, view: View, *, now: float) -> bool:
         owner = view.members.get(self.member)
-        if owner and owner.incarnation == self.incarnation:
-            return not owner.alive
-        return view.sequence >= self.view or now - self.at > _VIEW_LAG
+        unknown = not owner or owner.incarnation != self.incarnation
+        holder = Holder(self.member, self.incarnation, self.view)
+        return holder.is_lost_in(view) or (unknown and now - self.at > _VIEW_LAG)
 
 
 class TaskAttempt(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -107,7 +113,7 @@ class WorkRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     payload: bytes | Blob = b""
     options: TaskOptions = TaskOptions()
     trace: str = ""
-    state: Literal["queued", "running", "done", "failed", "cancelled"] = "queued"
+    state: RecordState = "queued"
     turn: int = 1
     due: float = 0.0
     claim: Lease | None = None
@@ -121,6 +127,17 @@ class WorkRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     finished: float = 0.0
     id: str = ""  # if that is not its key
     alias_of: str = ""  # a key; an alias has nothing else
+    # The rest are for keyed work. Its `finished` is when it came to rest.
+    owner: str = ""
+    token: int = 0  # A fencing token, which grows with each lease.
+    woken: bool = False  # Input came while it was leased.
+    interrupted: bool = False  # Its last turn was lost, or was handed over.
+    alarm: float = 0.0
+    listed: str = ""  # The key of its index entry.
+
+    @property
+    def keyed(self) -> bool:
+        return self.method.startswith(TURN)
 
     def suspicion(self, *, more: int = 0) -> int:
         """The deaths that it answers for, after any `more`. A suspect's last attempt is alone."""
@@ -154,6 +171,13 @@ def claimed(record: WorkRecord, claim: Lease, view: View) -> WorkRecord:
             record = released(record, begun=not was_waiting, now=claim.at)
         else:
             record = _crashed(record, known.cause if known else "", now=claim.at)
+    if record.keyed:
+        # The time keeps tokens growing even if the record is erased and made again.
+        token, interrupted = (
+            max(record.token + 1, int(claim.at * 1000)),
+            bool(lost) or record.interrupted,
+        )
+        record = replace(record, finished=0.0, woken=False, token=token, interrupted=interrupted)
     return record if record.finished else replace(record, state="running", claim=claim)
 
 
@@ -185,6 +209,8 @@ def released(record: WorkRecord, *, begun: bool, now: float) -> WorkRecord:
     assert record.claim
     if begun and record.claim.at_most_once:
         return failed(record, _unknown(record.claim), now=now)
+    if record.keyed:  # Its ticket was thrown away when it was leased.
+        record = replace(record, turn=record.turn + 1, interrupted=True)
     return replace(record, state="queued", claim=None, begun=False)
 
 

@@ -38,11 +38,15 @@ class TaskJob(Job):
         self.outcome: bytes | Failure | None = None
         self.loaded = self.ended = False
 
+    @property
+    def time_limit(self) -> float:
+        return math.inf if self.record.keyed else self.record.options.timeout
+
     def load(self, payload: bytes) -> None:
         """Raises InvalidPayload for a row that does not fit."""
         if self.record.options.cells:
             payload = typed_cells(payload, self.handler.payload_type)
-        self.request.payload, self.loaded = Raw(payload), True
+        self.request.payload, self.loaded = Raw(payload or b"null"), True
 
     def end(self, outcome: bytes | Failure | None) -> None:
         if not self.ended:

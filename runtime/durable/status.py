@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from msgspec import Struct
 
@@ -48,7 +48,7 @@ class QueueStatus(Struct):
 def state_of(record: WorkRecord, view: View, *, now: float) -> State:
     if record.claim and record.claim.is_lost(view, now=now):
         return "queued"
-    return "delayed" if record.state == "queued" and record.due > now else record.state
+    return "delayed" if record.state == "queued" and record.due > now else cast(State, record.state)
 
 
 def status_of(key: str, record: WorkRecord, view: View, *, now: float) -> TaskStatus:
@@ -79,6 +79,7 @@ class Filter:
     """`error` is text to find in the last error, in any case. Ages are seconds since submission."""
 
     ids: Collection[str] | None = None
+    prefix: str | None = None
     role: str | None = None
     method: str | None = None
     state: State | None = None
@@ -90,10 +91,11 @@ class Filter:
         if self.state is not None and self.state not in STATES:
             raise ConfigError(f"No task is {self.state!r}. {suggest(self.state, STATES)}")
 
-    def admits(self, record: WorkRecord, view: View, *, now: float) -> bool:
+    def admits(self, key: str, record: WorkRecord, view: View, *, now: float) -> bool:
         age = now - record.submitted
         return (
-            self.role in (None, record.role)
+            (record.id or key).startswith(self.prefix or "")
+            and self.role in (None, record.role)
             and self.method in (None, record.method)
             and (self.state is None or self.state == state_of(record, view, now=now))
             and (self.error is None or self.error.casefold() in _error_of(record).casefold())

@@ -1,4 +1,4 @@
-"""Everything that a fleet stores for its tasks: records, tickets and large values."""
+"""Everything that a fleet stores for its durable work: records, tickets and large values."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,16 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from covey.protocol import BusError
+from covey.protocol.members import TURN
 from covey.runtime.bus import jetstream
 from covey.runtime.core.services import backoff, log
 from covey.runtime.durable.clock import ServerClock
+from covey.runtime.durable.index import FinishedIndex
+from covey.runtime.durable.keyed_storage import KeyedStorage
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.queue import Queue
 from covey.runtime.durable.records import Blob, WorkRecord
-from covey.runtime.durable.table import Records, TaskTable, page_key
+from covey.runtime.durable.table import TaskTable, page_key
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import TaskSettings
 from covey.runtime.storage.store import Store
@@ -35,6 +39,11 @@ class WorkStorage:
         self.node = node
         self.queue, self.table = Queue(node), TaskTable(node, self._expired)
         self.blobs = Store(node.connection, node.subjects, "blobs", format=1, history=False)
+        self.index, self.keyed = (
+            FinishedIndex(node, self.now),
+            KeyedStorage(node, self.queue, self.now),
+        )
+        self._keyed_opened = False
         self._clock = ServerClock(
             monotonic=self.node.services.clock.monotonic(), wall=self.node.services.clock.wall()
         )
@@ -70,9 +79,22 @@ class WorkStorage:
                 await self.table.store.ensure(republish=notices)
                 await self.table.trim()
                 await self.blobs.ensure()
+                await self.index.store.ensure()
                 await self.queue.ensure()
                 await self.used_bytes()
                 self._opened = True
+
+    async def open_keyed(self) -> None:
+        if not self._keyed_opened:
+            await self.open()
+            async with self._opening:
+                if not self._keyed_opened:
+                    await self.keyed.store.ensure()
+                    self._keyed_opened = True
+
+    def of(self, method: str) -> "WorkStorage | KeyedStorage":
+        """Where a queue's records are. Both kinds have a `table` and a `write`."""
+        return self.keyed if method.startswith(TURN) else self
 
     async def open_queue(self, role: str, method: str) -> None:
         """Make sure that workers know of a queue."""
@@ -114,7 +136,12 @@ class WorkStorage:
             return planned[id] if old is before.get(id) or old == before.get(id) else None
 
         await self.queue.post(waiting, now=self.now())
-        records = await self.table.change(planned, change)
+        if any(record.finished for record in planned.values()):
+            _, records = await asyncio.gather(
+                self.index.add(planned), self.table.change(planned, change)
+            )
+        else:
+            records = await self.table.change(planned, change)
         if (
             self.node.services.clock.monotonic() - began > SHORTEST_KEEP
         ):  # the first tickets may have been given up on
@@ -147,7 +174,7 @@ class WorkStorage:
         return record.finished + self.settings.keep < self.now()
 
     def _forget_streams(self) -> None:
-        self._opened = False  # the server may have come back empty
+        self._opened = self._keyed_opened = False  # the server may have come back empty
 
 
 async def within(seconds: float, event: asyncio.Event) -> bool:

@@ -12,9 +12,9 @@ from covey.protocol.limits import MAX_KEY, MIB
 from covey.runtime.core.job import current_job
 from covey.runtime.durable.errors import TaskIdInUse
 from covey.runtime.durable.expiry import Sweeper
+from covey.runtime.durable.pages import Records, closed
 from covey.runtime.durable.records import PAGE, TaskOptions, WorkRecord, alias, digest, place
 from covey.runtime.durable.storage import WorkStorage
-from covey.runtime.durable.table import Records, closed
 
 _AT_ONCE = 16
 _BATCH_BYTES = 4 * MIB

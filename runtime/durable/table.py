@@ -1,93 +1,43 @@
-"""Tasks' records, in pages. All that is asked of a page at once takes one read and one write."""
+"""Tasks' records. Neighbouring ids share a page, and pages are erased oldest first."""
 
 import asyncio
 import contextlib
-from collections import OrderedDict, defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
 
-import msgspec
-
-from covey.protocol import BusError, Conflict, CoveyError, key_token
-from covey.protocol.limits import MIB
+from covey.protocol import Conflict, key_token
 from covey.runtime.bus import jetstream
+from covey.runtime.durable.pages import Page, Records, RecordTable, decode_page, encode_page
 from covey.runtime.durable.records import WorkRecord, place
 from covey.runtime.membership.node import Node
-from covey.runtime.storage.store import Entry, Store
-
-Records = dict[str, WorkRecord]
-# Gives a task's next record, or None to leave it. It may be called again, even on its own result.
-Change = Callable[[str, WorkRecord | None], WorkRecord | None]
+from covey.runtime.storage.store import Entry
 
 FLOOR = "trimmed.before"
-_CACHE_BYTES = MIB
 # More requests at once would only wait at the server, and time out there.
 _AT_ONCE = 128
-_encode = msgspec.msgpack.Encoder().encode
-EMPTY_PAGE = _encode({})
-_decode = msgspec.msgpack.Decoder(Records).decode
-
-
-@dataclass(slots=True)
-class _Page:
-    records: Records = field(default_factory=dict)
-    revision: int = 0
-    size: int = 0
-
-
-@dataclass(slots=True)
-class _Edit:
-    ids: list[str]
-    change: Change | None
-    done: asyncio.Future[Records]
+EMPTY_PAGE = encode_page({})
 
 
 def page_key(id: str) -> str:
     return key_token(place(id)[0])
 
 
-def closed() -> BusError:
-    return BusError("This fleet is closed. Use it inside its `with` block.")
-
-
-class TaskTable:
-    """A record that is `expired` counts as absent, and goes with its page's next write."""
-
+class TaskTable(RecordTable):
     def __init__(self, node: Node, expired: Callable[[WorkRecord], bool]) -> None:
-        self.store = Store(node.connection, node.subjects, "tasks", format=1, history=False)
-        self._node, self._expired = node, expired
-        self._edits: dict[str, list[_Edit]] = {}
-        self._cache: OrderedDict[str, _Page] = OrderedDict()
-        self._cached_bytes = 0
-        self._limiter = asyncio.Semaphore(_AT_ONCE)
-
-    async def read(self, ids: Iterable[str]) -> Records:
-        return await self.change(ids, None)
-
-    async def change(self, ids: Iterable[str], change: Change | None) -> Records:
-        """Change each page atomically. Returns the records that these ids then have."""
-        pages = defaultdict(list)
-        for id in ids:
-            pages[place(id)[0]].append(id)
-        edits = [self._ask(key_token(page), on_it, change) for page, on_it in pages.items()]
-        if len(edits) == 1:
-            return await edits[0]
-        return {
-            id: record for found in await asyncio.gather(*edits) for id, record in found.items()
-        }
+        super().__init__(node, node.stores.get("tasks", format=1, history=False), page_key, expired)
 
     async def create(self, records: Records) -> Records:
         """Store each record whose id has none, quickest on new pages. Returns what the ids have."""
         pages = defaultdict[str, Records](dict)
         for id, record in records.items():
             pages[page_key(id)][id] = record
-        new = await self.store.try_create({key: _encode(page) for key, page in pages.items()})
+        new = await self.store.try_create({key: encode_page(page) for key, page in pages.items()})
         others = [id for key, page in pages.items() if key not in new for id in page]
         return records | await self.change(others, lambda id, old: None if old else records[id])
 
-    async def page(self, key: str) -> Records:
-        """All that a page holds, expired or not."""
-        return (await self._fetch(key)).records
+    async def tasks_on(self, key: str) -> Records:
+        """A page's tasks, without its aliases and what has expired."""
+        return {id: r for id, r in self._unexpired(await self.page(key)).items() if not r.alias_of}
 
     def done(self, id: str) -> WorkRecord | None:
         """The record, if it is already known here to have a result. Those never change."""
@@ -99,7 +49,7 @@ class TaskTable:
         """The tasks on each page written since a revision. One that changes may come again."""
         async with contextlib.aclosing(self.store.scan("*", after=after)) as entries:
             async for entry in entries:
-                records = self._unexpired(_decode(entry.value))
+                records = self._unexpired(decode_page(entry.value))
                 yield entry, {key: r for key, r in records.items() if not r.alias_of}
 
     async def walk(self, *, after: int = 0) -> AsyncGenerator[Entry, None]:
@@ -123,7 +73,9 @@ class TaskTable:
         that has changed since `entry` is left to a later visit.
         """
         key, size = entry.key, len(entry.value)
-        page = _Page(_decode(entry.value), entry.revision, size) if size else await self._fetch(key)
+        page = (
+            Page(decode_page(entry.value), entry.revision, size) if size else await self._fetch(key)
+        )
         if page.revision != entry.revision:
             return []
         kept = self._unexpired(page.records)
@@ -139,7 +91,7 @@ class TaskTable:
         """Whether a page holds only aliases of nothing. `seen` keeps the pages read for that."""
         if not entry.value:  # a large one
             return False
-        return not await self._without_spent_aliases(_decode(entry.value), seen)
+        return not await self._without_spent_aliases(decode_page(entry.value), seen)
 
     async def _without_spent_aliases(self, records: Records, seen: dict[str, Records]) -> Records:
         kept = {}
@@ -170,84 +122,3 @@ class TaskTable:
             await self.store.update(FLOOR, raised)
         if floor := await self.store.get(FLOOR):
             await self.store.trim(before=int(floor.value))
-
-    def _ask(self, key: str, ids: list[str], change: Change | None) -> asyncio.Future[Records]:
-        services = self._node.services
-        services.check_loop()
-        edit = _Edit(ids, change, services.loop.create_future())
-        if key not in self._edits:
-            edits = self._edits[key] = []
-            keeping = services.spawn(self._keep(key, edits))
-            keeping.add_done_callback(lambda _: self._abandon(key, edits))
-        self._edits[key].append(edit)
-        return edit.done
-
-    def _abandon(self, key: str, edits: list[_Edit]) -> None:
-        if edits:
-            del self._edits[key]
-            _fail(edits, closed())
-
-    async def _keep(self, key: str, edits: list[_Edit]) -> None:
-        while edits:
-            async with self._limiter:
-                batch = edits.copy()
-                try:
-                    records = await self._apply(key, batch)
-                except CoveyError as error:
-                    _fail(batch, error)
-            del edits[: len(batch)]
-            for edit in batch:
-                if not edit.done.done():
-                    edit.done.set_result({id: records[id] for id in edit.ids if id in records})
-        del self._edits[key]
-
-    async def _apply(self, key: str, edits: list[_Edit]) -> Records:
-        # A guess at the page saves a read: a write that it leads to succeeds only if it is right.
-        page, guessed = self._cache.get(key) or _Page(), True
-        while True:
-            records, changed = self._unexpired(page.records), False
-            for edit in edits:
-                if change := edit.change:
-                    for id in edit.ids:
-                        if record := change(id, records.get(id)):
-                            records[id], changed = record, True
-            if not changed and not guessed:
-                return records
-            if changed:
-                with contextlib.suppress(Conflict):
-                    await self._write(key, page, records)
-                    return records
-            page, guessed = await self._fetch(key), False
-
-    async def _fetch(self, key: str) -> _Page:
-        entry = await self.store.get(key)
-        page = _Page(_decode(entry.value), entry.revision, len(entry.value)) if entry else _Page()
-        self._remember(key, page)
-        return page
-
-    async def _write(self, key: str, old: _Page, records: Records) -> None:
-        data = _encode(records)
-        page = _Page(records, await self.store.put(key, data, expect=old.revision), len(data))
-        self._remember(key, page)
-        # A small value does not take away the parts of a large one that it replaces.
-        if page.size <= self._node.connection.max_message < old.size:
-            await self.store.delete(key, old.revision, size=old.size)
-
-    def _remember(self, key: str, page: _Page) -> None:
-        if old := self._cache.pop(key, None):
-            self._cached_bytes -= old.size
-        if page.records:
-            self._cache[key] = page
-            self._cached_bytes += page.size
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].size
-
-    def _unexpired(self, records: Records) -> Records:
-        expired = self._expired
-        return {id: r for id, r in records.items() if not r.finished or not expired(r)}
-
-
-def _fail(edits: list[_Edit], error: CoveyError) -> None:
-    for edit in edits:
-        if not edit.done.done():
-            edit.done.set_exception(error)

@@ -19,13 +19,22 @@ from covey.runtime.membership.view import View
 PARK_FOR = 15.0
 # A ticket comes before its records. After this long, their writer is taken to have died.
 ABANDON_AFTER = 120.0
+# Two processes' ideas of the server's time differ by less than this.
+_ALARM_SLACK = 1.0
 _FINEST_BUCKET_MS, _BUCKETS_A_LEVEL = 20, 256
+
+# A ticket names this turn when it stands for an alarm.
+ALARM = 0
+# Retries and interrupted work have a queue of their own, which workers look at first.
+FIRST = "=first"
 
 Standing = Literal["unwritten", "early", "ready", "held", "settled"]
 
 
 def standing(record: WorkRecord | None, turn: int, view: View, *, now: float) -> Standing:
     """What a ticket for `turn` finds."""
+    if turn == ALARM:
+        return _alarm_standing(record, now=now)
     if record is None or record.turn < turn:
         return "unwritten"
     if record.finished or record.turn > turn:
@@ -35,12 +44,24 @@ def standing(record: WorkRecord | None, turn: int, view: View, *, now: float) ->
     return "early" if record.due > now else "ready"
 
 
+def _alarm_standing(record: WorkRecord | None, *, now: float) -> Standing:
+    if record and not record.finished:
+        return "unwritten"  # It may come to rest with this alarm, and post no other.
+    return "ready" if record and 0 < record.alarm <= now + _ALARM_SLACK else "settled"
+
+
 class Ticket(Struct):
     role: str
     method: str
     turns: dict[str, int]
     due: float = 0.0
     version: int = 1
+    first: bool = False
+    view: int = 0  # The sequence of the view by which a lease was judged to be lost.
+
+    @property
+    def lane(self) -> str:
+        return self.method + FIRST * self.first
 
     def standings(
         self, records: Mapping[str, WorkRecord], view: View, *, now: float
@@ -49,7 +70,11 @@ class Ticket(Struct):
         for id, turn in self.turns.items():
             record = records.get(id)
             usurped = record and (record.method != self.method or record.role != self.role)
-            standings[id] = "settled" if usurped else standing(record, turn, view, now=now)
+            found = "settled" if usurped else standing(record, turn, view, now=now)
+            # Keyed work that is leased is found through its index, so it needs no ticket.
+            if found == "held" and record and record.keyed:
+                found = "settled" if view.sequence >= self.view else "unwritten"
+            standings[id] = found
         return standings
 
     def choose(

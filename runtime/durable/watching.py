@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from covey.protocol import BusError, CoveyError
+from covey.runtime.durable.pages import Records, closed
 from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.storage import WorkStorage, within
-from covey.runtime.durable.table import Records, closed, page_key
+from covey.runtime.durable.table import page_key
 
 _POLL_EVERY, _MOST_POLLS_A_SECOND = 2.0, 100
 

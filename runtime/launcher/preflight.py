@@ -3,7 +3,6 @@
 The code is loaded in a process of its own, whose `main` joins the fleet as a client and only reads.
 """
 
-import asyncio
 import os
 import signal
 import sys

@@ -7,7 +7,19 @@ from covey.runtime.storage.store import Store
 # covey 0.1 gave plain names to its own stores and to users' alike, and both keep them. So this
 # list is closed: a later store of covey's gets a prefix, as does a user's that is named like these.
 _FIRST_STORES = frozenset(
-    "blobs credibility decisions events providers queue runs tasks threads vertices view".split()
+    [
+        "blobs",
+        "credibility",
+        "decisions",
+        "events",
+        "providers",
+        "queue",
+        "runs",
+        "tasks",
+        "threads",
+        "vertices",
+        "view",
+    ]
 )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any, TypeVar, overload
 
@@ -10,8 +10,10 @@ from msgspec import Raw
 
 from covey.protocol import ConfigError, CoveyError, Method, check_name, decoder
 from covey.protocol.annotations import hints_of, layers_of, name_of, written_hints
-from covey.protocol.members import REDUCER, TOPIC
+from covey.protocol.members import REDUCER, TOPIC, TURN
 from covey.protocol.payloads import NULL
+from covey.runtime.core.job import current_job
+from covey.runtime.durable.keyed import Rest, Turn
 from covey.runtime.worker.context import Context
 from covey.runtime.worker.misfits import MisfitFinder
 
@@ -28,7 +30,12 @@ class Handler:
     """A function, and what its signature says about how to call it."""
 
     def __init__(
-        self, name: str, function: Callable[..., Any], *, at_most_once: bool = False
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        at_most_once: bool = False,
+        passive: bool = False,
     ) -> None:
         self.name, self.function, self.at_most_once = name, function, at_most_once
         # A plain decorator around a generator still streams. One around an `async def` may run
@@ -42,7 +49,7 @@ class Handler:
         self.threaded = not is_async_generator and not is_async
         # Whether it has been seen to wait for anything.
         self.waits = self.streams or self.threaded
-        self.slots = 0 if name.startswith(REDUCER) else 1
+        self.passive, self.slots = passive, 0 if passive or name.startswith(REDUCER) else 1
 
     @cached_property
     def hints(self) -> dict[str, Any]:
@@ -166,6 +173,25 @@ class Agent:
 
         return register if function is None else register(function)
 
+    def passive(self, function: F, /, *, name: str = "") -> F:
+        """Register an async method that only waits for durable work, and so holds no slot.
+
+        Args:
+            function: As for `handler`.
+            name: The method's name. By default it is the function's.
+        """
+        self._add(Handler(check_name(name or name_of(function), "method"), function, passive=True))
+        return function
+
+    def keyed(self, kind: str, function: Callable[[Turn, Context], Awaitable[Rest]]) -> None:
+        """Serve a kind of keyed work. Served graphs are built on this.
+
+        Args:
+            kind: The kind's name.
+            function: Takes a turn at one key, in a slot and with no time limit.
+        """
+        self._add(_Turns(TURN + check_name(kind, "kind"), function))
+
     def on(self, topic: str) -> Callable[[F], F]:
         """Register a listener for broadcasts.
 
@@ -210,17 +236,17 @@ class Agent:
         return register if function is None else register(function)
 
     def on_start(self, function: F) -> F:
-        """Register a hook that runs before this replica is given any work."""
+        """Register a `function` that runs before this replica is given any work."""
         self.starts.append(Handler(name_of(function), function))
         return function
 
     def on_stop(self, function: F) -> F:
-        """Register a hook that runs after this replica has drained. The last one runs first."""
+        """Register a `function` that runs after this replica has drained. The last runs first."""
         self.stops.append(Handler(name_of(function), function))
         return function
 
     def background(self, function: F) -> F:
-        """Run an `async def` for as long as the replica serves. If it raises, the replica exits."""
+        """Run an async `function` while the replica serves. If it raises, the replica exits."""
         self.backgrounds.append(Handler(name_of(function), function))
         return function
 
@@ -234,7 +260,9 @@ class Agent:
         names = self.handlers
         return {
             "methods": {
-                n: Method(h.streams, h.at_most_once) for n, h in names.items() if ":" not in n
+                n: Method(h.streams, h.at_most_once, h.passive)
+                for n, h in names.items()
+                if ":" not in n
             },
             "topics": tuple(n.removeprefix(TOPIC) for n in names if n.startswith(TOPIC)),
             "reducers": tuple(n.removeprefix(REDUCER) for n in names if n.startswith(REDUCER)),
@@ -244,6 +272,21 @@ class Agent:
         if handler.name in self.handlers:
             raise ConfigError(f"{self.role} already has {handler.name!r}. Rename one of the two.")
         self.handlers[handler.name] = handler
+
+
+class _Turns(Handler):
+    """The code of keyed work. The job that runs it is the turn."""
+
+    wants_context = True
+
+    @cached_property
+    def bind(self) -> Bind:
+        async def run(ctx: Context | None) -> None:
+            turn = current_job.get()
+            assert isinstance(turn, Turn)
+            await turn.run(lambda turn: self.function(turn, ctx))
+
+        return lambda _, ctx: functools.partial(run, ctx)
 
 
 class _Fold(Handler):

@@ -51,6 +51,7 @@ class Executor:
         self._nested: deque[Job] = deque()
         self._fresh: deque[Job] = deque()
         self._ready: deque[Job] = deque()  # These have slots, and start in this order.
+        self._returning: deque[tuple[Job, int, asyncio.Future[None]]] = deque()
         self._turn = 0
         self._dispatch_due = False
         self._loop, self._stats = services.loop, stats
@@ -73,7 +74,9 @@ class Executor:
         self._failure_listeners.append(listener)
 
     def submit(self, job: Job) -> None:
-        if job.request.crashes:
+        if job.handler.passive:  # It runs none of the users' code, so it is never a suspect.
+            job.slots = job.request.crashes = 0
+        elif job.request.crashes:
             job.slots = slots_needed(job.request.crashes, self.concurrency)
         if job.deadline < self._alarm.at:
             self._alarm.set(job.deadline)
@@ -91,6 +94,28 @@ class Executor:
         """Give a new deadline to a job that was submitted."""
         job.deadline = deadline
         self._alarm.set(deadline)
+
+    def release(self, job: Job, keep: int = 0) -> None:
+        """Take a running job's slots away, but for `keep` of them."""
+        if not job.done and (freed := job.slots - keep):
+            job.slots, self.used, self.load = keep, self.used - freed, self.load - freed
+            self._start_queued()
+            for listener in self._free_listeners:
+                listener()
+
+    async def acquire(self, job: Job) -> None:
+        """Give a running job its slots back, ahead of jobs that have not begun."""
+        slots, granted = (
+            slots_needed(job.request.crashes, self.concurrency),
+            self._loop.create_future(),
+        )
+        self.load += slots
+        self._returning.append((job, slots, granted))
+        self._start_queued()
+        try:
+            await granted
+        finally:
+            self._start_queued()
 
     def cancel(self, job: Job, error: CoveyError | None = None) -> None:
         """Stop a job. Its outcome is not reported, but an `error` is counted."""
@@ -147,6 +172,17 @@ class Executor:
             self._dispatch()
 
     def _start_queued(self) -> None:
+        while self._returning:
+            job, slots, granted = self._returning[0]
+            if granted.cancelled() or job.done:
+                self.load -= slots
+                granted.cancel()
+            elif self.used + slots > self.concurrency:
+                return
+            else:
+                job.slots, self.used = slots, self.used + slots
+                granted.set_result(None)
+            self._returning.popleft()
         while queue := self._nested or self._fresh:
             if self.used + queue[0].slots > self.concurrency:
                 return

@@ -75,6 +75,7 @@ class Worker:
         self._consumer = QueueConsumer(
             self.fleet.tasks.storage, self.executor, agent.handlers, lambda: self.member
         )
+        self.fleet.work.host_with(self._consumer)
         self._ingress = Ingress(self.fleet, node)
         self._orphans = OrphanReaper(node, self.responder)
         self._deadlocks = DeadlockDetector(node, self.executor, self.responder)
@@ -130,8 +131,13 @@ class Worker:
 
     def _unfinished(self) -> int:
         jobs = (*self.executor.running, *self.executor.queued)
+        # A job that waits for a run can end only if some other replica goes on with that run.
+        peers = self.fleet.view.roles.get(self.member.role, ())
+        patient = self._consumer.busy or any(
+            m.state == "ready" and m.id != self.node.me for m in peers
+        )
         return (
-            sum(not job.cancelled_at for job in jobs)
+            sum(not job.cancelled_at and (patient or not job.handler.passive) for job in jobs)
             + self._consumer.in_hand
             + len(self._ingress.open_requests)
             + self.node.links.holding

@@ -1,0 +1,96 @@
+"""Finds the tasks that may match a filter, reading little else.
+
+Open tasks are found by their tickets, and finished ones by the index. With no role or state to go
+by, every page is read.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from covey.protocol import ConfigError
+from covey.protocol.members import TURN
+from covey.runtime.durable.pages import Records
+from covey.runtime.durable.status import Filter
+from covey.runtime.durable.storage import WorkStorage
+from covey.runtime.durable.table import page_key
+from covey.runtime.durable.tickets import FIRST
+
+_OPEN, _FINISHED = ("queued", "delayed", "running"), ("done", "failed", "cancelled")
+_POSITION = re.compile(r"([tip])([0-9]{1,18})")
+_MOST_AT_ONCE = 64
+
+# A page to read, after a position that names the ticket or index entry that led to it.
+_Lead = tuple[str, str]
+
+
+class TaskFinder:
+    def __init__(self, storage: WorkStorage) -> None:
+        self._storage = storage
+
+    async def candidates(
+        self, filter: Filter, start: str = "", seen: set[str] | None = None
+    ) -> AsyncGenerator[tuple[str, Records], None]:
+        """Pages of tasks, each with a position from which to `start` again. It comes again then.
+
+        Pages whose keys are in `seen` are skipped, and the others are added to it.
+        """
+        if start and not _POSITION.fullmatch(start.partition(":")[0]):
+            raise ConfigError(f"{start!r:.80} is not a cursor. Give the one that a page came with.")
+        source, after = start[:1], max(int(start.partition(":")[0][1:] or 0) - 1, 0)
+        table, seen = self._storage.table, set() if seen is None else seen
+        if filter.role is None and filter.state is None:
+            async with aclosing(table.scan(after=after)) as pages:
+                async for page, records in pages:
+                    if page.key not in seen:
+                        seen.add(page.key)
+                        yield f"p{page.revision}", records
+            return
+        ahead, width = list[_Lead](), 2
+        async with aclosing(self._leads(filter, source, after)) as leads:
+            while True:
+                async for position, key in leads:
+                    passed = (
+                        position.partition(":")[0] == start.partition(":")[0] and position < start
+                    )
+                    if key not in seen and not passed:
+                        seen.add(key)
+                        ahead.append((position, key))
+                        if len(ahead) >= width:
+                            break
+                if not ahead:
+                    return
+                pages_read = await asyncio.gather(*(table.tasks_on(key) for _, key in ahead))
+                for (position, _), records in zip(ahead, pages_read, strict=True):
+                    yield position, records
+                ahead, width = [], min(2 * width, _MOST_AT_ONCE)
+
+    async def _leads(self, filter: Filter, source: str, after: int) -> AsyncGenerator[_Lead, None]:
+        storage, role = self._storage, filter.role or "*"
+        if filter.state not in _FINISHED and source != "i":
+            where = f"{'later' if filter.state == 'delayed' else '*'}.{role}.*"
+            until = await self._last_delivered(filter) if filter.state == "running" else 2**63
+            async with aclosing(storage.queue.stored(where, after=after, until=until)) as tickets:
+                async for sequence, _, ticket in tickets:
+                    if not ticket.method.startswith(TURN) and filter.method in (
+                        None,
+                        ticket.method,
+                    ):
+                        for key in sorted(set(map(page_key, ticket.turns))):
+                            yield f"t{sequence}:{key}", key
+        if filter.state not in _OPEN:
+            listed = storage.index.pages(filter.role, filter.state, after=after * (source == "i"))
+            async with aclosing(listed):
+                async for revision, key in listed:
+                    yield f"i{revision}", key
+
+    async def _last_delivered(self, filter: Filter) -> int:
+        """No later ticket has reached a worker, so none of its tasks is running."""
+        queue, last = self._storage.queue, 0
+        for role, methods in self._storage.settings.queues.items():
+            for method in methods if filter.role in (None, role) else ():
+                for lane in (method, method + FIRST):
+                    consumer = await queue.ensure_consumer(role, lane)
+                    last = max(last, consumer["delivered"]["stream_seq"])
+        return last

@@ -1,0 +1,228 @@
+"""`fleet.work`: how keyed work is given input, found and erased, from any process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from functools import partial
+from typing import Literal, Protocol, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from covey.protocol import ConfigError, CoveyError
+from covey.runtime.bus.connection import Unanswered
+from covey.runtime.durable import keyed_records as changes
+from covey.runtime.durable.keyed_records import Address, Rest, RestState, address_of, index_pattern
+from covey.runtime.durable.keyed_storage import read_index_value
+from covey.runtime.durable.records import WorkRecord
+from covey.runtime.durable.status import QueueStatus
+from covey.runtime.durable.storage import WorkStorage
+from covey.runtime.durable.turns import Turn
+
+__all__ = ["Address", "KeyedWork", "Listed", "Rest", "Turn"]
+
+T = TypeVar("T")
+State = RestState | Literal["running"]
+
+# A longer queue is counted by the server, which may include work that has only just left it.
+_COUNTED_EXACTLY = 2000
+
+
+class Listed(Struct, frozen=True):
+    address: Address
+    state: str  # Work that is queued is "running" too.
+    changed: float  # By the server's clock.
+
+
+class TurnHost(Protocol):
+    """The worker in this process."""
+
+    def turn_of(self, id: str) -> Turn | None:
+        """The turn that holds this work's lease here."""
+
+    def admit(self, address: Address) -> "asyncio.Future[Turn | None] | None":
+        """Begin to lease the work, if there is room. The turn then waits for its first input."""
+
+
+class KeyedWork:
+    def __init__(self, storage: WorkStorage) -> None:
+        self._storage, self._keyed, self._node = storage, storage.keyed, storage.node
+        self._hosts: list[TurnHost] = []
+
+    def host_with(self, host: TurnHost) -> None:
+        self._hosts.append(host)
+
+    def now(self) -> float:
+        """The server's time, which alarms are set by."""
+        return self._storage.now()
+
+    async def open(self, kind: str = "", role: str = "") -> None:
+        """Make the streams, and the role's queue for this kind. It also sets the clock."""
+        await self._storage.open_keyed()
+        if role:
+            await self._storage.open_queue(role, Address(kind, "", role).method)
+
+    async def deliver(self, address: Address, store: Callable[[], Awaitable[T]]) -> T:
+        """Call `store`, which puts an input in the key's inbox, and see that a turn follows.
+
+        Once this returns, the input is accepted. It carries on if its caller is cancelled.
+        """
+        delivery = self._node.services.loop.create_task(self._deliver(address, store))
+        try:
+            return await asyncio.shield(delivery)
+        except asyncio.CancelledError:
+            self._node.services.spawn(_outlast(delivery))
+            raise
+
+    async def _deliver(self, address: Address, store: Callable[[], Awaitable[T]]) -> T:
+        await self.open(address.kind, address.role)
+        turn = self._turn_of(address)
+        while turn and turn.closed:
+            await turn.settled.wait()
+            turn = self._turn_of(address)
+        # The lease and the input are written side by side, since neither depends on the other.
+        leasing = self._hosts[0].admit(address) if self._hosts and not turn else None
+        if turn:
+            turn.expect_input()
+        try:
+            result = await store()
+        except BaseException as error:
+            # A write that went unanswered may yet be in the inbox.
+            if not (turn or leasing) and isinstance(error, Unanswered):
+                self._node.services.spawn(self._wake_quietly(address))
+            raise
+        finally:
+            if turn := turn or (await leasing if leasing else None):
+                turn.input_arrived()
+        # A turn that was dropped meanwhile may have been followed by one that missed the input.
+        if not turn or turn.ended:
+            await self.wake(address)
+        return result
+
+    async def wake(self, address: Address) -> None:
+        """See that a turn begins after this call."""
+        await self.open(address.kind, address.role)
+        now, view = self.now(), self._node.registry.view
+
+        def change(old: WorkRecord | None) -> WorkRecord:
+            return changes.woken(old or changes.blank(address, now=now), address, now=now)
+
+        old = await self._keyed.update(address.id, change)
+        if old and old.claim and old.claim.is_lost(view, now=now):
+            await self._storage.queue.post({address.id: old}, now=now)
+
+    async def _wake_quietly(self, address: Address) -> None:
+        with contextlib.suppress(CoveyError):
+            await self.wake(address)
+
+    async def settled(self, address: Address) -> None:
+        """If this replica holds the work, wait until the outcome of its turn is stored."""
+        if turn := self._turn_of(address):
+            await turn.settled.wait()
+
+    async def note(self, address: Address, state: State, alarm: float | None = None) -> None:
+        """List work that is driven outside the queue. Work with a turn to come is left alone."""
+        await self.open(address.kind, address.role if alarm else "")
+        now = self.now()
+
+        def change(old: WorkRecord | None) -> WorkRecord:
+            record = old or changes.blank(address, now=now)
+            return changes.noted(record, address, state, alarm, now=now)
+
+        await self._keyed.update(address.id, change)
+
+    async def erase(self, address: Address) -> None:
+        """Erase the record and its index entry, and cancel a turn that is under way."""
+        await self.open()
+        erased = partial(replace, state="erased", claim=None, finished=self.now(), alarm=0.0)
+        old = await self._keyed.update(address.id, lambda old: erased(old) if old else None)
+        if old and old.claim:
+            with contextlib.suppress(CoveyError):  # Its writes are fenced in any case.
+                await self._node.command(old.claim.member, "check_leases", [address.id])
+
+    async def page(
+        self,
+        kind: str,
+        *,
+        role: str = "",
+        state: str = "",
+        owner: str = "",
+        prefix: str = "",
+        cursor: str = "",
+        limit: int = 50,
+    ) -> tuple[list[Listed], str]:
+        """The matching work, latest change first, and the cursor of the next page, if any."""
+        if cursor and not (cursor.isascii() and cursor.isdigit() and 0 < int(cursor) < 2**63):
+            raise ConfigError(
+                f"{cursor!r:.80} is not a cursor. Give the one that a page came with."
+            )
+        await self.open()
+        pattern = index_pattern(kind, role=role, state=state, owner=owner, prefix=prefix)
+        before, wanted, found = int(cursor or 0), limit, dict[str, Listed]()
+        while len(found) < limit:
+            entries = await self._keyed.store.newest(pattern, before=before, limit=wanted)
+            values = ((entry, read_index_value(entry.value)) for entry in entries)
+            matches = [e for e, value in values if value.id.startswith(f"{kind}/{prefix}")]
+            for entry, id, record in await self._keyed.verified(matches):
+                shown = record.state if record.finished else "running"
+                found.setdefault(id, Listed(address_of(id, record), shown, entry.time))
+                if len(found) == limit:
+                    return list(found.values()), str(entry.revision)
+            if len(entries) < wanted:
+                break
+            before, wanted = entries[-1].revision, min(2 * wanted, 1024)
+        return list(found.values()), ""
+
+    async def due(self, kind: str, role: str = "") -> AsyncGenerator[Address, None]:
+        """The work whose alarm is due, for a role that no replica serves. Each comes once."""
+        await self.open()
+        queue = self._storage.queue
+        async for ticket in queue.take_due(role, Address(kind, "", role).method, now=self.now()):
+            for id, record in (await self._keyed.table.read(ticket.turns)).items():
+                if record.finished and 0 < record.alarm <= self.now():
+                    yield address_of(id, record)
+
+    async def adopt_all(self, work: Iterable[tuple[Address, State, float | None]]) -> None:
+        """Give records to work that was stored without them, each with its state and alarm.
+
+        Work that is "running" on a role is queued. It is safe to repeat. Give some hundreds at a
+        time, since they are written side by side.
+        """
+        await asyncio.gather(
+            *(
+                self.wake(at) if state == "running" and at.role else self.note(at, state, alarm)
+                for at, state, alarm in work
+            )
+        )
+
+    async def reissue(self) -> None:
+        """Post the tickets of all open work and all alarms again, as restored work needs."""
+        await self.open()
+        await self._keyed.reissue()
+
+    async def count(self, kind: str, queue: QueueStatus) -> None:
+        """Fill in how much of a role's work is queued and running."""
+        await self.open()
+        store, view, now = self._keyed.store, self._node.registry.view, self.now()
+        pattern = partial(index_pattern, kind, role=queue.role, state="running")
+        async for entry in store.scan(pattern(phase="held")):
+            claim = read_index_value(entry.value).claim
+            lost = claim is None or claim.is_lost(view, now=now)
+            queue.queued, queue.running = queue.queued + lost, queue.running + (not lost)
+        waiting = 0
+        async with contextlib.aclosing(store.scan(pattern(phase="queued"))) as entries:
+            async for entry in entries:
+                queue.oldest_age, waiting = max(queue.oldest_age, now - entry.time), waiting + 1
+                if waiting > _COUNTED_EXACTLY:
+                    waiting = await store.count(pattern(phase="queued"))
+                    break
+        queue.queued += waiting
+
+    def _turn_of(self, address: Address) -> Turn | None:
+        return self._hosts[0].turn_of(address.id) if self._hosts else None
+
+
+async def _outlast(delivery: asyncio.Task[T]) -> None:
+    """Own a delivery that nobody waits for."""
+    with contextlib.suppress(Exception):
+        await delivery

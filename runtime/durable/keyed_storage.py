@@ -1,0 +1,173 @@
+"""The records of keyed work, each with one entry in an index that says where it stands.
+
+An entry's key holds the role, state, owner and the start of the work's key, so the server does the
+filtering. The entries of leased work name their holders, and are how it is found after a death.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from covey.protocol import key_token
+from covey.runtime.durable.keyed_records import index_pattern, index_stem, needs_alarm_ticket
+from covey.runtime.durable.pages import Records, RecordTable, decode_page
+from covey.runtime.durable.queue import Queue
+from covey.runtime.durable.records import Lease, WorkRecord
+from covey.runtime.membership.node import Node
+from covey.runtime.storage.store import Entry
+
+# An entry is written just before its record. After this long, its writer is taken to have died.
+_ABANDON_AFTER = 120.0
+_REPOST_AFTER = 1.0
+READ_AT_ONCE = 1024
+
+
+class IndexValue(Struct, array_like=True, gc=False):
+    id: str
+    claim: Lease | None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+read_index_value = msgspec.msgpack.Decoder(IndexValue).decode
+
+
+def record_key(id: str) -> str:
+    kind, _, key = id.partition("/")
+    return f"record.{kind}.{key_token(key)}"
+
+
+class KeyedStorage:
+    def __init__(self, node: Node, queue: Queue, now: Callable[[], float]) -> None:
+        self._node, self._queue, self._now = node, queue, now
+        self.store = node.stores.get("keyed", format=1, history=False)
+        self.table = RecordTable(node, self.store, record_key, lambda r: r.state == "erased")
+
+    async def write(self, planned: Records, before: Records) -> Records:
+        """Replace each record that is still as it was `before`. Returns what the ids then have.
+
+        Tickets and index entries go first, so a crash leaves only extra ones, which do no harm.
+        Each record in `planned` is given the name of its index entry.
+        """
+        waiting, alarms, entries, began = Records(), Records(), [], self._now()
+        for id, record in planned.items():
+            old = before.get(id)
+            if record.state == "queued" and (not old or record.turn != old.turn):
+                waiting[id] = record
+            if needs_alarm_ticket(record, old, now=began):
+                alarms[id] = record
+            record = planned[id] = self._listed(id, record, old)
+            if record.listed and (not old or record.listed != old.listed):
+                entries.append(id)
+        if waiting or alarms:
+            await self._queue.post_together(waiting, alarms, now=began)
+
+        def change(id: str, old: WorkRecord | None) -> WorkRecord | None:
+            return planned[id] if old == before.get(id) else None
+
+        listing = [self._list(id, planned[id]) for id in entries]
+        records: Records = (await asyncio.gather(*listing, self.table.change(planned, change)))[-1]  # type: ignore[assignment]
+        for id, record in planned.items():
+            current = records[id].listed if id in records else ""
+            for key in {record.listed, before[id].listed if id in before else ""} - {current, ""}:
+                self.store.discard(key)
+        if (waiting or alarms) and self._now() - began > _REPOST_AFTER:
+            await self._queue.post_together(waiting, alarms, now=self._now())
+        return records
+
+    async def update(
+        self, id: str, change: Callable[[WorkRecord | None], WorkRecord | None]
+    ) -> WorkRecord | None:
+        """Store `change(record)`, unless it is None or no change. Returns what it replaced."""
+        before = await self.table.read([id])
+        while (record := change(before.get(id))) and record != before.get(id):
+            planned = {id: record}
+            stored = await self.write(planned, before)
+            if stored.get(id) == planned[id] or (record.state == "erased" and not stored):
+                break
+            before = stored
+        return before.get(id)
+
+    async def verified(self, entries: Sequence[Entry]) -> list[tuple[Entry, str, WorkRecord]]:
+        """The entries that their records agree with, each with its id and record."""
+        ids = [read_index_value(entry.value).id for entry in entries]
+        records, found = await self.table.read(set(ids)), []
+        for entry, id in zip(entries, ids, strict=True):
+            if id in records and records[id].listed == entry.key:
+                found.append((entry, id, records[id]))
+            elif entry.time < self._now() - _ABANDON_AFTER:
+                self.store.discard(entry.key)
+        return found
+
+    async def indexed(self, pattern: str) -> AsyncGenerator[Records, None]:
+        """The records whose entries match, some at a time."""
+        batch: list[Entry] = []
+        async with aclosing(self.store.scan(pattern)) as entries:
+            async for entry in entries:
+                batch.append(entry)
+                if len(batch) >= READ_AT_ONCE:
+                    yield {id: record for _, id, record in await self.verified(batch)}
+                    batch = []
+        yield {id: record for _, id, record in await self.verified(batch)}
+
+    async def reissue(self) -> None:
+        """Restore each record's index entry, and the tickets of open work and of alarms."""
+        records = Records()
+
+        async def restore() -> None:
+            waiting = {id: record for id, record in records.items() if not record.finished}
+            alarms = {id: record for id, record in records.items() if record.alarm}
+            entries = await asyncio.gather(*(self.store.get(r.listed) for r in records.values()))
+            missing = [id for id, entry in zip(records, entries, strict=True) if entry is None]
+            await asyncio.gather(*(self._list(id, records[id]) for id in missing))
+            await self._queue.post(waiting, now=self._now(), alarms=alarms)
+            records.clear()
+
+        async for page in self.store.scan("record.>"):
+            records.update((id, r) for id, r in decode_page(page.value).items() if r.listed)
+            if len(records) >= READ_AT_ONCE:
+                await restore()
+        await restore()
+
+    async def recover(self, kind: str, role: str, done: set[str]) -> None:
+        """Queue the work of lost members. `done` keeps the entries that have been seen to."""
+        view, now, lost = self._node.registry.view, self._now(), dict[str, str]()
+        held = index_pattern(kind, role=role, state="running", phase="held")
+        async for entry in self.store.scan(held):
+            value = read_index_value(entry.value)
+            if value.claim and value.claim.is_lost(view, now=now):
+                lost[entry.key] = value.id
+        done &= lost.keys()
+        todo = [key for key in lost if key not in done]
+        for start in range(0, len(todo), READ_AT_ONCE):
+            keys = todo[start : start + READ_AT_ONCE]
+            records = await self.table.read({lost[key] for key in keys})
+            for key in keys:
+                record = records.get(lost[key])
+                if not record or record.listed != key:
+                    if record:  # Its holder died while it moved the entry.
+                        await self._list(lost[key], record)
+                    self.store.discard(key)
+            orphans = {
+                id: r for id, r in records.items() if r.claim and r.claim.is_lost(view, now=now)
+            }
+            await self._queue.post(orphans, now=now)
+            done.update(keys)
+
+    def _listed(self, id: str, record: WorkRecord, old: WorkRecord | None) -> WorkRecord:
+        """An entry's name is never used twice, so erasing the old one cannot hit a new one."""
+        if record.state == "erased":
+            return replace(record, listed="")
+        if old and record.listed != old.listed:  # This write is being repeated.
+            return record
+        stem = index_stem(id, record)
+        unmoved = old and (old.claim, old.finished) == (record.claim, record.finished)
+        if (unmoved or not old) and record.listed.startswith(stem):
+            return record
+        return replace(record, listed=stem + next(self._node.ids))
+
+    async def _list(self, id: str, record: WorkRecord) -> None:
+        await self.store.put(record.listed, _encode(IndexValue(id, record.claim)))
