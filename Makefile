@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-browser chromium test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks soak
+.PHONY: demo test test-oldest test-browser chromium test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks bench-durable soak
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -82,6 +82,20 @@ bench-peers: | $(UV)
 # Taskiq's quickest set-up needs redis-server on PATH.
 bench-tasks: | $(UV)
 	$(UV) run --quiet --no-dev --with taskiq-nats --with taskiq-redis covey bench tasks
+
+# Restate's server comes from its makers' npm package. It contacts the internet when it starts, so
+# the benchmark runs in a network namespace that has only loopback. This needs Linux on x86-64.
+RESTATE := .tools/restate/node_modules/@restatedev/restate-server-linux-x64/bin/restate-server
+
+bench-durable: $(RESTATE) | $(UV)
+	$(UV) venv --quiet --allow-existing .tools/durable
+	$(UV) pip install --quiet --python .tools/durable --reinstall-package covey . \
+		restate-sdk==1.5.5 granian aiohttp
+	.tools/durable/bin/python -c 'from covey.runtime.launcher.binary import find_server; find_server()'
+	unshare -rn sh -c 'ip link set lo up && .tools/durable/bin/covey bench durable --restate $< $(ARGS)'
+
+$(RESTATE):
+	npm install --silent --ignore-scripts --prefix .tools/restate @restatedev/restate-server-linux-x64@1.8.1
 
 soak: | $(UV)
 	$(UV) run --quiet --no-dev covey bench soak

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from covey.bench.harness import free_ports
 from covey.bench.proxy import Proxy
 from covey.protocol import BusError, LaunchError
 from covey.runtime.bus import jetstream
@@ -93,13 +94,24 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def scratch_cluster(size: int = 3, *, sync: bool = True) -> AsyncIterator[Cluster]:
-    """A formed cluster in a temporary folder."""
+async def scratch_cluster(
+    size: int = 3, *, sync: bool = True, cuttable: bool = True
+) -> AsyncIterator[Cluster]:
+    """A formed cluster in a temporary folder.
+
+    Routes that can be cut pass through proxies in this process, which would slow a timed run.
+    """
     nodes, token = range(size), secrets.token_hex(24)
     async with contextlib.AsyncExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="covey-cluster-")))
         routes = {
             ends: await exits.enter_async_context(Proxy())
+            for ends in itertools.combinations(nodes, 2)
+            if cuttable
+        }
+        ports = [-1] * size if cuttable else free_ports(size)
+        urls = {
+            ends: routes[ends].url if cuttable else f"nats://127.0.0.1:{ports[ends[1]]}"
             for ends in itertools.combinations(nodes, 2)
         }
         # Servers dial the addresses that they hear of, which would go round a cut. And two that
@@ -116,10 +128,10 @@ async def scratch_cluster(size: int = 3, *, sync: bool = True) -> AsyncIterator[
                 "cluster": {
                     "name": "scratch",
                     "host": "127.0.0.1",
-                    "port": -1,
+                    "port": ports[node],
                     "advertise": urlsplit(dead_end.url).netloc,
                     "no_advertise": True,
-                    "routes": [routes.get((node, to), dead_end).url for to in nodes if to != node],
+                    "routes": [urls.get((node, to), dead_end.url) for to in nodes if to != node],
                 },
             }
             servers.append(PrivateServer(home, group, _ignore, sync=sync, settings=settings))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import socket
 import statistics
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -56,6 +57,13 @@ async def scratch_server(*, sync: bool = True) -> AsyncIterator[PrivateServer]:
     with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
         async with private_server(Path(folder), sync=sync) as server:
             yield server
+
+
+def free_ports(count: int) -> list[int]:
+    """Distinct ports that are free on loopback just now, for servers that cannot pick their own."""
+    with contextlib.ExitStack() as exits:
+        held = [exits.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
 
 
 def silent(source: str, line: str) -> None:

@@ -47,6 +47,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),
     "tasks": ("bench_tasks:tasks", "Durable tasks, beside Taskiq."),
+    "durable": ("bench_durable:durable", "Durable runs beside Restate, and at scale."),
     "topology": ("bench_topology:topology", "Which topology suits a workload."),
     "compare": ("bench_topology:compare", "Two topology runs, side by side."),
     "simulate": ("bench_topology:simulate", "A topology run, at up to 10,000 agents."),

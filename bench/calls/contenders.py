@@ -5,7 +5,6 @@ import contextlib
 import importlib
 import importlib.util
 import shutil
-import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from covey.bench.calls.peers import Call, PeerWork
-from covey.bench.harness import silent
+from covey.bench.harness import free_ports, silent
 from covey.protocol import LaunchError
 from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, launch
 from covey.runtime.core.services import first_of
@@ -82,7 +81,7 @@ async def on_peer(name: str, access: Access, workers: int = 1) -> AsyncIterator[
         if name == "AutoGen":
             workers = 1  # its host lets only one worker serve a type of agent
         if name in _OWN_SERVER:
-            await start_peer(group, f"{module}:host", url := _free_address())
+            await start_peer(group, f"{module}:host", url := f"127.0.0.1:{free_ports(1)[0]}")
             began = perf_counter()
         pids = [await start_peer(group, f"{module}:serve", url) for _ in range(workers)]
         took = perf_counter() - began
@@ -106,11 +105,6 @@ async def start_peer(group: ProcessGroup, function: str, url: str) -> int:
     if not ready.done():
         raise LaunchError(f"{function} did not start:\n{await child.output_tail()}")
     return child.pid
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 async def rate(operation: Callable[[], Awaitable[object]], in_flight: int, seconds: float) -> float:

@@ -1,0 +1,1 @@
+"""Durable work on a fleet: its speed beside Restate, and its cost at scale."""

@@ -1,0 +1,77 @@
+"""What covey runs in these benchmarks. `on_restate` has the same work for Restate."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from typing import Any, TypedDict
+
+from covey.bench.harness import silent
+from covey.runtime import Access, Agent, Fleet, FleetConfig, RoleConfig, launch
+from covey.workflows import START, StateGraph, interrupt
+
+STEPS = 10
+_A_DAY = 86_400.0
+
+
+class Count(TypedDict):
+    count: int
+
+
+class Tally(TypedDict):
+    tally: str  # A file that grows by a byte each time the node starts.
+
+
+@contextlib.asynccontextmanager
+async def serving(access: Access, *roles: str, **settings: Any) -> AsyncIterator[Fleet]:
+    """Launch one replica of each role, which is named after its function in this module."""
+    agents = {role: RoleConfig(run=f"{__name__}:{role}", **settings) for role in roles}
+    with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
+        config = FleetConfig(agents=agents, drain_timeout=0)
+        async with launch(config, url=access, folder=folder, say=silent) as fleet:
+            yield fleet
+
+
+def steps() -> Agent:
+    """A chain of nodes that each add one."""
+
+    async def add_one(state: Count) -> Count:
+        return {"count": state["count"] + 1}
+
+    graph, previous = StateGraph(Count), START
+    for name in map("step{}".format, range(STEPS)):
+        graph.add_node(name, add_one).add_edge(previous, name)
+        previous = name
+    return graph.compile().as_agent("steps")
+
+
+def holding() -> Agent:
+    """Each run stays in its node until `release` is called."""
+    released = asyncio.Event()
+
+    async def hold(state: Tally) -> None:
+        file = os.open(state["tally"], os.O_WRONLY | os.O_APPEND)
+        os.write(file, b".")
+        os.close(file)
+        await released.wait()
+
+    graph = StateGraph(Tally).add_node(hold).add_edge(START, "hold")
+    agent = graph.compile().as_agent("holding")
+
+    @agent.handler
+    async def release() -> None:
+        released.set()
+
+    return agent
+
+
+def pausing() -> Agent:
+    """A run pauses unless its count is 0. Threads expire, so each has a timer while it waits."""
+
+    async def ask(state: Count) -> None:
+        if state["count"]:
+            interrupt("Go on?")
+
+    graph = StateGraph(Count).add_node(ask).add_edge(START, "ask")
+    return graph.compile().as_agent("pausing", ttl=_A_DAY)

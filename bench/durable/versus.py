@@ -1,0 +1,107 @@
+"""Operations a second, with one worker each and every write synced."""
+
+import contextlib
+import statistics
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from covey.bench.calls.contenders import rate
+from covey.bench.cluster import scratch_cluster
+from covey.bench.durable.restate_server import Ingress, restate_server
+from covey.bench.durable.roles import STEPS, serving
+from covey.bench.harness import interleave, ratio, scratch_server
+from covey.runtime import Fleet
+
+Operation = Callable[[], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One operation on each system. Its work is in `roles` and in `on_restate`."""
+
+    name: str
+    in_flight: int
+    role: str
+    on_covey: Callable[[Fleet], Awaitable[None]]
+    on_restate: Callable[[Ingress], Awaitable[None]]
+
+
+class Comparison(Struct):
+    case: str
+    in_flight: int
+    rate: float
+    baseline: float | None = None  # The rate that it is compared with.
+    ratio: float | None = None
+
+
+async def _run_on_covey(fleet: Fleet) -> None:
+    result = await fleet.call("steps", "invoke", {"input": {"count": 0}})
+    assert result["values"] == {"count": STEPS}
+
+
+async def _run_on_restate(ingress: Ingress) -> None:
+    assert await ingress("steps/run", STEPS) == STEPS
+
+
+CASES = (
+    Case("runs of ten steps", 128, "steps", _run_on_covey, _run_on_restate),
+    Case("runs of ten steps", 1, "steps", _run_on_covey, _run_on_restate),
+)
+_ROLES = sorted({case.role for case in CASES})
+
+
+async def beside_restate(binary: Path | None, *, rounds: int, seconds: float) -> list[Comparison]:
+    """With no `binary`, covey is measured alone."""
+    async with contextlib.AsyncExitStack() as exits:
+        ingress = await exits.enter_async_context(restate_server(binary)) if binary else None
+        server = await exits.enter_async_context(scratch_server())
+        fleet = await exits.enter_async_context(serving(server.access, *_ROLES))
+        return [
+            await _compare(
+                case,
+                partial(case.on_covey, fleet),
+                partial(case.on_restate, ingress) if ingress else None,
+                rounds,
+                seconds,
+            )
+            for case in CASES
+        ]
+
+
+async def three_servers_beside_one(*, rounds: int, seconds: float) -> list[Comparison]:
+    """The three share this machine's cores and its disk."""
+    async with (
+        scratch_cluster(cuttable=False) as cluster,
+        scratch_server() as server,
+        serving(cluster.access, *_ROLES) as on_three,
+        serving(server.access, *_ROLES) as on_one,
+    ):
+        return [
+            await _compare(
+                case,
+                partial(case.on_covey, on_three),
+                partial(case.on_covey, on_one),
+                rounds,
+                seconds,
+            )
+            for case in CASES
+        ]
+
+
+async def _compare(
+    case: Case, ours: Operation, baseline: Operation | None, rounds: int, seconds: float
+) -> Comparison:
+    operations = {"ours": ours, "baseline": baseline}
+    samples = await interleave(
+        {name: partial(rate, op, case.in_flight, seconds) for name, op in operations.items() if op},
+        rounds,
+    )
+    found = Comparison(case.name, case.in_flight, statistics.median(samples["ours"]))
+    if baseline:
+        found.baseline = statistics.median(samples["baseline"])
+        found.ratio = ratio(samples["ours"], samples["baseline"])
+    return found
