@@ -11,10 +11,10 @@ from pydantic_ai.settings import ModelSettings
 
 from covey.agents.llm.options import Endpoint, ModelOptions
 from covey.agents.llm.rate_limiter import RateLimiter
-from covey.agents.llm.rate_window import LONGEST_REQUEST
 from covey.agents.secrets import configured, expand, hide
 from covey.protocol import ConfigError, suggest
 from covey.runtime import Fleet
+from covey.runtime.durable.rate_window import LONGEST_REQUEST
 
 # Retries are made in one place, where the fleet can see them, so the provider's client makes none.
 _SETTINGS = {"timeout": 120.0, "request_timeout": LONGEST_REQUEST, "max_retries": 0}

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import sys
 import time
 
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 
 from covey.agents import ModelAgent
 from covey.agents.llm.options import Limits
-from covey.agents.llm.rate_window import LONGEST_REQUEST, RateWindow, Reservation
+from covey.agents.llm.rate_limiter import RateLimiter
 from covey.protocol import RemoteError
 from covey.runtime import FleetConfig, RoleConfig
+from covey.runtime.durable.rate_window import LONGEST_REQUEST, RateWindow, Reservation
 from tests.agents.provider import Error
 from tests.agents.talking import ask
 from tests.support import eventually
@@ -51,8 +53,8 @@ def test_a_ledger_stays_small_and_gives_up_on_a_lost_clients_request():
     assert len(window.lapses) <= 102 and window.wait(limits, now=150) == 0
     window.leases["lost"] = Reservation("client", "", 0, 0)
     assert window.wait(Limits(concurrency=1), now=150) == math.inf
-    assert window.abandoned(lambda _: False, now=150) == []
-    assert window.abandoned(lambda _: False, now=LONGEST_REQUEST + 1) == ["lost"]
+    assert window.overdue(now=150) == []
+    assert window.overdue(now=LONGEST_REQUEST + 1) == ["lost"]
 
 
 @pytest.mark.parametrize(
@@ -125,3 +127,41 @@ async def test_with_no_fleet_limits_hold_in_the_process_and_a_cancel_frees_its_t
     hung.cancel()
     await asyncio.gather(agent.ask("hi"), agent.ask("hi"))
     assert most_within([cancelled, *(request.time for request in provider.requests[1:])], 0.1) == 1
+
+
+HOLDING_CLIENT = """
+import asyncio, sys
+from covey.agents.llm.options import Limits
+from covey.agents.llm.rate_limiter import RateLimiter
+from covey.runtime import connect
+
+async def main():
+    async with connect(sys.argv[1], fleet=sys.argv[2]) as fleet:
+        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission("model", 0):
+            print("holding", flush=True)
+            await asyncio.sleep(120)
+
+asyncio.run(main())
+"""
+
+
+async def test_a_client_keeps_its_turn_while_it_lives_and_loses_it_when_killed(
+    start_fleet, provider
+):
+    async def take_a_turn():
+        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission("model", 0):
+            pass
+
+    async with start_fleet(ModelAgent("helper", **provider.options)) as fleet:
+        arguments = "-c", HOLDING_CLIENT, fleet.url, fleet.name
+        client = await asyncio.create_subprocess_exec(
+            sys.executable, *arguments, stdout=asyncio.subprocess.PIPE
+        )
+        try:
+            assert await client.stdout.readline() == b"holding\n"
+            waiting = asyncio.create_task(take_a_turn())
+            assert not (await asyncio.wait([waiting], timeout=0.5))[0]
+        finally:
+            client.kill()
+            await client.wait()
+        await asyncio.wait_for(waiting, 20)
