@@ -75,5 +75,10 @@ def die_once(vertex):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Fatal(programs.PageRank):
+    def compute(self, messages):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 passed = set()
-vertices = vertex_agent("vertices", PageRank, ShortestPaths)
+vertices = vertex_agent("vertices", PageRank, ShortestPaths, Fatal)

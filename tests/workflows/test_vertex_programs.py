@@ -1,5 +1,7 @@
+import asyncio
 import math
 import random
+from functools import partial
 
 import networkx
 import pytest
@@ -10,11 +12,13 @@ from covey.workflows import (
     GraphRecursionError,
     InvalidGraph,
     Vertex,
+    WorkflowError,
     run_vertices,
     run_vertices_on,
     vertex_agent,
 )
 from examples.vertex_programs.programs import PageRank, ShortestPaths
+from tests.support import eventually
 from tests.workflows import served
 from tests.workflows.graphs import collect
 
@@ -130,3 +134,91 @@ async def test_a_hundred_thousand_edges_agree_with_networkx_though_an_agent_is_k
     assert [e.details["superstep"] for e in events if e.kind == "vertices_rolled_back"] == [5, 5]
     check_ranks(graph, ranks)
     check_distances(graph, distances)
+
+
+async def queued(fleet):
+    return [(queue.role, queue.queued) for queue in await fleet.tasks.queues()] == [("v", 1)]
+
+
+async def test_a_job_is_accepted_with_no_replica_and_finishes_without_its_caller(start_fleet):
+    async def is_done():
+        return (await fleet.work.page("vertices", state="done"))[0]
+
+    agent = vertex_agent("v", Diary)
+    async with start_fleet(agent, replicas=0) as fleet:
+        caller = asyncio.create_task(run_vertices_on(fleet, "v", Diary, EDGES, job="j"))
+        await eventually(lambda: queued(fleet))
+        caller.cancel()
+        async with start_fleet(agent, name=fleet.name):
+            await eventually(is_done)
+        assert await run_vertices_on(fleet, "v", Diary, EDGES, job="j") == DIARIES
+
+
+async def test_a_job_waits_while_its_role_is_paused_and_its_driver_needs_no_slot(start_fleet):
+    async with start_fleet(vertex_agent("v", Diary), concurrency=1) as fleet:
+        await fleet.tasks.pause("v")
+        caller = asyncio.create_task(run_vertices_on(fleet, "v", Diary, EDGES))
+        await eventually(lambda: queued(fleet))
+        assert not (await asyncio.wait([caller], timeout=0.2))[0]
+        await fleet.tasks.resume("v")
+        assert await caller == DIARIES
+
+
+async def test_a_drained_driver_hands_its_job_on_at_the_last_checkpoint(start_fleet):
+    steps, may_end = [], []
+
+    class Spinning(Vertex):
+        def compute(self, messages):
+            steps.append(self.superstep)
+            self.value = "ended"
+            if may_end:
+                self.vote_to_halt()
+
+    agent = vertex_agent("v", Spinning)
+    async with start_fleet(agent, replicas=0) as fleet:
+        run = run_vertices_on(fleet, "v", Spinning, [(0, 0)], checkpoint_every=2)
+        caller = asyncio.create_task(run)
+        async with start_fleet(agent, name=fleet.name):
+            await eventually(lambda: len(steps) > 3)
+        steps.clear()
+        may_end.append(True)
+        async with start_fleet(agent, name=fleet.name):
+            assert await caller == {0: "ended"}
+    assert steps[0] >= 2
+
+
+async def test_a_job_that_nobody_comes_back_for_expires(start_fleet):
+    async def is_erased():
+        return not await collect((await fleet.stores.open("vertices")).scan())
+
+    async with start_fleet(vertex_agent("v", Diary)) as fleet:
+        await fleet.tasks.configure(keep=1)
+        with pytest.raises(GraphRecursionError):
+            await run_vertices_on(fleet, "v", Diary, EDGES, job="j", recursion_limit=1)
+        assert not await is_erased()
+        await eventually(is_erased)
+
+
+async def test_a_checkpoint_with_no_stored_call_as_0_1_left_it_is_resumed(start_fleet):
+    steps = []
+
+    class Counted(Diary):
+        def compute(self, messages):
+            steps.append(self.superstep)
+            super().compute(messages)
+
+    async with start_fleet(vertex_agent("v", Counted)) as fleet:
+        run = partial(run_vertices_on, fleet, "v", Counted, EDGES, job="j", checkpoint_every=1)
+        with pytest.raises(GraphRecursionError):
+            await run(recursion_limit=2)
+        await (await fleet.stores.open("vertices")).purge("*.call")
+        steps.clear()
+        assert (await run(), steps) == (DIARIES, [2])
+
+
+@pytest.mark.long
+async def test_a_program_that_always_kills_its_driver_is_given_up(start_fleet):
+    role = RoleConfig(run="tests.workflows.served:vertices", replicas=1)
+    async with start_fleet(FleetConfig(agents={"v": role})) as fleet:
+        with pytest.raises(WorkflowError, match="Replicas of v were lost"):
+            await run_vertices_on(fleet, "v", served.Fatal, [(0, 1)])
