@@ -68,11 +68,13 @@ async def decide(
         UnknownTarget: A name in `voters` is no role or member.
         UnknownMethod: A target has no `vote` handler.
         LimitExceeded: The question is too long, or there are too many topics.
+        StorageFull: The fleet's budget for votes is used up.
     """
     asking = Question.checked(question, options, context, topic)
     answers = Answers(asking.options, normalise)
     rules = Rules(threshold=threshold, quorum=quorum, rounds=rounds)
     stated = invited(fleet, voters)
+    await fleet.budgets.admit("votes", len(question))
     known = await records.credibility(fleet, topic)
     if not known.decisions:
         await records.check_room_for_topic(fleet)

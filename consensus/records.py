@@ -96,14 +96,7 @@ async def list_decisions(
         limit: The most to return.
     """
     store, pattern = await _decisions(fleet), f"{key_token(topic)}.*" if topic else ">"
-    last = await store.get(pattern)
-    entries: list[Entry] = []
-    after, reach = last.revision if last else 0, limit
-    # A stream reads only forward, so look further and further back until there are enough.
-    while last and after and len(entries) < limit:
-        after, reach = max(last.revision - reach, 0), reach * 8
-        entries = [entry async for entry in store.scan(pattern, after=after)]
-    return [_decision(entry) for entry in entries[::-1][:limit]]
+    return [_decision(entry) for entry in await store.newest(pattern, limit=limit)]
 
 
 @either_way
@@ -209,8 +202,7 @@ async def credibility(fleet: Fleet, topic: str) -> Credibility:
 
 
 async def check_room_for_topic(fleet: Fleet) -> None:
-    store = await _credibilities(fleet)
-    at_most = (await store.ensure())["state"].get("num_subjects", 0)
+    at_most = await (await _credibilities(fleet)).count(">")
     if at_most >= MAX_TOPICS and (topics := len(await list_topics(fleet))) >= MAX_TOPICS:
         raise LimitExceeded(
             "The number of topics",

@@ -21,6 +21,7 @@ from covey.agents.memory.memory import Memory
 from covey.protocol import Conflict, decode, encode
 from covey.protocol.limits import MIB
 from covey.runtime import Entry, Fleet, Store
+from covey.runtime.storage.budgets import Budgets
 
 FORMAT = 1
 # A snapshot is due after this many items, or a tenth of the graph's edges if that is more. Replay
@@ -60,8 +61,8 @@ class SharedMemory:
     Read through `await latest()`. If the replica lives long, run `maintain` beside it.
     """
 
-    def __init__(self, store: Store, embed: Embedder = spelling) -> None:
-        self._store, self._memory = store, Memory(embed)
+    def __init__(self, store: Store, budgets: Budgets, embed: Embedder = spelling) -> None:
+        self._store, self._budgets, self._memory = store, budgets, Memory(embed)
         self.revision = 0
         self._receipts: dict[str, Receipt] = {}
         self._waiting: dict[str, Change] = {}
@@ -83,7 +84,11 @@ class SharedMemory:
         Raises:
             UnreadableSnapshot: The stored memory is damaged, or a later version wrote it.
         """
-        shared = cls(await fleet.stores.open(f"graph-{name}", format=FORMAT, history=True), embed)
+        shared = cls(
+            await fleet.stores.open(f"graph-{name}", format=FORMAT, history=True),
+            fleet.budgets,
+            embed,
+        )
         await shared.latest()
         return shared
 
@@ -114,9 +119,12 @@ class SharedMemory:
 
         Raises:
             AmbiguousEntity: An alias in the change may mean several entities.
+            StorageFull: The fleet's budget for memory is used up.
         """
         id = id or uuid.uuid4().hex
-        change = decode(encode(change), Change)  # An unreadable entry must never reach the log.
+        change = decode(data := encode(change), Change)  # The log must hold nothing unreadable.
+        if id not in self._receipts:
+            await self._budgets.admit("memory", len(data))
         self._waiting[id] = change
         try:
             async with self._writing:

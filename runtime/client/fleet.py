@@ -62,6 +62,7 @@ class Fleet:
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)
         self.stores = node.stores
+        self.budgets = node.budgets
         node.links.deliver_to(self.deliver)
         node.services.failure.add_done_callback(
             lambda failed: self.close(BusError(f"The fleet's client failed: {failed.result()}"))

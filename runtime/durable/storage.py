@@ -23,7 +23,6 @@ from covey.runtime.durable.records import Blob, WorkRecord
 from covey.runtime.durable.table import TaskTable, page_key
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import TaskSettings
-from covey.runtime.storage.store import Store
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ class WorkStorage:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.queue, self.table = Queue(node), TaskTable(node, self._expired)
-        self.blobs = Store(node.connection, node.subjects, "blobs", format=1, history=False)
+        self.blobs = node.stores.get("blobs")
         self.index, self.keyed = (
             FinishedIndex(node, self.now),
             KeyedStorage(node, self.queue, self.now),

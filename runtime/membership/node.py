@@ -28,11 +28,11 @@ class Node:
         self.subjects = Subjects(fleet)
         self.stats = Stats()
         self.ids = self.services.system.ids()
-        self.stores = Stores(connection, self.subjects)
         self.registry = Registry(connection, self.subjects)
         self.budgets = Budgets(
             connection, self.subjects, lambda: self.registry.view.tasks, self._measure_room
         )
+        self.stores = Stores(connection, self.subjects, self.budgets)
         self.links = Links(connection, self.subjects, me, self.registry.view, self.stats)
         self.events = EventLog(connection, self.subjects, me)
         self.commands = Commands()

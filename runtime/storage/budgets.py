@@ -27,12 +27,12 @@ KINDS = {
     "stores": "Purge keys from `fleet.store`",
 }
 _KIND_OF_STORE = {
-    **dict.fromkeys(("tasks", "blobs", "queue", "index"), "tasks"),
-    **dict.fromkeys(("threads", "keyed"), "threads"),
+    **dict.fromkeys(("tasks", "blobs", "queue", "own~index"), "tasks"),
+    **dict.fromkeys(("threads", "own~keyed"), "threads"),
     **dict.fromkeys(("decisions", "credibility"), "votes"),
     "vertices": "vertices",
     # These stay small, or drop their oldest entries.
-    **dict.fromkeys(("view", "events", "providers"), ""),
+    **dict.fromkeys(("view", "events", "providers", "runs"), ""),
 }
 _FOR_NEW_WORK, _FOR_ACCEPTED_WORK = 3 / 4, 7 / 8
 _MOST_FOR_TASKS = 8192 * MIB
@@ -47,7 +47,9 @@ _MORE_ROOM = "raise the server's `max_file_store` or the account's `max_file`"
 
 def kind_of(store: str) -> str:
     """The budget that a store counts toward, or "" if it needs none."""
-    return _KIND_OF_STORE.get(store, "memory" if store.startswith("graph-") else "stores")
+    if store in _KIND_OF_STORE or store.startswith("own~"):
+        return _KIND_OF_STORE.get(store, "")
+    return "memory" if store.startswith("graph-") else "stores"
 
 
 def remedy(kind: str) -> str:

@@ -1,7 +1,11 @@
 """A process's stores, and the names that keep users' stores apart from covey's own."""
 
+from functools import partial
+from typing import Any
+
 from covey.protocol import Subjects, check_name
 from covey.runtime.bus.connection import Connection
+from covey.runtime.storage.budgets import Budgets, kind_of
 from covey.runtime.storage.store import Store
 
 # covey 0.1 gave plain names to its own stores and to users' alike, and both keep them. So this
@@ -21,6 +25,8 @@ _FIRST_STORES = frozenset(
         "view",
     ]
 )
+# Accepted work can write any amount to these. It adds only a little to the others.
+_GROWING_STORES = ("blobs", "threads", "vertices")
 
 
 def _is_reserved(name: str) -> bool:
@@ -37,11 +43,25 @@ def users_name(name: str) -> str:
     return f"user~{name}" if _is_reserved(check_name(name, "store")) else name
 
 
+class _BudgetedStore(Store):
+    """A store whose writes are refused before they can fill the server."""
+
+    def __init__(self, budgets: Budgets, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._kind = kind_of(self.name)
+        # A user's write is new work. covey admits its own work before it begins to write.
+        self._charge = budgets.admit if self._kind == "stores" else budgets.spend
+
+    async def put(self, key: str, value: bytes, **options: Any) -> int:
+        await self._charge(self._kind, len(value))
+        return await super().put(key, value, **options)
+
+
 class Stores:
     """One `Store` for each name, so that all who use it in a process share reads and writes."""
 
-    def __init__(self, connection: Connection, subjects: Subjects) -> None:
-        self._connection, self._subjects = connection, subjects
+    def __init__(self, connection: Connection, subjects: Subjects, budgets: Budgets) -> None:
+        self._connection, self._subjects, self._budgets = connection, subjects, budgets
         self._stores: dict[str, Store] = {}
         self._opened: set[Store] = set()
 
@@ -59,7 +79,9 @@ class Stores:
 
     def _named(self, name: str, format: int, history: bool) -> Store:
         if name not in self._stores:
-            store = Store(self._connection, self._subjects, name, format=format, history=history)
+            grows = name in _GROWING_STORES or kind_of(name) == "stores"
+            make = partial(_BudgetedStore, self._budgets) if grows else Store
+            store = make(self._connection, self._subjects, name, format=format, history=history)
             self._stores[name] = store
         return self._stores[name]
 
