@@ -50,7 +50,12 @@ def several(payloads: T) -> T:
 
 
 class Fleet:
-    """A target is a role, or one member's id. `returns` is the type that results are read as."""
+    """A running fleet. `connect` and `launch` give one, and a handler has `ctx.fleet`.
+
+    Args:
+        node: This process's place in the fleet.
+        local: In a replica, what answers its own share of a gather.
+    """
 
     def __init__(self, node: Node, local: LocalResponder | None = None) -> None:
         self._node = node
@@ -79,9 +84,23 @@ class Fleet:
         key: str | None = None,
         idempotency_key: str = "",
     ) -> Any:
-        """Run a handler on the least loaded replica, or on the one that `key` pins.
+        """Run a handler on the least loaded replica, and return its result.
 
-        The handler sees `idempotency_key` in its context; by default each call has its own.
+        Args:
+            target: A role, or one member's id.
+            method: The handler's name.
+            payload: The handler's argument.
+            returns: The type that a result is read as.
+            timeout: Seconds. By default 600, or what is left of the calling handler's time.
+            key: Calls with one key go to one replica, in order.
+            idempotency_key: The handler sees it in its context. By default each call has its own.
+
+        Raises:
+            UnknownTarget: The fleet has no such role or member.
+            UnknownMethod: The target has no such handler.
+            InvalidPayload: A value cannot be sent, or does not fit its type.
+            RemoteError: The handler raised.
+            CallTimeout: The time ran out.
         """
         read, data = decoder(returns), encode(payload)
         call = self.caller.open(OpenCall, target, method, data, key, timeout, idempotency_key)
@@ -104,7 +123,20 @@ class Fleet:
         key: str | None = None,
         idempotency_key: str = "",
     ) -> AsyncGenerator[Any, None]:
-        """Yield what a generator handler yields. `timeout` covers the whole stream."""
+        """Yield what a generator handler yields.
+
+        Args:
+            target: A role, or one member's id.
+            method: The handler's name.
+            payload: The handler's argument.
+            returns: The type that a result is read as.
+            timeout: Seconds for the whole stream.
+            key: Calls with one key go to one replica, in order.
+            idempotency_key: The handler sees it in its context. By default each call has its own.
+
+        Raises:
+            StreamInterrupted: The replica was lost after its first chunk. Other errors are `call`'s.
+        """
         read, data = decoder(returns), encode(payload)
         call = self.caller.open(StreamCall, target, method, data, key, timeout, idempotency_key)
         try:
@@ -131,9 +163,14 @@ class Fleet:
     ) -> AsyncGenerator[Any, None]:
         """Call once for each payload, and yield the results in order.
 
-        At most `limit` payloads are read ahead: by default twice what the replicas can take.
-        `timeout` is for each call, from when it is sent to a replica. The first error ends the map,
-        unless errors are to be yielded.
+        Args:
+            target: A role, or one member's id.
+            method: The handler's name.
+            payloads: They are read lazily.
+            returns: The type that a result is read as.
+            timeout: Seconds for each call, from when it is sent to a replica.
+            limit: How many payloads are read ahead. By default twice what the replicas can take.
+            return_exceptions: Yield a call's error in its place. Otherwise the first is raised.
         """
         if limit is not None and limit < 1:
             raise ConfigError(f"The limit is {limit}. Give 1 or more.")
@@ -157,7 +194,16 @@ class Fleet:
     async def broadcast(
         self, topic: str, payload: Any = None, *, timeout: float | None = None
     ) -> list[str]:
-        """Hand a payload to each member that listens to `topic`, once. Returns who accepted it."""
+        """Hand a payload once to each member that listens, and return the ids of those that took it.
+
+        Args:
+            topic: What the listeners registered with `Agent.on`.
+            payload: The listeners' argument.
+            timeout: Seconds to wait for every member to take it.
+
+        Raises:
+            CallTimeout: A live member did not take it in time.
+        """
         return await self._collectives.broadcast(topic, payload, timeout)
 
     async def gather(
@@ -170,11 +216,33 @@ class Fleet:
         returns: Any = Any,
         timeout: float | None = None,
     ) -> Gathered:
-        """Ask every replica. With `reduce`, relays merge the answers on their way up."""
+        """Ask every replica. Those that fail or are lost are listed in the result, not raised.
+
+        Args:
+            target: A role, or one member's id.
+            method: The handler's name.
+            payload: The handler's argument.
+            reduce: The name of a reducer, with which relays merge the answers on their way up.
+            returns: The type that a result is read as.
+            timeout: Seconds to wait for all answers.
+
+        Raises:
+            UnknownTarget: The fleet has no such role or member.
+            UnknownMethod: The target has no such handler.
+            InvalidPayload: A value cannot be sent, or does not fit its type.
+        """
         return await self._collectives.gather(target, method, payload, reduce, returns, timeout)
 
     async def describe(self, target: str, *, timeout: float = 30.0) -> dict[str, Signature]:
-        """Each handler's docstring and types, as a ready replica gives them."""
+        """Each handler's docstring and types, as a ready replica gives them.
+
+        Args:
+            target: A role, or one member's id.
+            timeout: Seconds to wait for a replica.
+
+        Raises:
+            CallTimeout: No replica was ready in time.
+        """
 
         def ready(view: View) -> list[Member]:
             return [member for member in view.named(target) if member.state == "ready"]
@@ -202,7 +270,20 @@ class Fleet:
         returns: Any = Any,
         **options: Unpack[OptionsGiven],
     ) -> Task:
-        """Store a task, which then gets done whoever dies. A repeated `id` gives the same task."""
+        """Store a task, which then gets done whoever dies.
+
+        Args:
+            role: The role that runs it.
+            method: The handler's name.
+            payload: The handler's argument.
+            id: The same id and work give the same task. By default it is a new one.
+            returns: The type that a result is read as.
+            **options: `retries`, `backoff`, `timeout` and `delay`.
+
+        Raises:
+            TaskIdInUse: The id belongs to different work.
+            StorageFull: Tasks have used up their budget.
+        """
         self._node.services.check_loop()
         read = decoder(returns)
         return await handles.submit(
@@ -220,10 +301,16 @@ class Fleet:
         returns: Any = Any,
         **options: Unpack[OptionsGiven],
     ) -> Batch:
-        """Store a task for each payload, reading them lazily.
+        """Store a task for each payload. With `prefix` or `id`, this is safe to repeat.
 
-        Their ids are PREFIX-0, PREFIX-1 and so on, or `id(payload)`. Given either, this is safe to
-        repeat.
+        Args:
+            role: The role that runs them.
+            method: The handler's name.
+            payloads: They are read lazily.
+            prefix: The tasks are named PREFIX-0, PREFIX-1 and so on.
+            id: Names each task from its payload instead.
+            returns: The type that a result is read as.
+            **options: As for `submit`, whose errors this raises too.
         """
         self._node.services.check_loop()
         payloads = several(payloads)
@@ -239,7 +326,15 @@ class Fleet:
         )
 
     async def task(self, id: str, *, returns: Any = Any) -> Task:
-        """Find a task, whoever submitted it."""
+        """Find a task, whoever submitted it.
+
+        Args:
+            id: The task's id.
+            returns: The type that a result is read as.
+
+        Raises:
+            UnknownTask: It was never submitted, or it has expired.
+        """
         self._node.services.check_loop()
         return await handles.find(self.tasks, id, decoder(returns))
 
@@ -257,7 +352,17 @@ class Fleet:
         ready_within: float = READY_WITHIN,
         report: Report | None = None,
     ) -> None:
-        """Start or drain replicas until the role has so many. `report` gets a line a step."""
+        """Start or drain replicas until a role has the given number.
+
+        Args:
+            role: The role to scale.
+            replicas: How many it should have.
+            ready_within: Seconds that a new replica has to become ready.
+            report: It is called with a line for each step.
+
+        Raises:
+            LaunchError: No launcher answers, or a new replica did not become ready.
+        """
         await ScalingClient(self._node, report).scale(role, replicas, ready_within)
 
     async def restart(
@@ -282,7 +387,15 @@ class Fleet:
         await ScalingClient(self._node, report).restart(role, ready_within, force=force)
 
     async def drain(self, member: str, *, report: Report | None = None) -> None:
-        """Let a member finish its work and exit. It is not started again."""
+        """Let a member finish its work and exit. It is not started again.
+
+        Args:
+            member: The member's id.
+            report: It is called with a line for each step.
+
+        Raises:
+            LaunchError: Its launcher does not answer.
+        """
         await ScalingClient(self._node, report).drain(member)
 
     @property
@@ -338,7 +451,7 @@ class Fleet:
         return await self.stores.open_for_user(name, format=format, history=history)
 
     def emit(self, kind: str, /, **details: Any) -> None:
-        """Add to the fleet's log of events."""
+        """Add an event of some `kind`, with any `details`, to the fleet's log of events."""
         self._node.events.emit(kind, **details)
 
     def events(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
@@ -346,7 +459,7 @@ class Fleet:
         return self._node.events.read(after=after, follow=follow)
 
     def deliver(self, envelope: Envelope, via: str) -> None:
-        """Hand a response from the bus to the call or gather that awaits it."""
+        """Hand an `envelope` that came `via` a neighbour to the call or gather that awaits it."""
         if envelope.type != "response":
             self._node.stats.refused["misaddressed"] += 1
         elif call := self.caller.calls.get(envelope.correlation_id):
@@ -355,12 +468,16 @@ class Fleet:
             self.scatter.on_response(envelope)
 
     def close(self, reason: CoveyError | None = None) -> None:
-        """Fail whatever is still open, and cancel its handlers."""
+        """Fail whatever is still open with `reason`, and cancel its handlers."""
         reason = reason or BusError("This fleet is closed. Use it inside its `with` block.")
         self.caller.close(reason)
         self.scatter.close(reason)
         self._node.links.flush()
 
     async def workers(self, target: str, method: str, timeout: float | None) -> list[Member]:
-        """The replicas that can be given `method`, once there is at least one."""
+        """The replicas of `target` that can be given `method`, once there is at least one.
+
+        Raises:
+            CallTimeout: There was none within `timeout` seconds.
+        """
         return await self._collectives.workers(target, method, timeout)

@@ -36,7 +36,10 @@ _ASKED_BYTES = 64 * 1024
 
 
 class Tasks:
-    """Filters are `ids`, `prefix`, `role`, `method`, `state`, `error`, `older_than` and `newer_than`."""
+    """The filters are `ids`, `prefix`, `role`, `method`, `state`, `error` and two ages.
+
+    The ages are `older_than` and `newer_than`, in seconds since submission.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -47,7 +50,7 @@ class Tasks:
         self._counting = asyncio.Lock()
 
     async def list(self, /, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
-        """The matching tasks, with those that have been unchanged the longest first."""
+        """The matching tasks, roughly oldest first."""
         async with contextlib.aclosing(self._matching(Filter(**filters))) as pages:
             async for records in pages:
                 for id, record in records.items():
@@ -121,7 +124,7 @@ class Tasks:
         return await self._in_bulk(Filter(**filters), wanted, None if dry_run else cancel)
 
     async def pause(self, role: str) -> None:
-        """Start no more of a `role`'s tasks and runs. Running ones finish, and new ones are accepted."""
+        """Start no more of a `role`'s tasks and runs. Running ones finish, and others queue."""
         self._check_role(role)
         await self._node.registry.update_tasks(lambda old: replace(old, paused=old.paused | {role}))
 

@@ -1,17 +1,16 @@
-"""Waits for records to change. The server says when a page is written; a slow poll backs it up."""
+"""Waits for records to change. The store says when a page may have been written."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from covey.protocol import BusError, CoveyError
 from covey.runtime.durable.pages import Records, closed
 from covey.runtime.durable.records import WorkRecord
-from covey.runtime.durable.storage import WorkStorage, within
+from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.table import page_key
 
-_POLL_EVERY, _MOST_POLLS_A_SECOND = 2.0, 100
+_RETRY_AFTER = 0.5
 
 
 @dataclass(slots=True)
@@ -31,7 +30,6 @@ class RecordWatcher:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage, self._node = storage, storage.node
         self._watches: dict[str, _Watch] = {}
-        self._node.connection.on_reconnect(self._reconnected)
 
     def until(
         self, ids: list[str], satisfied: Callable[[WorkRecord], object]
@@ -46,30 +44,28 @@ class RecordWatcher:
             watching.add_done_callback(lambda _: self._end(key, watch, closed()))
         watch.waiters.append(waiter)
         watch.stale.set()
+        waiter.future.add_done_callback(
+            lambda done: watch.stale.set() if done.cancelled() else None
+        )
         return waiter.future
 
     async def _watch(self, key: str, watch: _Watch) -> None:
-        connection = self._node.connection
-        subject = self._node.subjects.changed("tasks", f"value.{key}")
-        subscription = None
+        unwatch = self._storage.table.store.watch(key, watch.stale.set)
         try:
-            while True:
+            while watch.waiters:
+                await watch.stale.wait()
                 watch.stale.clear()
-                with contextlib.suppress(BusError):  # a result outlasts any outage
+                try:
                     await self._look(watch.waiters.copy())
+                except BusError:  # A result outlasts any outage.
+                    await asyncio.sleep(_RETRY_AFTER)
+                    watch.stale.set()
                 watch.waiters = [waiter for waiter in watch.waiters if not waiter.future.done()]
-                if not watch.waiters:
-                    break
-                if subscription:
-                    pause = max(_POLL_EVERY, len(self._watches) / _MOST_POLLS_A_SECOND)
-                    await within(pause, watch.stale)
-                else:
-                    subscription = await connection.subscribe(subject, lambda _: watch.stale.set())
             del self._watches[key]
         except CoveyError as error:
             self._end(key, watch, error)
-        if subscription:
-            await connection.unsubscribe(subscription)
+        finally:
+            unwatch()
 
     async def _look(self, waiters: list[_Waiter]) -> None:
         await self._storage.open()
@@ -85,7 +81,3 @@ class RecordWatcher:
         for waiter in watch.waiters:
             if not waiter.future.done():
                 waiter.future.set_exception(error)
-
-    def _reconnected(self) -> None:
-        for watch in self._watches.values():
-            watch.stale.set()
