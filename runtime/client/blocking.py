@@ -29,7 +29,12 @@ _NOT_OPEN = "Open the fleet first: by `with` or `async with`, or in a notebook b
 class BlockingFleet(Blocking[Fleet]):
     """`Fleet`'s methods, each returning when it is done. Safe to share among threads.
 
-    Each raises ConfigError in a fork, once the fleet is closed, or on the fleet's own event loop.
+    Args:
+        fleet: The async interface.
+        close: What `close` does.
+
+    Raises:
+        ConfigError: A method is called in a fork, on a closed fleet, or on the fleet's own loop.
     """
 
     def __init__(self, fleet: Fleet, close: Callable[[], None] = lambda: None) -> None:
@@ -57,7 +62,7 @@ class BlockingFleet(Blocking[Fleet]):
     task = blocks(Fleet.task, BlockingTask)
 
     def emit(self, kind: str, /, **details: Any) -> None:
-        """As `Fleet.emit`."""
+        """Add an event of some `kind`, with any `details`, to the fleet's log of events."""
 
         async def emit() -> None:
             self.fleet.emit(kind, **details)
@@ -75,7 +80,10 @@ class BlockingFleet(Blocking[Fleet]):
         limit: int | None = None,
         return_exceptions: bool = False,
     ) -> Iterator[Any]:
-        """As `Fleet.map`. A lazy input is read on the calling thread, where it may block."""
+        """As `Fleet.map`. Lazy `payloads` are read on the calling thread, where they may block.
+
+        `target`, `method`, `returns`, `timeout`, `limit` and `return_exceptions` are the same.
+        """
         chores = Chores()
         source = payloads if isinstance(payloads, Sized) else read_by_waiter(iter(payloads), chores)
         results = self.fleet.map(
@@ -100,7 +108,10 @@ class BlockingFleet(Blocking[Fleet]):
         returns: Any = Any,
         **options: Unpack[OptionsGiven],
     ) -> BlockingBatch:
-        """As `Fleet.submit_many`. The input is read on the calling thread, where it may block."""
+        """As `Fleet.submit_many`. `payloads` are read on the calling thread, where they may block.
+
+        `role`, `method`, `prefix`, `id`, `returns` and the `options` are the same.
+        """
         chores, items = Chores(), iter(several(payloads))
         pages = read_by_waiter(iter(lambda: list(islice(items, PAGE)), []), chores)
         source = (payload async for page in pages for payload in page)
@@ -115,15 +126,15 @@ class BlockingFleet(Blocking[Fleet]):
         return BlockingTasks(self.fleet.tasks, self._loop)
 
     def members(self, role: str | None = None) -> list[Member]:
-        """As `Fleet.members`."""
+        """Every member, or those of one `role`, as `Fleet.members` gives them."""
         return self.fleet.members(role)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run any coroutine on the fleet's loop, where `fleet.fleet` is the async interface."""
+        """Run `work`, any coroutine, on the fleet's loop. `fleet.fleet` is the async interface."""
         return wait(work, self._loop)
 
     def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
-        """Read any async iterator on the fleet's loop. Leaving early closes it."""
+        """Read `items`, any async iterator, on the fleet's loop. Leaving early closes it."""
         return block_each(items, self._loop)
 
 

@@ -135,7 +135,7 @@ class Fleet:
             idempotency_key: The handler sees it in its context. By default each call has its own.
 
         Raises:
-            StreamInterrupted: The replica was lost after its first chunk. Other errors are `call`'s.
+            StreamInterrupted: The replica was lost after its first chunk. See also `call`.
         """
         read, data = decoder(returns), encode(payload)
         call = self.caller.open(StreamCall, target, method, data, key, timeout, idempotency_key)
@@ -194,7 +194,7 @@ class Fleet:
     async def broadcast(
         self, topic: str, payload: Any = None, *, timeout: float | None = None
     ) -> list[str]:
-        """Hand a payload once to each member that listens, and return the ids of those that took it.
+        """Hand a payload once to each listening member, and return the ids of those that took it.
 
         Args:
             topic: What the listeners registered with `Agent.on`.

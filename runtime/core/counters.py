@@ -46,19 +46,48 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
 
     @classmethod
     def counter(cls, name: str, help: str, *labels: str) -> "Metric":
-        """A total that only grows, with a series for each combination of `labels`."""
+        """Declare a number that only rises.
+
+        Args:
+            name: In snake_case, without a suffix such as `_total`.
+            help: What it measures.
+            *labels: The names of its labels.
+
+        Raises:
+            ConfigError: A name is not valid.
+        """
         return cls("counter", name, help, labels)
 
     @classmethod
     def gauge(cls, name: str, help: str, *labels: str, summed: bool = False) -> "Metric":
-        """Clients share one series: the value last set or, if `summed`, the sum of live ones'."""
+        """Declare a number that is set.
+
+        Args:
+            name: In snake_case, without a suffix such as `_total`.
+            help: What it measures.
+            *labels: The names of its labels.
+            summed: Clients share one series. It is the sum of live ones', not the value last set.
+
+        Raises:
+            ConfigError: A name is not valid.
+        """
         return cls("gauge", name, help, labels, summed=summed)
 
     @classmethod
     def histogram(
         cls, name: str, help: str, *labels: str, buckets: Sequence[float] = BUCKETS
     ) -> "Metric":
-        """A distribution of observed values. `buckets` are the upper bounds that it counts by."""
+        """Declare a distribution.
+
+        Args:
+            name: In snake_case, without a suffix such as `_total`.
+            help: What it measures.
+            *labels: The names of its labels.
+            buckets: The upper bounds.
+
+        Raises:
+            ConfigError: A name is not valid.
+        """
         bounds = sorted({float(bound) for bound in buckets if isfinite(bound)})
         return cls("histogram", name, help, labels, tuple(bounds))
 

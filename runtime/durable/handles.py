@@ -23,7 +23,16 @@ _LONGEST_NUMBER = 20
 
 
 class Task:
-    """A stored task. Dropping the handle, or giving up on its result, leaves the task as it is."""
+    """A stored task. Dropping the handle, or giving up on its result, leaves the task as it is.
+
+    `Fleet.submit` and `Fleet.task` make one.
+
+    Args:
+        tasks: The fleet's tasks.
+        id: The task's id.
+        key: Where its record is.
+        read: Decodes its result.
+    """
 
     __slots__ = ("_key", "_read", "_tasks", "id")
 
@@ -91,7 +100,17 @@ class Task:
 
 
 class Batch:
-    """Tasks that were submitted together, in order. Numbered ones take no memory."""
+    """Tasks that were submitted together, in order. Numbered ones take no memory.
+
+    `Fleet.submit_many` makes one.
+
+    Args:
+        tasks: The fleet's tasks.
+        prefix: What the ids of numbered tasks begin with.
+        ids: Each task's number or id.
+        keys: Where the record of an id is, if not under that id.
+        read: Decodes a result.
+    """
 
     def __init__(
         self,

@@ -311,5 +311,5 @@ class _Fold(Handler):
         return merged
 
 
-# For a role that exists only to be a hub or a relay.
 relay = Agent("relay")
+"""An agent with no handlers, for a role that exists only to be a hub or a relay."""
