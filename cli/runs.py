@@ -61,15 +61,26 @@ async def _report(client: Runs, run: RunHandle, *, wait: bool, as_json: bool) ->
 @click.argument("role")
 @click.argument("payload", metavar="JSON")
 @click.option("--thread", "thread_id", default="", help="Its thread. Default: a new one.")
+@click.option(
+    "--replace-pause", is_flag=True, help="Replace an open pause, and do not wait for it."
+)
 @wait_option
 @json_option
 @connected
 async def start(
-    fleet: Fleet, role: str, payload: str, thread_id: str, wait: bool, as_json: bool
+    fleet: Fleet,
+    role: str,
+    payload: str,
+    thread_id: str,
+    replace_pause: bool,
+    wait: bool,
+    as_json: bool,
 ) -> None:
     """Start a run on a role that serves a graph. JSON of - is read from stdin."""
     client = Runs(fleet)
-    run = await client.start(role, read_payload(payload), thread_id=thread_id)
+    run = await client.start(
+        role, read_payload(payload), thread_id=thread_id, replace_pause=replace_pause
+    )
     await _report(client, run, wait=wait, as_json=as_json)
 
 
@@ -80,14 +91,19 @@ async def start(
     type=click.Choice(["running", "paused", "done", "failed", "cancelled"], case_sensitive=False),
     help="Only threads in this state.",
 )
+@click.option("--owner", default="", help="Only this owner's.")
+@click.option("--prefix", default="", help="Only threads whose id starts with this.")
+@click.option("--cursor", default="", help="Go on from where an earlier list ended.")
 @number_option("--limit", 50, "The most to list.")
 @json_option
 @connected
 async def list_threads(
-    fleet: Fleet, role: str, status: str | None, limit: int, as_json: bool
+    fleet: Fleet, status: str | None, limit: int, as_json: bool, **filters: str
 ) -> None:
-    """List threads, newest first."""
-    threads = await Runs(fleet).threads(role=role, status=status or "", limit=limit)
+    """List threads, latest change first."""
+    threads = await Runs(fleet).threads(status=status or "", limit=limit, **filters)
+    if threads.cursor:
+        click.echo(f"For the next page, add --cursor {threads.cursor}", err=True)
     if as_json:
         print_json(threads)
         return
@@ -123,7 +139,7 @@ async def show(
     if as_json:
         print_json({**msgspec.structs.asdict(summary), "values": state.values, "history": history})
         return
-    for label in ("role", "status", "driver", "error", "next"):
+    for label in ("role", "status", "driver", "error", "next", "runs"):
         if value := getattr(summary, label):
             _echo(label, value)
     _echo_pauses(summary.interrupts)

@@ -137,5 +137,9 @@ class Unwinding(BaseException):
     """Ends a node early with no fault. Like a cancellation, it passes `except Exception`."""
 
 
+class HandOver(Unwinding):
+    """Stops a served run between two steps, so that another replica can go on with it."""
+
+
 class GraphInterrupt(Unwinding):
     """Unwinds a node that paused."""

@@ -10,7 +10,7 @@ import msgspec
 
 from covey.runtime.core.bridge import on
 from covey.workflows.control import Command
-from covey.workflows.engine.runtime import Runtime, get_runtime
+from covey.workflows.engine.runtime import Runtime, get_runtime, only_waiting
 from covey.workflows.errors import InvalidUpdateError
 from covey.workflows.graph.schema import StateField, convert_update
 
@@ -59,7 +59,8 @@ class Remote:
             idempotency_key=runtime.idempotency_key,
             timeout=self.timeout,
         )
-        return await on(fleet.loop, call)
+        async with only_waiting():
+            return await on(fleet.loop, call)
 
     @property
     def name(self) -> str:

@@ -43,6 +43,7 @@ def run_request(ask: Ask, key: str = "") -> dict[str, Any]:
         "thread_id": thread,
         "run_id": key,
         "ttl": _ONE_OFF_TTL if thread.startswith(_ONE_OFF) else None,
+        "replace_pause": bool(ask.text),
     }
 
 

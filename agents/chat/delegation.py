@@ -15,6 +15,7 @@ from covey.protocol import CallTimeout, ConfigError, CoveyError
 from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
 from covey.workflows import RunCancelled, RunHandle, Runs, get_runtime
+from covey.workflows.engine.runtime import only_waiting
 
 
 async def delegate(role: str, ask: Ask, *, call: str, timeout: float) -> Reply:
@@ -34,7 +35,7 @@ async def _until_pause(role: str, ask: Ask, call: str, timeout: float) -> Reply:
 
     async def listen() -> Reply:
         try:
-            async with asyncio.timeout(timeout):
+            async with only_waiting(), asyncio.timeout(timeout):
                 events = converse(fleet, role, ask, idempotency_key=key, timeout=timeout)
                 async with contextlib.aclosing(events):
                     while not isinstance(event := await anext(events), Replied):

@@ -14,6 +14,7 @@ from covey.protocol import ConfigError
 from covey.runtime import Agent, Context, Fleet
 from covey.workflows import CompiledStateGraph, RunRequest
 from covey.workflows.control import INTERRUPT
+from covey.workflows.fleet.serving import work_id
 
 
 def _add_or_clear(questions: list[str], more: list[str]) -> list[str]:
@@ -41,10 +42,10 @@ class ChatRole(Agent):
             self.name = ctx.member.role  # a fleet file names the role
             hide_in_logs()
 
-        @self.handler(name=CHAT)
+        @self.handler(name=CHAT, slots=0)
         async def chat(question: Ask | str, ctx: Context) -> AsyncIterator[ChatEvent]:
             """Yield tokens, tool calls and blocks as they come, and last the reply."""
-            fields = run_request(as_ask(question), ctx.idempotency_key)
+            fields = run_request(as_ask(question), work_id(ctx))
             run = await start(RunRequest(**msgspec.to_builtins(fields)), ctx)
             async with contextlib.aclosing(follow(ctx.fleet, self.name, run)) as events:
                 async for event in events:
@@ -55,7 +56,7 @@ class ChatRole(Agent):
             return replies[0]
 
         ask.__doc__ = description
-        self.handler(ask, name=ASK)
+        self.handler(ask, name=ASK, slots=0)
 
     async def ask(self, question: Ask | str, *, fleet: Fleet | None = None) -> Reply:
         """Answer in this process. Inside a node, the work is checkpointed with that node's.

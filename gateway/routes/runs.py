@@ -14,6 +14,7 @@ from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Refusal
 from covey.gateway.routes import Limit, Offset, last_event_id
 from covey.gateway.sse import EventStream, frame
+from covey.protocol import encode
 from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
 from covey.workflows.fleet.runs import ThreadSummary
 from covey.workflows.graph.drawing import Drawing
@@ -23,7 +24,10 @@ endpoints = Endpoints()
 
 
 class Start(Struct, forbid_unknown_fields=True):
-    """A repeated `run_id` starts nothing new. `config` and `context` are for operators."""
+    """A repeated `run_id` starts nothing new. `config` and `context` are for operators.
+
+    The run waits behind an open pause, unless `replace_pause`.
+    """
 
     role: str
     input: Any
@@ -31,6 +35,7 @@ class Start(Struct, forbid_unknown_fields=True):
     run_id: str = ""
     config: dict[str, Any] = {}
     context: Any = None
+    replace_pause: bool = False
 
 
 class Resume(Struct, forbid_unknown_fields=True):
@@ -105,6 +110,7 @@ async def start_run(request: HttpRequest, body: Start) -> RunHandle:
         run_id=body.run_id,
         config=body.config,
         context=body.context,
+        replace_pause=body.replace_pause,
         owner=request.principal.owner,
     )
 
@@ -153,11 +159,31 @@ async def cancel_thread(request: HttpRequest, thread: str, *, run: str = "") -> 
 
 @endpoints.add("GET /v1/threads")
 async def list_threads(
-    request: HttpRequest, *, role: str = "", status: Status | None = None, limit: Limit = 50
+    request: HttpRequest,
+    *,
+    role: str = "",
+    status: Status | None = None,
+    owner: str = "",
+    prefix: str = "",
+    cursor: str = "",
+    limit: Limit = 50,
 ) -> list[ThreadSummary]:
-    """Your newest threads; for an operator, everyone's."""
-    owner, runs = request.principal.owner, request.gateway.runs
-    return await runs.threads(role=role, owner=owner, status=status or "", limit=limit)
+    """Your threads, latest change first; for an operator, everyone's or one `owner`'s.
+
+    If there may be more, the header `Next-Cursor` gives the `cursor` of the next page.
+    """
+    if owner and request.principal.owner not in ("", owner):
+        return []
+    page = await request.gateway.runs.threads(
+        role=role,
+        owner=request.principal.owner or owner,
+        status=status or "",
+        prefix=prefix,
+        cursor=cursor,
+        limit=limit,
+    )
+    headers = {"next-cursor": page.cursor} if page.cursor else {}
+    return Response(encode(page), 200, headers, "application/json")  # type: ignore[return-value]
 
 
 @endpoints.add("GET /v1/threads/{thread}")

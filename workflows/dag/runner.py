@@ -20,6 +20,7 @@ from covey.workflows.engine.workers import Workers
 from covey.workflows.errors import (
     GraphInterrupt,
     GraphMismatch,
+    HandOver,
     InvalidGraph,
     InvalidUpdateError,
     TaskFailed,
@@ -128,11 +129,15 @@ class _DagExecution:
             if isinstance(error, GraphMismatch) or (recorder and recorder.journal.broken):
                 raise error
             raise TaskFailed(name, error, self._schedule.outputs) from error
+        if any(self._schedule.ready.values()):
+            raise HandOver
         if self._paused:
             raise GraphInterrupt
         return self._schedule.outputs
 
     def _start_ready(self) -> None:
+        if self._runtime.run.must_hand_over:
+            return
         for kind in KINDS:
             ready = self._schedule.ready[kind]
             while ready and self._free[kind] and not self._failure:

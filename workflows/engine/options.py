@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.workflows.control import RunnableConfig
+from covey.workflows.engine.slot import Slot
 from covey.workflows.engine.streams import RunStream
 from covey.workflows.errors import InvalidGraph
 
@@ -19,6 +20,7 @@ class RunOptions:
     interrupt_after: frozenset[str] = frozenset()
     stream: RunStream | None = None
     loop: asyncio.AbstractEventLoop | None = None
+    slot: Slot | None = None  # of a served run
 
     def _count(self, key: str) -> int | None:
         count = self.config.get(key)

@@ -25,6 +25,7 @@ from covey.workflows.errors import (
     ConflictingWrites,
     GraphInterrupt,
     GraphRecursionError,
+    HandOver,
     InvalidUpdateError,
 )
 from covey.workflows.faults import UserCodeGuard, add_note
@@ -34,12 +35,14 @@ from covey.workflows.graph.schema import ROOT, Schema, Values
 from covey.workflows.graph.state import RunState
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import shown_updates
-from covey.workflows.log.records import Record, Source, StepRecord
+from covey.workflows.log.records import Ended, Record, Source, StepRecord
 from covey.workflows.log.thread import Frame
 
 # Steps that never wait would otherwise keep the event loop to themselves.
 _STEPS_PER_YIELD = 32
 _GROUPS_PER_STEP = 32
+# A failure counts before a hand-over, and a run pauses only once all else has been done.
+_RANKS: dict[type, int] = {HandOver: 1, GraphInterrupt: 2}
 
 _TYPE_GUARD = UserCodeGuard("The validator of a stored type")
 
@@ -60,6 +63,7 @@ class Run(RunScope):
         self.waiting: Waiting = {}
         self.finished: dict[int, Outcome] = {}
         self.held = False  # whether a breakpoint has stopped the run
+        self._may_end = False  # whether the run's end may be stored with this step
         self.forked_from = 0  # a checkpoint other than the latest, until the next is stored
 
     def restore(self, frame: Frame, *, work: bool = True) -> None:
@@ -112,6 +116,10 @@ class Run(RunScope):
                 raise GraphInterrupt
             if not self.tasks:
                 return
+            if self.slot:
+                if self.must_hand_over:
+                    raise HandOver
+                self._may_end = not self.parent and taken < steps
             await self.take_step()
         raise GraphRecursionError(self.options.recursion_limit, names_of(self.tasks))
 
@@ -154,33 +162,44 @@ class Run(RunScope):
         amends: bool = False,
     ) -> bool:
         """End the step and store its checkpoint. Returns whether any field was written."""
+        step = self.end_step(source, ran, duration, amends=amends)
+        if step and (recorder := self.recorder):
+            if self._may_end and not self.tasks:
+                await self.commit(*alongside, step, Ended(recorder.journal.run, "done"))
+            else:
+                await self.commit(*alongside, step)
+            self.epoch, self.forked_from = recorder.stored.epoch, 0
+        else:
+            self.epoch += 1
+        return self.state.settle()
+
+    def end_step(
+        self, source: Source, ran: list[str], duration: float = 0.0, *, amends: bool = False
+    ) -> StepRecord | None:
+        """Count the step, and give its checkpoint if the run has a thread."""
         self.step += 1
         before, after = self.options.interrupt_before, self.options.interrupt_after
         if (before or after) and source in ("input", "loop"):
             self.held = not (before.isdisjoint(names_of(self.tasks)) and after.isdisjoint(ran))
         self.held = self.held and bool(self.tasks)
-        if recorder := self.recorder:
-            with _TYPE_GUARD:
-                changes = recorder.changes(self.state, whole=bool(self.forked_from))
-                due = recorder.pack_tasks(self.tasks)
-            step = StepRecord(
-                self.frame,
-                source,
-                self.step,
-                changes,
-                due,
-                dict(self.waiting),
-                ran if len(ran) < 2 else list(dict.fromkeys(ran)),
-                duration,
-                self.held,
-                amends and not self.forked_from,
-                self.forked_from,
-            )
-            await self.commit(*alongside, step)
-            self.epoch, self.forked_from = recorder.stored.epoch, 0
-        else:
-            self.epoch += 1
-        return self.state.settle()
+        if not (recorder := self.recorder):
+            return None
+        with _TYPE_GUARD:
+            changes = recorder.changes(self.state, whole=bool(self.forked_from))
+            due = recorder.pack_tasks(self.tasks)
+        return StepRecord(
+            self.frame,
+            source,
+            self.step,
+            changes,
+            due,
+            dict(self.waiting),
+            ran if len(ran) < 2 else list(dict.fromkeys(ran)),
+            duration,
+            self.held,
+            amends and not self.forked_from,
+            self.forked_from,
+        )
 
     async def _perform_together(self) -> None:
         """After a failure no new task starts, but those under way finish and are kept."""
@@ -200,13 +219,15 @@ class Run(RunScope):
             nonlocal failed
             for index in due:
                 try:
+                    if self.slot and self.must_hand_over:
+                        raise HandOver
                     outcome = await self._perform(index, alone=False)
                     if recorder := self.recorder:
                         with _TYPE_GUARD:
                             unstored.append(recorder.result(index, outcome, pending=True))
                         if len(unstored) >= group_size:
                             await store()
-                except (Exception, GraphInterrupt, ParentCommand) as error:
+                except (Exception, GraphInterrupt, HandOver, ParentCommand) as error:
                     raised[index] = error
                     failed = failed or not isinstance(error, GraphInterrupt)
                 else:
@@ -228,9 +249,7 @@ class Run(RunScope):
                 await store()
         if raised:
             try:
-                raise raised[
-                    min(raised, key=lambda at: (isinstance(raised[at], GraphInterrupt), at))
-                ]
+                raise raised[min(raised, key=lambda at: (_RANKS.get(type(raised[at]), 0), at))]
             finally:
                 raised.clear()  # This breaks a reference cycle through the errors' tracebacks.
         if len(self.finished) < len(self.tasks):

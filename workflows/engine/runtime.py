@@ -5,6 +5,7 @@ import concurrent.futures
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Generator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from enum import EnumType
 from functools import partial, wraps
@@ -142,6 +143,12 @@ class Runtime(Generic[Context]):
         """Return the name under which the next subgraph call stores its checkpoints."""
         return call_name(self.run.frame, self.node, self.index, self.key_for("<graph>")[:16])
 
+    def is_resumable(self) -> bool:
+        """Return whether this is a subgraph node, which has no code of its own to run again."""
+        return (
+            not self._call and self.index >= 0 and self.run.graph.nodes[self.node].action.in_place
+        )
+
     def stream_writer(self, data: Any) -> None:
         """Send `data` to the `custom` stream."""
         self.run.publish("custom", data, self)
@@ -189,8 +196,11 @@ class Runtime(Generic[Context]):
         # Context variables would not survive a resume, so each call gets a copy of the context.
         context = copy_context()
         context.run(current.set, self)
+        on_a_loop = running_loop() is not None
+        slot = self.run.slot if on_a_loop else None
         try:
-            on_a_loop = running_loop() is not None
+            if slot and slot.enter(self, current.get()):
+                await slot.retake()
             if action.timeout is None and action.is_async and (on_a_loop or action.in_place):
                 if not on_a_loop:  # a subgraph, which guards its own nodes
                     return await within(context, action.function(*args, **kwargs))
@@ -213,8 +223,12 @@ class Runtime(Generic[Context]):
             self.closed = True
             raise
         finally:
-            if self._started:
-                await on(self.run.loop, self._finish_started(self._started))
+            try:
+                if self._started:
+                    await on(self.run.loop, self._finish_started(self._started))
+            finally:
+                if slot:
+                    slot.leave(self)
 
     def _extra(self, name: str) -> Any:
         if name == "runtime":
@@ -360,6 +374,14 @@ def get_runtime(context_schema: Any = None) -> Runtime[Any]:
     if (runtime := current.get()) is None:
         raise WorkflowError("This works only inside a node. Call it from one, in a running graph.")
     return runtime
+
+
+def only_waiting() -> AbstractAsyncContextManager[None]:
+    """Mark a block in which the calling node, if any, needs no slot because it waits for others."""
+    runtime = current.get()
+    if runtime and (slot := runtime.run.slot) and running_loop() is slot.loop:
+        return slot.waiting(runtime)
+    return nullcontext()
 
 
 def in_run() -> bool:

@@ -13,6 +13,7 @@ from covey.workflows.control import (
 )
 from covey.workflows.engine.options import RunOptions
 from covey.workflows.engine.recorder import Recorder
+from covey.workflows.engine.slot import Slot
 from covey.workflows.engine.workers import Workers
 from covey.workflows.graph.nodes import Action
 from covey.workflows.graph.plan import Blueprint
@@ -35,6 +36,7 @@ class NodeAttempt(Protocol):
 
     def check_open(self) -> None: ...
     def subgraph_frame(self) -> str: ...
+    def is_resumable(self) -> bool: ...
 
 
 class RunScope:
@@ -53,6 +55,7 @@ class RunScope:
         self.frame: str = parent.subgraph_frame() if parent else TOP
         self._path = path_of(self.frame)
         self.recorder = Recorder(graph, journal, self.frame) if journal else None
+        self.slot: Slot | None = parent.run.slot if parent else options.slot
         # On a fleet, events are stored with the thread.
         home = journal.saver.fleet if journal else None
         self._on_a_fleet = home is not None
@@ -89,6 +92,13 @@ class RunScope:
     @property
     def interrupts(self) -> list[Interrupt]:
         return [pause for index in sorted(self._pauses) for pause in self._pauses[index]]
+
+    @property
+    def must_hand_over(self) -> bool:
+        """Whether a drain has begun, and stopping here would make no code run twice."""
+        if not (self.slot and self.slot.turn.stopping):
+            return False
+        return not self.parent or (self.parent.is_resumable() and self.parent.run.must_hand_over)
 
     @property
     def _cannot_store(self) -> bool:

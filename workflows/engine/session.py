@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from itertools import count
 from typing import Any
 
 import msgspec
 
 from covey.protocol import BusError, CoveyError, LimitExceeded
 from covey.runtime.core.bridge import background_loop, on, running_loop
+from covey.runtime.core.services import backoff
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
 from covey.workflows.engine.options import RunOptions, configurable
@@ -29,7 +31,15 @@ from covey.workflows.graph.plan import Blueprint, ParentCommand, names_of
 from covey.workflows.log import retention, turns
 from covey.workflows.log.history import frame_at
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.records import Answered, Began, Ending, Record, Requested, StoredFailure
+from covey.workflows.log.records import (
+    Answered,
+    Began,
+    Ending,
+    Record,
+    Replaced,
+    Requested,
+    StoredFailure,
+)
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.storage import Driver
 from covey.workflows.log.thread import Thread
@@ -75,24 +85,28 @@ def bind_answer(given: Any, journal: Journal) -> Any:
 
 
 @asynccontextmanager
-async def admitting(journal: Journal) -> AsyncIterator[Thread]:
-    """Read the thread, and hold back this process's other requests until this one is queued."""
+async def admitting(journal: Journal, *, is_new: bool = False) -> AsyncIterator[Thread]:
+    """Read the thread, and hold back this process's other requests until this one is queued.
+
+    A thread that `is_new` is not read. If it exists after all, the first append finds that out.
+    """
     saver = journal.saver
     if (size := len(journal.thread_id.encode(errors="replace"))) > MAX_THREAD_ID:
         raise LimitExceeded(
             "A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it."
         )
-    await retention.sweep_if_due(saver)
     lock = (
         saver.admission_locks.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
     )
     async with lock or nullcontext():
         journal.load_from_cache()
-        await journal.refresh()
+        if journal.revision or not is_new:
+            await journal.refresh()
         yield journal.thread
 
 
 async def _request(journal: Journal, given: Any) -> Any:
+    await retention.sweep_if_due(journal.saver)
     async with admitting(journal):
         given = bind_answer(given, journal)
         await turns.join_queue(journal, Requested(journal.run, journal.driver, journal.saver.ttl))
@@ -136,7 +150,7 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
     except BaseException as error:
         queued_run = journal.thread.queue.get(journal.run)
         stopped = not isinstance(error, Exception)
-        # If a served run's driver is stopped or disconnected, another replica adopts the run.
+        # If a served run's driver is stopped or disconnected, a later turn adopts the run.
         if not (queued_run and queued_run.request.role and (stopped or _is_cut_off(journal))):
             cancelled = stopped or isinstance(error, RunCancelled)
             failure = None if cancelled else StoredFailure.of(error)
@@ -144,10 +158,37 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
             if isinstance(error, InvalidAnswer) and journal.thread.is_paused:
                 ending = "paused"  # only the answer failed
             with suppress(CoveyError):
-                await on(loop, turns.end(journal, ending, failure))
+                await on(loop, _end(journal, ending, failure))
         raise
     status: Ending = "paused" if journal.thread.is_paused else "done"
-    await on(loop, turns.end(journal, status, None))
+    await on(loop, _end(journal, status, None))
+
+
+async def _end(journal: Journal, status: Ending, failure: StoredFailure | None) -> None:
+    queued_run, saver = journal.thread.queue.get(journal.run), journal.saver
+    if not saver.fleet or not queued_run or queued_run.request.role:
+        await turns.end(journal, status, failure)
+        return
+    try:
+        await _end_direct(journal, status, failure)
+    except BusError:
+        # While this process lives, no other will end the run, and those behind it would wait.
+        saver.fleet.services.spawn(_end_later(journal, status, failure))
+        raise
+
+
+async def _end_direct(journal: Journal, status: Ending, failure: StoredFailure | None) -> None:
+    await turns.end(journal, status, failure)
+    await journal.saver.relist(journal.thread_id, journal.thread)
+    journal.save_to_cache()
+
+
+async def _end_later(journal: Journal, status: Ending, failure: StoredFailure | None) -> None:
+    with suppress(CoveyError):
+        for tries in count(1):
+            await asyncio.sleep(backoff(tries, first=0.1, longest=5.0))
+            with suppress(BusError):
+                return await _end_direct(journal, status, failure)
 
 
 def _any_loop() -> asyncio.AbstractEventLoop:
@@ -175,21 +216,46 @@ def _began(run: Run, journal: Journal) -> Began:
     return Began(journal.run, list(run.graph.fields))
 
 
+async def _take_input(run: Run, journal: Journal, given: Any) -> list[Record]:
+    """Apply a new input, and give the records that go before its checkpoint."""
+    thread = journal.thread
+    await _restore(run, journal, work=False)
+    await run.write_as(START, given, is_input=True)
+    run.held = False
+    replaced = [Replaced([pause.id for pause in thread.pauses])] if thread.is_paused else []
+    return [_began(run, journal), *replaced]
+
+
+async def opening(
+    graph: Blueprint, options: RunOptions, journal: Journal, given: Any
+) -> list[Record]:
+    """The records that begin a run on an idle thread, to be stored with its request.
+
+    There are none if a router would have to run, or if the input fails. Its turn deals with those.
+    """
+    if graph.node(START).branches or configurable(options.config, "checkpoint_id"):
+        return []
+    try:
+        run = Run(graph, options, journal)
+        records = await _take_input(run, journal, given)
+        step = run.end_step("input", [START])
+    except Exception:
+        return []
+    return [*records, step] if step else []
+
+
 async def _accept(run: Run, journal: Journal, given: Any) -> None:
     """Store the input with the mark that it was accepted. Until then the thread is untouched."""
-    thread = journal.thread
-    answers = isinstance(given, Command) and given.resume
+    thread, queued_run = journal.thread, journal.queued_run
+    meant = queued_run.request.replaces_pause if is_input(given) else given and given.resume
     # Input would discard a pause that nobody has seen yet, and a bare resume would lift it.
-    if journal.queued_run.waited and thread.is_paused and not answers:
+    if queued_run.waited and thread.is_paused and not meant:
         raise InvalidAnswer(
             "The run ahead of this one paused, so this one was not started. Look, then resend it.",
             [pause.id for pause in thread.pauses],
         )
     if is_input(given):
-        await _restore(run, journal, work=False)
-        await run.write_as(START, given, is_input=True)
-        run.held = False
-        await run.checkpoint("input", [START], [_began(run, journal)])
+        await run.checkpoint("input", [START], await _take_input(run, journal, given))
         return
 
     command = bind_answer(given, journal)
@@ -235,11 +301,13 @@ async def _advance(run: Run, *, resumed: bool) -> Any:
 async def drive_run(graph: Blueprint, options: RunOptions, journal: Journal, given: Any) -> Any:
     """Drive a run that holds its thread, from its start or from where another driver left it."""
     run = Run(graph, options, journal)
-    if begun := journal.queued_run.begun:
-        run.restore(journal.thread.top)
+    if journal.queued_run.begun:
+        run.restore(top := journal.thread.top)
+        resumed = top.checkpoint.source != "input" or journal.queued_run.request.resumes
     else:
         await _accept(run, journal, given)
-    return await _advance(run, resumed=begun or not is_input(given))
+        resumed = not is_input(given)
+    return await _advance(run, resumed=resumed)
 
 
 def _place(saver: Saver, thread_id: str) -> object:
@@ -268,6 +336,7 @@ async def _turn(saver: Saver, thread_id: str, given: Any) -> AsyncIterator[tuple
         journal = Journal(saver, thread_id, os.urandom(8).hex(), driver.token)
         given = await on(saver.loop, _request(journal, given))
         async with holding(journal, driver):
+            await on(saver.loop, saver.relist(thread_id, journal.thread))
             yield journal, given
 
 

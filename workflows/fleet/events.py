@@ -1,6 +1,5 @@
 """A thread's records, as the events that its readers see."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any
@@ -9,8 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.protocol import decode
-from covey.workflows.errors import UnknownThread
-from covey.workflows.fleet.saver import JetStreamSaver
+from covey.workflows.fleet.saver import JetStreamSaver, deleted
 from covey.workflows.log.journal import MAX_BATCH
 from covey.workflows.log.plain import interrupt_of, plain, shown_updates, stored_names
 from covey.workflows.log.records import (
@@ -23,22 +21,21 @@ from covey.workflows.log.records import (
     Memo,
     Paused,
     Record,
+    Replaced,
     Requested,
     ResultRecord,
     StepRecord,
     unpack,
 )
-from covey.workflows.log.storage import LogEntry
 from covey.workflows.log.thread import Thread, path_of, snapshot_in
 
 # `values` repeats the whole state at each step, so it is sent only to those who ask.
 DEFAULT_KINDS = frozenset(
     {"queued", "started", "adopted", "end"}
-    | {"step", "updates", "task", "custom", "messages", "paused", "answered"}
+    | {"step", "updates", "task", "custom", "messages", "paused", "answered", "replaced"}
 )
 KINDS = DEFAULT_KINDS | {"values"}
 
-_LOOK_EVERY = 20.0  # seconds of silence
 _STRIDE = 2 * MAX_BATCH  # a step gives two events
 
 
@@ -98,12 +95,14 @@ def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
             return "queued", None
         case Began():
             return "started", None
-        case Adopted():
+        case Adopted(takeover=True):
             return "adopted", None
         case Paused():
             return "paused", _question(record)
         case Answered():
             return "answered", {"id": record.id, "value": decode(record.value)}
+        case Replaced():
+            return "replaced", {"ids": record.ids}
         case Ended(failure=failure):
             return "end", {
                 "status": record.status,
@@ -123,27 +122,6 @@ async def _base_of(saver: JetStreamSaver, thread_id: str, revision: int) -> int:
     return entry.revision if batch.has_snapshot else batch.base
 
 
-def _deleted(thread_id: str) -> UnknownThread:
-    return UnknownThread(f"Thread {thread_id!r} was deleted, so it has no more events.")
-
-
-async def _follow(
-    saver: JetStreamSaver, thread_id: str, after: int
-) -> AsyncGenerator[LogEntry, None]:
-    """The mark of a deletion is itself erased, so a reader who missed it must look."""
-    async with aclosing(saver.read(thread_id, after, follow=True)) as entries:
-        while True:
-            arrival = asyncio.ensure_future(anext(entries))
-            try:
-                while not (await asyncio.wait([arrival], timeout=_LOOK_EVERY))[0]:
-                    if await saver.last(thread_id) is None:
-                        raise _deleted(thread_id)
-            finally:
-                if arrival.cancel():
-                    await asyncio.wait([arrival])
-            yield arrival.result()
-
-
 async def events(
     saver: JetStreamSaver,
     thread_id: str,
@@ -156,18 +134,18 @@ async def events(
     """Events past an offset, each with the thread as it then stood. One run's stop at its end."""
     start = await _base_of(saver, thread_id, (after + 1) // _STRIDE) if after > 0 else 0
     thread: Thread | None = None
-    source = _follow if follow else JetStreamSaver.read
-    async with aclosing(source(saver, thread_id, max(start - 1, 0))) as entries:
+    source = saver.follow if follow else saver.read
+    async with aclosing(source(thread_id, max(start - 1, 0))) as entries:
         async for entry in entries:
             batch = unpack(entry.value)
             if thread and batch.has_snapshot and snapshot_in(batch).salt != thread.salt:
-                raise _deleted(thread_id)
+                raise deleted(thread_id)
             thread = thread or snapshot_in(batch)
             if run in thread.finished:
                 return
             for index, record in enumerate(batch.records):
                 if isinstance(record, Deleted) and entry.revision * _STRIDE > after:
-                    raise _deleted(thread_id)
+                    raise deleted(thread_id)
                 owner = getattr(record, "run", None) or next(iter(thread.queue), "")
                 repeated = _is_repeated(record, thread)
                 thread.apply(record, revision=entry.revision, time=batch.time)

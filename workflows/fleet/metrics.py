@@ -24,5 +24,5 @@ def count(stats: Stats, records: Sequence[Record]) -> None:
                 stats.add(STEPS)
             case Ended():
                 stats.add(RUNS, record.status)
-            case Adopted():
+            case Adopted(takeover=True):
                 stats.add(ADOPTIONS)

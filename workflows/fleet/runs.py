@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
-from typing import Annotated, Any, overload
+from typing import Any, overload
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from covey.protocol import RemoteError, decode, key_token, suggest
+from covey.protocol import RemoteError, decode, encode, key_token, suggest
 from covey.runtime import BlockingFleet, Fleet
 from covey.runtime.core.bridge import Blocking, blocks
+from covey.runtime.core.services import backoff
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
+from covey.workflows.engine.runtime import only_waiting
 from covey.workflows.engine.session import PAUSE_ID
 from covey.workflows.errors import InvalidGraph, RunCancelled, RunFailed, UnknownThread
 from covey.workflows.fleet import events
+from covey.workflows.fleet.accepting import RunHandle, RunRequest, accept
 from covey.workflows.fleet.events import DEFAULT_KINDS, KINDS, Event
-from covey.workflows.fleet.saver import JetStreamSaver
+from covey.workflows.fleet.saver import KIND, JetStreamSaver, deleted
 from covey.workflows.graph.drawing import Drawing
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
@@ -25,32 +29,12 @@ from covey.workflows.log.records import Cancelled, Ended, StoredFailure
 from covey.workflows.log.thread import QueuedRun, Status, Thread
 from covey.workflows.snapshots import StateSnapshot
 
+__all__ = ["RunHandle", "RunRequest", "RunResult", "Runs", "ThreadPage", "ThreadSummary"]
+
 Pick = Callable[[dict[str, Any]], Any]
 
-_READ_AT_ONCE = 32
+_READ_AT_ONCE = 128
 _CANCEL_WITHIN = 5.0  # seconds
-
-
-class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """With no `input`, or a Command, the thread resumes. A repeated `run_id` starts nothing new.
-
-    A thread belongs to the `owner` of its first run, and refuses any other.
-    """
-
-    input: Any = None
-    thread_id: str = ""
-    run_id: str = ""
-    config: dict[str, Any] = {}
-    context: Any = None
-    owner: str = ""
-    ttl: Annotated[float, Meta(gt=0)] | None = None  # for this thread, in place of the role's
-
-
-class RunHandle(Struct, frozen=True):
-    """Names a stored run, which any process can follow or wait for."""
-
-    thread_id: str
-    run_id: str
 
 
 class RunResult(Struct, frozen=True):
@@ -64,6 +48,8 @@ class RunResult(Struct, frozen=True):
 
 
 class ThreadSummary(Struct, frozen=True):
+    """Where a thread stands."""
+
     thread_id: str
     role: str
     owner: str
@@ -71,11 +57,17 @@ class ThreadSummary(Struct, frozen=True):
     step: int
     next: list[str]
     interrupts: list[Interrupt]
-    runs: list[str]  # the one under way, then those queued
+    runs: list[str]  # the one under way, then those that wait for it or for a pause's answer
     driver: str
     error: str
     created: float
     updated: float
+
+
+class ThreadPage(list[ThreadSummary]):
+    """A list of threads. Its `cursor` asks for the next page, and is empty on the last."""
+
+    cursor = ""
 
 
 class Runs:
@@ -101,11 +93,16 @@ class Runs:
     async def start(self, /, role: str, input: Any, **options: Any) -> RunHandle:
         """Hand a run to a role made by `as_agent`. The options are those of `RunRequest`.
 
+        The run is stored even if the role has no replica. Input that does not fit then fails it.
+
         Raises:
             InvalidUpdateError: The input does not fit the graph's state.
             ThreadTaken: The thread belongs to another owner or role.
         """
-        request = RunRequest(input, **options)
+        request, view = RunRequest(input, **options), self.saver.fleet.view
+        if not view.workers(role, "start") and role in view.roles:
+            plain = decode(encode(request), RunRequest)
+            return await accept(self.saver, role, plain, os.urandom(16).hex())
         # A thread's requests go to one replica, which is likely to have it in memory.
         key = key_token(request.thread_id) if request.thread_id else None
         try:
@@ -167,6 +164,21 @@ class Runs:
             RunCancelled: The run was cancelled.
             UnknownThread: There is no such thread or run.
         """
+        async with only_waiting():
+            return await self._wait(run, pick)
+
+    async def _wait(self, run: RunHandle, pick: Pick | None) -> RunResult:
+        journal = await self._existing(run.thread_id, run.run_id)
+        if run.run_id in journal.thread.queue:
+            salt, entries = journal.thread.salt, self.saver.follow(run.thread_id, journal.revision)
+            async with contextlib.aclosing(entries):
+                while run.run_id in journal.thread.queue:
+                    journal.take_in(await anext(entries))
+                    if journal.thread.salt != salt:
+                        raise deleted(run.thread_id)
+        if journal.ended:
+            return result_of(run, journal.ended, journal.thread, pick)
+        # The thread has moved on, so it is read again as far as the run's end.
         async with contextlib.aclosing(self._follow(run.thread_id, run.run_id, 0, ["end"])) as ends:
             async for event, thread in ends:
                 error = event.data["error"]
@@ -220,21 +232,45 @@ class Runs:
         return _summary(await self._existing(thread_id))
 
     async def threads(
-        self, *, role: str = "", owner: str = "", status: str = "", limit: int = 50
-    ) -> list[ThreadSummary]:
-        """The newest threads that match."""
-        found: list[ThreadSummary] = []
-        async for listed in self.saver.newest_listings():
-            ids = [t.thread_id for t in listed if role in ("", t.role) and owner in ("", t.owner)]
+        self,
+        *,
+        role: str = "",
+        owner: str = "",
+        status: str = "",
+        prefix: str = "",
+        cursor: str = "",
+        limit: int = 50,
+    ) -> ThreadPage:
+        """A page of the threads that match, latest change first.
+
+        Args:
+            prefix: What their ids start with.
+            cursor: The `cursor` of the page before.
+        """
+        page, found = self.saver.fleet.work.page, ThreadPage()
+        where = {"role": role, "owner": owner, "prefix": prefix}
+        summaries: dict[str, ThreadSummary] = {}
+
+        async def read(state: str, cursor: str, limit: int) -> str:
+            listed, cursor = await page(KIND, state=state, cursor=cursor, limit=limit, **where)
+            ids = [item.address.key for item in listed if item.address.key not in summaries]
             for first in range(0, len(ids), _READ_AT_ONCE):
-                reads = map(self._read, ids[first : first + _READ_AT_ONCE])
-                found += [
-                    _summary(journal)
-                    for journal in await asyncio.gather(*reads)
-                    if journal.thread.salt and status in ("", journal.thread.status)
-                ]
-                if len(found) >= limit:
-                    return found[:limit]
+                for journal in await asyncio.gather(*map(self._read, ids[first:][:_READ_AT_ONCE])):
+                    thread = journal.thread
+                    # The log has the last word, since the index follows it.
+                    fits = role in ("", thread.role) and owner in ("", thread.owner)
+                    if thread.salt and fits and status in ("", thread.status):
+                        summaries[journal.thread_id] = _summary(journal)
+            return cursor
+
+        # A run that has only just ended is still indexed as running.
+        if status not in ("", "running") and not cursor and limit > 1:
+            await read("running", "", min(limit - 1, _READ_AT_ONCE))
+        while len(summaries) < limit:
+            if not (cursor := await read(status, cursor, limit - len(summaries))):
+                break
+        found.extend(summaries.values())
+        found.cursor = cursor
         return found
 
     async def state(self, thread_id: str, checkpoint_id: str | None = None) -> StateSnapshot:
@@ -254,32 +290,35 @@ class Runs:
         """Stop one run; or every run of the thread, and withdraw its pauses. The state is kept."""
         journal = await self._existing(thread_id)
         await journal.post(Cancelled(run_id))
+        thread = journal.thread
 
-        async def stop(ticket: QueuedRun) -> None:
-            await self.saver.reach(ticket.driver, stop=True)
-            await self.saver.outlive(ticket.driver)
+        async def stop(queued_run: QueuedRun) -> None:
+            asked = 0
+            while await self.saver.stop(thread, queued_run):
+                await asyncio.sleep(backoff(asked := asked + 1, first=0.002, longest=0.1))
 
         # The mark is stored, so a driver that is slow to stop can add nothing more.
-        tickets = [ticket for ticket in journal.thread.queue.values() if ticket.cancelled]
+        driven = [q for q in thread.queue.values() if q is thread.head or not q.request.role]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_WITHIN):
-                await asyncio.gather(*map(stop, tickets))
+                await asyncio.gather(*(stop(q) for q in driven if q.cancelled))
         await journal.refresh()
-        for ticket in [ticket for ticket in journal.thread.queue.values() if ticket.cancelled]:
-            await turns.abandon(journal, ticket)
+        for queued_run in [q for q in journal.thread.queue.values() if q.cancelled]:
+            await turns.abandon(journal, queued_run)
+        await self.saver.relist(thread_id, journal.thread)
 
     async def delete(self, thread_id: str) -> None:
         """Erase a thread with its history. Raises UnknownThread if there is none."""
         await self._existing(thread_id)
         await retention.delete(self.saver, thread_id)
 
-    async def _read(self, thread_id: str) -> Journal:
-        journal = Journal(self.saver, thread_id)
+    async def _read(self, thread_id: str, run_id: str = "") -> Journal:
+        journal = Journal(self.saver, thread_id, run_id)
         await journal.refresh()
         return journal
 
-    async def _existing(self, thread_id: str) -> Journal:
-        if not (journal := await self._read(thread_id)).thread.salt:
+    async def _existing(self, thread_id: str, run_id: str = "") -> Journal:
+        if not (journal := await self._read(thread_id, run_id)).thread.salt:
             raise UnknownThread(f"There is no thread {thread_id!r}. `covey runs list` shows them.")
         return journal
 
@@ -323,6 +362,13 @@ def _interrupts(thread: Thread) -> list[Interrupt]:
     return list(map(interrupt_of, thread.pauses))
 
 
+def _driver_of(head: QueuedRun | None) -> str:
+    """A served run that is only queued has none. Until its first step, it is who accepted it."""
+    if head is None or (head.request.role and not head.begun):
+        return ""
+    return head.driver.partition("/")[0]
+
+
 def _summary(journal: Journal) -> ThreadSummary:
     thread, failure = journal.thread, journal.thread.failure
     return ThreadSummary(
@@ -334,8 +380,8 @@ def _summary(journal: Journal) -> ThreadSummary:
         list(dict.fromkeys(stored_names(thread.top.checkpoint.next))),
         _interrupts(thread),
         list(thread.queue),
-        thread.head.driver.partition("/")[0] if thread.head else "",
-        f"{failure.type_name}: {failure.message}" if failure and not thread.queue else "",
+        _driver_of(thread.head),
+        f"{failure.type_name}: {failure.message}" if failure and not thread.head else "",
         thread.created,
         thread.updated,
     )

@@ -1,34 +1,57 @@
 """Threads in JetStream, where any process of the fleet can read or continue them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from time import monotonic
-from typing import Any
+import contextlib
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from covey.protocol import decode, encode, key_token
+from covey.protocol import CoveyError, key_token
 from covey.runtime import BlockingFleet, Fleet, Store
-from covey.runtime.bus.connection import NoResponders, Unanswered
-from covey.runtime.core.services import backoff
-from covey.workflows.errors import InvalidGraph
+from covey.runtime.durable.keyed import Address, State
+from covey.runtime.durable.leases import Holder
+from covey.workflows.errors import InvalidGraph, UnknownThread
 from covey.workflows.fleet import metrics
-from covey.workflows.log.records import FORMAT, Record
+from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import ROLE_TTL, Record
 from covey.workflows.log.savers import Saver
-from covey.workflows.log.storage import Driver, Listing, LogEntry
+from covey.workflows.log.storage import Driver, LogEntry, driver_token
+from covey.workflows.log.thread import QueuedRun, Thread
 
-# Members are watched by the fleet. An outside client is given up after this many seconds without
-# a connection, which lets it outlast a server restart, or without an answer.
-_CLIENT_GONE, _CLIENT_SILENT = 2.0, 30.0
+KIND = "runs"  # of keyed work, whose key is a thread's id
+
+
+class Standing(NamedTuple):
+    """A thread as keyed work. It is `open` if a served run is due, so that it needs a turn."""
+
+    address: Address
+    state: State
+    alarm: float | None
+    open: bool
+
+
+def standing_of(thread_id: str, thread: Thread, *, changed: float) -> Standing:
+    """`changed` is the server's time at the thread's last entry."""
+    status, head = thread.status, thread.head
+    expires = thread.ttl is not None and status not in ("running", "paused")
+    # For the role's ttl the alarm is due at once, and the replica that gets it sets the real one.
+    alarm = changed + (thread.ttl or ROLE_TTL) if expires else None
+    is_open = head is not None and any(queued.request.role for queued in thread.queue.values())
+    address = Address(KIND, thread_id, thread.role, thread.owner)
+    return Standing(address, "done" if status == "empty" else status, alarm, is_open)
+
+
+def deleted(thread_id: str) -> UnknownThread:
+    return UnknownThread(f"Thread {thread_id!r} was deleted, so it has no more events.")
 
 
 class _Drivers:
-    """A process's drivers, and the command by which others ask after them."""
+    """A process's drivers, and the command by which others stop them."""
 
     def __init__(self) -> None:
         self.by_token: dict[str, Driver] = {}
 
-    def __call__(self, question: Any) -> bool:
-        token, stop = question
-        if (driver := self.by_token.get(token)) and stop:
+    def __call__(self, token: Any) -> bool:
+        if driver := self.by_token.get(token):
             driver.stop()
         return driver is not None
 
@@ -52,95 +75,141 @@ class JetStreamSaver(Saver):
         super().__init__(ttl=ttl)
         self.fleet = fleet.fleet if isinstance(fleet, BlockingFleet) else fleet
         self.loop, commands = self.fleet.loop, self.fleet.commands
-        drivers = commands.get("drives") or _Drivers()
-        commands.register("drives", drivers)
+        drivers = commands.get("stop_run") or _Drivers()
+        commands.register("stop_run", drivers)
         assert isinstance(drivers, _Drivers)
         self.drivers = drivers.by_token
+        self._store: Store | None = None
 
     @property
     def process(self) -> str:
-        member = self.fleet.view.members.get(self.fleet.id)
-        return f"{self.fleet.id}/{member.incarnation if member else ''}"
+        """This process, as the holder of a lease."""
+        holder = self.fleet.leases.holder
+        return f"{holder.member}/{holder.incarnation}@{holder.view}"
 
     async def _log(self) -> Store:
-        return await self.fleet.stores.open("threads", format=FORMAT, history=True)
-
-    async def index(self) -> Store:
-        """Which threads there are, and which runs are under way."""
-        return await self.fleet.stores.open("runs", format=FORMAT)
+        if self._store is None:  # Each entry states its own format.
+            self._store = await self.fleet.stores.open("threads", history=True)
+        return self._store
 
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
-        return await (await self._log()).put(key_token(thread_id), data, expect=expect)
+        log = self._store or await self._log()
+        return await log.put(key_token(thread_id), data, expect=expect)
 
     async def last(self, thread_id: str) -> LogEntry | None:
-        return await (await self._log()).get(key_token(thread_id))
+        return await (self._store or await self._log()).get(key_token(thread_id))
 
-    async def read(
-        self, thread_id: str, after: int, *, follow: bool = False
-    ) -> AsyncGenerator[LogEntry, None]:
-        log = await self._log()
-        entries = (log.follow if follow else log.scan)(key_token(thread_id), after=after)
-        try:
+    async def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
+        entries = (await self._log()).scan(key_token(thread_id), after=after)
+        async with contextlib.aclosing(entries):
             async for entry in entries:
                 yield entry
+
+    async def follow(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
+        """As `read`, and then each new entry. Raises UnknownThread once the thread is erased."""
+        with self._watching(await self._log(), thread_id) as changed:
+            while True:
+                changed.clear()
+                # Reads of last entries share a request, so a quiet thread costs next to nothing.
+                if (last := await self.last(thread_id)) is None:
+                    raise deleted(thread_id)
+                if last.revision > after:
+                    async with contextlib.aclosing(self.read(thread_id, after)) as entries:
+                        async for entry in entries:
+                            after = entry.revision
+                            yield entry
+                await changed.wait()
+
+    @contextlib.contextmanager
+    def _watching(self, log: Store, thread_id: str) -> Iterator[asyncio.Event]:
+        changed = asyncio.Event()
+        unwatch = log.watch(key_token(thread_id), changed.set)
+        try:
+            yield changed
         finally:
-            await entries.aclose()
+            unwatch()
 
     async def purge(self, thread_id: str, through: int) -> None:
-        index, key = await self.index(), f"thread.{key_token(thread_id)}"
-        listing = await index.get(key)
         await (await self._log()).purge(key_token(thread_id), before=through + 1)
-        if listing and not await self.last(thread_id):
-            await index.purge(key, before=listing.revision + 1)
 
-    async def put_listing(self, listing: Listing) -> None:
-        await (await self.index()).put(f"thread.{key_token(listing.thread_id)}", encode(listing))
+    async def expiring(self) -> AsyncGenerator[str, None]:
+        """The threads of direct runs whose alarms are due. A role expires its own."""
+        async for address in self.fleet.work.due(KIND):
+            yield address.key
 
-    async def listings(self) -> list[Listing]:
-        found = [decode(e.value, Listing) async for e in (await self.index()).scan("thread.*")]
-        return sorted(found, key=lambda listing: listing.created)
+    async def standing(self, thread_id: str) -> Standing | None:
+        """What a thread's record and index entry should say. None if there is no such thread."""
+        journal = Journal(self, thread_id)
+        await journal.refresh()
+        if not (journal.thread.salt and (last := await self.last(thread_id))):
+            return None
+        return standing_of(thread_id, journal.thread, changed=last.time)
 
-    async def newest_listings(self) -> AsyncGenerator[list[Listing], None]:
-        """Every listing, newest first, in batches that are read only when they are asked for."""
-        index, seen = await self.index(), set[str]()
-        async for after in index.reaching_back("thread.*"):
-            entries = index.scan("thread.*", after=after)
-            found = {e.key: decode(e.value, Listing) async for e in entries if e.key not in seen}
-            seen.update(found)
-            yield sorted(found.values(), key=lambda listing: -listing.created)
+    async def relist(self, thread_id: str, thread: Thread) -> None:
+        work = self.fleet.work
+        await work.open()
+        found: Standing | None = standing_of(thread_id, thread, changed=work.now())
+        if not thread.salt:
+            await work.erase(Address(KIND, thread_id, ""))
+            found = await self.standing(thread_id)  # A new run may have come meanwhile.
+        if found is None:
+            return
+        address = found.address
+        if not found.open:
+            await work.note(address, found.state, found.alarm)
+        # A turn that is just ending would overwrite the note with what it knew.
+        if found.open or (address.role and self._replicas(address.role)):
+            await work.wake(address)
 
     async def now(self) -> float:
-        index = await self.index()
-        await index.put("clock", b"")
-        stamp = await index.get("clock")
-        assert stamp
-        return stamp.time
+        await self.fleet.work.open()
+        return self.fleet.work.now()
 
     def count(self, records: Sequence[Record]) -> None:
         metrics.count(self.fleet.stats, records)
 
-    async def reach(self, token: str, *, stop: bool = False) -> bool:
-        peer, incarnation, _ = token.split("/")
-        if peer == self.fleet.id:
-            return await super().reach(token, stop=stop)
-        began = monotonic()
-        while True:
-            member = self.fleet.view.members.get(peer)
-            if member and not (member.alive and member.incarnation == incarnation):
-                return False
-            try:
-                return bool(await self.fleet.command(peer, "drives", (token, stop)))
-            except Unanswered as silence:
-                if member or not self.fleet.connected:
-                    return not member or self.fleet.view.holds(member)
-                gone = isinstance(silence, NoResponders)
-                if monotonic() - began > (_CLIENT_GONE if gone else _CLIENT_SILENT):
-                    return False
-                await asyncio.sleep(0.1)
+    def _replicas(self, role: str) -> list[str]:
+        return [member.id for member in self.fleet.view.roles.get(role, ()) if member.alive]
 
-    async def outlive(self, token: str) -> None:
-        await super().outlive(token)
-        asked = 0
-        while await self.reach(token):
-            asked += 1
-            await asyncio.sleep(backoff(asked, first=0.002, longest=0.1))
+    async def stop(self, thread: Thread, queued_run: QueuedRun) -> bool:
+        token, role = driver_token(thread, queued_run), queued_run.request.role
+        if token in self.drivers:
+            return await super().stop(thread, queued_run)
+
+        async def ask(peer: str) -> bool:
+            with contextlib.suppress(CoveyError):  # Its writes are fenced in any case.
+                return bool(await self.fleet.command(peer, "stop_run", token))
+            return False
+
+        peers = self._replicas(role) if role else [_holder_of(queued_run).member]
+        return any(await asyncio.gather(*map(ask, peers)))
+
+    async def is_lost(self, thread_id: str, revision: int, ahead: QueuedRun) -> bool:
+        holder = None if ahead.request.role else _holder_of(ahead)
+        if holder and (ahead.driver in self.drivers or holder.member == self.fleet.id):
+            return await super().is_lost(thread_id, revision, ahead)
+
+        async def until_written() -> None:
+            with contextlib.suppress(UnknownThread):
+                async with contextlib.aclosing(self.follow(thread_id, revision)) as entries:
+                    await anext(entries)
+
+        if holder is None:  # A served run is never lost, since its role's replicas adopt it.
+            await until_written()
+            return False
+        written = asyncio.ensure_future(until_written())
+        lost = asyncio.ensure_future(self.fleet.leases.until_lost(holder))
+        try:
+            done, _ = await asyncio.wait([written, lost], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            return lost in done
+        finally:
+            written.cancel()
+            lost.cancel()
+
+
+def _holder_of(queued_run: QueuedRun) -> Holder:
+    member, process, _ = queued_run.driver.split("/")
+    incarnation, _, view = process.partition("@")
+    return Holder(member, incarnation, int(view or 0))

@@ -1,38 +1,46 @@
-"""A graph as a role. Any replica takes requests, and adopts the runs of one that is lost."""
+"""A graph as a role. Each thread is keyed work, and one turn drives its next run."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from covey.protocol import BusError, CoveyError, LimitExceeded, decode, encode
+from covey.protocol import BusError, decode
 from covey.protocol.guard import release
 from covey.protocol.tracebacks import users_traceback
-from covey.runtime import Agent, Context, Entry, Fleet
-from covey.runtime.calls.balance import pinned
+from covey.runtime import Agent, Context, Fleet
+from covey.runtime.core.job import current_job
 from covey.runtime.core.services import log
-from covey.workflows.control import START, Command
+from covey.runtime.durable.keyed import Address, Rest, Turn
+from covey.runtime.durable.running import TaskJob
+from covey.workflows.control import START
 from covey.workflows.engine import session
 from covey.workflows.engine.options import RunOptions, merged
-from covey.workflows.errors import InvalidAnswer, RunCancelled, RunFailed
+from covey.workflows.engine.slot import Slot
+from covey.workflows.errors import HandOver, InvalidAnswer, RunCancelled, RunFailed, Superseded
+from covey.workflows.fleet.accepting import (
+    RequestSettings,
+    RunHandle,
+    RunRequest,
+    accept,
+    handle_of,
+)
 from covey.workflows.fleet.events import Event
-from covey.workflows.fleet.runs import RunHandle, RunRequest, RunResult, Runs, result_of
-from covey.workflows.fleet.saver import JetStreamSaver
+from covey.workflows.fleet.runs import RunResult, Runs, result_of
+from covey.workflows.fleet.saver import KIND, JetStreamSaver
 from covey.workflows.graph.drawing import Drawing
 from covey.workflows.graph.plan import Blueprint
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.records import Requested
-from covey.workflows.log.storage import Driver
+from covey.workflows.log.records import ROLE_TTL, Record
+from covey.workflows.log.storage import driver_token
+from covey.workflows.log.thread import QueuedRun
 from covey.workflows.remote import from_json
 
-MAX_RUNS = 10_000  # that one replica drives at a time
-# A run that outlives this many drivers in a row, storing nothing, may be what is killing them.
-MAX_ADOPTIONS = 8
-# Seconds. A change of membership starts a search at once; this catches drivers that were cut off.
-_SEARCH_EVERY = 3.0
+# A turn that waits for a direct run looks up this often, in seconds, in case a drain has begun.
+_LOOK_UP_EVERY = 5.0
 
 
 class ServableGraph(Protocol):
@@ -44,25 +52,11 @@ class ServableGraph(Protocol):
     def options(self, config: dict[str, Any], settings: Any) -> RunOptions: ...
 
 
-class _RunLease(Struct):
-    """A driver's lease on a run. It is stored before the driver starts, and erased at its end."""
-
-    thread_id: str
-    run_id: str
-    driver: str
-
-
-class _RequestSettings(Struct):
-    config: dict[str, Any]
-    context: Any
-
-
-def _inherited(stored: bytes) -> bytes:
-    """An earlier run's settings, without the checkpoint that it may have been replayed from."""
-    settings: _RequestSettings = decode(stored, _RequestSettings)
-    for part in (settings.config, settings.config.get("configurable", {})):
-        part.pop("checkpoint_id", None)
-    return encode(settings)
+def work_id(ctx: Context) -> str:
+    """The idempotency key, except that a task whose id was used before gets another."""
+    if isinstance(job := current_job.get(), TaskJob):
+        return f"{ctx.idempotency_key}-{round(job.record.submitted * 1e6):x}"
+    return ctx.idempotency_key
 
 
 class GraphServer:
@@ -72,178 +66,186 @@ class GraphServer:
         self.compiled, self.fleet, self.role = compiled, fleet, role
         self.saver = JetStreamSaver(fleet, ttl=ttl)
         self.runs = Runs(self.saver)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._adopting: set[str] = set()
+        # Callers of `invoke`, who are answered without a read if their run ends in this replica.
+        self._callers: dict[RunHandle, asyncio.Future[RunResult]] = {}
+
+    async def as_attempted(self, request: RunRequest, ctx: Context) -> RunRequest:
+        """For a task, the request that joins its latest run, or retries that run if it failed."""
+        is_task = isinstance(current_job.get(), TaskJob)
+        if not is_task or (ctx.attempt == 1 and request.run_id):
+            return request
+        first = handle_of(request, work_id(ctx))
+        if ctx.attempt == 1:
+            return replace(request, run_id=first.run_id)
+        journal = Journal(self.saver, first.thread_id)
+        await journal.refresh()
+        thread, prefix = journal.thread, f"{first.run_id}-retry-"
+        known = [*thread.finished, *thread.queue]
+        own = [run for run in known if run == first.run_id or run.startswith(prefix)]
+        request = replace(request, thread_id=first.thread_id, run_id=(own or [first.run_id])[-1])
+        if request.run_id not in thread.finished:
+            return request
+        try:
+            with contextlib.suppress(RunCancelled):
+                await self.runs.wait(RunHandle(first.thread_id, request.run_id))
+        except RunFailed:
+            request.run_id = f"{prefix}{ctx.attempt}"
+            # If the thread stands where this task left it, finished nodes need not run again.
+            stands = known[-1] in own and thread.status == "failed"
+            if stands and (thread.top.checkpoint.run in own or thread.top.answers):
+                request.input = None
+        return request
 
     async def invoke(self, request: RunRequest, default_id: str) -> RunResult:
-        released: asyncio.Future[Journal] = asyncio.get_running_loop().create_future()
-        run, pick = await self.start(request, default_id, released), self.compiled.graph.output.pick
-        journal = await asyncio.shield(released)
-        # If it ended here, and no later run has taken the journal up, the log need not be read.
-        if journal.ended and journal.revision:
-            return result_of(run, journal.ended, journal.thread, pick)
-        return await self.runs.wait(run, pick)
+        run = handle_of(request, default_id)
+        result = self._callers[run] = self.fleet.loop.create_future()
+        settled = None
+        try:
+            await self.start(request, default_id)
+            address = Address(KIND, run.thread_id, self.role)
+            settled = asyncio.ensure_future(self.fleet.work.settled(address))
+            settled.add_done_callback(lambda _: result.cancel())
+            await asyncio.wait([result])
+        finally:
+            if settled:
+                settled.cancel()
+            if self._callers.get(run) is result:
+                del self._callers[run]
+        if result.cancelled():
+            return await self.runs.wait(run, self.compiled.graph.output.pick)
+        return result.result()
 
-    async def start(
-        self, request: RunRequest, default_id: str, released: asyncio.Future[Journal] | None = None
-    ) -> RunHandle:
-        """Store the request, and drive its run in a task that does not depend on the caller."""
-        if len(self._tasks) >= MAX_RUNS:
-            raise LimitExceeded(
-                f"The number of runs on {self.fleet.id}",
-                size=len(self._tasks) + 1,
-                limit=MAX_RUNS,
-                remedy="Wait for some to finish, or add replicas.",
-            )
+    async def start(self, request: RunRequest, default_id: str) -> RunHandle:
+        """Check the request against the graph, and store it."""
         graph, given = self.compiled.graph, self._input(request.input)
-        if given is not None and not isinstance(given, Command):
+        if session.is_input(given):
             graph.outcome(START, graph.input.receive(given), graph.input)
-        self._options("", _RequestSettings(request.config, request.context)).check()
-        run_id = request.run_id or default_id
-        stored: asyncio.Future[RunHandle] = asyncio.get_running_loop().create_future()
-        run = RunHandle(request.thread_id or run_id, run_id)
-        self._spawn(self._store_and_drive(request, run, stored, released))
-        return await asyncio.shield(stored)
+        thread_id = handle_of(request, default_id).thread_id
+        options = self._options(thread_id, RequestSettings(request.config, request.context))
+        options.check()
+
+        async def opening(journal: Journal) -> list[Record]:
+            return await session.opening(graph, options, journal, given)
+
+        return await accept(
+            self.saver, self.role, request, default_id, role_ttl=self.saver.ttl, opening=opening
+        )
 
     def _input(self, plain: Any) -> Any:
         return from_json(plain, self.compiled.graph.input.convert)
 
-    def _options(self, thread_id: str, settings: _RequestSettings) -> RunOptions:
+    def _options(self, thread_id: str, settings: RequestSettings) -> RunOptions:
         config = merged(settings.config, {"configurable": {"thread_id": thread_id}})
         config.pop("fleet", None)
         return self.compiled.options(config, {"context": settings.context})
 
-    def _spawn(self, work: Any) -> None:
-        task = self.fleet.services.spawn(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def take_turn(self, turn: Turn) -> Rest:
+        """Drive the thread's next run or, if it has none, see whether it has expired."""
+        journal = Journal(self.saver, turn.address.key)
+        journal.load_from_cache()
+        await journal.refresh()
+        thread, head = journal.thread, journal.thread.head
+        if not thread.salt:
+            return Rest(None)
+        if thread.role != self.role:  # A request lost the race for this thread's id.
+            rest = self._rest(journal)
+            return replace(rest, more=bool(head and thread.role))
+        if head is None:
+            rest = await self._rest_or_expire(journal)
+        elif head.request.role:
+            rest = await self._drive(turn, journal, head)
+        else:
+            with contextlib.suppress(TimeoutError):
+                async with turn.waiting(), asyncio.timeout(_LOOK_UP_EVERY):
+                    await turns.outlast(journal, head)
+            rest = Rest(more=True)
+        journal.save_to_cache()
+        return rest
 
-    @contextlib.asynccontextmanager
-    async def _holding_lease(
-        self, thread_id: str, run_id: str
-    ) -> AsyncIterator[tuple[Journal, Driver]]:
-        index = await self.saver.index()
-        with self.saver.driving() as driver:
-            key = f"duty.{self.role}.{driver.token.rpartition('/')[2]}"
-            await index.put(key, encode(_RunLease(thread_id, run_id, driver.token)))
-            journal = Journal(self.saver, thread_id, run_id, driver.token)
-            try:
-                yield journal, driver
-            except BusError:
-                raise  # what was stored is in doubt, so the entry stays for the next search
-            except Exception:
-                await index.purge(key)
-                raise
-        if not journal.is_driver:
-            await index.purge(key)
+    def _ttl_of(self, journal: Journal) -> float | None:
+        """None if the thread cannot expire as it stands."""
+        thread = journal.thread
+        if thread.status in ("running", "paused"):
+            return None
+        return self.saver.ttl if thread.ttl == ROLE_TTL else thread.ttl
 
-    async def _store_and_drive(
-        self,
-        request: RunRequest,
-        run: RunHandle,
-        stored: asyncio.Future[RunHandle],
-        released: asyncio.Future[Journal] | None,
-    ) -> None:
-        try:
-            async with self._holding_lease(run.thread_id, run.run_id) as (journal, driver):
-                await self._request(journal, request)
-                stored.set_result(run)
-                if journal.is_driver:
-                    await self._drive(journal, driver)
-                if released:
-                    released.set_result(journal)
-        except Exception as error:
-            if not stored.done():
-                stored.set_exception(error)
+    def _rest(self, journal: Journal) -> Rest:
+        thread, ttl = journal.thread, self._ttl_of(journal)
+        address = Address(KIND, journal.thread_id, thread.role, thread.owner)
+        if not thread.salt:
+            return Rest(None)
+        if (status := thread.status) == "running":
+            return Rest(more=True, address=address)
+        alarm = self.fleet.work.now() + ttl if ttl else None
+        return Rest("done" if status == "empty" else status, alarm, address=address)
 
-    async def _request(self, journal: Journal, request: RunRequest) -> None:
-        async with session.admitting(journal) as thread:
-            turns.check_access(journal, self.role, request.owner)
-            if thread.knows(journal.run):
-                return
-            given = session.bind_answer(from_json(request.input, lambda plain: plain), journal)
-            settings = encode(_RequestSettings(request.config, request.context))
-            # Whoever answers a pause need not know what the run was started with.
-            resumes = not session.is_input(given)
-            if resumes and not (request.config or request.context is not None):
-                settings = _inherited(thread.settings) if thread.settings else settings
-            record = Requested(
-                journal.run,
-                journal.driver,
-                request.ttl or (thread.ttl if resumes and thread.salt else self.saver.ttl),
-                self.role,
-                request.owner,
-                encode(given),
-                settings,
-            )
-            await turns.join_queue(journal, record)
+    async def _rest_or_expire(self, journal: Journal) -> Rest:
+        if not (ttl := self._ttl_of(journal)):
+            return self._rest(journal)
+        alarm = await retention.expire_if_idle(journal, ttl, now=self.fleet.work.now())
+        return Rest(None) if alarm is None else replace(self._rest(journal), alarm=alarm)
 
-    async def _drive(self, journal: Journal, driver: Driver) -> None:
+    async def _drive(self, turn: Turn, journal: Journal, head: QueuedRun) -> Rest:
         """However the run ends, its thread says so; there is no caller here to tell."""
+        journal.run, journal.driver = head.request.run, self.saver.new_token()
+        journal.on_progress = turn.progressed
+        takeover = bool(head.adoptions or (turn.adopted and head.begun))
+        turn.adopted = False  # The thread's later runs were not interrupted.
+        journal.claim(turn.token, takeover=takeover)
+        if not journal.is_driver:
+            raise Superseded(journal.thread_id)
+        slot = Slot(turn)
         try:
-            async with session.holding(journal, driver):
-                queued_run = journal.queued_run
-                if queued_run.adoptions > MAX_ADOPTIONS:
-                    raise RunFailed(
-                        "CrashLimit",
-                        f"{queued_run.adoptions} drivers in a row were lost during one step. Look "
-                        "in their logs for what it does to them, then resume the thread.",
-                    )
-                options = self._options(
-                    journal.thread_id, decode(queued_run.request.settings, _RequestSettings)
-                )
-                given = self._input(decode(queued_run.request.input))
-                await session.drive_run(self.compiled.graph, options, journal, given)
-        except (InvalidAnswer, RunCancelled) as error:
-            log.info("The run on thread %r stopped: %s", journal.thread_id, error)
+            with self.saver.driving(driver_token(journal.thread, head)) as driver:
+                # The earlier driver may be alive, so it is fenced off before any node runs.
+                if takeover:
+                    await journal.write([])
+                    self.fleet.emit("run_adopted", thread=journal.thread_id, run=journal.run)
+                async with session.holding(journal, driver):
+                    await self._advance(turn, journal, slot)
+        except (HandOver, Superseded):
+            await journal.drain()
         except Exception as error:
-            trace = users_traceback(error).rstrip()
-            log.warning("The run on thread %r failed:\n%s", journal.thread_id, trace)
-            release(error)
-
-    async def adopt_orphans(self) -> None:
-        try:
-            while True:
-                view = self.fleet.view
-                with contextlib.suppress(BusError):
-                    await self._search()
-                    await retention.sweep_if_due(self.saver, always=True)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_SEARCH_EVERY):
-                        await self.fleet.until(lambda now: now is not view)  # noqa: B023
+            if not journal.ended and journal.is_driver:
+                raise  # The server is away or full, so the turn is tried again.
+            _report(journal.thread_id, error)
         finally:
-            for task in self._tasks:
-                task.cancel()
+            slot.close()
+        if journal.ended:
+            await turn.progressed()
+            self._answer_caller(journal)
+        return self._rest(journal)
 
-    async def _search(self) -> None:
-        """Adopt orphaned runs. Rendezvous hashing shares them out, so that replicas rarely race."""
-        replicas = [member for member in self.fleet.members(self.role) if member.state == "ready"]
-        async for entry in (await self.saver.index()).scan(f"duty.{self.role}.*"):
-            lease: _RunLease = decode(entry.value, _RunLease)
-            if lease.driver in self.saver.drivers or entry.key in self._adopting or not replicas:
-                continue
-            if pinned(replicas, lease.thread_id).id == self.fleet.id:
-                self._adopting.add(entry.key)
-                self._spawn(self._adopt(entry, lease))
+    async def _advance(self, turn: Turn, journal: Journal, slot: Slot) -> None:
+        if turn.convicted:
+            raise RunFailed(
+                "CrashLimit",
+                "This step killed its process again and again, the last time with no other work "
+                "beside it. Look in the replicas' logs for the cause, then resume the thread.",
+            )
+        request, begun = journal.queued_run.request, journal.queued_run.begun
+        options = self._options(journal.thread_id, decode(request.settings, RequestSettings))
+        options.slot = slot
+        given = None if begun else self._input(decode(request.input))
+        await session.drive_run(self.compiled.graph, options, journal, given)
 
-    async def _adopt(self, entry: Entry, lease: _RunLease) -> None:
-        try:
-            if await self.saver.reach(lease.driver):
-                return
-            async with self._holding_lease(lease.thread_id, lease.run_id) as (journal, driver):
-                await journal.refresh()
-                adopted = await turns.adopt(journal)
-                # While the run is still that driver's, this entry is the only trace of it.
-                queued_run = journal.thread.queue.get(lease.run_id)
-                if queued_run is None or queued_run.driver != lease.driver:
-                    await (await self.saver.index()).purge(entry.key)
-                if adopted:
-                    self.fleet.emit("run_adopted", thread=lease.thread_id, run=lease.run_id)
-                    await self._drive(journal, driver)
-        except CoveyError as error:
-            log.warning("Thread %r could not be adopted: %s", lease.thread_id, error)
-        finally:
-            self._adopting.discard(entry.key)
+    def _answer_caller(self, journal: Journal) -> None:
+        run = RunHandle(journal.thread_id, journal.run)
+        if journal.ended and (result := self._callers.get(run)) and not result.done():
+            pick = self.compiled.graph.output.pick
+            try:
+                result.set_result(result_of(run, journal.ended, journal.thread, pick))
+            except Exception as error:
+                result.set_exception(error)
+
+
+def _report(thread_id: str, error: Exception) -> None:
+    if isinstance(error, InvalidAnswer | RunCancelled):
+        log.info("The run on thread %r stopped: %s", thread_id, error)
+    else:
+        trace = users_traceback(error).rstrip()
+        log.warning("The run on thread %r failed:\n%s", thread_id, trace)
+        release(error)
 
 
 def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
@@ -257,20 +259,29 @@ def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
         ctx.state.workflow_server = GraphServer(compiled, ctx.fleet, ctx.member.role, ttl)
 
     @agent.background
-    async def adopt_lost_runs(ctx: Context) -> None:
-        await server(ctx).adopt_orphans()
+    async def expire_direct_threads(ctx: Context) -> None:
+        """The program that ran them may be long gone, and no role has their alarms."""
+        while True:
+            with contextlib.suppress(BusError):
+                await retention.expire(saver := server(ctx).saver, now=await saver.now())
+            await asyncio.sleep(retention.LONGEST_SWEEP_GAP)
 
-    @agent.handler
+    async def take_turn(turn: Turn, ctx: Context) -> Rest:
+        return await server(ctx).take_turn(turn)
+
+    agent.keyed(KIND, take_turn)
+
+    @agent.handler(slots=0)
     async def start(request: RunRequest, ctx: Context) -> RunHandle:
         """Start or resume a run, and answer once the request is stored."""
-        return await server(ctx).start(request, ctx.idempotency_key)
+        return await server(ctx).start(await server(ctx).as_attempted(request, ctx), work_id(ctx))
 
-    @agent.handler
+    @agent.handler(slots=0)
     async def invoke(request: RunRequest, ctx: Context) -> RunResult:
         """Start or resume a run, and answer when it ends or pauses."""
-        return await server(ctx).invoke(request, ctx.idempotency_key)
+        return await server(ctx).invoke(await server(ctx).as_attempted(request, ctx), work_id(ctx))
 
-    @agent.handler
+    @agent.handler(slots=0)
     async def stream(request: RunRequest, ctx: Context) -> AsyncIterator[Event]:
         """Start or resume a run, and yield its events."""
         run = await start(request, ctx)
@@ -280,7 +291,7 @@ def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
             async for event in events:
                 yield event
 
-    @agent.handler
+    @agent.handler(slots=0)
     async def graph() -> Drawing:
         """The nodes and edges."""
         return compiled.get_graph()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Raw
 
@@ -11,8 +11,8 @@ from covey.protocol import Conflict, LimitExceeded
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.runtime.core.bridge import on, running_loop
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
-from covey.workflows.log.records import FORMAT, Ended, LogBatch, Record, pack, unpack
-from covey.workflows.log.storage import LogStorage
+from covey.workflows.log.records import FORMAT, Adopted, Ended, LogBatch, Record, pack, unpack
+from covey.workflows.log.storage import LogEntry, LogStorage
 from covey.workflows.log.thread import QueuedRun, Thread, snapshot_in
 
 # A snapshot is taken once reading the entries since the last would cost four times as much as
@@ -22,6 +22,7 @@ _LEAST_COST = 32 * _ENTRY_COST
 _SNAPSHOT_RATIO = 4
 
 MAX_BATCH = 4096  # records
+_MOST_GROUPED = MAX_BATCH - 1  # which leaves room for an adoption
 
 
 class Journal:
@@ -31,7 +32,10 @@ class Journal:
         self.saver, self.thread_id, self.run, self.driver = saver, thread_id, run, driver
         # Once a write has failed, so do all later ones: nothing is stored after a gap.
         self.broken: Exception | None = None
-        self.ended: Ended | None = None
+        self.ended: Ended | None = None  # how the run ended, if the latest entry says so
+        self.on_progress: Callable[[], Awaitable[None]] | None = None
+        # An adoption that is not stored yet, and the driver that it takes the run from.
+        self._claim: tuple[Adopted, str] | None = None
         self._waiting: deque[tuple[Sequence[Record], asyncio.Future[None] | None]] = deque()
         self._flusher: asyncio.Task[None] | None = None
         self._forget()
@@ -51,10 +55,19 @@ class Journal:
             self._cost, self._snapshot_size = last._cost, last._snapshot_size
             last._forget()
 
+    def claim(self, token: int, *, takeover: bool) -> None:
+        """Take the run under a fencing token. The adoption is stored with the next write."""
+        adopted = Adopted(self.run, self.driver, token, takeover)
+        self._claim = adopted, self.thread.queue[self.run].driver
+
     @property
     def is_driver(self) -> bool:
-        queued_run = self.thread.queue.get(self.run)
-        return queued_run is not None and queued_run.driver == self.driver
+        if (queued_run := self.thread.queue.get(self.run)) is None:
+            return False
+        if self._claim:
+            adopted, earlier = self._claim
+            return queued_run.driver == earlier and self.thread.fence <= adopted.token
+        return queued_run.driver == self.driver
 
     @property
     def queued_run(self) -> QueuedRun:
@@ -68,7 +81,17 @@ class Journal:
             self._forget()
         elif last.revision != self.revision:
             batch = unpack(last.value)
-            await self._read_from(last.revision if batch.has_snapshot else batch.base)
+            if batch.has_snapshot:
+                self.take_in(last)
+            else:
+                await self._read_from(batch.base)
+
+    def take_in(self, entry: LogEntry) -> None:
+        """Apply the entry that follows the last one seen, or any that has a snapshot."""
+        batch = unpack(entry.value)
+        if batch.has_snapshot:
+            self.thread = snapshot_in(batch)
+        self._apply_batch(batch, entry.revision, len(entry.value))
 
     async def _read_from(self, base: int) -> None:
         # The last entry already seen is read again: if it is gone, the thread was deleted.
@@ -91,6 +114,8 @@ class Journal:
         self.revision = revision
         for record in batch.records:
             self.thread.apply(record, revision=revision, time=batch.time)
+        last = batch.records[-1]
+        self.ended = last if type(last) is Ended and last.run == self.run else None
 
     async def attempt(self, *records: Record) -> bool:
         """Append, unless the log has moved on; in that case catch up."""
@@ -133,7 +158,9 @@ class Journal:
     async def write(self, records: Sequence[Record]) -> None:
         """Append only while this driver holds the run's fencing token. Raises Superseded if not."""
         while self.is_driver:
-            if await self.attempt(*records):
+            claim = self._claim[:1] if self._claim else ()
+            if await self.attempt(*claim, *records):
+                self._claim = None
                 return
         raise Superseded(self.thread_id)
 
@@ -149,7 +176,7 @@ class Journal:
             except WorkflowError as error:
                 self.broken = error
                 raise
-        if self.queued_run.cancelled:
+        if not self.ended and self.queued_run.cancelled:
             self.broken = RunCancelled(self.thread_id)
             raise self.broken
 
@@ -169,6 +196,8 @@ class Journal:
         stored = asyncio.get_running_loop().create_future()
         self._enqueue(records, stored)
         await stored
+        if self.on_progress:
+            await self.on_progress()
 
     def _enqueue(self, records: Sequence[Record], stored: asyncio.Future[None] | None) -> None:
         self._waiting.append((records, stored))
@@ -192,7 +221,7 @@ class Journal:
         first, future = self._waiting.popleft()
         records, futures = list(first), [future]
         size = len(pack(first)) if self._waiting else 0
-        while self._waiting and len(records) + len(self._waiting[0][0]) <= MAX_BATCH:
+        while self._waiting and len(records) + len(self._waiting[0][0]) <= _MOST_GROUPED:
             size += len(pack(self._waiting[0][0]))
             if size > MIB // 2:
                 break

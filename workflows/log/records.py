@@ -13,7 +13,11 @@ from covey.protocol.tracebacks import message_of
 from covey.workflows.errors import WorkflowError
 from covey.workflows.log.splice import Splice
 
-FORMAT = 1
+# Format 1 lacks `Replaced` and some fields that have defaults, so it is read as it is.
+FORMAT = 2
+
+# A request's `ttl` when it is the role's, which only the role's replicas know.
+ROLE_TTL = 0.0
 
 # A thread's own graph runs in the frame with this name. Each subgraph call gets another.
 TOP = ""
@@ -65,11 +69,21 @@ class Requested(Stored, tag=0):
     owner: str = ""
     input: bytes = b""
     settings: bytes = b""
+    replaces_pause: bool = False
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a served run goes on with the thread's work, and is not a new input."""
+        return self.input == b"null" or self.input.startswith(b'{"__covey__"')
 
 
 class Adopted(Stored, tag=1):
+    """A replica takes a served run. From here on, a lower fencing `token` is refused."""
+
     run: str
     driver: str
+    token: int = 0
+    takeover: bool = True  # It is False for a run's first driver.
 
 
 class Began(Stored, tag=2):
@@ -155,6 +169,12 @@ class Emitted(Stored, tag=11):
     data: bytes
 
 
+class Replaced(Stored, tag=12):
+    """New input has taken the place of the pauses with these ids, or of a breakpoint."""
+
+    ids: list[str]
+
+
 Record = (
     Requested
     | Adopted
@@ -168,6 +188,7 @@ Record = (
     | Paused
     | Answered
     | Emitted
+    | Replaced
 )
 
 
@@ -195,7 +216,7 @@ _version = msgspec.msgpack.Decoder(_Versioned).decode
 
 
 def unpack(data: bytes) -> LogBatch:
-    if (version := _version(data).format) != FORMAT:
+    if (version := _version(data).format) > FORMAT:
         raise WorkflowError(
             f"This thread is stored in format {version}; this covey reads {FORMAT}. Upgrade covey."
         )

@@ -3,13 +3,14 @@
 import math
 import time
 from contextlib import suppress
+from copy import copy
 
 from covey.protocol import CoveyError
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Deleted
 from covey.workflows.log.storage import LogStorage
 
-_LONGEST_SWEEP_GAP = 600.0
+LONGEST_SWEEP_GAP = 600.0
 
 
 async def delete(saver: LogStorage, thread_id: str) -> None:
@@ -17,39 +18,53 @@ async def delete(saver: LogStorage, thread_id: str) -> None:
     journal = Journal(saver, thread_id)
     await journal.refresh()
     if journal.revision:
-        drivers = [queued_run.driver for queued_run in journal.thread.queue.values()]
+        before = copy(journal.thread)
         # The mark comes first, so a run that arrives meanwhile builds on nothing that is erased.
         mark = await journal.post(Deleted())
-        for driver in drivers:
-            await saver.reach(driver, stop=True)
+        for queued_run in before.queue.values():
+            if queued_run is before.head or not queued_run.request.role:
+                await saver.stop(before, queued_run)
         await saver.purge(thread_id, mark)
+        await saver.relist(thread_id, journal.thread)
+
+
+async def expire_if_idle(journal: Journal, ttl: float, *, now: float) -> float | None:
+    """Delete a thread that has been idle for `ttl`, and give None. Else say when to look again."""
+    saver = journal.saver
+    # Only the saver's own stamps count, since a writer's clock may be wrong.
+    if (last := await saver.last(journal.thread_id)) is None:
+        return None
+    if last.revision != journal.revision:
+        return now
+    if now < last.time + ttl:
+        return last.time + ttl
+    if not await journal.attempt(Deleted()):
+        return now
+    await saver.purge(journal.thread_id, journal.revision)
+    return None
 
 
 async def expire(saver: LogStorage, *, now: float) -> list[str]:
     """Delete each thread that has been idle for its own `ttl`, unless it is paused."""
     expired = []
-    for listing in await saver.listings():
-        thread_id, ttl = listing.thread_id, listing.ttl
-        # Only the saver's own stamps count, since a writer's clock may be wrong. The last entry
-        # is cheaper to read than the thread, so it comes first.
-        last = await saver.last(thread_id) if ttl else None
-        if not (ttl and last and now - last.time >= ttl):
-            continue
+    async for thread_id in saver.expiring():
         journal = Journal(saver, thread_id)
         await journal.refresh()
         thread = journal.thread
-        if journal.revision != last.revision or thread.ttl is None or now - last.time < thread.ttl:
-            continue
-        if thread.status not in ("running", "paused") and await journal.attempt(Deleted()):
-            await saver.purge(thread_id, journal.revision)
+        may_expire = thread.ttl and thread.status not in ("running", "paused")
+        if may_expire and await expire_if_idle(journal, thread.ttl or 0, now=now) is None:
             expired.append(thread_id)
+        await saver.relist(thread_id, journal.thread)
     return expired
 
 
-async def sweep_if_due(saver: LogStorage, *, always: bool = False) -> None:
-    """Only a saver with a `ttl` sweeps, unless `always`. On a fleet no run waits for it."""
-    gap = min((saver.ttl or math.inf) / 4, _LONGEST_SWEEP_GAP)
-    if (saver.ttl or always) and time.monotonic() - saver.swept > gap:
+async def sweep_if_due(saver: LogStorage) -> None:
+    """Expire direct runs' threads, if the saver has a `ttl`.
+
+    On a fleet, only the threads whose alarms are due are read, and no run waits for it.
+    """
+    gap = min((saver.ttl or math.inf) / 4, LONGEST_SWEEP_GAP)
+    if saver.ttl and time.monotonic() - saver.swept >= gap:
         saver.swept = time.monotonic()
         if saver.fleet:
             saver.fleet.services.spawn(_sweep(saver))

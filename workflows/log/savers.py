@@ -9,7 +9,7 @@ from typing import NamedTuple
 from covey.protocol import Conflict
 from covey.runtime.core.bridge import block, on
 from covey.workflows.log.retention import delete
-from covey.workflows.log.storage import Listing, LogEntry, LogStorage
+from covey.workflows.log.storage import LogEntry, LogStorage
 
 
 class Saver(LogStorage):
@@ -45,7 +45,6 @@ class InMemorySaver(Saver):
         self._logs: dict[str, list[_MemoryEntry]] = {}
         self._revision = 0
         self._lock = threading.Lock()
-        self._listings: dict[str, Listing] = {}
         # Entries are stamped by the monotonic clock, so setting the wall clock expires nothing.
         self._origin = time.time() - time.monotonic()
 
@@ -72,14 +71,10 @@ class InMemorySaver(Saver):
         with self._lock:
             if rest := [e for e in self._logs.pop(thread_id, []) if e.revision > through]:
                 self._logs[thread_id] = rest
-            else:
-                self._listings.pop(thread_id, None)
 
-    async def put_listing(self, listing: Listing) -> None:
-        self._listings[listing.thread_id] = listing
-
-    async def listings(self) -> list[Listing]:
-        return list(self._listings.values())
+    async def expiring(self) -> AsyncGenerator[str, None]:
+        for thread_id in list(self._logs):
+            yield thread_id
 
     async def now(self) -> float:
         return self._origin + time.monotonic()

@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
-from msgspec import Struct
-
 from covey.runtime.core.bridge import until_done
 from covey.workflows.errors import InvalidGraph
 from covey.workflows.log.recent import RecentCache
 from covey.workflows.log.records import Record
+from covey.workflows.log.thread import QueuedRun, Thread
 
 if TYPE_CHECKING:
     from covey.runtime import Fleet
@@ -30,21 +29,11 @@ class LogEntry(Protocol):
     def time(self) -> float: ...
 
 
-class Listing(Struct, frozen=True):
-    """What can be known of a thread without reading it."""
-
-    thread_id: str
-    role: str
-    owner: str
-    ttl: float | None
-    created: float
-
-
 class Driver:
-    """One attempt by this process to execute one run. Its `token` is the fencing token."""
+    """One attempt by this process to execute one run. Others ask for it by its `token`."""
 
-    def __init__(self, process: str) -> None:
-        self.token = f"{process}/{os.urandom(8).hex()}"
+    def __init__(self, token: str) -> None:
+        self.token = token
         self.finished: Future[None] = Future()
         self._stop_listeners: list[Callable[[], object]] = []
 
@@ -54,6 +43,12 @@ class Driver:
     def stop(self) -> None:
         for listener in self._stop_listeners:
             listener()
+
+
+def driver_token(thread: Thread, queued_run: QueuedRun) -> str:
+    """A served run's driver is named after the run, since the log may not name its replica yet."""
+    request = queued_run.request
+    return f"{thread.salt}/{request.run}" if request.role else queued_run.driver
 
 
 class LogStorage(ABC):
@@ -87,15 +82,14 @@ class LogStorage(ABC):
 
     @abstractmethod
     async def purge(self, thread_id: str, through: int) -> None:
-        """Erase the thread's entries up to revision `through`, and its listing if none is left."""
+        """Erase the thread's entries up to revision `through`."""
 
     @abstractmethod
-    async def put_listing(self, listing: Listing) -> None:
-        """Add `listing` to the index of threads, or replace the one for its thread."""
+    def expiring(self) -> AsyncGenerator[str, None]:
+        """Yield the ids of the threads that may have been idle for their `ttl`."""
 
-    @abstractmethod
-    async def listings(self) -> list[Listing]:
-        """Return the listing of every thread, oldest first."""
+    async def relist(self, thread_id: str, thread: Thread) -> None:  # noqa: B027
+        """Bring any index of threads up to date, after a change that no role's replica made."""
 
     @abstractmethod
     async def now(self) -> float:
@@ -109,27 +103,33 @@ class LogStorage(ABC):
     def count(self, records: Sequence[Record]) -> None:  # noqa: B027
         """Update metrics for a batch of `records` that this process has stored."""
 
+    def new_token(self) -> str:
+        """Return a unique name that says which process made it."""
+        return f"{self.process}/{os.urandom(8).hex()}"
+
     @contextmanager
-    def driving(self) -> Iterator[Driver]:
+    def driving(self, token: str = "") -> Iterator[Driver]:
         """Register a new driver for the length of the block."""
-        driver = Driver(self.process)
+        driver = Driver(token or self.new_token())
         self.drivers[driver.token] = driver
         try:
             yield driver
         finally:
-            del self.drivers[driver.token]
+            if self.drivers.get(driver.token) is driver:
+                del self.drivers[driver.token]
             driver.finished.set_result(None)
 
-    async def reach(self, token: str, *, stop: bool = False) -> bool:
-        """Return whether the driver with `token` is alive, and with `stop` ask it to stop.
-
-        A false negative may repeat a node, but fencing keeps it from corrupting the thread.
-        """
-        if (driver := self.drivers.get(token)) and stop:
+    async def stop(self, thread: Thread, queued_run: QueuedRun) -> bool:
+        """Ask a run's driver to stop, and return whether it was still at work."""
+        if driver := self.drivers.get(driver_token(thread, queued_run)):
             driver.stop()
         return driver is not None
 
-    async def outlive(self, token: str) -> None:
-        """Wait until the driver with `token` has finished or is lost."""
-        if driver := self.drivers.get(token):
+    async def is_lost(self, thread_id: str, revision: int, ahead: QueuedRun) -> bool:
+        """Wait until `ahead` may have ended since `revision`. Say whether its driver is gone.
+
+        A wrong "yes" may repeat a node, but fencing keeps it from corrupting the thread.
+        """
+        if driver := self.drivers.get(ahead.driver):
             await until_done(driver.finished)
+        return True

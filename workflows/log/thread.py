@@ -21,6 +21,7 @@ from covey.workflows.log.records import (
     Memo,
     Paused,
     Record,
+    Replaced,
     Requested,
     ResultRecord,
     Source,
@@ -103,7 +104,7 @@ class QueuedRun(Stored):
     waited: bool
     begun: bool = False
     cancelled: bool = False
-    adoptions: int = 0  # since it last stored any work
+    adoptions: int = 0  # how many replicas have taken it
 
 
 class Thread(Stored):
@@ -121,6 +122,7 @@ class Thread(Stored):
     finished: dict[str, int] = {}  # run: the revision that holds its request
     ending: Ending | None = None
     failure: StoredFailure | None = None
+    fence: int = 0  # the highest fencing token that has taken a run
 
     @property
     def top(self) -> Frame:
@@ -128,7 +130,24 @@ class Thread(Stored):
 
     @property
     def head(self) -> QueuedRun | None:
-        return next(iter(self.queue.values()), None)
+        """The run that is under way or due. There is none if all wait behind a pause."""
+        first = next(iter(self.queue.values()), None)
+        return None if first is None or self._is_held(first) else first
+
+    def _is_held(self, queued_run: QueuedRun) -> bool:
+        """New input to a role waits behind an open pause, so that it discards no question."""
+        request = queued_run.request
+        if queued_run.begun or queued_run.cancelled or not request.role:
+            return False
+        return self.is_paused and not (request.replaces_pause or request.resumes)
+
+    def _promote(self) -> None:
+        """Let the first run that need not wait, such as an answer, overtake those that must."""
+        if self.queue and not self.head:
+            for run, queued_run in self.queue.items():
+                if not self._is_held(queued_run):
+                    self.queue = {run: queued_run} | self.queue
+                    return
 
     @property
     def pauses(self) -> list[Paused]:
@@ -141,7 +160,7 @@ class Thread(Stored):
 
     @property
     def status(self) -> Status:
-        if self.queue:
+        if self.head:
             return "running"
         return "paused" if self.is_paused else self.ending or "empty"
 
@@ -161,14 +180,11 @@ class Thread(Stored):
                     frame.pauses = {
                         k: p for k, p in frame.pauses.items() if p.index != record.index
                     }
-                self._progress()
             case StepRecord():
                 self._step(record, time)
-                self._progress()
             case Memo():
                 self.frames[record.frame].memos[record.key] = record.value
-                self._progress()
-            case Emitted():
+            case Emitted() | Replaced():
                 pass
             case Paused():
                 self._pause(record)
@@ -179,19 +195,25 @@ class Thread(Stored):
                     frame.answered[record.id] = pause
             case Requested():
                 self._request(record, revision, time)
+                self._promote()
             case Adopted():
                 self.queue[record.run].driver = record.driver
                 self.queue[record.run].adoptions += 1
+                self.fence = max(self.fence, record.token)
             case Began():
                 queued_run = self.queue[record.run]
+                if queued_run is not self.head:  # In format 1, input did not wait behind a pause.
+                    self.queue = {record.run: queued_run} | self.queue
                 queued_run.begun, self.fields = True, record.fields
                 self.settings = queued_run.request.settings or self.settings
                 for frame in self.frames.values():
                     frame.held = False
             case Ended():
                 self._end(record)
+                self._promote()
             case Cancelled():
                 self._cancel(record)
+                self._promote()
             case Deleted():
                 for name, value in msgspec.structs.asdict(Thread()).items():
                     setattr(self, name, value)
@@ -204,11 +226,6 @@ class Thread(Stored):
             del frame.pauses[earlier.id]
         frame.pauses[pause.id], frame.places[place] = pause, pause.id
         frame.answers.pop(pause.id, None)
-
-    def _progress(self) -> None:
-        for queued_run in self.queue.values():
-            queued_run.adoptions = 0
-            break
 
     def _step(self, step: StepRecord, time: float) -> None:
         if (frame := self.frames.get(step.frame)) is None:
@@ -245,7 +262,7 @@ class Thread(Stored):
         if not self.salt:
             self.salt, self.owner, self.created = request.driver, request.owner, time
         self.role, self.ttl = self.role or request.role, request.ttl
-        self.queue[request.run] = QueuedRun(request, request.driver, revision, bool(self.queue))
+        self.queue[request.run] = QueuedRun(request, request.driver, revision, bool(self.head))
 
     def _end(self, ended: Ended) -> None:
         if (queued_run := self.queue.pop(ended.run, None)) is None:

@@ -1,19 +1,12 @@
 """A thread carries out one run at a time, in the order they were requested."""
 
-import asyncio
-from contextlib import suppress
-
 from covey.protocol import LimitExceeded
 from covey.workflows.errors import RunCancelled, Superseded, ThreadTaken
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.records import Adopted, Ended, Ending, Requested, StoredFailure
-from covey.workflows.log.storage import Listing
+from covey.workflows.log.records import Ended, Ending, Requested, StoredFailure
 from covey.workflows.log.thread import QueuedRun
 
 MAX_QUEUE = 1000
-
-# Seconds between looks at a run that waits for a replica to adopt it.
-_ADOPTION_POLL = 0.1
 
 
 def check_access(journal: Journal, role: str, owner: str) -> None:
@@ -24,7 +17,7 @@ def check_access(journal: Journal, role: str, owner: str) -> None:
         raise ThreadTaken(f"Thread {name!r} belongs to the role {thread.role}. Choose another id.")
 
 
-async def join_queue(journal: Journal, request: Requested) -> None:
+def check_room(journal: Journal) -> None:
     thread = journal.thread
     if len(thread.queue) >= MAX_QUEUE:
         raise LimitExceeded(
@@ -33,19 +26,13 @@ async def join_queue(journal: Journal, request: Requested) -> None:
             limit=MAX_QUEUE,
             remedy="Wait for its runs to finish, or spread the input over more threads.",
         )
-    changes_listing = (thread.ttl, thread.role) != (request.ttl, request.role or thread.role)
-    if thread.queue or not await journal.attempt(request):
+
+
+async def join_queue(journal: Journal, request: Requested) -> None:
+    check_room(journal)
+    if journal.thread.queue or not await journal.attempt(request):
         check_access(journal, request.role, request.owner)
         await journal.post(request)
-    # Repeated until there is a checkpoint, so that a crash just here hides no data.
-    if not journal.thread.checkpoints or changes_listing:
-        await _put_listing(journal)
-
-
-async def _put_listing(journal: Journal) -> None:
-    thread = journal.thread
-    listing = Listing(journal.thread_id, thread.role, thread.owner, thread.ttl, thread.created)
-    await journal.saver.put_listing(listing)
 
 
 def _ahead_of(journal: Journal) -> QueuedRun | None:
@@ -62,15 +49,15 @@ def _ahead_of(journal: Journal) -> QueuedRun | None:
 async def wait_for_turn(journal: Journal) -> None:
     """Each run watches only the one before it, so a long queue stays cheap."""
     while ahead := _ahead_of(journal):
-        run, driver = ahead.request.run, ahead.driver
-        await journal.saver.outlive(driver)
-        await journal.refresh()
-        if (still := journal.thread.queue.get(run)) is None or still.driver != driver:
-            continue
-        if still.request.role and not still.cancelled:
-            await asyncio.sleep(_ADOPTION_POLL)
-        else:
-            await abandon(journal, still)
+        await outlast(journal, ahead)
+
+
+async def outlast(journal: Journal, ahead: QueuedRun) -> None:
+    """Wait for news of another run, and end it if it is a direct run whose driver is gone."""
+    lost = await journal.saver.is_lost(journal.thread_id, journal.revision, ahead)
+    await journal.refresh()
+    if lost and (still := journal.thread.queue.get(ahead.request.run)):
+        await abandon(journal, still)
 
 
 async def abandon(journal: Journal, queued_run: QueuedRun) -> None:
@@ -82,26 +69,12 @@ async def abandon(journal: Journal, queued_run: QueuedRun) -> None:
         await journal.post(Ended(queued_run.request.run, "failed", failure))
 
 
-async def adopt(journal: Journal) -> bool:
-    """Take over the journal's run when its turn comes, if nobody is driving it."""
-    with suppress(Superseded, RunCancelled):  # it has ended, or will as soon as it is adopted
-        await wait_for_turn(journal)
-    while queued_run := journal.thread.queue.get(journal.run):
-        if await journal.saver.reach(queued_run.driver):
-            return False
-        if not journal.thread.checkpoints:
-            await _put_listing(journal)  # its driver may have been lost before it did so
-        if await journal.attempt(Adopted(journal.run, journal.driver)):
-            return True
-    return False
-
-
 async def end(journal: Journal, status: Ending, failure: StoredFailure | None) -> None:
     await journal.drain()
     ended = Ended(journal.run, status, failure)
+    if journal.ended:  # It was stored with the run's last step.
+        return
     if journal.queued_run is journal.thread.head:
         await journal.write([ended])
     else:
         await journal.post(ended)
-    journal.ended = ended
-    journal.save_to_cache()
