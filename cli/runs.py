@@ -61,9 +61,7 @@ async def _report(client: Runs, run: RunHandle, *, wait: bool, as_json: bool) ->
 @click.argument("role")
 @click.argument("payload", metavar="JSON")
 @click.option("--thread", "thread_id", default="", help="Its thread. Default: a new one.")
-@click.option(
-    "--replace-pause", is_flag=True, help="Replace an open pause, and do not wait for it."
-)
+@click.option("--replace-pause", is_flag=True, help="Replace an open pause, not wait for it.")
 @wait_option
 @json_option
 @connected

@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 
 import msgspec
 
-from covey.agents.chat.client import ASK, CHAT, as_ask, follow, run_request
+from covey.agents.chat.client import as_ask, follow, run_request
 from covey.agents.chat.protocol import Ask, ChatEvent, Replied, Reply, Turn
 from covey.agents.secrets import hide_in_logs
 from covey.protocol import ConfigError
@@ -42,7 +42,7 @@ class ChatRole(Agent):
             self.name = ctx.member.role  # a fleet file names the role
             hide_in_logs()
 
-        @self.handler(name=CHAT, slots=0)
+        @self.passive
         async def chat(question: Ask | str, ctx: Context) -> AsyncIterator[ChatEvent]:
             """Yield tokens, tool calls and blocks as they come, and last the reply."""
             fields = run_request(as_ask(question), work_id(ctx))
@@ -56,7 +56,7 @@ class ChatRole(Agent):
             return replies[0]
 
         ask.__doc__ = description
-        self.handler(ask, name=ASK, slots=0)
+        self.passive(ask)
 
     async def ask(self, question: Ask | str, *, fleet: Fleet | None = None) -> Reply:
         """Answer in this process. Inside a node, the work is checkpointed with that node's.

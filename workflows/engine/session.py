@@ -109,6 +109,8 @@ async def _request(journal: Journal, given: Any) -> Any:
     await retention.sweep_if_due(journal.saver)
     async with admitting(journal):
         given = bind_answer(given, journal)
+        if (fleet := journal.saver.fleet) and is_input(given):
+            await fleet.node.budgets.admit("threads", 0)
         await turns.join_queue(journal, Requested(journal.run, journal.driver, journal.saver.ttl))
     return given
 
@@ -188,7 +190,8 @@ async def _end_later(journal: Journal, status: Ending, failure: StoredFailure | 
         for tries in count(1):
             await asyncio.sleep(backoff(tries, first=0.1, longest=5.0))
             with suppress(BusError):
-                return await _end_direct(journal, status, failure)
+                await _end_direct(journal, status, failure)
+                return
 
 
 def _any_loop() -> asyncio.AbstractEventLoop:

@@ -271,17 +271,17 @@ def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
 
     agent.keyed(KIND, take_turn)
 
-    @agent.handler(slots=0)
+    @agent.passive
     async def start(request: RunRequest, ctx: Context) -> RunHandle:
         """Start or resume a run, and answer once the request is stored."""
         return await server(ctx).start(await server(ctx).as_attempted(request, ctx), work_id(ctx))
 
-    @agent.handler(slots=0)
+    @agent.passive
     async def invoke(request: RunRequest, ctx: Context) -> RunResult:
         """Start or resume a run, and answer when it ends or pauses."""
         return await server(ctx).invoke(await server(ctx).as_attempted(request, ctx), work_id(ctx))
 
-    @agent.handler(slots=0)
+    @agent.passive
     async def stream(request: RunRequest, ctx: Context) -> AsyncIterator[Event]:
         """Start or resume a run, and yield its events."""
         run = await start(request, ctx)
@@ -291,7 +291,7 @@ def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
             async for event in events:
                 yield event
 
-    @agent.handler(slots=0)
+    @agent.passive
     async def graph() -> Drawing:
         """The nodes and edges."""
         return compiled.get_graph()
