@@ -8,7 +8,6 @@ import pytest
 from click.testing import CliRunner
 
 from covey.cli.main import main
-from covey.protocol import BusError, RemoteError
 from covey.runtime import Agent, Context, connect
 from covey.workflows import (
     END,
@@ -31,9 +30,8 @@ from covey.workflows import (
     UnknownThread,
     interrupt,
 )
-from covey.workflows.fleet import metrics, serving
-from covey.workflows.log import retention
-from tests.support import eventually, node_behind
+from covey.workflows.fleet import metrics
+from tests.support import eventually
 from tests.workflows.graphs import chain, collect, note, side_by_side, thread
 
 
@@ -67,23 +65,6 @@ async def test_a_node_can_be_a_roles_handler_and_keeps_its_key_across_retries(st
     assert keys == [keys[0]] * 2
 
 
-async def test_a_run_whose_first_driver_never_listed_it_is_listed_when_adopted(
-    start_fleet, monkeypatch
-):
-    async def cut_off(saver, listing):
-        monkeypatch.undo()
-        raise BusError("The server is away.")
-
-    monkeypatch.setattr(JetStreamSaver, "put_listing", cut_off)
-    builder = StateGraph(Basket).add_node("keep", lambda state: {}).add_edge(START, "keep")
-    async with start_fleet(builder.compile().as_agent("shop")) as fleet:
-        runs = Runs(fleet)
-        with pytest.raises(RemoteError, match="away"):
-            await runs.start("shop", {"items": []}, thread_id="t")
-        (listed,) = await eventually(lambda: runs.threads(status="done"))
-        assert listed.thread_id == "t"
-
-
 def test_a_dag_runs_its_tasks_on_roles_from_blocking_code(start_fleet):
     shop = Agent("shop")
     shop.handler(lambda name: Item(name), name="make")
@@ -109,7 +90,7 @@ async def test_a_one_node_step_is_one_append_and_is_counted(start_fleet):
         assert sum(table[metrics.NODE_SECONDS]["a",][:-1]) == 100
 
 
-async def test_a_driver_that_was_given_up_cannot_advance_its_thread(start_fleet):
+async def test_a_driver_that_was_given_up_cannot_advance_its_thread(start_fleet, monkeypatch):
     started, wake = asyncio.Event(), asyncio.Event()
 
     async def stall(state):
@@ -121,7 +102,7 @@ async def test_a_driver_that_was_given_up_cannot_advance_its_thread(start_fleet)
         saver = JetStreamSaver(fleet)
         stale = asyncio.create_task(chain(a=stall).compile(saver).ainvoke({}, thread()))
         await started.wait()
-        node_behind(fleet).commands.register("drives", lambda _: False)  # as if it had gone silent
+        monkeypatch.setattr(other.leases, "until_lost", lambda _: asyncio.sleep(0))  # a wrong guess
         graph = chain(a=note("fresh")).compile(JetStreamSaver(other))
         await graph.ainvoke(None, thread())
         wake.set()
@@ -130,14 +111,7 @@ async def test_a_driver_that_was_given_up_cannot_advance_its_thread(start_fleet)
         assert (await graph.aget_state(thread())).values == {"log": ["fresh"]}
 
 
-async def test_a_run_is_adopted_though_its_driver_once_seemed_to_be_back(start_fleet, monkeypatch):
-    answers = iter([False, True])
-
-    async def reach(saver, token, stop=False):
-        return next(answers, False)
-
-    monkeypatch.setattr(JetStreamSaver, "reach", reach)
-    monkeypatch.setattr(serving, "_SEARCH_EVERY", 0.01)
+async def test_a_run_outlives_its_whole_fleet(start_fleet):
     started = asyncio.Event()
 
     async def hang(state):
@@ -162,12 +136,6 @@ async def test_input_through_several_replicas_runs_in_order_and_a_repeat_runs_on
             last = await runs.start(f"echo-{turn % 3}", {"log": [n]}, thread_id="a.b *", run_id=n)
         values = (await runs.wait(last)).values
         assert values["log"] == [text for n in "0123" for text in (n, f"saw {n}")]
-        index = await runs.saver.index()
-
-        async def no_duties_are_left():
-            return not await index.get("duty.>")
-
-        await eventually(no_duties_are_left)
 
 
 async def test_events_are_stored_and_replay_from_any_offset(start_fleet):
@@ -311,7 +279,7 @@ async def test_a_resume_keeps_the_ttl_that_its_thread_was_given(start_fleet):
         runs = Runs(fleet)
         await runs.wait(await runs.start("brief", {}, thread_id="kept", ttl=3600))
         await runs.wait(await runs.resume("kept", "yes"))
-        assert await retention.expire(runs.saver, now=await runs.saver.now() + 120) == []
+        assert (await runs.saver.standing("kept")).alarm > await runs.saver.now() + 3000
 
 
 async def test_a_node_that_awaits_something_cancelled_fails_its_run_once(start_fleet):

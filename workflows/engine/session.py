@@ -110,7 +110,7 @@ async def _request(journal: Journal, given: Any) -> Any:
     async with admitting(journal):
         given = bind_answer(given, journal)
         if (fleet := journal.saver.fleet) and is_input(given):
-            await fleet.node.budgets.admit("threads", 0)
+            await fleet.budgets.admit("threads", 0)
         await turns.join_queue(journal, Requested(journal.run, journal.driver, journal.saver.ttl))
     return given
 

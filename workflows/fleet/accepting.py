@@ -85,7 +85,7 @@ async def accept(
         turns.check_room(journal)
         record = _record(journal, role, request, session.bind_answer(given, journal), role_ttl)
         if not record.resumes:
-            await saver.fleet.node.budgets.admit("threads", len(record.input))
+            await saver.fleet.budgets.admit("threads", len(record.input))
         is_idle = not thread.queue and (request.replace_pause or not thread.is_paused)
         begun = await opening(journal) if opening and is_idle and not record.resumes else []
 

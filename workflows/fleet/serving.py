@@ -98,7 +98,8 @@ class GraphServer:
 
     async def invoke(self, request: RunRequest, default_id: str) -> RunResult:
         run = handle_of(request, default_id)
-        result = self._callers[run] = self.fleet.loop.create_future()
+        result: asyncio.Future[RunResult] = self.fleet.loop.create_future()
+        self._callers[run] = result
         settled = None
         try:
             await self.start(request, default_id)

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Raw
 
-from covey.protocol import Conflict, LimitExceeded
+from covey.protocol import Conflict, LimitExceeded, StorageFull
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.runtime.core.bridge import on, running_loop
+from covey.runtime.core.services import backoff
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
 from covey.workflows.log.records import FORMAT, Adopted, Ended, LogBatch, Record, pack, unpack
 from covey.workflows.log.storage import LogEntry, LogStorage
@@ -209,13 +210,27 @@ class Journal:
             records, futures = self._take_batch()
             try:
                 if not self.broken:
-                    await self.write(records)
+                    await self._write_when_there_is_room(records)
             except Exception as error:
                 self.broken = error
             for future in futures:
                 if future and not future.done():
                     future.set_exception(self.broken) if self.broken else future.set_result(None)
         self._flusher = None
+
+    async def _write_when_there_is_room(self, records: Sequence[Record]) -> None:
+        """A served run has no caller to tell, and giving up would only make its node run again."""
+        refusals = 0
+        while True:
+            try:
+                return await self.write(records)
+            except StorageFull:
+                if not self.queued_run.request.role:
+                    raise
+            await asyncio.sleep(backoff(refusals := refusals + 1, first=0.1, longest=2.0))
+            await self.refresh()
+            if self.queued_run.cancelled:
+                raise RunCancelled(self.thread_id)
 
     def _take_batch(self) -> tuple[list[Record], list[asyncio.Future[None] | None]]:
         first, future = self._waiting.popleft()
