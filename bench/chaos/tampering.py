@@ -10,9 +10,11 @@ from covey.bench.chaos.settings import Tampering
 from covey.consensus import records as decisions
 from covey.runtime import Store
 from covey.runtime.calls.caller import Caller
+from covey.runtime.durable.keyed import Rest, Turn
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.storage import WorkStorage
 from covey.workflows import JetStreamSaver
+from covey.workflows.fleet.serving import GraphServer
 from covey.workflows.log import recent
 
 
@@ -60,8 +62,13 @@ def _skip_failover() -> None:
         caller._detach(call)
         return False
 
+    take_turn = GraphServer.take_turn
+
+    async def unadopted(server: GraphServer, turn: Turn) -> Rest:
+        return Rest() if turn.adopted else await take_turn(server, turn)
+
     patch.object(Caller, "_reassign", stranded).start()
-    patch.object(JetStreamSaver, "reach", return_value=True).start()
+    patch.object(GraphServer, "take_turn", unadopted).start()
 
 
 BREAKS: dict[str, Callable[[], None]] = {

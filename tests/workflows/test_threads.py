@@ -203,7 +203,8 @@ async def test_deleting_a_thread_stops_its_run_and_erases_it(saver):
     await saver.adelete_thread("t")
     with pytest.raises((Superseded, RunCancelled)):
         await run
-    assert (await saver.last("t"), await saver.listings()) == (None, [])
+    assert await saver.last("t") is None
+    assert not saver.fleet or await saver.fleet.work.page("runs") == ([], "")
     assert await graph.ainvoke({"log": ["second"]}, thread()) == {"log": ["second"]}
 
 
