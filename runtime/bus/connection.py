@@ -5,9 +5,9 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from covey.protocol import BusError, ConfigError
 from covey.runtime.bus.access import Access
@@ -53,11 +53,15 @@ class Connection:
         self.copies = 1
         self.on_reconnect: Listeners[[]] = Listeners()
         self.on_disconnect: Listeners[[]] = Listeners()
+        self.on_close: Listeners[[]] = Listeners()
+        # Each is awaited, briefly, while background work still runs.
+        self.before_close: Listeners[[]] = Listeners()
         self.now = services.clock.monotonic
         self._unserved_since = self._unserved_until = -math.inf
         self._inbox_ids = services.system.ids()
         self._inbox, self._tokens = self.new_inbox(), itertools.count()
         self._requests: dict[str, tuple[asyncio.Future[BusMessage], float, str]] = {}
+        self._replies: dict[str, list[BusMessage]] = {}
         self._alarm = Alarm(services, self._expire)
         self._opened = False
 
@@ -87,8 +91,18 @@ class Connection:
             await self._connect(name)
             yield self
         finally:
-            await self.services.close()
-            await self.close()
+            try:
+                await self._finish()
+            finally:
+                await self.services.close()
+                await self.close()
+
+    async def _finish(self) -> None:
+        with contextlib.suppress(TimeoutError, BusError):
+            async with asyncio.timeout(1):
+                for finish in self.before_close:
+                    if self.connected and not self.services.inherited:
+                        await cast(Awaitable[None], finish())
 
     @property
     def connected(self) -> bool:
@@ -115,6 +129,11 @@ class Connection:
     def max_message(self) -> int:
         limit: int = self.transport.server_info["max_payload"]
         return (limit if limit < _LARGEST_MESSAGE else _LARGEST_MESSAGE) - _HEADER_ROOM
+
+    @property
+    def replicated(self) -> bool:
+        """Whether a stream may have replicas, some of which may lag."""
+        return self.copies > 1 or "cluster" in self.transport.server_info
 
     def served(self) -> None:
         """JetStream has answered."""
@@ -156,6 +175,24 @@ class Connection:
         self.publish(subject, data, reply, headers)
         return future
 
+    async def request_many(self, subject: str, data: bytes, *, timeout: float) -> list[BusMessage]:
+        """The replies to one request, up to and including the first that is a status."""
+        self.services.check_loop()
+        if not self.transport.connected:
+            raise self._lost()
+        future: asyncio.Future[BusMessage] = self.services.loop.create_future()
+        reply, deadline = f"{self._inbox}.{next(self._tokens)}", self.now() + timeout
+        self._requests[reply] = future, deadline, subject
+        replies = self._replies[reply] = []
+        self._alarm.set(deadline)
+        self.publish(subject, data, reply)
+        try:
+            replies.append(await future)
+        finally:
+            del self._replies[reply]
+            self._requests.pop(reply, None)
+        return replies
+
     async def subscribe(
         self, subject: str, callback: Callable[[BusMessage], None], queue: str = ""
     ) -> Subscription:
@@ -180,6 +217,8 @@ class Connection:
             await self.round_trip(timeout=1)
         await self.transport.close()
         self._fail_requests()
+        for listener in self.on_close:
+            listener()
 
     # The transport calls the next four methods.
 
@@ -216,6 +255,10 @@ class Connection:
         self._opened = True
 
     def _replied(self, message: BusMessage) -> None:
+        replies = self._replies.get(message.subject)
+        if replies is not None and "Status" not in (message.headers or ()):
+            replies.append(message)
+            return
         # A round trip is a request to our own inbox: it arrives naming its own reply subject.
         waiting = self._requests.pop(message.subject, None) or self._requests.pop(
             message.reply, None

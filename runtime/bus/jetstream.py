@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -60,6 +60,10 @@ class DeliveryInfo(NamedTuple):
     pending: int
 
 
+def closed() -> BusError:
+    return BusError("This fleet is closed. Use it inside its `with` block.")
+
+
 def delivery_of(message: BusMessage) -> DeliveryInfo:
     """Where a consumer's message stands, which its reply subject says.
 
@@ -97,11 +101,15 @@ async def persist(
     data: bytes = b"",
     headers: dict[str, str] | None = None,
     patience: float = PATIENCE,
+    on_doubt: Callable[[], object] | None = None,
 ) -> dict[str, Any]:
-    """Repeat a request until JetStream answers it. The request must be safe to repeat."""
+    """Repeat a request until JetStream answers it. The request must be safe to repeat.
+
+    `on_doubt` is called after each try that may have taken effect without an answer.
+    """
     failures, first_try = 0, connection.now()
     while True:
-        began = connection.now()
+        began, sent = connection.now(), connection.connected
         # The timeout grows, in case the server is only slow.
         timeout = min(2 + (began - first_try) / 4, 10)
         try:
@@ -116,6 +124,8 @@ async def persist(
             failures += 1
             await asyncio.sleep(backoff(failures, first=0.02, longest=1))
         except Unanswered as error:
+            if on_doubt and sent and not isinstance(error, NoResponders):
+                on_doubt()
             connection.unserved(since=began)
             if connection.now() > first_try + patience or connection.closed:
                 raise Unanswered(
@@ -251,6 +261,14 @@ async def delete_message(connection: Connection, stream: str, sequence: int) -> 
     except Refused as error:
         if error.code not in _ALREADY_GONE:
             raise
+
+
+async def purge(connection: Connection, stream: str, subject: str, before: int | None) -> int:
+    """Erase the messages on a subject, or those before a sequence. Returns how many there were."""
+    if before is not None and before <= 1:  # To the server, 0 and 1 both mean everything.
+        return 0
+    request = {"filter": subject, "seq": before or 0}
+    return int((await api(connection, f"STREAM.PURGE.{stream}", request))["purged"])
 
 
 async def create_consumer(

@@ -68,7 +68,7 @@ class Registry:
         self._fetching, self._one_fetch = True, asyncio.Lock()
 
     async def start(self, *, any_format: bool = False) -> None:
-        await self._connection.subscribe(self._subjects.changed("view", ">"), self._written)
+        await self._connection.subscribe(self._subjects.changed("view", "value.>"), self._written)
         await self.refresh()
         if self.stamp.format < FORMAT and not any_format:
             raise _unmigrated(self._subjects.fleet, self.stamp)

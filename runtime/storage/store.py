@@ -2,53 +2,48 @@
 
 import asyncio
 import contextlib
-import re
-from base64 import b64decode
-from collections.abc import AsyncGenerator, Callable, Mapping
-from datetime import datetime
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
-from msgspec import Struct
-
-from covey.protocol import Conflict, CoveyError, InvalidName, LimitExceeded, Subjects
+from covey.protocol import BusError, Conflict, CoveyError, LimitExceeded, StorageFull, Subjects
 from covey.protocol.limits import MAX_ENVELOPE
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection, Unanswered
+from covey.runtime.bus.direct import Stored
+from covey.runtime.storage.discards import Discards
+from covey.runtime.storage.entries import (
+    FORMAT,
+    PARTS,
+    TOMBSTONE,
+    Entry,
+    NewerFormat,
+    check_key,
+    check_pattern,
+)
+from covey.runtime.storage.parts import Parts
+from covey.runtime.storage.reader import Reader
+from covey.runtime.storage.watches import Watches
+from covey.runtime.storage.writer import Writer
+from covey.runtime.storage.writes import DEDUPLICATED_ID, EXPECT, PLAIN_ID, Repeater, Write
 
-_KEY = re.compile(r"[\w=-]+(\.[\w=-]+)*", re.ASCII)
-_PATTERN = re.compile(r"(([\w=-]+|\*)\.)*([\w=-]+|\*|>)", re.ASCII)
-_LONGEST_KEY = 512
-_WRITE, _FORMAT, _PARTS = "Nats-Msg-Id", "Covey-Format", "Covey-Parts"
-_EXPECT = "Nats-Expected-Last-Subject-Sequence"
+__all__ = ["Entry", "NewerFormat", "Store"]
 
-
-class Entry(Struct, frozen=True):
-    """One write to a store.
-
-    Args:
-        key: The key that was written.
-        value: The bytes that were stored.
-        revision: A number that grows with every write to the store.
-        time: When it was stored, in Unix time by the server's clock.
-        format: The version of the value's format.
-    """
-
-    key: str
-    value: bytes
-    revision: int
-    time: float
-    format: int
-
-
-class NewerFormat(CoveyError):
-    """Stored data was written by a later version of covey."""
+_END_OF_TIME = 9e9  # The server counts nanoseconds in 63 bits.
+_FEATURES = {"allow_direct": True, "allow_atomic": True, "allow_msg_ttl": True}
 
 
 class Store:
-    """Keys are tokens joined by dots; a pattern may use `*` for one token and `>` for the rest.
+    """Durable bytes under keys, shared by a whole fleet. `Fleet.store` opens one.
 
-    With `history`, a write appends to its key; without, it replaces. A value too large for one
-    message is written as parts, then as an entry that names them, so it appears all at once.
+    Keys are tokens joined by dots; a pattern may use `*` for one token and `>` for the rest.
+    With `history`, a write appends to its key; without, it replaces.
+
+    Attributes:
+        name: What the store is called on the server.
+        stream: The name of its JetStream stream.
+        format: The version that is written with each value, and the latest that can be read.
+        history: Whether a key keeps its earlier entries.
     """
 
     def __init__(
@@ -56,65 +51,171 @@ class Store:
     ) -> None:
         self.name, self.format, self.history = name, format, history
         self.stream = subjects.stream(name)
-        self._connection, self._subjects = connection, subjects
-        self._values = subjects.stored(name, "value.")
-        self._parts = subjects.stored(name, "part.")
-        self._writes = connection.services.system.ids()
+        self._connection, self._subjects, self._services = connection, subjects, connection.services
+        prefix = subjects.stored(name, "")
+        self._values, self._format = f"{prefix}value.", str(format)
+        self._ids = connection.services.system.ids()
+        self._reader = reader = Reader(connection, self.stream)
+        self._writer = Writer(connection, Repeater(connection, reader, f"{prefix}void"))
+        self._parts = Parts(connection, self.stream, reader, prefix)
+        self._watches = Watches(connection, subjects, name, reader)
+
+        def purge(key: str, before: int | None) -> Awaitable[None]:
+            return self.purge(key, before=before)
+
+        self._discards = Discards(connection, self._writer, self._parts, self._values, purge)
+        connection.before_close(self._finish)
 
     async def ensure(self, **config: Any) -> dict[str, Any]:
-        """Create the stream if it is missing, with any further JetStream settings. Describes it."""
-        return await jetstream.ensure_stream(
-            self._connection,
-            self.stream,
-            subjects=[self._subjects.stored(self.name, ">")],
-            **{"max_msgs_per_subject": -1 if self.history else 1, **config},
+        """Create the stream if it is missing, and return the server's description of it.
+
+        Args:
+            **config: Further JetStream settings for a new stream.
+        """
+        everything = self._subjects.stored(self.name, ">")
+        notices = self._subjects.changed(self.name, ">")
+        needed = _FEATURES | {
+            "republish": config.get("republish")
+            or {"src": everything, "dest": notices, "headers_only": True}
+        }
+        config = {"max_msgs_per_subject": -1 if self.history else 1, **needed, **config}
+        connection = self._connection
+        info = await jetstream.ensure_stream(
+            connection, self.stream, subjects=[everything], **config
         )
-
-    def watch(self, key: str, listener: Callable[[], object]) -> Callable[[], object]:
-        """Call `listener` when the key may have changed. Returns what ends the watch."""
-
-        async def watching() -> None:
-            async for _ in self.follow(key):
-                listener()
-
-        return self._connection.services.spawn(watching()).cancel
-
-    async def newest(self, pattern: str, *, before: int = 0, limit: int) -> list[Entry]:
-        """The latest matching entries older than revision `before`, newest first."""
-        found = [e async for e in self.scan(pattern) if not before or e.revision < before]
-        return found[::-1][:limit]
-
-    async def count(self, pattern: str = ">") -> int:
-        """How many entries match."""
-        return len([entry async for entry in self.scan(pattern)])
-
-    async def revision_at(self, time: float) -> int:
-        """The first revision written at or after a time."""
-        async for entry in self.scan():
-            if entry.time >= time:
-                return entry.revision
-        return int((await self.ensure())["state"]["last_seq"]) + 1
-
-    def discard(self, key: str) -> None:
-        """Erase a key soon."""
-        self._connection.services.spawn(self.purge(key))
+        if missing := {name: on for name, on in needed.items() if not info["config"].get(name)}:
+            verb = f"STREAM.UPDATE.{self.stream}"
+            info = await jetstream.api(connection, verb, info["config"] | missing)
+        self.history = info["config"]["max_msgs_per_subject"] != 1
+        return info
 
     async def get(self, key: str) -> Entry | None:
-        """The latest entry of a key, or of all keys that match a pattern."""
-        while found := await self._fetch(last_by_subj=self._values + _checked(key, _PATTERN)):
-            if entry := await self._whole(*found):
+        """The latest entry of a key, or of all keys that match a pattern.
+
+        Raises:
+            NewerFormat: The entry has a later format than this store was opened with.
+            DamagedValue: The server has lost a part of a large value.
+        """
+        subject = self._values + check_pattern(key)
+        if self._discards.pending:
+            await self._discards.stored(key)
+        while found := await self._reader.last(subject):
+            if TOMBSTONE in found.headers:
+                others = [] if found.subject == subject else await self.newest(key, limit=1)
+                return others[0] if others else None
+            if PARTS not in found.headers:
+                return self._entry(found, found.data)
+            if entry := await self._whole(found):
                 return entry
         return None
 
     async def first(self, *, after: int) -> Entry | None:
         """The oldest entry past revision `after`. A large one comes without its value."""
-        found = await self._fetch(next_by_subj=self._values + ">", seq=after + 1)
-        return found[0] if found else None
+        await self._discards.stored(">")
+        while found := await self._reader.next(self._values + ">", after=after):
+            if TOMBSTONE not in found.headers:
+                return self._entry(found, found.data)
+            after = found.sequence
+        return None
 
     async def written_since(self, key: str, revision: int) -> bool:
-        """Whether the key has an entry past `revision`. Cheap when it has none."""
-        subject = self._values + _checked(key, _PATTERN)
-        return await self._fetch(next_by_subj=subject, seq=revision + 1) is not None
+        """Whether the key has been written past `revision`. Cheap when it has not."""
+        subject = self._values + check_pattern(key)
+        return await self._reader.next(subject, after=revision) is not None
+
+    async def scan(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
+        """The matching entries past revision `after`, oldest first.
+
+        No key is missed. One that is overwritten during the scan may come again.
+        """
+        subject = self._values + check_pattern(pattern)
+        await self._discards.stored(pattern)
+        again = True
+        while again:
+            again = False
+            async with contextlib.aclosing(self._reader.pages(subject, after=after)) as pages:
+                async for page in pages:
+                    for found in page:
+                        after = found.sequence
+                        if PARTS not in found.headers:
+                            if TOMBSTONE not in found.headers:
+                                yield self._entry(found, found.data)
+                        elif entry := await self._whole(found):
+                            yield entry
+                        else:
+                            again = True  # What replaced it may lie past the last page.
+
+    async def follow(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
+        """As `scan`, and then each new entry as it is stored. It outlasts any outage."""
+        stale = asyncio.Event()
+        unwatch = self.watch(pattern, stale.set)
+        stop_listening = self._connection.on_close(stale.set)
+        try:
+            while True:
+                if self._connection.closed:
+                    raise jetstream.closed()
+                await stale.wait()
+                stale.clear()
+                try:
+                    async with contextlib.aclosing(self.scan(pattern, after=after)) as entries:
+                        async for entry in entries:
+                            after = entry.revision
+                            yield entry
+                except Unanswered:
+                    stale.set()
+        finally:
+            unwatch()
+            stop_listening()
+
+    def watch(self, key: str, listener: Callable[[], object]) -> Callable[[], object]:
+        """Call `listener` whenever a key, or one that matches a pattern, may have changed.
+
+        That is once when the watch has begun, after each write or erasure, and whenever a notice
+        may have been missed. The listener must not block or raise.
+
+        Returns:
+            The function that ends the watch.
+        """
+        return self._watches.add(check_pattern(key), listener)
+
+    async def newest(self, pattern: str = ">", *, before: int = 0, limit: int) -> list[Entry]:
+        """Up to `limit` matching entries, newest first, older than revision `before` if given."""
+        subject, entries = self._values + check_pattern(pattern), list[Entry]()
+        await self._discards.stored(pattern)
+        backwards = self._reader.backwards(subject, before=before, wanted=limit)
+        async with contextlib.aclosing(backwards) as messages:
+            while len(entries) < limit and (found := await anext(messages, None)):
+                if TOMBSTONE not in found.headers and (entry := await self._whole(found)):
+                    entries.append(entry)
+        return entries
+
+    async def count(self, pattern: str = ">") -> int:
+        """How many entries match. A key that another process has just discarded may count."""
+        subject = self._values + check_pattern(pattern)
+        await self._discards.stored(pattern)
+        discarded = self._discards.recent()
+        is_simple = not discarded and not self._connection.replicated
+        if is_simple and (count := await self._reader.pending(subject)) is not None:
+            return count
+        counts = await self._reader.subjects(subject)
+        doubtful = [subject for subject in discarded if subject in counts]
+        lasts = await asyncio.gather(*map(self._reader.last, doubtful))
+        return sum(counts.values()) - sum(not last or TOMBSTONE in last.headers for last in lasts)
+
+    async def revision_at(self, time: float) -> int:
+        """The first revision written at or after a Unix time, or else the next to be written."""
+        last: int = (await self._reader.info())["state"]["last_seq"]
+        start = datetime.fromtimestamp(min(max(time, 1), _END_OF_TIME), UTC).isoformat()
+        found = await self._reader.from_leader(next_by_subj=self._values + ">", start_time=start)
+        return found.sequence if found else last + 1
+
+    async def reaching_back(self, pattern: str = ">") -> AsyncGenerator[int, None]:
+        """Ever earlier revisions to `scan` after, ending with 0. A stream reads only forward."""
+        last, reach = await self.get(pattern), 64
+        while last and last.revision > reach:
+            yield last.revision - reach
+            reach *= 8
+        yield 0
 
     async def put(
         self,
@@ -131,35 +232,42 @@ class Store:
             InvalidName: The key is malformed.
             LimitExceeded: The value is too large.
             StorageFull: The server has no room for it.
-            BusError: The server did not answer within `patience` seconds.
+            BusError: The server did not answer within `patience` seconds, or the outcome was
+                lost with it. The write may have been stored.
         """
-        _checked(key, _KEY)
-        headers = {_WRITE: next(self._writes), _FORMAT: str(self.format)}
+        check_key(key)
+        if type(value) is not bytes:
+            value = memoryview(value).tobytes()  # A bad value must fail here, and not its group.
+        if key in self._discards.pending:
+            await self._discards.stored(key)
         if len(value) > self._connection.max_message:
-            return await self._put_large(key, value, headers, expect)
-        return await self._write(key, value, headers, expect, patience)
+            return await self._put_large(key, value, expect)
+        over = expect
+        while True:
+            try:
+                revision = await self._write(key, value, over, patience)
+                break
+            except Conflict:
+                if expect != 0 or self.history:
+                    raise
+                # To its readers, a key with a tombstone has no entry.
+                last = await self._reader.last(self._values + key)
+                if last and TOMBSTONE not in last.headers:
+                    raise
+                over = last.sequence if last else 0
+        if not self.history:
+            self._parts.replaced(key, revision)
+        return revision
 
     async def try_create(self, values: Mapping[str, bytes]) -> set[str]:
-        """One try at each of many small, new keys. Returns those that are known to be written."""
-        headers, request = {_FORMAT: str(self.format), _EXPECT: "0"}, self._connection.request
-        replies = {
-            key: request(self._values + _checked(key, _KEY), value, headers=headers, timeout=2)
-            for key, value in values.items()
-        }
-        written = set()
-        for key, reply in replies.items():
-            try:
-                jetstream.parse_reply((await reply).data)
-            except CoveyError:
-                continue
-            written.add(key)
-        return written
+        """Write many small, new keys without patience. Returns those known to be written."""
+        writes = {key: self._write(check_key(key), value, 0, 0) for key, value in values.items()}
+        outcomes = await asyncio.gather(*writes.values(), return_exceptions=True)
+        return {key for key, outcome in zip(writes, outcomes, strict=True) if type(outcome) is int}
 
     def post(self, key: str, value: bytes) -> None:
         """Write a small value with no promise that it is stored."""
-        self._connection.publish(
-            self._values + _checked(key, _KEY), value, headers={_FORMAT: str(self.format)}
-        )
+        self._connection.publish(self._values + check_key(key), value, "", {FORMAT: self._format})
 
     async def update(self, key: str, change: Callable[[Entry | None], bytes | None]) -> int | None:
         """Write `change(current)` atomically and return the revision, unless it gives None."""
@@ -170,75 +278,64 @@ class Store:
             with contextlib.suppress(Conflict):
                 return await self.put(key, value, expect=current.revision if current else 0)
 
-    def scan(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
-        """The matching entries past revision `after`, oldest first."""
-        return self._read(pattern, after, follow=False)
+    def discard(self, key: str, *, expect: int | None = None) -> None:
+        """Erase a key of a store without history, with the next group of writes.
 
-    def follow(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
-        """As `scan`, and then each new entry as it is stored."""
-        return self._read(pattern, after, follow=True)
-
-    async def reaching_back(self, pattern: str = ">") -> AsyncGenerator[int, None]:
-        """Ever earlier revisions to `scan` after, ending with 0. A stream reads only forward."""
-        last, reach = await self.get(pattern), 64
-        while last and last.revision > reach:
-            yield last.revision - reach
-            reach *= 8
-        yield 0
+        This process's reads never show the key again, and others' do for a moment at most. If the
+        process is killed first, or the key's last revision is not `expect`, the key stays.
+        """
+        if self.history:
+            raise CoveyError(f"The store {self.name!r} keeps history. Erase with `purge`.")
+        self._discards.add(check_key(key), expect)
 
     async def purge(self, pattern: str, *, before: int | None = None) -> None:
-        """Erase the matching entries, or those older than revision `before`.
-
-        Without `history`, a crash of the server can bring back a value that these had replaced.
-        """
-        values = self._values + _checked(pattern, _PATTERN)
-        parts = self._parts + pattern + ("" if pattern.endswith(">") else ".*.*")
-        doomed = [parts] if before is None else await self._parts_before(values, parts, before)
-        await self._purge(values, before)
-        for subject in doomed:
-            await self._purge(subject)
+        """Erase the matching entries, or those older than revision `before`."""
+        large = await self._parts.of(check_pattern(pattern), before=before)
+        if await jetstream.purge(self._connection, self.stream, self._values + pattern, before):
+            self._watches.announce_erasure(pattern)
+        for key, write in large:
+            await self._parts.free(key, write)
 
     async def delete(self, key: str, revision: int, *, size: int) -> None:
         """Erase one write of `size` bytes. Far cheaper than `purge` on a large store."""
+        is_large = size > self._connection.max_message
+        pointer = await self._reader.from_leader(seq=revision) if is_large else None
         await jetstream.delete_message(self._connection, self.stream, revision)
-        if size > self._connection.max_message:
-            await self._purge(f"{self._parts}{_checked(key, _KEY)}.*.*", revision)
+        self._watches.announce_erasure(check_key(key))
+        if pointer and self.history:
+            await self._parts.free(key, pointer.headers[DEDUPLICATED_ID])
+        elif is_large and not self.history:
+            await self._parts.free(key, before=revision)
 
     async def trim(self, *, before: int) -> None:
         """Erase everything older than `before`, the revision of a value small enough to be whole.
 
         Unlike `purge`, this makes the server delete the files that held only those entries.
         """
-        await self._purge("", before)
+        if await jetstream.purge(self._connection, self.stream, "", before):
+            self._watches.announce_erasure(">")
 
-    async def _write(
-        self, key: str, value: bytes, headers: dict[str, str], expect: int | None, patience: float
-    ) -> int:
-        subject = self._values + key
+    def _write(
+        self,
+        key: str,
+        value: bytes,
+        expect: int | None,
+        patience: float,
+        headers: dict[str, str] | None = None,
+    ) -> asyncio.Future[int]:
+        self._services.check_loop()
+        if headers is None:
+            # A log shows whose write followed a revision, so the server need not remember it.
+            id = PLAIN_ID if expect and self.history else DEDUPLICATED_ID
+            headers = {id: next(self._ids), FORMAT: self._format}
         if expect is not None:
-            headers[_EXPECT] = str(expect)
-        try:
-            stored = await jetstream.persist(self._connection, subject, value, headers, patience)
-        except Conflict:
-            # A repeated write whose first acknowledgement was lost conflicts with itself.
-            found = await self._fetch(next_by_subj=subject, seq=(expect or 0) + 1)
-            if found and found[1].get(_WRITE) == headers[_WRITE]:
-                return found[0].revision
-            raise
-        revision = int(stored["seq"])
-        # A leader notes a write's id before it is committed, so "duplicate" is not yet proof.
-        if stored.get("duplicate") and (self.history or not revision):
-            if not self.history and expect is None and _PARTS not in headers:  # safe to repeat
-                again = headers | {_WRITE: next(self._writes)}
-                return await self._write(key, value, again, expect, patience)
-            found = await self._fetch(seq=revision) if revision else None
-            if not found or found[1].get(_WRITE) != headers[_WRITE]:
-                raise Unanswered(f"A write to {self.name} is in doubt. Read it, then retry.")
-        return revision
+            headers[EXPECT] = f"{expect:d}"
+        done: asyncio.Future[int] = self._services.loop.create_future()
+        give_up = self._connection.now() + patience
+        self._writer.submit(Write(self._values + key, value, headers, expect, give_up, done))
+        return done
 
-    async def _put_large(
-        self, key: str, value: bytes, headers: dict[str, str], expect: int | None
-    ) -> int:
+    async def _put_large(self, key: str, value: bytes, expect: int | None) -> int:
         if len(value) > MAX_ENVELOPE:
             raise LimitExceeded(
                 "The stored value's size in bytes",
@@ -246,95 +343,48 @@ class Store:
                 limit=MAX_ENVELOPE,
                 remedy="Store it in pieces.",
             )
-        replaced = None if self.history else await self._fetch(last_by_subj=self._values + key)
-        size, write = self._connection.max_message, headers[_WRITE]
-        starts = range(0, len(value), size)
-        for index, start in enumerate(starts):
-            subject = f"{self._parts}{key}.{write}.{index}"
-            await jetstream.persist(self._connection, subject, value[start : start + size])
-        headers[_PARTS] = str(len(starts))
-        try:
-            revision = await self._write(key, b"", headers, expect, jetstream.PATIENCE)
-        except Conflict:
-            await self._purge(f"{self._parts}{key}.{write}.*")
-            raise
-        if replaced and expect is not None:
-            # Any writer whose parts are this old expects an older revision, and so must fail.
-            await self._purge(f"{self._parts}{key}.*.*", replaced[0].revision)
-        elif replaced and _PARTS in replaced[1]:
-            await self._purge(f"{self._parts}{key}.{replaced[1][_WRITE]}.*")
-        return revision
+        subject = self._values + key
+        while True:
+            over, id = expect, next(self._ids)
+            if not self.history and not expect:
+                last = await self._reader.last(subject)
+                if last and (expect is None or TOMBSTONE in last.headers):
+                    over = last.sequence
+                else:
+                    over = 0
+            try:
+                count = await self._parts.write(key, id, value)
+                headers = {DEDUPLICATED_ID: id, FORMAT: self._format, PARTS: str(count)}
+                revision = await self._write(key, b"", over, jetstream.PATIENCE, headers)
+            except (Conflict, StorageFull) as error:
+                await self._parts.free(key, id)
+                if over == expect or isinstance(error, StorageFull):
+                    raise
+                if expect is None and (winner := await self._reader.last(subject)):
+                    return winner.sequence - 1  # It counts as stored, and replaced at once.
+                continue
+            if not self.history:
+                self._parts.replaced(key, revision)
+                with contextlib.suppress(BusError):
+                    await self._parts.free_unused(key)
+            return revision
 
-    async def _read(self, pattern: str, after: int, *, follow: bool) -> AsyncGenerator[Entry, None]:
-        subject = self._values + _checked(pattern, _PATTERN)
-        messages = jetstream.read(
-            self._connection,
-            self.stream,
-            subject,
-            after=after,
-            follow=follow,
-            overwritten=not self.history,
-        )
-        async with contextlib.aclosing(messages):
-            async for revision, time, message in messages:
-                headers = message.headers or {}
-                head = self._entry(message.subject, message.data, revision, time, headers)
-                if entry := await self._whole(head, headers):
-                    yield entry
+    async def _finish(self) -> None:
+        await self._discards.stored(">")
+        await self._parts.collect()
 
-    async def _fetch(self, **query: Any) -> tuple[Entry, dict[str, str]] | None:
-        if not (message := await jetstream.get_message(self._connection, self.stream, **query)):
-            return None
-        lines = b64decode(message.get("hdrs", "")).decode().splitlines()
-        headers = dict(line.split(": ", 1) for line in lines if ": " in line)
-        time = datetime.fromisoformat(message["time"]).timestamp()
-        value = b64decode(message.get("data", ""))
-        return self._entry(message["subject"], value, message["seq"], time, headers), headers
-
-    def _entry(
-        self, subject: str, value: bytes, revision: int, time: float, headers: dict[str, str]
-    ) -> Entry:
-        format = int(headers.get(_FORMAT, self.format))
+    def _entry(self, found: Stored, value: bytes) -> Entry:
+        format = int(found.headers.get(FORMAT, self.format))
         if format > self.format:
             raise NewerFormat(
                 f"The store {self.name!r} holds format {format}, and this covey reads up to "
                 f"{self.format}. Upgrade covey."
             )
-        return Entry(subject.removeprefix(self._values), value, revision, time, format)
+        return Entry(found.subject[len(self._values) :], value, found.sequence, found.time, format)
 
-    async def _whole(self, entry: Entry, headers: dict[str, str]) -> Entry | None:
-        """The entry with its parts joined, or None if it was replaced or erased meanwhile."""
-        if _PARTS not in headers:
-            return entry
-        subject = f"{self._parts}{entry.key}.{headers[_WRITE]}.*"
-        messages = jetstream.read(self._connection, self.stream, subject, after=0, follow=False)
-        parts = {message.subject: message.data async for _, _, message in messages}
-        if len(parts) < int(headers[_PARTS]):
-            await asyncio.sleep(0.01)
-            return None
-        return Entry(entry.key, b"".join(parts.values()), entry.revision, entry.time, entry.format)
-
-    async def _parts_before(self, values: str, parts: str, before: int) -> list[str]:
-        """Parts precede their entry, so which may go is read off the entries, not the revision."""
-        found: list[str] = []
-        if await self._fetch(next_by_subj=parts, seq=1):
-            messages = jetstream.read(self._connection, self.stream, values, after=0, follow=False)
-            async with contextlib.aclosing(messages):
-                async for revision, _, message in messages:
-                    if revision >= before:
-                        break
-                    if message.headers and _PARTS in message.headers:
-                        key = message.subject.removeprefix(self._values)
-                        found.append(f"{self._parts}{key}.{message.headers[_WRITE]}.*")
-        return found
-
-    async def _purge(self, subject: str, before: int | None = None) -> None:
-        if before is None or before > 1:  # to the server, 0 and 1 both mean "everything"
-            request = {"filter": subject, "seq": before or 0}
-            await jetstream.api(self._connection, f"STREAM.PURGE.{self.stream}", request)
-
-
-def _checked(key: str, form: re.Pattern[str]) -> str:
-    if len(key) > _LONGEST_KEY or not form.fullmatch(key):
-        raise InvalidName(f"{key!r:.80} is not a valid key. Pass free text through key_token().")
-    return key
+    async def _whole(self, found: Stored) -> Entry | None:
+        """The entry with any parts joined, or None if it was replaced or erased meanwhile."""
+        value: bytes | None = found.data
+        if PARTS in found.headers:
+            value = await self._parts.read(found.subject.removeprefix(self._values), found)
+        return None if value is None else self._entry(found, value)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from covey.protocol import Subjects, check_name
+from covey.protocol import ConfigError, Subjects, check_name
 from covey.runtime.bus.connection import Connection
 from covey.runtime.storage.budgets import Budgets, kind_of
 from covey.runtime.storage.store import Store
@@ -62,7 +62,7 @@ class Stores:
 
     def __init__(self, connection: Connection, subjects: Subjects, budgets: Budgets) -> None:
         self._connection, self._subjects, self._budgets = connection, subjects, budgets
-        self._stores: dict[str, Store] = {}
+        self._stores: dict[tuple[str, int], Store] = {}
         self._opened: set[Store] = set()
 
     def get(self, name: str, *, format: int = 1, history: bool = False) -> Store:
@@ -75,15 +75,21 @@ class Stores:
 
     async def open_for_user(self, name: str, *, format: int, history: bool) -> Store:
         """A user's store, created on first use."""
-        return await self._open(self._named(users_name(name), format, history))
+        store = await self._open(self._named(users_name(name), format, history))
+        if history and not store.history:
+            raise ConfigError(
+                f"The store {name!r} was created without history, so a write replaces its key. "
+                "Open it without `history`, or use another name."
+            )
+        return store
 
     def _named(self, name: str, format: int, history: bool) -> Store:
-        if name not in self._stores:
+        if (name, format) not in self._stores:
             grows = name in _GROWING_STORES or kind_of(name) == "stores"
             make = partial(_BudgetedStore, self._budgets) if grows else Store
             store = make(self._connection, self._subjects, name, format=format, history=history)
-            self._stores[name] = store
-        return self._stores[name]
+            self._stores[name, format] = store
+        return self._stores[name, format]
 
     async def _open(self, store: Store) -> Store:
         if store not in self._opened:

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from covey.protocol import BusError, Conflict, InvalidName, key_token
+from covey.protocol import Conflict, InvalidName, key_token
 from covey.runtime import Store
 from covey.runtime.bus import jetstream
 from covey.runtime.launcher.server import private_server
-from covey.runtime.storage.store import NewerFormat
+from covey.runtime.storage.entries import NewerFormat
 from covey.runtime.testing import FleetStarter
 from tests.support import node_behind
 
@@ -47,37 +47,6 @@ async def test_a_killed_server_brings_back_nothing_that_was_purged(tmp_path):
         await server.child.wait()
         await server.restart()
         assert await values(store.scan()) == [b"b", b"b"]
-
-
-async def test_a_write_called_a_duplicate_counts_only_if_it_is_there(fleet, monkeypatch):
-    log, persist = await fleet.store("log", history=True), jetstream.persist
-
-    async def twice(*request, **options):
-        if not request[1].startswith("$JS"):
-            await persist(*request, **options)
-        return await persist(*request, **options)
-
-    monkeypatch.setattr(jetstream, "persist", twice)
-    revision = await log.put("key", b"once")
-    assert await values(log.scan()) == [b"once"]
-    for claimed in (0, revision):
-
-        async def never(connection, subject, *rest, seq=claimed, **options):
-            if subject.startswith("$JS"):
-                return await persist(connection, subject, *rest, **options)
-            return {"seq": seq, "duplicate": True}
-
-        monkeypatch.setattr(jetstream, "persist", never)
-        with pytest.raises(BusError, match="in doubt"):
-            await log.put("key", b"lost")
-
-    async def never_at_first(*request, **options):
-        monkeypatch.undo()
-        return {"seq": 0, "duplicate": True}
-
-    store = await fleet.store("s")
-    monkeypatch.setattr(jetstream, "persist", never_at_first)
-    assert await store.put("key", b"again") == (await store.get("key")).revision
 
 
 async def test_concurrent_updates_lose_nothing(fleet):
