@@ -43,7 +43,7 @@ class Question(Struct, frozen=True, omit_defaults=True):
     def checked(
         cls, text: str, options: Iterable[str] | None, context: str, topic: str
     ) -> "Question":
-        """Make a question from its four fields, after validating them.
+        """Make a question from its `text`, `options`, `context` and `topic`, after checking them.
 
         Raises:
             ConfigError: A field has the wrong type, an option is blank, repeated or alone, or the

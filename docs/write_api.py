@@ -75,9 +75,16 @@ def parameters(item: griffe.Object) -> list[griffe.Parameter]:
     return [p for p in function.parameters if p.name not in ("self", "cls")]
 
 
+def documented(item: griffe.Object) -> griffe.Object:
+    """The object, or if it has no docstring, the nearest method that it overrides which has."""
+    bases = item.parent.mro() if item.parent.is_class else []
+    candidates = (item, *(base.members.get(item.name) for base in bases))
+    return next((found for found in candidates if found is not None and found.docstring), item)
+
+
 def docstring(item: griffe.Object) -> str:
     """An object's docstring. A class's is followed by its constructor's."""
-    parts = [item, item.members.get("__init__")]
+    parts = [documented(item), item.members.get("__init__")]
     return "\n\n".join(part.docstring.value for part in parts if part and part.docstring)
 
 

@@ -42,7 +42,7 @@ class InvalidEnvelope(CoveyError):
 
 
 class LimitExceeded(CoveyError):
-    """Something is past one of covey's limits.
+    """Something is past one of covey's limits. The message names `what`, and gives the `remedy`.
 
     Attributes:
         size: The size or count that was refused.
@@ -84,7 +84,7 @@ class UnknownTarget(CoveyError, LookupError):
 
 
 class UnknownMethod(CoveyError, LookupError):
-    """The target has no handler, listener or reducer of that name.
+    """The target has no handler, listener or reducer of that name. `what` says which was sought.
 
     Attributes:
         target: The role or member that was asked.

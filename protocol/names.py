@@ -102,5 +102,5 @@ class Subjects:
         return f"{self.prefix}.store.{store}.{key}"
 
     def changed(self, store: str, key: str) -> str:
-        """The subject on which the server republishes a write to `key` once it is stored."""
+        """The subject on which the server republishes a write to `key` of `store`, once stored."""
         return f"{self.prefix}.changed.{store}.{key}"

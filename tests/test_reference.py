@@ -32,6 +32,11 @@ def test_each_public_name_and_method_has_a_docstring_that_names_its_arguments(pa
     assert list(gaps(package)) == []
 
 
+def test_an_override_inherits_its_docstring():
+    shape, star = (api.source()[f"topologies.shapes.{name}"] for name in ("Shape", "Star"))
+    assert api.docstring(api.members(star)["names"]) == shape["names"].docstring.value
+
+
 def test_the_sections_of_a_docstring_become_lists():
     text = "Adds.\n\nArgs:\n    a: The first,\n        in metres.\n    *b: More."
     text += "\n\nReturns:\n    A sum."

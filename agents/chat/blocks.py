@@ -82,12 +82,15 @@ Block = Table | Chart
 
 
 def show_table(title: str, columns: list[str], rows: list[list[Cell]]) -> Table:
-    """Show the user a table. Each row has one cell for each column."""
+    """Show the user a table with a `title`. Each of its `rows` has a cell for each of `columns`."""
     return Table(columns, rows, title)
 
 
 def show_chart(
     kind: ChartKind, title: str, labels: list[str], series: dict[str, list[float]]
 ) -> Chart:
-    """Show the user a chart. `series` maps each series' name to one value for each label."""
+    """Show the user a chart of one `kind`, with a `title`.
+
+    `series` maps each series' name to one value for each of `labels`.
+    """
     return Chart(kind, labels, [Series(name, values) for name, values in series.items()], title)

@@ -59,6 +59,10 @@ class SharedMemory:
     """One replica of a memory that is stored in a fleet. Make one with `open`.
 
     Read through `await latest()`. If the replica lives long, run `maintain` beside it.
+
+    Args:
+        store: Holds the memory's log and snapshots.
+        embed: Turns texts into vectors.
     """
 
     def __init__(self, store: Store, budgets: Budgets, embed: Embedder = spelling) -> None:
