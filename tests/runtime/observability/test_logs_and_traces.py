@@ -13,6 +13,7 @@ from opentelemetry.semconv.attributes.rpc_attributes import RPC_METHOD, RPC_SYST
 
 from covey.protocol import ConfigError, RemoteError
 from covey.runtime import FleetConfig, RoleConfig
+from covey.runtime.observability import spans as tracing
 from covey.runtime.observability.logs import print_line
 from covey.runtime.observability.tracing import tracer_for
 from tests.support import eventually
@@ -68,7 +69,7 @@ async def test_one_trace_spans_a_call_across_processes_and_retries(
     config = FleetConfig(agents={role: RoleConfig(run=READER) for role in ("reader", "worker")})
     async with start_fleet(name=(name := f"traced-{os.getpid()}")) as watcher:
         # Only child processes may trace: a provider set in this one would outlive the test.
-        monkeypatch.setattr("covey.runtime.connecting.tracer_for", lambda fleet, me: None)
+        monkeypatch.setattr(tracing, "export_to_collector", lambda fleet, me: None)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
         async with start_fleet(config, name=name):
             environment = {**os.environ, "COVEY_URL": watcher.url, "COVEY_FLEET": name}
@@ -82,6 +83,7 @@ async def test_one_trace_spans_a_call_across_processes_and_retries(
             (tmp_path / "go").touch()
             assert await client.wait() == 0
 
+    assert not tracing.has_provider()
     assert len({span.trace_id for span in spans}) == 1
     names = {span.span_id: span.name for span in spans}
     assert sorted((names.get(span.parent_span_id, ""), span.name) for span in spans) == [
