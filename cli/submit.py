@@ -26,6 +26,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--wait", is_flag=True, help="Wait until the tasks have finished.")
 @click.option("--id", help="The task's id, or the prefix of a file's ids.")
 @click.option("--id-column", help="The file's column that holds each task's id.")
+@click.option("--header-line", type=click.IntRange(1), help="The line of the CSV file's header.")
 @click.option("--decimal", type=click.Choice([POINT, COMMA]), help="The CSV file's decimal mark.")
 @click.option(
     "--dates", type=click.Choice([DAY_FIRST, MONTH_FIRST]), help="How to read 01/02/2026."
@@ -46,6 +47,7 @@ async def submit(
     wait: bool,
     id: str | None,
     id_column: str | None,
+    header_line: int | None,
     decimal: str | None,
     dates: str | None,
     as_json: bool,
@@ -54,9 +56,9 @@ async def submit(
     """Store durable tasks. If a file's run is interrupted, repeat the command: no task repeats."""
     options = {name: value for name, value in given.items() if value is not None}
     if source is None:
-        if results or id_column or decimal or dates:
+        if results or id_column or header_line or decimal or dates:
             raise click.UsageError(
-                "--results, --id-column, --decimal and --dates go with --from FILE."
+                "--results, --id-column, --header-line, --decimal and --dates go with --from FILE."
             )
         value = read_payload(payload or "null")
         if misfit := await fleet.tasks.misfit(role, method, [value]):
@@ -73,7 +75,10 @@ async def submit(
     if payload is not None:
         raise click.UsageError(f"Give a payload or --from FILE, not both (found {payload!r:.40}).")
     fields = await field_names(fleet, role, method)
-    file, failed = TaskFile(source, id_column, fields=fields, decimal=decimal, dates=dates), None
+    file = TaskFile(
+        source, id_column, fields=fields, decimal=decimal, dates=dates, header_line=header_line
+    )
+    failed = None
     if results and results.exists() and results.samefile(source):
         raise click.UsageError("--results names the input file. Choose another name.")
     console = terminal.console(stderr=True)

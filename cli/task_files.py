@@ -54,6 +54,7 @@ class TaskFile:
         fields: Sequence[str] = (),
         decimal: str | None = None,
         dates: str | None = None,
+        header_line: int | None = None,
     ) -> None:
         if not path.is_file():
             raise TableError(
@@ -62,6 +63,9 @@ class TaskFile:
         self.path, self._is_json = path, path.suffix.lower() in _JSON_SUFFIXES
         self._id_column = snake_case(id_column) if id_column and not self._is_json else id_column
         self._fields, self._columns = fields, Columns(decimal, dates)
+        if header_line and self._is_json:
+            raise TableError(path, None, "JSON Lines has no header. Leave out --header-line.")
+        self._header_line = header_line
         for row in () if self._is_json else self._records():
             self._columns.observe(row.cells, row.delimiter)
         self.count, self._content, payload = 0, hashlib.blake2b(digest_size=8), None
@@ -87,7 +91,8 @@ class TaskFile:
         return ((row.line, self._hinted(row.cells)) for row in self._records())
 
     def _records(self) -> Iterator[Row]:
-        return read_rows(self.path, [self._id_column] if self._id_column else [], (), self._fields)
+        required = [self._id_column] if self._id_column else []
+        return read_rows(self.path, required, (), self._fields, self._header_line)
 
     def _hinted(self, cells: dict[str, Any]) -> dict[str, Any]:
         """Only a replica knows which cells are text, so they go as written, with their hints."""

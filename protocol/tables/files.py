@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import msgspec
 
 from covey.protocol import CoveyError, encode
-from covey.protocol.tables.headers import find_header, fold
+from covey.protocol.tables.headers import AmbiguousHeader, find_delimiter, find_header, fold
 from covey.protocol.tables.notation import Columns, Unreadable, read_number
 
 _HEADER_SEARCH_LINES = 50
@@ -85,20 +85,34 @@ def read_rows(
     required: Sequence[str] = (),
     optional: Sequence[str] = (),
     likely: Sequence[str] = (),
+    header_line: int | None = None,
 ) -> Iterator[Row]:
     """Yield the records of a CSV or JSON Lines file, one at a time.
 
     Columns named in `required` or `optional` match whatever their case and spacing, and come back
     spelled as asked. Other CSV columns come back in snake_case, and other JSON keys as they are.
-    The `likely` names only help to tell the header from the lines above it.
+    The `likely` names only help to tell the header from the lines above it, which
+    `header_line` settles.
     """
+    csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_CELL))
     known = {fold(name): name for name in (*required, *optional)}
-    lines = _lines(path)
+    lines, skipped = _lines(path), (header_line or 1) - 1
+    if header_line:
+        head = list(islice(lines, skipped, skipped + _HEADER_SEARCH_LINES))
+        if not head or not head[0].strip():
+            raise TableError(path, header_line, "there is no header here. Give its line's number.")
+        delimiter = find_delimiter(head)
+        yield from _csv_rows(path, chain(head, lines), delimiter, skipped, required, known)
+        return
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     if Path(path).suffix.lower() in _JSON_SUFFIXES or "".join(head).lstrip().startswith("{"):
         yield from _json_rows(path, chain(head, lines), required, known)
     elif any(line.strip() for line in head):
-        yield from _csv_rows(path, head, lines, required, known, likely)
+        try:
+            delimiter, start = find_header(head, {*known, *map(fold, likely)} - {""})
+        except AmbiguousHeader as error:
+            raise TableError(path, None, str(error)) from None
+        yield from _csv_rows(path, chain(head[start:], lines), delimiter, start, required, known)
     elif any(line.strip() for line in lines):
         raise TableError(path, None, "it starts with too many empty lines. Delete them.")
 
@@ -170,15 +184,13 @@ def _json_rows(
 
 def _csv_rows(
     path: str | Path,
-    head: list[str],
-    rest: Iterator[str],
+    lines: Iterable[str],
+    delimiter: str,
+    skipped: int,
     required: Sequence[str],
     known: dict[str, str],
-    likely: Sequence[str],
 ) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_CELL))
-    delimiter, start = find_header(head, {*known, *map(fold, likely)} - {""})
-    records = _records(path, chain(head[start:], rest), delimiter, start)
+    records = _records(path, lines, delimiter, skipped)
     header_line, header = next(records, (None, []))
     names = [known.get(fold(cell)) or snake_case(cell) for cell in header]
     _check_names(path, header_line, [name for name in names if name], required)

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Collection
+from itertools import pairwise
 from typing import NamedTuple
 
 from covey.protocol.tables.notation import looks_like_data
@@ -10,6 +11,28 @@ from covey.protocol.tables.notation import looks_like_data
 _DELIMITERS = ",;\t|"
 _ROWS_COMPARED = 5
 _REMARK = re.compile(r"#|//|```|sep=|[^:]+:(\s|$)")  # a comment, or "Exported: today"
+
+
+_RIVALS = 8  # how many rows under the supposed header may be the true one
+_SURE = 3  # signs that settle it
+_IDENTIFIER = re.compile(r"[a-z][a-z0-9_]*")
+_DATED = re.compile(r"\b(19|20)\d\d\b|\w: ")  # "March 2026" or "Exported: today"
+_NO_VALUE = re.compile(r"#?n/?a|nan|null|none|\W*", re.IGNORECASE)
+_USUAL_NAME = re.compile(
+    r"(.*[ _])?(id|name|text|title|date|e-?mail|city|country|address|description|amount|price"
+    r"|quantity|qty|status|type|category|question|answer|url)",
+    re.IGNORECASE,
+)
+
+
+class AmbiguousHeader(ValueError):
+    """Either of two lines may be the header."""
+
+    def __init__(self, upper: int, lower: int) -> None:
+        super().__init__(
+            f"the header may be line {upper + 1} or line {lower + 1}. Delete any lines above it, "
+            "or name its line with `covey submit --header-line`."
+        )
 
 
 class _Line(NamedTuple):
@@ -28,7 +51,10 @@ def fold(name: str) -> str:
 
 
 def find_header(head: list[str], known: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and the index of the header's line. `known` are folded names to look for."""
+    """The delimiter, and the index of the header's line. `known` are folded names to look for.
+
+    Raises AmbiguousHeader if no name is found, and a row looks more like a header than the top one.
+    """
     choices = []
     for delimiter in _DELIMITERS:
         lines = _split(head, delimiter)
@@ -39,7 +65,69 @@ def find_header(head: list[str], known: Collection[str]) -> tuple[str, int]:
                 rank = names, index == likeliest, _regularity(lines[index:]), not line.is_prose
                 # Under a one-column header, a semicolon is only punctuation.
                 choices.append((rank, delimiter if len(line.cells) > 1 else ",", line.start))
-    return max(choices, key=lambda choice: choice[0])[1:]
+    (names, *_), delimiter, start = max(choices, key=lambda choice: choice[0])
+    return delimiter, start if names else _settle(_split(head, delimiter), start)
+
+
+def find_delimiter(table: list[str]) -> str:
+    """The delimiter of lines that begin with their header."""
+    tables = {delimiter: _split(table, delimiter) for delimiter in _DELIMITERS}
+    return max(tables, key=lambda d: (_regularity(tables[d]), len(tables[d][0].cells)))
+
+
+def _settle(lines: list[_Line], start: int) -> int:
+    """A title may be as wide as its table, so the rows under it are tried as the header too."""
+    used = [line for line in lines if line.filled and line.start >= start]
+    empty = {after.start for line, after in pairwise(lines) if not line.filled}
+    for place, rival in enumerate(used[1:-1][:_RIVALS], 1):
+        top, between, below = used[0], used[1:place], used[place + 1 :]
+        names = [cell for cell in rival.cells if cell]
+        if rival.cells == top.cells or len(set(names)) < max(len(names), top.filled):
+            continue
+        if any(looks_like_data(name) or _NO_VALUE.fullmatch(name) for name in names):
+            continue
+        heads_data = _heads_data(rival, between, below)
+        signs = heads_data + sum(
+            (
+                _reads_as_names(rival, [top, *between, *below[:_ROWS_COMPARED]]),
+                rival.start in empty and below[0].start not in empty,
+                any(_DATED.search(cell) for cell in top.cells),
+            )
+        )
+        if signs >= _SURE:
+            return rival.start
+        if heads_data or signs > bool(between):
+            raise AmbiguousHeader(start, rival.start)
+    return start
+
+
+def _heads_data(line: _Line, between: list[_Line], below: list[_Line]) -> bool:
+    """Whether a column of numbers or dates begins just under the line."""
+    for index in range(len(line.cells)):
+        over, under = (
+            [cell for row in rows for cell in row.cells[index : index + 1] if cell]
+            for rows in (between, below)
+        )
+        began_earlier = over and all(map(looks_like_data, over))
+        if len(under) > 1 and all(map(looks_like_data, under)) and not began_earlier:
+            return bool(line.cells[index])
+    return False
+
+
+def _reads_as_names(line: _Line, others: list[_Line]) -> bool:
+    """Whether it has more usual names than any other line, or alone has only identifiers."""
+
+    def usual(row: _Line) -> int:
+        return sum(bool(_USUAL_NAME.fullmatch(cell)) for cell in row.cells)
+
+    def identifiers(row: _Line) -> int:
+        return sum(bool(_IDENTIFIER.fullmatch(cell)) for cell in row.cells)
+
+    if usual(line) > max(map(usual, others)):
+        return True
+    return not usual(others[0]) and identifiers(line) == line.filled > max(
+        1, *map(identifiers, others)
+    )
 
 
 def _split(head: list[str], delimiter: str) -> list[_Line]:

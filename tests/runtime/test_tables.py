@@ -72,6 +72,56 @@ def test_the_header_is_found_with_no_names_to_look_for(save, text, cells):
     assert [row.cells for row in read_rows(save(text))] == [cells]
 
 
+@pytest.mark.parametrize(
+    "above",
+    ["Rechnungen;;\nErstellt;14.03.2026;Buchhaltung\n;;\n", "Bericht;März 2026;intern\n\n"],
+)
+def test_metadata_as_wide_as_the_table_is_skipped_where_the_signs_agree(save, above):
+    rows = read_rows(save(above + "Kunde;Betrag;Datum\nA;1,50;14.03.2026\nB;3;01.02.2026\n"))
+    assert [row.cells["kunde"] for row in rows] == ["A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("Kundenliste,Stand März,intern\nkunde,ort,land\nA,Bonn,DE\n", 2),
+        ("Customers, by region\nName,City\nAnn,Bonn\n", 2),
+        ("Stand;März 2026\nKunde;Ort\nAnn;Bonn\n", 2),
+        ("Kunden\n\nNachname\nAnn\n", 3),
+        ("Customers\nName\nAnn\n", 2),
+        ("Bericht,Verkauf\nVon,Ann\nWare,Menge\na,2\nb,3\n", 3),
+    ],
+)
+def test_a_header_in_doubt_is_refused_until_a_name_or_its_line_is_given(save, text, line):
+    with pytest.raises(TableError, match=f"header may be line 1 or line {line}.*--header-line"):
+        list(read_rows(save(text)))
+    first, *_ = read_rows(save(text), header_line=line)
+    assert first.line == line + 1
+    assert next(read_rows(save(text), likely=list(first.cells))).cells == first.cells
+    assert next(read_rows(save(text), header_line=1)).line <= line
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name,City\nann,bonn\nBob,Wien\n",
+        "Kunde,Ort\nAnn,Bonn\nBob,Wien\n\nCy,Rom\nDi,Bern\n",
+        "Kunde,Ort\r\r\nAnn,Bonn\r\r\nBob,Wien\r\r\n",
+        "who,score\nann,n/a\nbob,2\ncy,3\n",
+        "who,score\nann,1\nbob,absent\ncy,3\ndi,4\n",
+        "who,2025,2026\nann,1,2\nbob,3,4\n",
+    ],
+)
+def test_an_ordinary_row_is_no_rival_to_the_header(save, text):
+    assert next(read_rows(save(text))).cells.popitem()[0] in ("city", "ort", "score", "2026")
+
+
+@pytest.mark.parametrize("line", [2, 9])
+def test_a_header_line_that_is_empty_or_absent_is_refused(save, line):
+    with pytest.raises(TableError, match=f"line {line}: there is no header"):
+        list(read_rows(save("a\n\nb\n"), header_line=line))
+
+
 def test_one_column_keeps_its_punctuation(save):
     rows = read_rows(save("question\nthis; or that\nhere; or there\n"))
     assert [row.text("question") for row in rows] == ["this; or that", "here; or there"]
