@@ -44,8 +44,8 @@ class Codec:
         except (InvalidPayload, LimitExceeded) as error:
             raise InvalidValue(f"{self.label} cannot be stored. {error}") from None
 
-    def load(self, data: bytes | bytearray) -> Any:
-        """Raises InvalidValue if the declared type would refuse or drop any of the data."""
+    def load(self, data: bytes | bytearray, *, lenient: bool = False) -> Any:
+        """Raises InvalidValue if the type refuses the data or, unless `lenient`, drops any."""
         if data == b"null":
             return None
         problems: list[Any] = []
@@ -59,7 +59,7 @@ class Codec:
                 except InvalidPayload as error:
                     problems.append(error)
                     continue
-                if not may_drop or (path := _dropped(data, value)) is None:
+                if lenient or not may_drop or (path := _dropped(data, value)) is None:
                     return value
                 dropped = dropped or f"It has no place for `${path}`, which would be lost"
         except InvalidPayload as error:

@@ -433,7 +433,9 @@ class CompiledStateGraph:
 
     def _loader(self, saver: Saver, thread_id: str, latest: bool) -> snapshots.Load:
         def load(frame: Frame) -> Any:
-            run = Run(self.graph, RunOptions({}), Journal(saver, thread_id))
+            journal = Journal(saver, thread_id)
+            journal.thread.top.lenient = frame.lenient
+            run = Run(self.graph, RunOptions({}), journal)
             run.restore(frame, work=False)
             if latest:
                 run.finished = run.recorder.outcomes(frame)  # type: ignore[union-attr]

@@ -222,9 +222,12 @@ class _ByKey(Codec):
         super().__init__(label)
         self._codec_of = codec_of
 
-    def load(self, data: bytes | bytearray) -> Any:
+    def load(self, data: bytes | bytearray, *, lenient: bool = False) -> Any:
         parts = decode(bytes(data), dict[str, Raw])
-        return {key: self._codec_of(key).load(bytes(part)) for key, part in parts.items()}
+        return {
+            key: self._codec_of(key).load(bytes(part), lenient=lenient)
+            for key, part in parts.items()
+        }
 
 
 class _Ends(Schema):

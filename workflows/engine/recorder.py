@@ -145,7 +145,7 @@ class Recorder:
         """Load what the thread holds. If that no longer fits its type, the graph has changed."""
         try:
             with _TYPE_GUARD:
-                return codec.load(data)
+                return codec.load(data, lenient=self.journal.thread.top.lenient)
         except InvalidValue as error:
             raise self._mismatch(f"{error}.") from None
 

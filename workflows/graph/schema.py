@@ -37,7 +37,7 @@ _EMPTY = (list, dict, set, tuple, frozenset, str)
 
 
 class _MessagesCodec(Codec):
-    def load(self, data: bytes | bytearray) -> Any:
+    def load(self, data: bytes | bytearray, *, lenient: bool = False) -> Any:
         return [Message(item) for item in super().load(data)]
 
 

@@ -26,10 +26,10 @@ async def frames(saver: LogStorage, thread_id: str) -> AsyncIterator[tuple[Frame
         thread, past, earlier = await _read_segment(saver, thread_id, start, end)
         if end > last.revision and thread.top.checkpoint.id:
             yield thread.top, thread
-        values = thread.top.values
+        values, lenient = thread.top.values, thread.top.lenient
         for checkpoint, results, undo in reversed(past):
             apply_changes(values, undo)
-            yield Frame(checkpoint, values, checkpoint.id, results=results), None
+            yield Frame(checkpoint, values, checkpoint.id, results=results, lenient=lenient), None
         if earlier is None:
             return
         start, end = earlier, start
@@ -53,6 +53,8 @@ async def _read_segment(
             if thread is None:
                 thread = snapshot_in(batch)
                 earlier = batch.base if thread.checkpoints else None
+            if batch.format == 1:
+                thread.top.lenient = True
             for record in batch.records:
                 top = thread.top
                 if isinstance(record, Deleted):

@@ -113,6 +113,8 @@ class Journal:
             self._base, self._cost = revision, -self._snapshot_size
         self._cost += size + _ENTRY_COST
         self.revision = revision
+        if batch.format == 1:
+            self.thread.top.lenient = True
         for record in batch.records:
             self.thread.apply(record, revision=revision, time=batch.time)
         last = batch.records[-1]

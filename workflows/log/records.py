@@ -14,6 +14,8 @@ from covey.workflows.errors import WorkflowError
 from covey.workflows.log.splice import Splice
 
 # Format 1 lacks `Replaced` and some fields that have defaults, so it is read as it is.
+# The values of format 1 may hold keys that their types never declared, so there such a key does
+# not show that a type has changed.
 FORMAT = 2
 
 # A request's `ttl` when it is the role's, which only the role's replicas know.

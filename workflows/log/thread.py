@@ -82,6 +82,7 @@ class Frame(Stored):
     children: list[str] = []
     answered: dict[str, Paused] = {}  # the question behind each answer
     places: dict[str, str] = {}  # the id of the latest question at each place
+    lenient: bool = False  # The thread began in format 1, so keys that its types lack are ignored.
 
     @property
     def has_work(self) -> bool:
