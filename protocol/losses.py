@@ -1,10 +1,10 @@
 """Finds what a value loses on its way through JSON, and what a type drops when it reads some."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -38,8 +38,9 @@ def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None)
     elif not plain and kind in (dict, list, str, int):
         return None
     elif (had := attributes_of(value)) is not None and (has := attributes_of(back)) is not None:
-        # Of a subclass in a field of its base's type, pydantic sends only the base's fields.
-        if not _same_class(kind, type(back)) and not (plain and isinstance(value, type(back))):
+        # A subclass that adds no field may arrive as its base.
+        as_base = plain and isinstance(value, type(back)) and had.keys() <= has.keys()
+        if not _same_class(kind, type(back)) and not as_base:
             return "", value, back
         pairs = ((name, had.get(name), part) for name, part in has.items())
     elif _equal(value, back, zones=not plain) or (plain and _equal_as(plain, value, back)):
@@ -73,8 +74,21 @@ def _equal(value: Any, back: Any, *, zones: bool) -> bool:
         return not (zones and varies) or (zone_of(value) or "") == zone_of(back)
     try:
         return bool(value == back)
-    except (TypeError, ValueError):  # arrays compare item by item
+    except (TypeError, ValueError, RecursionError):  # arrays compare item by item
         return False
+
+
+def first_private_loss(model: Any, back: Any, again: Any) -> str | None:
+    """A private attribute of `model` that two readings of its JSON agree is something else.
+
+    One that differs at each reading, such as a lock, belongs to its process and is no data.
+    """
+    had, has, has_again = (each.__pydantic_private__ or {} for each in (model, back, again))
+    for name, part in had.items():
+        read = has.get(name)
+        if not _equal(part, read, zones=False) and _equal(read, has_again.get(name), zones=False):
+            return f"{type(model).__name__}.{name}"
+    return None
 
 
 def _equal_as(plain: Callable[[Any], Any], value: Any, back: Any) -> bool:
@@ -85,7 +99,7 @@ def _equal_as(plain: Callable[[Any], Any], value: Any, back: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _fields_by_key(kind: Any) -> dict[str, str | None] | None:
+def fields_by_key(kind: Any) -> dict[str, str | None] | None:
     """The attribute that each key of the JSON fills, if the keys are not the attributes' names."""
     if issubclass(kind, msgspec.Struct):
         keys = dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
@@ -94,41 +108,52 @@ def _fields_by_key(kind: Any) -> dict[str, str | None] | None:
     return keys_of(kind) if is_pydantic(kind) else None
 
 
+class Dropped(NamedTuple):
+    path: str
+    record: type | None = None  # the class that has no field for `key`, if that is the cause
+    key: str = ""
+
+
 def first_dropped(plain: Any, value: Any) -> str | None:
     """The path to the first part of `plain` with no place in `value`, which was read from it."""
+    return next((part.path for part in all_dropped(plain, value)), None)
+
+
+def all_dropped(plain: Any, value: Any, path: str = "") -> Iterator[Dropped]:
     if not isinstance(plain, dict | list):
-        return "" if type(plain) is int and type(value) is float and plain != value else None
+        if type(plain) is int and type(value) is float and plain != value:
+            yield Dropped(path)
+        return
     pairs: Iterable[tuple[Any, Any, Any]] = ()
     attributes = attributes_of(value)
     if getattr(value, "__pydantic_root_model__", False):
-        return first_dropped(plain, value.root)
-    if isinstance(plain, list):
+        yield from all_dropped(plain, value.root, path)
+    elif isinstance(plain, list):
         if isinstance(value, msgspec.Struct):
             tag = [None] if value.__struct_config__.tag_field else []
             value = [*tag, *msgspec.structs.astuple(value)]
         if isinstance(value, SEQUENCES + SETS) and len(value) < len(plain):
-            return f".{len(value)}"
+            yield Dropped(f"{path}.{len(value)}")
         if isinstance(value, SEQUENCES):
             pairs = zip(range(len(plain)), plain, value, strict=False)
-        elif isinstance(value, SETS) and plain:
+        elif isinstance(value, SETS) and value:
             # Order is lost, so each item need only have its place in one of the members.
             for index, item in enumerate(plain):
                 if all(first_dropped(item, member) is not None for member in value):
-                    return f".{index}"
+                    yield from all_dropped(item, next(iter(value)), f"{path}.{index}")
     elif attributes is not None:
         names = {name: name for name in attributes}
         extra = {name: name for name in getattr(value, "model_extra", None) or ()}
-        fields = (_fields_by_key(type(value)) or names) | extra  # type: ignore[arg-type]
+        fields = (fields_by_key(type(value)) or names) | extra  # type: ignore[arg-type]
         unknown = [key for key in plain if key not in fields]
         if unknown and not (is_pydantic(type(value)) and reshapes(type(value))):
-            return f".{unknown[0]}"
+            yield from (Dropped(f"{path}.{key}", type(value), key) for key in unknown)
         pairs = ((k, part, attributes.get(fields.get(k) or "")) for k, part in plain.items())
     elif isinstance(value, dict):
         if len(value) < len(plain):
-            return f".{next(key for key in plain if key not in value)}"
+            yield Dropped(f"{path}.{next(key for key in plain if key not in value)}")
         typed = zip(plain.items(), value.values(), strict=False)
         pairs = ((key, part, value.get(key, other)) for (key, part), other in typed)
     for step, part, read in pairs:
-        if (path := first_dropped(part, read)) is not None:
-            return f".{step}{path}"
-    return None
+        if isinstance(part, dict | list) or type(read) is float:
+            yield from all_dropped(part, read, f"{path}.{step}")

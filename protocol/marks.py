@@ -30,7 +30,7 @@ _MARKED = re.compile(rb"\\\\|\\uFfFd\x7f(d[89a-f][0-9a-f]{2})")
 
 _MOMENT = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)"
 _is_moment = re.compile(_MOMENT, re.ASCII).fullmatch
-_find_clock = re.compile(rb":\d\d:\d\d[.Z+-]").search
+find_clock = re.compile(rb":\d\d:\d\d[.Z+-]").search
 _ZONED = re.compile(rb'"(?<!\\")(%b)(?:\\u005B\x7f([^"\]]+)\])?"' % _MOMENT.encode())
 
 
@@ -108,7 +108,7 @@ def zone_of(leaf: Any) -> str | None:
 
 def with_zones(value: Any, data: bytes) -> bytes:
     """`data`, the JSON of `value`, with the name of each zone in brackets after its time."""
-    if type(value) is str or not _find_clock(data):
+    if type(value) is str or not find_clock(data):
         return data
     # Equal times may be in different zones, so they are told apart by their order.
     zones: defaultdict[str | None, deque[str | None]] = defaultdict(deque)
@@ -127,6 +127,11 @@ def with_zones(value: Any, data: bytes) -> bytes:
     return _ZONED.sub(mark, data)
 
 
+def without_zones(data: bytes) -> bytes:
+    """JSON for a reader outside covey, whose parser of times would refuse a zone's name."""
+    return _ZONED.sub(rb'"\1"', data) if DEL in data and ZONE_MARK in data else data
+
+
 def load_zones(load: Callable[[bytes], Any], data: bytes) -> Any:
     zones: defaultdict[str | None, deque[bytes | None]] = defaultdict(deque)
 
@@ -140,7 +145,7 @@ def load_zones(load: Callable[[bytes], Any], data: bytes) -> Any:
             return leaf
         try:
             there = ZoneInfo(zone.decode())
-        except ZoneInfoNotFoundError:
+        except (ZoneInfoNotFoundError, OSError):
             raise ValueError(f"the time zone {zone.decode()} is unknown; install tzdata") from None
         # Converting would move a time that the clocks skip, so the wall clock is tried first.
         same = (leaf.replace(tzinfo=there, fold=fold) for fold in (0, 1))

@@ -1,9 +1,13 @@
 """Values to JSON and back: JSON values, dataclasses, msgspec structs and pydantic models."""
 
+import contextlib
 import math
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -15,47 +19,62 @@ from covey.protocol.marks import (
     DEL,
     SURROGATE_MARK,
     ZONE_MARK,
+    find_clock,
     hide_surrogates,
     load_surrogates,
     load_zones,
     mark_surrogates,
+    with_zones,
+    without_zones,
+    zone_of,
 )
 from covey.protocol.reading import loader
-from covey.protocol.values import is_pydantic, types_in
-from covey.protocol.writing import Unfaithful, dump_foreign, simpler
+from covey.protocol.subclasses import refusing_subclasses
+from covey.protocol.values import SCALARS, attributes_of, is_pydantic, parts_in, types_in
+from covey.protocol.writing import Unfaithful, dump_foreign, dump_whole, simpler
 
 Decode = Callable[[bytes | Raw], Any]
 
 NULL = Raw(b"null")
 
 _SHORT = 2 * MAX_NESTING  # JSON of this length cannot be nested past the limit.
-_find_null = re.compile(b"null").search
+_WORTH_WALKING, _FEW = 2048, 16
+_NOTHING_TO_CHECK = frozenset({str, int, bool, type(None), bytes, Raw})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
-_NEWLINE, _PACKED_FLOAT = 0x0A, 0xCB
+_NEWLINE, _PACKED_FLOAT, _PACKED_TIME = 0x0A, 0xCB, 0xFF
+_PACKED_AWARE_TIME = re.compile(rb"\xff(?<=[\xd6\xd7\x0c]\xff)")
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
 _dump = msgspec.json.Encoder(enc_hook=dump_foreign).encode
+_dump_whole = msgspec.json.Encoder(enc_hook=dump_whole).encode
 
 
 def _fields_of(value: Any) -> Any:
     if is_pydantic(type(value)):
-        return [*vars(value).values(), value.__pydantic_extra__]
+        fields = vars(value)
+        if len(fields) > len(type(value).__pydantic_fields__):  # A cached property is no field.
+            fields = attributes_of(value) or {}
+        return [*fields.values(), value.__pydantic_extra__]
     try:
         return simpler(value)
     except TypeError:  # a part of a model that only pydantic can write
         return None
 
 
-_pack = msgspec.msgpack.Encoder(enc_hook=_fields_of).encode
+# In this order, msgspec raises TypeError at a key that is not text.
+_pack = msgspec.msgpack.Encoder(enc_hook=_fields_of, order="deterministic").encode
+_pack_any_keys = msgspec.msgpack.Encoder(enc_hook=_fields_of).encode
 
 
-def encode(value: Any) -> bytes:
+def encode(value: Any, *, whole: bool = False) -> bytes:
     """Write a payload as JSON on one line.
 
     Args:
         value: A JSON value, dataclass, msgspec struct or pydantic model, or any nesting of them.
+        whole: Whether covey will read it, as in a call or task. Each time then keeps the name of
+            its zone, and a private attribute that is set is refused.
 
     Raises:
         InvalidPayload: The value has no JSON form, would arrive changed, holds NaN or infinity,
@@ -63,7 +82,7 @@ def encode(value: Any) -> bytes:
         LimitExceeded: The JSON is larger than 64 MiB.
     """
     try:
-        data = _dump(value)
+        data = _dump_whole(value) if whole else _dump(value)
     except Unfaithful as error:
         raise InvalidPayload(
             f"The payload cannot be sent: {error}. Send what should travel in plain fields, "
@@ -71,15 +90,24 @@ def encode(value: Any) -> bytes:
         ) from error
     except (TypeError, ValueError, RecursionError) as error:
         if "surrogate" in str(error) and (hidden := hide_surrogates(value)) is not value:
-            return mark_surrogates(encode(hidden))
+            return mark_surrogates(encode(hidden, whole=whole))
         raise InvalidPayload(
             f"The payload cannot be sent: {error}. Use JSON values, dataclasses, msgspec structs "
             f"or pydantic models, nested at most {MAX_NESTING} deep."
         ) from error
     if len(data) > _SHORT:
         _check_long(value, data)
-    elif _find_null(data):
-        _refuse_non_finite(value)
+    if type(value) not in _NOTHING_TO_CHECK:
+        # MessagePack keeps what JSON loses, so its bytes rule out most values without a walk.
+        try:
+            unsorted = len(data) > _WORTH_WALKING and _keys_are_text(value, data)
+            packed = _pack_any_keys(value) if unsorted else _pack(value)
+        except (TypeError, OverflowError):
+            packed = _pack_unusual(value, data)
+        if _PACKED_FLOAT in packed and _PACKED_NON_FINITE.search(packed):
+            _refuse_non_finite(value)
+        if whole and _PACKED_TIME in packed and _PACKED_AWARE_TIME.search(packed):
+            data = _zoned(value, data)
     # Only a msgspec.Raw brings line breaks, and on the bus one would end its envelope.
     return data.replace(b"\n", b" ") if _NEWLINE in data else data
 
@@ -92,11 +120,8 @@ def _check_long(value: Any, data: bytes) -> None:
             limit=MAX_PAYLOAD,
             remedy="Send it in pieces, or send a reference to it.",
         )
-    if type(value) is str:
-        return
-    if _too_deep(data):
+    if type(value) is not str and _too_deep(data):
         raise InvalidPayload(f"The payload is nested more than {MAX_NESTING} deep. Flatten it.")
-    _refuse_non_finite(value)
 
 
 def _too_deep(data: bytes) -> bool:
@@ -121,28 +146,79 @@ def _has_more(data: bytes, byte: bytes, most: int) -> bool:
     return all(at := data.find(byte, at) + 1 for _ in range(most + 1))
 
 
-def _refuse_non_finite(value: Any) -> None:
-    """Refuse NaN and infinity, which JSON would turn into null.
-
-    MessagePack keeps them, so a search of its bytes rules out most values without walking them.
-    """
-    try:
-        packed = _pack(value)
-        if _PACKED_FLOAT not in packed or not _PACKED_NON_FINITE.search(packed):
-            return
-    except OverflowError:  # MessagePack has no integers past 64 bits, so walk the value.
-        pass
-    stack = [msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_fields_of)]
-    while stack:
-        item = stack.pop()
+def _keys_are_text(value: Any, data: bytes) -> bool:
+    """True if a look at a few containers proves it. That spares `_pack` sorting a long dict."""
+    if b"{" not in data:
+        return True
+    found, objects = [value], 0
+    for item in found:
+        parts = item
         if isinstance(item, dict):
-            stack.extend(item.values())
-        elif isinstance(item, list | tuple):
-            stack.extend(item)
-        elif isinstance(item, float) and not math.isfinite(item):
+            "".join(item)  # raises TypeError, as `_pack` would
+            parts = item.values()
+            if not _has_more(data, b"{", objects := objects + 1):
+                return True
+        elif type(item) is not list:
+            if (attributes := attributes_of(item)) is None:
+                return False
+            parts = attributes.values()
+        found += islice((part for part in parts if type(part) not in SCALARS), _FEW)
+        if len(found) > _FEW:
+            return False
+    return True
+
+
+def _pack_unusual(value: Any, data: bytes) -> bytes:
+    """Pack a value with keys that are not text, a set with no order, or a huge integer."""
+    _refuse_equal_keys(value, data)
+    try:
+        return _pack_any_keys(value)
+    except OverflowError:  # MessagePack has no integers past 64 bits, so nothing is ruled out.
+        return _pack([math.nan, datetime.now(UTC)])
+
+
+def _refuse_equal_keys(value: Any, data: bytes) -> None:
+    """Refuse keys such as 1 and "1". JSON writes them alike, and a reader keeps only the last."""
+    with contextlib.suppress(msgspec.DecodeError, ValueError):
+        if _dump(msgspec.json.decode(data)) == data:
+            return
+    for part in parts_in(value):
+        if isinstance(part, Mapping) and len(set(map(type, part))) > 1:
+            with contextlib.suppress(TypeError):  # Only pydantic can write these keys.
+                ((key, count),) = Counter(_dump({key: 0})[1:-3] for key in part).most_common(1)
+                if count > 1:
+                    raise InvalidPayload(
+                        f"The payload has {count} keys in one dict that JSON writes as "
+                        f"{key.decode():.80}, so only one would arrive. Use keys of one type."
+                    )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    stack = [msgspec.to_builtins(value, builtin_types=[bytes, datetime], enc_hook=_fields_of)]
+    while stack:
+        if (kind := type(item := stack.pop())) is dict:
+            stack += item
+            stack += item.values()
+        elif kind is list or kind is tuple:
+            stack += item
+        elif kind is not str:
+            yield item
+
+
+def _refuse_non_finite(value: Any) -> None:
+    """Refuse NaN and infinity, which JSON would turn into null."""
+    for leaf in _leaves(value):
+        if isinstance(leaf, float) and not math.isfinite(leaf):
             raise InvalidPayload(
-                f"The payload holds {item}, which JSON cannot carry. Send None or a string instead."
+                f"The payload holds {leaf}, which JSON cannot carry. Send None or a string instead."
             )
+
+
+def _zoned(value: Any, data: bytes) -> bytes:
+    # A number can pack like a time, so the text is searched before the value is walked.
+    if find_clock(data) and any(map(zone_of, _leaves(value))):
+        _check_long(value, data := with_zones(value, data))
+    return data
 
 
 @lru_cache(maxsize=1024)
@@ -172,6 +248,8 @@ def stored_decoder(kind: Any) -> Decode:
 def _decoder(kind: Any, *, first: bool) -> Decode:
     try:
         load = loader(kind, first)
+        if not first:  # Stored data is checked for every kind of loss by its reader.
+            load = refusing_subclasses(kind, load)
     except (TypeError, NameError) as error:
         raise InvalidPayload(f"{kind} cannot describe a payload: {error}") from error
     name = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
@@ -180,6 +258,8 @@ def _decoder(kind: Any, *, first: bool) -> Decode:
     zones = not any(part is Raw for part in types_in(kind))
 
     def load_marked(data: bytes) -> Any:
+        if kind is Raw and not first:  # It is for a reader outside covey, such as an HTTP client.
+            data = without_zones(data)
         read = partial(load_surrogates, load) if SURROGATE_MARK in data else load
         return load_zones(read, data) if zones and ZONE_MARK in data else read(data)
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, get_args, get_origin, is_typeddict
 
 import msgspec
@@ -58,6 +58,21 @@ def types_in(kind: Any) -> Iterator[Any]:
                 stack += [field.annotation for field in fields.values()]
             else:
                 stack += hints_of(cls).values()
+
+
+def parts_in(value: Any) -> Iterator[Any]:
+    """`value`, and every value that it holds at any depth, but for scalars and keys."""
+    stack = [value]
+    while stack:
+        if type(item := stack.pop()) in SCALARS:
+            continue
+        yield item
+        if isinstance(item, Mapping):
+            stack += item.values()
+        elif isinstance(item, SEQUENCES + SETS):
+            stack += item
+        else:
+            stack += (attributes_of(item) or {}).values()
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

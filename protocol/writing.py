@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from covey.protocol.losses import first_loss
+from covey.protocol.losses import first_loss, first_private_loss
 from covey.protocol.marks import hide_surrogates
 from covey.protocol.reading import loader
-from covey.protocol.values import SEQUENCES, SETS, attributes_of, is_pydantic
+from covey.protocol.values import SEQUENCES, SETS, attributes_of, is_pydantic, parts_in
 
 # The parts of a pydantic schema whose values come back as they were written.
 _FAITHFUL = frozenset(
@@ -54,16 +54,50 @@ def dump_foreign(value: Any) -> Any:
     return Raw(_dump_model(value)) if is_pydantic(type(value)) else simpler(value)
 
 
+def dump_whole(value: Any) -> Any:
+    """Like `dump_foreign`, but it refuses to leave a private attribute behind."""
+    kind: Any = type(value)
+    if not is_pydantic(kind):
+        return simpler(value)
+    data = _dump_model(value)
+    if _traits(kind).may_hide:
+        _check_private(value, data)
+    return Raw(data)
+
+
+def _with_private(value: Any) -> list[Any]:
+    return [part for part in parts_in(value) if hasattr(part, "__pydantic_private__")]
+
+
+def _check_private(value: Any, data: bytes) -> None:
+    models = _with_private(value)
+    if not any(model.__pydantic_private__ for model in models):
+        return
+    back, again = (_with_private(loader(type(value))(data)) for _ in range(2))
+    if len(back) != len(models):  # Some are in fields typed `Any`, so each is read by itself.
+        back, again = ([loader(type(m))(_dump_model(m)) for m in models] for _ in range(2))
+    if lost := next(filter(None, map(first_private_loss, models, back, again)), None):
+        raise Unfaithful(f"{lost} is set, but a private attribute never leaves its process")
+
+
+class _Traits(NamedTuple):
+    faithful: bool  # It is sure to come back as it was, unless it holds a subclass of `nested`.
+    nested: tuple[type, ...]
+    holds_json: bool  # It has a `Json[...]` field.
+    may_hide: bool  # It may hold private attributes.
+
+
 @lru_cache(maxsize=1024)
-def _traits(kind: Any) -> tuple[bool, bool]:
-    """Whether a model is sure to come back as it was, and whether it has a `Json[...]` field."""
-    found, stack = set(), [kind.__pydantic_core_schema__]
+def _traits(kind: Any) -> _Traits:
+    found, classes, stack = set(), set(), [kind.__pydantic_core_schema__]
     while stack:
         if isinstance(item := stack.pop(), list | tuple):
             stack += item
         elif isinstance(item, dict):
             if isinstance(item.get("type"), str):
                 found.add(item["type"])
+                if item["type"] == "model":
+                    classes.add(item["cls"])
                 found.update(
                     key for key in item if key.startswith("serialization_ex") and item[key]
                 )
@@ -75,7 +109,11 @@ def _traits(kind: Any) -> tuple[bool, bool]:
                     key: part for key, part in item.items() if key not in ("default", "metadata")
                 }
             stack += item.values()
-    return found <= _FAITHFUL, "json" in found
+    if "definition-ref" not in found:  # Otherwise it may hold others of its own class.
+        classes.discard(kind)
+    return _Traits(
+        found <= _FAITHFUL, tuple(classes), "json" in found, bool(found & {"function", "any"})
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -95,7 +133,9 @@ def _plain(value: Any) -> Any:
 
 def _dump_model(value: Any) -> bytes:
     kind: Any = type(value)
-    faithful, holds_json = _traits(kind)
+    faithful, nested, holds_json, _ = _traits(kind)
+    if nested and any(map(type.__subclasses__, nested)):
+        faithful = False
     write: Callable[..., bytes] = value.__pydantic_serializer__.to_json
     if faithful:
         data = write(value, by_alias=True)
@@ -112,8 +152,15 @@ def _dump_model(value: Any) -> bytes:
         raise Unfaithful(f"{kind.__name__} cannot read its own JSON: {error}") from None
     if lost := first_loss(value, back, _plain):
         # The values are left out of the message, since they may be secret.
+        path, was, becomes = lost
+        if type(was) is not type(becomes) and isinstance(was, type(becomes)) and attributes_of(was):
+            base, subclass = type(becomes).__name__, type(was).__name__
+            raise Unfaithful(
+                f"{kind.__name__}{path} holds a {subclass}, but would keep only the fields of "
+                f"{base} unless it is declared `{base} | {subclass}`"
+            )
         raise Unfaithful(
-            f"{kind.__name__}{lost[0]} would not arrive as it is, because it is a secret, is "
+            f"{kind.__name__}{path} would not arrive as it is, because it is a secret, is "
             "excluded, or is changed by a serializer, a validator or a union"
         )
     return data

@@ -113,7 +113,7 @@ class Caller:
     ) -> OpenCall:
         """Start one call of a map. A map reads ahead, so the timeout starts when it is sent."""
         try:
-            data = encode(payload)
+            data = encode(payload, whole=True)
         except CoveyError as error:
             request = Envelope(self._me, target, "request", NULL, 0, "", method)
             refused = OpenCall("", target, request, self._create_future(), 0, None)

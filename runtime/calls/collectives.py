@@ -87,7 +87,7 @@ class Collectives:
         return self._registry.view.workers(target, method)
 
     def _request(self, method: str, payload: Any) -> Envelope:
-        data = Raw(encode(payload))
+        data = Raw(encode(payload, whole=True))
         return Envelope(
             self._node.me, "*", "request", data, self._clock.wall(), next(self._node.ids), method
         )

@@ -102,7 +102,7 @@ class Fleet:
             RemoteError: The handler raised.
             CallTimeout: The time ran out.
         """
-        read, data = decoder(returns), encode(payload)
+        read, data = decoder(returns), encode(payload, whole=True)
         call = self.caller.open(OpenCall, target, method, data, key, timeout, idempotency_key)
         try:
             return read(await call.future)
@@ -137,7 +137,7 @@ class Fleet:
         Raises:
             StreamInterrupted: The replica was lost after its first chunk. See also `call`.
         """
-        read, data = decoder(returns), encode(payload)
+        read, data = decoder(returns), encode(payload, whole=True)
         call = self.caller.open(StreamCall, target, method, data, key, timeout, idempotency_key)
         try:
             while call.chunks or not call.future.done():

@@ -204,7 +204,7 @@ async def submit(
     options: TaskOptions,
 ) -> Task:
     named = id is not None and bool(check_id(id))
-    id, batch = tasks.submitter.add(role, method, encode(payload), options, id, named)
+    id, batch = tasks.submitter.add(role, method, encode(payload, whole=True), options, id, named)
     if error := (await asyncio.shield(batch.stored)).get(id):
         raise error.with_traceback(None)
     return Task(tasks, id, batch.keys.get(id, id), read)
@@ -235,7 +235,9 @@ async def submit_many(
         elif len(prefix) > MAX_KEY - _LONGEST_NUMBER:
             check_id(f"{prefix}-{count}")
         id = ids[-1] if id_of else f"{prefix}-{count}"
-        _, batch = tasks.submitter.add(role, method, encode(payload), options, id, named)
+        _, batch = tasks.submitter.add(
+            role, method, encode(payload, whole=True), options, id, named
+        )
         count += 1
         if batches and batches[-1] is batch:
             return False

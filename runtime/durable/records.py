@@ -25,6 +25,7 @@ from covey.protocol import (
     OutcomeUnknown,
 )
 from covey.protocol.limits import DEFAULT_TIMEOUT
+from covey.protocol.marks import without_zones
 from covey.protocol.members import TURN
 from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES
 from covey.runtime.core.services import backoff
@@ -276,6 +277,7 @@ def place(id: str) -> tuple[str, int]:
 
 def digest(payload: bytes) -> bytes:
     """The same for equal payloads, whatever the order of their keys."""
+    payload = without_zones(payload)  # as 0.1 stored it
     if payload[0] in b"[{":
         with contextlib.suppress(ValueError, msgspec.DecodeError):  # raw JSON, such as [1e999]
             payload = msgspec.json.encode(msgspec.json.decode(payload), order="sorted")

@@ -233,9 +233,11 @@ class Executor:
                     await (self._stream_plain if handler.threaded else self._stream)(job, call)
                 elif handler.threaded:
                     variables = contextvars.copy_context()
-                    result = encode(await self._threaded(job, call, self._threads, variables))
+                    result = encode(
+                        await self._threaded(job, call, self._threads, variables), whole=True
+                    )
                 else:
-                    result = encode(await call())
+                    result = encode(await call(), whole=True)
         except BaseException as error:  # Even sys.exit() fails only the job, not the agent.
             if type(error) is GeneratorExit and asyncio.current_task(self._loop) is not job.task:
                 raise  # The garbage collector is closing this coroutine.
@@ -286,7 +288,7 @@ class Executor:
     async def _stream(self, job: Job, call: Callable[[], Any]) -> None:
         async with aclosing(call()) as chunks:
             async for chunk in chunks:
-                await job.emit(encode(chunk))
+                await job.emit(encode(chunk, whole=True))
 
     async def _stream_plain(self, job: Job, call: Callable[[], Any]) -> None:
         """Every step runs on one thread and in one context, as it would in a `for` loop."""
@@ -298,7 +300,7 @@ class Executor:
             while (chunk := await self._threaded(job, take, thread, variables)) is not _END:
                 if job.cancelled_at:
                     return
-                await job.emit(encode(chunk))
+                await job.emit(encode(chunk, whole=True))
         finally:
             await self._threaded(job, chunks.close, thread, variables)
             spare.append(thread)

@@ -146,6 +146,9 @@ def test_values_of_generated_types_come_back_whole(case):
     assert encode(decode(sent, kind)) == sent
     if "datetime" not in repr(value):
         assert repr(decode(sent, kind)) == repr(value)
+    called = encode(value, whole=True)
+    assert repr(decode(called, kind)).count("ZoneInfo") == repr(value).count("ZoneInfo")
+    assert bytes(decode(called, msgspec.Raw)) == sent and decode(called) == decode(sent)
     stored, fresh = Codec("It", kind).dump(value)
     resumed = Codec("It", kind).load(stored)
     assert repr(fresh) == repr(resumed)
