@@ -96,6 +96,10 @@ def _is_serving(now: Member | None, then: Member) -> bool:
     return now is not None and (now.state, now.incarnation) == ("ready", then.incarnation)
 
 
+def _is_leaving(member: Member | None) -> bool:
+    return member is not None and member.state in ("draining", "stopped")
+
+
 async def drive(programs: Mapping[str, Program], turn: Turn, ctx: Context) -> Rest:
     fleet, job = ctx.fleet, turn.address.key
     store = await vertex_store(fleet)
@@ -169,14 +173,15 @@ class _VertexDriver:
                 self.fleet.emit("vertices_rolled_back", job=self.job, superstep=start.superstep)
                 if (count := start.rollbacks) > MAX_ROLLBACKS:
                     return self._give_up(f"{count} times after superstep {start.superstep}")
+            replicas = await self._replicas()
             with contextlib.suppress(_PartitionLost):
-                return await self._attempt(self.saved, await self._replicas())
-            lost = True
+                return await self._attempt(self.saved, replicas)
+            # A deployment is not held against the program.
+            lost = not any(_is_leaving(self.fleet.view.members.get(m.id)) for m in replicas)
         return None
 
     def _is_stopping(self) -> bool:
-        me = self.fleet.view.members.get(self.fleet.id)
-        return self.turn.stopping or bool(me and me.state == "draining")
+        return self.turn.stopping or _is_leaving(self.fleet.view.members.get(self.fleet.id))
 
     def _give_up(self, how_often: str) -> JobOutcome:
         remedy = "Look in their logs for what the program does to them."

@@ -135,11 +135,17 @@ async def run_vertices_on(
     checkpoint_every: int = 10,
     job: str = "",
 ) -> dict[Id, Any]:
-    """Run a vertex program over a role's replicas. Other arguments are as for `run_vertices`.
+    """Run a vertex program over a role's replicas.
 
     Args:
         fleet: The fleet that the role belongs to.
         role: A role made by `vertex_agent`.
+        program: A subclass of `Vertex` that the role was made with.
+        edges: As for `run_vertices`.
+        values: Initial values by id. It may add vertices that have no edge.
+        parameters: What every vertex reads as `self.parameters`.
+        directed: If false, each edge also leads back.
+        recursion_limit: The most supersteps to run.
         checkpoint_every: The number of supersteps between checkpoints.
         job: A name by which the same call finds the job again, if its caller died or it failed.
             Inside a node the job is named for you.
