@@ -214,7 +214,7 @@ async def test_only_the_latest_decisions_are_kept_and_listed(start_fleet, monkey
     monkeypatch.setattr(records, "_SWEEP_EVERY", 5)
     async with start_fleet(make_judge()) as fleet:
         assert await list_decisions(fleet) == []
-        made = [await ask(fleet, "Monday", topic=f"t{n % 4}") for n in range(19)]
+        made = [await ask(fleet, "Monday", topic=f"t{n % 4}") for n in range(20)]
         assert await list_decisions(fleet, limit=3) == made[:-4:-1]
         assert await list_decisions(fleet, limit=100) == made[:-11:-1]
         assert await list_decisions(fleet, topic="t0", limit=2) == [made[16], made[12]]

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from msgspec import Struct
 
-from covey.protocol import RemoteError, decode, encode, key_token, suggest
+from covey.protocol import RemoteError, StorageFull, decode, encode, key_token, suggest
 from covey.runtime import BlockingFleet, Fleet
 from covey.runtime.core.bridge import Blocking, blocks
 from covey.runtime.core.services import backoff
@@ -98,6 +98,7 @@ class Runs:
         Raises:
             InvalidUpdateError: The input does not fit the graph's state.
             ThreadTaken: The thread belongs to another owner or role.
+            StorageFull: The fleet's budget for threads is used up.
         """
         request, view = RunRequest(input, **options), self.saver.fleet.view
         if not view.workers(role, "start") and role in view.roles:
@@ -340,6 +341,7 @@ class BlockingRuns(Blocking[Runs]):
 
 
 _REFUSALS = (
+    StorageFull,
     InvalidGraph,
     errors.InvalidUpdateError,
     errors.InvalidValue,
