@@ -15,7 +15,7 @@ from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import TaskOptions, WorkRecord, place
 from covey.runtime.durable.status import TaskStatus
-from covey.runtime.durable.submitting import SubmitBatch, check_id, new_prefix
+from covey.runtime.durable.submitting import SubmitBatch, check_id
 
 # How far bulk submission runs ahead of the server, and `results` ahead of its reader.
 _BATCHES_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
@@ -221,7 +221,7 @@ async def submit_many(
     options: TaskOptions,
 ) -> Batch:
     named = prefix is not None or id_of is not None
-    prefix = new_prefix() if prefix is None else check_id(prefix)
+    prefix = tasks.storage.node.services.system.token(8) if prefix is None else check_id(prefix)
     batches: deque[SubmitBatch] = deque()
     ids: list[str] = []
     keys: dict[str, str] = {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from itertools import count
@@ -151,7 +150,7 @@ class WorkStorage:
         """Store those of some tasks' values that are too large to go in their records."""
 
         async def put(id: str) -> Blob:
-            key = f"{page_key(id)}.{secrets.token_hex(8)}"
+            key = f"{page_key(id)}.{self.node.services.system.token(8)}"
             return Blob(key, await self.blobs.put(key, values[id]), len(values[id]))
 
         large = [id for id, value in values.items() if len(value) > _LARGEST_INLINE]

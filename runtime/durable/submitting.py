@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -47,15 +46,11 @@ def check_id(id: str) -> str:
     return id
 
 
-def new_prefix() -> str:
-    return secrets.token_hex(8)
-
-
 class Submitter:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage, self._services = storage, storage.node.services
         self._open: dict[tuple[str, str, TaskOptions, str, bool], SubmitBatch] = {}
-        self._prefix, self._pages = new_prefix(), itertools.count(0, PAGE)
+        self._prefix, self._pages = self._services.system.token(8), itertools.count(0, PAGE)
         self._limiter = asyncio.Semaphore(_AT_ONCE)
         self._sweeper = Sweeper(storage)
 
