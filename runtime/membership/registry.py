@@ -18,6 +18,8 @@ from covey.runtime.storage.store import Entry, Store
 # The version of all that a fleet stores. The view's entries carry it, and every process reads the
 # view first, so that an earlier release fails before it writes.
 FORMAT = 2
+# Members of a large fleet poll less often, so that together they keep to the second figure.
+_POLL_EVERY, _MOST_POLLS_A_SECOND = 5.0, 10
 
 
 class Stamp(msgspec.Struct, frozen=True):
@@ -74,6 +76,7 @@ class Registry:
             raise _unmigrated(self._subjects.fleet, self.stamp)
         self._connection.on_reconnect(self._stale.set)
         self._connection.services.start(self._keep_fresh)
+        self._connection.services.start(self._poll)
 
     async def refresh(self) -> None:
         """Read the stored view again."""
@@ -169,6 +172,14 @@ class Registry:
             except BusError:
                 await asyncio.sleep(0.25)
                 self._stale.set()
+
+    async def _poll(self) -> None:
+        """Heartbeats reveal a lost notice only to a process that has a live member to listen to."""
+        while True:
+            await asyncio.sleep(max(_POLL_EVERY, len(self.view.alive) / _MOST_POLLS_A_SECOND))
+            with contextlib.suppress(BusError):
+                if latest := await self._store.get(">"):
+                    self.catch_up(latest.revision)
 
     async def _fetch(self) -> None:
         self._fetching, self._arrivals = True, []
