@@ -333,9 +333,13 @@ class CompiledStateGraph:
             role: The role's name. The default is the graph's name.
             ttl: The seconds after which an idle thread expires. None keeps threads.
         """
-        from covey.workflows.fleet.serving import as_agent  # This loads the bus.
+        # These load the bus.
+        from covey.workflows.fleet.misfits import thread_misfits
+        from covey.workflows.fleet.serving import as_agent
 
-        return as_agent(self, role or self.name, ttl)
+        agent = as_agent(self, role or self.name, ttl)
+        agent.misfit_finders.append(lambda fleet, role: thread_misfits(self.graph, fleet, role))
+        return agent
 
     def as_node(self, fields: Mapping[str, StateField]) -> Callable[[Any], Awaitable[Any]]:
         """Wrap this graph as a node of a graph with `fields`. Shared fields go in and come out."""
@@ -349,7 +353,7 @@ class CompiledStateGraph:
                 return output
             return {key: value for key, value in output.items() if key in fields}
 
-        subgraph.in_place = True  # type: ignore[attr-defined]
+        vars(subgraph).update(in_place=True, blueprint=self.graph)
         return subgraph
 
     def options(

@@ -18,11 +18,12 @@ import msgspec
 
 from covey.protocol import BusError, Member, Subjects
 from covey.protocol.limits import MIB
-from covey.runtime.backup import loading, records, snapshot, tasks
+from covey.runtime.backup import loading, records, snapshot, tasks, threads
 from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from covey.runtime.client.fleet import Fleet
 from covey.runtime.membership import lifecycle
 from covey.runtime.membership.joining import outsider_id
 from covey.runtime.membership.node import Node
@@ -73,7 +74,9 @@ async def load(connection: Connection, path: Path, report: Report) -> Manifest:
             await node.start(any_format=True)
             await _stop_members(node.registry)
             await migrate(node, report)
-            await tasks.resume(node, manifest)
+            fleet = Fleet(node)
+            await tasks.resume(fleet, manifest)
+            await threads.resume(fleet, manifest, report)
         except BaseException:
             await connection.services.close()
             with contextlib.suppress(BusError):
@@ -94,6 +97,7 @@ async def _copy_streams(connection: Connection, subjects: Subjects, copy: Stream
         for stream in sorted(rest, key=lambda name: (name not in first, name)):
             await copy.add(stream)
     await tasks.complete(copy, subjects)
+    await threads.complete(copy, subjects)
     return Manifest(FORMAT, subjects.fleet, began, [await copy.describe(s) for s in copy.streams])
 
 

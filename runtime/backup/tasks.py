@@ -5,13 +5,12 @@ import msgspec
 from covey.protocol import Subjects
 from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import Manifest
-from covey.runtime.durable.client import Tasks
+from covey.runtime.client.fleet import Fleet
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob
 from covey.runtime.durable.table import FLOOR
-from covey.runtime.membership.node import Node
 
-# The work queue is left out, because a restore rebuilds it from the task records.
+# The work queue is left out, because a restore rebuilds it from the records.
 LEFT_OUT = ("queue",)
 # A record is written after the large values that it names, so it is copied before them.
 FIRST = ("tasks",)
@@ -34,9 +33,10 @@ async def complete(copy: StreamCopy, subjects: Subjects) -> None:
             await copy.refresh(blobs, subjects.stored("blobs", f"*.{key}.>"))
 
 
-async def resume(node: Node, manifest: Manifest) -> None:
+async def resume(fleet: Fleet, manifest: Manifest) -> None:
     if manifest.stream("tasks"):
-        await Tasks(node).reissue()
+        await fleet.tasks.reissue()
+        await fleet.tasks.reindex()  # A task may have finished after the index was copied.
 
 
 def _is_whole(copy: StreamCopy, subjects: Subjects, key: str) -> bool:

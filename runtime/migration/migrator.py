@@ -25,10 +25,8 @@ _ASK_EVERY = 0.1
 _NAMED = 5
 
 
-async def migrate(node: Node, report: Report, *, may_reconnect: bool = True) -> None:
+async def migrate(node: Node, report: Report) -> None:
     """Return once the fleet has this release's format. `node` was started with `any_format`.
-
-    Without `may_reconnect`, a member that is not connected at this moment counts as gone.
 
     Raises:
         LaunchError: A process of the earlier release is alive.
@@ -40,12 +38,12 @@ async def migrate(node: Node, report: Report, *, may_reconnect: bool = True) -> 
             if await _has_let_go(node, stamp.migrator):
                 continue
         try:
-            await _migrate_once(node, report, may_reconnect)
+            await _migrate_once(node, report)
         except Conflict:
             await registry.refresh()
 
 
-async def _migrate_once(node: Node, report: Report, may_reconnect: bool) -> None:
+async def _migrate_once(node: Node, report: Report) -> None:
     """Advance by one format. Raises Conflict if another process has taken the work."""
     registry, stamp = node.registry, node.registry.stamp
 
@@ -56,9 +54,9 @@ async def _migrate_once(node: Node, report: Report, may_reconnect: bool) -> None
     # The fence would stop a running fleet, so the first look comes before it. The second finds
     # any member that joined in between.
     lost = registry.view.alive
-    await _refuse_survivors(node, lost, may_reconnect)
+    await _refuse_survivors(node, lost)
     await advance(migrator=node.me)
-    await _refuse_survivors(node, [m for m in registry.view.alive if m not in lost], may_reconnect)
+    await _refuse_survivors(node, [m for m in registry.view.alive if m not in lost])
     die = partial(lifecycle.apply, event="die", cause="it was gone when the fleet was upgraded")
     await asyncio.gather(*(registry.update(member.id, die) for member in registry.view.alive))
 
@@ -75,9 +73,9 @@ async def _migrate_once(node: Node, report: Report, may_reconnect: bool) -> None
     report(f"the stored data has format {target}")
 
 
-async def _refuse_survivors(node: Node, members: list[Member], may_reconnect: bool) -> None:
+async def _refuse_survivors(node: Node, members: list[Member]) -> None:
     stamp = node.registry.stamp
-    if not (alive := await survivors(node, members, may_reconnect=may_reconnect)):
+    if not (alive := await survivors(node, members)):
         return
     await node.registry.refresh()
     if node.registry.stamp != stamp:

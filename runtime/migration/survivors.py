@@ -12,7 +12,7 @@ from covey.runtime.membership.scaling import LAUNCHERS
 _ASK_EVERY = 0.25
 
 
-async def survivors(node: Node, members: Sequence[Member], *, may_reconnect: bool) -> list[str]:
+async def survivors(node: Node, members: Sequence[Member]) -> list[str]:
     """Name those of `members` that are connected, or else any launcher that is.
 
     A server is often restarted just before an upgrade, so its members get time to come back.
@@ -21,7 +21,7 @@ async def survivors(node: Node, members: Sequence[Member], *, may_reconnect: boo
     asked = {
         f"{m.id} (process {m.pid} on {m.host})": subjects.control(m.id, "ping") for m in members
     }
-    give_up = now() + (GRACE_AFTER_OUTAGE if members and may_reconnect else 0)
+    give_up = now() + (GRACE_AFTER_OUTAGE if members else 0)
     while True:
         heard = await asyncio.gather(*(_is_heard(node, subject) for subject in asked.values()))
         if any(heard):

@@ -10,6 +10,7 @@ from covey.protocol import LaunchError
 from covey.runtime import launch
 from covey.runtime.launcher.preflight import Summary
 from covey.runtime.worker.misfits import Misfit
+from covey.workflows import Runs
 from tests.support import incarnations
 
 CODE = """
@@ -109,3 +110,44 @@ def test_a_summary_stays_short_and_counts_everything():
     lines = list(summary.lines())
     assert sum(int(line.split()[0]) for line in lines) == 1000
     assert len(lines) == 21 and max(map(len, lines)) < 1000
+
+
+GRAPH = """
+from typing import NotRequired, TypedDict
+from covey.workflows import START, StateGraph, interrupt
+
+class State(TypedDict):
+    to: str
+    memo: NotRequired[str]
+
+def ask(state):
+    interrupt("Sure?")
+
+inner = StateGraph(State).add_node("sign", ask).add_edge(START, "sign").compile()
+builder = StateGraph(State).add_node("approve", ask).add_node("stay", ask).add_node("inner", inner)
+builder.add_node("finish", lambda state: {})
+shop = builder.add_conditional_edges(START, lambda state: state["to"]).compile().as_agent("shop")
+"""
+
+
+async def test_a_roll_names_the_paused_threads_that_a_new_graph_could_not_take(deploy):
+    file = deploy({CODE: GRAPH})
+    async with launch(file) as fleet:
+        runs = Runs(fleet)
+        inputs = {to: {"to": to} for to in ("approve", "stay", "inner")}
+        inputs |= {to + "2": {"to": to, "memo": "x"} for to in ("stay", "finish")}
+        for thread, given in inputs.items():
+            await runs.wait(await runs.start("shop", given, thread_id=thread))
+        changes = {'"approve"': '"accept"', '"sign"': '"seal"', "memo: NotRequired[str]": ""}
+        deploy({CODE: GRAPH, **changes})
+        with pytest.raises(LaunchError) as refusal:
+            await fleet.restart("shop")
+        assert sorted(line.strip() for line in str(refusal.value).splitlines()[1:-1]) == [
+            "1 paused thread ('approve'): it is due to run the node 'approve', which is gone.",
+            "1 paused thread ('inner'): it is due to run the node 'sign', which is gone.",
+            "1 paused thread ('stay2'): it holds the field 'memo', which the state no longer has.",
+        ]
+        for thread in ("approve", "inner", "stay2"):
+            await runs.cancel(thread)
+        await fleet.restart("shop")
+        assert (await runs.wait(await runs.resume("stay", True))).status == "done"

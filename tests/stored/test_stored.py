@@ -49,7 +49,7 @@ async def tasks(fleet):
         **{f"row-{number}": "done" for number in range(40)},
         "large": "done",
     }
-    assert [queue.paused for queue in await fleet.tasks.queues()] == [True]
+    assert [q.paused for q in await fleet.tasks.queues() if q.role == "clerk"] == [True]
     await fleet.tasks.resume("clerk")
     results = {"done": "SEÑOR", "large": "LONG " * 2000, "row-39": "39", "queued": "WAITING"}
     assert {id: await (await fleet.task(id)).result(30) for id in results} == results
