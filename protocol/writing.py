@@ -46,6 +46,8 @@ def simpler(value: Any) -> Any:
         return value.item()
     if hasattr(value, "get_secret_value"):
         raise Unfaithful(f"a {type(value).__name__} never leaves its process")
+    if value is None or isinstance(value, tuple | frozenset):  # As values, msgspec writes them.
+        raise TypeError(f"a dict's key is a {type(value).__name__}, but JSON's keys are text")
     hint = " (is an `await` missing?)" if isinstance(value, Awaitable) else ""
     raise TypeError(f"{type(value).__name__} has no JSON form{hint}")
 

@@ -102,6 +102,9 @@ def test_a_reader_does_not_cut_a_subclass_down(kind, value):
 
 def test_what_loses_no_subclass_field_still_arrives():
     assert decode(encode(FIRM), Party | Firm) == FIRM
+    either = create_model("Either", all=list[Party | Firm])
+    both = either(all=[FIRM, Party(name="b"), Firm(name="c")])
+    assert decode(encode(both, whole=True), either) == both
     assert decode(encode(Bill(to=Polite(name="a"))), Bill).to == Party(name="a")
     assert decode(b'{"card":{"last4":"limit","new":1},"limit":2}', Order) == Order(Card("limit"))
 
@@ -137,6 +140,12 @@ def test_keys_that_json_writes_alike_are_refused(key, wrap):
     assert text.encode() in encode(wrap({key: "a", "other": "b"}))
     with pytest.raises(InvalidPayload, match="only one would arrive"):
         encode(wrap({key: "a", text: "b"}))
+
+
+@pytest.mark.parametrize("key", [None, (1, 2)])
+def test_a_key_with_no_json_form_is_named_as_a_key(key):
+    with pytest.raises(InvalidPayload, match="a dict's key is a"):
+        encode({key: 1})
 
 
 @pytest.mark.parametrize("value", [NINE, [NINE]])
