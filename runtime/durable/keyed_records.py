@@ -59,8 +59,8 @@ def address_of(id: str, record: WorkRecord) -> Address:
 
 
 def blank(address: Address, *, now: float) -> WorkRecord:
-    """A new record, at rest."""
-    record = WorkRecord(address.role, address.method, b"", now, options=_OPTIONS, turn=0)
+    """A new record, at rest. Its turn is not 0, which on a ticket stands for an alarm."""
+    record = WorkRecord(address.role, address.method, b"", now, options=_OPTIONS)
     return replace(record, owner=address.owner, state="done", finished=now)
 
 

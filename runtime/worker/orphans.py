@@ -37,7 +37,7 @@ class OrphanReaper:
         senders = {
             job.request.sender for job in self._responder.jobs.values() if job.began < long_ago
         }
-        clients = [sender for sender in senders if sender not in self._view.members]
+        clients = sorted(senders - self._view.members.keys())
         pings = (self._node.command(client, "ping", timeout=_CHECK_EVERY) for client in clients)
         replies = await asyncio.gather(*pings, return_exceptions=True)
         gone = [c for c, r in zip(clients, replies, strict=True) if isinstance(r, NoResponders)]

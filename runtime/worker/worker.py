@@ -125,7 +125,7 @@ class Worker:
                     await self._transition("drain")
             await asyncio.sleep(_LINGER)
         awaited = self._unfinished() or sum(
-            await asyncio.gather(*map(self._awaited_by, self.responder.callers()))
+            await asyncio.gather(*map(self._awaited_by, sorted(self.responder.callers())))
         )
         return awaited or self._unfinished()
 
