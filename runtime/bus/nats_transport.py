@@ -32,6 +32,23 @@ class _DirectClient(Client):
                 self._transport.writelines(self._pending)
                 self._pending, self._pending_data_size = [], 0
 
+    def publish_plain_headers(
+        self, subject: str, data: bytes, reply: str, headers: dict[str, str]
+    ) -> bool:
+        """Add to a buffer that is already due to be written, without checking header by header."""
+        if not self._flush_queue or self._flush_queue.empty():
+            return False
+        lines = "\r\n".join(map(": ".join, headers.items()))
+        if not lines.count("\n") == lines.count("\r") == len(headers) - 1:
+            return False
+        if len(data) > self._max_payload:
+            return False
+        block = f"NATS/1.0\r\n{lines}\r\n\r\n".encode()
+        line = f"HPUB {subject} {reply} {len(block)} {len(block) + len(data)}\r\n".encode()
+        self._pending.append(command := b"".join((line, block, data, b"\r\n")))
+        self._pending_data_size += len(command)
+        return True
+
     def _build_message(self, sid: int, *parts: Any) -> Msg | None:
         """Call back as a message is parsed, and so in the order of arrival."""
         message: Msg = super()._build_message(sid, *parts)
@@ -122,6 +139,8 @@ class NatsTransport:
         headers: dict[str, str] | None = None,
     ) -> None:
         if self.client.is_connected:
+            if headers and self.client.publish_plain_headers(subject, data, reply, headers):
+                return
             # With pending_size=0 nats-py only appends to its buffer, so this never suspends,
             # and so can neither reorder messages nor swallow a cancellation.
             try:

@@ -13,6 +13,7 @@ from covey.protocol.limits import MIB
 from covey.runtime.durable.records import WorkRecord
 from covey.runtime.membership.node import Node
 from covey.runtime.storage.store import Store
+from covey.runtime.storage.writes import InDoubt
 
 Records = dict[str, WorkRecord]
 # Gives a task's next record, or None to leave it. It may be called again, even on its own result.
@@ -127,7 +128,7 @@ class RecordTable:
             if not changed and not guessed:
                 return records
             if changed:
-                with contextlib.suppress(Conflict):
+                with contextlib.suppress(Conflict, InDoubt):
                     await self._write(key, page, records)
                     return records
             page, guessed = await self._fetch(key), False

@@ -1,4 +1,7 @@
-"""Erases keys at the cost of a write, by replacing each with a tombstone that soon expires."""
+"""Erases keys at the cost of a write, by replacing each with a tombstone that readers skip.
+
+A tombstone soon expires, unless it is `lasting`. Only a lasting one holds through a server's crash.
+"""
 
 import asyncio
 import contextlib
@@ -33,11 +36,14 @@ class Discards:
         self._writer, self._parts, self._values, self._purge = writer, parts, values, purge
         self._ids = connection.services.system.ids()
         self.pending: dict[str, asyncio.Future[object] | asyncio.Future[int]] = {}
+        self.lasting = False
         self._recent: OrderedDict[str, float] = OrderedDict()
 
-    def add(self, key: str, expect: int | None) -> None:
+    def add(self, key: str, expect: int | None) -> asyncio.Future[int]:
         self._services.check_loop()
-        headers = {DEDUPLICATED_ID: next(self._ids), TOMBSTONE: "1", TTL: f"{_LIFETIME}s"}
+        headers = {DEDUPLICATED_ID: next(self._ids), TOMBSTONE: "1"}
+        if not self.lasting:
+            headers[TTL] = f"{_LIFETIME}s"
         if expect is not None:
             headers[EXPECT] = f"{expect:d}"
         done: asyncio.Future[int] = self._services.loop.create_future()
@@ -45,6 +51,7 @@ class Discards:
         self.pending[key] = done
         give_up = self._connection.now() + jetstream.PATIENCE
         self._writer.submit_lazily(Write(self._values + key, b"", headers, expect, give_up, done))
+        return done
 
     async def stored(self, pattern: str) -> None:
         """Wait until the server has erased the matching keys that were discarded here."""

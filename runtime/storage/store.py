@@ -1,8 +1,13 @@
-"""Durable keyed values and logs, on one JetStream stream each."""
+"""Durable keyed values and logs, on one JetStream stream each.
+
+The server does not write down that one value replaced another. So without history, its crash can
+bring back a replaced value whose key was erased later. `trim` is final, and so is erasing from a
+log or erasing a key that was written once. Users' stores make every erasure final.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -60,10 +65,7 @@ class Store:
         self._parts = Parts(connection, self.stream, reader, prefix)
         self._watches = Watches(connection, subjects, name, reader)
 
-        def purge(key: str, before: int | None) -> Awaitable[None]:
-            return self.purge(key, before=before)
-
-        self._discards = Discards(connection, self._writer, self._parts, self._values, purge)
+        self._discards = Discards(connection, self._writer, self._parts, self._values, self._purge)
         connection.before_close(self._finish)
 
     async def ensure(self, **config: Any) -> dict[str, Any]:
@@ -290,11 +292,7 @@ class Store:
 
     async def purge(self, pattern: str, *, before: int | None = None) -> None:
         """Erase the matching entries, or those older than revision `before`."""
-        large = await self._parts.of(check_pattern(pattern), before=before)
-        if await jetstream.purge(self._connection, self.stream, self._values + pattern, before):
-            self._watches.announce_erasure(pattern)
-        for key, write in large:
-            await self._parts.free(key, write)
+        await self._purge(pattern, before)
 
     async def delete(self, key: str, revision: int, *, size: int) -> None:
         """Erase one write of `size` bytes. Far cheaper than `purge` on a large store."""
@@ -368,6 +366,13 @@ class Store:
                 with contextlib.suppress(BusError):
                     await self._parts.free_unused(key)
             return revision
+
+    async def _purge(self, pattern: str, before: int | None) -> None:
+        large = await self._parts.of(check_pattern(pattern), before=before)
+        if await jetstream.purge(self._connection, self.stream, self._values + pattern, before):
+            self._watches.announce_erasure(pattern)
+        for key, write in large:
+            await self._parts.free(key, write)
 
     async def _finish(self) -> None:
         await self._discards.stored(">")

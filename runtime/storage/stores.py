@@ -1,11 +1,16 @@
 """A process's stores, and the names that keep users' stores apart from covey's own."""
 
+from contextlib import aclosing
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
-from covey.protocol import ConfigError, Subjects, check_name
+from covey.protocol import ConfigError, Conflict, StorageFull, Subjects, check_name
+from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.direct import Stored
 from covey.runtime.storage.budgets import Budgets, kind_of
+from covey.runtime.storage.entries import TOMBSTONE, check_pattern
 from covey.runtime.storage.store import Store
 
 # covey 0.1 gave plain names to its own stores and to users' alike, and both keep them. So this
@@ -57,6 +62,58 @@ class _BudgetedStore(Store):
         return await super().put(key, value, **options)
 
 
+class _UsersStore(_BudgetedStore):
+    """Keeps a tombstone for each erased key, so that no crash brings back a replaced value."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._discards.lasting = True
+
+    async def count(self, pattern: str = ">") -> int:
+        if self.history:
+            return await super().count(pattern)
+        await self._discards.stored(check_pattern(pattern))
+        pages = self._reader.pages(self._values + pattern)
+        return sum([TOMBSTONE not in found.headers async for page in pages for found in page])
+
+    async def purge(self, pattern: str, *, before: int | None = None) -> None:
+        if self.history:
+            await super().purge(pattern, before=before)
+            return
+        # What is written from here on counts as written after the purge.
+        end = (await self._reader.info())["state"]["last_seq"] + 1 if before is None else before
+        async with aclosing(self._reader.pages(self._values + check_pattern(pattern))) as pages:
+            async for page in pages:
+                await self._bury([m for m in page if m.sequence < end])
+                if page[-1].sequence >= end:
+                    break
+        await self._parts.collect()
+        await self._drop_oldest_tombstones()
+
+    async def _bury(self, messages: list[Stored]) -> None:
+        doomed = {m.subject.removeprefix(self._values): m for m in messages}
+        doomed = {key: m for key, m in doomed.items() if TOMBSTONE not in m.headers}
+        writes = [self._discards.add(key, m.sequence) for key, m in doomed.items()]
+        await self._discards.stored(">")
+        for (key, message), write in zip(doomed.items(), writes, strict=True):
+            error = write.exception()
+            if isinstance(error, StorageFull):
+                await self._purge(key, message.sequence + 1)
+            elif error and not isinstance(error, Conflict):  # The other write came after this.
+                raise error
+
+    async def _drop_oldest_tombstones(self) -> None:
+        """One with nothing else before it is not needed, since `trim` takes what it replaced."""
+        passed = 0
+        async with aclosing(self._reader.pages(self._subjects.stored(self.name, "*.>"))) as pages:
+            async for page in pages:
+                tombstones = list(takewhile(lambda found: TOMBSTONE in found.headers, page))
+                passed = tombstones[-1].sequence if tombstones else passed
+                if len(tombstones) < len(page):
+                    break
+        await jetstream.purge(self._connection, self.stream, "", passed + 1)
+
+
 class Stores:
     """One `Store` for each name, so that all who use it in a process share reads and writes."""
 
@@ -85,8 +142,10 @@ class Stores:
 
     def _named(self, name: str, format: int, history: bool) -> Store:
         if (name, format) not in self._stores:
-            grows = name in _GROWING_STORES or kind_of(name) == "stores"
-            make = partial(_BudgetedStore, self._budgets) if grows else Store
+            is_users = not _is_reserved(name) and not name.startswith("own~")
+            grows = name in _GROWING_STORES or is_users
+            budgeted = _UsersStore if is_users else _BudgetedStore
+            make = partial(budgeted, self._budgets) if grows else Store
             store = make(self._connection, self._subjects, name, format=format, history=history)
             self._stores[name, format] = store
         return self._stores[name, format]

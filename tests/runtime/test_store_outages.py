@@ -1,0 +1,73 @@
+"""What a store promises when its server is killed."""
+
+import asyncio
+import contextlib
+import signal
+
+import pytest
+
+from covey.runtime.launcher.server import private_server
+from covey.runtime.testing import FleetStarter
+
+
+@pytest.fixture
+async def killable(tmp_path):
+    async with private_server(tmp_path) as server, FleetStarter(server.access)() as fleet:
+
+        async def kill():
+            server.child.signal(signal.SIGKILL)
+            await server.child.wait()
+            await server.restart()
+
+        yield fleet, kill
+
+
+async def keys(store):
+    return [entry.key async for entry in store.scan()]
+
+
+async def test_nothing_that_a_user_erased_comes_back(killable):
+    fleet, kill = killable
+    stores = [await fleet.store(name) for name in ("kept", "emptied")]
+    stores.append(await fleet.store("log", history=True))
+    await stores[0].put("oldest", b"")
+    for store in stores:
+        for key in "ababcc":
+            await store.put(key, b"")
+        await store.purge("a")
+        await store.purge("c")
+    stores[0].discard("b")
+    await stores[1].purge("b")
+    before = [await keys(store) for store in stores]
+    assert before == [["oldest"], [], ["b", "b"]]
+    assert (await stores[1].ensure())["state"]["messages"] == 0
+    await kill()
+    assert [await keys(store) for store in stores] == before
+
+
+async def test_writes_under_way_are_stored_once_and_followed_in_order(killable):
+    fleet, kill = killable
+    log, acknowledged, busy = await fleet.store("log", history=True), {}, asyncio.Event()
+
+    async def write(key, conditional):
+        revision = 0
+        for number in range(30):
+            revision = await log.put(key, b"%d" % number, expect=revision if conditional else None)
+            acknowledged[revision] = key, b"%d" % number
+            if number == 10:
+                busy.set()
+
+    async def follow():
+        followed = {}
+        async with contextlib.aclosing(log.follow()) as entries:
+            while len(followed) < 100 * 30:
+                entry = await anext(entries)
+                assert entry.revision > next(reversed(followed), 0)
+                followed[entry.revision] = entry.key, entry.value
+        return followed
+
+    working = asyncio.gather(follow(), *(write(f"k{n}", n % 2) for n in range(100)))
+    await busy.wait()
+    await kill()
+    followed, *_ = await asyncio.wait_for(working, 60)
+    assert followed == acknowledged == {e.revision: (e.key, e.value) async for e in log.scan()}
