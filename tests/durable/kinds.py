@@ -1,0 +1,94 @@
+"""How a client uses each kind of durable work, through the public API.
+
+To put another kind through every event, give it a role in `roles` and an adapter in `KINDS`.
+"""
+
+import asyncio
+from pathlib import Path
+
+import msgspec
+
+from covey.protocol import RemoteError
+from covey.workflows import RunFailed, RunHandle, Runs, run_vertices_on
+from tests.durable import roles
+
+
+class Kind:
+    """An adapter has `start(job)`, `result(job)`, and `discard(job)` for a job that failed."""
+
+    role: str
+    stored_steps = ("first",)  # Those that are done, and never repeated, once "held" has begun.
+    failure: type[Exception]  # What `result` raises when the job's own code has.
+    is_queued = True  # Whether work that has yet to start shows in `fleet.tasks.queues()`.
+
+    def __init__(self, fleet):
+        self.fleet = fleet
+
+    async def close(self):
+        pass
+
+
+class Task(Kind):
+    role, stored_steps, failure = "task", (), RemoteError
+
+    async def start(self, job):
+        # With no retries, an event that wrongly counts as a failed attempt makes a dead letter.
+        await self.fleet.submit(self.role, "held", job, id=job.name, retries=0)
+
+    async def result(self, job):
+        return await (await self.fleet.task(job.name)).result()
+
+    async def discard(self, job):
+        assert await (await self.fleet.task(job.name)).cancel()
+
+
+class Run(Kind):
+    role, failure = "run", RunFailed
+
+    async def start(self, job):
+        given = {"job": msgspec.to_builtins(job)}
+        await Runs(self.fleet).start(self.role, given, thread_id=job.name, run_id="only")
+
+    async def result(self, job):
+        return (await Runs(self.fleet).wait(RunHandle(job.name, "only"))).values["held"]
+
+    async def discard(self, job):
+        await Runs(self.fleet).delete(job.name)
+
+
+class Dag(Run):
+    role = "dag"
+
+
+class VertexProgram(Kind):
+    """Its caller drives it, and a caller that comes later resumes it by its name."""
+
+    role, failure, is_queued = "vertex", RemoteError, False
+
+    def __init__(self, fleet):
+        super().__init__(fleet)
+        self._driven = {}
+
+    async def start(self, job):
+        options = {"parameters": msgspec.to_builtins(job), "checkpoint_every": 1, "job": job.name}
+        driving = run_vertices_on(self.fleet, self.role, roles.Steps, [], values={0: 0}, **options)
+        self._driven[job.name] = asyncio.ensure_future(driving)
+
+    async def result(self, job):
+        if job.name not in self._driven:
+            await self.start(job)
+        return (await asyncio.shield(self._driven[job.name]))[0]
+
+    async def discard(self, job):
+        """A job's checkpoints go when it finishes."""
+        Path(job.folder, "mended").touch()
+        await self.start(job)
+        await self.result(job)
+
+    async def close(self):
+        for driving in self._driven.values():
+            driving.cancel()
+        await asyncio.gather(*self._driven.values(), return_exceptions=True)
+
+
+KINDS = (Task, Run, Dag, VertexProgram)
