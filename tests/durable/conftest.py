@@ -1,6 +1,8 @@
 import pytest
 
-from tests.durable.stage import Stage
+pytest.register_assert_rewrite("tests.durable.kinds", "tests.durable.stage")
+
+from tests.durable.stage import Stage  # noqa: E402
 
 
 @pytest.fixture

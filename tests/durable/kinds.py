@@ -50,7 +50,10 @@ class Run(Kind):
         await Runs(self.fleet).start(self.role, given, thread_id=job.name, run_id="only")
 
     async def result(self, job):
-        return (await Runs(self.fleet).wait(RunHandle(job.name, "only"))).values["held"]
+        return self.output((await Runs(self.fleet).wait(RunHandle(job.name, "only"))).values)
+
+    def output(self, state):
+        return state["held"]
 
     async def discard(self, job):
         await Runs(self.fleet).delete(job.name)
@@ -58,6 +61,9 @@ class Run(Kind):
 
 class Dag(Run):
     role = "dag"
+
+    def output(self, state):
+        return state["outputs"]["held"]
 
 
 class VertexProgram(Kind):
@@ -71,7 +77,8 @@ class VertexProgram(Kind):
 
     async def start(self, job):
         options = {"parameters": msgspec.to_builtins(job), "checkpoint_every": 1, "job": job.name}
-        driving = run_vertices_on(self.fleet, self.role, roles.Steps, [], values={0: 0}, **options)
+        edges = [(0, 0, job.padding)]  # Edges are stored, and parameters are not.
+        driving = run_vertices_on(self.fleet, self.role, roles.Steps, edges, **options)
         self._driven[job.name] = asyncio.ensure_future(driving)
 
     async def result(self, job):

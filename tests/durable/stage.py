@@ -16,7 +16,7 @@ from tests.support import Journal
 # COVEY_KINDS=run,dag narrows the suite, which makes a failure easier to read.
 _ONLY = os.environ.get("COVEY_KINDS")
 _CHOSEN = [kind for kind in KINDS if not _ONLY or kind.role in _ONLY.split(",")]
-_PATIENCE = 90
+_PATIENCE = 60
 
 
 class Subject:
@@ -34,6 +34,9 @@ class Subject:
     def pids(self, step, job=None):
         """The process of each time that a step has run."""
         return [entry["pid"] for entry in self._journal.read(f"{(job or self.job).name} {step}")]
+
+    def ready_pids(self):
+        return [m.pid for m in self.fleet.members(self.role) if m.state == "ready"]
 
     async def reaches(self, step, times=1, job=None):
         """Wait until a step has run so many times, and return the process of that time."""

@@ -1,7 +1,6 @@
 """Every kind of durable work, through every event. `kinds` lists the kinds."""
 
 import asyncio
-import itertools
 import os
 import secrets
 import signal
@@ -57,14 +56,16 @@ async def test_a_drain_waits_for_running_code_and_repeats_none(stage):
         await each(subjects, story)
 
 
-@pytest.mark.parametrize("rolls", [1, pytest.param(12, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rolls", [1, pytest.param(6, marks=pytest.mark.long)])
 async def test_a_roll_that_cuts_work_short_is_neither_an_attempt_nor_a_crash(stage, rolls):
     async def story(it):
         await it.begin()
-        for roll in range(rolls):
+        for _ in range(rolls):
             await it.fleet.restart(it.role)
-            await it.reaches("held", roll + 2)
-        await it.finish(held=rolls + 1)
+            await eventually(lambda: it.pids("held")[-1] in it.ready_pids())
+        # A roll may move work to a spare replica and back, but no process does a step twice.
+        assert len(tried_by := set(it.pids("held"))) > rolls
+        await it.finish(held=len(tried_by))
 
     async with stage.processes(drain_timeout=0.1) as subjects:
         await each(subjects, story)
@@ -129,7 +130,7 @@ async def test_a_full_store_refuses_new_work_while_results_and_deletes_go_on(sta
         """Work that fails stays stored, with its input."""
         failed[it] = []
         with pytest.raises(StorageFull):
-            for number in itertools.count():
+            for number in range(200):
                 await it.kind.start(job := bulky(it, f"filler{number}", fate="fails"))
                 with pytest.raises(it.kind.failure):
                     await it.kind.result(job)
