@@ -5,11 +5,13 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from time import monotonic
 
 import msgspec
 import psutil
 
+from covey.bench.chaos import record
 from covey.bench.chaos.checker import Strike
 from covey.bench.chaos.plan import Fault
 from covey.bench.chaos.settings import ProcessSettings
@@ -20,6 +22,8 @@ from covey.runtime.launcher.children import Child, ProcessGroup
 from covey.runtime.launcher.server import PrivateServer
 
 _LED_STREAMS = ("tasks", "queue", "view")
+_VERDICT_WITHIN = 20.0
+_RECENT_BYTES = 20_000
 
 
 class SupervisedProcess:
@@ -86,6 +90,9 @@ class FaultInjector:
         if fault.victim in ("launcher", "client"):
             return [process for owner in owners for process in owner.tree()[:1]]
         ours = {process.pid: process for owner in owners for process in owner.tree()}
+        if fault.aim:
+            busy = _in_the_middle_of(fault.aim, owners[0].settings.record_of("agents"))
+            ours = {pid: process for pid, process in ours.items() if pid in busy}
         return [
             ours[member.pid]
             for member in self._fleet.members()
@@ -102,10 +109,20 @@ class FaultInjector:
             return
         victim.suspend()
         self._frozen.add(victim.pid)
-        await self._hold(fault, [victim.pid])
+        if fault.aim:
+            self._note(fault, [victim.pid])
+            await self._until_given_up(victim.pid)
+            await asyncio.sleep(fault.lasts)
+        else:
+            await self._hold(fault, [victim.pid])
         with contextlib.suppress(psutil.NoSuchProcess):  # killed with its launcher meanwhile
             victim.resume()
         self._frozen.remove(victim.pid)
+
+    async def _until_given_up(self, pid: int) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_VERDICT_WITHIN):
+                await self._fleet.until(lambda view: all(m.pid != pid for m in view.alive))
 
     async def _strike_bus(self, fault: Fault) -> None:
         bus = self._bus
@@ -129,6 +146,16 @@ class FaultInjector:
 
     async def _hold(self, fault: Fault, pids: Sequence[int] = ()) -> None:
         """Record that a fault has begun, and wait for its duration."""
+        self._note(fault, pids)
+        await asyncio.sleep(fault.lasts)
+
+    def _note(self, fault: Fault, pids: Sequence[int]) -> None:
         self.strikes.append(strike := Strike(fault, monotonic(), tuple(pids)))
         self._report(strike)
-        await asyncio.sleep(fault.lasts)
+
+
+def _in_the_middle_of(kind: str, agents_record: Path) -> set[int]:
+    """The processes that have lately started some work of a kind, and not finished it."""
+    recent = record.read(agents_record, max(agents_record.stat().st_size - _RECENT_BYTES, 0))
+    latest = {note.value: note for note in recent if note.kind != "saw"}
+    return {n.pid for n in latest.values() if (n.kind, record.kind_of(n.work)) == ("started", kind)}

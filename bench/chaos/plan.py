@@ -23,6 +23,7 @@ _LASTS = {
     ("partition", "leader"): (3.0, 13.0),
 }
 _FREEZE = (0.8, 3.0)
+_TO_FINISH_ELSEWHERE = 2.0
 
 
 class Fault(Struct, frozen=True):
@@ -31,6 +32,9 @@ class Fault(Struct, frozen=True):
     at: float = 0.0  # seconds from the start
     lasts: float = 0.0
     pick: int = 0  # chooses among the possible victims
+    # A freeze that is aimed at a kind of work takes an agent that is in the middle of some. It goes
+    # on until the fleet has given that agent up, and `lasts` counts from then.
+    aim: str = ""
 
     @property
     def name(self) -> str:
@@ -39,6 +43,18 @@ class Fault(Struct, frozen=True):
     @property
     def on_bus(self) -> bool:
         return self.victim in ("server", "leader")
+
+
+def aimed_freezes(count: int, seconds: float) -> list[Fault]:
+    """Freezes from which an agent wakes holding work that another has finished.
+
+    Only these test fencing, and few of `schedule`'s are such: most end before the verdict, above
+    all on a busy machine, where watchers are slow to blame.
+    """
+    return [
+        Fault("freeze", "agent", at=slot * seconds / count, lasts=_TO_FINISH_ELSEWHERE, aim=aim)
+        for slot, aim in zip(range(count), itertools.cycle(("task", "run")))
+    ]
 
 
 def schedule(seed: int, count: int, seconds: float, *, cluster: bool) -> list[Fault]:

@@ -42,9 +42,10 @@ class ChaosRecord:
         self._file.write(b"".join(b"\n" + msgspec.json.encode(note) for note in notes))
 
 
-def read(path: Path) -> Iterator[Note]:
+def read(path: Path, offset: int = 0) -> Iterator[Note]:
     decode = msgspec.json.Decoder(Note).decode
     with path.open("rb") as lines:
+        lines.seek(offset)
         for line in lines:
             with contextlib.suppress(msgspec.DecodeError):
                 yield decode(line)

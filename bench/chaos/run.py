@@ -22,7 +22,7 @@ from covey.agents.memory import Purge
 from covey.bench.chaos import checker, record
 from covey.bench.chaos.gauges import Gauges, Trend
 from covey.bench.chaos.injection import FaultInjector, SupervisedProcess
-from covey.bench.chaos.plan import Fault, schedule
+from covey.bench.chaos.plan import Fault, aimed_freezes, schedule
 from covey.bench.chaos.settings import FLEET, MEMORY, REPLICAS, ProcessSettings, Tampering
 from covey.bench.chaos.stored import read_back
 from covey.bench.cluster import Cluster, scratch_cluster
@@ -47,6 +47,7 @@ class Scenario(Struct, frozen=True, kw_only=True, rename={"tampering": "terms"})
     faults: int
     seconds: float
     seed: int = 1
+    aimed: int = 0  # Further freezes, each of an agent that is in the middle of some work.
     tampering: Tampering = Tampering()  # If this sets `keep`, the run is a soak.
     patience: float = PATIENCE  # After this long without progress, a client counts as hung.
 
@@ -138,10 +139,10 @@ async def _drive(
             launchers[0].spared = clients[0].spared = True
             spared = [launchers[0], clients[0]]
             soaking.append(group.create_task(_soak(fleet, spared, gauges, scenario.tampering.keep)))
+        plan = schedule(scenario.seed, scenario.faults, scenario.seconds, cluster=scenario.cluster)
+        plan += aimed_freezes(scenario.aimed, scenario.seconds)
         async with asyncio.TaskGroup() as faults:
-            for fault in schedule(
-                scenario.seed, scenario.faults, scenario.seconds, cluster=scenario.cluster
-            ):
+            for fault in sorted(plan, key=lambda fault: fault.at):
                 await asyncio.sleep(settings.began + fault.at - monotonic())
                 faults.create_task(injector.strike(fault))
         await asyncio.sleep(settings.began + scenario.seconds - monotonic())

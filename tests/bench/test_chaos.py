@@ -74,12 +74,18 @@ async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
 @pytest.mark.long
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    ("broken", "violation", "victims"),
-    [("fencing", TWO_RESULTS, {"task", "run"}), ("failover", HANGING, {"call", "run"})],
+    ("broken", "faults", "violation", "victims"),
+    [
+        ("fencing", {"faults": 0, "aimed": 16}, TWO_RESULTS, {"task", "run"}),
+        ("failover", {"faults": 70}, HANGING, {"call", "run"}),
+    ],
+    ids=["fencing", "failover"],
 )
-async def test_the_checker_fails_a_runtime_that_mishandles_a_lost_agent(broken, violation, victims):
+async def test_the_checker_fails_a_runtime_that_mishandles_a_lost_agent(
+    broken, faults, violation, victims
+):
     scenario = Scenario(
-        tasks=10_000, faults=70, seconds=50, tampering=Tampering((broken,)), patience=15
+        tasks=10_000, seconds=50, tampering=Tampering((broken,)), patience=15, **faults
     )
     assert kinds((await run_scenario(scenario)).verdict.violations[violation]) >= victims
 

@@ -19,7 +19,6 @@ class Kind:
     role: str
     stored_steps = ("first",)  # Those that are done, and never repeated, once "held" has begun.
     failure: type[Exception]  # What `result` raises when the job's own code has.
-    is_queued = True  # Whether work that has yet to start shows in `fleet.tasks.queues()`.
 
     def __init__(self, fleet):
         self.fleet = fleet
@@ -67,9 +66,9 @@ class Dag(Run):
 
 
 class VertexProgram(Kind):
-    """Its caller drives it, and a caller that comes later resumes it by its name."""
+    """One call both starts it and waits for it, and a later caller finds it by its name."""
 
-    role, failure, is_queued = "vertex", RemoteError, False
+    role, failure = "vertex", RemoteError
 
     def __init__(self, fleet):
         super().__init__(fleet)
@@ -77,8 +76,9 @@ class VertexProgram(Kind):
 
     async def start(self, job):
         options = {"parameters": msgspec.to_builtins(job), "checkpoint_every": 1, "job": job.name}
-        edges = [(0, 0, job.padding)]  # Edges are stored, and parameters are not.
-        driving = run_vertices_on(self.fleet, self.role, roles.Steps, edges, **options)
+        driving = run_vertices_on(
+            self.fleet, self.role, roles.Steps, [], values={0: job.padding}, **options
+        )
         self._driven[job.name] = asyncio.ensure_future(driving)
 
     async def result(self, job):

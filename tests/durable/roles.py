@@ -97,8 +97,8 @@ def dag():
     return tasks.compile().as_agent("dag")
 
 
-class Steps(Vertex[int, int]):
-    """One vertex, which takes a superstep for each step."""
+class Steps(Vertex[int | str, int]):
+    """One vertex, which takes a superstep for each step. Its first value is the job's padding."""
 
     def compute(self, messages):
         job = Job(**self.parameters)

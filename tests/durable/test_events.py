@@ -64,7 +64,8 @@ async def test_a_roll_that_cuts_work_short_is_neither_an_attempt_nor_a_crash(sta
             await it.fleet.restart(it.role)
             await eventually(lambda: it.pids("held")[-1] in it.ready_pids())
         # A roll may move work to a spare replica and back, but no process does a step twice.
-        assert len(tried_by := set(it.pids("held"))) > rolls
+        tried_by = set(it.pids("held"))
+        assert len(tried_by) > rolls
         await it.finish(held=len(tried_by))
 
     async with stage.processes(drain_timeout=0.1) as subjects:
@@ -86,8 +87,7 @@ async def test_a_paused_role_accepts_work_and_starts_none_until_it_is_resumed(st
 
         await it.fleet.tasks.pause(it.role)
         await it.kind.start(it.job)
-        if it.kind.is_queued:
-            await eventually(is_queued)
+        await eventually(is_queued)
         await asyncio.sleep(0.3)  # Nothing is to happen, so there is no condition to wait for.
         assert it.pids("first") == it.pids("held") == []
         await it.fleet.tasks.resume(it.role)
