@@ -48,6 +48,17 @@ def counter():
     )
 
 
+def poisoned():
+    async def risky(state):
+        await work(state["log"][0], held=True)
+        journal = get_config()["configurable"]["journal"]
+        if state["log"] == ["poison"] and not Path(f"{journal}.mended").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        await asyncio.sleep(0.05)
+
+    return chain(risky=risky).compile().as_agent("poisoned")
+
+
 def pipeline():
     dag = Dag().add_task("early", work, arguments={"name": "early"})
     dag.add_task("late", work, arguments={"name": "late", "held": True})

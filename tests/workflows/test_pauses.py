@@ -70,7 +70,7 @@ def test_a_replay_asks_again_and_takes_its_answer_with_the_same_config():
 async def test_resuming_a_thread_that_does_not_exist_creates_nothing(saver):
     with pytest.raises(UnknownThread, match="nothing to resume"):
         await chain(a=note("a")).compile(saver).ainvoke(None, thread("mistyped"))
-    assert await saver.last("t") is None
+    assert await saver.last("mistyped") is None
 
 
 def test_an_answer_of_the_wrong_type_leaves_its_pause_open():

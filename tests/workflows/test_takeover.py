@@ -13,7 +13,7 @@ import pytest
 from covey.bench.harness import scratch_server
 from covey.runtime import Fleet, FleetConfig, RoleConfig
 from covey.runtime.membership.joining import open_node, outsider_id
-from covey.workflows import Command, JetStreamSaver, Runs, interrupt
+from covey.workflows import Command, JetStreamSaver, RunFailed, Runs, interrupt
 from tests.support import eventually
 from tests.workflows.graphs import chain, collect, note, thread
 
@@ -74,6 +74,21 @@ async def test_a_dag_and_its_caller_outlive_the_only_replica(start_fleet, journa
         release(journal)
         assert (await call)["values"] == {"early": "early", "late": "late"}
         assert len(journal.read("early")) == 1
+
+
+async def test_a_run_that_kills_its_process_fails_alone_and_can_be_resumed(start_fleet, journal):
+    async with start_fleet(served("poisoned")) as fleet:
+        runs = Runs(fleet)
+        *innocent, poison = [
+            await runs.start("poisoned", {"log": [id]}, **settings(journal) | {"thread_id": id})
+            for id in [*"abcdef", "poison"]
+        ]
+        release(journal)
+        with pytest.raises(RunFailed, match="CrashLimit"):
+            await runs.wait(poison)
+        assert {(await runs.wait(run)).status for run in innocent} == {"done"}
+        Path(f"{journal.path}.mended").touch()
+        assert (await runs.wait(await runs.resume("poison"))).status == "done"
 
 
 @pytest.mark.long
