@@ -23,10 +23,8 @@ from tests.support import eventually
 from tests.workflows.graphs import ask, chain, collect, note, side_by_side, thread
 
 
-def serve(builder, role="g", *, slots=None, ttl=None):
-    agent = builder.compile().as_agent(role, ttl=ttl)
-    agent.concurrency = slots or agent.concurrency
-    return agent
+def serve(builder, *, ttl=None):
+    return builder.compile().as_agent("g", ttl=ttl)
 
 
 def approval(gate):
@@ -59,15 +57,15 @@ async def test_runs_hold_slots_and_their_callers_hold_none(start_fleet):
         await asyncio.sleep(0.02)
         running.remove(runtime)
 
-    async with start_fleet(serve(chain(work=work), slots=2)) as fleet:
+    async with start_fleet(serve(chain(work=work)), concurrency=2) as fleet:
         await asyncio.gather(*(fleet.call("g", "invoke", {"input": {}}) for _ in range(12)))
     assert most == 2
 
 
 async def test_a_run_that_only_waits_for_remote_nodes_holds_no_slot(start_fleet):
-    far, arrived, everyone = Agent("far", concurrency=16), [], asyncio.Event()
+    far, arrived, everyone = Agent("far"), [], asyncio.Event()
 
-    @far.handler
+    @far.passive
     async def meet(state):
         arrived.append(1)
         if len(arrived) == 8:
@@ -76,7 +74,7 @@ async def test_a_run_that_only_waits_for_remote_nodes_holds_no_slot(start_fleet)
         return {"log": ["met"]}
 
     builder = side_by_side(a=Remote("far", "meet"), b=Remote("far", "meet"), c=note("here"))
-    async with start_fleet(far, serve(builder, slots=1)) as fleet:
+    async with start_fleet(far, serve(builder), concurrency=1) as fleet:
         results = await asyncio.gather(*(fleet.call("g", "invoke", {"input": {}}) for _ in "1234"))
     assert [result["values"]["log"] for result in results] == [["met", "met", "here"]] * 4
 
@@ -88,7 +86,7 @@ async def test_a_run_can_wait_for_a_child_on_its_own_role_with_one_slot(start_fl
             child = await runs.wait(await runs.start("g", {"log": [*state["log"], "down"]}))
             return {"log": [str(len(child.values["log"]))]}
 
-    async with start_fleet(serve(chain(descend=descend), slots=1)) as fleet:
+    async with start_fleet(serve(chain(descend=descend)), concurrency=1) as fleet:
         assert (await fleet.call("g", "invoke", {"input": {}}))["values"] == {"log": ["2"]}
 
 
