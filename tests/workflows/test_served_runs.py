@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from covey.runtime import Agent
+from covey.runtime.launcher.embedded import embedded
 from covey.workflows import (
     Command,
     Dag,
@@ -19,7 +20,7 @@ from covey.workflows import (
 )
 from covey.workflows.log import retention
 from covey.workflows.log.journal import Journal
-from tests.support import eventually
+from tests.support import eventually, node_behind
 from tests.workflows.graphs import ask, chain, collect, note, side_by_side, thread
 
 
@@ -106,32 +107,35 @@ async def test_a_drain_finishes_the_running_node_and_hands_over_the_rest(start_f
         builder = chain(inner=builder.compile())
     elif shape == "dag":
         builder = Dag().add_task("a", step("a")).add_task("b", step("b")).add_order_edge("a", "b")
-    async with start_fleet(serve(builder), replicas=2) as fleet:
-        run = await Runs(fleet).start("g", {})
-        [(_, first)] = await eventually(lambda: ran)
-        draining = asyncio.create_task(fleet.drain(first))
-        await fleet.until(lambda view: view.members[first].state == "draining")
-        gate.set()
-        assert (await Runs(fleet).wait(run)).status == "done"
-        await draining
-    assert [(name, member == first) for name, member in ran] == [("a", True), ("b", False)]
+    async with start_fleet(serve(builder), replicas=0) as fleet:
+        async with embedded(serve(builder), node_behind(fleet), concurrency=4) as worker:
+            run = await Runs(fleet).start("g", {})
+            [(_, first)] = await eventually(lambda: ran)
+            draining = asyncio.create_task(worker.drain())
+            await fleet.until(lambda view: view.members[first].state == "draining")
+            gate.set()
+            await draining
+        assert [name for name, _ in ran] == ["a"]
+        async with embedded(serve(builder), node_behind(fleet), concurrency=4):
+            assert (await Runs(fleet).wait(run)).status == "done"
+    assert [name for name, _ in ran] == ["a", "b"]
 
 
 async def test_a_run_is_stored_with_no_replica_and_gets_the_roles_ttl(start_fleet):
-    async with start_fleet(serve(chain(a=note("a")), ttl=0.5)) as fleet:
+    agent = serve(chain(a=note("a")), ttl=1)
+    async with start_fleet(agent, replicas=0) as fleet:
         runs = Runs(fleet)
-        await fleet.scale("g", 0)
         good, bad = await runs.start("g", {}, thread_id="t"), await runs.start("g", {"lgo": []})
         assert await ids(runs, status="running") == [bad.thread_id, "t"]
-        await fleet.scale("g", 1)
-        with pytest.raises(RunFailed, match="Did you mean 'log'"):
-            await runs.wait(bad)
-        assert (await runs.wait(good)).values == {"log": ["a"]}
+        waits = asyncio.gather(runs.wait(good), runs.wait(bad), return_exceptions=True)
 
         async def expired():
             return not (await runs.saver.last("t") or (await fleet.work.page("runs"))[0])
 
-        await eventually(expired)
+        async with embedded(agent, node_behind(fleet), concurrency=4):
+            result, error = await waits
+            assert result.values == {"log": ["a"]} and "Did you mean 'log'" in error.message
+            await eventually(expired)
 
 
 async def test_input_waits_behind_a_pause_and_the_answer_overtakes_it(start_fleet):
@@ -217,8 +221,7 @@ async def test_a_served_run_appends_once_for_its_request_and_once_for_each_step(
 
 
 async def test_a_lower_fencing_token_cannot_take_a_run(start_fleet):
-    async with start_fleet(serve(chain(a=note("a")))) as fleet:
-        await fleet.scale("g", 0)
+    async with start_fleet(serve(chain(a=note("a"))), replicas=0) as fleet:
         run, saver = await Runs(fleet).start("g", {}), JetStreamSaver(fleet)
 
         async def take(token):
