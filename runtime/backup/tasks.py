@@ -9,6 +9,8 @@ from covey.runtime.client.fleet import Fleet
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob
 from covey.runtime.durable.table import FLOOR
+from covey.runtime.storage.entries import PARTS, TOMBSTONE
+from covey.runtime.storage.writes import write_id
 
 # The work queue is left out, because a restore rebuilds it from the records.
 LEFT_OUT = ("queue",)
@@ -51,10 +53,11 @@ def _is_whole(copy: StreamCopy, subjects: Subjects, key: str) -> bool:
 
 def _value(copy: StreamCopy, subjects: Subjects, store: str, key: str) -> bytes | None:
     """A store's value, joined if it was written in parts, or None if any of it is missing."""
-    if not (entry := copy.latest(subjects.stored(store, f"value.{key}"))):
+    entry = copy.latest(subjects.stored(store, f"value.{key}"))
+    if not entry or TOMBSTONE in entry.headers:
         return None
-    if not (count := int(entry.headers.get("Covey-Parts", 0))):
+    if not (count := int(entry.headers.get(PARTS, 0))):
         return entry.data
-    write = subjects.stored(store, f"part.{key}.{entry.headers['Nats-Msg-Id']}")
+    write = subjects.stored(store, f"part.{key}.{write_id(entry.headers)}")
     parts = [part.data for index in range(count) if (part := copy.latest(f"{write}.{index}"))]
     return b"".join(parts) if len(parts) == count else None

@@ -137,7 +137,7 @@ async def test_no_key_is_missed_for_being_overwritten_meanwhile(start_fleet, tmp
         writing = asyncio.create_task(overwrite())
         try:
             async with restored(fleet, tmp_path) as copy:
-                found = (await dump(copy, store.stream))[3][1:]  # after its anchor
+                found = (await dump(copy, store.stream))[3]
         finally:
             writing.cancel()
     assert sorted(one["subject"].rpartition(".")[2] for one in found) == sorted(keys)

@@ -46,7 +46,7 @@ async def until_listed(fleet, expected):
         return await listed(fleet) == expected
 
     with contextlib.suppress(AssertionError):  # The next line says what differs.
-        await eventually(agrees, within=6)
+        await eventually(agrees)
     assert await listed(fleet) == expected
 
 
