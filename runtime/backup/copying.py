@@ -61,9 +61,7 @@ class StreamCopy:
     async def refresh(self, stream: str, subject: str) -> int:
         """Add what has been written on `subject` since `add`. Returns the last sequence read."""
         after = self._read_to[stream]
-        messages = jetstream.read(
-            self._connection, stream, subject, after=after, follow=False, overwritten=True
-        )
+        messages = jetstream.read(self._connection, stream, subject, after=after, overwritten=True)
         async with contextlib.aclosing(messages):
             async for after, _, found in messages:
                 time = int(found.reply.split(".")[-2])

@@ -292,11 +292,12 @@ async def read(
     subject: str,
     *,
     after: int,
-    follow: bool,
     overwritten: bool = False,
 ) -> AsyncGenerator[tuple[int, float, BusMessage], None]:
     """The sequence, time and message of everything on `subject`, in order, across outages.
 
+    It uses a consumer, and so can copy any stream exactly, whatever its settings. The leader says
+    where the end is, since the consumer may be on a replica that lags, or lose its last delivery.
     Where messages are `overwritten`, the server's count of what remains drops the old one before
     it gains the new, so an apparent end is checked: only a few times, as writes may never stop.
     """
@@ -304,10 +305,6 @@ async def read(
     async def last_sequence() -> int:
         last = await get_message(connection, stream, last_by_subj=subject)
         return last["seq"] if last else 0
-
-    async def newest() -> int:
-        """On a cluster the reader may be put on a copy that lags, so the leader is asked too."""
-        return await last_sequence() if connection.copies > 1 else 0
 
     checks = _END_CHECKS if overwritten else 0
     while True:
@@ -320,38 +317,28 @@ async def read(
             "num_replicas": 1,
             "inactive_threshold": 60 * SECOND,
         }
-        try:
-            end = await newest()
-            made = await create_consumer(connection, stream, config)
-        except Unanswered:
-            if follow and not connection.closed:
-                continue
-            raise
+        end = await last_sequence()
+        made = await create_consumer(connection, stream, config)
         arrivals: asyncio.Queue[BusMessage | None] = asyncio.Queue()
         consumer, inbox = f"{stream}.{made['name']}", connection.new_inbox()
         subscription = await connection.subscribe(inbox, arrivals.put_nowait)
         stop_listening = connection.on_disconnect(partial(arrivals.put_nowait, None))
         try:
             remaining, delivered, asked = made["num_pending"], 0, 0
-            while follow or remaining:
+            while remaining:
                 if not asked:
                     asked = min(made["config"].get("max_batch") or _PULL_COUNT, _PULL_COUNT)
-                    pull = {"batch": asked, "max_bytes": _PULL_BYTES}
-                    pull |= {"expires": _PULL_SECONDS * SECOND} if follow else {"no_wait": True}
+                    pull = {"batch": asked, "max_bytes": _PULL_BYTES, "no_wait": True}
                     connection.publish(
                         f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", msgspec.json.encode(pull), inbox
                     )
                 message = await _next(arrivals)
                 if message and not message.reply:
                     status = (message.headers or {}).get("Status")
-                    if status == "404" and not follow:
+                    if status == "404":
                         remaining = 0
                         continue
                     asked = 0
-                    if status == "408":
-                        with contextlib.suppress(Unanswered):
-                            if await newest() > after:
-                                break
                     if status == "408" or (status == "409" and "MaxBytes" in str(message.headers)):
                         continue
                 if not message or not message.reply:
@@ -363,6 +350,7 @@ async def read(
                 after, remaining = where.stream_sequence, where.pending
                 yield after, where.time, message
             else:
+                end = min(end, await last_sequence()) if after < end else end  # It may be erased.
                 if checks and after >= end:
                     checks, end = checks - 1, await last_sequence()
                 if after >= end:

@@ -49,6 +49,12 @@ class _DirectClient(Client):
         self._pending_data_size += len(command)
         return True
 
+    @staticmethod
+    def _parse_header_lines(raw: bytes) -> dict[str, str]:
+        """nats-py checks each character of each name, which is most of what a read costs."""
+        lines = (line.partition(":") for line in raw.decode(errors="replace").split("\r\n"))
+        return {name.strip(): value.strip() for name, colon, value in lines if colon}
+
     def _build_message(self, sid: int, *parts: Any) -> Msg | None:
         """Call back as a message is parsed, and so in the order of arrival."""
         message: Msg = super()._build_message(sid, *parts)

@@ -85,6 +85,23 @@ async def test_a_scan_is_whole_even_if_it_is_served_by_a_copy_that_lags(cluster)
 
 
 @pytest.mark.long
+async def test_batches_reads_and_erasures_agree_from_every_server(cluster):
+    async with FleetStarter(cluster.access)(echo) as fleet:
+        log, keys = await fleet.store("log", history=True), [f"k{n}" for n in range(50)]
+        for server in cluster.servers:
+            async with connect(server.access, fleet=fleet.name) as client:
+                theirs = await client.store("log", history=True)
+                for _ in range(10):
+                    written = await asyncio.gather(*(log.put(key, b"", expect=0) for key in keys))
+                    entries = await asyncio.gather(*map(theirs.get, keys))
+                    assert [entry.revision for entry in entries] == written
+                    assert await theirs.newest(limit=20) == entries[:29:-1]
+                    assert await theirs.count() == 50
+                    await log.purge(">")
+                    assert [entry async for entry in theirs.scan()] == []
+
+
+@pytest.mark.long
 async def test_a_task_whose_ticket_the_cluster_lost_still_runs(cluster):
     async with FleetStarter(cluster.access)(echo) as fleet:
         await fleet.tasks.pause("echo")

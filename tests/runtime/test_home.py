@@ -161,7 +161,7 @@ async def main():
         await jetstream.persist(bus, "s", b"before")
         os.system("cat /dev/zero > .covey/filler")
         await jetstream.persist(bus, "s", bytes(20_000), {"Nats-Msg-Id": "after"})
-        stored = jetstream.read(bus, "s", "s", after=0, follow=False)
+        stored = jetstream.read(bus, "s", "s", after=0)
         print([len(message.data) async for _, _, message in stored])
 
 asyncio.run(main())
