@@ -12,6 +12,7 @@ from covey.runtime.backup.records import SavedMessage, SavedStream, portable
 from covey.runtime.backup.snapshot import stored_size
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from covey.runtime.storage.reader import Reader
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -61,6 +62,13 @@ class StreamCopy:
     async def refresh(self, stream: str, subject: str) -> int:
         """Add what has been written on `subject` since `add`. Returns the last sequence read."""
         after = self._read_to[stream]
+        if self._configs[stream].get("allow_direct"):
+            async for page in Reader(self._connection, stream).pages(subject, after=after):
+                for one in page:
+                    after, time, headers = one.sequence, one.exact_time(), one.written_headers()
+                    self._keep(stream, SavedMessage(one.subject, after, time, headers, one.data))
+            return after
+        # The queue takes no direct gets, and nor does a store that only covey 0.1 has opened.
         messages = jetstream.read(self._connection, stream, subject, after=after, overwritten=True)
         async with contextlib.aclosing(messages):
             async for after, _, found in messages:

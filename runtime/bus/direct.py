@@ -19,6 +19,10 @@ _MOST_BYTES = 4 << 20
 # The server counts each message's subject and headers toward the bytes of a batch.
 _OVERHEAD = 2048
 _TIMEOUT = 2.0
+_ADDED = frozenset(
+    f"Nats-{name}"
+    for name in ("Stream", "Subject", "Sequence", "Time-Stamp", "Num-Pending", "Last-Sequence")
+)
 
 
 class Stored(msgspec.Struct, gc=False):
@@ -27,6 +31,16 @@ class Stored(msgspec.Struct, gc=False):
     time: float
     headers: dict[str, str]
     data: bytes
+
+    def exact_time(self) -> int:
+        """When it was stored, in nanoseconds."""
+        seconds, _, fraction = self.headers["Nats-Time-Stamp"].removesuffix("Z").partition(".")
+        whole = int(datetime.fromisoformat(f"{seconds}Z").timestamp())
+        return whole * jetstream.SECOND + int(fraction.ljust(9, "0"))
+
+    def written_headers(self) -> dict[str, str]:
+        """The headers without those that a get adds."""
+        return {name: value for name, value in self.headers.items() if name not in _ADDED}
 
 
 class Batch(NamedTuple):
@@ -40,6 +54,7 @@ async def ask_leader(connection: Connection, stream: str, **query: Any) -> Store
         return None
     lines = b64decode(found.get("hdrs", "")).decode().splitlines()
     headers = dict(line.split(": ", 1) for line in lines if ": " in line)
+    headers["Nats-Time-Stamp"] = found["time"]  # As a direct get gives it.
     time, data = datetime.fromisoformat(found["time"]).timestamp(), found.get("data", "")
     return Stored(found["subject"], found["seq"], time, headers, b64decode(data))
 

@@ -36,7 +36,7 @@ _TOO_MANY_REQUESTS = 10167
 
 _PULL_COUNT, _PULL_BYTES, _PULL_SECONDS = 2000, 8 << 20, 5
 _END_CHECKS = 4
-# Most consumers belong to brief scans, so one that is refused waits this long for another to end.
+# A backup's consumers are brief, so one that is refused waits this long for another to end.
 _CONSUMER_WAIT = 3.0
 
 

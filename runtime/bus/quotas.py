@@ -19,9 +19,7 @@ _IMPOSED = "covey.max_bytes_imposed"
 TOO_MANY_CONSUMERS, TOO_MANY_STREAMS = 10026, 10027
 REMEDIES = {
     10002: "Let work drain, or raise the account's `max_file`.",
-    TOO_MANY_CONSUMERS: (
-        "Raise `max_consumers` for the account or the stream, or follow fewer streams of events."
-    ),
+    TOO_MANY_CONSUMERS: "Raise `max_consumers` for the account or the stream.",
     TOO_MANY_STREAMS: "Raise the account's `max_streams`, or delete streams that are not in use.",
     10047: "Let work drain, add storage, or lower the `max_bytes` that other streams reserve.",
     10054: "Remove the stream's `max_msg_size`.",

@@ -61,8 +61,9 @@ class Repeater:
                 revision = int(ack["seq"])
             except Conflict:
                 # The server checks the revision before the id, so a repeat conflicts with itself.
-                if not write.doubted or (revision := await self._find(write)) is None:
+                if not write.doubted or (found := await self._find(write)) is None:
                     raise
+                revision = found
             if revision:
                 return revision
             if patience < 0:

@@ -89,7 +89,9 @@ async def test_batches_reads_and_erasures_agree_from_every_server(cluster):
     async with FleetStarter(cluster.access)(echo) as fleet:
         log, keys = await fleet.store("log", history=True), [f"k{n}" for n in range(50)]
         for server in cluster.servers:
-            async with connect(server.access, fleet=fleet.name) as client:
+            async with connect(
+                replace(cluster.access, url=server.access.url), fleet=fleet.name
+            ) as client:
                 theirs = await client.store("log", history=True)
                 for _ in range(10):
                     written = await asyncio.gather(*(log.put(key, b"", expect=0) for key in keys))

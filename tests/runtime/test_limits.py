@@ -123,18 +123,15 @@ async def test_an_account_that_caps_streams_is_told_so(tmp_path):
         assert verdict == "failure" and "max_streams" in remedy
 
 
-async def test_scans_take_turns_where_consumers_are_capped(tmp_path, monkeypatch):
+async def test_scans_need_no_consumer_where_consumers_are_capped(tmp_path):
     async def scan():
         return [entry.value async for entry in store.scan()]
 
     async with limited(tmp_path, {"max_consumers": 3}) as fleet:
         store = await fleet.store("notes")
         await store.put("key", b"value")
-        assert await asyncio.gather(*(scan() for _ in range(8))) == [[b"value"]] * 8
         await add_consumers(fleet, store, 3)
-        monkeypatch.setattr(jetstream, "_CONSUMER_WAIT", 0)
-        with pytest.raises(BusError, match="max_consumers"):
-            await scan()
+        assert await asyncio.gather(*(scan() for _ in range(8))) == [[b"value"]] * 8
         [(verdict, remedy)] = await complaints(fleet)
         assert verdict == "failure" and "max_consumers" in remedy
 

@@ -107,7 +107,7 @@ async def test_a_scan_misses_no_key_that_is_being_overwritten(fleet):
 async def test_writes_of_one_moment_share_a_batch_and_each_has_its_own_outcome(fleet):
     store, commits = await fleet.stores.open("s"), []
     connection = node_behind(fleet).connection
-    await connection.subscribe(node_behind(fleet).subjects.stored("s", ">"), commits.append)
+    await connection.subscribe(node_behind(fleet).subjects.stored(store.name, ">"), commits.append)
     revisions = await asyncio.gather(*(store.put(f"k{n}", b"%d" % n, expect=0) for n in range(50)))
     await connection.round_trip()
     assert sum(bool(message.reply) for message in commits) == 1
