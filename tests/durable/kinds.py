@@ -38,7 +38,7 @@ class Task(Kind):
         return await (await self.fleet.task(job.name)).result()
 
     async def discard(self, job):
-        assert await (await self.fleet.task(job.name)).cancel()
+        assert await self.fleet.tasks.cancel(state="failed", prefix=job.name) == 1
 
 
 class Run(Kind):

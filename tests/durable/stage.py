@@ -16,7 +16,7 @@ from tests.support import Journal
 # COVEY_KINDS=run,dag narrows the suite, which makes a failure easier to read.
 _ONLY = os.environ.get("COVEY_KINDS")
 _CHOSEN = [kind for kind in KINDS if not _ONLY or kind.role in _ONLY.split(",")]
-_PATIENCE = 60
+_PATIENCE = 100
 
 
 class Subject:

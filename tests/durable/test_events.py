@@ -131,7 +131,7 @@ async def test_a_full_store_refuses_new_work_while_results_and_deletes_go_on(sta
         failed[it] = []
         with pytest.raises(StorageFull):
             for number in range(200):
-                await it.kind.start(job := bulky(it, f"filler{number}", fate="fails"))
+                await it.kind.start(job := bulky(it, f"filler{number:03}", fate="fails"))
                 with pytest.raises(it.kind.failure):
                     await it.kind.result(job)
                 failed[it].append(job)
