@@ -5,7 +5,6 @@ from openapi_spec_validator import validate
 
 from covey.gateway import Principal, Tokens, metrics, serve
 from covey.protocol import ConfigError, LaunchError
-from covey.workflows import Runs
 from tests.consensus.voters import DAYS, PROOF, QUESTION, make_judge, script
 from tests.gateway.visitors import bearer, client, heard, refusal, visiting
 from tests.support import eventually
@@ -157,10 +156,14 @@ async def test_tasks_and_threads_are_listed_newest_first_however_many_there_are(
     async def listed(url, field):
         return [found[field] for found in (await http.get(url, headers=OPERATOR)).json()]
 
+    async def at_rest():
+        return not (await fleet.work.page("runs", state="running"))[0]
+
     oldest = await fleet.submit("desk", "echo", id="oldest", delay=600)
     for number in range(70):
         await fleet.submit("desk", "echo", id=f"{number}th")
-        await Runs(fleet).start("orders", {"item": "tea"}, thread_id=str(number))
+        await fleet.call("orders", "invoke", {"input": {"item": "tea"}, "thread_id": str(number)})
+        await eventually(at_rest)
     await fleet.submit_many("desk", "echo", range(12), prefix="batch")
     await oldest.cancel()
     tasks = [*(f"batch-{n}" for n in range(11, -1, -1)), *(f"{n}th" for n in range(69, -1, -1))]
@@ -169,6 +172,10 @@ async def test_tasks_and_threads_are_listed_newest_first_however_many_there_are(
         threads = await listed(f"/v1/threads?limit={limit}", "thread_id")
         assert threads == [str(number) for number in range(69, -1, -1)][:limit]
     assert await listed("/v1/tasks?state=cancelled", "id") == ["oldest"]
+    cursor = (await http.get("/v1/threads?prefix=6&limit=9", headers=OPERATOR)).headers[
+        "next-cursor"
+    ]
+    assert await listed(f"/v1/threads?prefix=6&cursor={cursor}", "thread_id") == ["60", "6"]
 
 
 async def test_anyone_may_hold_a_vote_but_only_an_operator_opens_a_topic(start_fleet):

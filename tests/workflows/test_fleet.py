@@ -254,6 +254,9 @@ def test_the_runs_commands_list_show_resume_and_cancel(start_fleet):
             "two",
             "one",
         ]
+        assert "two" not in covey("list", "--prefix", "on")
+        cursor = covey("list", "--limit", "1").partition("--cursor ")[2].split()[0]
+        assert covey("list", "--cursor", cursor).splitlines()[1].startswith("one")
         a, b = (pause["id"] for pause in covey("show", "one", "--json")["interrupts"])
         assert a in covey("show", "one") and "\x1b" not in covey("show", "one")
         assert f"{a}, {b}" in covey("resume", "one", "--answer", "x", code=1)

@@ -20,6 +20,7 @@ from covey.workflows import (
 )
 from covey.workflows.log import retention
 from covey.workflows.log.journal import Journal
+from covey.workflows.log.records import Ended
 from tests.support import eventually, node_behind
 from tests.workflows.graphs import ask, chain, collect, note, side_by_side, thread
 
@@ -80,12 +81,41 @@ async def test_a_run_that_only_waits_for_remote_nodes_holds_no_slot(start_fleet)
     assert [result["values"]["log"] for result in results] == [["met", "met", "here"]] * 4
 
 
+async def test_a_run_that_is_cancelled_while_it_waits_leaves_its_slot_to_the_next(start_fleet):
+    far, arrived = Agent("far"), []
+
+    @far.passive
+    async def hang(state):
+        arrived.append(1)
+        if len(arrived) == 1:
+            await asyncio.Event().wait()
+
+    async with start_fleet(far, serve(chain(a=Remote("far", "hang"))), concurrency=1) as fleet:
+        runs = Runs(fleet)
+        first, second = [await runs.start("g", {}, thread_id="t") for _ in "12"]
+        await eventually(lambda: arrived)
+        await runs.cancel("t", first.run_id)
+        assert (await runs.wait(second)).status == "done"
+        assert (await fleet.call("g", "invoke", {"input": {}}))["status"] == "done"
+
+
+async def test_a_late_cancel_does_not_change_how_a_run_ended(start_fleet):
+    async with start_fleet(serve(chain(a=note("a")))) as fleet:
+        runs = Runs(fleet)
+        await runs.wait(run := await runs.start("g", {}))
+        journal = Journal(runs.saver, run.thread_id)
+        await journal.refresh()
+        await journal.post(Ended(run.run_id, "cancelled"))
+        assert (await runs.wait(run)).status == "done"
+
+
 async def test_a_run_can_wait_for_a_child_on_its_own_role_with_one_slot(start_fleet):
     async def descend(state, runtime):
         if len(state["log"]) < 3:
             runs = Runs(runtime.fleet)
             child = await runs.wait(await runs.start("g", {"log": [*state["log"], "down"]}))
             return {"log": [str(len(child.values["log"]))]}
+        return None
 
     async with start_fleet(serve(chain(descend=descend)), concurrency=1) as fleet:
         assert (await fleet.call("g", "invoke", {"input": {}}))["values"] == {"log": ["2"]}

@@ -66,9 +66,10 @@ class Slot:
             release[1].set()
             await asyncio.shield(release[0])
 
-    def close(self) -> None:
+    def let_return(self) -> None:
+        """End any release, without waiting for the slot."""
         if self._release:
-            self._release[0].cancel()
+            self._release[1].set()
 
     def _is_idle(self) -> bool:
         return 0 < self._waits == len(self._parents) - len(self._children)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from covey.protocol import BusError, decode
+from covey.protocol import CoveyError, decode
 from covey.protocol.guard import release
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Fleet
@@ -211,10 +211,11 @@ class GraphServer:
                 raise  # The server is away or full, so the turn is tried again.
             _report(journal.thread_id, error)
         finally:
-            slot.close()
+            slot.let_return()
+        self._answer_caller(journal)
+        await slot.retake()  # A run that was stopped while it waited has no slot for the next.
         if journal.ended:
             await turn.progressed()
-            self._answer_caller(journal)
         return self._rest(journal)
 
     async def _advance(self, turn: Turn, journal: Journal, slot: Slot) -> None:
@@ -263,7 +264,7 @@ def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
     async def expire_direct_threads(ctx: Context) -> None:
         """The program that ran them may be long gone, and no role has their alarms."""
         while True:
-            with contextlib.suppress(BusError):
+            with contextlib.suppress(CoveyError):
                 await retention.expire(saver := server(ctx).saver, now=await saver.now())
             await asyncio.sleep(retention.LONGEST_SWEEP_GAP)
 

@@ -115,10 +115,12 @@ class Journal:
         self.revision = revision
         if batch.format == 1:
             self.thread.top.lenient = True
+        was_over = self.run in self.thread.finished
         for record in batch.records:
             self.thread.apply(record, revision=revision, time=batch.time)
         last = batch.records[-1]
-        self.ended = last if type(last) is Ended and last.run == self.run else None
+        # A cancel that comes too late may end a run again, and only the first end counts.
+        self.ended = last if type(last) is Ended and last.run == self.run and not was_over else None
 
     async def attempt(self, *records: Record) -> bool:
         """Append, unless the log has moved on; in that case catch up."""
