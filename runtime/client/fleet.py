@@ -447,7 +447,16 @@ class Fleet:
         return self._node.connection.access.secret_url
 
     async def store(self, name: str, *, format: int = 1, history: bool = False) -> Store:
-        """One of the fleet's durable stores, created on first use."""
+        """A durable store for your own data, created on first use.
+
+        Args:
+            name: The store's name. No name reaches covey's own data.
+            format: A version that is written with each value. Later ones cannot be read.
+            history: Whether a write appends to its key, instead of replacing its value.
+
+        Raises:
+            ConfigError: `history` is asked of a store that was created without it.
+        """
         return await self.stores.open_for_user(name, format=format, history=history)
 
     def emit(self, kind: str, /, **details: Any) -> None:

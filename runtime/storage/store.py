@@ -44,11 +44,15 @@ class Store:
     Keys are tokens joined by dots; a pattern may use `*` for one token and `>` for the rest.
     With `history`, a write appends to its key; without, it replaces.
 
-    Attributes:
+    Args:
+        connection: The connection to the server.
+        subjects: The subjects of the fleet.
         name: What the store is called on the server.
-        stream: The name of its JetStream stream.
         format: The version that is written with each value, and the latest that can be read.
         history: Whether a key keeps its earlier entries.
+
+    Attributes:
+        stream: The name of its JetStream stream.
     """
 
     def __init__(
@@ -126,7 +130,7 @@ class Store:
         return await self._reader.next(subject, after=revision) is not None
 
     async def scan(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
-        """The matching entries past revision `after`, oldest first.
+        """The entries that match `pattern` past revision `after`, oldest first.
 
         No key is missed. One that is overwritten during the scan may come again.
         """
@@ -148,7 +152,7 @@ class Store:
                             again = True  # What replaced it may lie past the last page.
 
     async def follow(self, pattern: str = ">", *, after: int = 0) -> AsyncGenerator[Entry, None]:
-        """As `scan`, and then each new entry as it is stored. It outlasts any outage."""
+        """As `scan` of `pattern` past `after`, and then each new entry, across outages."""
         stale = asyncio.Event()
         unwatch = self.watch(pattern, stale.set)
         stop_listening = self._connection.on_close(stale.set)
@@ -181,7 +185,7 @@ class Store:
         return self._watches.add(check_pattern(key), listener)
 
     async def newest(self, pattern: str = ">", *, before: int = 0, limit: int) -> list[Entry]:
-        """Up to `limit` matching entries, newest first, older than revision `before` if given."""
+        """Up to `limit` entries of `pattern`, newest first, older than revision `before`."""
         subject, entries = self._values + check_pattern(pattern), list[Entry]()
         await self._discards.stored(pattern)
         backwards = self._reader.backwards(subject, before=before, wanted=limit)
@@ -192,7 +196,7 @@ class Store:
         return entries
 
     async def count(self, pattern: str = ">") -> int:
-        """How many entries match. A key that another process has just discarded may count."""
+        """How many entries match `pattern`. One just discarded by another process may count."""
         subject = self._values + check_pattern(pattern)
         await self._discards.stored(pattern)
         discarded = self._discards.recent()
@@ -212,7 +216,7 @@ class Store:
         return found.sequence if found else last + 1
 
     async def reaching_back(self, pattern: str = ">") -> AsyncGenerator[int, None]:
-        """Ever earlier revisions to `scan` after, ending with 0. A stream reads only forward."""
+        """Ever earlier revisions to `scan` a `pattern` after, ending with 0."""
         last, reach = await self.get(pattern), 64
         while last and last.revision > reach:
             yield last.revision - reach
@@ -262,17 +266,17 @@ class Store:
         return revision
 
     async def try_create(self, values: Mapping[str, bytes]) -> set[str]:
-        """Write many small, new keys without patience. Returns those known to be written."""
+        """Write small `values` to new keys, without patience. Returns the keys written."""
         writes = {key: self._write(check_key(key), value, 0, 0) for key, value in values.items()}
         outcomes = await asyncio.gather(*writes.values(), return_exceptions=True)
         return {key for key, outcome in zip(writes, outcomes, strict=True) if type(outcome) is int}
 
     def post(self, key: str, value: bytes) -> None:
-        """Write a small value with no promise that it is stored."""
+        """Write a small value to `key`, with no promise that it is stored."""
         self._connection.publish(self._values + check_key(key), value, "", {FORMAT: self._format})
 
     async def update(self, key: str, change: Callable[[Entry | None], bytes | None]) -> int | None:
-        """Write `change(current)` atomically and return the revision, unless it gives None."""
+        """Write `change(current)` to `key` atomically, unless None. Returns the revision."""
         while True:
             current = await self.get(key)
             if (value := change(current)) is None:
@@ -291,11 +295,11 @@ class Store:
         self._discards.add(check_key(key), expect)
 
     async def purge(self, pattern: str, *, before: int | None = None) -> None:
-        """Erase the matching entries, or those older than revision `before`."""
+        """Erase the entries that match `pattern`, or those older than revision `before`."""
         await self._purge(pattern, before)
 
     async def delete(self, key: str, revision: int, *, size: int) -> None:
-        """Erase one write of `size` bytes. Far cheaper than `purge` on a large store."""
+        """Erase one `revision` of `key`, of `size` bytes. Far cheaper than `purge`."""
         is_large = size > self._connection.max_message
         pointer = await self._reader.from_leader(seq=revision) if is_large else None
         await jetstream.delete_message(self._connection, self.stream, revision)
