@@ -190,7 +190,7 @@ class GraphServer:
         """However the run ends, its thread says so; there is no caller here to tell."""
         journal.run, journal.driver = head.request.run, self.saver.new_token()
         journal.on_progress = turn.progressed
-        takeover = bool(head.adoptions or (turn.adopted and head.begun))
+        takeover = head.claimed or (turn.adopted and head.begun)
         turn.adopted = False  # The thread's later runs were not interrupted.
         journal.claim(turn.token, takeover=takeover)
         if not journal.is_driver:

@@ -105,7 +105,8 @@ class QueuedRun(Stored):
     waited: bool
     begun: bool = False
     cancelled: bool = False
-    adoptions: int = 0  # how many replicas have taken it
+    adoptions: int = 0  # takeovers since it last stored any work
+    claimed: bool = False  # whether any replica has taken it
 
 
 class Thread(Stored):
@@ -181,10 +182,13 @@ class Thread(Stored):
                     frame.pauses = {
                         k: p for k, p in frame.pauses.items() if p.index != record.index
                     }
+                self._progress()
             case StepRecord():
                 self._step(record, time)
+                self._progress()
             case Memo():
                 self.frames[record.frame].memos[record.key] = record.value
+                self._progress()
             case Emitted() | Replaced():
                 pass
             case Paused():
@@ -198,8 +202,9 @@ class Thread(Stored):
                 self._request(record, revision, time)
                 self._promote()
             case Adopted():
-                self.queue[record.run].driver = record.driver
-                self.queue[record.run].adoptions += 1
+                queued_run = self.queue[record.run]
+                queued_run.driver, queued_run.claimed = record.driver, True
+                queued_run.adoptions += record.takeover
                 self.fence = max(self.fence, record.token)
             case Began():
                 queued_run = self.queue[record.run]
@@ -227,6 +232,11 @@ class Thread(Stored):
             del frame.pauses[earlier.id]
         frame.pauses[pause.id], frame.places[place] = pause, pause.id
         frame.answers.pop(pause.id, None)
+
+    def _progress(self) -> None:
+        for queued_run in self.queue.values():
+            queued_run.adoptions = 0
+            break
 
     def _step(self, step: StepRecord, time: float) -> None:
         if (frame := self.frames.get(step.frame)) is None:
