@@ -13,7 +13,7 @@ from covey.bench.chaos import record
 from covey.bench.chaos.record import kind_of
 from covey.bench.chaos.settings import CHOICES, MEMORY, TOPIC, WORKER, ProcessSettings
 from covey.consensus import Decision, decide
-from covey.protocol import BusError, CoveyError, CrashLimit
+from covey.protocol import BusError, CrashLimit
 from covey.runtime import Fleet
 from covey.workflows import RunHandle, Runs
 
@@ -79,7 +79,7 @@ class ChaosClient:
     async def _see_through(self, name: str, work: Callable[[str], Awaitable[str]]) -> None:
         try:
             self._record.note("result", name, value=await work(name))
-        except CoveyError as error:
+        except Exception as error:  # Damaged data can raise anything, and the checker must hear.
             print(name, repr(error))
             self._record.note("error", name, value=type(error).__name__)
 

@@ -10,7 +10,7 @@ import math
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -100,9 +100,9 @@ async def run_scenario(
             )
             supervise = partial(SupervisedProcess, group=group, log=log)
             strikes = await _drive(scenario, bus, fleet, settings, supervise, gauges, struck)
-            stored = None if scenario.tampering.keep else await read_back(fleet)
-        notes = itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
-        works = checker.histories(notes)
+            threads = {note.work for note in _notes(folder) if record.kind_of(note.work) == "run"}
+            stored = None if scenario.tampering.keep else await read_back(fleet, threads)
+        works = checker.histories(_notes(folder))
     recoveries = defaultdict(list)
     for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
         recoveries[strike.fault.name].append(seconds)
@@ -110,6 +110,10 @@ async def run_scenario(
         works, stored, strikes, scenario.tasks, scenario.tampering.keep or math.inf
     )
     return ChaosOutcome(scenario, verdict, dict(sorted(recoveries.items())), gauges.trends())
+
+
+def _notes(folder: Path) -> Iterator[record.Note]:
+    return itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
 
 
 async def _drive(

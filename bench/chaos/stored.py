@@ -1,6 +1,8 @@
 """Reads back, at the end of a run, all that the fleet should have kept."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterable
 
 from covey.agents.memory import SharedMemory
 from covey.agents.memory.files import export_rows
@@ -15,7 +17,7 @@ from covey.workflows import Runs
 _ALL = 10**6
 
 
-async def read_back(fleet: Fleet) -> StoredResults:
+async def read_back(fleet: Fleet, threads: Iterable[str]) -> StoredResults:
     results = {}
     await fleet.tasks.storage.open()
     async for _, page in fleet.tasks.storage.table.scan():
@@ -23,8 +25,11 @@ async def read_back(fleet: Fleet) -> StoredResults:
             if isinstance(task.result, bytes) and task.result:
                 results[task.id or key] = decode(task.result)
     runs = Runs(fleet)
-    for thread in await runs.threads(status="done", limit=_ALL):
-        results[thread.thread_id] = " ".join((await runs.state(thread.thread_id)).values["trail"])
+    for thread in threads:
+        # A thread that cannot be read has no result, which the checker reports as a loss.
+        with contextlib.suppress(Exception):
+            if (await runs.summary(thread)).status == "done":
+                results[thread] = " ".join((await runs.state(thread)).values["trail"])
     for decision in await list_decisions(fleet, limit=_ALL):
         results[decision.question.text] = summary(decision)
     # A new replica knows only what is in JetStream.
