@@ -334,11 +334,11 @@ class CompiledStateGraph:
             ttl: The seconds after which an idle thread expires. None keeps threads.
         """
         # These load the bus.
-        from covey.workflows.fleet.misfits import thread_misfits
+        from covey.workflows.fleet.misfits import check_before_rolls
         from covey.workflows.fleet.serving import as_agent
 
         agent = as_agent(self, role or self.name, ttl)
-        agent.misfit_finders.append(lambda fleet, role: thread_misfits(self.graph, fleet, role))
+        check_before_rolls(agent, self.graph)
         return agent
 
     def as_node(self, fields: Mapping[str, StateField]) -> Callable[[Any], Awaitable[Any]]:

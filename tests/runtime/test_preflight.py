@@ -1,6 +1,8 @@
 """Before a roll, the new code is tried against the work that is stored."""
 
 import asyncio
+from dataclasses import dataclass
+from typing import NotRequired, TypedDict
 
 import pytest
 from click.testing import CliRunner
@@ -10,7 +12,8 @@ from covey.protocol import LaunchError
 from covey.runtime import launch
 from covey.runtime.launcher.preflight import Summary
 from covey.runtime.worker.misfits import Misfit
-from covey.workflows import Runs
+from covey.workflows import START, Runs, StateGraph
+from covey.workflows.fleet.outline import outline_of
 from tests.support import incarnations
 
 CODE = """
@@ -147,7 +150,36 @@ async def test_a_roll_names_the_paused_threads_that_a_new_graph_could_not_take(d
             "1 paused thread ('inner'): it is due to run the node 'sign', which is gone.",
             "1 paused thread ('stay2'): it holds the field 'memo', which the state no longer has.",
         ]
+        deploy({CODE: GRAPH, '"sign"': '"seal"'})  # Only the subgraph differs.
+        with pytest.raises(LaunchError, match="'sign', which is gone"):
+            await fleet.restart("shop")
+        deploy({CODE: GRAPH, **changes})
         for thread in ("approve", "inner", "stay2"):
             await runs.cancel(thread)
         await fleet.restart("shop")
         assert (await runs.wait(await runs.resume("stay", True))).status == "done"
+
+
+@dataclass
+class Validated:
+    number: int
+
+    def __post_init__(self):
+        assert self.number > 0
+
+
+def outline(fields, nodes="ab"):
+    builder = StateGraph(TypedDict("State", fields))
+    for node in nodes:
+        builder.add_node(node, lambda state: {}).add_edge(START, node)
+    return outline_of(builder.compile().graph)
+
+
+def test_threads_go_unread_only_if_the_new_graph_can_load_all_that_the_old_one_can():
+    old = outline({"n": int})
+    assert outline({"n": int}).covers(old)
+    assert outline({"n": int, "more": NotRequired[str]}, "abc").covers(old)
+    for new in (outline({"n": int}, "a"), outline({"n": str}), outline({"m": int})):
+        assert not new.covers(old)
+    validated = outline({"n": list[Validated]})
+    assert not validated.covers(validated)
