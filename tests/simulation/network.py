@@ -26,6 +26,7 @@ class Server:
         self.chance = world.chance("network")
         self.jetstream, self.transports = JetStream(self), []
         self.weather = defaultdict(Weather)  # by process id
+        self.after_writes = []  # Each write calls the last of these, with its process.
         self._literal, self._wild = {}, {}
 
     def transport(self, access):
@@ -65,6 +66,8 @@ class Server:
         return found
 
     def receive(self, sender, message):
+        if self.after_writes and ".store." in message.subject:
+            self.after_writes.pop()(sender.process)
         heard = self.send(message.subject, message, stored=False)
         if not self.jetstream.receive(message) and not heard and message.reply:
             for subscription in self.interested(message.reply):

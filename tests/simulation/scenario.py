@@ -71,7 +71,7 @@ class Scenario:
         self._chance = chance = world.chance("plan")
         self._faults = chance.sample(faults, min(chance.randint(1, 4), len(faults)))
         self._kinds, self._concurrency = kinds, chance.choice((2, 4, 16))
-        self._agents, self._clients = {}, {}
+        self._agents, self._clients, self._calm = {}, {}, False
         self._strikes, self._seen, self._giving = [], Counter(), []
 
     def play(self):
@@ -98,8 +98,9 @@ class Scenario:
         for number in range(_PIECES):
             world.at(start + chance.uniform(0, _SECONDS), self._give, number)
         for _ in range(chance.randint(2, 8) if self._faults else 0):
-            world.at(start + chance.uniform(0, _SECONDS), self._strike, chance.choice(self._faults))
+            world.at(start + chance.uniform(0, _SECONDS), self._aim, chance.choice(self._faults))
         world.run(lambda: world.crashes, within=_SECONDS + 4)
+        self._calm = True
         for _ in range(int(PATIENCE) + 10):
             if world.crashes or all(t.done() or p.state == "dead" for p, t in self._giving):
                 break
@@ -226,13 +227,25 @@ class Scenario:
 
     # Faults.
 
-    def _strike(self, fault):
+    def _aim(self, fault):
+        """Half of the faults wait for a write, since chance seldom falls between two writes."""
         world, chance = self.world, self._chance
-        on_client = fault not in ("drain", "evict") and chance.random() < 0.25
-        victims = list(self._clients if on_client else self._agents)
-        if not victims:
+        if chance.random() < 0.5:
+            self._strike(fault)
             return
-        victim, lasts = chance.choice(victims), chance.choice((0.1, 0.8, 2.0, 3.5))
+        self.server.after_writes += [
+            lambda writer: world.after(0, self._strike, fault, writer),
+            *[lambda writer: None] * chance.randrange(8),
+        ]
+
+    def _strike(self, fault, writer=None):
+        world, chance = self.world, self._chance
+        agents, clients = list(self._agents), list(self._clients)
+        possible = agents if fault in ("drain", "evict") else agents * 2 + clients
+        if not possible or self._calm:
+            return
+        victim = writer if writer in possible else chance.choice(possible)
+        lasts = chance.choice((0.1, 0.8, 2.0, 3.5))
         weather = self.server.weather[victim.pid]
         world.note("fault", fault, victim.name, lasts)
         self._seen[fault] += 1
