@@ -73,6 +73,9 @@ async def work_queue(node, ack_wait):
     await raw.api("CONSUMER.CREATE", {"stream_name": raw.name, "config": config}, ".workers")
     for data in (b"1", b"2"):
         await raw.ask(raw.on("ready"), data)
+    # A consumer hears of a write a little after its writer does.
+    while (await raw.api("CONSUMER.INFO", {}, ".workers"))["num_pending"] < 2:
+        await asyncio.sleep(0.01)
     return raw
 
 

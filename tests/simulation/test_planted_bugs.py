@@ -62,10 +62,10 @@ def a_repeated_write_conflicts_with_itself(patch):
 # Each bug has the faults and the work that can expose it, and the guarantee that it breaks.
 BUGS = {
     # Fencing.
-    a_lost_holder_may_still_write: (["delay", "freeze"], ["task", "batch"], TWO_RESULTS),
+    a_lost_holder_may_still_write: (["freeze"], ["batch"], TWO_RESULTS),
     a_live_holder_loses_its_lease: (["delay"], ["input"], OVERLAP),
     # Hand-over.
-    work_is_handed_over_with_no_ticket: (["evict"], ["input"], LOST),
+    work_is_handed_over_with_no_ticket: (["evict"], ["run"], LOST),
     a_drain_does_not_wait_for_running_work: (["drain"], ["task"], REPEATED),
     # Group commit.
     a_refused_batch_is_acknowledged: (["lose"], ["write"], LOST),

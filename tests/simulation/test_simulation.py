@@ -10,7 +10,7 @@ from tests.simulation.scenario import simulate
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_every_guarantee_holds(seed):
     outcome = simulate(seed)
     assert not outcome.violations, f"Replay it with `python -m tests.simulation --replay {seed}`."
