@@ -14,6 +14,7 @@ from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.listeners import Listeners
 from covey.runtime.membership.view import FleetSpec, TaskSettings, View
 from covey.runtime.storage.store import Entry, Store
+from covey.runtime.storage.writes import InDoubt
 
 # The version of all that a fleet stores. The view's entries carry it, and every process reads the
 # view first, so that an earlier release fails before it writes.
@@ -127,10 +128,14 @@ class Registry:
         await self.see(await self._store.update(_SPEC, rewrite))
 
     async def update_tasks(self, change: Callable[[TaskSettings], TaskSettings]) -> None:
+        """`change` must be safe to apply twice, as it is if the first write's fate is unknown."""
+
         def rewrite(entry: Entry | None) -> bytes:
             return msgspec.json.encode(change(_read_tasks(entry.value if entry else b"{}")))
 
-        await self.see(await self._store.update(_TASKS, rewrite))
+        while True:
+            with contextlib.suppress(InDoubt):
+                return await self.see(await self._store.update(_TASKS, rewrite))
 
     async def put_stamp(self, stamp: Stamp) -> Stamp:
         """Replace the stamp that has `stamp.revision`, or raise Conflict. Gives what is stored."""
