@@ -18,13 +18,14 @@ from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.turns import Turn
+from covey.runtime.storage.store import Entry
 
 __all__ = ["Address", "KeyedWork", "Listed", "Rest", "Turn"]
 
 T = TypeVar("T")
 State = RestState | Literal["running"]
 
-# A longer queue is counted by the server, which may include work that has only just left it.
+# Only the oldest entries are checked against their records, so that counting stays cheap.
 _COUNTED_EXACTLY = 2000
 
 
@@ -205,18 +206,25 @@ class KeyedWork:
         await self.open()
         store, view, now = self._keyed.store, self._node.registry.view, self.now()
         pattern = partial(index_pattern, kind, role=queue.role, state="running")
-        async for entry in store.scan(pattern(phase="held")):
+        held = [entry async for entry in store.scan(pattern(phase="held"))]
+        for entry in [*await self._current(held[:_COUNTED_EXACTLY]), *held[_COUNTED_EXACTLY:]]:
             claim = read_index_value(entry.value).claim
             lost = claim is None or claim.is_lost(view, now=now)
             queue.queued, queue.running = queue.queued + lost, queue.running + (not lost)
-        waiting = 0
+        oldest, unread = [], 0
         async with contextlib.aclosing(store.scan(pattern(phase="queued"))) as entries:
             async for entry in entries:
-                queue.oldest_age, waiting = max(queue.oldest_age, now - entry.time), waiting + 1
-                if waiting > _COUNTED_EXACTLY:
-                    waiting = await store.count(pattern(phase="queued"))
+                oldest.append(entry)
+                if len(oldest) == _COUNTED_EXACTLY:
+                    unread = max(await store.count(pattern(phase="queued")) - len(oldest), 0)
                     break
-        queue.queued += waiting
+        waiting = await self._current(oldest)
+        queue.queued += len(waiting) + unread
+        queue.oldest_age = max([queue.oldest_age, *(now - entry.time for entry in waiting)])
+
+    async def _current(self, entries: list[Entry]) -> list[Entry]:
+        """A crash leaves or brings back entries that are out of date, so the records decide."""
+        return [entry for entry, _, _ in await self._keyed.verified(entries)]
 
     def _turn_of(self, address: Address) -> Turn | None:
         return self._hosts[0].turn_of(address.id) if self._hosts else None

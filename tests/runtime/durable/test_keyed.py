@@ -174,3 +174,22 @@ async def test_a_turn_that_raises_is_run_again(start_fleet, mail):
         await mail.send(fleet, "k", 1)
         await all_done(fleet, 1)
     assert len(mail.tokens["k"]) == 3
+
+
+async def test_index_entries_that_a_crash_brings_back_are_not_counted(start_fleet, mail):
+    async with start_fleet(mail.agent) as fleet:
+        await fleet.tasks.pause("post")
+        await mail.send(fleet, "a", "wait")
+        store = fleet.tasks.storage.keyed.store
+        entries = [entry async for entry in store.scan("index.>")]
+        mail.gate.clear()
+        await fleet.tasks.resume("post")
+        await eventually(lambda: mail.tokens)
+        entries += [entry async for entry in store.scan("index.*.*.running.held.>")]
+        mail.gate.set()
+        await all_done(fleet, 1)
+        assert len(entries) == 2
+        for entry in entries:
+            await store.put(entry.key + "x", entry.value)
+        (queue,) = await fleet.tasks.queues()
+        assert (queue.queued, queue.running, queue.oldest_age) == (0, 0, 0)
