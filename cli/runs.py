@@ -79,6 +79,13 @@ async def start(
     run = await client.start(
         role, read_payload(payload), thread_id=thread_id, replace_pause=replace_pause
     )
+    if thread_id and not replace_pause:
+        summary = await client.summary(thread_id)
+        if summary.status == "paused" and run.run_id in summary.runs:
+            click.echo(
+                "The thread is paused, so this input waits until `covey runs resume` answers it.",
+                err=True,
+            )
     await _report(client, run, wait=wait, as_json=as_json)
 
 

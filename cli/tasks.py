@@ -227,15 +227,15 @@ async def configure(
 @click.argument("role")
 @connected
 async def pause(fleet: Fleet, role: str) -> None:
-    """Start no more of ROLE's tasks. Running ones finish, and new ones are accepted."""
+    """Start no more of ROLE's tasks and runs. Running ones finish, and new ones are accepted."""
     await fleet.tasks.pause(role)
-    click.echo(f"{role} is paused. `covey resume {role}` lets its tasks start again.")
+    click.echo(f"{role} is paused. `covey resume {role}` lets its tasks and runs start again.")
 
 
 @click.command()
 @click.argument("role")
 @connected
 async def resume(fleet: Fleet, role: str) -> None:
-    """Let ROLE's tasks start again."""
+    """Let ROLE's tasks and runs start again."""
     await fleet.tasks.resume(role)
-    click.echo(f"{role} is taking tasks.")
+    click.echo(f"{role} is taking tasks and runs.")

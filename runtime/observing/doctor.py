@@ -57,7 +57,7 @@ async def examine(
                 async with open_node(access, name, outsider_id("doctor")) as node:
                     streams, wanted = await storage.streams(node), connection.copies
                     findings.append(judge_copies(name, streams, wanted=wanted))
-                    findings.append(judge_room(name, await storage.usage(node)))
+                    findings += judge_room(name, await storage.usage(node))
                     findings += await limits.of_fleet(node)
     except CoveyError as error:
         findings.append(_failure(check, error))
@@ -146,13 +146,15 @@ def judge_copies(fleet: str, streams: Mapping[str, Any], *, wanted: int) -> Find
     return Finding(check, "ok", found)
 
 
-def judge_room(fleet: str, usage: storage.Usage) -> Finding:
+def judge_room(fleet: str, usage: storage.Usage) -> list[Finding]:
     check = f"storage of {fleet}"
-    for store, (used, limit) in usage.items():
-        if limit and used > NEARLY_FULL * limit:
-            found = f"{store} holds {used:,} of {limit:,} bytes"
-            return Finding(check, "warning", found, budgets.remedy(store))
-    return Finding(check, "ok", "no store is near its limit")
+    return [
+        Finding(
+            check, "warning", f"{store} holds {used:,} of {limit:,} bytes", budgets.remedy(store)
+        )
+        for store, (used, limit) in usage.items()
+        if limit and used > NEARLY_FULL * limit
+    ] or [Finding(check, "ok", "no store is near its limit")]
 
 
 async def _jetstream_settings(home: Home | None, monitor: str | None) -> Mapping[str, Any] | None:

@@ -243,7 +243,7 @@ class Store:
         """
         check_key(key)
         if type(value) is not bytes:
-            value = memoryview(value).tobytes()  # A bad value must fail here, and not its group.
+            value = as_bytes(value)  # A bad value must fail here, and not its group.
         if key in self._discards.pending:
             await self._discards.stored(key)
         if len(value) > self._connection.max_message:
@@ -397,3 +397,13 @@ class Store:
         if PARTS in found.headers:
             value = await self._parts.read(found.subject.removeprefix(self._values), found)
         return None if value is None else self._entry(found, value)
+
+
+def as_bytes(value: Any) -> bytes:
+    try:
+        return memoryview(value).tobytes()
+    except TypeError:
+        raise TypeError(
+            f"A store holds bytes, not {type(value).__name__}. "
+            "Encode the value, as with `covey.protocol.encode`."
+        ) from None

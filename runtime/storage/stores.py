@@ -11,7 +11,7 @@ from covey.runtime.bus.connection import Connection
 from covey.runtime.bus.direct import Stored
 from covey.runtime.storage.budgets import Budgets, kind_of
 from covey.runtime.storage.entries import TOMBSTONE, check_pattern
-from covey.runtime.storage.store import Store
+from covey.runtime.storage.store import Store, as_bytes
 
 # covey 0.1 gave plain names to its own stores and to users' alike, and both keep them. So this
 # list is closed: a later store of covey's gets a prefix, as does a user's that is named like these.
@@ -58,6 +58,7 @@ class _BudgetedStore(Store):
         self._charge = budgets.admit if self._kind == "stores" else budgets.spend
 
     async def put(self, key: str, value: bytes, **options: Any) -> int:
+        value = value if type(value) is bytes else as_bytes(value)
         await self._charge(self._kind, len(value))
         return await super().put(key, value, **options)
 

@@ -118,7 +118,8 @@ async def test_a_server_that_threads_have_filled_still_fails_over_and_deletes(tm
         with pytest.raises(StorageFull, match="--budget threads=SIZE"):
             for number in range(200):
                 await runs.wait(await runs.start("grower", {}, thread_id=f"t{number}"))
-        assert "Delete threads" in judge_room("f", await storage.usage(fleet._node)).remedy
+        findings = judge_room("f", await storage.usage(fleet._node))
+        assert any("Delete threads" in finding.remedy for finding in findings)
         os.kill(fleet.members("worker")[0].pid, signal.SIGKILL)
         calls = (fleet.call("worker", "echo", "x") for _ in range(10))
         assert await asyncio.gather(*calls) == ["x"] * 10

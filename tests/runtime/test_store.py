@@ -299,3 +299,11 @@ async def test_a_users_store_from_the_first_release_opens_with_todays_settings(f
     info = await jetstream.api(connection, f"STREAM.INFO.{store.stream}")
     assert all(info["config"][name] for name in ("allow_direct", "allow_atomic", "republish"))
     assert info["state"]["consumer_count"] == 0
+
+
+async def test_a_value_that_is_not_bytes_is_refused_with_a_remedy(fleet):
+    store = await fleet.store("s")
+    for value in ("text", {"a": 1}, 3):
+        with pytest.raises(TypeError, match=f"bytes, not {type(value).__name__}. Encode"):
+            await store.put("key", value)
+    assert await store.get("key") is None

@@ -264,6 +264,7 @@ def test_the_runs_commands_list_show_resume_and_cancel(start_fleet):
         assert "paused" in covey("resume", "one", "--answer", "yes", "--pause", a)
         done = covey("resume", "one", "--answer-json", "false", "--json")
         assert (done["status"], done["values"]) == ("done", {"log": ["ada yes", "ada False"]})
+        assert "input waits" in covey("start", "desk", "{}", "--thread", "two", "--no-wait")
         assert covey("cancel", "two", "--json")["status"] == "cancelled"
         with pytest.raises(InvalidAnswer):
             fleet.run(Runs(fleet.fleet).resume("two", "too late"))

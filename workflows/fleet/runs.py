@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from msgspec import Struct
 
-from covey.protocol import RemoteError, StorageFull, decode, encode, key_token, suggest
+from covey.protocol import ConfigError, RemoteError, StorageFull, decode, encode, key_token, suggest
 from covey.runtime import BlockingFleet, Fleet
 from covey.runtime.core.bridge import Blocking, blocks
 from covey.runtime.core.services import backoff
@@ -33,6 +33,7 @@ __all__ = ["RunHandle", "RunRequest", "RunResult", "Runs", "ThreadPage", "Thread
 
 Pick = Callable[[dict[str, Any]], Any]
 
+_STATUSES = ("empty", "running", "paused", "done", "failed", "cancelled")
 _READ_AT_ONCE = 128
 _CANCEL_WITHIN = 5.0  # seconds
 
@@ -248,6 +249,8 @@ class Runs:
             prefix: What their ids start with.
             cursor: The `cursor` of the page before.
         """
+        if status and status not in _STATUSES:
+            raise ConfigError(f"No thread has the status {status!r}. {suggest(status, _STATUSES)}")
         page, found = self.saver.fleet.work.page, ThreadPage()
         where = {"role": role, "owner": owner, "prefix": prefix}
         summaries: dict[str, ThreadSummary] = {}

@@ -72,4 +72,5 @@ def test_too_few_copies_and_too_little_room_are_pointed_out():
     assert "--replicas 3" in judge_copies("docs", {"view": {"config": config}}, wanted=3).remedy
     lost = {"config": config, "cluster": {"replicas": [{"name": "nats-2", "offline": True}]}}
     assert "nats-2 is offline" in judge_copies("docs", {"view": lost}, wanted=1).found
-    assert judge_room("docs", {"events": (99, 0), "tasks": (90, 100)}).found.startswith("tasks")
+    usage = {"events": (99, 0), "tasks": (90, 100), "votes": (1, 100), "threads": (500, 100)}
+    assert [full.found.split()[0] for full in judge_room("docs", usage)] == ["tasks", "threads"]

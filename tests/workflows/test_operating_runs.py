@@ -1,0 +1,49 @@
+"""What an operator sees of served runs, and is told about mistakes."""
+
+import asyncio
+
+import pytest
+
+from covey.protocol import ConfigError
+from covey.runtime.observability.inspection import inspect
+from covey.workflows import RunFailed, Runs, interrupt
+from tests.support import eventually
+from tests.workflows.graphs import chain
+
+
+def approval():
+    return chain(approve=lambda state: {"log": [interrupt("Pay?")]}).compile().as_agent("g")
+
+
+async def test_inspection_shows_the_line_that_a_node_is_on(start_fleet):
+    arrived = asyncio.Event()
+
+    async def slow(state):
+        arrived.set()
+        await asyncio.sleep(60)
+
+    async with start_fleet(chain(slow=slow).compile().as_agent("g")) as fleet:
+        await Runs(fleet).start("g", {}, thread_id="t")
+        await eventually(arrived.is_set)
+        found = await inspect(fleet.view, fleet.command, "g-0")
+        await Runs(fleet).cancel("t")
+    assert "in slow: await asyncio.sleep(60)" in "".join(found.work[0].stack)
+
+
+async def test_a_misspelt_status_is_refused(start_fleet):
+    async with start_fleet() as fleet:
+        with pytest.raises(ConfigError, match="Did you mean 'cancelled'"):
+            await Runs(fleet).threads(status="canceled")
+
+
+async def test_of_two_queued_answers_the_first_wins_and_the_second_is_told(start_fleet):
+    async with start_fleet(approval()) as fleet:
+        runs = Runs(fleet)
+        await runs.wait(await runs.start("g", {}, thread_id="t"))
+        await fleet.tasks.pause("g")
+        first, second = await runs.resume("t", "yes"), await runs.resume("t", "no")
+        await fleet.tasks.resume("g")
+        assert (await runs.wait(first)).values["log"] == ["yes"]
+        with pytest.raises(RunFailed, match=r"InvalidAnswer.*already answered"):
+            await runs.wait(second)
+        assert (await runs.summary("t")).status == "done"
