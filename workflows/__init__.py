@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from covey.workflows.fleet.vertices import run_vertices_on, vertex_agent
 
 MemorySaver = InMemorySaver
+"""Another name for `InMemorySaver`."""
 
 # These load the bus, so each is imported when it is first used.
 _ON_A_FLEET = {

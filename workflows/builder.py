@@ -193,7 +193,7 @@ class StateGraph:
     def set_conditional_entry_point(
         self, path: Callable[..., Any], path_map: Mapping[Any, str] | Sequence[str] | None = None
     ) -> Self:
-        """Add conditional edges from START. The arguments are those of `add_conditional_edges`."""
+        """Add conditional edges from START, with `path` and `path_map` as for any others."""
         return self.add_conditional_edges(START, path, path_map)
 
     def set_finish_point(self, key: str) -> Self:

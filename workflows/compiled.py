@@ -85,7 +85,7 @@ class CompiledStateGraph:
     def with_config(
         self, config: RunnableConfig | None = None, **more: Any
     ) -> "CompiledStateGraph":
-        """Return a copy whose runs take their defaults from `config` and the keyword arguments."""
+        """Return a copy whose runs take their defaults from `config` and the keywords in `more`."""
         return replace(self, config=merged(self.config, {**(config or {}), **more}))
 
     async def ainvoke(
@@ -131,7 +131,8 @@ class CompiledStateGraph:
         stream_mode: str | Sequence[str] = "values",
         **settings: Unpack[RunSettings],
     ) -> Any:
-        """The blocking form of `ainvoke`, with the same arguments and errors."""
+        """The blocking form of `ainvoke`, which describes `input`, `config`, `stream_mode`
+        and `settings`."""
         if stream_mode == "values":
             return block(self._run(input, config, None, settings), self._outer_loop())
         return list(self.stream(input, config, stream_mode=stream_mode, **settings))
@@ -175,7 +176,7 @@ class CompiledStateGraph:
         return results
 
     def batch(self, inputs: Sequence[Any], config: Any = None, **settings: Any) -> list[Any]:
-        """The blocking form of `abatch`, with the same arguments and errors."""
+        """The blocking form of `abatch`, which describes `inputs`, `config` and `settings`."""
         return block(
             self.abatch(inputs, config, **settings), self._outer_loop() or background_loop()
         )
@@ -212,7 +213,8 @@ class CompiledStateGraph:
         subgraphs: bool = False,
         **settings: Unpack[RunSettings],
     ) -> Iterator[Any]:
-        """The blocking form of `astream`, with the same arguments and errors."""
+        """The blocking form of `astream`, which describes `input`, `config`, `stream_mode`,
+        `subgraphs` and `settings`."""
         stream = RunStream(stream_mode, subgraphs)
         run = self._run(input, config, stream, settings)
         with closing(drive(run, self._outer_loop(), stream.events)) as events:
@@ -252,7 +254,7 @@ class CompiledStateGraph:
         )
 
     def step(self, state: Any, *tasks: str | Send, **settings: Any) -> StateSnapshot:
-        """The blocking form of `astep`, with the same arguments and errors."""
+        """The blocking form of `astep`, which describes `state`, `tasks` and the `settings`."""
         return block(self.astep(state, *tasks, **settings))
 
     async def aget_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
@@ -276,7 +278,7 @@ class CompiledStateGraph:
         return await on(saver.loop, reading)
 
     def get_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
-        """The blocking form of `aget_state`, with the same arguments and errors."""
+        """The blocking form of `aget_state`, which describes `config` and `subgraphs`."""
         return block(self.aget_state(config, subgraphs=subgraphs), self._saver_loop())
 
     def aget_state_history(
@@ -294,7 +296,7 @@ class CompiledStateGraph:
         return each_on(saver.loop, snapshots.history_of(saver, thread_id, load, **filters))
 
     def get_state_history(self, config: RunnableConfig, **filters: Any) -> Iterator[StateSnapshot]:
-        """The blocking form of `aget_state_history`, with the same arguments and errors."""
+        """The blocking form of `aget_state_history`, which describes `config` and `filters`."""
         return block_each(self.aget_state_history(config, **filters), self._saver_loop())
 
     async def aupdate_state(
@@ -321,7 +323,7 @@ class CompiledStateGraph:
     def update_state(
         self, config: RunnableConfig, values: Any, as_node: str | None = None
     ) -> RunnableConfig:
-        """The blocking form of `aupdate_state`, with the same arguments and errors."""
+        """The blocking form of `aupdate_state`, which takes `config`, `values` and `as_node`."""
         return block(self.aupdate_state(config, values, as_node), self._saver_loop())
 
     def as_agent(self, role: str | None = None, *, ttl: float | None = None) -> "Agent":

@@ -11,12 +11,16 @@ from covey.protocol import CoveyError, RemoteError
 from covey.workflows.errors import InvalidGraph
 
 START = "__start__"
+"""The source of the edges that a run begins with."""
 END = "__end__"
+"""The target of an edge after which nothing more runs."""
 EDIT = "__edit__"  # the writer of an update that comes from outside the graph
 INTERRUPT = "__interrupt__"
 
 RunnableConfig = dict[str, Any]
+"""A run's config. See `CompiledStateGraph.ainvoke`."""
 StreamWriter = Callable[[Any], None]
+"""A function that sends its argument to the `custom` stream."""
 
 Destination = TypeVar("Destination")
 

@@ -33,7 +33,7 @@ class InvalidUpdateError(WorkflowError):
 
 
 class ConflictingWrites(InvalidUpdateError):
-    """Two `nodes` wrote the field `key` in one step, and it has no reducer."""
+    """The `nodes` `first` and `second` wrote the field `key` in one step. It has no reducer."""
 
     def __init__(self, key: str, first: str, second: str) -> None:
         self.key, self.nodes = key, (first, second)
@@ -78,7 +78,7 @@ class GraphMismatch(WorkflowError):
 
 
 class InvalidAnswer(WorkflowError):
-    """An answer fits no open pause. `pauses` holds the ids of those that are open."""
+    """An answer fits no open pause, as `problem` says. `pauses` holds the open ones' ids."""
 
     def __init__(self, problem: str, pauses: Sequence[str]) -> None:
         self.pauses = list(pauses)
@@ -118,7 +118,7 @@ class Superseded(WorkflowError):
 
 
 class RunFailed(WorkflowError):
-    """Stands for an exception that was raised in another process, or before a restart."""
+    """The `type_name` and `message` of an exception from another process, or before a restart."""
 
     def __init__(self, type_name: str, message: str) -> None:
         self.type_name, self.message = type_name, message

@@ -8,6 +8,7 @@ from covey.protocol.escaping import printable
 from covey.workflows.errors import InvalidUpdateError
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
+"""As the id of a `RemoveMessage`, it removes every earlier message."""
 
 _ROLES = {"human": "user", "ai": "assistant"}
 _TYPE_GUARD = {role: kind for kind, role in _ROLES.items()}

@@ -58,7 +58,9 @@ class Runtime(Generic[Context]):
     """One attempt at a node or a durable call. A parameter named `runtime` receives it.
 
     Attributes:
+        run: The run that it is part of.
         node: The node's name.
+        index: Its place among the tasks of its step.
         attempt: The attempt's number, from 1.
         error: The failure that led here along an error edge, if any.
     """
@@ -154,7 +156,7 @@ class Runtime(Generic[Context]):
         self.run.publish("custom", data, self)
 
     def stream_message(self, message: Any, **metadata: Any) -> None:
-        """Send a token or message to the `messages` stream.
+        """Send a token or `message` to the `messages` stream, with any further `metadata`.
 
         If it has an `id`, a message with that id in the node's update is not sent again.
         """
@@ -163,7 +165,7 @@ class Runtime(Generic[Context]):
         self.run.publish("messages", (message, {**self.config["metadata"], **metadata}), self)
 
     def interrupt(self, value: Any, response_schema: Any) -> Any:
-        """Return the stored answer to the question `value`, or pause. See `interrupt`."""
+        """Return the stored answer to `value` as a `response_schema`, or pause. See `interrupt`."""
         id = place = self.key_for("<pause>")
         choices, record = _choices(response_schema), None
         unwind: BaseException = GraphInterrupt()
@@ -190,7 +192,7 @@ class Runtime(Generic[Context]):
         raise unwind
 
     async def call(self, action: Action, /, *args: Any, **kwargs: Any) -> Any:
-        """Make one attempt at `action` with the given arguments, and with this as its runtime."""
+        """Make one attempt at `action` with `args` and `kwargs`, and with this as its runtime."""
         for parameter, extra in action.extras.items():
             kwargs[parameter] = self._extra(extra)
         # Context variables would not survive a resume, so each call gets a copy of the context.
@@ -284,7 +286,11 @@ class Runtime(Generic[Context]):
         *,
         may_spawn: bool = False,
     ) -> "tuple[Any, Runtime[Any]]":
-        """Call `action` with retries under `key`, and return its result and its own runtime."""
+        """Call `action` with retries under `key`, and return its result and its own runtime.
+
+        Each attempt calls `arguments` for its own, and a plain function runs on `workers`. A DAG's
+        task `may_spawn` others.
+        """
         for attempt in count(1):
             inner: Runtime[Any] = Runtime(self.run, self.node, self.index)
             inner._epoch, inner._call = self._epoch, f"{self._call}/{key}"
@@ -317,7 +323,7 @@ class Runtime(Generic[Context]):
     def start(
         self, key: str | None, action: Action, codec: Codec, args: Any, kwargs: Any
     ) -> "TaskFuture[Any]":
-        """Start a durable call of `action`, whose result `codec` stores. See `task`."""
+        """Start `action` durably with `args` and `kwargs`. `codec` stores its result by `key`."""
         counted = self._next(action.name if key is None else f"{action.name}={key}")
         if self._started is None:
             self._started, self._task_workers = [], Workers(self.run.max_concurrency)

@@ -135,8 +135,11 @@ class Runs:
         """Answer a pause, or go on after a breakpoint, a failure or a cancel.
 
         Args:
+            thread_id: The thread to go on with.
+            answer: The answer to its pause, if it has one.
             pause: The id of the pause that `answer` is for, where there are several.
             role: A role that serves the graph. By default, the one that ran the thread.
+            **options: As for `start`.
 
         Raises:
             UnknownThread: There is no such thread.
@@ -199,9 +202,10 @@ class Runs:
         kinds: Collection[str] = DEFAULT_KINDS,
         follow: bool = False,
     ) -> AsyncGenerator[Event, None]:
-        """Events past offset `after`: one run's, live until its end, or the thread's so far.
+        """The events of `thread_id` that are past the offset `after`, and of the given `kinds`.
 
-        With `follow`, the thread's go on for as long as it exists.
+        With a `run_id`, they are that run's, live until its end. Otherwise they are the thread's
+        so far or, with `follow`, for as long as it exists.
         """
         for unknown in set(kinds) - KINDS:
             raise InvalidGraph(f"There is no kind of event {unknown!r}. {suggest(unknown, KINDS)}")
@@ -230,7 +234,7 @@ class Runs:
             raise UnknownThread(f"Thread {thread_id!r} has no run {run!r}. Check the id.")
 
     async def summary(self, thread_id: str) -> ThreadSummary:
-        """A thread's status, pauses and queued runs. Raises UnknownThread if there is none."""
+        """The status, pauses and runs of `thread_id`. Raises UnknownThread if there is none."""
         return _summary(await self._existing(thread_id))
 
     async def threads(
@@ -246,6 +250,10 @@ class Runs:
         """A page of the threads that match, latest change first.
 
         Args:
+            role: The role that serves them.
+            owner: Their owner.
+            status: One of running, paused, done, failed and cancelled.
+            limit: The most to give.
             prefix: What their ids start with.
             cursor: The `cursor` of the page before.
         """
@@ -278,12 +286,12 @@ class Runs:
         return found
 
     async def state(self, thread_id: str, checkpoint_id: str | None = None) -> StateSnapshot:
-        """A thread's state at the checkpoint given, or else at its latest."""
+        """The state of `thread_id` at `checkpoint_id`, or else at its latest checkpoint."""
         load = snapshots.load_plain
         return await snapshots.state_of(self.saver, thread_id, checkpoint_id, load, load)
 
     def history(self, /, thread_id: str, **filters: Any) -> AsyncIterator[StateSnapshot]:
-        """As a graph's `aget_state_history`."""
+        """The checkpoints of `thread_id`, with the `filters` of a graph's `aget_state_history`."""
         return snapshots.history_of(self.saver, thread_id, snapshots.load_plain, **filters)
 
     async def graph(self, role: str) -> Drawing:
@@ -291,7 +299,7 @@ class Runs:
         return await self.saver.fleet.call(role, "graph", returns=Drawing)  # type: ignore[no-any-return]
 
     async def cancel(self, thread_id: str, run_id: str = "") -> None:
-        """Stop one run; or every run of the thread, and withdraw its pauses. The state is kept."""
+        """Stop the run `run_id`, or every run and pause of `thread_id`. The state is kept."""
         journal = await self._existing(thread_id)
         await journal.post(Cancelled(run_id))
         thread = journal.thread
@@ -312,7 +320,7 @@ class Runs:
         await self.saver.relist(thread_id, journal.thread)
 
     async def delete(self, thread_id: str) -> None:
-        """Erase a thread with its history. Raises UnknownThread if there is none."""
+        """Erase `thread_id` with its history. Raises UnknownThread if there is none."""
         await self._existing(thread_id)
         await retention.delete(self.saver, thread_id)
 

@@ -106,7 +106,7 @@ class JetStreamSaver(Saver):
                 yield entry
 
     async def follow(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
-        """As `read`, and then each new entry. Raises UnknownThread once the thread is erased."""
+        """Yield each entry of `thread_id` past `after`, live. Raises UnknownThread if erased."""
         with self._watching(await self._log(), thread_id) as changed:
             while True:
                 changed.clear()
@@ -138,7 +138,7 @@ class JetStreamSaver(Saver):
             yield address.key
 
     async def standing(self, thread_id: str) -> Standing | None:
-        """What a thread's record and index entry should say. None if there is no such thread."""
+        """What the record and index entry of `thread_id` should say. None if it is unknown."""
         journal = Journal(self, thread_id)
         await journal.refresh()
         if not (journal.thread.salt and (last := await self.last(thread_id))):

@@ -20,7 +20,7 @@ class Saver(LogStorage):
         await on(self.loop, delete(self, str(thread_id)))
 
     def delete_thread(self, thread_id: str) -> None:
-        """The blocking form of `adelete_thread`."""
+        """Erase the thread `thread_id`. This is the blocking form of `adelete_thread`."""
         block(self.adelete_thread(thread_id), self.loop)
 
 

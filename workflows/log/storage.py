@@ -70,26 +70,26 @@ class LogStorage(ABC):
 
     @abstractmethod
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
-        """Add an entry and give its revision. Raises Conflict unless `expect` is the last one."""
+        """Add `data` to `thread_id` and give its revision. Raises Conflict unless at `expect`."""
 
     @abstractmethod
     async def last(self, thread_id: str) -> LogEntry | None:
-        """Return the thread's latest entry, or None if it has none."""
+        """Return the latest entry of `thread_id`, or None if it has none."""
 
     @abstractmethod
     def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
-        """Yield the thread's entries whose revisions are above `after`, in order."""
+        """Yield the entries of `thread_id` whose revisions are above `after`, in order."""
 
     @abstractmethod
     async def purge(self, thread_id: str, through: int) -> None:
-        """Erase the thread's entries up to revision `through`."""
+        """Erase the entries of `thread_id` up to revision `through`."""
 
     @abstractmethod
     def expiring(self) -> AsyncGenerator[str, None]:
         """Yield the ids of the threads that may have been idle for their `ttl`."""
 
     async def relist(self, thread_id: str, thread: Thread) -> None:  # noqa: B027
-        """Bring any index of threads up to date, after a change that no role's replica made."""
+        """Index `thread_id` as `thread` now stands, after a change that was made outside a turn."""
 
     @abstractmethod
     async def now(self) -> float:
@@ -109,7 +109,7 @@ class LogStorage(ABC):
 
     @contextmanager
     def driving(self, token: str = "") -> Iterator[Driver]:
-        """Register a new driver for the length of the block."""
+        """Register a driver for the length of the block, under `token` or else a new one."""
         driver = Driver(token or self.new_token())
         self.drivers[driver.token] = driver
         try:
@@ -120,13 +120,13 @@ class LogStorage(ABC):
             driver.finished.set_result(None)
 
     async def stop(self, thread: Thread, queued_run: QueuedRun) -> bool:
-        """Ask a run's driver to stop, and return whether it was still at work."""
+        """Ask the driver of `queued_run` on `thread` to stop. Return whether it was at work."""
         if driver := self.drivers.get(driver_token(thread, queued_run)):
             driver.stop()
         return driver is not None
 
     async def is_lost(self, thread_id: str, revision: int, ahead: QueuedRun) -> bool:
-        """Wait until `ahead` may have ended since `revision`. Say whether its driver is gone.
+        """Wait for news of `ahead` on `thread_id` past `revision`. Say whether its driver is gone.
 
         A wrong "yes" may repeat a node, but fencing keeps it from corrupting the thread.
         """
