@@ -72,7 +72,8 @@ class KeyedStorage:
         records: Records = (await asyncio.gather(*listing, self.table.change(planned, change)))[-1]  # type: ignore[assignment]
         for id, record in planned.items():
             current = records[id].listed if id in records else ""
-            for key in {record.listed, before[id].listed if id in before else ""} - {current, ""}:
+            known = {record.listed, before[id].listed if id in before else ""}
+            for key in sorted(known - {current, ""}):
                 self.store.discard(key)
         if (waiting or alarms) and self._now() - began > _REPOST_AFTER:
             await self._queue.post_together(waiting, alarms, now=self._now())
@@ -94,7 +95,7 @@ class KeyedStorage:
     async def verified(self, entries: Sequence[Entry]) -> list[tuple[Entry, str, WorkRecord]]:
         """The entries that their records agree with, each with its id and record."""
         ids = [read_index_value(entry.value).id for entry in entries]
-        records, found = await self.table.read(set(ids)), []
+        records, found = await self.table.read(dict.fromkeys(ids)), []
         for entry, id in zip(entries, ids, strict=True):
             if id in records and records[id].listed == entry.key:
                 found.append((entry, id, records[id]))
@@ -144,7 +145,7 @@ class KeyedStorage:
         todo = [key for key in lost if key not in done]
         for start in range(0, len(todo), READ_AT_ONCE):
             keys = todo[start : start + READ_AT_ONCE]
-            records = await self.table.read({lost[key] for key in keys})
+            records = await self.table.read(dict.fromkeys(lost[key] for key in keys))
             for key in keys:
                 record = records.get(lost[key])
                 if not record or record.listed != key:

@@ -17,12 +17,12 @@ def test_every_guarantee_holds(seed):
 
 
 def test_a_seed_gives_the_same_trace_twice_and_in_another_process():
-    first, other, again = simulate(6), simulate(7), simulate(6)
+    first, other, again = simulate(4), simulate(7), simulate(4)
     assert first.trace == again.trace
     assert first.digest != other.digest
     assert first.seen["repeated"], "The faults of this seed no longer interrupt any work."
     replay = subprocess.run(
-        [sys.executable, "-m", "tests.simulation", "--replay", "6"],
+        [sys.executable, "-m", "tests.simulation", "--replay", "4"],
         cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": "1"},
         capture_output=True,
