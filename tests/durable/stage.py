@@ -16,7 +16,6 @@ from tests.support import Journal
 # COVEY_KINDS=run,dag narrows the suite, which makes a failure easier to read.
 _ONLY = os.environ.get("COVEY_KINDS")
 _CHOSEN = [kind for kind in KINDS if not _ONLY or kind.role in _ONLY.split(",")]
-_PATIENCE = 100
 
 
 class Subject:
@@ -90,12 +89,12 @@ class Stage:
                     await subject.kind.close()
 
 
-async def each(subjects, story):
+async def each(subjects, story, within=100):
     """Run `story(subject)` for all at once, and report every kind that fails, by name."""
 
     async def told(subject):
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(within):
                 await story(subject)
         except (Exception, pytest.fail.Exception) as error:
             failures[subject.role] = error

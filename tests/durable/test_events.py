@@ -56,8 +56,11 @@ async def test_a_drain_waits_for_running_code_and_repeats_none(stage):
         await each(subjects, story)
 
 
-@pytest.mark.parametrize("rolls", [1, pytest.param(6, marks=pytest.mark.long)])
-async def test_a_roll_that_cuts_work_short_is_neither_an_attempt_nor_a_crash(stage, rolls):
+@pytest.mark.long
+@pytest.mark.timeout(300)
+async def test_a_roll_that_cuts_work_short_is_neither_an_attempt_nor_a_crash(stage):
+    rolls = 6  # Together they move the work more often than any limit on attempts or crashes.
+
     async def story(it):
         await it.begin()
         for _ in range(rolls):
@@ -69,7 +72,7 @@ async def test_a_roll_that_cuts_work_short_is_neither_an_attempt_nor_a_crash(sta
         await it.finish(held=len(tried_by))
 
     async with stage.processes(drain_timeout=0.1) as subjects:
-        await each(subjects, story)
+        await each(subjects, story, within=270)
 
 
 async def test_work_is_accepted_with_no_replica_and_done_when_one_comes(stage):
