@@ -1,5 +1,6 @@
 """`covey bench durable`."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ async def durable(
     as_json: bool,
 ) -> None:
     """Time durable runs beside Restate, on three servers, and at scale. By default, every part."""
-    measures = {
+    measures: dict[str, Callable[[], Awaitable[list[Any]]]] = {
         "speed": lambda: versus.beside_restate(restate, rounds=rounds, seconds=seconds),
         "cluster": lambda: versus.three_servers_beside_one(rounds=rounds, seconds=seconds),
         "adoption": lambda: scale.adoption(running),
