@@ -15,11 +15,11 @@ STEPS = 10
 _A_DAY = 86_400.0
 
 
-class Count(TypedDict):
+class StepCount(TypedDict):
     count: int
 
 
-class Tally(TypedDict):
+class TallyState(TypedDict):
     tally: str  # A file that grows by a byte each time the node starts.
 
 
@@ -36,10 +36,10 @@ async def serving(access: Access, *roles: str, **settings: Any) -> AsyncIterator
 def steps() -> Agent:
     """A chain of nodes that each add one."""
 
-    async def add_one(state: Count) -> Count:
+    async def add_one(state: StepCount) -> StepCount:
         return {"count": state["count"] + 1}
 
-    graph, previous = StateGraph(Count), START
+    graph, previous = StateGraph(StepCount), START
     for name in map("step{}".format, range(STEPS)):
         graph.add_node(name, add_one).add_edge(previous, name)
         previous = name
@@ -50,13 +50,13 @@ def holding() -> Agent:
     """Each run stays in its node until `release` is called."""
     released = asyncio.Event()
 
-    async def hold(state: Tally) -> None:
+    async def hold(state: TallyState) -> None:
         file = os.open(state["tally"], os.O_WRONLY | os.O_APPEND)
         os.write(file, b".")
         os.close(file)
         await released.wait()
 
-    graph = StateGraph(Tally).add_node(hold).add_edge(START, "hold")
+    graph = StateGraph(TallyState).add_node(hold).add_edge(START, "hold")
     agent = graph.compile().as_agent("holding")
 
     @agent.handler
@@ -69,9 +69,9 @@ def holding() -> Agent:
 def pausing() -> Agent:
     """A run pauses unless its count is 0. Threads expire, so each has a timer while it waits."""
 
-    async def ask(state: Count) -> None:
+    async def ask(state: StepCount) -> None:
         if state["count"]:
             interrupt("Go on?")
 
-    graph = StateGraph(Count).add_node(ask).add_edge(START, "ask")
+    graph = StateGraph(StepCount).add_node(ask).add_edge(START, "ask")
     return graph.compile().as_agent("pausing", ttl=_A_DAY)

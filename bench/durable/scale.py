@@ -30,7 +30,7 @@ _QUIET = 0.1
 _QUIET_WITHIN = 30
 
 
-class Figure(Struct):
+class ScaleFigure(Struct):
     name: str
     value: float
     unit: str
@@ -65,7 +65,7 @@ async def _held_runs(count: int) -> AsyncIterator[_HeldRuns]:
             yield held
 
 
-async def adoption(count: int) -> list[Figure]:
+async def adoption(count: int) -> list[ScaleFigure]:
     """From the kill of a replica until the node of every run that it had has started again."""
     async with _held_runs(count) as held:
         (victim,) = held.fleet.members("holding")
@@ -73,10 +73,10 @@ async def adoption(count: int) -> list[Figure]:
         psutil.Process(victim.pid).kill()
         began = perf_counter()
         await held.until_started(2 * count)
-        return [Figure(f"adopting {count:,} running runs", perf_counter() - began, "s")]
+        return [ScaleFigure(f"adopting {count:,} running runs", perf_counter() - began, "s")]
 
 
-async def waiters(count: int) -> list[Figure]:
+async def waiters(count: int) -> list[ScaleFigure]:
     """The most that the server grows while one client waits for each of `count` runs."""
     async with _held_runs(count) as held:
         runs, busy = Runs(held.fleet), [held.server, psutil.Process()]
@@ -90,12 +90,12 @@ async def waiters(count: int) -> list[Figure]:
         took = perf_counter() - began
         assert all(wait.result().status == "done" for wait in waits)
     return [
-        Figure(f"server memory for {count:,} waiters", (max(sizes) - sizes[0]) / 1e6, "MB"),
-        Figure("from their runs' release to the last result", took, "s"),
+        ScaleFigure(f"server memory for {count:,} waiters", (max(sizes) - sizes[0]) / 1e6, "MB"),
+        ScaleFigure("from their runs' release to the last result", took, "s"),
     ]
 
 
-async def paused(count: int, idle_seconds: float) -> list[Figure]:
+async def paused(count: int, idle_seconds: float) -> list[ScaleFigure]:
     """A few finished threads come first, so a page of them lies behind all the paused ones."""
     async with scratch_server() as server, serving(server.access, "pausing") as fleet:
 
@@ -110,7 +110,9 @@ async def paused(count: int, idle_seconds: float) -> list[Figure]:
         everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
         await _until_quiet(everyone)
         idle = await _share_of_a_core(everyone, idle_seconds)
-        figures = [Figure(f"idle fleet with {count:,} paused threads", idle * 100, "% of a core")]
+        figures = [
+            ScaleFigure(f"idle fleet with {count:,} paused threads", idle * 100, "% of a core")
+        ]
         filters: dict[str, dict[str, Any]] = {
             "any thread": {},
             "paused threads": {"status": "paused"},
@@ -123,7 +125,7 @@ async def paused(count: int, idle_seconds: float) -> list[Figure]:
             page = partial(Runs(fleet).threads, limit=_PAGE, **matching)
             assert bool(await page()) == (matching.get("status") != "failed")
             took = statistics.median([await _seconds(page) for _ in range(_PAGE_SAMPLES)])
-            figures.append(Figure(f"a page of {name}", took * 1000, "ms"))
+            figures.append(ScaleFigure(f"a page of {name}", took * 1000, "ms"))
         return figures
 
 

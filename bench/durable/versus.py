@@ -20,7 +20,7 @@ Operation = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
-class Case:
+class DurableCase:
     """One operation on each system. Its work is in `roles` and in `on_restate`."""
 
     name: str
@@ -30,7 +30,7 @@ class Case:
     on_restate: Callable[[Ingress], Awaitable[None]]
 
 
-class Comparison(Struct):
+class RateComparison(Struct):
     case: str
     in_flight: int
     rate: float
@@ -48,13 +48,15 @@ async def _run_on_restate(ingress: Ingress) -> None:
 
 
 CASES = (
-    Case("runs of ten steps", 128, "steps", _run_on_covey, _run_on_restate),
-    Case("runs of ten steps", 1, "steps", _run_on_covey, _run_on_restate),
+    DurableCase("runs of ten steps", 128, "steps", _run_on_covey, _run_on_restate),
+    DurableCase("runs of ten steps", 1, "steps", _run_on_covey, _run_on_restate),
 )
 _ROLES = sorted({case.role for case in CASES})
 
 
-async def beside_restate(binary: Path | None, *, rounds: int, seconds: float) -> list[Comparison]:
+async def beside_restate(
+    binary: Path | None, *, rounds: int, seconds: float
+) -> list[RateComparison]:
     """With no `binary`, covey is measured alone."""
     async with contextlib.AsyncExitStack() as exits:
         ingress = await exits.enter_async_context(restate_server(binary)) if binary else None
@@ -72,7 +74,7 @@ async def beside_restate(binary: Path | None, *, rounds: int, seconds: float) ->
         ]
 
 
-async def three_servers_beside_one(*, rounds: int, seconds: float) -> list[Comparison]:
+async def three_servers_beside_one(*, rounds: int, seconds: float) -> list[RateComparison]:
     """The three share this machine's cores and its disk."""
     async with (
         scratch_cluster(cuttable=False) as cluster,
@@ -93,14 +95,14 @@ async def three_servers_beside_one(*, rounds: int, seconds: float) -> list[Compa
 
 
 async def _compare(
-    case: Case, ours: Operation, baseline: Operation | None, rounds: int, seconds: float
-) -> Comparison:
+    case: DurableCase, ours: Operation, baseline: Operation | None, rounds: int, seconds: float
+) -> RateComparison:
     operations = {"ours": ours, "baseline": baseline}
     samples = await interleave(
         {name: partial(rate, op, case.in_flight, seconds) for name, op in operations.items() if op},
         rounds,
     )
-    found = Comparison(case.name, case.in_flight, statistics.median(samples["ours"]))
+    found = RateComparison(case.name, case.in_flight, statistics.median(samples["ours"]))
     if baseline:
         found.baseline = statistics.median(samples["baseline"])
         found.ratio = ratio(samples["ours"], samples["baseline"])
