@@ -9,13 +9,13 @@ from covey.protocol import ConfigError
 from covey.runtime.bus.access import Access
 from covey.runtime.client.blocking import Opening
 from covey.runtime.client.fleet import Fleet
-from covey.runtime.client.home import Address, Home
+from covey.runtime.client.home import FleetAddress, Home
 from covey.runtime.membership.joining import keep_watch, open_node, outsider_id
 from covey.runtime.observability.readings import MetricsReporter
 from covey.runtime.observability.tracing import tracer_for
 
 # In an agent's process, its own fleet. Its working folder may belong to another.
-own_fleet: list[Address] = []
+own_fleet: list[FleetAddress] = []
 
 
 def connect(url: str | Access | None = None, *, fleet: str | None = None) -> Opening:

@@ -94,7 +94,7 @@ async def requests_per_second(
         return sum(client.answers for client in clients) / (monotonic() - began)
 
 
-class Reader(_HttpConnection):
+class StreamReader(_HttpConnection):
     """Follows a run, and notes how old each token is as it arrives."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from time import monotonic
 import psutil
 from msgspec import Struct
 
-from covey.bench.gateway.clients import HttpTarget, Reader, requests_per_second
+from covey.bench.gateway.clients import HttpTarget, StreamReader, requests_per_second
 from covey.bench.harness import interleave, percentile, ratio, scratch_server, silent
 from covey.gateway.server import TOKEN_VARIABLE, raise_file_limit
 from covey.protocol import encode
@@ -49,7 +49,7 @@ class _Setup:
     async def speak(self, tokens: int, pause: float) -> RunHandle:
         return await Runs(self.fleet).start("speaker", {"tokens": tokens, "pause": pause})
 
-    def follow(self, reader: Reader, run: RunHandle) -> None:
+    def follow(self, reader: StreamReader, run: RunHandle) -> None:
         path = f"/v1/threads/{run.thread_id}/runs/{run.run_id}/events"
         reader.write(self.gateway.request("GET", path))
 
@@ -117,7 +117,7 @@ async def _tokens(setup: _Setup, rounds: int, company: str) -> list[Figure]:
         return [monotonic() - float(event.data["text"]) async for event in events][1:]
 
     async def over_http() -> list[float]:
-        async with setup.gateway.connected([reader := Reader()]):
+        async with setup.gateway.connected([reader := StreamReader()]):
             setup.follow(reader, await setup.speak(_TOKENS, _TOKEN_EVERY))
             await reader.finished()
         return reader.delays[1:]
@@ -135,7 +135,7 @@ async def _tokens(setup: _Setup, rounds: int, company: str) -> list[Figure]:
 
 async def _streams(setup: _Setup, rounds: int, count: int) -> list[Figure]:
     """Each stream follows a run of its own, and all stay open while single tokens are timed."""
-    readers, before = [Reader() for _ in range(count)], setup.megabytes
+    readers, before = [StreamReader() for _ in range(count)], setup.megabytes
     async with contextlib.AsyncExitStack() as connections:
         for reader in readers:
             await connections.enter_async_context(setup.gateway.connected([reader]))

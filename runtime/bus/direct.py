@@ -25,7 +25,7 @@ _ADDED = frozenset(
 )
 
 
-class Stored(msgspec.Struct, gc=False):
+class StoredMessage(msgspec.Struct, gc=False):
     subject: str
     sequence: int
     time: float
@@ -43,23 +43,23 @@ class Stored(msgspec.Struct, gc=False):
         return {name: value for name, value in self.headers.items() if name not in _ADDED}
 
 
-class Batch(NamedTuple):
-    messages: list[Stored]
+class MessageBatch(NamedTuple):
+    messages: list[StoredMessage]
     complete: bool  # Nothing more matched when the server sent the last of them.
     pending: int  # How many more the server counted.
 
 
-async def ask_leader(connection: Connection, stream: str, **query: Any) -> Stored | None:
+async def ask_leader(connection: Connection, stream: str, **query: Any) -> StoredMessage | None:
     if not (found := await jetstream.get_message(connection, stream, **query)):
         return None
     lines = b64decode(found.get("hdrs", "")).decode().splitlines()
     headers = dict(line.split(": ", 1) for line in lines if ": " in line)
     headers["Nats-Time-Stamp"] = found["time"]  # As a direct get gives it.
     time, data = datetime.fromisoformat(found["time"]).timestamp(), found.get("data", "")
-    return Stored(found["subject"], found["seq"], time, headers, b64decode(data))
+    return StoredMessage(found["subject"], found["seq"], time, headers, b64decode(data))
 
 
-async def get(connection: Connection, stream: str, **query: Any) -> Stored | None:
+async def get(connection: Connection, stream: str, **query: Any) -> StoredMessage | None:
     """One message. Raises Unanswered."""
     subject, request = f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(query)
     reply = await connection.request(subject, request, timeout=_TIMEOUT)
@@ -71,27 +71,27 @@ async def get(connection: Connection, stream: str, **query: Any) -> Stored | Non
 
 async def get_next(
     connection: Connection, stream: str, subject: str, *, after: int, limit: int
-) -> Batch:
+) -> MessageBatch:
     """The first messages on a subject past a sequence. Raises Unanswered."""
     query = {"next_by_subj": subject, "seq": after + 1, "batch": limit}
     messages, pending = await _get_many(connection, stream, query, "Message Not Found")
     # The server's count is taken before it reads, so only a batch that stops short proves the end.
     size = sum(len(message.data) + _OVERHEAD for message in messages)
-    return Batch(messages, len(messages) < limit and size < _MOST_BYTES, pending)
+    return MessageBatch(messages, len(messages) < limit and size < _MOST_BYTES, pending)
 
 
 async def get_last(
     connection: Connection, stream: str, subjects: list[str], *, after: int = 0
-) -> Batch:
+) -> MessageBatch:
     """The last message of each subject, if it is past a sequence. Raises Unanswered."""
     query = {"multi_last": subjects, "seq": after + 1}
     messages, _ = await _get_many(connection, stream, query, "No Results")
-    return Batch(messages, sum(len(m.data) + _OVERHEAD for m in messages) < _MOST_BYTES, 0)
+    return MessageBatch(messages, sum(len(m.data) + _OVERHEAD for m in messages) < _MOST_BYTES, 0)
 
 
 async def _get_many(
     connection: Connection, stream: str, query: dict[str, Any], nothing: str
-) -> tuple[list[Stored], int]:
+) -> tuple[list[StoredMessage], int]:
     subject, request = f"$JS.API.DIRECT.GET.{stream}", query | {"max_bytes": _MOST_BYTES}
     *replies, end = await connection.request_many(
         subject, msgspec.json.encode(request), timeout=_TIMEOUT
@@ -110,10 +110,12 @@ async def _get_many(
     return messages, int(status["Nats-Num-Pending"])
 
 
-def _stored(reply: BusMessage) -> Stored:
+def _stored(reply: BusMessage) -> StoredMessage:
     headers = reply.headers or {}
     time = datetime.fromisoformat(headers["Nats-Time-Stamp"]).timestamp()
-    return Stored(headers["Nats-Subject"], int(headers["Nats-Sequence"]), time, headers, reply.data)
+    return StoredMessage(
+        headers["Nats-Subject"], int(headers["Nats-Sequence"]), time, headers, reply.data
+    )
 
 
 def _failed(stream: str) -> Unanswered:

@@ -30,7 +30,7 @@ def writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
-class Address(msgspec.Struct):
+class FleetAddress(msgspec.Struct):
     access: Access
     fleet: str
     # The device and inode of the `.covey/` that it was made for. A copy of the folder has others.
@@ -54,7 +54,7 @@ class Home:
         return None
 
     @classmethod
-    def running(cls, folder: Path) -> Address | None:
+    def running(cls, folder: Path) -> FleetAddress | None:
         """The address of the fleet that `folder` belongs to, if that fleet is up."""
         if home := cls.nearest(folder):
             # A launcher holds the lock for as long as it lives, so a stale address is never used.
@@ -92,17 +92,17 @@ class Home:
             yield
 
     @contextlib.contextmanager
-    def announced(self, address: Address) -> Iterator[None]:
+    def announced(self, address: FleetAddress) -> Iterator[None]:
         self.write("address.json", msgspec.json.encode(replace(address, owner=self._identity())))
         with self.write("up", b"").open("w") as lock:
             close_in_forks(lock)
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def last_address(self) -> Address | None:
+    def last_address(self) -> FleetAddress | None:
         """An address that came with a copy of the folder is the original's, and is left to it."""
         try:
-            address = msgspec.json.decode(self._address.read_bytes(), type=Address)
+            address = msgspec.json.decode(self._address.read_bytes(), type=FleetAddress)
         except (OSError, msgspec.DecodeError):
             return None
         return address if address.owner == self._identity() else None

@@ -21,7 +21,7 @@ class _Waiter:
 
 
 @dataclass(slots=True)
-class _Watch:
+class _PageWatch:
     waiters: list[_Waiter] = field(default_factory=list)
     stale: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -29,7 +29,7 @@ class _Watch:
 class RecordWatcher:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage, self._node = storage, storage.node
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, _PageWatch] = {}
 
     def until(
         self, ids: list[str], satisfied: Callable[[WorkRecord], object]
@@ -39,7 +39,7 @@ class RecordWatcher:
         services.check_loop()
         waiter = _Waiter(ids, satisfied, services.loop.create_future())
         if not (watch := self._watches.get(key)):
-            watch = self._watches[key] = _Watch()
+            watch = self._watches[key] = _PageWatch()
             watching = services.spawn(self._watch(key, watch))
             watching.add_done_callback(lambda _: self._end(key, watch, closed()))
         watch.waiters.append(waiter)
@@ -49,7 +49,7 @@ class RecordWatcher:
         )
         return waiter.future
 
-    async def _watch(self, key: str, watch: _Watch) -> None:
+    async def _watch(self, key: str, watch: _PageWatch) -> None:
         unwatch = self._storage.table.store.watch(key, watch.stale.set)
         try:
             while watch.waiters:
@@ -75,7 +75,7 @@ class RecordWatcher:
             if not waiter.future.done() and (first is None or waiter.satisfied(first)):
                 waiter.future.set_result(records)
 
-    def _end(self, key: str, watch: _Watch, error: CoveyError) -> None:
+    def _end(self, key: str, watch: _PageWatch, error: CoveyError) -> None:
         if self._watches.get(key) is watch:
             del self._watches[key]
         for waiter in watch.waiters:

@@ -18,7 +18,7 @@ from covey.protocol import ConfigError, CoveyError, Member
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import NoResponders
-from covey.runtime.client.home import Address, Home
+from covey.runtime.client.home import FleetAddress, Home
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
 from covey.runtime.launcher.loading import LoadReport, Source
@@ -113,7 +113,7 @@ class Launcher:
             monitor = Monitor(self.node, self.replicas, self.folder if self.server else None)
             self.metrics_url = await exits.enter_async_context(monitored(monitor, config.metrics))
             if self.server:
-                exits.enter_context(home.announced(Address(access, name)))
+                exits.enter_context(home.announced(FleetAddress(access, name)))
             exits.push_async_callback(self.replicas.stop)
             for role, settings in self.config.agents.items():
                 for _ in range(settings.replicas):

@@ -15,7 +15,7 @@ import uvloop
 from covey.protocol import LaunchError
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.bus.access import Access
-from covey.runtime.client.home import Address
+from covey.runtime.client.home import FleetAddress
 from covey.runtime.connecting import connect, own_fleet
 from covey.runtime.launcher.children import ProcessGroup, describe_exit
 from covey.runtime.launcher.loading import Source, load
@@ -28,7 +28,7 @@ _FINDING = "covey-finding:"
 _MOST_PROBLEMS, _MOST_IDS, _LONGEST_PROBLEM = 20, 5, 300
 
 
-class Trial(msgspec.Struct):
+class PreflightRequest(msgspec.Struct):
     source: Source
     access: Access
     fleet: str
@@ -36,7 +36,7 @@ class Trial(msgspec.Struct):
     load_within: float
 
 
-async def preflight(group: ProcessGroup, trial: Trial) -> list[str]:
+async def preflight(group: ProcessGroup, trial: PreflightRequest) -> list[str]:
     """A line for each reason that the code could not take some work. Raises LaunchError."""
     findings: list[str] = []
 
@@ -58,7 +58,7 @@ async def preflight(group: ProcessGroup, trial: Trial) -> list[str]:
     return findings
 
 
-class Summary:
+class PreflightSummary:
     """Counts misfits by their problem, and keeps the first few ids of each."""
 
     def __init__(self) -> None:
@@ -80,8 +80,8 @@ class Summary:
             yield f"{count:,} {kind}{'s' * (count > 1)} ({ids}{more}): {problem}"
 
 
-async def _summarise(agent: Agent, trial: Trial) -> Summary:
-    summary = Summary()
+async def _summarise(agent: Agent, trial: PreflightRequest) -> PreflightSummary:
+    summary = PreflightSummary()
     async with connect(trial.access, fleet=trial.fleet) as fleet:
         async for misfit in task_misfits(agent.handlers, fleet, trial.role):
             summary.add(misfit)
@@ -92,8 +92,8 @@ async def _summarise(agent: Agent, trial: Trial) -> Summary:
 
 
 def main() -> None:
-    trial, status = msgspec.json.decode(sys.stdin.buffer.read(), type=Trial), 0
-    own_fleet.append(Address(trial.access, trial.fleet))
+    trial, status = msgspec.json.decode(sys.stdin.buffer.read(), type=PreflightRequest), 0
+    own_fleet.append(FleetAddress(trial.access, trial.fleet))
     try:
         signal.setitimer(signal.ITIMER_REAL, min(trial.load_within, 86_400))
         agent = load(trial.source)

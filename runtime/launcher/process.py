@@ -14,7 +14,7 @@ from covey.protocol import Member
 from covey.protocol.guard import ignore_keyboard_interrupts, outlast_exits
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.bus.access import Access
-from covey.runtime.client.home import Address
+from covey.runtime.client.home import FleetAddress
 from covey.runtime.connecting import own_fleet
 from covey.runtime.core.services import log
 from covey.runtime.launcher.loading import Source, code_version, load
@@ -83,7 +83,7 @@ def _keep_signals_from_forks() -> None:
 
 def main() -> None:
     assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
-    own_fleet.append(Address(assignment.access, assignment.fleet))
+    own_fleet.append(FleetAddress(assignment.access, assignment.fleet))
     os.set_inheritable(assignment.ticks, False)
     _keep_signals_from_forks()
     status = 1

@@ -9,7 +9,7 @@ import msgspec
 from covey.protocol import CoveyError, LaunchError
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
-from covey.runtime.launcher.preflight import Trial, preflight
+from covey.runtime.launcher.preflight import PreflightRequest, preflight
 from covey.runtime.launcher.replica import Replica, ReplicaHost
 from covey.runtime.launcher.replica_set import ReplicaSet
 from covey.runtime.membership.scaling import LAUNCHERS, Progress, Report, Roster, ScalingRequest
@@ -102,7 +102,7 @@ class Scaler:
         """Stop a roll whose code could not take the role's stored work, unless it is forced."""
         role, node = request.target, self._node
         source = self._host.source(self._settings_on_disk(role))
-        trial = Trial(
+        trial = PreflightRequest(
             source, node.connection.access, node.subjects.fleet, role, request.ready_within
         )
         report(f"checking the new code against the stored work of {role}")

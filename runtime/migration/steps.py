@@ -26,7 +26,7 @@ _REPORT_EVERY = 2.0
 _RUNS_KEYS = ("thread.*", "duty.*.*")
 
 
-class Step(NamedTuple):
+class MigrationStep(NamedTuple):
     name: str  # This is stored once the step is done.
     doing: str
     run: Callable[[Fleet, Report], Awaitable[object]]
@@ -102,8 +102,10 @@ async def _remove_runs(fleet: Fleet, report: Report) -> None:
 # The keys are the formats that the steps lead to.
 STEPS = {
     2: [
-        Step("tasks", "indexing finished tasks", _index_tasks),
-        Step("threads", "listing threads, and queueing those that were running", _record_threads),
-        Step("runs", "removing the old list of threads", _remove_runs),
+        MigrationStep("tasks", "indexing finished tasks", _index_tasks),
+        MigrationStep(
+            "threads", "listing threads, and queueing those that were running", _record_threads
+        ),
+        MigrationStep("runs", "removing the old list of threads", _remove_runs),
     ]
 }

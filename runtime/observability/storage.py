@@ -18,7 +18,7 @@ async def streams(node: Node) -> dict[str, dict[str, Any]]:
 async def usage(node: Node) -> Usage:
     quotas, found = await jetstream.quotas(node.connection, patience=0), await streams(node)
     used = {"(account)": (quotas.used_bytes, quotas.bytes)}
-    kinds = budgets.Usage.of(found)
+    kinds = budgets.StorageUsage.of(found)
     limits = kinds.limits(node.registry.view.tasks)
     used |= {kind: limits[kind] for kind in kinds.used}
     for store, stream in found.items():

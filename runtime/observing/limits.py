@@ -64,7 +64,7 @@ def judge_sizes(
         if (used := streams[store]["state"]["bytes"]) > NEARLY_FULL * cap:
             remedy = quotas.more_bytes(streams[store]["config"]["name"])
             return Finding(check, "warning", f"{store} holds {used:,} of {cap:,} bytes", remedy)
-    for kind, room in budgets.Usage.of(streams).caps.items():
+    for kind, room in budgets.StorageUsage.of(streams).caps.items():
         if kind and room < (budget := settings.budget(kind)):
             found = f"{kind} may take {budget:,} bytes, but a stream of theirs only {room:,}"
             command = f"covey tasks configure --budget {kind}={room // 2}"

@@ -95,7 +95,7 @@ class BudgetSettings(Protocol):
 
 
 @dataclass
-class Usage:
+class StorageUsage:
     """What each kind has stored, and what follows from that. No I/O."""
 
     used: dict[str, int] = field(default_factory=dict)
@@ -104,7 +104,7 @@ class Usage:
     caps: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, streams: Mapping[str, Mapping[str, Any]]) -> "Usage":
+    def of(cls, streams: Mapping[str, Mapping[str, Any]]) -> "StorageUsage":
         usage = cls()
         for store, stream in streams.items():
             if kind := kind_of(store):
@@ -171,7 +171,7 @@ class Budgets:
         self._connection, self._subjects = connection, subjects
         self._settings, self._measure_room = settings, measure_room
         self._now = connection.services.clock.monotonic
-        self._usage = Usage()
+        self._usage = StorageUsage()
         self._measured_at = self._room_measured_at = -math.inf
         self._begun = self._finished = 0  # These count measurements.
         self._measuring = asyncio.Lock()
@@ -241,5 +241,5 @@ class Budgets:
             if self._finished <= begun:
                 self._begun += 1
                 began = self._now()
-                self._usage = Usage.of(await describe(self._connection, self._subjects))
+                self._usage = StorageUsage.of(await describe(self._connection, self._subjects))
                 self._measured_at, self._finished = began, self._begun

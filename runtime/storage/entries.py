@@ -1,6 +1,7 @@
 """What a store holds: entries, their keys, and the headers that describe them."""
 
 import re
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -37,6 +38,7 @@ class NewerFormat(CoveyError):
     """Stored data was written by a later version of covey."""
 
 
+@lru_cache(maxsize=1024)  # A busy log's key is checked at every append.
 def check_key(key: str) -> str:
     if len(key) > _LONGEST_KEY or not _KEY.fullmatch(key):
         raise _invalid(key)

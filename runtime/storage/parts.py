@@ -11,7 +11,7 @@ from datetime import datetime
 from covey.protocol import BusError, CoveyError
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
-from covey.runtime.bus.direct import Stored
+from covey.runtime.bus.direct import StoredMessage
 from covey.runtime.storage.entries import PARTS
 from covey.runtime.storage.reader import Reader
 from covey.runtime.storage.writes import write_id
@@ -41,7 +41,7 @@ class Parts:
             await jetstream.persist(self._connection, subject, value[start : start + size])
         return len(starts)
 
-    async def read(self, key: str, pointer: Stored) -> bytes | None:
+    async def read(self, key: str, pointer: StoredMessage) -> bytes | None:
         """The value, or None if it was replaced or erased meanwhile."""
         subject, count = f"{self._parts}{key}.{write_id(pointer.headers)}.", pointer.headers[PARTS]
         parts = {

@@ -13,10 +13,10 @@ from typing import Any
 from covey.protocol import CoveyError
 from covey.runtime.bus import direct, jetstream
 from covey.runtime.bus.connection import Connection, Unanswered
-from covey.runtime.bus.direct import MOST_MESSAGES, Batch, Stored
+from covey.runtime.bus.direct import MOST_MESSAGES, MessageBatch, StoredMessage
 from covey.runtime.storage.entries import is_wild
 
-_Waiters = dict[str, list[asyncio.Future[Stored | None]]]
+_Waiters = dict[str, list[asyncio.Future[StoredMessage | None]]]
 
 _FEWEST_SHARED = 3
 # More requests at once would only wait at the server, and time out there.
@@ -31,7 +31,7 @@ class Reader:
         # Batches are large, and the server hangs up on a client that falls too far behind.
         self._batches = asyncio.Semaphore(8)
 
-    def last(self, subject: str) -> asyncio.Future[Stored | None]:
+    def last(self, subject: str) -> asyncio.Future[StoredMessage | None]:
         """The last message on a subject. Those asked for in one turn of the loop share a read.
 
         Nobody joins a read that has been sent, since it may predate a write that they know of.
@@ -42,15 +42,15 @@ class Reader:
             self._waiters = {}
             reading = services.spawn(self._answer(self._waiters))
             reading.add_done_callback(partial(self._abandon, self._waiters))
-        future: asyncio.Future[Stored | None] = services.loop.create_future()
+        future: asyncio.Future[StoredMessage | None] = services.loop.create_future()
         self._waiters.setdefault(subject, []).append(future)
         return future
 
-    async def next(self, subject: str, *, after: int) -> Stored | None:
+    async def next(self, subject: str, *, after: int) -> StoredMessage | None:
         """The first message on a subject past a sequence."""
         return await self._get(next_by_subj=subject, seq=after + 1)
 
-    async def from_leader(self, **query: Any) -> Stored | None:
+    async def from_leader(self, **query: Any) -> StoredMessage | None:
         async with self._requests:
             return await direct.ask_leader(self._connection, self._stream, **query)
 
@@ -59,7 +59,7 @@ class Reader:
 
     async def pages(
         self, subject: str, *, after: int = 0, size: int = MOST_MESSAGES
-    ) -> AsyncGenerator[list[Stored], None]:
+    ) -> AsyncGenerator[list[StoredMessage], None]:
         """Everything on a subject past a sequence, in order.
 
         An overwritten message only moves ahead, so reading on to the end misses no subject.
@@ -85,7 +85,7 @@ class Reader:
 
     async def backwards(
         self, subject: str, *, before: int, wanted: int
-    ) -> AsyncGenerator[Stored, None]:
+    ) -> AsyncGenerator[StoredMessage, None]:
         """The messages on a subject, newest first, from before a sequence unless that is 0.
 
         A stream reads only forward, so this reads one window after another, each of about `wanted`
@@ -96,7 +96,7 @@ class Reader:
         end, wanted = min(before - 1, last.sequence) if before else last.sequence, max(wanted, 8)
         while end > 0:
             start, count = await self._window(subject, end, wanted)
-            found: list[Stored] = []
+            found: list[StoredMessage] = []
             pages = self.pages(subject, after=start, size=min(count + 1, MOST_MESSAGES))
             async with contextlib.aclosing(pages):
                 async for page in pages:
@@ -153,14 +153,14 @@ class Reader:
                 found[subject] = message.sequence
         return {subject: at for subject, at in found.items() if at > marks[subject]}
 
-    async def _get(self, **query: Any) -> Stored | None:
+    async def _get(self, **query: Any) -> StoredMessage | None:
         if not self._connection.replicated:
             with contextlib.suppress(Unanswered):
                 async with self._requests:
                     return await direct.get(self._connection, self._stream, **query)
         return await self.from_leader(**query)
 
-    async def _next_batch(self, subject: str, after: int, limit: int) -> Batch | None:
+    async def _next_batch(self, subject: str, after: int, limit: int) -> MessageBatch | None:
         with contextlib.suppress(Unanswered):
             async with self._batches:
                 return await direct.get_next(
@@ -168,7 +168,7 @@ class Reader:
                 )
         return None
 
-    async def _last_batch(self, subjects: list[str], after: int = 0) -> Batch | None:
+    async def _last_batch(self, subjects: list[str], after: int = 0) -> MessageBatch | None:
         if not self._connection.replicated:
             with contextlib.suppress(Unanswered):
                 async with self._batches:
@@ -204,13 +204,15 @@ class Reader:
             _fail(waiters.popitem()[1], jetstream.closed())
 
 
-def _resolve(futures: list[asyncio.Future[Stored | None]], found: Stored | None) -> None:
+def _resolve(
+    futures: list[asyncio.Future[StoredMessage | None]], found: StoredMessage | None
+) -> None:
     for future in futures:
         if not future.done():
             future.set_result(found)
 
 
-def _fail(futures: list[asyncio.Future[Stored | None]], error: CoveyError) -> None:
+def _fail(futures: list[asyncio.Future[StoredMessage | None]], error: CoveyError) -> None:
     for future in futures:
         if not future.done():
             future.set_exception(error)

@@ -15,7 +15,7 @@ from covey.protocol import BusError, Conflict, CoveyError, LimitExceeded, Storag
 from covey.protocol.limits import MAX_ENVELOPE
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection, Unanswered
-from covey.runtime.bus.direct import Stored
+from covey.runtime.bus.direct import StoredMessage
 from covey.runtime.storage.discards import Discards
 from covey.runtime.storage.entries import (
     FORMAT,
@@ -382,7 +382,7 @@ class Store:
         await self._discards.stored(">")
         await self._parts.collect()
 
-    def _entry(self, found: Stored, value: bytes) -> Entry:
+    def _entry(self, found: StoredMessage, value: bytes) -> Entry:
         format = int(found.headers.get(FORMAT, self.format))
         if format > self.format:
             raise NewerFormat(
@@ -391,7 +391,7 @@ class Store:
             )
         return Entry(found.subject[len(self._values) :], value, found.sequence, found.time, format)
 
-    async def _whole(self, found: Stored) -> Entry | None:
+    async def _whole(self, found: StoredMessage) -> Entry | None:
         """The entry with any parts joined, or None if it was replaced or erased meanwhile."""
         value: bytes | None = found.data
         if PARTS in found.headers:

@@ -8,7 +8,7 @@ from typing import Any
 from covey.protocol import ConfigError, Conflict, StorageFull, Subjects, check_name
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
-from covey.runtime.bus.direct import Stored
+from covey.runtime.bus.direct import StoredMessage
 from covey.runtime.storage.budgets import Budgets, kind_of
 from covey.runtime.storage.entries import TOMBSTONE, check_pattern
 from covey.runtime.storage.store import Store, as_bytes
@@ -91,7 +91,7 @@ class _UsersStore(_BudgetedStore):
         await self._parts.collect()
         await self._drop_oldest_tombstones()
 
-    async def _bury(self, messages: list[Stored]) -> None:
+    async def _bury(self, messages: list[StoredMessage]) -> None:
         doomed = {m.subject.removeprefix(self._values): m for m in messages}
         doomed = {key: m for key, m in doomed.items() if TOMBSTONE not in m.headers}
         writes = [self._discards.add(key, m.sequence) for key, m in doomed.items()]

@@ -17,7 +17,7 @@ from covey.runtime.launcher.server import private_server
 from covey.runtime.membership.view import TaskSettings
 from covey.runtime.observability import storage
 from covey.runtime.observing.doctor import judge_room
-from covey.runtime.storage.budgets import KINDS, Usage, kind_of
+from covey.runtime.storage.budgets import KINDS, StorageUsage, kind_of
 from covey.runtime.storage.stores import own_name, users_name
 from covey.workflows import START, Runs, StateGraph, Vertex, run_vertices_on, vertex_agent
 
@@ -55,7 +55,7 @@ async def small_fleet(folder, **replicas):
 )
 def test_whatever_the_budgets_an_eighth_of_the_room_stays_free(budgets, writes):
     settings = TaskSettings(max_bytes=budgets.get("tasks", 0), budgets=budgets, room=1000)
-    usage = Usage()
+    usage = StorageUsage()
     for kind, size, new in writes:
         if size <= usage.free(kind, settings, new=new):
             usage.add(kind, size)

@@ -12,13 +12,13 @@ from covey.protocol import LaunchError
 from covey.runtime import Access, FleetConfig, RoleConfig, connect, launch
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
-from covey.runtime.client.home import Address, Home
+from covey.runtime.client.home import FleetAddress, Home
 from covey.runtime.launcher.server import private_server
 from covey.runtime.observing.doctor import examine
 from tests.cli.test_fleet import COVEY, Shell
 
 MIB = 1 << 20
-ADDRESS = Address(Access(url="nats://127.0.0.1:1", token="secret"), "docs")
+ADDRESS = FleetAddress(Access(url="nats://127.0.0.1:1", token="secret"), "docs")
 FLEET = 'metrics = false\n[agents.w]\nrun = "covey.runtime:relay"\n'
 
 

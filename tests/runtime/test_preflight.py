@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from covey.cli.main import main
 from covey.protocol import LaunchError
 from covey.runtime import launch
-from covey.runtime.launcher.preflight import Summary
+from covey.runtime.launcher.preflight import PreflightSummary
 from covey.runtime.worker.misfits import Misfit
 from covey.workflows import START, Runs, StateGraph
 from covey.workflows.fleet.outline import outline_of
@@ -107,7 +107,7 @@ async def test_code_that_never_finishes_loading_halts_the_roll(deploy):
 
 
 def test_a_summary_stays_short_and_counts_everything():
-    summary = Summary()
+    summary = PreflightSummary()
     for number in range(1000):
         summary.add(Misfit("queued task", "id\n" * 1000, f"{number} " * 1000))
     lines = list(summary.lines())

@@ -182,7 +182,7 @@ async def test_a_client_is_told_of_a_migration_that_was_cut_short(old, monkeypat
     async def fail(fleet, report):
         raise LaunchError("cut short")
 
-    monkeypatch.setitem(steps.STEPS, 2, [steps.Step("fail", "failing", fail)])
+    monkeypatch.setitem(steps.STEPS, 2, [steps.MigrationStep("fail", "failing", fail)])
     async with unmigrated(old) as node:
         with pytest.raises(LaunchError, match="cut short"):
             await migrate(node, print)

@@ -8,7 +8,16 @@ from typing import Any, overload
 
 from msgspec import Struct
 
-from covey.protocol import ConfigError, RemoteError, StorageFull, decode, encode, key_token, suggest
+from covey.protocol import (
+    BusError,
+    ConfigError,
+    RemoteError,
+    StorageFull,
+    decode,
+    encode,
+    key_token,
+    suggest,
+)
 from covey.runtime import BlockingFleet, Fleet
 from covey.runtime.core.bridge import Blocking, blocks
 from covey.runtime.core.services import backoff
@@ -116,6 +125,8 @@ class Runs:
                 pauses = (await self._read(request.thread_id)).thread.pauses
                 problem = error.message.partition(". ")[0]
                 raise errors.InvalidAnswer(f"{problem}.", [pause.id for pause in pauses]) from None
+            if error.type_name in ("BusError", "Unanswered", "NoResponders", "InDoubt"):
+                raise BusError(error.message) from None
             for kind in _REFUSALS:
                 if kind.__name__ == error.type_name:
                     raise kind(error.message) from None

@@ -49,6 +49,8 @@ from covey.workflows.vertex.program import (
 
 KIND = "vertices"
 MAX_ROLLBACKS = 10  # to one checkpoint
+# After this many, a job computes alone, and only a crash while it computes is counted.
+_SUSPECT_ROLLBACKS = 2
 
 
 class JobOutcome(Struct, omit_defaults=True):
@@ -90,10 +92,6 @@ class JobCheckpoint(Struct):
 
 class _PartitionLost(Exception):
     pass
-
-
-def _is_serving(now: Member | None, then: Member) -> bool:
-    return now is not None and (now.state, now.incarnation) == ("ready", then.incarnation)
 
 
 def _is_leaving(member: Member | None) -> bool:
@@ -165,10 +163,10 @@ class _VertexDriver:
             known = suggest(name, self.programs)
             raise InvalidGraph(f"{self.fleet.id} has no program {name!r}. {known}")
         await self._begin()
-        lost = self.turn.adopted
+        lost = self.turn.adopted and bool(self.turn.record.crashes)
         while not self._is_stopping():
             assert self.saved
-            if lost:
+            if lost and await self._is_to_blame(self.saved):
                 await self._commit(start := replace(self.saved, rollbacks=self.saved.rollbacks + 1))
                 self.fleet.emit("vertices_rolled_back", job=self.job, superstep=start.superstep)
                 if (count := start.rollbacks) > MAX_ROLLBACKS:
@@ -179,6 +177,14 @@ class _VertexDriver:
             # A deployment is not held against the program.
             lost = not any(_is_leaving(self.fleet.view.members.get(m.id)) for m in replicas)
         return None
+
+    def _suspect_key(self, progress: JobCheckpoint) -> str:
+        is_suspect = progress.rollbacks >= _SUSPECT_ROLLBACKS
+        return f"{self.job}.computing.{progress.states}-{progress.rollbacks}" * is_suspect
+
+    async def _is_to_blame(self, progress: JobCheckpoint) -> bool:
+        key = self._suspect_key(progress)
+        return not key or await self.store.get(f"{key}.*") is not None
 
     def _is_stopping(self) -> bool:
         return self.turn.stopping or _is_leaving(self.fleet.view.members.get(self.fleet.id))
@@ -227,7 +233,9 @@ class _VertexDriver:
         blank = SuperstepRequest(call.program, self.job, os.urandom(8).hex(), 0, count)
         restore, parameters = progress.states, Raw(call.parameters)
         for superstep in range(progress.superstep, call.recursion_limit):
-            due = (superstep + 1) % call.checkpoint_every == 0
+            # A suspect keeps each superstep, since the real culprit may strike before the next.
+            suspect = self._suspect_key(progress)
+            due = bool(suspect) or (superstep + 1) % call.checkpoint_every == 0
             order = replace(
                 blank,
                 round=pack(
@@ -235,6 +243,7 @@ class _VertexDriver:
                 ),
                 restore=restore,
                 save=f"{blank.attempt}-{superstep}" if due else "",
+                suspect=suspect,
             )
             reports, restore = await self._ask(replicas, order, progress.mail), ""
             mail = [[r.mail[index] for r in reports if r.mail[index]] for index in range(count)]
@@ -246,11 +255,18 @@ class _VertexDriver:
             for report in reports:
                 aggregates = unpack(report.aggregates, Any)
                 merge_aggregates(self.programs[call.program], progress.aggregated, aggregates)
-            if due:
+            members = self.fleet.view.members
+            draining = self._is_stopping() or any(_is_leaving(members.get(m.id)) for m in replicas)
+            if draining and not due:
+                progress.states = f"{blank.attempt}-{superstep}"
+                reports = await self._ask(replicas, replace(blank, save=progress.states), mail)
+            if due or draining:
                 await self._commit(progress)
                 await self.turn.progressed()
                 oldest = min(report.saved for report in reports)
                 await self.store.purge(f"{self.job}.state.*.*", before=oldest)
+            if draining:
+                raise _PartitionLost
         return JobOutcome(out_of_supersteps=True)
 
     async def _ask(
@@ -271,9 +287,7 @@ class _VertexDriver:
         )
         serving = replicas[: len(mail)]
         lost: asyncio.Future[Any] = asyncio.ensure_future(
-            self.fleet.until(
-                lambda view: not all(_is_serving(view.members.get(m.id), m) for m in serving)
-            )
+            self.fleet.until(lambda view: not all(map(view.holds, serving)))
         )
         try:
             await asyncio.wait([calls, lost], return_when=asyncio.FIRST_COMPLETED)
@@ -281,6 +295,7 @@ class _VertexDriver:
                 raise _PartitionLost
         finally:
             calls.cancel()
+            calls.add_done_callback(lambda done: done.cancelled() or done.exception())
             lost.cancel()
         reports: list[Any] = calls.result()
         for error in reports:

@@ -66,6 +66,8 @@ class SuperstepRequest(Struct):
     mail: list[bytes] = []
     restore: str = ""
     save: str = ""
+    # For a job that may be crashing replicas: the key under which to note that it is computing.
+    suspect: str = ""
 
 
 class PartitionReport(Struct):
@@ -87,6 +89,7 @@ class PartitionHost:
     def __init__(self, fleet: Fleet, programs: Mapping[str, Program]) -> None:
         self._fleet, self._programs = fleet, programs
         self._held: dict[tuple[str, int], _Held] = {}
+        self._entry, self._computing = asyncio.Lock(), set[asyncio.Future[PartitionReport]]()
 
     async def obey(self, order: SuperstepRequest) -> PartitionReport | None:
         """None if the partition is not here: this replica has restarted."""
@@ -100,13 +103,31 @@ class PartitionHost:
         if (held := self._held.get(place)) is None:
             return None
         held.used = monotonic()
-        report = await asyncio.to_thread(_work, held.partition, order)
+        report = await self._compute(store, held.partition, order)
         if order.save:
             state = _checkpoint(held.partition)
             report.saved = await store.put(
                 f"{order.job}.state.{order.save}.{order.partition}", state
             )
         return report
+
+    async def _compute(
+        self, store: Store, partition: Partition, order: SuperstepRequest
+    ) -> PartitionReport:
+        """A suspect computes alone, so that a crash meanwhile can only be its own doing."""
+        async with self._entry:
+            if order.suspect:
+                if self._computing:
+                    await asyncio.wait(self._computing)
+                await store.put(key := f"{order.suspect}.{order.partition}", b"computing")
+                try:
+                    return await asyncio.to_thread(_work, partition, order)
+                finally:
+                    await store.purge(key)
+            computing = asyncio.ensure_future(asyncio.to_thread(_work, partition, order))
+            self._computing.add(computing)
+            computing.add_done_callback(self._computing.discard)
+        return await computing
 
     async def _load(self, store: Store, order: SuperstepRequest) -> Partition:
         edges = await store.get(f"{order.job}.edges.{order.partitions}.{order.partition}")
