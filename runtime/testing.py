@@ -57,12 +57,13 @@ class FleetStarter:
                 file = FleetFile(first)
                 first, folder = file.read(), file.path.parent
             config = replace(first, name=name)
-            return launch(config, url=self._access, topology=topology, folder=folder)
+            launched = launch(config, url=self._access, topology=topology, folder=folder)
+            return Opening(_for_a_test(launched))
         roles = {agent.role: agent for agent in agents if isinstance(agent, Agent)}
         counts = dict.fromkeys(roles, replicas) if isinstance(replicas, int) else replicas
         members = [agent for role, agent in roles.items() for _ in range(counts.get(role, 1))]
         spec = FleetSpec(topology_named(topology or "mesh"), tuple(roles))
-        return Opening(self._embed(members, concurrency, spec, name))
+        return Opening(_for_a_test(self._embed(members, concurrency, spec, name)))
 
     @contextlib.asynccontextmanager
     async def _embed(
@@ -81,6 +82,15 @@ class FleetStarter:
                     yield fleet
             finally:
                 await asyncio.gather(*(replica.__aexit__(None, None, None) for replica in started))
+
+
+@contextlib.asynccontextmanager
+async def _for_a_test(
+    opener: contextlib.AbstractAsyncContextManager[Fleet],
+) -> AsyncIterator[Fleet]:
+    async with opener as fleet:
+        fleet.tasks.storage.may_skip = True
+        yield fleet
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,7 @@ class BlockingFleet(Blocking[Fleet]):
     gather = blocks(Fleet.gather)
     scale = blocks(Fleet.scale)
     restart = blocks(Fleet.restart)
+    skip = blocks(Fleet.skip)
     drain = blocks(Fleet.drain)
     describe = blocks(Fleet.describe)
     stream = blocks(Fleet.stream)

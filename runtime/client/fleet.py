@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar, Unpack
 
 from covey.protocol import (
@@ -24,7 +25,7 @@ from covey.runtime.calls.gathered import Gathered
 from covey.runtime.calls.mapping import in_order
 from covey.runtime.calls.scatter import LocalResponder, Scatter
 from covey.runtime.core.bridge import refuse_in_forks
-from covey.runtime.durable import handles
+from covey.runtime.durable import handles, skipping
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
 from covey.runtime.durable.leases import Leases
@@ -397,6 +398,19 @@ class Fleet:
             LaunchError: Its launcher does not answer.
         """
         await ScalingClient(self._node, report).drain(member)
+
+    async def skip(self, duration: float | timedelta) -> None:
+        """In a test, move the fleet's clock forward, so that its stored timers fire.
+
+        Durable work that is under way first gets up to 2 s to finish or to begin waiting.
+
+        Args:
+            duration: How far, in seconds or as a timedelta.
+
+        Raises:
+            ConfigError: The fleet does not come from `start_fleet`, or `duration` is negative.
+        """
+        await skipping.skip(self.tasks, duration)
 
     @property
     def view(self) -> View:

@@ -269,5 +269,5 @@ class QueueConsumer:
 
     def _next_look(self, delivery: BusMessage, ticket: Ticket, records: Records) -> float | None:
         now = self._storage.now()
-        age = now - delivery_of(delivery).time
+        age = self._storage.age_of(delivery_of(delivery).time)
         return ticket.next_look(records, self._node.registry.view, age=age, now=now)

@@ -30,7 +30,7 @@ class Sweeper:
         await self._table.trim()
         oldest = await self._prune_expired()
         await self._trim_empty_pages()
-        await self._storage.index.trim(finished_before=self._storage.now() - self._keep)
+        await self._storage.index.trim(finished_before=self._storage.unskipped() - self._keep)
         if self._storage.now() > self._round_began + max(self._keep, _SETTLED_AFTER):
             self._round_began = self._storage.now()
             self._blob = self._ticket = 0  # some were still in use last time
@@ -42,14 +42,15 @@ class Sweeper:
         """Returns when the oldest page that has not expired was written."""
         async with aclosing(self._table.walk(after=self._page)) as pages:
             async for page in pages:
-                if page.time + self._keep >= self._storage.now():
-                    return page.time
+                written = self._storage.settings.time_of(page.time)
+                if written + self._keep >= self._storage.now():
+                    return written
                 await self._prune(page)
                 self._page = page.revision
         return self._storage.now()
 
     def _settled(self, time: float) -> bool:
-        return time + self._keep + _SETTLED_AFTER < self._storage.now()
+        return self._storage.age_of(time) > self._keep + _SETTLED_AFTER
 
     async def _prune(self, page: Entry, *, settled: bool = False) -> None:
         erased = await self._table.prune(page, settled=settled)
@@ -57,7 +58,7 @@ class Sweeper:
 
     async def _trim_empty_pages(self) -> None:
         passed, seen = 0, dict[str, Records]()
-        old = self._storage.now() - self._keep  # a newer alias may yet get its record
+        old = self._storage.unskipped() - self._keep  # a newer alias may yet get its record
         async with aclosing(self._table.walk()) as pages:
             async for page in pages:
                 is_spent = page.time < old and await self._table.is_spent(page, seen)

@@ -166,7 +166,8 @@ class KeyedWork:
             matches = [e for e, value in values if value.id.startswith(f"{kind}/{prefix}")]
             for entry, id, record in await self._keyed.verified(matches):
                 shown = record.state if record.finished else "running"
-                found.setdefault(id, Listed(address_of(id, record), shown, entry.time))
+                changed = self._storage.settings.time_of(entry.time)
+                found.setdefault(id, Listed(address_of(id, record), shown, changed))
                 if len(found) == limit:
                     return list(found.values()), str(entry.revision)
             if len(entries) < wanted:
@@ -220,7 +221,7 @@ class KeyedWork:
                     break
         waiting = await self._current(oldest)
         queue.queued += len(waiting) + unread
-        queue.oldest_age = max([queue.oldest_age, *(now - entry.time for entry in waiting)])
+        queue.oldest_age = max([queue.oldest_age, *(self._storage.age_of(e.time) for e in waiting)])
 
     async def _current(self, entries: list[Entry]) -> list[Entry]:
         """A crash leaves or brings back entries that are out of date, so the records decide."""

@@ -99,7 +99,7 @@ class KeyedStorage:
         for entry, id in zip(entries, ids, strict=True):
             if id in records and records[id].listed == entry.key:
                 found.append((entry, id, records[id]))
-            elif entry.time < self._now() - _ABANDON_AFTER:
+            elif entry.time < self._now() - self._node.registry.view.tasks.skipped - _ABANDON_AFTER:
                 self.store.discard(entry.key)
         return found
 

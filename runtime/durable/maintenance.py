@@ -59,6 +59,9 @@ class Maintenance:
         if any(before.members[id].role == self._role for id in view.lost_since(before)):
             self._lost.set()
             self._bucketed.set()
+        if view.tasks.skips != before.tasks.skips:
+            self._bucketed.set()
+            self._configured.set()
         if view.tasks.keep != before.tasks.keep:
             self._configured.set()
 

@@ -47,7 +47,9 @@ class WorkStorage:
         )
         self._opened = False
         self._opening = asyncio.Lock()
+        self.may_skip = False
         node.connection.on_reconnect(self._forget_streams)
+        node.commands.register("see_view", node.registry.see)
 
     @property
     def settings(self) -> TaskSettings:
@@ -60,7 +62,15 @@ class WorkStorage:
             monotonic=now, wall=self.node.services.clock.wall()
         ):
             self.node.services.spawn(self._set_clock())
-        return self._clock.read(now)
+        return self._clock.read(now) + self.node.registry.view.tasks.skipped
+
+    def unskipped(self) -> float:
+        """The time by which the server stamps messages. Only in a test does `now` run ahead."""
+        return self.now() - self.settings.skipped
+
+    def age_of(self, stamp: float) -> float:
+        """The seconds that have really passed since the server stamped a message."""
+        return self.unskipped() - stamp
 
     async def _set_clock(self) -> None:
         with contextlib.suppress(BusError):

@@ -30,6 +30,16 @@ class TaskSettings(Struct, frozen=True):
     max_bytes: int = 0  # The budget for tasks, or 0 for the default.
     budgets: dict[str, int] = {}  # Those of the other kinds of data, where one has been set.
     room: int = 0  # What the server can store, or 0 until it is measured.
+    # In a test, when the clock was moved forward, by the server's own time, and by how much.
+    skips: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def skipped(self) -> float:
+        return sum(seconds for _, seconds in self.skips) if self.skips else 0.0
+
+    def time_of(self, stamp: float) -> float:
+        """What the fleet's clock read when the server stamped a message."""
+        return stamp + sum(seconds for at, seconds in self.skips if at <= stamp)
 
     def budget(self, kind: str) -> int:
         return self.max_bytes if kind == "tasks" else self.budgets.get(kind, 0)

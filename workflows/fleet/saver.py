@@ -143,7 +143,7 @@ class JetStreamSaver(Saver):
         await journal.refresh()
         if not (journal.thread.salt and (last := await self.last(thread_id))):
             return None
-        return standing_of(thread_id, journal.thread, changed=last.time)
+        return standing_of(thread_id, journal.thread, changed=self.time_of(last))
 
     async def relist(self, thread_id: str, thread: Thread) -> None:
         work = self.fleet.work

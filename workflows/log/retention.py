@@ -36,8 +36,8 @@ async def expire_if_idle(journal: Journal, ttl: float, *, now: float) -> float |
         return None
     if last.revision != journal.revision:
         return now
-    if now < last.time + ttl:
-        return last.time + ttl
+    if now < (expiry := saver.time_of(last) + ttl):
+        return expiry
     if not await journal.attempt(Deleted()):
         return now
     await saver.purge(journal.thread_id, journal.revision)

@@ -95,6 +95,10 @@ class LogStorage(ABC):
     async def now(self) -> float:
         """Return the Unix time by the clock that stamps entries."""
 
+    def time_of(self, entry: LogEntry) -> float:
+        """Return what `now` gave when `entry` was stored."""
+        return self.fleet.view.tasks.time_of(entry.time) if self.fleet else entry.time
+
     @property
     def process(self) -> str:
         """The prefix of each driver's token, which tells other processes whom to ask about it."""
