@@ -35,6 +35,8 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--backoff", type=Duration(), help="Before the first retry; it doubles. Default: 1s.")
 @click.option("--timeout", type=Duration(), help="The time limit of each attempt. Default: 10m.")
 @click.option("--delay", type=Duration(), help="The wait before the first attempt.")
+@click.option("--priority", type=int, help="From -1000 to 1000. Higher goes first. Default: 0.")
+@click.option("--tenant", help="Whose work it is. Tenants share slots fairly.")
 @json_option
 @connected
 async def submit(
@@ -68,7 +70,7 @@ async def submit(
             result = await task.result()
             print_json({"id": task.id, "result": result} if as_json else result)
         elif as_json:
-            print_json({"id": task.id})
+            print_json({"id": task.id, "created": task.created})
         else:
             click.echo(printable(task.id))
         return

@@ -1,9 +1,10 @@
 """`covey tasks`, `covey pause` and `covey resume`."""
 
-import contextlib
 import re
+import shlex
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import click
@@ -16,8 +17,9 @@ from covey.cli.common import (
     number_option,
     print_json,
     print_table,
+    printable,
 )
-from covey.runtime import Fleet, QueueStatus, TaskStatus
+from covey.runtime import Fleet, QueueStatus
 from covey.runtime.durable.status import STATES
 from covey.runtime.storage.budgets import KINDS
 
@@ -49,6 +51,8 @@ def filtered(command: Callable[..., None]) -> Callable[..., None]:
             type=click.Choice(STATES, case_sensitive=False),
             help="Only tasks in this state. A dead letter's is failed.",
         ),
+        click.option("--tenant", help="Only this tenant's tasks."),
+        click.option("--prefix", help="Only tasks whose ids begin with this."),
         click.option("--method", help="Only this method's tasks."),
         click.option("--role", help="Only this role's tasks."),
     ):
@@ -76,24 +80,26 @@ def tasks() -> None:
 @tasks.command("list")
 @filtered
 @number_option("--limit", 50, "The most tasks to show.", least=0)
+@click.option("--cursor", default="", help="Go on from the page that gave this cursor.")
 @json_option
 @connected
-async def list_tasks(fleet: Fleet, limit: int, as_json: bool, **filters: Any) -> None:
+async def list_tasks(fleet: Fleet, limit: int, cursor: str, as_json: bool, **filters: Any) -> None:
     """Show each queue, and the tasks that match."""
-    found: list[TaskStatus] = []
-    async with contextlib.aclosing(fleet.tasks.list(**filters)) as statuses:
-        async for status in statuses:
-            found.append(status)
-            if len(found) > limit:
-                break
-    more, found = len(found) > limit, found[:limit]
+    found, cursor = (
+        await fleet.tasks.page(cursor=cursor, limit=limit, **filters) if limit else ([], cursor)
+    )
+    # A full page comes with a cursor even if nothing follows it.
+    more = bool(cursor or not limit) and bool(
+        (await fleet.tasks.page(cursor=cursor, limit=1, **filters))[0]
+    )
+    cursor = cursor if more else ""
     queues = [
         queue
         for queue in await fleet.tasks.queues()
         if filters["role"] in (None, queue.role) and filters["method"] in (None, queue.method)
     ]
     if as_json:
-        print_json({"queues": queues, "tasks": found, "more": more})
+        print_json({"queues": queues, "tasks": found, "more": more, "cursor": cursor})
         return
     print_table(
         ["QUEUE", "QUEUED", "DELAYED", "RUNNING", "FAILED", "OLDEST", "WORKERS", "NOTE"],
@@ -108,7 +114,8 @@ async def list_tasks(fleet: Fleet, limit: int, as_json: bool, **filters: Any) ->
         ],
     )
     if more:
-        click.echo("There are more. Narrow the filters, or raise --limit.")
+        remedy = f"add --cursor {shlex.quote(cursor)}" if cursor else "narrow the filters"
+        click.echo(printable(f"There are more. Raise --limit, or {remedy}"))
 
 
 def _queue_row(queue: QueueStatus) -> tuple[object, ...]:
@@ -141,6 +148,8 @@ async def show(fleet: Fleet, id: str, as_json: bool) -> None:
     facts = {
         "queue": f"{status.role}.{status.method}",
         "state": f"running on {status.member}" if status.state == "running" else status.state,
+        "priority": status.priority,
+        "tenant": printable(status.tenant),
         "submitted": _clock(status.submitted),
         "due": _clock(status.due) if status.state == "delayed" else "",
         "finished": _clock(status.finished),
@@ -171,6 +180,15 @@ async def retry(fleet: Fleet, **choice: Any) -> None:
 async def cancel(fleet: Fleet, **choice: Any) -> None:
     """Cancel unfinished tasks, or with --state failed discard dead letters."""
     await _in_bulk(fleet.tasks.cancel, "cancelled", **choice)
+
+
+@tasks.command()
+@click.option("--delay", type=Duration(), required=True, help="How long from now they are due.")
+@chosen
+@connected
+async def reschedule(fleet: Fleet, delay: float, **choice: Any) -> None:
+    """Change when tasks that have not begun are due."""
+    await _in_bulk(partial(fleet.tasks.reschedule, delay), "rescheduled", **choice)
 
 
 async def _in_bulk(

@@ -38,6 +38,8 @@ class Member(Struct, frozen=True, kw_only=True):
         pid: Its process id on that machine.
         launcher: The id of the launcher that started it.
         concurrency: How many handlers it runs at once.
+        tenant_concurrency: How much of one tenant's work its role may run at once.
+        tenant_rate: How much of one tenant's work its role may start, and in how many seconds.
         weight: The weight of its votes.
         methods: Its handlers, by name.
         topics: The broadcast topics that it listens to.
@@ -54,6 +56,8 @@ class Member(Struct, frozen=True, kw_only=True):
     pid: int = 0
     launcher: str = ""
     concurrency: int = 1
+    tenant_concurrency: int | None = None
+    tenant_rate: tuple[int, float] | None = None
     weight: float = 1.0
     methods: dict[str, Method] = {}
     topics: tuple[str, ...] = ()

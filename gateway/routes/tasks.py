@@ -34,10 +34,21 @@ class Submission(Struct, forbid_unknown_fields=True):
     backoff: float = _DEFAULTS.backoff
     timeout: float = _DEFAULTS.timeout
     delay: float = _DEFAULTS.delay
+    priority: int = _DEFAULTS.priority
+    tenant: str = _DEFAULTS.tenant
 
 
 class Submitted(Struct):
+    """`created` is false if the id had this task already."""
+
     id: str
+    created: bool
+
+
+class Rescheduling(Struct, forbid_unknown_fields=True):
+    """`delay` is seconds from now."""
+
+    delay: float
 
 
 class Changed(Struct):
@@ -78,8 +89,11 @@ async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
         backoff=body.backoff,
         timeout=body.timeout,
         delay=body.delay,
+        priority=body.priority,
+        # A principal's tenants are its own, so that it cannot use up another's caps.
+        tenant=body.tenant and prefix + body.tenant.removeprefix(prefix),
     )
-    return Submitted(task.id)
+    return Submitted(task.id, task.created)
 
 
 @endpoints.add("GET /v1/tasks/{id}")
@@ -118,6 +132,12 @@ async def cancel_task(request: HttpRequest, id: str) -> Changed:
 async def retry_task(request: HttpRequest, id: str) -> Changed:
     """Queue a task again, if it is a dead letter."""
     return Changed(int(await (await _task(request, id)).retry()))
+
+
+@endpoints.add("POST /v1/tasks/{id}/reschedule")
+async def reschedule_task(request: HttpRequest, id: str, body: Rescheduling) -> Changed:
+    """Change when a task is due, unless it is running or has finished."""
+    return Changed(int(await (await _task(request, id)).reschedule(body.delay)))
 
 
 @endpoints.add("GET /v1/tasks", "operators")

@@ -18,12 +18,17 @@ class BlockingTask(Blocking[Task]):
     def id(self) -> str:
         return self._twin.id
 
+    @property
+    def created(self) -> bool:
+        return self._twin.created
+
     result = blocks(Task.result)
     status = blocks(Task.status)
     payload = blocks(Task.payload)
     follow = blocks(Task.follow)
     cancel = blocks(Task.cancel)
     retry = blocks(Task.retry)
+    reschedule = blocks(Task.reschedule)
 
 
 class BlockingBatch(Blocking[Batch]):
@@ -58,6 +63,7 @@ class BlockingTasks(Blocking[Tasks]):
     queues = blocks(Tasks.queues)
     retry = blocks(Tasks.retry)
     cancel = blocks(Tasks.cancel)
+    reschedule = blocks(Tasks.reschedule)
     pause = blocks(Tasks.pause)
     resume = blocks(Tasks.resume)
     configure = blocks(Tasks.configure)

@@ -279,7 +279,7 @@ class Fleet:
             payload: The handler's argument.
             id: The same id and work give the same task. By default it is a new one.
             returns: The type that a result is read as.
-            **options: `retries`, `backoff`, `timeout` and `delay`.
+            **options: `retries`, `backoff`, `timeout`, `delay`, `priority` and `tenant`.
 
         Raises:
             TaskIdInUse: The id belongs to different work.

@@ -88,8 +88,10 @@ class Attempts:
                 self._start(job, job.record.payload)
         await asyncio.gather(*(load(job) for job in jobs if isinstance(job.record.payload, Blob)))
 
-    async def see_through(self, jobs: list[TaskJob]) -> Records:
-        """Store the outcomes of one claim's jobs. Those that end together share a write."""
+    async def see_through(
+        self, jobs: list[TaskJob], stored: Callable[[int], object] | None = None
+    ) -> Records:
+        """Store the outcomes of one claim's jobs, and tell `stored` how many each write held."""
         records, news = Records(), jobs[0].news
         while jobs:
             await news.wait()
@@ -101,6 +103,8 @@ class Attempts:
             records |= await persistently(conclude, ended)
             self.concluded_at = self.monotonic()
             self.held[ended[0].handler.name] -= len(ended)
+            if stored:
+                stored(len(ended))
             for job in ended:
                 del self._jobs[job]
                 if isinstance(job, Turn):

@@ -24,6 +24,7 @@ class Auditor:
             if not (await storage.queue.ensure_consumer(role, method))["num_pending"]
             and not (await storage.queue.ensure_consumer(role, method + FIRST))["num_pending"]
         }
+        emptied -= {flow.method for flow in await storage.queue.flows(role)}
         keyed = {method for method in emptied if method.startswith(TURN)}
         waiting = await self._ready(emptied) if emptied - keyed else {}
         for method in sorted(keyed):

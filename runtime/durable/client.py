@@ -23,7 +23,7 @@ from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.finding import TaskFinder
 from covey.runtime.durable.keyed import KeyedWork
 from covey.runtime.durable.pages import Records
-from covey.runtime.durable.records import LONGEST_WAIT, WorkRecord
+from covey.runtime.durable.records import LONGEST_WAIT, TaskOptions, WorkRecord
 from covey.runtime.durable.status import Filter, QueueCounter, QueueStatus, TaskStatus, status_of
 from covey.runtime.durable.storage import SHORTEST_KEEP, WorkStorage
 from covey.runtime.durable.submitting import Submitter, check_id
@@ -36,7 +36,7 @@ _ASKED_BYTES = 64 * 1024
 
 
 class Tasks:
-    """The filters are `ids`, `prefix`, `role`, `method`, `state`, `error` and two ages.
+    """The filters are `ids`, `prefix`, `role`, `method`, `state`, `tenant`, `error` and two ages.
 
     The ages are `older_than` and `newer_than`, in seconds since submission.
     """
@@ -103,7 +103,11 @@ class Tasks:
             async for page, records in self.storage.table.scan(after=self._counter.revision):
                 self._counter.note(page.key, page.revision, [*records.values()])
         queues = self._counter.queues(self._node.registry.view, now=self.storage.now())
+        roles = dict.fromkeys(queue.role for queue in queues)
+        flows = {role: await self.storage.queue.flows(role) for role in roles}
         for queue in queues:
+            tenants = {flow.tenant for flow in flows[queue.role] if flow.method == queue.method}
+            queue.tenants = len(tenants - {""})
             if queue.method.startswith(TURN):
                 queue.method = queue.method.removeprefix(TURN)
                 await self.work.count(queue.method, queue)
@@ -122,6 +126,32 @@ class Tasks:
             return await self._withdraw([*records], wanted)
 
         return await self._in_bulk(Filter(**filters), wanted, None if dry_run else cancel)
+
+    async def reschedule(self, /, delay: float, *, dry_run: bool = False, **filters: Any) -> int:
+        """Make the matching delayed or queued tasks due in `delay` seconds, and return how many.
+
+        Args:
+            delay: Seconds from now.
+            dry_run: Only count them.
+            **filters: Which tasks.
+        """
+        delay = TaskOptions.of({"delay": delay}).delay
+        await self.storage.open()
+        due = self.storage.now() + delay
+
+        async def move(records: Records) -> int:
+            moved = 0
+            while records:
+                planned = {id: changes.rescheduled(r, due=due) for id, r in records.items()}
+                after = await self.storage.write(planned, records)
+                moved += sum(record.due == due for record in after.values())
+                records = {id: r for id, r in after.items() if r.due != due and _is_waiting(r)}
+            return moved
+
+        def wanted(record: WorkRecord) -> bool:
+            return _is_waiting(record) and record.due != due
+
+        return await self._in_bulk(Filter(**filters), wanted, None if dry_run else move)
 
     async def pause(self, role: str) -> None:
         """Start no more of a `role`'s tasks and runs. Running ones finish, and others queue."""
@@ -306,6 +336,10 @@ def _age(task: tuple[str, WorkRecord]) -> tuple[float, int, str]:
 
 def _is_open(record: WorkRecord) -> bool:
     return not record.finished
+
+
+def _is_waiting(record: WorkRecord) -> bool:
+    return record.state == "queued"
 
 
 def _is_dead(record: WorkRecord) -> bool:

@@ -14,6 +14,8 @@ from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.job import MOST_PASSIVE, HandlerSpec, JobRunner
 from covey.runtime.core.timers import Alarm
 from covey.runtime.durable.attempts import Attempts
+from covey.runtime.durable.fairness import Flow
+from covey.runtime.durable.flows import Flows
 from covey.runtime.durable.keyed_records import Address, blank
 from covey.runtime.durable.maintenance import Maintenance
 from covey.runtime.durable.pages import Records
@@ -40,6 +42,7 @@ class _Lane:
     backlog: int = 0
     ticket_size: int = 1
     max_batch: int = 0  # the most that the server lets one pull ask for, or 0 for any number
+    kept: tuple[BusMessage, Ticket] | None = None  # It waits its turn among priorities and tenants.
 
 
 class QueueConsumer:
@@ -55,6 +58,7 @@ class QueueConsumer:
         self._lanes: dict[str, _Lane] = {}
         self._inbox = self._node.connection.new_inbox()
         self._attempts = Attempts(storage, executor, me)
+        self._flows = Flows(storage, self._attempts, handlers, me, self)
         self._visits: set[asyncio.Task[None]] = set()
         self._reserved = 0
         self._first_until = 0.0
@@ -68,7 +72,7 @@ class QueueConsumer:
     @property
     def in_hand(self) -> int:
         """Tasks that are being claimed, or whose outcomes are being stored."""
-        return self._reserved + self._attempts.unstored
+        return self._reserved + self._flows.reserved + self._attempts.unstored
 
     @property
     def busy(self) -> bool:
@@ -85,9 +89,11 @@ class QueueConsumer:
             ours = address.role == self._me().role and method in self._handlers
             if not (ours and self._is_open() and self._free(method)) or (lane and lane.backlog):
                 return None
+            if address.priority or address.tenant or self._flows.waiting:
+                return None
             self._reserved += 1
             self._admitting[address.id] = self._node.services.loop.create_future(), []
-            self._track(self._lease(address))
+            self.track(self._lease(address))
         leased, inputs = self._admitting[address.id]
         inputs.append(None)
         return leased
@@ -97,7 +103,8 @@ class QueueConsumer:
         try:
             before = await persistently(self._storage.keyed.table.guess, id)
             record = before.get(id) or blank(address, now=self._storage.now())
-            if record.finished and record.role == address.role:
+            is_plain = not (record.options.priority or record.options.tenant)
+            if record.finished and record.role == address.role and is_plain:
                 handler = self._handlers[address.method]
                 if (await self._attempts.claim({id: record}, before, handler))[1]:
                     turn = self.turn_of(id)
@@ -110,9 +117,9 @@ class QueueConsumer:
         if turn:
             await self._attempts.start([turn])
             await self._attempts.see_through([turn])
-        self._pull_soon()
+        self.pull_soon()
 
-    def _track(self, work: Coroutine[Any, Any, None]) -> None:
+    def track(self, work: Coroutine[Any, Any, None]) -> None:
         visit = self._node.services.spawn(work)
         self._visits.add(visit)
         visit.add_done_callback(self._visits.discard)
@@ -121,9 +128,11 @@ class QueueConsumer:
         node, role = self._node, self._me().role
         await node.registry.until(lambda view: role in view.tasks.queues)
         await node.connection.subscribe(f"{self._inbox}.*", self._delivered)
+        await self._flows.start()
+        node.services.spawn(self._flows.run())
         node.connection.on_reconnect(self._reconnected)
         node.registry.on_change(self._view_changed)
-        self._executor.on_free(self._pull_soon)
+        self._executor.on_free(self.pull_soon)
         self._view_changed(node.registry.view)
         await persistently(self._storage.open)
         await Maintenance(self._storage, role).run()
@@ -156,7 +165,7 @@ class QueueConsumer:
                 for name in (method + FIRST, method):
                     self._lanes[name] = _Lane()
                     self._node.services.spawn(persistently(self._open_lane, name))
-        self._pull_soon()
+        self.pull_soon()
 
     def _reconnected(self) -> None:
         for name in self._lanes:
@@ -167,21 +176,43 @@ class QueueConsumer:
         consumer = await self._queue.ensure_consumer(self._me().role, name)
         self._lanes[name].max_batch = consumer["config"].get("max_batch", 0)
         self._lanes[name].asked_until = 0
-        self._pull_soon()
+        self.pull_soon()
 
     def _free(self, method: str) -> int:
         """How much more of a method's work this replica should lease now."""
-        slots = room = self._executor.concurrency
+        room = self._executor.concurrency
         if method.startswith(TURN) and self._is_quicker(method, _QUICK_TURN):
             room *= _TURNS_AHEAD
-        memory = max(MOST_PASSIVE, slots) - self._attempts.held[method]
-        return max(min(room - self._executor.load, memory) - self._reserved, 0)
+        reserved = self._reserved + self._flows.reserved
+        return max(min(room - self._executor.load, self.memory_for(method)) - reserved, 0)
+
+    def memory_for(self, method: str) -> int:
+        return max(MOST_PASSIVE, self._executor.concurrency) - self._attempts.held[method]
+
+    def _dispatch(self) -> None:
+        """Share out the free slots among priorities and tenants. Plain work counts as a tenant."""
+        executor = self._executor
+        free = executor.concurrency - executor.load - self._reserved - self._flows.reserved
+        for flow, slots in self._flows.dispatch(free).items():
+            delivery, ticket = self._take_kept(flow.lane)
+            if slots := min(slots, len(ticket.turns), self._free(ticket.method)):
+                self._reserved += slots
+                self.track(self._visit(delivery, ticket, slots))
+            else:
+                self._queue.answer(delivery, _REPULL_AFTER)
+            self.pull_soon()
+
+    def _take_kept(self, name: str) -> tuple[BusMessage, Ticket]:
+        kept, self._lanes[name].kept = self._lanes[name].kept, None
+        assert kept
+        self._flows.waiting.discard(Flow(name))
+        return kept
 
     def _is_quicker(self, method: str, seconds: float) -> bool:
         timing = self._node.stats.handlers.get(method)
         return timing is not None and timing.seconds < seconds * sum(timing.counts)
 
-    def _pull_soon(self) -> None:
+    def pull_soon(self) -> None:
         if not self._pull_due:
             self._pull_due = True
             self._node.services.soon(self._pull)
@@ -189,14 +220,21 @@ class QueueConsumer:
     def _pull(self) -> None:
         self._pull_due, now = False, self._now()
         if not self._is_open():
+            for name in [name for name, lane in self._lanes.items() if lane.kept]:
+                self._queue.answer(self._take_kept(name)[0], 0)
             return
+        if self._flows.waiting:
+            self._dispatch()
+        contested = bool(self._flows.waiting)
         for name in sorted(self._lanes, key=lambda name: not name.endswith(FIRST)):
             lane, first = self._lanes[name], name.endswith(FIRST)
+            if lane.kept:
+                continue
             if lane.asked and lane.asked_until > now:
                 self._pulls.set(lane.asked_until)
             elif not first and now < self._first_until:
                 self._pulls.set(self._first_until)
-            elif free := self._free(name.removesuffix(FIRST)):
+            elif free := 1 if contested else self._free(name.removesuffix(FIRST)):
                 # No more than are waiting, since an open pull takes tickets even if we freeze.
                 wanted = max(min(math.ceil(free / lane.ticket_size), lane.backlog), 1)
                 lane.asked = min(wanted, lane.max_batch or wanted)
@@ -220,15 +258,23 @@ class QueueConsumer:
         lane.backlog = int(delivery.reply.rpartition(".")[2])
         if ticket.first:
             self._first_until = 0.0
+        if self._flows.waiting and self._is_open():
+            if lane.kept:
+                self._queue.answer(delivery, 0)
+            else:
+                lane.kept = delivery, ticket
+                self._flows.waiting.add(Flow(name))
+            self.pull_soon()
+            return
         if slots := self._is_open() and min(self._free(ticket.method), self._share(ticket, lane)):
             self._reserved += slots
             self._lanes[name] = self._lanes.pop(name)  # the other methods pull first now
-            self._track(self._visit(delivery, ticket, slots))
+            self.track(self._visit(delivery, ticket, slots))
         else:
             self._queue.answer(delivery, 0)
         if ticket.first and slots < len(ticket.turns):
             lane.backlog += 1
-        self._pull_soon()
+        self.pull_soon()
 
     def _share(self, ticket: Ticket, lane: _Lane) -> int:
         """With too few tickets to go round, each replica takes only its part of one."""
@@ -250,14 +296,14 @@ class QueueConsumer:
             await self._attempts.start(jobs)
         finally:
             self._reserved -= slots
-            self._pull_soon()
+            self.pull_soon()
         if not jobs:
             # Their last holder may have died between storing them and indexing them.
             if not ticket.method.startswith(TURN):
                 await persistently(storage.index.add, records)
             return
         records = await self._attempts.see_through(jobs)
-        self._pull_soon()  # a job that was dropped while it waited for slots has made room too
+        self.pull_soon()  # a job that was dropped while it waited for slots has made room too
         if ticket.method.startswith(TURN):
             return
         if len(jobs) < len(ticket.turns):

@@ -69,7 +69,7 @@ class TaskFinder:
     async def _leads(self, filter: Filter, source: str, after: int) -> AsyncGenerator[_Lead, None]:
         storage, role = self._storage, filter.role or "*"
         if filter.state not in _FINISHED and source != "i":
-            where = f"{'later' if filter.state == 'delayed' else '*'}.{role}.*"
+            where = f"later.{role}.*" if filter.state == "delayed" else f"*.{role}.>"
             until = await self._last_delivered(filter) if filter.state == "running" else 2**63
             async with aclosing(storage.queue.stored(where, after=after, until=until)) as tickets:
                 async for sequence, _, ticket in tickets:
@@ -88,6 +88,8 @@ class TaskFinder:
     async def _last_delivered(self, filter: Filter) -> int:
         """No later ticket has reached a worker, so none of its tasks is running."""
         queue, last = self._storage.queue, 0
+        if await queue.flows(filter.role or "*"):
+            return 2**63  # No consumer says how far these have been read.
         for role, methods in self._storage.settings.queues.items():
             for method in methods if filter.role in (None, role) else ():
                 for lane in (method, method + FIRST):

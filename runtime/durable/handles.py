@@ -32,12 +32,16 @@ class Task:
         id: The task's id.
         key: Where its record is.
         read: Decodes its result.
+        created: Whether the submission that gave this handle made the task, rather than found it.
     """
 
-    __slots__ = ("_key", "_read", "_tasks", "id")
+    __slots__ = ("_key", "_read", "_tasks", "created", "id")
 
-    def __init__(self, tasks: Tasks, id: str, key: str, read: Decode) -> None:
+    def __init__(
+        self, tasks: Tasks, id: str, key: str, read: Decode, created: bool = False
+    ) -> None:
         self._tasks, self.id, self._key, self._read = tasks, id, key, read
+        self.created = created
 
     def __repr__(self) -> str:
         return f"Task({self.id!r})"
@@ -89,6 +93,10 @@ class Task:
         """Queue a dead letter again, with all its retries. False if it is not one."""
         return bool(await self._tasks.retry(ids=[self.id]))
 
+    async def reschedule(self, delay: float) -> bool:
+        """Make it due `delay` seconds from now. False if it is running or has finished."""
+        return bool(await self._tasks.reschedule(delay, ids=[self.id]))
+
     async def _record(self) -> WorkRecord:
         (record,) = (await self._tasks.read([self.id])).values()
         return record
@@ -100,7 +108,7 @@ class Task:
 
 
 class Batch:
-    """Tasks that were submitted together, in order. Numbered ones take no memory.
+    """Tasks that were submitted together, in order. Numbered ones take a byte each at most.
 
     `Fleet.submit_many` makes one.
 
@@ -110,6 +118,7 @@ class Batch:
         ids: Each task's number or id.
         keys: Where the record of an id is, if not under that id.
         read: Decodes a result.
+        created: For each task, whether it was made rather than found. With None, all were.
     """
 
     def __init__(
@@ -119,7 +128,9 @@ class Batch:
         ids: Sequence[int | str],
         keys: dict[str, str],
         read: Decode,
+        created: Sequence[int] | None = None,
     ) -> None:
+        self._created = created
         self._tasks, self.prefix, self._ids, self._keys, self._read = tasks, prefix, ids, keys, read
 
     def __len__(self) -> int:
@@ -127,7 +138,8 @@ class Batch:
 
     def __getitem__(self, index: int) -> Task:
         name = self._ids[index]
-        return Task(self._tasks, self._id(name), self._key(name), self._read)
+        created = self._created is None or bool(self._created[index])
+        return Task(self._tasks, self._id(name), self._key(name), self._read, created)
 
     def __iter__(self) -> Iterator[Task]:
         return (self[index] for index in range(len(self)))
@@ -207,7 +219,7 @@ async def submit(
     id, batch = tasks.submitter.add(role, method, encode(payload, whole=True), options, id, named)
     if error := (await asyncio.shield(batch.stored)).get(id):
         raise error.with_traceback(None)
-    return Task(tasks, id, batch.keys.get(id, id), read)
+    return Task(tasks, id, batch.keys.get(id, id), read, not named or id in batch.created)
 
 
 async def submit_many(
@@ -226,6 +238,7 @@ async def submit_many(
     ids: list[str] = []
     keys: dict[str, str] = {}
     count = 0
+    created, unconfirmed = bytearray(), deque[tuple[str, SubmitBatch]]()
 
     def add(payload: Any) -> bool:
         """Whether it is time to wait for the server."""
@@ -239,6 +252,8 @@ async def submit_many(
             role, method, encode(payload, whole=True), options, id, named
         )
         count += 1
+        if named:
+            unconfirmed.append((id, batch))
         if batches and batches[-1] is batch:
             return False
         batches.append(batch)
@@ -250,6 +265,8 @@ async def submit_many(
             for error in (await asyncio.shield(batch.stored)).values():
                 raise error
             keys.update(batch.keys)
+            while unconfirmed and unconfirmed[0][1] is batch:
+                created.append(unconfirmed.popleft()[0] in batch.created)
 
     try:
         if isinstance(payloads, AsyncIterable):
@@ -265,7 +282,9 @@ async def submit_many(
         if count and not id_of:
             error.add_note(f"Some tasks may be stored. To go on, repeat with prefix={prefix!r}.")
         raise
-    return Batch(tasks, prefix, ids if id_of else range(count), keys, read)
+    return Batch(
+        tasks, prefix, ids if id_of else range(count), keys, read, created if named else None
+    )
 
 
 async def _outcome(tasks: Tasks, id: str, record: WorkRecord | None, read: Decode) -> Any:

@@ -34,6 +34,9 @@ class Address(Struct, frozen=True, array_like=True, gc=False):
     key: str
     role: str
     owner: str = ""
+    # Work keeps the last priority and tenant that it was given.
+    priority: int | None = None
+    tenant: str | None = None
 
     @property
     def id(self) -> str:
@@ -66,11 +69,16 @@ def blank(address: Address, *, now: float) -> WorkRecord:
 
 def woken(record: WorkRecord, address: Address, *, now: float) -> WorkRecord:
     """With a turn still to begin, after whatever has been put in the inbox so far."""
+    options = record.options
+    if address.priority is not None:
+        options = replace(options, priority=address.priority)
+    if address.tenant is not None:
+        options = replace(options, tenant=address.tenant)
     if record.claim:
-        return replace(record, woken=True)
-    if not record.finished and record.due <= now:
+        return replace(record, woken=True, options=options)
+    if not record.finished and record.due <= now and options == record.options:
         return record
-    return queued(_moved(record, address))
+    return queued(replace(_moved(record, address), options=options))
 
 
 def queued(record: WorkRecord) -> WorkRecord:
@@ -84,7 +92,7 @@ def rested(record: WorkRecord, rest: Rest, *, now: float) -> WorkRecord:
         record.method.removeprefix(TURN), "", record.role, record.owner
     )
     fresh = replace(blank(address, now=now), turn=record.turn, token=record.token)
-    fresh = replace(fresh, listed=record.listed, alarm=record.alarm)
+    fresh = replace(fresh, listed=record.listed, alarm=record.alarm, options=record.options)
     if rest.more or record.woken:
         return queued(fresh)
     return replace(fresh, state=rest.state or "erased", alarm=_alarm(record, rest.alarm, now))

@@ -85,6 +85,42 @@ class Limiter:
             self._lost.add(id)
             log.warning("A request's turn could not be given back, and will lapse: %s", error)
 
+    async def try_acquire(
+        self, key: str, ids: list[str], is_lost: Callable[[Reservation], bool]
+    ) -> tuple[list[str], float]:
+        """Reserve as many of `ids` as the window under `key` allows now. It is safe to repeat.
+
+        Returns those, and how long the next must wait. They last until they are given back or lost.
+        """
+        assert self._shared
+        holder, taken, wait = self._shared.leases.holder, list[str](), 0.0
+
+        def take(window: RateWindow) -> None:
+            nonlocal taken, wait
+            for lost in [id for id, held in window.leases.items() if is_lost(held)]:
+                window.end(lost, self._limits, now=self._latest)
+            wait = 0.0
+            for id in ids:
+                if id not in window.leases:
+                    if wait := window.wait(self._limits, now=self._earliest):
+                        break
+                    window.leases[id] = Reservation.of(holder, began=self._latest)
+            taken = [id for id in ids if id in window.leases]
+
+        await self._change(take, key)
+        return taken, wait
+
+    async def give_back(self, key: str, ids: list[str], used: bool) -> None:
+        """End reservations from `try_acquire`. Only those that were `used` count toward a rate."""
+
+        def end(window: RateWindow) -> None:
+            for id in ids:
+                if used:
+                    window.end(id, self._limits, now=self._latest)
+                window.leases.pop(id, None)
+
+        await self._change(end, key)
+
     async def pause(self, scope: str, seconds: float) -> None:
         await self._change(lambda window: window.pause(scope, seconds, now=self._latest))
 
@@ -113,7 +149,7 @@ class Limiter:
     def _latest(self) -> float:
         return self._monotonic() + self._most_ahead
 
-    async def _change(self, change: Callable[[RateWindow], None]) -> None:
+    async def _change(self, change: Callable[[RateWindow], None], key: str = "") -> None:
         if not self._shared:
             self._own.forget(now=self._earliest)
             change(self._own)
@@ -131,4 +167,4 @@ class Limiter:
             change(window)
             return None if (data := encode(window)) == found else data
 
-        await store.update(self._shared.key, changed)
+        await store.update(key or self._shared.key, changed)

@@ -1,6 +1,7 @@
 """Tickets, in a JetStream work queue with a consumer for each lane of each role.
 
 Each method has two lanes. Retries and interrupted work have their own, so they pass the backlog.
+Work with a priority or a tenant waits on a subject of its own instead, which no consumer reads.
 """
 
 import asyncio
@@ -13,10 +14,11 @@ from typing import Any
 
 import msgspec
 
-from covey.protocol import CoveyError
+from covey.protocol import CoveyError, key_token
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.jetstream import SECOND
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.durable.fairness import Flow
 from covey.runtime.durable.pages import Records, closed
 from covey.runtime.durable.records import PAGE, WorkRecord
 from covey.runtime.durable.tickets import ALARM, Ticket, bucket_for
@@ -29,9 +31,21 @@ _MOST_PULLS = 10_000
 _NO_CONSUMER = 10014
 # Stands for the role of work that none serves. No real role has this name.
 _NO_ROLE = "="
+# Comes before a tenant's token, so that work with no tenant has a token too.
+_TENANT = "="
 
 
 read_ticket = msgspec.msgpack.Decoder(Ticket).decode
+
+
+def flow_of(subject: str) -> Flow:
+    lane, priority, tenant = subject.split(".")[-3:]
+    return Flow(lane, int(priority), tenant.removeprefix(_TENANT))
+
+
+def _place_of(role: str, flow: Flow) -> str:
+    """It is under `later`, where the server gives notice of each ticket that it stores."""
+    return f"later.{role}.{flow.lane}.{flow.priority}.{_TENANT}{flow.tenant}"
 
 
 class Queue:
@@ -76,18 +90,33 @@ class Queue:
         self, records: Mapping[str, WorkRecord], *, now: float, alarms: Records | None = None
     ) -> None:
         """Store tickets for the present turn of each record, and for each of some alarms."""
-        groups: defaultdict[tuple[str, str, float, bool], dict[str, int]] = defaultdict(dict)
+        groups: defaultdict[tuple[str, str, float, bool, int, str], dict[str, int]]
+        groups = defaultdict(dict)
         for id, r in records.items():
             first = bool(r.failures or r.interrupted or r.claim)
-            groups[r.role, r.method, r.due if r.due > now else 0, first][id] = r.turn
+            due, options = r.due if r.due > now else 0, r.options
+            groups[r.role, r.method, due, first, options.priority, options.tenant][id] = r.turn
         for id, r in (alarms or {}).items():
-            groups[r.role, r.method, r.alarm, False][id] = ALARM
+            groups[r.role, r.method, r.alarm, False, r.options.priority, r.options.tenant][id] = (
+                ALARM
+            )
         view, tickets = self._node.registry.view.sequence, []
-        for (role, method, due, first), turns in groups.items():
+        for (role, method, due, first, priority, tenant), turns in groups.items():
             items = list(turns.items())
             for start in range(0, len(items), PAGE):
                 some = dict(items[start : start + PAGE])
-                tickets.append(Ticket(role, method, some, due, first=first, view=view))
+                tickets.append(
+                    Ticket(
+                        role,
+                        method,
+                        some,
+                        due,
+                        first=first,
+                        view=view,
+                        priority=priority,
+                        tenant=tenant,
+                    )
+                )
         for ticket in tickets:
             await self._file(ticket, now=now)
 
@@ -142,6 +171,9 @@ class Queue:
         where = f"ready.{ticket.role}.{ticket.lane}"
         if ticket.due > now or not ticket.role:
             where = f"later.{ticket.role or _NO_ROLE}.{bucket_for(ticket.due, now=now)}"
+        elif ticket.priority or ticket.tenant:
+            tenant = ticket.tenant and key_token(ticket.tenant)
+            where = _place_of(ticket.role, Flow(ticket.lane, ticket.priority, tenant))
         data = msgspec.msgpack.encode(ticket)
         await jetstream.persist(self._connection, self._subject(where), data)
 
@@ -171,6 +203,26 @@ class Queue:
         request = {"subjects_filter": self._subject(f"later.{role}.*")}
         info = await jetstream.api(self._connection, f"STREAM.INFO.{self.stream}", request)
         return {int(subject.rpartition(".")[2]) for subject in info["state"].get("subjects", ())}
+
+    def flowed(self, role: str) -> str:
+        """Where the server says that a ticket was put in a flow."""
+        return self._subjects.changed("queue", f"later.{role}.*.*.*")
+
+    async def flows(self, role: str) -> list[Flow]:
+        """Those that have tickets, other than the plain ones."""
+        subjects: list[str] = []
+        while True:
+            pattern = self._subject(f"later.{role}.*.*.*")
+            request = {"subjects_filter": pattern, "offset": len(subjects)}
+            info = await jetstream.api(self._connection, f"STREAM.INFO.{self.stream}", request)
+            subjects += (page := info["state"].get("subjects") or ())
+            if not page or len(subjects) >= info["total"]:
+                return list(map(flow_of, subjects))
+
+    def of_flow(
+        self, role: str, flow: Flow, *, after: int
+    ) -> AsyncGenerator[tuple[int, float, Ticket], None]:
+        return self.stored(_place_of(role, flow), after=after)
 
     async def empty_bucket(self, role: str, bucket: int, *, now: float) -> None:
         """Move a bucket's tickets on. One that is cut short leaves a copy, which does no harm."""

@@ -23,6 +23,7 @@ from covey.protocol import (
     Failure,
     InvalidPayload,
     OutcomeUnknown,
+    encode,
 )
 from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.marks import without_zones
@@ -47,11 +48,17 @@ _VIEW_LAG = 30.0
 RecordState = Literal["queued", "running", "done", "failed", "cancelled", "paused", "erased"]
 
 
+Priority = Annotated[int, Meta(ge=-1000, le=1000)]
+Tenant = Annotated[str, Meta(max_length=256)]
+
+
 class OptionsGiven(TypedDict, total=False):
     retries: int  # further attempts after an exception, a timeout or a crash
     backoff: float  # seconds before the first retry, doubling after each
     timeout: float  # seconds for each attempt
     delay: float  # seconds before the first attempt
+    priority: int  # higher goes first
+    tenant: str  # whose work it is, for fair shares and caps
     cells: bool  # the payload is a row of text, to be read as the handler's annotation says
 
 
@@ -61,16 +68,22 @@ class TaskOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     timeout: Annotated[float, Meta(gt=0, le=LONGEST_WAIT)] = DEFAULT_TIMEOUT
     delay: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = 0.0
     cells: bool = False
+    priority: Priority = 0
+    tenant: Tenant = ""
 
     @classmethod
     def of(cls, given: OptionsGiven) -> "TaskOptions":
         try:
-            return msgspec.convert(given, cls)
+            options = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise ConfigError(
-                f"An option of the task is wrong: {error}. `retries` is a count, and `backoff`, "
-                "`timeout` and `delay` are seconds."
+                f"An option is wrong: {error}. `retries` is a count, and `backoff`, "
+                "`timeout` and `delay` are seconds. `priority` is a whole number from -1,000 to "
+                "1,000, and `tenant` is text of up to 256 characters."
             ) from None
+        if options.tenant:
+            encode(options.tenant)  # This refuses text that cannot be stored.
+        return options
 
 
 class Blob(Struct, frozen=True, gc=False):
@@ -224,6 +237,11 @@ def retried(record: WorkRecord, *, now: float) -> WorkRecord:
     return replace(
         record, state="queued", turn=record.turn + 1, due=now, failures=0, crashes=0, finished=0.0
     )
+
+
+def rescheduled(record: WorkRecord, *, due: float) -> WorkRecord:
+    """Its turn moves on, so that the ticket for its old time finds nothing."""
+    return replace(record, turn=record.turn + 1, due=due)
 
 
 def _crashed(record: WorkRecord, cause: str, *, now: float) -> WorkRecord:

@@ -29,6 +29,8 @@ class TaskStatus(Struct, frozen=True):
     finished: float | None
     error: str  # of the last attempt
     history: tuple[TaskAttempt, ...]
+    priority: int = 0
+    tenant: str = ""
 
 
 class QueueStatus(Struct):
@@ -43,6 +45,7 @@ class QueueStatus(Struct):
     running: int = 0
     failed: int = 0
     oldest_age: float = 0.0  # how long the first queued task has been ready
+    tenants: int = 0  # how many have work that is queued or, for tasks, running
 
 
 def state_of(record: WorkRecord, view: View, *, now: float) -> State:
@@ -66,6 +69,8 @@ def status_of(key: str, record: WorkRecord, view: View, *, now: float) -> TaskSt
         record.finished or None,
         _error_of(record),
         record.history,
+        record.options.priority,
+        record.options.tenant,
     )
 
 
@@ -83,6 +88,7 @@ class Filter:
     role: str | None = None
     method: str | None = None
     state: State | None = None
+    tenant: str | None = None
     error: str | None = None
     older_than: float | None = None
     newer_than: float | None = None
@@ -97,6 +103,7 @@ class Filter:
             (record.id or key).startswith(self.prefix or "")
             and self.role in (None, record.role)
             and self.method in (None, record.method)
+            and self.tenant in (None, record.options.tenant)
             and (self.state is None or self.state == state_of(record, view, now=now))
             and (self.error is None or self.error.casefold() in _error_of(record).casefold())
             and (self.older_than is None or age > self.older_than)

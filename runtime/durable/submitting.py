@@ -37,6 +37,7 @@ class SubmitBatch:
     size: int = 0
     named: bool = False  # by the caller, so some may exist already
     keys: dict[str, str] = field(default_factory=dict)  # of the ids that are aliases
+    created: set[str] = field(default_factory=set)  # the ids that had no task before
 
 
 def check_id(id: str) -> str:
@@ -122,6 +123,7 @@ class Submitter:
             if new:
                 await self._admit(sum(map(len, new.values())) + _RECORD_BYTES * len(new))
                 found |= await self._create(batch, new)
+                batch.created |= new.keys() - found.keys()
         except StorageFull as error:
             refused = dict.fromkeys(new, error)
         is_late = (

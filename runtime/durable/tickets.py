@@ -58,6 +58,8 @@ class Ticket(Struct):
     version: int = 1
     first: bool = False
     view: int = 0  # The sequence of the view by which a lease was judged to be lost.
+    priority: int = 0
+    tenant: str = ""
 
     @property
     def lane(self) -> str:

@@ -42,6 +42,13 @@ def check_run(run: str) -> None:
         raise ConfigError(f'{found} For `reader` in readers.py, write "readers:reader".')
 
 
+class TenantRate(Struct, frozen=True, forbid_unknown_fields=True):
+    """At most `requests` attempts at one tenant's work start in any `per` seconds."""
+
+    requests: Annotated[int, Meta(ge=1, le=10**9)]
+    per: Annotated[float, Meta(gt=0, le=366 * 86_400)] = 60.0
+
+
 class RoleConfig(Struct, kw_only=True):
     """How to run one role: an `[agents.NAME]` table of a fleet file.
 
@@ -49,6 +56,8 @@ class RoleConfig(Struct, kw_only=True):
         run: "module:attribute", naming an `Agent` or a function that returns one.
         replicas: How many processes to start.
         concurrency: How many handlers each replica runs at once.
+        tenant_concurrency: How many of one tenant's tasks and runs all replicas run at once.
+        tenant_rate: How many of them may start: a table with `requests`, and `per` in seconds.
         weight: The weight of each replica's vote, or a list with one weight for each replica.
         options: The argument for the function that `run` names.
     """
@@ -56,6 +65,8 @@ class RoleConfig(Struct, kw_only=True):
     run: str
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
     concurrency: Annotated[int, Meta(ge=1, le=100_000)] = DEFAULT_CONCURRENCY
+    tenant_concurrency: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    tenant_rate: TenantRate | None = None
     weight: Weight | Annotated[list[Weight], Meta(min_length=1)] = 1.0
     options: dict[str, Any] = {}
 
@@ -207,6 +218,10 @@ class FleetFile(SettingsFile):
             check_run(run)
         except ConfigError as error:
             raise self.error((*place, "run") if run else place, str(error)) from None
+        if isinstance(rate := table.get("tenant_rate"), dict):
+            table["tenant_rate"] = self.known(rate, TenantRate, (*place, "tenant_rate"))
+        elif rate is not None:
+            raise self.error((*place, "tenant_rate"), "Write { requests = 100, per = 60 }.")
         config = self._convert(table, RoleConfig, place)
         if isinstance(config.weight, list) and 1 < len(config.weight) < config.replicas:
             found = f"There are {len(config.weight)} weights for {config.replicas} replicas."

@@ -201,6 +201,8 @@ class Replica:
             pid=pid,
             launcher=self._node.me,
             concurrency=settings.concurrency,
+            tenant_concurrency=settings.tenant_concurrency,
+            tenant_rate=(rate.requests, rate.per) if (rate := settings.tenant_rate) else None,
         )
         host.claimed_ids.discard(self.id)
         while True:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from covey.protocol import decode, encode
 from covey.runtime.durable.keyed import Address
+from covey.runtime.durable.records import Priority, Tenant
 from covey.workflows.engine import session
 from covey.workflows.fleet.saver import KIND, JetStreamSaver
 from covey.workflows.log import turns
@@ -28,6 +29,8 @@ class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
         owner: A thread belongs to the owner of its first run, and refuses any other.
         ttl: The seconds after which the idle thread expires, in place of the role's.
         replace_pause: Whether an input replaces an open pause. Otherwise it waits for the answer.
+        priority: Higher goes first. By default the thread keeps its last, or has 0.
+        tenant: Whose work it is, for fair shares and caps. By default the thread keeps its last.
     """
 
     input: Any = None
@@ -38,6 +41,8 @@ class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     owner: str = ""
     ttl: Annotated[float, Meta(gt=0)] | None = None
     replace_pause: bool = False
+    priority: Priority | None = None
+    tenant: Tenant | None = None
 
 
 class RunHandle(Struct, frozen=True):
@@ -77,6 +82,7 @@ async def accept(
     async with session.admitting(journal, is_new=is_new) as thread:
         turns.check_access(journal, role, request.owner)
         address = Address(KIND, run.thread_id, role, thread.owner if thread.salt else request.owner)
+        address = replace(address, priority=request.priority, tenant=request.tenant)
         if thread.knows(run.run_id):
             # Whoever stored it may have been lost before it could ask for a turn.
             if run.run_id in thread.queue:

@@ -1,0 +1,277 @@
+"""Gives a worker's free slots to work that has a priority or a tenant.
+
+Each flow is a subject of the work queue, with no consumer. Every worker reads it in order, and the
+lease in a record decides who runs the work. A ticket stays until it is of no more use.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from covey.protocol import Member
+from covey.protocol.members import TURN
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.job import HandlerSpec
+from covey.runtime.durable.attempts import Attempts
+from covey.runtime.durable.fairness import FairQueue, Flow
+from covey.runtime.durable.metrics import THROTTLED
+from covey.runtime.durable.pages import Records
+from covey.runtime.durable.queue import flow_of
+from covey.runtime.durable.running import TaskJob
+from covey.runtime.durable.storage import WorkStorage, persistently, within
+from covey.runtime.durable.tenant_limits import TenantLimits
+from covey.runtime.durable.tickets import FIRST, Ticket
+from covey.runtime.membership.view import View
+
+# In case the notice of a ticket was lost.
+_RELIST_EVERY = 10.0
+# How often a flow is tried while it waits for work to end elsewhere.
+_TRY_EVERY = 0.25
+
+
+class FlowHost(Protocol):
+    """The consumer, with which slots are shared."""
+
+    def memory_for(self, method: str) -> int:
+        """How many more of a method's jobs may be kept here."""
+
+    def pull_soon(self) -> None: ...
+
+    def track(self, work: Coroutine[Any, Any, None]) -> None: ...
+
+
+class _Filed(NamedTuple):
+    sequence: int
+    time: float
+    ticket: Ticket
+
+
+@dataclass(slots=True, eq=False)
+class _Reading:
+    """How far this worker has got with a flow."""
+
+    after: int = 0
+    front: dict[int, _Filed] = field(default_factory=dict)  # Read already, and to be looked at.
+    parked: dict[int, tuple[_Filed, asyncio.TimerHandle]] = field(default_factory=dict)
+    unread: bool = False  # There may be a ticket past `after`.
+    granted: int = 0
+    serving: bool = False
+    held_back: asyncio.TimerHandle | None = None
+
+
+class Flows:
+    def __init__(
+        self,
+        storage: WorkStorage,
+        attempts: Attempts,
+        handlers: Mapping[str, HandlerSpec],
+        me: Callable[[], Member],
+        host: FlowHost,
+    ) -> None:
+        self._storage, self._node, self._services = storage, storage.node, storage.node.services
+        self._attempts, self._handlers, self._me, self._host = attempts, handlers, me, host
+        self._limits = TenantLimits(storage, me)
+        self._readings: dict[Flow, _Reading] = {}
+        self._view, self._stale = self._node.registry.view, asyncio.Event()
+        self._releases = 0
+        self.waiting = FairQueue()
+        self.reserved = 0
+
+    async def start(self) -> None:
+        node = self._node
+        await node.connection.subscribe(self._storage.queue.flowed(self._me().role), self._noticed)
+        node.connection.on_reconnect(self._reconnected)
+        self._view = node.registry.view
+        node.registry.on_change(self._view_changed)
+        await self._list()
+
+    async def run(self) -> None:
+        while True:
+            await within(_RELIST_EVERY, self._stale)
+            self._stale.clear()
+            await self._list()
+
+    def dispatch(self, slots: int) -> dict[Flow, int]:
+        """Share out some free slots. Returns those of plain work, which the consumer serves."""
+        shares = Counter(self.waiting.pick() for _ in range(slots))
+        for flow, count in shares.items():
+            if not flow.is_plain:
+                reading = self._readings[flow]
+                reading.granted += count
+                self.reserved += count
+                if not reading.serving:
+                    reading.serving = True
+                    self._host.track(self._serve(flow, reading))
+        return {flow: count for flow, count in shares.items() if flow.is_plain}
+
+    async def _list(self) -> None:
+        await persistently(self._storage.open)
+        listed = await persistently(self._storage.queue.flows, self._me().role)
+        for flow, reading in list(self._readings.items()):
+            if not (reading.unread or reading.front or reading.parked or reading.serving):
+                del self._readings[flow]
+        for flow in listed:
+            self._has_more(flow)
+
+    def _noticed(self, notice: BusMessage) -> None:
+        self._has_more(flow_of(notice.subject))
+
+    def _has_more(self, flow: Flow) -> None:
+        if flow.method in self._handlers:
+            self._readings.setdefault(flow, _Reading()).unread = True
+            self._update(flow)
+
+    def _update(self, flow: Flow) -> None:
+        reading = self._readings.get(flow)
+        if reading and (reading.unread or reading.front) and not reading.held_back:
+            self.waiting.add(flow)
+        else:
+            self.waiting.discard(flow)
+        self._host.pull_soon()
+
+    def _reconnected(self) -> None:
+        for reading in self._readings.values():
+            reading.after = 0  # The server may have come back with fewer tickets.
+        self._stale.set()
+
+    def _view_changed(self, view: View) -> None:
+        before, self._view = self._view, view
+        if any(before.members[id].role == self._me().role for id in view.lost_since(before)):
+            for flow, reading in self._readings.items():
+                for filed, _ in list(reading.parked.values()):
+                    self._look_in(0, flow, filed)
+
+    async def _serve(self, flow: Flow, reading: _Reading) -> None:
+        storage = self._storage
+        try:
+            await persistently(storage.open_keyed if flow.lane.startswith(TURN) else storage.open)
+            while reading.granted and (reading.unread or reading.front) and not reading.held_back:
+                if not self._attempts.is_open():
+                    break
+                if (room := self._host.memory_for(flow.method)) > 0:
+                    await self._take(flow, reading, min(reading.granted, room))
+                else:
+                    self._hold_back(flow, _TRY_EVERY)
+        finally:
+            self.reserved -= reading.granted
+            reading.granted, reading.serving = 0, False
+            self._update(flow)
+
+    async def _take(self, flow: Flow, reading: _Reading, slots: int) -> None:
+        seen, chosen = await self._find(flow, reading, slots)
+        reservations: list[str] = []
+        if chosen and self._limits.applies_to(flow.tenant):
+            releases = self._releases
+            reservations, wait = await self._limits.reserve(flow.tenant, len(chosen))
+            chosen = dict(list(chosen.items())[: len(reservations)])
+            if wait and releases == self._releases:
+                self._node.stats.add(THROTTLED, flow.method.removeprefix(TURN))
+                self._hold_back(flow, _TRY_EVERY if wait == math.inf else wait)
+        claimed, jobs = Records(), list[TaskJob]()
+        if chosen and self._attempts.is_open():
+            claimed, jobs = await self._attempts.claim(chosen, chosen, self._handlers[flow.method])
+        for filed, records in seen:
+            self._judge(flow, filed, records | claimed)
+        if jobs:
+            await self._attempts.start(jobs)
+            reading.granted -= len(jobs)
+            self.reserved -= len(jobs)
+            tickets = [filed for filed, _ in seen]
+            self._host.track(self._see_through(flow, tickets, jobs, reservations[: len(jobs)]))
+        await self._limits.release(flow.tenant, reservations[len(jobs) :], used=False)
+
+    async def _find(
+        self, flow: Flow, reading: _Reading, slots: int
+    ) -> tuple[list[tuple[_Filed, Records]], Records]:
+        """The flow's first work that is ready, and the tickets that name it."""
+        storage, concurrency = self._storage, self._attempts.executor.concurrency
+        seen, chosen, passed = list[tuple[_Filed, Records]](), Records(), set[int]()
+        while len(chosen) < slots:
+            if unseen := reading.front.keys() - passed:
+                filed = reading.front[min(unseen)]
+            elif reading.unread:
+                await persistently(self._read_on, flow, reading)
+                continue
+            else:
+                break
+            records = await persistently(storage.of(flow.method).table.read, filed.ticket.turns)
+            view, left = self._node.registry.view, slots - len(chosen)
+            if ready := filed.ticket.choose(records, view, left, concurrency, now=storage.now()):
+                chosen |= ready
+                seen.append((filed, records))
+                passed.add(filed.sequence)
+                if any(record.claim or record.crashes for record in ready.values()):
+                    break  # A suspect may need the other slots.
+            else:
+                self._judge(flow, filed, records)
+                if not flow.lane.startswith(TURN):
+                    # Their last holder may have died between storing them and indexing them.
+                    self._services.spawn(persistently(storage.index.add, records))
+        return seen, chosen
+
+    async def _read_on(self, flow: Flow, reading: _Reading) -> None:
+        reading.unread = False  # A notice that comes during the read sets it again.
+        tickets = self._storage.queue.of_flow(self._me().role, flow, after=reading.after)
+        try:
+            async with contextlib.aclosing(tickets):
+                found = await anext(tickets, None)
+        except BaseException:
+            reading.unread = True
+            raise
+        if found:
+            reading.after, reading.unread = found[0], True
+            reading.front[found[0]] = _Filed(*found)
+
+    async def _see_through(
+        self, flow: Flow, tickets: list[_Filed], jobs: list[TaskJob], reservations: list[str]
+    ) -> None:
+        async def release(ids: list[str]) -> None:
+            await self._limits.release(flow.tenant, ids, used=True)
+            self._releases += 1
+            for lane in (flow.method + FIRST, flow.method):
+                self._let_go(flow._replace(lane=lane))
+
+        def stored(count: int) -> None:
+            if ids := reservations[:count]:
+                del reservations[:count]
+                self._host.track(release(ids))
+
+        await self._attempts.see_through(jobs, stored)
+        self._host.pull_soon()
+        for filed in () if flow.lane.startswith(TURN) else tickets:
+            records = await persistently(self._storage.table.read, filed.ticket.turns)
+            self._judge(flow, filed, records)
+
+    def _judge(self, flow: Flow, filed: _Filed, records: Records) -> None:
+        now, view = self._storage.now(), self._node.registry.view
+        wait = filed.ticket.next_look(records, view, age=now - filed.time, now=now)
+        self._look_in(wait, flow, filed)
+        if wait is None:
+            self._services.spawn(persistently(self._storage.queue.discard, filed.sequence))
+
+    def _look_in(self, wait: float | None, flow: Flow, filed: _Filed) -> None:
+        """Look at a ticket again after `wait`, or with None forget it."""
+        reading = self._readings.setdefault(flow, _Reading())
+        reading.front.pop(filed.sequence, None)
+        if parked := reading.parked.pop(filed.sequence, None):
+            parked[1].cancel()
+        if wait:
+            timer = self._services.later(wait, lambda: self._look_in(0, flow, filed))
+            reading.parked[filed.sequence] = filed, timer
+        elif wait is not None:
+            reading.front[filed.sequence] = filed
+        self._update(flow)
+
+    def _hold_back(self, flow: Flow, seconds: float) -> None:
+        self._readings[flow].held_back = self._services.later(seconds, lambda: self._let_go(flow))
+        self._update(flow)
+
+    def _let_go(self, flow: Flow) -> None:
+        if (reading := self._readings.get(flow)) and reading.held_back:
+            reading.held_back.cancel()
+            reading.held_back = None
+            self._update(flow)
