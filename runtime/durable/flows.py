@@ -31,6 +31,8 @@ from covey.runtime.membership.view import View
 _RELIST_EVERY = 10.0
 # How often a flow is tried while it waits for work to end elsewhere.
 _TRY_EVERY = 0.25
+# Slots that are shared out in one go. Each claim leads to another go.
+_MOST_AT_ONCE = 256
 
 
 class FlowHost(Protocol):
@@ -97,7 +99,7 @@ class Flows:
 
     def dispatch(self, slots: int) -> dict[Flow, int]:
         """Share out some free slots. Returns those of plain work, which the consumer serves."""
-        shares = Counter(self.waiting.pick() for _ in range(slots))
+        shares = Counter(self.waiting.pick() for _ in range(min(slots, _MOST_AT_ONCE)))
         for flow, count in shares.items():
             if not flow.is_plain:
                 reading = self._readings[flow]

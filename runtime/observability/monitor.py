@@ -139,6 +139,7 @@ class Monitor:
                 counters.set(metrics.QUEUE_TASKS, *labels, state, to=getattr(queue, state))
             counters.set(metrics.QUEUE_AGE, *labels, to=queue.oldest_age)
             counters.set(metrics.QUEUE_WORKERS, *labels, to=queue.workers)
+            counters.set(metrics.QUEUE_TENANTS, *labels, to=queue.tenants)
             counters.set(metrics.QUEUE_PAUSED, queue.role, to=queue.paused)
 
     async def _measure_storage(self, counters: Counters) -> None:
