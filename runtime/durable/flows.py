@@ -53,7 +53,7 @@ class _Filed(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Reading:
+class _FlowReader:
     """How far this worker has got with a flow."""
 
     after: int = 0
@@ -77,7 +77,7 @@ class Flows:
         self._storage, self._node, self._services = storage, storage.node, storage.node.services
         self._attempts, self._handlers, self._me, self._host = attempts, handlers, me, host
         self._limits = TenantLimits(storage, me)
-        self._readings: dict[Flow, _Reading] = {}
+        self._readings: dict[Flow, _FlowReader] = {}
         self._view, self._stale = self._node.registry.view, asyncio.Event()
         self._releases = 0
         self.waiting = FairQueue()
@@ -124,7 +124,7 @@ class Flows:
 
     def _has_more(self, flow: Flow) -> None:
         if flow.method in self._handlers:
-            self._readings.setdefault(flow, _Reading()).unread = True
+            self._readings.setdefault(flow, _FlowReader()).unread = True
             self._update(flow)
 
     def _update(self, flow: Flow) -> None:
@@ -147,7 +147,7 @@ class Flows:
                 for filed, _ in list(reading.parked.values()):
                     self._look_in(0, flow, filed)
 
-    async def _serve(self, flow: Flow, reading: _Reading) -> None:
+    async def _serve(self, flow: Flow, reading: _FlowReader) -> None:
         storage = self._storage
         try:
             await persistently(storage.open_keyed if flow.lane.startswith(TURN) else storage.open)
@@ -163,7 +163,7 @@ class Flows:
             reading.granted, reading.serving = 0, False
             self._update(flow)
 
-    async def _take(self, flow: Flow, reading: _Reading, slots: int) -> None:
+    async def _take(self, flow: Flow, reading: _FlowReader, slots: int) -> None:
         seen, chosen = await self._find(flow, reading, slots)
         reservations: list[str] = []
         if chosen and self._limits.applies_to(flow.tenant):
@@ -187,7 +187,7 @@ class Flows:
         await self._limits.release(flow.tenant, reservations[len(jobs) :], used=False)
 
     async def _find(
-        self, flow: Flow, reading: _Reading, slots: int
+        self, flow: Flow, reading: _FlowReader, slots: int
     ) -> tuple[list[tuple[_Filed, Records]], Records]:
         """The flow's first work that is ready, and the tickets that name it."""
         storage, concurrency = self._storage, self._attempts.executor.concurrency
@@ -215,7 +215,7 @@ class Flows:
                     self._services.spawn(persistently(storage.index.add, records))
         return seen, chosen
 
-    async def _read_on(self, flow: Flow, reading: _Reading) -> None:
+    async def _read_on(self, flow: Flow, reading: _FlowReader) -> None:
         reading.unread = False  # A notice that comes during the read sets it again.
         tickets = self._storage.queue.of_flow(self._me().role, flow, after=reading.after)
         try:
@@ -257,7 +257,7 @@ class Flows:
 
     def _look_in(self, wait: float | None, flow: Flow, filed: _Filed) -> None:
         """Look at a ticket again after `wait`, or with None forget it."""
-        reading = self._readings.setdefault(flow, _Reading())
+        reading = self._readings.setdefault(flow, _FlowReader())
         reading.front.pop(filed.sequence, None)
         if parked := reading.parked.pop(filed.sequence, None):
             parked[1].cancel()
