@@ -201,7 +201,6 @@ class GraphServer:
                 # The earlier driver may be alive, so it is fenced off before any node runs.
                 if takeover:
                     await journal.write([])
-                    self.fleet.emit("run_adopted", thread=journal.thread_id, run=journal.run)
                 async with session.holding(journal, driver):
                     await self._advance(turn, journal, slot)
         except (HandOver, Superseded):
