@@ -62,6 +62,8 @@ async def _report(client: Runs, run: RunHandle, *, wait: bool, as_json: bool) ->
 @click.argument("payload", metavar="JSON")
 @click.option("--thread", "thread_id", default="", help="Its thread. Default: a new one.")
 @click.option("--replace-pause", is_flag=True, help="Replace an open pause, not wait for it.")
+@click.option("--priority", type=int, help="From -1000 to 1000. Higher goes first.")
+@click.option("--tenant", help="Whose work it is. Tenants share slots fairly.")
 @wait_option
 @json_option
 @connected
@@ -73,11 +75,18 @@ async def start(
     replace_pause: bool,
     wait: bool,
     as_json: bool,
+    priority: int | None,
+    tenant: str | None,
 ) -> None:
     """Start a run on a role that serves a graph. JSON of - is read from stdin."""
     client = Runs(fleet)
     run = await client.start(
-        role, read_payload(payload), thread_id=thread_id, replace_pause=replace_pause
+        role,
+        read_payload(payload),
+        thread_id=thread_id,
+        replace_pause=replace_pause,
+        priority=priority,
+        tenant=tenant,
     )
     if thread_id and not replace_pause:
         summary = await client.summary(thread_id)

@@ -13,8 +13,10 @@ from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Refusal
 from covey.gateway.routes import Limit, Offset, last_event_id
+from covey.gateway.routes.tasks import own_tenant
 from covey.gateway.sse import EventStream, frame
 from covey.protocol import encode
+from covey.runtime.durable.records import Priority, Tenant
 from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
 from covey.workflows.fleet.runs import ThreadSummary
 from covey.workflows.graph.drawing import Drawing
@@ -36,6 +38,8 @@ class Start(Struct, forbid_unknown_fields=True):
     config: dict[str, Any] = {}
     context: Any = None
     replace_pause: bool = False
+    priority: Priority | None = None
+    tenant: Tenant | None = None
 
 
 class Resume(Struct, forbid_unknown_fields=True):
@@ -111,6 +115,8 @@ async def start_run(request: HttpRequest, body: Start) -> RunHandle:
         config=body.config,
         context=body.context,
         replace_pause=body.replace_pause,
+        priority=body.priority,
+        tenant=body.tenant and own_tenant(request, body.tenant),
         owner=request.principal.owner,
     )
 

@@ -62,6 +62,11 @@ def _prefix(request: HttpRequest) -> str:
     return owner and f"~{key_token(owner)}~"
 
 
+def own_tenant(request: HttpRequest, tenant: str) -> str:
+    """A principal's tenants are its own, so that it cannot use up another's caps."""
+    return _prefix(request) + tenant.removeprefix(_prefix(request))
+
+
 async def _task(request: HttpRequest, id: str) -> Task:
     if not id.startswith(_prefix(request)):
         raise UnknownTask(id)
@@ -90,8 +95,7 @@ async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
         timeout=body.timeout,
         delay=body.delay,
         priority=body.priority,
-        # A principal's tenants are its own, so that it cannot use up another's caps.
-        tenant=body.tenant and prefix + body.tenant.removeprefix(prefix),
+        tenant=body.tenant and own_tenant(request, body.tenant),
     )
     return Submitted(task.id, task.created)
 

@@ -96,7 +96,12 @@ class KeyedWork:
             if turn := turn or (await leasing if leasing else None):
                 turn.input_arrived()
         # A turn that was dropped meanwhile may have been followed by one that missed the input.
-        if not turn or turn.ended:
+        # A new priority or tenant must reach the record too.
+        if (
+            not turn
+            or turn.ended
+            or changes.options_for(turn.record, address) != turn.record.options
+        ):
             await self.wake(address)
         return result
 

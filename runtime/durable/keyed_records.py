@@ -67,13 +67,18 @@ def blank(address: Address, *, now: float) -> WorkRecord:
     return replace(record, owner=address.owner, state="done", finished=now)
 
 
-def woken(record: WorkRecord, address: Address, *, now: float) -> WorkRecord:
-    """With a turn still to begin, after whatever has been put in the inbox so far."""
+def options_for(record: WorkRecord, address: Address) -> TaskOptions:
     options = record.options
     if address.priority is not None:
         options = replace(options, priority=address.priority)
     if address.tenant is not None:
         options = replace(options, tenant=address.tenant)
+    return options
+
+
+def woken(record: WorkRecord, address: Address, *, now: float) -> WorkRecord:
+    """With a turn still to begin, after whatever has been put in the inbox so far."""
+    options = options_for(record, address)
     if record.claim:
         return replace(record, woken=True, options=options)
     if not record.finished and record.due <= now and options == record.options:

@@ -107,3 +107,16 @@ def test_mistakes_store_and_change_nothing(covey, runs, tmp_path):
     assert "line 4" in covey("submit clerk split --from twice.csv --id-column name", 1)
     assert "--all" in covey("tasks cancel", 2)
     assert json.loads(covey("tasks list --json"))["tasks"] == []
+
+
+def test_a_tenants_tasks_are_paged_and_rescheduled(covey):
+    submit = "submit idle anything 1 --delay 1h --tenant acme --priority 2 --json --id"
+    made = [json.loads(covey(f"{submit} {id}"))["created"] for id in ["a1", "a2", "a3", "b1", "a1"]]
+    assert made == [True, True, True, True, False]
+    first = json.loads(covey("tasks list --prefix a --limit 2 --json"))
+    rest = json.loads(covey(f"tasks list --prefix a --limit 1 --json --cursor {first['cursor']}"))
+    assert [task["id"] for task in first["tasks"] + rest["tasks"]] == ["a1", "a2", "a3"]
+    assert (first["more"], rest["more"]) == (True, False)
+    assert covey("tasks reschedule --tenant acme --prefix a --delay 0s") == "3 rescheduled\n"
+    shown = json.loads(covey("tasks show a2 --json"))
+    assert (shown["state"], shown["priority"], shown["tenant"]) == ("queued", 2, "acme")

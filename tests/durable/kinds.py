@@ -5,6 +5,7 @@ To put another kind through every event, give it a role in `roles` and an adapte
 
 import asyncio
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 
@@ -29,16 +30,24 @@ class Kind:
 
 class Task(Kind):
     role, stored_steps, failure = "task", (), RemoteError
+    options: ClassVar = {}
 
     async def start(self, job):
         # With no retries, an event that wrongly counts as a failed attempt makes a dead letter.
-        await self.fleet.submit(self.role, "held", job, id=job.name, retries=0)
+        await self.fleet.submit(self.role, "held", job, id=job.name, retries=0, **self.options)
 
     async def result(self, job):
         return await (await self.fleet.task(job.name)).result()
 
     async def discard(self, job):
         assert await self.fleet.tasks.cancel(state="failed", prefix=job.name) == 1
+
+
+class TenantTask(Task):
+    """It waits in a flow, and runs under a reservation."""
+
+    role = "tenant"
+    options: ClassVar = {"priority": 1, "tenant": "acme"}
 
 
 class Run(Kind):
@@ -98,4 +107,4 @@ class VertexProgram(Kind):
         await asyncio.gather(*self._driven.values(), return_exceptions=True)
 
 
-KINDS = (Task, Run, Dag, VertexProgram)
+KINDS = (Task, TenantTask, Run, Dag, VertexProgram)

@@ -63,6 +63,12 @@ def task():
     return agent
 
 
+def tenant():
+    agent = Agent("tenant")
+    agent.handler(held)
+    return agent
+
+
 class State(TypedDict, total=False):
     job: Job
     held: int

@@ -67,7 +67,10 @@ class Stage:
 
     def processes(self, **settings):
         """A fleet with one real process for each kind."""
-        agents = {k.role: RoleConfig(run=f"{roles.__name__}:{k.role}") for k in _CHOSEN}
+        agents = {
+            k.role: RoleConfig(run=f"{roles.__name__}:{k.role}", tenant_concurrency=50)
+            for k in _CHOSEN
+        }
         config = FleetConfig(agents=agents, metrics=False, **settings)
         return self._subjects(FleetStarter(self.access)(config, name=self.name))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import zlib
 
 from covey.runtime.durable.keyed import Address, Rest
 
@@ -25,7 +26,10 @@ async def deliver(fleet, role, key, name, delay):
     inboxes, _ = await stores(fleet)
     await fleet.work.open()
     data = json.dumps([name, fleet.work.now() + delay if delay else 0]).encode()
-    await fleet.work.deliver(Address(KIND, key, role), lambda: inboxes.put(key, data))
+    tenant = "a" if zlib.crc32(name.encode()) % 3 == 0 else ""
+    await fleet.work.deliver(
+        Address(KIND, key, role, tenant=tenant), lambda: inboxes.put(key, data)
+    )
 
 
 async def result(fleet, key, name):

@@ -199,6 +199,7 @@ class Scenario:
             pid=pid,
             launcher=starter,
             concurrency=self._concurrency,
+            tenant_concurrency=2,
         )
         with contextlib.suppress(BusError):  # It could not join, and is started again.
             async with self._node(starter) as host:

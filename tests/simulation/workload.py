@@ -15,6 +15,7 @@ ROLE = "worker"
 KINDS = ("call", "stream", "task", "batch", "write", "input", "run")
 # Far longer than the faults last, so that only work that is stuck runs out of time.
 PATIENCE = 90.0
+_SHARES = ({}, {}, {"tenant": "a"}, {"tenant": "b", "priority": 1}, {"priority": -1})
 _LARGE = 3000  # too large to go in a task's record
 
 
@@ -107,6 +108,7 @@ class Workload:
     async def _task(self, fleet, name):
         payload = name + " " * self._chance.choice((0, 0, _LARGE))
         options = {"retries": 20, "backoff": 0.1, "delay": self._chance.choice((0, 0, 0.5))}
+        options |= self._chance.choice(_SHARES)
         self.note("asked", name)
         task = await insist(fleet.submit, ROLE, "work", payload, id=name, **options)
         self.note("accepted", name)
@@ -117,7 +119,7 @@ class Workload:
         names = [f"{prefix}-{index}" for index in range(6)]
         for each in names:
             self.note("asked", each)
-        options = {"prefix": prefix, "retries": 20, "backoff": 0.1}
+        options = {"prefix": prefix, "retries": 20, "backoff": 0.1} | self._chance.choice(_SHARES)
         batch = await insist(fleet.submit_many, ROLE, "work", names, **options)
         for each in names:
             self.note("accepted", each)

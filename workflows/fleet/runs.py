@@ -21,6 +21,7 @@ from covey.protocol import (
 from covey.runtime import BlockingFleet, Fleet
 from covey.runtime.core.bridge import Blocking, blocks
 from covey.runtime.core.services import backoff
+from covey.runtime.durable.records import TaskOptions
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
 from covey.workflows.engine.runtime import only_waiting
@@ -111,6 +112,8 @@ class Runs:
             StorageFull: The fleet's budget for threads is used up.
         """
         request, view = RunRequest(input, **options), self.saver.fleet.view
+        if request.priority is not None or request.tenant is not None:
+            TaskOptions.of({"priority": request.priority or 0, "tenant": request.tenant or ""})
         if not view.workers(role, "start") and role in view.roles:
             plain = decode(encode(request), RunRequest)
             return await accept(self.saver, role, plain, os.urandom(16).hex())
