@@ -83,7 +83,9 @@ class Maintenance:
                     break
                 for method in self._storage.settings.queues.get(self._role, ()):
                     if method.startswith(TURN):
-                        await persistently(self._recover, method, recovered[method])
+                        # One more look is enough, for a lease that was still being written.
+                        if pause in (_RECALL_PAUSES[0], _RECALL_PAUSES[-1]):
+                            await persistently(self._recover, method, recovered[method])
                         continue
                     for lane in (method + FIRST, method):
                         await persistently(self._storage.queue.recall, self._role, lane)

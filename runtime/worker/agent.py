@@ -48,7 +48,7 @@ class Handler:
         is_async = any(map(inspect.iscoroutinefunction, (function, outermost)))
         self.threaded = not is_async_generator and not is_async
         # Whether it has been seen to wait for anything.
-        self.waits = self.streams or self.threaded
+        self.waits = self.streams or self.threaded or passive or name.startswith(TURN)
         self.passive, self.slots = passive, 0 if passive or name.startswith(REDUCER) else 1
 
     @cached_property
