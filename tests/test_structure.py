@@ -40,4 +40,4 @@ def test_a_class_name_is_used_once():
                 homes[node.name].append(str(file.relative_to(ROOT)))
     repeated = {name: sorted(files) for name, files in homes.items() if len(files) > 1}
     # Both classes of each of these names are public.
-    assert repeated.keys() == {"Change", "Event"}, repeated
+    assert repeated.keys() == {"Change", "Event", "Store"}, repeated

@@ -18,6 +18,8 @@ from covey.workflows.log.storage import Driver, LogEntry, driver_token
 from covey.workflows.log.thread import QueuedRun, Thread
 
 KIND = "runs"  # of keyed work, whose key is a thread's id
+# This key, beneath a thread's own, says that all beneath it is the thread's and is erased with it.
+HOSTED = "hosted"
 
 
 class Standing(NamedTuple):
@@ -87,27 +89,28 @@ class JetStreamSaver(Saver):
         holder = self.fleet.leases.holder
         return f"{holder.member}/{holder.incarnation}@{holder.view}"
 
-    async def _log(self) -> Store:
+    async def log(self) -> Store:
+        """The store that holds every thread's log."""
         if self._store is None:  # Each entry states its own format.
             self._store = await self.fleet.stores.open("threads", history=True)
         return self._store
 
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
-        log = self._store or await self._log()
+        log = self._store or await self.log()
         return await log.put(key_token(thread_id), data, expect=expect)
 
     async def last(self, thread_id: str) -> LogEntry | None:
-        return await (self._store or await self._log()).get(key_token(thread_id))
+        return await (self._store or await self.log()).get(key_token(thread_id))
 
     async def read(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
-        entries = (await self._log()).scan(key_token(thread_id), after=after)
+        entries = (await self.log()).scan(key_token(thread_id), after=after)
         async with contextlib.aclosing(entries):
             async for entry in entries:
                 yield entry
 
     async def follow(self, thread_id: str, after: int) -> AsyncGenerator[LogEntry, None]:
         """Yield each entry of `thread_id` past `after`, live. Raises UnknownThread if erased."""
-        with self._watching(await self._log(), thread_id) as changed:
+        with self._watching(await self.log(), thread_id) as changed:
             while True:
                 changed.clear()
                 # Reads of last entries share a request, so a quiet thread costs next to nothing.
@@ -130,7 +133,10 @@ class JetStreamSaver(Saver):
             unwatch()
 
     async def purge(self, thread_id: str, through: int) -> None:
-        await (await self._log()).purge(key_token(thread_id), before=through + 1)
+        log, key = await self.log(), key_token(thread_id)
+        if await log.get(f"{key}.{HOSTED}"):
+            await log.purge(f"{key}.>", before=through + 1)
+        await log.purge(key, before=through + 1)
 
     async def expiring(self) -> AsyncGenerator[str, None]:
         """The threads of direct runs whose alarms are due. A role expires its own."""

@@ -18,12 +18,16 @@ from covey.workflows.log.thread import QueuedRun, Thread, snapshot_in
 
 # A snapshot is taken once reading the entries since the last would cost four times as much as
 # reading that one did. So snapshots take a fixed share of the log, however long it grows.
-_ENTRY_COST = 1024
-_LEAST_COST = 32 * _ENTRY_COST
+ENTRY_COST = 1024
+_LEAST_COST = 32 * ENTRY_COST
 _SNAPSHOT_RATIO = 4
 
 MAX_BATCH = 4096  # records
 _MOST_GROUPED = MAX_BATCH - 1  # which leaves room for an adoption
+
+
+def is_snapshot_due(cost: int, snapshot_size: int) -> bool:
+    return cost > _LEAST_COST + _SNAPSHOT_RATIO * snapshot_size
 
 
 class Journal:
@@ -111,7 +115,7 @@ class Journal:
         if batch.has_snapshot:
             self._snapshot_size = len(batch.snapshot)
             self._base, self._cost = revision, -self._snapshot_size
-        self._cost += size + _ENTRY_COST
+        self._cost += size + ENTRY_COST
         self.revision = revision
         if batch.format == 1:
             self.thread.top.lenient = True
@@ -125,8 +129,7 @@ class Journal:
     async def attempt(self, *records: Record) -> bool:
         """Append, unless the log has moved on; in that case catch up."""
         # A thread's first entry has an empty snapshot, which sets it apart from a deleted one's.
-        allowed = _LEAST_COST + _SNAPSHOT_RATIO * self._snapshot_size
-        due = self._cost > allowed or not self.thread.salt
+        due = is_snapshot_due(self._cost, self._snapshot_size) or not self.thread.salt
         batch = LogBatch(FORMAT, time.time(), self._base, list(records))
         data = pack(batch)
         if len(data) > MAX_PAYLOAD:
