@@ -247,8 +247,7 @@ async def opening(
     return [*records, step] if step else []
 
 
-async def _accept(run: Run, journal: Journal, given: Any) -> None:
-    """Store the input with the mark that it was accepted. Until then the thread is untouched."""
+def check_pause_was_seen(journal: Journal, given: Any) -> None:
     thread, queued_run = journal.thread, journal.queued_run
     meant = queued_run.request.replaces_pause if is_input(given) else given and given.resume
     # Input would discard a pause that nobody has seen yet, and a bare resume would lift it.
@@ -257,6 +256,12 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
             "The run ahead of this one paused, so this one was not started. Look, then resend it.",
             [pause.id for pause in thread.pauses],
         )
+
+
+async def _accept(run: Run, journal: Journal, given: Any) -> None:
+    """Store the input with the mark that it was accepted. Until then the thread is untouched."""
+    thread = journal.thread
+    check_pause_was_seen(journal, given)
     if is_input(given):
         await run.checkpoint("input", [START], await _take_input(run, journal, given))
         return

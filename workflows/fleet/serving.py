@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -59,15 +61,27 @@ def work_id(ctx: Context) -> str:
     return ctx.idempotency_key
 
 
-class GraphServer:
-    """Accepts and executes runs on one replica."""
+class RunServer(ABC):
+    """Accepts and executes runs on one replica. A subclass knows how to run one kind of graph."""
 
-    def __init__(self, compiled: ServableGraph, fleet: Fleet, role: str, ttl: float | None):
-        self.compiled, self.fleet, self.role = compiled, fleet, role
+    def __init__(self, fleet: Fleet, role: str, ttl: float | None):
+        self.fleet, self.role = fleet, role
         self.saver = JetStreamSaver(fleet, ttl=ttl)
         self.runs = Runs(self.saver)
         # Callers of `invoke`, who are answered without a read if their run ends in this replica.
         self._callers: dict[RunHandle, asyncio.Future[RunResult]] = {}
+
+    @abstractmethod
+    async def start(self, request: RunRequest, default_id: str) -> RunHandle:
+        """Check the request against the graph, and store it."""
+
+    @abstractmethod
+    async def execute(self, turn: Turn, journal: Journal, slot: Slot) -> None:
+        """Drive the journal's run until it ends or pauses, from wherever it stands."""
+
+    @abstractmethod
+    def pick(self, values: dict[str, Any]) -> Any:
+        """The part of the state that is a run's result."""
 
     async def as_attempted(self, request: RunRequest, ctx: Context) -> RunRequest:
         """For a task, the request that joins its latest run, or retries that run if it failed."""
@@ -113,32 +127,8 @@ class GraphServer:
             if self._callers.get(run) is result:
                 del self._callers[run]
         if result.cancelled():
-            return await self.runs.wait(run, self.compiled.graph.output.pick)
+            return await self.runs.wait(run, self.pick)
         return result.result()
-
-    async def start(self, request: RunRequest, default_id: str) -> RunHandle:
-        """Check the request against the graph, and store it."""
-        graph, given = self.compiled.graph, self._input(request.input)
-        if session.is_input(given):
-            graph.outcome(START, graph.input.receive(given), graph.input)
-        thread_id = handle_of(request, default_id).thread_id
-        options = self._options(thread_id, RequestSettings(request.config, request.context))
-        options.check()
-
-        async def opening(journal: Journal) -> list[Record]:
-            return await session.opening(graph, options, journal, given)
-
-        return await accept(
-            self.saver, self.role, request, default_id, role_ttl=self.saver.ttl, opening=opening
-        )
-
-    def _input(self, plain: Any) -> Any:
-        return from_json(plain, self.compiled.graph.input.convert)
-
-    def _options(self, thread_id: str, settings: RequestSettings) -> RunOptions:
-        config = merged(settings.config, {"configurable": {"thread_id": thread_id}})
-        config.pop("fleet", None)
-        return self.compiled.options(config, {"context": settings.context})
 
     async def take_turn(self, turn: Turn) -> Rest:
         """Drive the thread's next run or, if it has none, see whether it has expired."""
@@ -224,20 +214,56 @@ class GraphServer:
                 "This step killed its process again and again, the last time with no other work "
                 "beside it. Look in the replicas' logs for the cause, then resume the thread.",
             )
+        await self.execute(turn, journal, slot)
+
+    def _answer_caller(self, journal: Journal) -> None:
+        run = RunHandle(journal.thread_id, journal.run)
+        if journal.ended and (result := self._callers.get(run)) and not result.done():
+            try:
+                result.set_result(result_of(run, journal.ended, journal.thread, self.pick))
+            except Exception as error:
+                result.set_exception(error)
+
+
+class GraphServer(RunServer):
+    """Serves one of covey's own graphs."""
+
+    def __init__(self, compiled: ServableGraph, fleet: Fleet, role: str, ttl: float | None):
+        super().__init__(fleet, role, ttl)
+        self.compiled = compiled
+
+    async def start(self, request: RunRequest, default_id: str) -> RunHandle:
+        graph, given = self.compiled.graph, self._input(request.input)
+        if session.is_input(given):
+            graph.outcome(START, graph.input.receive(given), graph.input)
+        thread_id = handle_of(request, default_id).thread_id
+        options = self._options(thread_id, RequestSettings(request.config, request.context))
+        options.check()
+
+        async def opening(journal: Journal) -> list[Record]:
+            return await session.opening(graph, options, journal, given)
+
+        return await accept(
+            self.saver, self.role, request, default_id, role_ttl=self.saver.ttl, opening=opening
+        )
+
+    def _input(self, plain: Any) -> Any:
+        return from_json(plain, self.compiled.graph.input.convert)
+
+    def _options(self, thread_id: str, settings: RequestSettings) -> RunOptions:
+        config = merged(settings.config, {"configurable": {"thread_id": thread_id}})
+        config.pop("fleet", None)
+        return self.compiled.options(config, {"context": settings.context})
+
+    async def execute(self, turn: Turn, journal: Journal, slot: Slot) -> None:
         request, begun = journal.queued_run.request, journal.queued_run.begun
         options = self._options(journal.thread_id, decode(request.settings, RequestSettings))
         options.slot = slot
         given = None if begun else self._input(decode(request.input))
         await session.drive_run(self.compiled.graph, options, journal, given)
 
-    def _answer_caller(self, journal: Journal) -> None:
-        run = RunHandle(journal.thread_id, journal.run)
-        if journal.ended and (result := self._callers.get(run)) and not result.done():
-            pick = self.compiled.graph.output.pick
-            try:
-                result.set_result(result_of(run, journal.ended, journal.thread, pick))
-            except Exception as error:
-                result.set_exception(error)
+    def pick(self, values: dict[str, Any]) -> Any:
+        return self.compiled.graph.output.pick(values)
 
 
 def _report(thread_id: str, error: Exception) -> None:
@@ -250,14 +276,20 @@ def _report(thread_id: str, error: Exception) -> None:
 
 
 def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
+    return serve(role, partial(GraphServer, compiled, ttl=ttl), compiled.get_graph)
+
+
+def serve(
+    role: str, make_server: Callable[[Fleet, str], RunServer], draw: Callable[[], Drawing]
+) -> Agent:
     agent = Agent(role)
 
-    def server(ctx: Context) -> GraphServer:
+    def server(ctx: Context) -> RunServer:
         return ctx.state.workflow_server  # type: ignore[no-any-return]
 
     @agent.on_start
     async def open_server(ctx: Context) -> None:
-        ctx.state.workflow_server = GraphServer(compiled, ctx.fleet, ctx.member.role, ttl)
+        ctx.state.workflow_server = make_server(ctx.fleet, ctx.member.role)
 
     @agent.background
     async def expire_direct_threads(ctx: Context) -> None:
@@ -295,6 +327,6 @@ def as_agent(compiled: ServableGraph, role: str, ttl: float | None) -> Agent:
     @agent.passive
     async def graph() -> Drawing:
         """The nodes and edges."""
-        return compiled.get_graph()
+        return draw()
 
     return agent
