@@ -8,7 +8,7 @@ import msgspec
 
 from covey.cli.common import connected, json_option, number_option, print_json, print_table
 from covey.cli.fleet import read_payload
-from covey.protocol import decode, encode
+from covey.protocol import decode, encode, suggest
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
 
@@ -20,7 +20,7 @@ wait_option = click.option(
 
 @click.group()
 def runs() -> None:
-    """Start, list, show, resume or cancel workflow runs. Each is named by its thread."""
+    """Start, list, show, resume, signal or cancel workflow runs. Each is named by its thread."""
 
 
 def _when(moment: float | str | None) -> str:
@@ -102,7 +102,9 @@ async def start(
 @click.option("--role", default="", help="Only this role's.")
 @click.option(
     "--status",
-    type=click.Choice(["running", "paused", "done", "failed", "cancelled"], case_sensitive=False),
+    type=click.Choice(
+        ["running", "waiting", "paused", "done", "failed", "cancelled"], case_sensitive=False
+    ),
     help="Only threads in this state.",
 )
 @click.option("--owner", default="", help="Only this owner's.")
@@ -116,6 +118,8 @@ async def list_threads(
 ) -> None:
     """List threads, latest change first."""
     threads = await Runs(fleet).threads(status=status or "", limit=limit, **filters)
+    if not threads and (role := filters["role"]) and role not in fleet.view.roles:
+        raise click.ClickException(f"There is no role {role!r}. {suggest(role, fleet.view.roles)}")
     if threads.cursor:
         click.echo(f"For the next page, add --cursor {threads.cursor}", err=True)
     if as_json:
@@ -153,9 +157,12 @@ async def show(
     if as_json:
         print_json({**msgspec.structs.asdict(summary), "values": state.values, "history": history})
         return
-    for label in ("role", "status", "driver", "error", "next", "runs"):
+    for label in ("role", "status", "driver", "error", "next", "runs", "signals"):
         if value := getattr(summary, label):
             _echo(label, value)
+    for wait in summary.waits:
+        until = f" until {_when(wait.until)}" if wait.until else ""
+        _echo("waits", f"{wait.node}: {wait.kind} {wait.name}".rstrip() + until)
     _echo_pauses(summary.interrupts)
     _echo("state", encode(state.values).decode())
     click.echo()
@@ -205,6 +212,30 @@ async def resume(
     client = Runs(fleet)
     run = await client.resume(thread_id, given, pause=pause, role=role)
     await _report(client, run, wait=wait, as_json=as_json)
+
+
+@runs.command()
+@thread_argument
+@click.argument("name")
+@click.argument("payload", metavar="[JSON]", default="null")
+@click.option("--idempotency-key", help="Send nothing if the thread has had this key.")
+@json_option
+@connected
+async def signal(
+    fleet: Fleet,
+    thread_id: str,
+    name: str,
+    payload: str,
+    idempotency_key: str | None,
+    as_json: bool,
+) -> None:
+    """Send a signal to a thread's `wait_for`. JSON of - is read from stdin."""
+    value = read_payload(payload)
+    sent = await Runs(fleet).signal(thread_id, name, value, idempotency_key=idempotency_key)
+    if as_json:
+        print_json({"sent": sent})
+    else:
+        _echo("signal", "sent" if sent else "not sent: the thread has had this key")
 
 
 @runs.command()

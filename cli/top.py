@@ -22,7 +22,7 @@ from covey.runtime.observing.snapshot import EdgeStats, MemberStats, Snapshot, S
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5
 _MEMBER_COLUMNS = "MEMBER STATE RUN QUEUE OLDEST DONE/S ERR/S MEAN RELAY/S LAG CPU RAM"
-_QUEUE_COLUMNS = "QUEUE WORKERS QUEUED OLDEST RUNNING DELAYED DEAD TENANTS"
+_QUEUE_COLUMNS = "QUEUE WORKERS QUEUED OLDEST RUNNING DELAYED WAITING DEAD TENANTS"
 _STYLES = {
     "none": "red",
     "dead": "red",
@@ -124,7 +124,10 @@ def _queue_row(queue: QueueStatus) -> Sequence[str]:
         "paused" if queue.paused else str(queue.workers or "none"),
         f"{queue.queued:,}",
         _seconds(queue.oldest_age),
-        *(f"{count:,}" for count in (queue.running, queue.delayed, queue.failed, queue.tenants)),
+        *(
+            f"{count:,}"
+            for count in (queue.running, queue.delayed, queue.waiting, queue.failed, queue.tenants)
+        ),
     )
 
 

@@ -27,6 +27,7 @@ from covey.workflows.engine.runtime import (
     interrupt,
     task,
 )
+from covey.workflows.engine.waits import sleep, wait_for
 from covey.workflows.errors import (
     ConflictingWrites,
     CycleError,
@@ -38,6 +39,7 @@ from covey.workflows.errors import (
     InvalidUpdateError,
     InvalidValue,
     NodeTimeoutError,
+    PauseTimeout,
     RunCancelled,
     RunFailed,
     Superseded,
@@ -112,6 +114,7 @@ __all__ = [
     "MessagesState",
     "NodeError",
     "NodeTimeoutError",
+    "PauseTimeout",
     "Remote",
     "RemoveMessage",
     "RetryPolicy",
@@ -141,7 +144,9 @@ __all__ = [
     "interrupt",
     "run_vertices",
     "run_vertices_on",
+    "sleep",
     "spawn",
     "task",
     "vertex_agent",
+    "wait_for",
 ]

@@ -66,6 +66,10 @@ class NodeTimeoutError(WorkflowError, TimeoutError):
         super().__init__(f"{node!r} ran for more than {timeout:g} s. Raise its `timeout`.")
 
 
+class PauseTimeout(WorkflowError):
+    """No answer to an `interrupt`, or no signal for a `wait_for`, came within its `timeout`."""
+
+
 class GraphMismatch(WorkflowError):
     """The stored thread `thread_id` does not fit this graph, for the reason in `problem`."""
 

@@ -10,7 +10,7 @@ from covey.agents.chat.protocol import Approval, ChatEvent
 from covey.protocol import decode, encode
 from covey.runtime import Fleet
 from covey.runtime.core.counters import Stats
-from covey.workflows import get_runtime, in_run, interrupt
+from covey.workflows import PauseTimeout, get_runtime, in_run, interrupt
 
 T = TypeVar("T")
 
@@ -91,10 +91,15 @@ class EventEmitter:
     def emit(self, kind: Callable[..., ChatEvent], *fields: Any, retries: int = 0) -> None:
         relay(kind(*fields, agent=self.agent, parent="".join(self.chain[-1:])), retries=retries)
 
-    def seek_approval(self, tool: str, arguments: dict[str, Any]) -> Approval:
-        """Pause the run until a person has allowed or refused this call."""
+    def seek_approval(
+        self, tool: str, arguments: dict[str, Any], timeout: float | None
+    ) -> Approval | None:
+        """Pause the run until a person has allowed or refused this call. None if nobody does."""
         question = {"type": _APPROVAL, "agent": self.agent, "tool": tool, "arguments": arguments}
-        answer = pause(question)
+        try:
+            answer = pause(question, timeout)
+        except PauseTimeout:
+            return None
         return answer if isinstance(answer, Approval) else Approval(answer is True)
 
 
@@ -102,5 +107,6 @@ def is_approval(question: Any) -> bool:
     return isinstance(question, dict) and question.get("type") == _APPROVAL
 
 
-def pause(question: Any) -> Any:
-    return interrupt(question, response_schema=bool | Approval if is_approval(question) else None)
+def pause(question: Any, timeout: float | None = None) -> Any:
+    schema = bool | Approval if is_approval(question) else None
+    return interrupt(question, response_schema=schema, timeout=timeout)

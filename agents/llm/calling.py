@@ -132,7 +132,11 @@ class ToolRunner(WrapperToolset[Any]):
         if name in self.in_doubt:
             return _Result("denied", f"An earlier call was cut short. {_IN_DOUBT} {_BARRED}")
         if name in self.toolbox.approval:
-            answer = self.session.emitter.seek_approval(name, arguments)
+            answer = self.session.emitter.seek_approval(
+                name, arguments, self.toolbox.approval_timeout
+            )
+            if answer is None:
+                return _Result("denied", "Nobody approved this call in time, so it was not made.")
             if not answer.approved:
                 return _Result("denied", f"A person refused this call. {answer.note}".rstrip())
         return None

@@ -42,6 +42,7 @@ class ModelOptions(Endpoint, kw_only=True):
     context_tokens: Count | None = None
     token_budget: Count | None = None
     approval: tuple[str, ...] = ()
+    approval_timeout: Annotated[float, Meta(gt=0, le=366 * 86_400)] | None = None
 
 
 class McpServer(Struct, kw_only=True):

@@ -188,7 +188,11 @@ class Supervisor(ChatRole):
     ) -> Reply:
         """A worker's failure is a report like any other, so the model can go another way."""
         if worker in self.options.approval:
-            answer = emitter.seek_approval(worker, {"task": work.task})
+            answer = emitter.seek_approval(
+                worker, {"task": work.task}, self.options.approval_timeout
+            )
+            if answer is None:
+                return Reply(reason="Nobody approved this task in time, so it was not done.")
             if not answer.approved:
                 return Reply(reason=f"A person refused this task. {answer.note}".rstrip())
         text, chain = f"{context}\n\nYour task: {work.task}", (*emitter.chain, emitter.agent)

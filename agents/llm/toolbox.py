@@ -44,6 +44,7 @@ class _Guarded(WrapperToolset[Any]):
 class Toolbox:
     def __init__(self, options: AgentOptions) -> None:
         self.approval, self.at_most_once = set(options.approval), set(options.at_most_once)
+        self.approval_timeout = options.approval_timeout
         self._handlers: list[tuple[str, str]] = []  # roles and their methods
         self._timeout = options.tool_timeout
         self._functions = FunctionToolset[Any]()

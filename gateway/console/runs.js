@@ -19,7 +19,7 @@ import { graph } from "./graph.js";
 import { pauseForm } from "./pauses.js";
 
 const PAGE = 20;
-const STATUSES = ["all", "running", "paused", "failed", "done", "cancelled"];
+const STATUSES = ["all", "running", "waiting", "paused", "failed", "done", "cancelled"];
 const ENDS = new Map([
   ["__start__", "start"],
   ["__end__", "end"],
@@ -129,7 +129,7 @@ async function thread(root, id, roles, signal) {
         {},
         html("span", {}, id, badge(status)),
         role && stopped && button("Resume", () => resume({})),
-        ["running", "paused"].includes(status) &&
+        ["running", "waiting", "paused"].includes(status) &&
           button("Cancel", () => post(`${url}/cancel`).then(refresh)),
       ),
       note(facts.filter(Boolean).join(" · ")),

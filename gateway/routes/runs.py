@@ -50,6 +50,20 @@ class Resume(Struct, forbid_unknown_fields=True):
     run_id: str = ""
 
 
+class Signal(Struct, forbid_unknown_fields=True):
+    """A repeated `idempotency_key`, here or as the header Idempotency-Key, sends nothing."""
+
+    name: str
+    value: Any = None
+    idempotency_key: str | None = None
+
+
+class SignalReceipt(Struct):
+    """`sent` is false if the idempotency key showed the signal to be a repeat."""
+
+    sent: bool
+
+
 class RunEvent(Struct):
     """What a run's stream says, apart from tokens, tool calls and blocks."""
 
@@ -153,6 +167,15 @@ async def resume_thread(request: HttpRequest, thread: str, body: Resume) -> RunH
     return await request.gateway.runs.resume(
         thread, body.answer, pause=body.pause, run_id=body.run_id, owner=principal.owner
     )
+
+
+@endpoints.add("POST /v1/threads/{thread}/signal", status=202)
+async def signal_thread(request: HttpRequest, thread: str, body: Signal) -> SignalReceipt:
+    """Send a signal, which the thread buffers until one `wait_for` uses it."""
+    request.principal.check((await owned_thread(request, thread)).role, "start")
+    key = body.idempotency_key or request.headers.get("idempotency-key")
+    runs = request.gateway.runs
+    return SignalReceipt(await runs.signal(thread, body.name, body.value, idempotency_key=key))
 
 
 @endpoints.add("POST /v1/threads/{thread}/cancel")

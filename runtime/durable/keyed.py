@@ -27,6 +27,7 @@ State = RestState | Literal["running"]
 
 # Only the oldest entries are checked against their records, so that counting stays cheap.
 _COUNTED_EXACTLY = 2000
+_WAKE_LATER = 5.0
 
 
 class Listed(Struct, frozen=True):
@@ -116,6 +117,16 @@ class KeyedWork:
         old = await self._keyed.update(address.id, change)
         if old and old.claim and old.claim.is_lost(view, now=now):
             await self._storage.queue.post({address.id: old}, now=now)
+
+    async def wake_later(self, address: Address) -> None:
+        """Give work at rest a turn in a few seconds, in case the caller dies before its `wake`."""
+        await self.open(address.kind, address.role)
+        due = self.now() + _WAKE_LATER
+
+        def change(old: WorkRecord | None) -> WorkRecord | None:
+            return replace(changes.queued(old), due=due) if old and old.finished else None
+
+        await self._keyed.update(address.id, change)
 
     async def _wake_quietly(self, address: Address) -> None:
         with contextlib.suppress(CoveyError):
@@ -217,6 +228,7 @@ class KeyedWork:
             claim = read_index_value(entry.value).claim
             lost = claim is None or claim.is_lost(view, now=now)
             queue.queued, queue.running = queue.queued + lost, queue.running + (not lost)
+        queue.waiting = await store.count(index_pattern(kind, role=queue.role, state="waiting"))
         oldest, unread = [], 0
         async with contextlib.aclosing(store.scan(pattern(phase="queued"))) as entries:
             async for entry in entries:

@@ -15,7 +15,7 @@ from covey.protocol import key_token
 from covey.protocol.members import TURN
 from covey.runtime.durable.records import TaskOptions, WorkRecord
 
-RestState = Literal["done", "paused", "failed", "cancelled"]
+RestState = Literal["done", "paused", "waiting", "failed", "cancelled"]
 
 # A turn that raises has met an outage or a fault in covey, so it is never given up.
 _OPTIONS = TaskOptions(retries=1_000_000, backoff=0.1)

@@ -44,8 +44,10 @@ _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 4000
 _VIEW_LAG = 30.0
 
 
-# Only keyed work is "paused" or "erased".
-RecordState = Literal["queued", "running", "done", "failed", "cancelled", "paused", "erased"]
+# Only keyed work is "paused", "waiting" or "erased".
+RecordState = Literal[
+    "queued", "running", "done", "failed", "cancelled", "paused", "waiting", "erased"
+]
 
 
 Priority = Annotated[int, Meta(ge=-1000, le=1000)]

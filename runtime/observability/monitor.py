@@ -135,7 +135,7 @@ class Monitor:
     async def _count_queues(self, counters: Counters) -> None:
         for queue in await self._queues.latest():
             labels = queue.role, queue.method
-            for state in ("queued", "delayed", "running", "failed"):
+            for state in ("queued", "delayed", "waiting", "running", "failed"):
                 counters.set(metrics.QUEUE_TASKS, *labels, state, to=getattr(queue, state))
             counters.set(metrics.QUEUE_AGE, *labels, to=queue.oldest_age)
             counters.set(metrics.QUEUE_WORKERS, *labels, to=queue.workers)

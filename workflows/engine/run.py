@@ -265,6 +265,8 @@ class Run(RunScope):
             if isinstance(task, Recovery):
                 runtime.error = task.cause
             try:
+                if self.slot and self.recorder and self.recorder.stored.retries:
+                    await runtime.finish_back_off()
                 try:
                     result = await runtime.call(
                         node.action,

@@ -27,6 +27,7 @@ from covey.runtime.core.bridge import on, refuse_to_block, running_loop, within
 from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
 from covey.workflows.copies import detached
+from covey.workflows.engine.deadlines import Deadline, Duration
 from covey.workflows.engine.questions import fingerprint, is_known_by_place
 from covey.workflows.engine.scope import RunScope
 from covey.workflows.engine.workers import Workers
@@ -36,10 +37,11 @@ from covey.workflows.errors import (
     InvalidGraph,
     InvalidValue,
     NodeTimeoutError,
+    PauseTimeout,
     WorkflowError,
 )
 from covey.workflows.graph.nodes import Action, Retry, Timeout, name_of
-from covey.workflows.log.records import Memo, Paused
+from covey.workflows.log.records import Memo, Paused, Waited, WaitKind
 from covey.workflows.log.thread import call_name
 
 if TYPE_CHECKING:
@@ -50,6 +52,8 @@ P = ParamSpec("P")
 Context = TypeVar("Context")
 
 _QUESTION = Codec("The value given to interrupt()")
+# A served run sits out a back-off of up to this many seconds in memory, and rests through others.
+_SHORT_BACK_OFF = 5.0
 
 current: ContextVar["Runtime[Any] | None"] = ContextVar("covey_runtime", default=None)
 
@@ -71,6 +75,7 @@ class Runtime(Generic[Context]):
     closed = False
     added: list[Any] | None = None  # in a DAG's task: the tasks it has spawned
     _call = ""
+    _caller: "Runtime[Any] | None" = None
     _counts: dict[str, int] | None = None
     _started: "list[TaskFuture[Any]] | None" = None
     _workers: Workers | None = None
@@ -164,8 +169,9 @@ class Runtime(Generic[Context]):
             self.run.mark_streamed(message["id"])
         self.run.publish("messages", (message, {**self.config["metadata"], **metadata}), self)
 
-    def interrupt(self, value: Any, response_schema: Any) -> Any:
-        """Return the stored answer to `value` as a `response_schema`, or pause. See `interrupt`."""
+    def interrupt(self, value: Any, response_schema: Any, timeout: Duration | None = None) -> Any:
+        """Return the answer to `value` as a `response_schema`, or pause for up to `timeout`."""
+        deadline = None if timeout is None else Deadline.of(timeout)
         id = place = self.key_for("<pause>")
         choices, record = _choices(response_schema), None
         unwind: BaseException = GraphInterrupt()
@@ -175,6 +181,8 @@ class Runtime(Generic[Context]):
             id = self.key_for(f"<pause>={fingerprint(value)}")
             if is_known_by_place(stored, place, question):
                 id = place
+            if id in stored.timed_out:
+                raise PauseTimeout(f"The question of {self.node!r} was not answered in time.")
             if (answer := stored.answers.get(id)) is not None:
                 try:
                     return Codec("The answer", response_schema or Any).load(answer)
@@ -188,8 +196,46 @@ class Runtime(Generic[Context]):
                 )
             listed = _QUESTION.encode(choices)
             record = Paused(self.run.frame, self.index, self.node, id, question, listed, place)
-        self.run.pause(self, Interrupt(detached(value), id, choices), record)
+        self.run.pause(self, Interrupt(detached(value), id, choices), record, deadline)
         raise unwind
+
+    def wait(self, id: str, kind: WaitKind, name: str, deadline: Deadline | None) -> bytes | None:
+        """Return what ended the wait `id`: the signal `name`, or None for its `deadline`.
+
+        Until then, record the wait with its `kind`, and unwind the node.
+        """
+        if self.index < 0:
+            raise InvalidGraph("A router cannot wait at the start or in an edit. Wait in a node.")
+        record = None
+        if recorder := self.run.recorder:
+            stored = recorder.stored
+            if id in stored.answers or id in stored.timed_out:
+                return stored.answers.get(id)
+            if id not in stored.waits:
+                record = Waited(self.run.frame, self.index, self.node, id, kind, name)
+        elif deadline and self.run.has_passed(id, deadline):
+            return None
+        self.run.pause(self, None, record, deadline)
+        raise GraphInterrupt
+
+    def retry_key(self) -> str:
+        """Return what its attempts are counted under. Each attempt of its caller counts anew."""
+        outer = self._caller or self.run.parent
+        own = f"{self.index}{self._call}"
+        return f"{outer.retry_key()}@{outer.attempt}/{own}" if outer else own
+
+    async def finish_back_off(self) -> None:
+        """In a served run, go on from the last failed attempt, once its back-off is over."""
+        assert self.run.recorder
+        stored = self.run.recorder.stored
+        if (failed := stored.retries.get(self.retry_key())) is None:
+            return
+        self.attempt, id = failed.attempt + 1, f"{failed.key}@{failed.until}"
+        left = failed.until - await self.run.now()
+        if left > _SHORT_BACK_OFF or id in stored.waits:
+            self.wait(id, "retry", "", Deadline(failed.until, is_fixed=True))
+        elif left > 0:
+            await on(self.run.loop, asyncio.sleep(left))
 
     async def call(self, action: Action, /, *args: Any, **kwargs: Any) -> Any:
         """Make one attempt at `action` with `args` and `kwargs`, and with this as its runtime."""
@@ -294,7 +340,9 @@ class Runtime(Generic[Context]):
         for attempt in count(1):
             inner: Runtime[Any] = Runtime(self.run, self.node, self.index)
             inner._epoch, inner._call = self._epoch, f"{self._call}/{key}"
-            inner.attempt, inner._workers = attempt, workers
+            inner.attempt, inner._workers, inner._caller = attempt, workers, self
+            if self.run.slot and self.run.recorder and self.run.recorder.stored.retries:
+                await inner.finish_back_off()
             inner.added = [] if may_spawn else None
             args, kwargs = arguments()
             try:
@@ -413,18 +461,20 @@ def get_stream_writer() -> StreamWriter:
     return get_runtime().stream_writer
 
 
-def interrupt(value: Any, *, response_schema: Any = None) -> Any:
+def interrupt(value: Any, *, response_schema: Any = None, timeout: Duration | None = None) -> Any:
     """Pause the run. Once it is answered, the node runs again and this call returns the answer.
 
     Args:
         value: The question, which the run's caller sees.
         response_schema: The type that the answer must have.
+        timeout: Seconds, a timedelta or an aware datetime. The first call fixes the deadline.
 
     Raises:
+        PauseTimeout: No answer came in time.
         InvalidAnswer: The answer does not fit `response_schema`. The pause stays open.
         WorkflowError: The caller is not inside a node.
     """
-    return get_runtime().interrupt(value, response_schema)
+    return get_runtime().interrupt(value, response_schema, timeout)
 
 
 class Durable(Generic[P, T]):

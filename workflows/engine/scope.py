@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Awaitable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,6 +12,7 @@ from covey.runtime.core.bridge import background_loop, on
 from covey.workflows.control import (
     Interrupt,
 )
+from covey.workflows.engine.deadlines import Deadline
 from covey.workflows.engine.options import RunOptions
 from covey.workflows.engine.recorder import Recorder
 from covey.workflows.engine.slot import Slot
@@ -18,7 +20,7 @@ from covey.workflows.engine.workers import Workers
 from covey.workflows.graph.nodes import Action
 from covey.workflows.graph.plan import Blueprint
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.records import TOP, Emitted, Paused, Record
+from covey.workflows.log.records import TOP, BackedOff, Emitted, Paused, Record, Waited
 from covey.workflows.log.thread import path_of
 
 if TYPE_CHECKING:
@@ -35,12 +37,17 @@ class NodeAttempt(Protocol):
     closed: bool
 
     def check_open(self) -> None: ...
+    def retry_key(self) -> str: ...
     def subgraph_frame(self) -> str: ...
     def is_resumable(self) -> bool: ...
 
 
 class RunScope:
     """The part of a run that its nodes use. `Run` adds the state and the superstep loop."""
+
+    # A run with no thread keeps its deadlines here, for one step, by the monotonic clock.
+    wakes_at: float | None = None
+    _deadlines: tuple[int, dict[str, float]] | None = None
 
     def __init__(
         self,
@@ -70,7 +77,7 @@ class RunScope:
 
         self.step, self.epoch = -1, 0
         self._pauses: dict[int, list[Interrupt]] = {}
-        self._unstored_pauses: list[Record] = []
+        self._unstored_pauses: list[tuple[Paused | Waited, Deadline | None]] = []
 
     @cached_property
     def salt(self) -> str:
@@ -108,20 +115,55 @@ class RunScope:
         delay = action.retry_delay(error, failed.attempt)
         if delay is None or self._cannot_store:
             return False
-        await on(self.loop, asyncio.sleep(delay))
+        if self.slot:  # A served run's next attempt waits, on whichever replica makes it.
+            until = await self.now() + delay
+            await self.commit(BackedOff(self.frame, failed.retry_key(), failed.attempt, until))
+        else:
+            await on(self.loop, asyncio.sleep(delay))
         return True
 
-    def pause(self, runtime: NodeAttempt, pause: Interrupt, record: Paused | None) -> None:
+    async def now(self) -> float:
+        assert self.recorder
+        saver = self.recorder.journal.saver
+        return await on(saver.loop, saver.now())
+
+    def has_passed(self, id: str, deadline: Deadline) -> bool:
+        """For a run with no thread. If it has not, the run will wake by then."""
+        if self.parent:
+            return self.parent.run.has_passed(id, deadline)
+        if not self._deadlines or self._deadlines[0] != self.epoch:
+            self._deadlines = self.epoch, {}
+        now, wall = time.monotonic(), time.time()
+        until = self._deadlines[1].setdefault(id, now + (deadline.at(wall) - wall))
+        if now < until:
+            self.wakes_at = min(until, self.wakes_at or until)
+        return now >= until
+
+    def forget_pauses(self) -> None:
+        """The step's unfinished tasks are about to run again."""
+        self._pauses = {}
+
+    def pause(
+        self,
+        runtime: NodeAttempt,
+        pause: Interrupt | None,
+        record: Paused | Waited | None,
+        deadline: Deadline | None,
+    ) -> None:
+        """Note that an attempt is unwinding, with a question or else to wait."""
         if record:
-            self._unstored_pauses.append(record)
+            self._unstored_pauses.append((record, deadline))
         inner: NodeAttempt | None = runtime
         while inner:
-            inner.run._pauses.setdefault(inner.index, []).append(pause)
+            inner.run._pauses.setdefault(inner.index, []).extend([pause] if pause else ())
             inner = inner.run.parent
 
     async def _store_pauses(self) -> None:
         while self._unstored_pauses:
-            await self.commit(self._unstored_pauses.pop(0))
+            record, deadline = self._unstored_pauses.pop(0)
+            if deadline:
+                record.until = deadline.at(await self.now())
+            await self.commit(record)
 
     def commit(self, *records: Record) -> Awaitable[None]:
         assert self.recorder

@@ -15,6 +15,7 @@ from covey.runtime.core.bridge import background_loop, on, running_loop
 from covey.runtime.core.services import backoff
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
+from covey.workflows.engine import waits
 from covey.workflows.engine.options import RunOptions, configurable
 from covey.workflows.engine.run import Run
 from covey.workflows.engine.runtime import Runtime
@@ -39,6 +40,7 @@ from covey.workflows.log.records import (
     Replaced,
     Requested,
     StoredFailure,
+    TimedOut,
 )
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.storage import Driver
@@ -95,10 +97,7 @@ async def admitting(journal: Journal, *, is_new: bool = False) -> AsyncIterator[
         raise LimitExceeded(
             "A thread id's size", size=size, limit=MAX_THREAD_ID, remedy="Shorten it."
         )
-    lock = (
-        saver.admission_locks.setdefault(journal.thread_id, asyncio.Lock()) if saver.loop else None
-    )
-    async with lock or nullcontext():
+    async with saver.admission(journal.thread_id):
         journal.load_from_cache()
         if journal.revision or not is_new:
             await journal.refresh()
@@ -275,8 +274,12 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
     run.held = False
     run.amend(Command(update=command.update, goto=command.goto))
     records: list[Record] = [_began(run, journal)]
+    late: list[TimedOut] = []
+    if thread.deadline is not None and not run.forked_from:
+        late = thread.overdue(queued_run.request.at or await run.now())
+    records += late
     for pause in thread.pauses:
-        if pause.id in (command.resume or ()):
+        if pause.id in (command.resume or ()) and TimedOut(pause.frame, pause.id) not in late:
             records.append(
                 Answered(pause.frame, pause.id, _ANSWER.encode(command.resume[pause.id]))
             )
@@ -294,11 +297,17 @@ async def _advance(run: Run, *, resumed: bool) -> Any:
     try:
         run.announce_values()
         # Taking in the input counts as a step.
-        await run.advance(run.options.recursion_limit + resumed)
-    except GraphInterrupt:
-        if run.parent:
-            raise
-        return run.announce_pause()
+        steps = run.options.recursion_limit + resumed
+        while True:
+            try:
+                await run.advance(steps)
+                break
+            except GraphInterrupt:
+                if run.parent:
+                    raise
+            if not await waits.sit_out(run):
+                return run.announce_pause()
+            run.forget_pauses()
     except ParentCommand:
         if run.parent:
             raise
@@ -312,6 +321,8 @@ async def drive_run(graph: Blueprint, options: RunOptions, journal: Journal, giv
     if journal.queued_run.begun:
         run.restore(top := journal.thread.top)
         resumed = top.checkpoint.source != "input" or journal.queued_run.request.resumes
+        if journal.thread.suspended:
+            await waits.wake(run, journal)
     else:
         await _accept(run, journal, given)
         resumed = not is_input(given)

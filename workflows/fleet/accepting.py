@@ -90,7 +90,9 @@ async def accept(
             return run
         turns.check_room(journal)
         record = _record(journal, role, request, session.bind_answer(given, journal), role_ttl)
-        if not record.resumes:
+        if record.resumes:
+            record.at = await saver.now()
+        else:
             await saver.fleet.budgets.admit("threads", len(record.input))
         is_idle = not thread.queue and (request.replace_pause or not thread.is_paused)
         begun = await opening(journal) if opening and is_idle and not record.resumes else []
@@ -104,6 +106,13 @@ async def accept(
 
         await saver.fleet.work.deliver(address, store)
     return run
+
+
+async def resume_when_due(journal: Journal) -> None:
+    """Queue the run that goes on with a paused thread whose time-out or signal has come."""
+    thread = journal.thread
+    journal.run, journal.driver = thread.waking_run, journal.saver.new_token()
+    await journal.attempt(_record(journal, thread.role, RunRequest(owner=thread.owner), None, None))
 
 
 def _record(

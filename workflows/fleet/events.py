@@ -10,7 +10,7 @@ from msgspec import Struct
 from covey.protocol import decode
 from covey.workflows.fleet.saver import JetStreamSaver, deleted
 from covey.workflows.log.journal import MAX_BATCH
-from covey.workflows.log.plain import interrupt_of, plain, shown_updates, stored_names
+from covey.workflows.log.plain import interrupt_of, plain, shown_updates, stored_names, waits_of
 from covey.workflows.log.records import (
     Adopted,
     Answered,
@@ -24,7 +24,11 @@ from covey.workflows.log.records import (
     Replaced,
     Requested,
     ResultRecord,
+    Signalled,
     StepRecord,
+    Suspended,
+    TimedOut,
+    Woke,
     unpack,
 )
 from covey.workflows.log.thread import Thread, path_of, snapshot_in
@@ -33,6 +37,7 @@ from covey.workflows.log.thread import Thread, path_of, snapshot_in
 DEFAULT_KINDS = frozenset(
     {"queued", "started", "adopted", "end"}
     | {"step", "updates", "task", "custom", "messages", "paused", "answered", "replaced"}
+    | {"waiting", "woke", "signalled", "deadline"}
 )
 KINDS = DEFAULT_KINDS | {"values"}
 
@@ -103,6 +108,14 @@ def _describe(record: Record, thread: Thread) -> tuple[str, Any] | None:
             return "answered", {"id": record.id, "value": decode(record.value)}
         case Replaced():
             return "replaced", {"ids": record.ids}
+        case Suspended():
+            return "waiting", msgspec.to_builtins(waits_of(thread))
+        case Woke():
+            return "woke", None
+        case Signalled():
+            return "signalled", {"name": record.name, "value": decode(record.value)}
+        case TimedOut():
+            return "deadline", {"id": record.id}
         case Ended(failure=failure):
             return "end", {
                 "status": record.status,
@@ -169,6 +182,8 @@ async def events(
 
 
 def _is_repeated(record: Record, thread: Thread) -> bool:
+    if isinstance(record, Signalled):
+        return record.key in thread.signal_keys
     if isinstance(record, Requested):
         return thread.knows(record.run)
     return isinstance(record, Ended) and record.run not in thread.queue

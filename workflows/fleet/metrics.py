@@ -4,11 +4,23 @@ from collections.abc import Sequence
 
 from covey.runtime import Metric
 from covey.runtime.core.counters import Stats
-from covey.workflows.log.records import Adopted, Ended, Record, ResultRecord, StepRecord
+from covey.workflows.log.records import (
+    Adopted,
+    Ended,
+    Record,
+    ResultRecord,
+    Signalled,
+    StepRecord,
+    TimedOut,
+    Waited,
+)
 
 RUNS = Metric.counter("workflow_runs", "Runs that ended, by how.", "status")
 ADOPTIONS = Metric.counter("workflow_adoptions", "Runs taken over from a lost driver.")
 STEPS = Metric.counter("workflow_steps", "Checkpoints stored.")
+WAITS = Metric.counter("workflow_waits", "Waits begun: sleep, signal or retry.", "kind")
+DEADLINES = Metric.counter("workflow_deadlines", "Waits and pauses that reached their deadline.")
+SIGNALS = Metric.counter("workflow_signals", "Signals stored.")
 NODE_SECONDS = Metric.histogram(
     "workflow_node_seconds", "How long nodes took, retries included.", "node"
 )
@@ -26,3 +38,9 @@ def count(stats: Stats, records: Sequence[Record]) -> None:
                 stats.add(RUNS, record.status)
             case Adopted(takeover=True):
                 stats.add(ADOPTIONS)
+            case Waited():
+                stats.add(WAITS, record.kind)
+            case TimedOut():
+                stats.add(DEADLINES)
+            case Signalled():
+                stats.add(SIGNALS)

@@ -56,7 +56,7 @@ async def _misfits(graph: Blueprint, fleet: Fleet, role: str) -> AsyncIterator[M
             return mismatch.problem
         return ""
 
-    for state in ("running", "paused"):
+    for state in ("running", "waiting", "paused"):
         cursor = ""
         while True:
             page, cursor = await fleet.work.page(

@@ -34,7 +34,7 @@ from covey.workflows.fleet.saver import KIND, JetStreamSaver, deleted
 from covey.workflows.graph.drawing import Drawing
 from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.plain import interrupt_of, plain, stored_names
+from covey.workflows.log.plain import Wait, interrupt_of, plain, stored_names, waits_of
 from covey.workflows.log.records import Cancelled, Ended, StoredFailure
 from covey.workflows.log.thread import QueuedRun, Status, Thread
 from covey.workflows.snapshots import StateSnapshot
@@ -43,7 +43,7 @@ __all__ = ["RunHandle", "RunRequest", "RunResult", "Runs", "ThreadPage", "Thread
 
 Pick = Callable[[dict[str, Any]], Any]
 
-_STATUSES = ("empty", "running", "paused", "done", "failed", "cancelled")
+_STATUSES = ("empty", "running", "waiting", "paused", "done", "failed", "cancelled")
 _READ_AT_ONCE = 128
 _CANCEL_WITHIN = 5.0  # seconds
 
@@ -73,6 +73,8 @@ class ThreadSummary(Struct, frozen=True):
     error: str
     created: float
     updated: float
+    waits: list[Wait] = []
+    signals: int = 0  # how many are buffered
 
 
 class ThreadPage(list[ThreadSummary]):
@@ -172,6 +174,26 @@ class Runs:
             )
         return await self.start(role, Command(resume=answer), thread_id=thread_id, **options)
 
+    async def signal(
+        self, thread_id: str, name: str, value: Any = None, *, idempotency_key: str | None = None
+    ) -> bool:
+        """Send a signal, which the thread buffers until one `wait_for` uses it.
+
+        Args:
+            thread_id: The thread to send it to.
+            name: What `wait_for` is given.
+            value: What `wait_for` returns.
+            idempotency_key: If the thread has had this key, nothing is sent.
+
+        Returns:
+            False if the key showed it to be a repeat.
+
+        Raises:
+            UnknownThread: There is no such thread.
+            LimitExceeded: The thread buffers 1,000 signals, or the value is over 1 MiB.
+        """
+        return await self.saver.asignal(thread_id, name, value, idempotency_key=idempotency_key)
+
     async def wait(self, run: RunHandle, pick: Pick | None = None) -> RunResult:
         """The result of a run that ends or pauses.
 
@@ -266,7 +288,7 @@ class Runs:
         Args:
             role: The role that serves them.
             owner: Their owner.
-            status: One of running, paused, done, failed and cancelled.
+            status: One of running, waiting, paused, done, failed and cancelled.
             limit: The most to give.
             prefix: What their ids start with.
             cursor: The `cursor` of the page before.
@@ -315,6 +337,8 @@ class Runs:
     async def cancel(self, thread_id: str, run_id: str = "") -> None:
         """Stop the run `run_id`, or every run and pause of `thread_id`. The state is kept."""
         journal = await self._existing(thread_id)
+        if any(queued_run.request.role for queued_run in journal.thread.queue.values()):
+            await self.saver.relist_later(thread_id, journal.thread)
         await journal.post(Cancelled(run_id))
         thread = journal.thread
 
@@ -354,6 +378,7 @@ class BlockingRuns(Blocking[Runs]):
 
     start = blocks(Runs.start)
     resume = blocks(Runs.resume)
+    signal = blocks(Runs.signal)
     wait = blocks(Runs.wait)
     events = blocks(Runs.events)
     summary = blocks(Runs.summary)
@@ -407,8 +432,10 @@ def _summary(journal: Journal) -> ThreadSummary:
         list(dict.fromkeys(stored_names(thread.top.checkpoint.next))),
         _interrupts(thread),
         list(thread.queue),
-        _driver_of(thread.head),
+        "" if thread.suspended and thread.role else _driver_of(thread.head),
         f"{failure.type_name}: {failure.message}" if failure and not thread.head else "",
         thread.created,
         thread.updated,
+        waits_of(thread),
+        len(thread.signals),
     )

@@ -20,6 +20,8 @@ from covey.workflows.log.thread import QueuedRun, Thread
 KIND = "runs"  # of keyed work, whose key is a thread's id
 # This key, beneath a thread's own, says that all beneath it is the thread's and is erased with it.
 HOSTED = "hosted"
+# A long wait in this process is measured afresh this often, since clocks drift apart.
+_LOOK_AGAIN_AFTER = 600.0
 
 
 class Standing(NamedTuple):
@@ -34,9 +36,9 @@ class Standing(NamedTuple):
 def standing_of(thread_id: str, thread: Thread, *, changed: float) -> Standing:
     """`changed` is the server's time at the thread's last entry."""
     status, head = thread.status, thread.head
-    expires = thread.ttl is not None and status not in ("running", "paused")
+    expires = thread.ttl is not None and status not in ("running", "waiting", "paused")
     # For the role's ttl the alarm is due at once, and the replica that gets it sets the real one.
-    alarm = changed + (thread.ttl or ROLE_TTL) if expires else None
+    alarm = changed + (thread.ttl or ROLE_TTL) if expires else thread.alarm(changed)
     is_open = head is not None and any(queued.request.role for queued in thread.queue.values())
     address = Address(KIND, thread_id, thread.role, thread.owner)
     return Standing(address, "done" if status == "empty" else status, alarm, is_open)
@@ -167,6 +169,32 @@ class JetStreamSaver(Saver):
         if found.open or (address.role and self._replicas(address.role)):
             await work.wake(address)
 
+    async def relist_later(self, thread_id: str, thread: Thread) -> None:
+        if thread.role:
+            await self.fleet.work.wake_later(Address(KIND, thread_id, thread.role, thread.owner))
+
+    async def until_changed(self, thread_id: str, revision: int, deadline: float | None) -> None:
+        skips = self.fleet.view.tasks.skips
+        written = asyncio.ensure_future(self._until_written(thread_id, revision))
+        skipped = asyncio.ensure_future(self.fleet.until(lambda view: view.tasks.skips != skips))
+        left = _LOOK_AGAIN_AFTER if deadline is None else deadline - self.fleet.work.now()
+        try:
+            done, _ = await asyncio.wait(
+                [written, skipped],
+                timeout=min(left, _LOOK_AGAIN_AFTER),
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+            for task in done:
+                task.result()
+        finally:
+            written.cancel()
+            skipped.cancel()
+
+    async def _until_written(self, thread_id: str, revision: int) -> None:
+        with contextlib.suppress(UnknownThread):
+            async with contextlib.aclosing(self.follow(thread_id, revision)) as entries:
+                await anext(entries)
+
     async def now(self) -> float:
         await self.fleet.work.open()
         return self.fleet.work.now()
@@ -194,16 +222,10 @@ class JetStreamSaver(Saver):
         holder = None if ahead.request.role else _holder_of(ahead)
         if holder and (ahead.driver in self.drivers or holder.member == self.fleet.id):
             return await super().is_lost(thread_id, revision, ahead)
-
-        async def until_written() -> None:
-            with contextlib.suppress(UnknownThread):
-                async with contextlib.aclosing(self.follow(thread_id, revision)) as entries:
-                    await anext(entries)
-
         if holder is None:  # A served run is never lost, since its role's replicas adopt it.
-            await until_written()
+            await self._until_written(thread_id, revision)
             return False
-        written = asyncio.ensure_future(until_written())
+        written = asyncio.ensure_future(self._until_written(thread_id, revision))
         lost = asyncio.ensure_future(self.fleet.leases.until_lost(holder))
         try:
             done, _ = await asyncio.wait([written, lost], return_when=asyncio.FIRST_COMPLETED)

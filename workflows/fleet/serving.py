@@ -28,6 +28,7 @@ from covey.workflows.fleet.accepting import (
     RunRequest,
     accept,
     handle_of,
+    resume_when_due,
 )
 from covey.workflows.fleet.events import Event
 from covey.workflows.fleet.runs import RunResult, Runs, result_of
@@ -141,8 +142,14 @@ class RunServer(ABC):
         if thread.role != self.role:  # A request lost the race for this thread's id.
             rest = self._rest(journal)
             return replace(rest, more=bool(head and thread.role))
-        if head is None:
+        now, status = self.fleet.work.now(), thread.status
+        if status == "paused" and thread.is_due(now) and thread.alarm(now):
+            await resume_when_due(journal)
+            rest = Rest(more=True)
+        elif head is None:
             rest = await self._rest_or_expire(journal)
+        elif head.request.role and status == "waiting" and not thread.is_due(now):
+            rest = self._rest(journal)
         elif head.request.role:
             rest = await self._drive(turn, journal, head)
         else:
@@ -156,7 +163,7 @@ class RunServer(ABC):
     def _ttl_of(self, journal: Journal) -> float | None:
         """None if the thread cannot expire as it stands."""
         thread = journal.thread
-        if thread.status in ("running", "paused"):
+        if thread.status in ("running", "waiting", "paused"):
             return None
         return self.saver.ttl if thread.ttl == ROLE_TTL else thread.ttl
 
@@ -165,9 +172,13 @@ class RunServer(ABC):
         address = Address(KIND, journal.thread_id, thread.role, thread.owner)
         if not thread.salt:
             return Rest(None)
-        if (status := thread.status) == "running":
+        # A direct run has no turn of its own, so the runs behind it must keep watch.
+        status, head = thread.status, thread.head
+        if status == "running" or (head and not head.request.role):
             return Rest(more=True, address=address)
         alarm = self.fleet.work.now() + ttl if ttl else None
+        if status in ("waiting", "paused"):
+            alarm = thread.alarm(self.fleet.work.now())
         return Rest("done" if status == "empty" else status, alarm, address=address)
 
     async def _rest_or_expire(self, journal: Journal) -> Rest:

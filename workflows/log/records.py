@@ -26,6 +26,7 @@ TOP = ""
 
 Source = Literal["input", "loop", "update", "fork"]
 Ending = Literal["done", "paused", "failed", "cancelled"]
+WaitKind = Literal["sleep", "signal", "retry"]
 
 
 class Stored(Struct, array_like=True):
@@ -72,6 +73,7 @@ class Requested(Stored, tag=0):
     input: bytes = b""
     settings: bytes = b""
     replaces_pause: bool = False
+    at: float = 0.0  # For an answer, the saver's time when it came, which decides if it was late.
 
     @property
     def resumes(self) -> bool:
@@ -155,6 +157,7 @@ class Paused(Stored, tag=9):
     value: bytes
     choices: bytes = b"null"
     place: str = ""  # Which of its node's questions it is, by order. It is the `id` if empty.
+    until: float | None = None  # When it times out, by the saver's clock.
 
 
 class Answered(Stored, tag=10):
@@ -177,6 +180,51 @@ class Replaced(Stored, tag=12):
     ids: list[str]
 
 
+class Waited(Stored, tag=20):
+    """A node waits until a time by the saver's clock, or for the signal `name`, or for either."""
+
+    frame: str
+    index: int
+    node: str
+    id: str
+    kind: WaitKind
+    name: str
+    until: float | None = None
+
+
+class TimedOut(Stored, tag=21):
+    """The deadline of a wait or a pause has passed. It counts only if that is still open."""
+
+    frame: str
+    id: str
+
+
+class Signalled(Stored, tag=22):
+    name: str
+    value: bytes
+    key: str  # An idempotency key, or empty.
+    at: float  # By the saver's clock.
+
+
+class Suspended(Stored, tag=23):
+    """All that is left of the run's step waits, so none of its code is running."""
+
+    run: str
+
+
+class Woke(Stored, tag=24):
+    run: str
+
+
+class BackedOff(Stored, tag=25):
+    """An attempt at a node or a durable call failed, and the next is due at `until`."""
+
+    frame: str
+    key: str
+    attempt: int
+    until: float
+
+
 Record = (
     Requested
     | Adopted
@@ -191,6 +239,12 @@ Record = (
     | Answered
     | Emitted
     | Replaced
+    | Waited
+    | TimedOut
+    | Signalled
+    | Suspended
+    | Woke
+    | BackedOff
 )
 
 

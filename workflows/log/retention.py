@@ -51,7 +51,7 @@ async def expire(saver: LogStorage, *, now: float) -> list[str]:
         journal = Journal(saver, thread_id)
         await journal.refresh()
         thread = journal.thread
-        may_expire = thread.ttl and thread.status not in ("running", "paused")
+        may_expire = thread.ttl and thread.status not in ("running", "waiting", "paused")
         if may_expire and await expire_if_idle(journal, thread.ttl or 0, now=now) is None:
             expired.append(thread_id)
         await saver.relist(thread_id, journal.thread)

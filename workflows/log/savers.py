@@ -1,13 +1,17 @@
 """The base of all checkpointers, and the one that keeps threads in memory."""
 
+import asyncio
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator
-from typing import NamedTuple
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from covey.protocol import Conflict
-from covey.runtime.core.bridge import block, on
+from covey.runtime.core.bridge import block, on, until_done
+from covey.workflows.log import signals
 from covey.workflows.log.retention import delete
 from covey.workflows.log.storage import LogEntry, LogStorage
 
@@ -22,6 +26,22 @@ class Saver(LogStorage):
     def delete_thread(self, thread_id: str) -> None:
         """Erase the thread `thread_id`. This is the blocking form of `adelete_thread`."""
         block(self.adelete_thread(thread_id), self.loop)
+
+    async def asignal(
+        self, thread_id: str, name: str, value: Any = None, *, idempotency_key: str | None = None
+    ) -> bool:
+        """Send `value` to a `wait_for(name)` on `thread_id`, as `Runs.signal` does.
+
+        Returns False, and sends nothing, if the thread has had this `idempotency_key`.
+        """
+        return await on(self.loop, signals.send(self, str(thread_id), name, value, idempotency_key))
+
+    def signal(
+        self, thread_id: str, name: str, value: Any = None, *, idempotency_key: str | None = None
+    ) -> bool:
+        """The blocking form of `asignal`, with `thread_id`, `name`, `value`, `idempotency_key`."""
+        sending = self.asignal(thread_id, name, value, idempotency_key=idempotency_key)
+        return block(sending, self.loop)
 
 
 class _MemoryEntry(NamedTuple):
@@ -44,6 +64,7 @@ class InMemorySaver(Saver):
         super().__init__(ttl=ttl)
         self._logs: dict[str, list[_MemoryEntry]] = {}
         self._revision = 0
+        self._changes: dict[str, Future[None]] = {}  # for the threads whose runs wait
         self._lock = threading.Lock()
         # Entries are stamped by the monotonic clock, so setting the wall clock expires nothing.
         self._origin = time.time() - time.monotonic()
@@ -56,7 +77,19 @@ class InMemorySaver(Saver):
             revision = self._revision = self._revision + 1
             log.append(_MemoryEntry(data, revision, self._origin + time.monotonic()))
             self._logs[thread_id] = log
+            change = self._changes.pop(thread_id, None)
+        if change:
+            change.set_result(None)
         return revision
+
+    async def until_changed(self, thread_id: str, revision: int, deadline: float | None) -> None:
+        with self._lock:
+            if not (log := self._logs.get(thread_id)) or log[-1].revision != revision:
+                return
+            change = self._changes.setdefault(thread_id, Future())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if deadline is None else deadline - await self.now()):
+                await until_done(change)
 
     async def last(self, thread_id: str) -> LogEntry | None:
         log = self._logs.get(thread_id)

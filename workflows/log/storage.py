@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -90,6 +90,19 @@ class LogStorage(ABC):
 
     async def relist(self, thread_id: str, thread: Thread) -> None:  # noqa: B027
         """Index `thread_id` as `thread` now stands, after a change that was made outside a turn."""
+
+    async def relist_later(self, thread_id: str, thread: Thread) -> None:  # noqa: B027
+        """Before changing `thread`, see that `thread_id` gets a turn even if this process dies."""
+
+    def admission(self, thread_id: str) -> AbstractAsyncContextManager[None]:
+        """Return what keeps this process's requests to `thread_id` in order."""
+        if self.loop:
+            return self.admission_locks.setdefault(thread_id, asyncio.Lock())
+        return nullcontext()
+
+    @abstractmethod
+    async def until_changed(self, thread_id: str, revision: int, deadline: float | None) -> None:
+        """Wait until `thread_id` is past `revision` or it is `deadline`. It may return sooner."""
 
     @abstractmethod
     async def now(self) -> float:

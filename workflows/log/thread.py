@@ -11,6 +11,7 @@ from covey.workflows.log.records import (
     TOP,
     Adopted,
     Answered,
+    BackedOff,
     Began,
     Cancelled,
     Deleted,
@@ -24,18 +25,26 @@ from covey.workflows.log.records import (
     Replaced,
     Requested,
     ResultRecord,
+    Signalled,
     Source,
     StepRecord,
     Stored,
     StoredFailure,
     StoredTask,
+    Suspended,
+    TimedOut,
+    Waited,
+    Woke,
 )
 from covey.workflows.log.splice import Splice, apply_changes
 
-Status = Literal["empty", "running"] | Ending
+Status = Literal["empty", "running", "waiting"] | Ending
 
 # A request that is sent twice is recognised while its run is among this many latest.
 REMEMBERED_RUNS = 100
+
+# A thread buffers this many signals, and remembers twice as many idempotency keys.
+MAX_SIGNALS = 1000
 
 # Frames are named by the calls that lead to them. No node name is mistaken for a separator,
 # because `call_name` replaces it.
@@ -83,10 +92,15 @@ class Frame(Stored):
     answered: dict[str, Paused] = {}  # the question behind each answer
     places: dict[str, str] = {}  # the id of the latest question at each place
     lenient: bool = False  # The thread began in format 1, so keys that its types lack are ignored.
+    waits: dict[str, Waited] = {}  # Those that are open. A signal's value goes in `answers`.
+    deadlines: dict[str, float] = {}  # of the step's waits and pauses, as they were first set
+    timed_out: set[str] = set()
+    retries: dict[str, BackedOff] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self.results or self.memos or self.pauses or self.answers or self.children)
+        work = self.results or self.memos or self.pauses or self.answers or self.children
+        return bool(work or self.deadlines)
 
     def expand(self, key: str, write: bytes | Splice) -> bytes:
         if isinstance(write, bytes):
@@ -125,6 +139,11 @@ class Thread(Stored):
     ending: Ending | None = None
     failure: StoredFailure | None = None
     fence: int = 0  # the highest fencing token that has taken a run
+    signals: list[Signalled] = []  # Those that no wait has used, oldest first.
+    signal_keys: dict[str, None] = {}
+    suspended: bool = False
+    woken: bool = False  # A signal has ended a wait, and its node has yet to run again.
+    beginnings: int = 0  # How many runs have begun.
 
     @property
     def top(self) -> Frame:
@@ -161,9 +180,49 @@ class Thread(Stored):
         return any(frame.held or frame.pauses for frame in self.frames.values())
 
     @property
+    def waits(self) -> list[Waited]:
+        return [wait for frame in self.frames.values() for wait in frame.waits.values()]
+
+    def _timed(self) -> list[tuple[float, Waited | Paused]]:
+        both: list[Waited | Paused] = [*self.waits, *self.pauses]
+        return [(wait.until, wait) for wait in both if wait.until is not None]
+
+    @property
+    def deadline(self) -> float | None:
+        """The soonest of its open waits and pauses."""
+        return min((until for until, _ in self._timed()), default=None)
+
+    def overdue(self, now: float) -> list[TimedOut]:
+        return [TimedOut(wait.frame, wait.id) for until, wait in self._timed() if until <= now]
+
+    def is_due(self, now: float) -> bool:
+        """Whether a node that waited or paused can go on."""
+        return self.woken or bool(self.overdue(now))
+
+    @property
+    def waking_run(self) -> str:
+        """The id of the run that a role starts when a paused thread is due."""
+        return f"wake-{self.beginnings}"
+
+    def alarm(self, now: float) -> float | None:
+        """When the role of a thread that waits or is paused must look at it."""
+        # If the waking run could not even begin, another would fail in the same way.
+        if not self.role or (self.is_paused and self.waking_run in self.finished):
+            return None
+        return now if self.woken else self.deadline
+
+    def wait_ended_by(self, signal: Signalled) -> Waited | None:
+        """A signal that comes after a deadline is kept for a later wait."""
+        for wait in self.waits:
+            in_time = wait.until is None or signal.at <= wait.until
+            if wait.name == signal.name and in_time:
+                return wait
+        return None
+
+    @property
     def status(self) -> Status:
-        if self.head:
-            return "running"
+        if head := self.head:
+            return "waiting" if self.suspended and not (self.woken or head.cancelled) else "running"
         return "paused" if self.is_paused else self.ending or "empty"
 
     def knows(self, run: str) -> bool:
@@ -182,6 +241,8 @@ class Thread(Stored):
                     frame.pauses = {
                         k: p for k, p in frame.pauses.items() if p.index != record.index
                     }
+                if frame.waits:
+                    frame.waits = {k: w for k, w in frame.waits.items() if w.index != record.index}
                 self._progress()
             case StepRecord():
                 self._step(record, time)
@@ -211,6 +272,7 @@ class Thread(Stored):
                 if queued_run is not self.head:  # In format 1, input did not wait behind a pause.
                     self.queue = {record.run: queued_run} | self.queue
                 queued_run.begun, self.fields = True, record.fields
+                self.beginnings, self.woken = self.beginnings + 1, False
                 self.settings = queued_run.request.settings or self.settings
                 for frame in self.frames.values():
                     frame.held = False
@@ -220,6 +282,21 @@ class Thread(Stored):
             case Cancelled():
                 self._cancel(record)
                 self._promote()
+            case Waited():
+                self._wait(record)
+            case Signalled():
+                self._signal(record)
+            case TimedOut():
+                frame = self.frames[record.frame]
+                if frame.waits.pop(record.id, None) or frame.pauses.pop(record.id, None):
+                    frame.timed_out.add(record.id)
+            case Suspended():
+                # Whoever wakes the run takes it from nobody.
+                self.suspended, self.queue[record.run].claimed = True, False
+            case Woke():
+                self.suspended = self.woken = False
+            case BackedOff():
+                self.frames[record.frame].retries[record.key] = record
             case Deleted():
                 for name, value in msgspec.structs.asdict(Thread()).items():
                     setattr(self, name, value)
@@ -232,6 +309,43 @@ class Thread(Stored):
             del frame.pauses[earlier.id]
         frame.pauses[pause.id], frame.places[place] = pause, pause.id
         frame.answers.pop(pause.id, None)
+        if pause.until is not None:
+            pause.until = frame.deadlines.setdefault(pause.id, pause.until)
+
+    def _wait(self, wait: Waited) -> None:
+        frame = self.frames[wait.frame]
+        if wait.id in frame.answers:  # Its signal came while the node was unwinding.
+            return
+        if wait.until is not None:
+            wait.until = frame.deadlines.setdefault(wait.id, wait.until)
+        frame.waits[wait.id] = wait
+        for position, signal in enumerate(self.signals):
+            if signal.name == wait.name:
+                self._end_wait(wait, self.signals.pop(position))
+                return
+
+    def _signal(self, signal: Signalled) -> None:
+        if not self.salt or signal.key in self.signal_keys:
+            return
+        if signal.key:
+            self.signal_keys[signal.key] = None
+            if len(self.signal_keys) > 2 * MAX_SIGNALS:
+                del self.signal_keys[next(iter(self.signal_keys))]
+        if wait := self.wait_ended_by(signal):
+            self._end_wait(wait, signal)
+        else:
+            self.signals.append(signal)
+
+    def _end_wait(self, wait: Waited, signal: Signalled) -> None:
+        frame = self.frames[wait.frame]
+        frame.answers[wait.id], self.woken = signal.value, True
+        del frame.waits[wait.id]
+
+    def _withdraw_waits(self) -> None:
+        """Their deadlines are kept for a resume, but no signal is spent on a run that is over."""
+        self.woken = False
+        for frame in self.frames.values():
+            frame.waits, frame.retries = {}, {}
 
     def _progress(self) -> None:
         for queued_run in self.queue.values():
@@ -262,6 +376,9 @@ class Thread(Stored):
             frame.epoch, frame.children = self.checkpoints, []
             frame.results, frame.memos, frame.pauses, frame.answers = {}, {}, {}, {}
             frame.answered, frame.places = {}, {}
+            if frame.deadlines or frame.waits or frame.retries:
+                frame.waits, frame.deadlines, frame.timed_out, frame.retries = {}, {}, set(), {}
+            self.woken = self.woken and step.frame != TOP
 
     def _drop(self, names: list[str]) -> None:
         for name in names:
@@ -283,18 +400,23 @@ class Thread(Stored):
             del self.finished[next(iter(self.finished))]
         # A run whose input was refused leaves the thread as it found it.
         if queued_run.begun:
-            self.ending, self.failure = ended.status, ended.failure
+            self.ending, self.failure, self.suspended = ended.status, ended.failure, False
+            if ended.status in ("failed", "cancelled"):
+                self._withdraw_waits()
             if queued_run.cancelled and ended.status != "done":
                 self._withdraw_pauses()
 
     def _cancel(self, cancelled: Cancelled) -> None:
         for run, queued_run in self.queue.items():
             queued_run.cancelled |= cancelled.run in ("", run)
+        if (head := self.head) and head.begun and head.cancelled:
+            self._withdraw_waits()
         if not cancelled.run and self.is_paused:
             self._withdraw_pauses()
 
     def _withdraw_pauses(self) -> None:
         self.ending = "cancelled"
+        self._withdraw_waits()
         for frame in self.frames.values():
             frame.held, frame.pauses = False, {}
 
