@@ -181,7 +181,12 @@ class QueueConsumer:
     def _free(self, method: str) -> int:
         """How much more of a method's work this replica should lease now."""
         room = self._executor.concurrency
-        if method.startswith(TURN) and self._is_quicker(method, _QUICK_TURN):
+        # What is leased ahead would go before other tenants and higher priorities.
+        if (
+            method.startswith(TURN)
+            and self._is_quicker(method, _QUICK_TURN)
+            and not self._flows.in_use
+        ):
             room *= _TURNS_AHEAD
         reserved = self._reserved + self._flows.reserved
         return max(min(room - self._executor.load, self.memory_for(method)) - reserved, 0)

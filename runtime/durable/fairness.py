@@ -5,11 +5,9 @@ longest. Within a priority, tenants take turns (round robin), however much each 
 """
 
 from collections import OrderedDict
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from covey.runtime.durable.tickets import FIRST
-
-K, V = TypeVar("K"), TypeVar("V")
 
 AGING = 16
 
@@ -30,12 +28,14 @@ class Flow(NamedTuple):
         return not (self.priority or self.tenant)
 
 
-class _Rotation(OrderedDict[K, V], Generic[K, V]):
-    served: K | None = None
+class _Rotation(OrderedDict[str, dict[Flow, None]]):
+    """The flows of each tenant of one priority."""
 
-    def turn(self) -> V:
+    served: str | None = None
+
+    def turn(self) -> dict[Flow, None]:
         """Whoever was served last goes to the back only now, and so behind any newcomer."""
-        if self.served in self:
+        if self.served is not None and self.served in self:
             self.move_to_end(self.served)
         self.served = next(iter(self))
         return self[self.served]
@@ -46,7 +46,7 @@ class FairQueue:
 
     def __init__(self) -> None:
         # Priorities are kept in the order in which they were last served.
-        self._levels: dict[int, _Rotation[str, dict[Flow, None]]] = {}
+        self._levels: dict[int, _Rotation] = {}
         self._since_aged = 0
 
     def __bool__(self) -> bool:

@@ -83,6 +83,11 @@ class Flows:
         self.waiting = FairQueue()
         self.reserved = 0
 
+    @property
+    def in_use(self) -> bool:
+        """Whether the role has had work with a priority or a tenant in the last few seconds."""
+        return bool(self._readings)
+
     async def start(self) -> None:
         node = self._node
         await node.connection.subscribe(self._storage.queue.flowed(self._me().role), self._noticed)

@@ -140,6 +140,19 @@ async def test_a_task_is_followed_to_its_result_and_is_private(http, signs):
     assert refusal(await http.get(f"{url}/result")) == (409, "TaskCancelled")
 
 
+async def test_a_task_has_a_tenant_of_its_principal_and_is_rescheduled(http):
+    work = {"role": "desk", "method": "echo", "payload": 7, "id": "t", "delay": 600}
+    work |= {"tenant": "acme", "priority": 3}
+    first, again = [(await http.post("/v1/tasks", json=work)).json() for _ in range(2)]
+    assert (first["created"], again["created"]) == (True, False)
+    url = f"/v1/tasks/{first['id']}"
+    status = (await http.get(url)).json()
+    assert (status["tenant"], status["priority"]) == ("~ada~acme", 3)
+    assert refusal(await http.post(f"{url}/reschedule", json={"delay": -1})) == (422, "ConfigError")
+    assert (await http.post(f"{url}/reschedule", json={"delay": 0})).json() == {"tasks": 1}
+    assert (await http.get(f"{url}/result")).json() == 7
+
+
 async def test_a_dead_letter_is_listed_without_its_traceback_and_retried(http, signs):
     work = {"role": "desk", "method": "fail", "payload": "no ink", "retries": 0}
     url = f"/v1/tasks/{(await http.post('/v1/tasks', json=work)).json()['id']}"

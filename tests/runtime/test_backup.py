@@ -63,6 +63,7 @@ async def test_every_task_accepted_before_a_backup_of_a_busy_fleet_finishes_afte
         await fleet.tasks.pause("echo")
         batch = await fleet.submit_many("echo", "say", texts, prefix="text")
         await fleet.submit("echo", "say", "late", id="late", delay=1000)
+        await fleet.submit("echo", "say", "last", id="last", tenant="acme", priority=-1)
         await fleet.tasks.resume("echo")
         await batch[0].result()
         await backup(tmp_path / "fleet.zip", fleet.url, fleet=fleet.name)
@@ -71,6 +72,8 @@ async def test_every_task_accepted_before_a_backup_of_a_busy_fleet_finishes_afte
         async with FleetStarter(server.access)(echo, name=fleet.name) as fleet:
             tasks = await asyncio.gather(*(fleet.task(task.id) for task in batch))
             assert await asyncio.gather(*(task.result() for task in tasks)) == texts
+            last = await fleet.task("last")
+            assert (await last.result(), (await last.status()).tenant) == ("last", "acme")
             # Those that were running as they were copied lost an attempt.
             assert {status.attempts async for status in fleet.tasks.list(state="done")} <= {1, 2}
             assert (await (await fleet.task("late")).status()).state == "delayed"
