@@ -1,7 +1,6 @@
 """What commands share: reaching a fleet, running a coroutine, and printing."""
 
 import functools
-import re
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -10,21 +9,14 @@ import msgspec
 import uvloop
 
 from covey.cli import terminal
+from covey.protocol import ConfigError
 from covey.protocol.escaping import printable as printable
 from covey.protocol.escaping import printable_json
 from covey.runtime import connect
+from covey.runtime.core.durations import parse_duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
-
-_UNITS = {
-    1: ",s,sec,secs,second,seconds",
-    60: "m,min,mins,minute,minutes",
-    3600: "h,hr,hrs,hour,hours",
-    86_400: "d,day,days",
-    604_800: "w,week,weeks",
-}
-_SECONDS = {unit: seconds for seconds, units in _UNITS.items() for unit in units.split(",")}
 
 url_option = click.option(
     "--url", help="The NATS server, or several with commas between. Default: COVEY_URL."
@@ -56,15 +48,10 @@ class Duration(click.ParamType[float]):
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        text = "".join(str(value).lower().split())
-        parts = re.findall(r"(\d+(?:\.\d+)?)([a-z]*)", text)
-        if (
-            not parts
-            or "".join(map("".join, parts)) != text
-            or any(u not in _SECONDS for _, u in parts)
-        ):
-            self.fail(f"{value!r} is not a duration. Write 90s, 15m, 2h, 7d or 1h30m.", param, ctx)
-        return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+        try:
+            return parse_duration(value)
+        except ConfigError as error:
+            self.fail(str(error), param, ctx)
 
 
 def asynchronous(command: AsyncCommand) -> Callable[..., None]:

@@ -31,6 +31,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "tasks": ("tasks:tasks", "List, retry and cancel durable tasks."),
     "pause": ("tasks:pause", "Start no more of a role's tasks."),
     "resume": ("tasks:resume", "Let a role's tasks start again."),
+    "schedules": ("schedules:schedules", "List, pause and trigger schedules."),
     "decisions": ("decisions:decisions", "Review votes, and report their true answers."),
     "memory": ("memory:memory", "Import, search and export graph memory."),
 }

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from covey.cli import terminal
+from covey.cli import schedules, terminal
 from covey.cli.common import connected, json_option, number_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.durable.status import QueueStatus
@@ -68,9 +68,11 @@ def _draw(now: Snapshot, events: Sequence[Event], height: int = 1_000_000) -> Re
     """What needs attention comes first in each table, in case not all of it fits."""
     members = sorted(now.members, key=lambda member: _state(member) == "ready")
     queues = sorted(now.queues, key=lambda queue: (-queue.oldest_age, -queue.failed))
+    ticking = sorted(now.schedules, key=lambda each: (not each.error, each.paused, each.next or 0))
     edges = sorted(now.edges, key=lambda edge: -edge.envelopes.per_second)[:_EDGES]
     sections: dict[str, list[Sequence[str]]] = {
         _QUEUE_COLUMNS: [_queue_row(queue) for queue in queues],
+        schedules.COLUMNS: [schedules.row(schedule) for schedule in ticking],
         "EDGE ENVELOPES/S BYTES/S": [_edge_row(edge) for edge in edges if edge.bytes.per_second],
         "TIME EVENT": [(f"{datetime.fromtimestamp(e.time):%X}", str(e)) for e in reversed(events)],
     }

@@ -7,12 +7,22 @@ from covey.gateway.access import Authenticator
 from covey.gateway.context import GatewayState
 from covey.gateway.dispatch import RequestDispatcher
 from covey.gateway.endpoints import Endpoints
-from covey.gateway.routes import calls, chat, console, decisions, members, openapi, runs, tasks
+from covey.gateway.routes import (
+    calls,
+    chat,
+    console,
+    decisions,
+    members,
+    openapi,
+    runs,
+    schedules,
+    tasks,
+)
 from covey.gateway.settings import Settings
 from covey.protocol.extras import needs
 from covey.runtime import Fleet
 
-_ROUTES = (calls, tasks, chat, runs, decisions, members, openapi, console)
+_ROUTES = (calls, tasks, schedules, chat, runs, decisions, members, openapi, console)
 
 
 class Gateway:

@@ -10,11 +10,19 @@ if TYPE_CHECKING:
     from covey.runtime.client.fleet import Fleet
     from covey.runtime.connecting import connect
     from covey.runtime.core.counters import Metric
-    from covey.runtime.durable.errors import TaskCancelled, TaskIdInUse, UnknownTask
+    from covey.runtime.durable.errors import (
+        TaskCancelled,
+        TaskIdInUse,
+        UnknownSchedule,
+        UnknownTask,
+    )
     from covey.runtime.durable.handles import Batch, Task
+    from covey.runtime.durable.schedule_records import ScheduleStatus
     from covey.runtime.durable.status import QueueStatus, TaskStatus
+    from covey.runtime.durable.timetable import ScheduleConfig
     from covey.runtime.launcher.config import FleetConfig, RoleConfig
     from covey.runtime.launcher.launch import launch
+    from covey.runtime.launcher.scaling_policy import ReplicaRange
     from covey.runtime.storage.events import Event
     from covey.runtime.storage.store import Entry, Store
     from covey.runtime.worker.agent import Agent, relay
@@ -36,12 +44,16 @@ _MODULES = {
     "MemberLost": "calls.gathered",
     "Metric": "core.counters",
     "QueueStatus": "durable.status",
+    "ReplicaRange": "launcher.scaling_policy",
     "RoleConfig": "launcher.config",
+    "ScheduleConfig": "durable.timetable",
+    "ScheduleStatus": "durable.schedule_records",
     "Store": "storage.store",
     "Task": "durable.handles",
     "TaskCancelled": "durable.errors",
     "TaskIdInUse": "durable.errors",
     "TaskStatus": "durable.status",
+    "UnknownSchedule": "durable.errors",
     "UnknownTask": "durable.errors",
     "connect": "connecting",
     "launch": "launcher.launch",
@@ -75,12 +87,16 @@ __all__ = [
     "MemberLost",
     "Metric",
     "QueueStatus",
+    "ReplicaRange",
     "RoleConfig",
+    "ScheduleConfig",
+    "ScheduleStatus",
     "Store",
     "Task",
     "TaskCancelled",
     "TaskIdInUse",
     "TaskStatus",
+    "UnknownSchedule",
     "UnknownTask",
     "connect",
     "launch",

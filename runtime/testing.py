@@ -16,6 +16,7 @@ from covey.runtime.client.fleet import Fleet
 from covey.runtime.client.home import Home
 from covey.runtime.connecting import connect
 from covey.runtime.core.bridge import LoopThread
+from covey.runtime.durable.scheduler import Scheduler
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
 from covey.runtime.launcher.embedded import embedded
@@ -72,6 +73,8 @@ class FleetStarter:
         async with open_node(self._access, name, outsider_id("launcher")) as host:
             await host.events.ensure()
             await host.registry.update_spec(lambda _: spec)
+            scheduling = Fleet(host)
+            host.services.start(Scheduler(scheduling.tasks, scheduling.submit).run)
             replicas = [embedded(agent, host, concurrency=concurrency) for agent in agents]
             started = []
             try:

@@ -15,7 +15,8 @@ from covey.runtime.storage.writes import write_id
 # The work queue is left out, because a restore rebuilds it from the records.
 LEFT_OUT = ("queue",)
 # A record is written after the large values that it names, so it is copied before them.
-FIRST = ("tasks",)
+# Schedules go before tasks, by name, so that no tick is saved as started without its task.
+FIRST = ("own~schedules", "tasks")
 
 
 async def complete(copy: StreamCopy, subjects: Subjects) -> None:

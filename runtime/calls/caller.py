@@ -11,6 +11,7 @@ import asyncio
 import math
 from collections import Counter, OrderedDict, defaultdict
 from copy import copy
+from itertools import islice
 from typing import Any, TypeVar
 
 from msgspec import Raw
@@ -35,10 +36,12 @@ from covey.runtime.calls.balance import Peer
 from covey.runtime.calls.call import CallQueue, OpenCall, StreamCall, inherit, seconds
 from covey.runtime.core.job import MOST_PASSIVE, current_job
 from covey.runtime.core.timers import Alarm
+from covey.runtime.membership.demand import REPORT_EVERY, report_waiting
 from covey.runtime.membership.node import Node
 
 # After a change, polls start at once and slow down from the first interval to the second.
 POLL_SOON, POLL_EVERY = 0.04, 1.0
+_REPORT_AFTER = 0.5
 
 C = TypeVar("C", bound=OpenCall)
 
@@ -60,6 +63,7 @@ class Caller:
         self._deadlines = Alarm(node.services, self._expire)
         self._polls = Alarm(node.services, self._poll)
         self._unpause = Alarm(node.services, lambda now: self._dispatch())
+        self._reports = Alarm(node.services, self._report_backlog)
         self._poll_pause = POLL_EVERY
         # This runs one turn of the loop later, so that answers already received are read first.
         node.registry.on_change(lambda view: node.services.soon(self._view_changed))
@@ -228,7 +232,19 @@ class Caller:
             queue.waiting[call.id] = call
             if first:
                 queue.waiting.move_to_end(call.id, last=False)
-            self._backlog[queue] = None
+            if queue not in self._backlog:
+                self._backlog[queue] = None
+                # A role with no replica is asked for at once. A busy one may have room soon.
+                self._reports.set(self._now() + (_REPORT_AFTER if queue.peers else 0))
+
+    def _report_backlog(self, now: float) -> None:
+        waiting: Counter[str] = Counter()
+        for queue in self._backlog:
+            for call in islice(queue.waiting.values(), 1):
+                waiting[call.target] += len(queue.waiting)
+        report_waiting(self._node, self._me, waiting)
+        if waiting:
+            self._reports.set(now + REPORT_EVERY)
 
     def _try_send(self, call: OpenCall, queue: CallQueue, now: float) -> bool:
         peers, request = queue.peers, call.request

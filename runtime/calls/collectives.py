@@ -13,6 +13,7 @@ from covey.runtime.calls.call import seconds
 from covey.runtime.calls.gathered import Gathered, absentees
 from covey.runtime.calls.partial_results import batches
 from covey.runtime.calls.scatter import Scatter
+from covey.runtime.membership.demand import until_served
 from covey.runtime.membership.node import Node
 
 _MERGE_BYTES = 16 * MIB
@@ -81,7 +82,7 @@ class Collectives:
             return members
         try:
             async with asyncio.timeout(patience):
-                await self._node.registry.until(lambda view: view.workers(target, method))
+                await until_served(self._node, target, lambda view: view.workers(target, method))
         except TimeoutError:
             raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
         return self._registry.view.workers(target, method)

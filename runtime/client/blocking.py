@@ -8,7 +8,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from covey.protocol import CoveyError, Member
-from covey.runtime.client.blocking_tasks import BlockingBatch, BlockingTask, BlockingTasks
+from covey.runtime.client.blocking_tasks import (
+    BlockingBatch,
+    BlockingSchedules,
+    BlockingTask,
+    BlockingTasks,
+)
 from covey.runtime.client.fleet import Fleet, several
 from covey.runtime.core.bridge import (
     Blocking,
@@ -125,6 +130,11 @@ class BlockingFleet(Blocking[Fleet]):
     def tasks(self) -> BlockingTasks:
         """Lists and operates the fleet's durable tasks."""
         return BlockingTasks(self.fleet.tasks, self._loop)
+
+    @property
+    def schedules(self) -> BlockingSchedules:
+        """Sets, lists, pauses and triggers the fleet's schedules."""
+        return BlockingSchedules(self.fleet.schedules, self._loop)
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or those of one `role`, as `Fleet.members` gives them."""

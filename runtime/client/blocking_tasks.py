@@ -6,6 +6,7 @@ from typing import Any
 from covey.runtime.core.bridge import Blocking, blocks
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
+from covey.runtime.durable.schedules import Schedules
 
 
 class BlockingTask(Blocking[Task]):
@@ -67,3 +68,15 @@ class BlockingTasks(Blocking[Tasks]):
     pause = blocks(Tasks.pause)
     resume = blocks(Tasks.resume)
     configure = blocks(Tasks.configure)
+
+
+class BlockingSchedules(Blocking[Schedules]):
+    """`Fleet.schedules`, with methods that return when they are done."""
+
+    set = blocks(Schedules.set)
+    get = blocks(Schedules.get)
+    list = blocks(Schedules.list)
+    pause = blocks(Schedules.pause)
+    resume = blocks(Schedules.resume)
+    trigger = blocks(Schedules.trigger, BlockingTask)
+    delete = blocks(Schedules.delete)

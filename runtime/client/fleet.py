@@ -30,7 +30,9 @@ from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
 from covey.runtime.durable.leases import Leases
 from covey.runtime.durable.records import OptionsGiven, TaskOptions
+from covey.runtime.durable.schedules import Schedules
 from covey.runtime.membership.commands import Commands
+from covey.runtime.membership.demand import until_served
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.scaling import READY_WITHIN, Report, ScalingClient
 from covey.runtime.membership.view import View
@@ -64,7 +66,7 @@ class Fleet:
         self.services, self.loop, self.command = node.services, node.services.loop, node.command
         self.caller, self.scatter = Caller(node), Scatter(node, local)
         self.tasks, self.leases = Tasks(node), Leases(node)
-        self.work = self.tasks.work
+        self.work, self.schedules = self.tasks.work, Schedules(self.tasks, self.submit)
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)
         self.stores = node.stores
@@ -251,7 +253,7 @@ class Fleet:
         try:
             async with asyncio.timeout(timeout):
                 while True:
-                    await self._node.registry.until(ready)
+                    await until_served(self._node, target, ready)
                     for member in ready(self.view):
                         with contextlib.suppress(Unanswered):
                             return await self._node.command(  # type: ignore[no-any-return]

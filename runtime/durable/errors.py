@@ -1,6 +1,8 @@
-"""What can go wrong with a task, apart from what its handler does."""
+"""What can go wrong with a task or a schedule, apart from what its handler does."""
 
-from covey.protocol import CoveyError
+from collections.abc import Iterable
+
+from covey.protocol import CoveyError, suggest
 
 
 class UnknownTask(CoveyError, LookupError):
@@ -31,3 +33,12 @@ class TaskIdInUse(CoveyError):
             f"The id {id!r} belongs to different work, submitted to {role}.{method}. "
             "Use a new id, or repeat that role, method and payload."
         )
+
+
+class UnknownSchedule(CoveyError, LookupError):
+    """No schedule has this `name`. `known` are the names of those that exist."""
+
+    def __init__(self, name: str, known: Iterable[str]) -> None:
+        self.name, names = name, list(known)[:50]
+        hint = suggest(name, names) if names else "The fleet has none."
+        super().__init__(f"There is no schedule {name!r}. {hint}")

@@ -14,6 +14,7 @@ from covey.runtime.bus.connection import Unanswered
 from covey.runtime.durable import keyed_records as changes
 from covey.runtime.durable.keyed_records import Address, Rest, RestState, address_of, index_pattern
 from covey.runtime.durable.keyed_storage import read_index_value
+from covey.runtime.durable.queue import is_served
 from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.durable.storage import WorkStorage
@@ -61,7 +62,7 @@ class KeyedWork:
     async def open(self, kind: str = "", role: str = "") -> None:
         """Make the streams, and the role's queue for this kind. It also sets the clock."""
         await self._storage.open_keyed()
-        if role:
+        if is_served(role):
             await self._storage.open_queue(role, Address(kind, "", role).method)
 
     async def deliver(self, address: Address, store: Callable[[], Awaitable[T]]) -> T:

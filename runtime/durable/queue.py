@@ -29,13 +29,17 @@ ANSWER_WITHIN = 1.0
 PULL_FOR = 5.0
 _MOST_PULLS = 10_000
 _NO_CONSUMER = 10014
-# Stands for the role of work that none serves. No real role has this name.
-_NO_ROLE = "="
+# Stands for the role of work that none serves, or begins such a name. No real role has it.
+NO_ROLE = "="
 # Comes before a tenant's token, so that work with no tenant has a token too.
 _TENANT = "="
 
 
 read_ticket = msgspec.msgpack.Decoder(Ticket).decode
+
+
+def is_served(role: str) -> bool:
+    return bool(role) and not role.startswith(NO_ROLE)
 
 
 def flow_of(subject: str) -> Flow:
@@ -155,10 +159,10 @@ class Queue:
 
     async def take_due(self, role: str, method: str, *, now: float) -> AsyncGenerator[Ticket, None]:
         """The alarms that are due, where no worker pulls them. Each goes once it is dealt with."""
-        for bucket in sorted(await self.buckets(role or _NO_ROLE)):
+        for bucket in sorted(await self.buckets(role or NO_ROLE)):
             if bucket / 1000 > now:
                 return
-            async for sequence, _, ticket in self.stored(f"later.{role or _NO_ROLE}.{bucket}"):
+            async for sequence, _, ticket in self.stored(f"later.{role or NO_ROLE}.{bucket}"):
                 if ticket.method != method:
                     continue
                 if ticket.due > now:
@@ -169,8 +173,8 @@ class Queue:
 
     async def _file(self, ticket: Ticket, *, now: float) -> None:
         where = f"ready.{ticket.role}.{ticket.lane}"
-        if ticket.due > now or not ticket.role:
-            where = f"later.{ticket.role or _NO_ROLE}.{bucket_for(ticket.due, now=now)}"
+        if ticket.due > now or not is_served(ticket.role):
+            where = f"later.{ticket.role or NO_ROLE}.{bucket_for(ticket.due, now=now)}"
         elif ticket.priority or ticket.tenant:
             tenant = ticket.tenant and key_token(ticket.tenant)
             where = _place_of(ticket.role, Flow(ticket.lane, ticket.priority, tenant))

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import math
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
 from msgspec.structs import replace
 
 from covey.protocol import ConfigError, CoveyError
 from covey.runtime.durable.client import Tasks
+from covey.runtime.durable.schedule_storage import ScheduleStorage
 from covey.runtime.membership.view import TaskSettings
 
 # Work that is under way gets this many seconds to set its timers before the clock moves.
 _SETTLE_WITHIN, _LOOK_EVERY = 2.0, 0.01
+_MOST_STOPS = 100
 
 
 async def skip(tasks: Tasks, duration: float | timedelta) -> None:
@@ -24,9 +27,35 @@ async def skip(tasks: Tasks, duration: float | timedelta) -> None:
         raise ConfigError(f"Cannot skip {duration!r:.40}. Give seconds or a timedelta, 0 or more.")
     await storage.open()
     await node.registry.refresh()
-    give_up = node.services.clock.monotonic() + _SETTLE_WITHIN
-    while await _is_busy(tasks) and node.services.clock.monotonic() < give_up:
+    settles = await _settle(tasks, _is_busy)
+    # The clock stops at each tick, which would otherwise count as missed in an outage.
+    for _ in range(_MOST_STOPS):
+        records = (await ScheduleStorage(tasks).all()).values()
+        ticks = (record.next / 1000 for record in records if not record.paused)
+        if (leg := max(min(ticks, default=math.inf) - storage.now(), 0)) > seconds:
+            break
+        seconds -= leg
+        await _jump(tasks, leg)
+        if not await _settle(tasks, _is_ticking):
+            break
+        settles = settles and await _settle(tasks, _is_busy)
+    await _jump(tasks, seconds)
+    await _settle(tasks, _is_ticking)
+
+
+async def _settle(tasks: Tasks, is_active: Callable[[Tasks], Awaitable[bool]]) -> bool:
+    """False if the time ran out first."""
+    monotonic = tasks.storage.node.services.clock.monotonic
+    give_up = monotonic() + _SETTLE_WITHIN
+    while await is_active(tasks):
+        if monotonic() > give_up:
+            return False
         await asyncio.sleep(_LOOK_EVERY)
+    return True
+
+
+async def _jump(tasks: Tasks, seconds: float) -> None:
+    storage, node = tasks.storage, tasks.storage.node
     entry = (storage.unskipped(), float(seconds))
 
     def add(old: TaskSettings) -> TaskSettings:
@@ -44,3 +73,9 @@ async def skip(tasks: Tasks, duration: float | timedelta) -> None:
 async def _is_busy(tasks: Tasks) -> bool:
     served = (queue for queue in await tasks.queues() if queue.workers and not queue.paused)
     return any(queue.queued or queue.running for queue in served)
+
+
+async def _is_ticking(tasks: Tasks) -> bool:
+    schedules = ScheduleStorage(tasks)
+    records = (await schedules.all()).values()
+    return any(r.is_due(now=schedules.now()) or (r.pending and not r.error) for r in records)

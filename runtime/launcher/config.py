@@ -23,7 +23,9 @@ from covey.protocol import (
 from covey.protocol.limits import MAX_REPLICAS
 from covey.protocol.names import member_id
 from covey.runtime.bus.access import MOST_COPIES
+from covey.runtime.durable.timetable import InvalidSchedule, ScheduleConfig, ScheduleSpec
 from covey.runtime.launcher.options import folded
+from covey.runtime.launcher.scaling_policy import ReplicaRange
 from covey.runtime.observability.listener import parse_address
 from covey.runtime.worker.worker import DRAIN_TIMEOUT
 from covey.topologies import KINDS, Topology
@@ -54,7 +56,7 @@ class RoleConfig(Struct, kw_only=True):
 
     Args:
         run: "module:attribute", naming an `Agent` or a function that returns one.
-        replicas: How many processes to start.
+        replicas: How many processes to start, or a `ReplicaRange` to scale within.
         concurrency: How many handlers each replica runs at once.
         tenant_concurrency: How many of one tenant's tasks and runs all replicas run at once.
         tenant_rate: How many of them may start: a table with `requests`, and `per` in seconds.
@@ -63,12 +65,18 @@ class RoleConfig(Struct, kw_only=True):
     """
 
     run: str
-    replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
+    replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] | ReplicaRange = 1
     concurrency: Annotated[int, Meta(ge=1, le=100_000)] = DEFAULT_CONCURRENCY
     tenant_concurrency: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     tenant_rate: TenantRate | None = None
     weight: Weight | Annotated[list[Weight], Meta(min_length=1)] = 1.0
     options: dict[str, Any] = {}
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The fewest and the most replicas. It starts with the fewest."""
+        count = self.replicas
+        return (count.min, count.max) if isinstance(count, ReplicaRange) else (count, count)
 
     def weight_of(self, member: str) -> float:
         """The weight of the member with this id. A list repeats if there are more replicas."""
@@ -88,6 +96,7 @@ class FleetConfig(Struct, kw_only=True):
         drain_timeout: How many seconds a stopping replica has to finish its work.
         metrics: Where to serve metrics: a port, "HOST:PORT", True for the default, or False.
         agents: Each role's settings, by its name.
+        schedules: Each schedule's settings, by its name.
     """
 
     name: str = ""
@@ -97,6 +106,7 @@ class FleetConfig(Struct, kw_only=True):
     drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = DRAIN_TIMEOUT
     metrics: bool | int | str = True
     agents: dict[str, RoleConfig] = {}
+    schedules: dict[str, ScheduleConfig] = {}
 
     def checked(self) -> "FleetConfig":
         """Return a validated copy. The constructor itself checks nothing.
@@ -105,14 +115,30 @@ class FleetConfig(Struct, kw_only=True):
             ConfigError: A value has the wrong type or is out of range.
             InvalidName: A role's name is not allowed.
         """
+        plain = replace(self, topology=None, schedules={})
         try:
-            config: FleetConfig = decode(encode(replace(self, topology=None)), FleetConfig)
+            config: FleetConfig = decode(encode(plain), FleetConfig)
         except InvalidPayload as error:
             raise ConfigError(f"{error}. Correct the value.") from None
         for role, settings in config.agents.items():
             check_name(role, "role")
             check_run(settings.run)
-        return replace(config, topology=self.topology)
+        for name, schedule in self.schedules.items():
+            check_name(name, "schedule")
+            try:
+                _check_schedule(schedule, config)
+            except InvalidSchedule as error:
+                raise ConfigError(f"The schedule {name}: {error}") from None
+        return replace(config, topology=self.topology, schedules=dict(self.schedules))
+
+
+def _check_schedule(schedule: ScheduleConfig, config: FleetConfig) -> None:
+    if not isinstance(schedule, ScheduleConfig):
+        raise InvalidSchedule("", "Give a ScheduleConfig.")
+    if (role := ScheduleSpec.of(schedule).role) not in config.agents:
+        raise InvalidSchedule(
+            "call", f"{role!r} is not a role here. {suggest(role, config.agents)}"
+        )
 
 
 def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
@@ -153,7 +179,7 @@ class SettingsFile:
 
     def known(self, table: Any, kind: type[Struct], place: tuple[str, ...]) -> dict[str, Any]:
         if not isinstance(table, dict):
-            raise self.error(place, "This must be a table: [agents.NAME], then its keys.")
+            raise self.error(place, f"This must be a table: [{place[0]}.NAME], then its keys.")
         known: dict[str, Any] = {}
         for key, value in table.items():
             field = folded(key)
@@ -182,11 +208,15 @@ class FleetFile(SettingsFile):
     def read(self) -> FleetConfig:
         table = self.known(self.table, FleetConfig, ())
         agents, topology = table.pop("agents", None), table.pop("topology", "mesh")
+        schedules = table.pop("schedules", {})
         config = self._convert(table, FleetConfig, ())
         if not agents or not isinstance(agents, dict):
             raise self.error((), 'There is no agent. Add [agents.NAME] with run = "module:agent".')
         config.agents = {role: self._role(role, settings) for role, settings in agents.items()}
         config.topology = self._topology(topology)
+        if not isinstance(schedules, dict):
+            raise self.error(("schedules",), "Give each schedule a table, as [schedules.NAME].")
+        config.schedules = {n: self._schedule(n, given, config) for n, given in schedules.items()}
         if config.name:
             self._check_name(config.name, "fleet", ("name",))
         try:
@@ -222,11 +252,24 @@ class FleetFile(SettingsFile):
             table["tenant_rate"] = self.known(rate, TenantRate, (*place, "tenant_rate"))
         elif rate is not None:
             raise self.error((*place, "tenant_rate"), "Write { requests = 100, per = 60 }.")
+        if isinstance(bounds := table.get("replicas"), dict):
+            table["replicas"] = self.known(bounds, ReplicaRange, (*place, "replicas"))
         config = self._convert(table, RoleConfig, place)
-        if isinstance(config.weight, list) and 1 < len(config.weight) < config.replicas:
-            found = f"There are {len(config.weight)} weights for {config.replicas} replicas."
+        most = config.bounds[1]
+        if isinstance(config.weight, list) and 1 < len(config.weight) < most:
+            found = f"There are {len(config.weight)} weights for {most} replicas."
             raise self.error((*place, "weight"), f"{found} Give one, or one for each.")
         return config
+
+    def _schedule(self, name: str, settings: Any, config: FleetConfig) -> ScheduleConfig:
+        place = ("schedules", name)
+        self._check_name(name, "schedule", place)
+        schedule = ScheduleConfig(**self.known(settings, ScheduleConfig, place))
+        try:
+            _check_schedule(schedule, config)
+        except InvalidSchedule as error:
+            raise self.error((*place, *filter(None, [error.setting])), str(error)) from None
+        return schedule
 
     def _topology(self, given: Any) -> Topology:
         table = given if isinstance(given, dict) else {"kind": given}
@@ -244,7 +287,7 @@ class FleetFile(SettingsFile):
         members = {
             member_id(role, index): role
             for role, settings in config.agents.items()
-            for index in range(settings.replicas)
+            for index in range(settings.bounds[1])
         }
         for role in config.agents:
             if re.fullmatch(r".+-\d+", role) and role.rpartition("-")[0] in config.agents:

@@ -93,11 +93,18 @@ async def up(
         config.topology = topology_named(topology)
     config.name = config.name or os.environ.get("COVEY_FLEET") or DEFAULT_FLEET
     launcher = Launcher(config, Path(folder or "."), say, file)
-    for role, report in (await launcher.inspect()).items():
+    reports = await launcher.inspect()
+    for role, report in reports.items():
         if report.problem and file:
             raise file.error(("agents", role, *report.place), report.problem)
         if report.problem:
             raise ConfigError(f"{role}: {report.problem}")
+    for name, schedule in config.schedules.items():
+        role, _, method = schedule.call.strip().partition(".")
+        if method not in (methods := reports[role].methods):
+            problem = f"{role} has no handler {method!r}. {suggest(method, methods)}"
+            place = ("schedules", name, "call")
+            raise file.error(place, problem) if file else ConfigError(f"{name}: {problem}")
     url = url or os.environ.get("COVEY_URL") or config.url
     async with launcher.running(locate(url, None)[0] if url else None):
         yield launcher
@@ -116,7 +123,7 @@ async def join(
     if report.problem:
         raise ConfigError(report.problem)
     config.agents = {check_name(role or report.role, "role"): settings}
-    async with launcher.running(access):
+    async with launcher.running(access, joining=True):
         yield launcher
 
 

@@ -18,7 +18,11 @@ from covey.protocol import ConfigError, CoveyError, Member
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import NoResponders
+from covey.runtime.client.fleet import Fleet
 from covey.runtime.client.home import FleetAddress, Home
+from covey.runtime.durable.scheduler import Scheduler
+from covey.runtime.durable.schedules import declare_file
+from covey.runtime.launcher.autoscaler import Autoscaler
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
 from covey.runtime.launcher.loading import LoadReport, Source
@@ -84,8 +88,11 @@ class Launcher:
         return dict(zip(self.config.agents, reports, strict=True))
 
     @contextlib.asynccontextmanager
-    async def running(self, access: Access | None) -> AsyncIterator[None]:
-        """Every replica is ready inside the block. With no `access`, a private server is run."""
+    async def running(self, access: Access | None, *, joining: bool = False) -> AsyncIterator[None]:
+        """Every replica is ready inside the block. With no `access`, a private server is run.
+
+        A launcher that is `joining` has no fleet file, and so declares no schedules.
+        """
         async with contextlib.AsyncExitStack() as exits:
             config, name, home = self.config, self.config.name, Home(self.folder)
             if access is None:
@@ -105,24 +112,39 @@ class Launcher:
                 self.node.services.start(self.server.supervise)
             await self._migrate()
             await self._prepare()
+            fleet = Fleet(self.node)
+            if not joining:
+                await declare_file(
+                    fleet.tasks, config.schedules, config.agents, alone=bool(self.server)
+                )
             loading = asyncio.Semaphore(LOADING_AT_ONCE)
             host = ReplicaHost(
                 self.node, group, self.say, self.source, config.drain_timeout, loading
             )
             self.replicas = ReplicaSet(host)
-            monitor = Monitor(self.node, self.replicas, self.folder if self.server else None)
+            monitor = Monitor(
+                self.node, self.replicas, self.folder if self.server else None, self._on_demand
+            )
             self.metrics_url = await exits.enter_async_context(monitored(monitor, config.metrics))
             if self.server:
                 exits.enter_context(home.announced(FleetAddress(access, name)))
             exits.push_async_callback(self.replicas.stop)
             for role, settings in self.config.agents.items():
-                for _ in range(settings.replicas):
+                for _ in range(settings.bounds[0]):
                     self.replicas.add(role, settings)
-            await Scaler(host, self.replicas, config, self.file).start()
+            scaler = Scaler(host, self.replicas, config, self.file)
+            await scaler.start()
             self.node.services.start(self.replicas.kill_stalled)
             keep_watch(self.node)
             await self.replicas.started()
+            autoscaler = Autoscaler(host, self.replicas, config, fleet.tasks, scaler.is_changing)
+            for service in (autoscaler, Scheduler(fleet.tasks, fleet.submit)):
+                exits.callback(self.node.services.start(service.run))
             yield
+
+    def _on_demand(self) -> list[str]:
+        """The roles that start when work comes for them, and so need no replica to be ready."""
+        return [role for role, s in self.config.agents.items() if s.bounds[0] == 0 < s.bounds[1]]
 
     async def _migrate(self) -> None:
         """A migration has a connection of its own, so that nothing which it starts outlasts it."""

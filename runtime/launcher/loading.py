@@ -38,6 +38,7 @@ class LoadReport(msgspec.Struct):
     role: str = ""
     problem: str = ""
     place: tuple[str, ...] = ("run",)  # These keys lead from the role's table to the problem.
+    methods: tuple[str, ...] = ()
 
 
 def load(source: Source) -> Agent:
@@ -124,7 +125,8 @@ def code_version(source: Source) -> str:
 
 def _report(source: Source) -> LoadReport:
     try:
-        return LoadReport(role=load(source).role)
+        agent = load(source)
+        return LoadReport(role=agent.role, methods=tuple(agent.offer()["methods"]))
     except BadOption as error:
         return LoadReport(problem=str(error), place=("options", *error.place))
     except CoveyError as error:

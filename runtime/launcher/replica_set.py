@@ -44,6 +44,13 @@ class ReplicaSet:
         await replica.stop(self._host.drain_timeout + _EXIT_WITHIN)
         self._replicas = [other for other in self if other is not replica]
 
+    async def remove_when_idle(self, replica: Replica) -> None:
+        """As `remove`, for a replica that is only spare, so its work may take any time."""
+        replica.retire()
+        while await self._quiesce(replica):
+            await asyncio.sleep(0.25)
+        await self.remove(replica)
+
     async def started(self) -> None:
         """Wait until every replica is ready. Raises the error of the first that fails to start."""
         try:

@@ -12,6 +12,7 @@ from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
 from covey.runtime.launcher.preflight import PreflightRequest, preflight
 from covey.runtime.launcher.replica import Replica, ReplicaHost
 from covey.runtime.launcher.replica_set import ReplicaSet
+from covey.runtime.launcher.scaling_policy import ReplicaRange
 from covey.runtime.membership.scaling import LAUNCHERS, Progress, Report, Roster, ScalingRequest
 
 _DEDUP_WINDOW = 256
@@ -35,6 +36,9 @@ class Scaler:
         await node.connection.subscribe(
             node.subjects.control(LAUNCHERS, "roster"), self._send_roster
         )
+
+    def is_changing(self, role: str) -> bool:
+        return role in self._changing
 
     def _send_roster(self, message: BusMessage) -> None:
         roles = {role: [r.id for r in self._replicas.of_role(role)] for role in self._config.agents}
@@ -83,6 +87,12 @@ class Scaler:
     async def _scale(self, request: ScalingRequest, report: Report) -> None:
         role, wanted = request.target, request.replicas
         current, settings = self._replicas.of_role(role), self._config.agents[role]
+        least, most = settings.bounds
+        if isinstance(settings.replicas, ReplicaRange) and not least <= wanted <= most:
+            raise LaunchError(
+                f"{role} scales by itself, from {least} to {most} replicas. Give a number in that "
+                f"range, or change `replicas` in the fleet file and run `covey restart {role}`."
+            )
         await asyncio.gather(*(self._remove(extra, report) for extra in current[wanted:]))
         starts = (self._add(request, settings, report) for _ in range(wanted - len(current)))
         for outcome in await asyncio.gather(*starts, return_exceptions=True):

@@ -30,6 +30,7 @@ class TaskSettings(Struct, frozen=True):
     max_bytes: int = 0  # The budget for tasks, or 0 for the default.
     budgets: dict[str, int] = {}  # Those of the other kinds of data, where one has been set.
     room: int = 0  # What the server can store, or 0 until it is measured.
+    scheduled: bool = False  # Whether the fleet has ever had a schedule.
     # In a test, when the clock was moved forward, by the server's own time, and by how much.
     skips: tuple[tuple[float, float], ...] = ()
 

@@ -34,8 +34,11 @@ RECOVERY = histogram(
     buckets=(0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
 )
 
+WANTED_REPLICAS = gauge("autoscale_replicas", "Replicas that this launcher aims for.", "role")
+
 # Of the whole fleet. Every launcher reports the same, so take the `max` and not the `sum`.
 MEMBERS = gauge("members", "Members, by state.", "role", "state")
+DEMAND = gauge("autoscale_demand", "Slots that a role's work could use now.", "role")
 _QUEUE = ("role", "method")
 QUEUE_TASKS = gauge("queue_tasks", "Open tasks and dead letters, by state.", *_QUEUE, "state")
 QUEUE_AGE = gauge("queue_age_seconds", "How long the first queued task has waited.", *_QUEUE)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Protocol, get_args
 
@@ -42,8 +42,13 @@ class Monitor:
     """`replicas` is read anew at each request. `data_folder` is that of a private server."""
 
     def __init__(
-        self, node: Node, replicas: Iterable[MonitoredReplica], data_folder: Path | None
+        self,
+        node: Node,
+        replicas: Iterable[MonitoredReplica],
+        data_folder: Path | None,
+        on_demand: Callable[[], Iterable[str]] = tuple,
     ) -> None:
+        self._on_demand = on_demand
         self._node, self._replicas, self._data_folder = node, replicas, data_folder
         self.fleet, self._monotonic = node.subjects.fleet, node.services.clock.monotonic
         self._aggregator = MetricsAggregator()
@@ -89,6 +94,9 @@ class Monitor:
         for replica in self._replicas:
             if target in ("", replica.role, replica.id):
                 roles.setdefault(replica.role, []).append(replica.id)
+        for role in self._on_demand():
+            if target in ("", role):
+                roles[role] = []  # It is started when work comes.
         if not roles:
             return [f"this launcher runs no {target or 'agent'}"]
         if not self._node.connection.connected:

@@ -1,12 +1,14 @@
 """The whole fleet at one moment, for whatever shows it live."""
 
 import asyncio
+import contextlib
 
 from msgspec import Struct
 
-from covey.protocol import Member
+from covey.protocol import CoveyError, Member
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.counters import Metric, MetricTable
+from covey.runtime.durable.schedule_records import ScheduleStatus
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.observability import metrics, readings
 from covey.runtime.observability.queues import Queues
@@ -61,6 +63,7 @@ class Snapshot(Struct):
     members: list[MemberStats]
     edges: list[EdgeStats]
     queues: list[QueueStatus]
+    schedules: list[ScheduleStatus] = []
 
 
 class Snapshots:
@@ -75,8 +78,8 @@ class Snapshots:
         fleet, members, edges = self._fleet, [], []
         listed = fleet.members()
         alive = [member.id for member in listed if member.alive]
-        found, queues = await asyncio.gather(
-            readings.ask(fleet.command, alive), self._queues.latest()
+        found, queues, schedules = await asyncio.gather(
+            readings.ask(fleet.command, alive), self._queues.latest(), self._schedules()
         )
         for member in listed:
             activity = None
@@ -88,8 +91,14 @@ class Snapshots:
         self._earlier = found
         kind, connected, now = fleet.topology.kind, fleet.connected, fleet.services.clock.wall()
         return Snapshot(
-            fleet.name, now, kind, fleet.routes.entry, connected, members, edges, queues
+            fleet.name, now, kind, fleet.routes.entry, connected, members, edges, queues, schedules
         )
+
+    async def _schedules(self) -> list[ScheduleStatus]:
+        with contextlib.suppress(CoveyError, TimeoutError):
+            async with asyncio.timeout(readings.ANSWER_WITHIN):
+                return await self._fleet.schedules.list()
+        return []
 
 
 def _described(m: Member, activity: Activity | None) -> MemberStats:

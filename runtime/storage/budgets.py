@@ -27,7 +27,9 @@ KINDS = {
     "stores": "Purge keys from `fleet.store`",
 }
 _KIND_OF_STORE = {
-    **dict.fromkeys(("tasks", "blobs", "queue", "own~index", "own~tenants"), "tasks"),
+    **dict.fromkeys(
+        ("tasks", "blobs", "queue", "own~index", "own~schedules", "own~tenants"), "tasks"
+    ),
     **dict.fromkeys(("threads", "own~keyed"), "threads"),
     **dict.fromkeys(("decisions", "credibility"), "votes"),
     "vertices": "vertices",

@@ -29,6 +29,10 @@ _SENTENCES = {
     "reassigned": "work on {member} moved to other replicas",
     "failed": "{method} failed on {member}: {error}",
     "dead_letter": "the task {task} used up its attempts: {error}",
+    "scaled": "{role} scales from {before} to {replicas} replicas",
+    "tick_skipped": "the schedule {schedule} skipped a tick, since its last task is unfinished",
+    "tick_missed": "the schedule {schedule} missed {ticks} of its ticks",
+    "tick_refused": "the schedule {schedule} cannot submit its task: {error}",
     "reconnected": "a launcher reached the bus again after {seconds} s",
 }
 

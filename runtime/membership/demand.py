@@ -1,0 +1,42 @@
+"""Callers tell launchers of the calls that wait for a replica, which no replica knows of."""
+
+from collections.abc import Callable
+
+import msgspec
+from msgspec import Struct
+
+from covey.runtime.membership.node import Node
+from covey.runtime.membership.scaling import LAUNCHERS
+from covey.runtime.membership.view import View
+
+# A report is repeated this often for as long as it is true.
+REPORT_EVERY = 1.0
+
+
+class WaitingCalls(Struct):
+    caller: str
+    roles: dict[str, int]
+
+
+def report_waiting(node: Node, caller: str, roles: dict[str, int]) -> None:
+    """A report replaces the last one from the same `caller`."""
+    if roles and node.connection.connected:
+        data = msgspec.json.encode(WaitingCalls(caller, roles))
+        node.connection.publish(node.subjects.control(LAUNCHERS, "waiting"), data)
+
+
+async def until_served(node: Node, role: str, condition: Callable[[View], object]) -> None:
+    """Wait until `condition` is true of the view, and meanwhile ask for a replica of `role`."""
+    if condition(node.registry.view):
+        return
+
+    def report() -> None:
+        nonlocal timer
+        report_waiting(node, f"{node.me} {role}", {role: 1})
+        timer = node.services.later(REPORT_EVERY, report)
+
+    timer = node.services.later(0, report)
+    try:
+        await node.registry.until(condition)
+    finally:
+        timer.cancel()
