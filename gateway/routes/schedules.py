@@ -29,4 +29,4 @@ async def resume_schedule(request: HttpRequest, name: str) -> ScheduleStatus:
 @endpoints.add("POST /v1/schedules/{name}/trigger", "operators", status=202)
 async def trigger_schedule(request: HttpRequest, name: str) -> Submitted:
     """Submit a schedule's task now."""
-    return Submitted((await request.fleet.schedules.trigger(name)).id)
+    return Submitted((await request.fleet.schedules.trigger(name)).id, created=True)

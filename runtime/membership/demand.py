@@ -1,5 +1,6 @@
 """Callers tell launchers of the calls that wait for a replica, which no replica knows of."""
 
+import asyncio
 from collections.abc import Callable
 
 import msgspec
@@ -29,6 +30,7 @@ async def until_served(node: Node, role: str, condition: Callable[[View], object
     """Wait until `condition` is true of the view, and meanwhile ask for a replica of `role`."""
     if condition(node.registry.view):
         return
+    timer: asyncio.TimerHandle
 
     def report() -> None:
         nonlocal timer

@@ -96,8 +96,8 @@ async def test_a_role_at_zero_wakes_for_each_thing_that_falls_due(start_fleet, t
         tick = await fleet.task((await fleet.schedules.get("weekly")).last_task)
         pids.add(await tick.result(30))
         await asleep(fleet)
-        pids |= set((await fleet.gather("sleeper", "work", timeout=30)).values.values())
-        assert len(pids) == 3
+        assert len(pids) == 2
+        assert (await fleet.gather("sleeper", "work", timeout=30)).contributors == ("sleeper-0",)
 
 
 @pytest.mark.long
