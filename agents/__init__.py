@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from covey.agents.chat import Approval, Ask, Chart, Reply, Sampling, Series, Table, converse
+    from covey.agents.chat.attachments import Attachment
     from covey.agents.chat.blocks import show_chart, show_table
     from covey.agents.chat.emitter import idempotency_key
+    from covey.agents.chat.transcripts import transcript
     from covey.agents.errors import ModelFailed, ModelRefused
     from covey.agents.llm.agent import ModelAgent, model_role
     from covey.agents.llm.supervisor import Supervisor, supervisor_role
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "chat": ("Approval", "Ask", "Chart", "Reply", "Sampling", "Series", "Table", "converse"),
+    "chat.attachments": ("Attachment",),
+    "chat.transcripts": ("transcript",),
     "chat.blocks": ("show_chart", "show_table"),
     "chat.emitter": ("idempotency_key",),
     "errors": ("ModelFailed", "ModelRefused"),
@@ -35,6 +39,7 @@ def __getattr__(name: str) -> Any:
 __all__ = [
     "Approval",
     "Ask",
+    "Attachment",
     "Chart",
     "ModelAgent",
     "ModelFailed",
@@ -54,4 +59,5 @@ __all__ = [
     "show_chart",
     "show_table",
     "supervisor_role",
+    "transcript",
 ]

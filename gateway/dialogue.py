@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from covey.agents.chat import Approval, Ask, ChatEvent, Replied, Reply, converse, run_request
-from covey.agents.chat.client import follow, keeps_threads
+from covey.agents.chat import Approval, Ask, ChatEvent, Replied, Reply, converse
+from covey.agents.chat.client import asking, follow, keeps_threads
 from covey.agents.chat.emitter import is_approval
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
@@ -17,7 +17,8 @@ _YES = frozenset({"y", "yes", "ok", "okay", "true", "approve", "approved", "allo
 
 async def start(fleet: Fleet, role: str, ask: Ask, owner: str, key: str = "") -> RunHandle:
     """Start a run that answers `ask`, on a role that keeps threads."""
-    return await Runs(fleet).start(role, **run_request(ask, key), owner=owner)
+    async with asking(fleet, ask, key) as fields:
+        return await Runs(fleet).start(role, **fields, owner=owner)
 
 
 async def talk(

@@ -2,14 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import msgspec
 
-from covey.agents.chat.protocol import Ask, BlockShown, ChatEvent, Replied, Reply, TextWritten
+from covey.agents.chat.attachments import storing, without_data
+from covey.agents.chat.protocol import (
+    Ask,
+    BlockShown,
+    ChatEvent,
+    Replied,
+    Reply,
+    TextWritten,
+    Withdrawn,
+)
 from covey.agents.errors import ModelFailed, ModelRefused
-from covey.protocol import ConfigError
+from covey.protocol import ConfigError, InvalidPayload
 from covey.runtime import Fleet
 from covey.workflows import Command, Event, Interrupt, RunCancelled, RunFailed, RunHandle, Runs
 
@@ -47,6 +56,15 @@ def run_request(ask: Ask, key: str = "") -> dict[str, Any]:
     }
 
 
+@contextlib.asynccontextmanager
+async def asking(fleet: Fleet, ask: Ask, key: str = "") -> AsyncIterator[dict[str, Any]]:
+    """Give `run_request`'s fields, with the attachments stored apart from the checkpoints."""
+    key = key or os.urandom(16).hex()
+    async with storing(fleet, thread_of(ask, key), ask.attachments):
+        files = without_data(ask.attachments)
+        yield run_request(msgspec.structs.replace(ask, attachments=files), key)
+
+
 def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEvent]:
     """Translate an event of a run into chat events. There is at most one.
 
@@ -60,6 +78,8 @@ def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEven
             return [msgspec.convert(event.data, ChatEvent)]
     elif event.kind == "updates" and not event.path and "turns" in (event.data or ()):
         return [Replied(msgspec.convert(event.data["turns"][-1]["reply"], Reply), agent=role)]
+    elif event.kind == "replaced":
+        return [Withdrawn(event.data["ids"], agent=role)]
     elif event.kind == "end" and event.data["status"] == "paused":
         pauses = [Interrupt(pause["value"], pause["id"]) for pause in event.data["interrupts"]]
         return [Replied(Reply(status="paused", pauses=pauses, thread=thread), agent=role)]
@@ -68,7 +88,8 @@ def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEven
 
 async def follow(fleet: Fleet, role: str, run: RunHandle) -> AsyncGenerator[ChatEvent, None]:
     """Yield a run's chat events. They are read from its thread, so they survive a failover."""
-    events = Runs(fleet).events(run.thread_id, run.run_id, kinds=("custom", "updates", "end"))
+    kinds = ("custom", "updates", "replaced", "end")
+    events = Runs(fleet).events(run.thread_id, run.run_id, kinds=kinds)
     replies: list[ChatEvent] = []
     async with contextlib.aclosing(events):
         async for event in events:
@@ -117,16 +138,20 @@ async def converse(
         ConfigError: The role's options, or the model asked for, are not valid.
         RunFailed: The run failed in another way.
         RunCancelled: The run was cancelled.
+        InvalidPayload: A plain worker was given attachments.
         RemoteError: A plain worker raised.
         CallTimeout: A plain worker did not answer in time.
     """
     ask, key = as_ask(ask), idempotency_key or os.urandom(16).hex()
     if await keeps_threads(fleet, role):
-        run = await Runs(fleet).start(role, **run_request(ask, key))
+        async with asking(fleet, ask, key) as fields:
+            run = await Runs(fleet).start(role, **fields)
         async with contextlib.aclosing(follow(fleet, role, run)) as events:
             async for event in events:
                 yield event
         return
+    if ask.attachments and not ask.chain:
+        raise InvalidPayload(f"{role} takes text alone. Send attachments to a model agent.")
     answer = await fleet.call(
         role, ASK, ask.text, returns=str | Reply, timeout=timeout, idempotency_key=key
     )

@@ -1,10 +1,11 @@
 """What is asked, what is answered, and what is streamed in between."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from covey.agents.chat.attachments import MAX_ATTACHMENTS, Attachment, check_size
 from covey.agents.chat.blocks import Block
 from covey.protocol import InvalidPayload, LimitExceeded
 from covey.protocol.marks import well_formed
@@ -13,6 +14,7 @@ from covey.workflows import Interrupt
 MAX_DELEGATION_DEPTH = 8
 
 Count = Annotated[int, Meta(ge=1)]
+Dollars = Annotated[float, Meta(gt=0)]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -46,11 +48,13 @@ class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         tools: Whether the model is offered its tools.
         token_budget: The tokens after which no further request is made.
         chain: The agents that delegated the question, outermost first.
+        attachments: Images and documents that go with `text`.
+        cost_budget: The US dollars after which no further request is made.
 
     Raises:
         InvalidPayload: There is nothing to answer, both `text` and `answers` are given, or the text
             holds a lone surrogate.
-        LimitExceeded: `chain` has more than 8 agents.
+        LimitExceeded: `chain` has more than 8 agents, or `attachments` over 20 files or 10 MiB.
     """
 
     text: str = ""
@@ -62,8 +66,16 @@ class Ask(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     tools: bool = True
     token_budget: Count | None = None
     chain: tuple[str, ...] = ()
+    attachments: list[Attachment] = []
+    cost_budget: Dollars | None = None
 
     def __post_init__(self) -> None:
+        if self.attachments and not self.text:
+            raise InvalidPayload("Attachments go with a question. Give `text` too.")
+        if (files := len(self.attachments)) > MAX_ATTACHMENTS:
+            what, remedy = "The number of attachments", "Send the rest with another question."
+            raise LimitExceeded(what, size=files, limit=MAX_ATTACHMENTS, remedy=remedy)
+        check_size(sum(attachment.size for attachment in self.attachments))
         if well_formed(self.text) != self.text:
             raise InvalidPayload("`text` holds a lone surrogate, which no model reads. Remove it.")
         if self.text and self.answers:
@@ -92,11 +104,15 @@ class Approval(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Usage(Struct, frozen=True):
-    """How many `requests` were sent to models, and their `input_tokens` and `output_tokens`."""
+    """How many `requests` were sent to models, and their `input_tokens` and `output_tokens`.
+
+    Their `cost` is in US dollars, or None if the price of any of them is unknown.
+    """
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    cost: float | None = None
 
     @property
     def tokens(self) -> int:
@@ -108,7 +124,13 @@ class Usage(Struct, frozen=True):
             self.requests + other.requests,
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
+            _total([self, other]),
         )
+
+
+def _total(usages: Iterable[Usage]) -> float | None:
+    costs = [usage.cost for usage in usages if usage.requests or usage.cost]
+    return None if None in costs else round(sum(cost or 0.0 for cost in costs), 12)
 
 
 def combined(first: Mapping[str, Usage], second: Mapping[str, Usage]) -> dict[str, Usage]:
@@ -158,12 +180,18 @@ class Reply(Struct, frozen=True, forbid_unknown_fields=True):
     usage: dict[str, Usage] = {}
     thread: str = ""
 
+    @property
+    def cost(self) -> float | None:
+        """What every agent's requests cost in US dollars, or None if a price is unknown."""
+        return _total(self.usage.values())
 
-class Turn(Struct, frozen=True):
-    """One exchange on a thread: the `text` that was asked, and the `reply`."""
+
+class Turn(Struct, frozen=True, omit_defaults=True):
+    """One exchange on a thread: the `text` that was asked, its `attachments`, and the `reply`."""
 
     text: str
     reply: Reply
+    attachments: list[Attachment] = []
 
 
 class _Event(Struct, frozen=True, kw_only=True):
@@ -233,5 +261,84 @@ class Replied(_Event, frozen=True, tag="reply"):
     reply: Reply
 
 
-ChatEvent = TextWritten | ToolCalled | ToolReturned | BlockShown | HandedOff | ModelUsed | Replied
+class Reported(_Event, frozen=True, tag="report"):
+    """The hand-off `id` ended with `report`, which has a `problem` if the worker failed."""
+
+    id: str
+    report: Report
+
+
+class Retrying(_Event, frozen=True, tag="retry"):
+    """A request to `model` for the message `id` failed for `reason`.
+
+    It is made again in `seconds` or, if `fallback` names a model, goes to that one.
+    """
+
+    id: str
+    model: str
+    reason: str
+    seconds: float = 0.0
+    fallback: str = ""
+
+
+class Waiting(_Event, frozen=True, tag="wait"):
+    """A rate limit of `model` holds up the message `id`, for `seconds` if that is known."""
+
+    id: str
+    model: str
+    seconds: float | None = None
+
+
+class Withdrawn(_Event, frozen=True, tag="withdrawn"):
+    """New text took the place of the pauses `ids`, so what they asked about is not done."""
+
+    ids: list[str]
+
+
+ChatEvent = (
+    TextWritten
+    | ToolCalled
+    | ToolReturned
+    | BlockShown
+    | HandedOff
+    | Reported
+    | ModelUsed
+    | Retrying
+    | Waiting
+    | Withdrawn
+    | Replied
+)
 """Any event that `converse` yields. Events may repeat after a failover."""
+
+
+class Asked(_Event, frozen=True, tag="question"):
+    """The user asked `text`, with `attachments`, at the Unix `time`."""
+
+    text: str
+    attachments: list[Attachment]
+    time: float
+
+
+class PauseOpened(_Event, frozen=True, tag="pause"):
+    """The pause `id` asked `value`, such as whether a tool may be called."""
+
+    id: str
+    value: Any
+
+
+class AnswerGiven(_Event, frozen=True, tag="answer"):
+    """The pause `id` was answered with `value`."""
+
+    id: str
+    value: Any
+
+
+class CutShort(_Event, frozen=True, tag="failure"):
+    """A run ended without a reply, with this `status` and, if it failed, for this `reason`."""
+
+    status: Literal["failed", "cancelled"]
+    reason: str
+
+
+TranscriptEntry = ChatEvent | Asked | PauseOpened | AnswerGiven | CutShort
+"""Anything that a transcript holds."""

@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 
 import msgspec
 
-from covey.agents.chat.client import as_ask, follow, run_request
+from covey.agents.chat.client import as_ask, asking, follow
 from covey.agents.chat.protocol import Ask, ChatEvent, Replied, Reply, Turn
 from covey.agents.secrets import hide_in_logs
 from covey.protocol import ConfigError
@@ -45,8 +45,8 @@ class ChatRole(Agent):
         @self.passive
         async def chat(question: Ask | str, ctx: Context) -> AsyncIterator[ChatEvent]:
             """Yield tokens, tool calls and blocks as they come, and last the reply."""
-            fields = run_request(as_ask(question), work_id(ctx))
-            run = await start(RunRequest(**msgspec.to_builtins(fields)), ctx)
+            async with asking(ctx.fleet, as_ask(question), work_id(ctx)) as fields:
+                run = await start(RunRequest(**msgspec.to_builtins(fields)), ctx)
             async with contextlib.aclosing(follow(ctx.fleet, self.name, run)) as events:
                 async for event in events:
                     yield event

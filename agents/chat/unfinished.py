@@ -1,62 +1,76 @@
-"""Summarises what a thread's unfinished questions did, so that the model does not repeat it."""
+"""Tells a model of the thread's questions that got no answer, and of what they did."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from covey.agents.chat.client import chat_events
-from covey.agents.chat.emitter import once, thread_here
+from covey.agents.chat.emitter import is_approval, thread_here
 from covey.agents.chat.protocol import (
-    ChatEvent,
+    Asked,
+    CutShort,
     HandedOff,
-    Replied,
+    PauseOpened,
     Reply,
+    Reported,
     ToolCalled,
     ToolReturned,
+    TranscriptEntry,
     Turn,
+    Withdrawn,
 )
+from covey.agents.chat.transcripts import transcript
 from covey.protocol import encode
-from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
-from covey.workflows import Runs, get_runtime
+from covey.workflows import get_runtime
 
 _LONGEST_VALUE = 1000  # characters
 
 
-async def unfinished_turns(questions: Sequence[str]) -> list[Turn]:
-    """One turn for the questions that failed, paused or were cancelled, if they did anything."""
-    if not questions:
+async def unfinished_turns(count: int) -> list[Turn]:
+    """The `count` questions before this one, each of which failed, paused or was cancelled."""
+    if count < 1:
         return []
     fleet, thread = get_runtime().fleet, thread_here()
-    # Stored, because on a later attempt the events would include this question's own.
-    done = await once("unfinished", str, lambda: on(fleet.loop, _done(fleet, thread)))
-    reply = Reply(status="stopped", reason=f"It was cut short. Until then:\n{done}", thread=thread)
-    return [Turn("\n".join(questions), reply)] if done else []
+    groups: list[tuple[Asked, list[TranscriptEntry]]] = []
+    for entry in await on(fleet.loop, transcript(fleet, thread)):
+        if isinstance(entry, Asked):
+            groups.append((entry, []))
+        elif groups:
+            groups[-1][1].append(entry)
+    return [
+        Turn(q.text, Reply(status="stopped", reason=_summary(rest), thread=thread), q.attachments)
+        for q, rest in groups[-count - 1 : -1]
+    ]
 
 
-async def _done(fleet: Fleet, thread: str) -> str:
-    since_reply: list[ChatEvent] = []
-    async for stored in Runs(fleet).events(thread, kinds=("custom", "updates")):
-        for event in chat_events(stored):
-            if isinstance(event, Replied):
-                since_reply.clear()
-            else:
-                since_reply.append(event)
-    return _summary(since_reply)
-
-
-def _summary(events: Iterable[ChatEvent]) -> str:
+def _summary(entries: Sequence[TranscriptEntry]) -> str:
     acts: dict[str, str] = {}
     ends: dict[str, str] = {}
-    for event in events:
-        match event:
+    pauses: dict[str, str] = {}
+    ending = "It was cut short."
+    for entry in entries:
+        match entry:
             case HandedOff():
-                acts[event.id] = f"{event.agent} chose {event.to} for {_brief(event.task)}"
-                ends[event.id] = "may have begun"
+                acts[entry.id] = f"{entry.agent} chose {entry.to} for {_brief(entry.task)}"
+                ends[entry.id] = "may have begun"
+            case Reported(report=report):
+                ends[entry.id] = f"gave {_brief(report.text or report.problem)}"
             case ToolCalled():
-                acts[event.id] = f"{event.agent} called {event.name} {_brief(event.arguments)}"
-                ends.setdefault(event.id, "may or may not have taken effect")
+                acts[entry.id] = f"{entry.agent} called {entry.name} {_brief(entry.arguments)}"
+                ends.setdefault(entry.id, "may or may not have taken effect")
             case ToolReturned():
-                ends[event.id] = f"{'failed:' if event.failed else 'gave'} {_brief(event.result)}"
-    return "\n".join(f"- {act}, which {ends[id]}" for id, act in acts.items())
+                ends[entry.id] = f"{'failed:' if entry.failed else 'gave'} {_brief(entry.result)}"
+            case PauseOpened(value=value) if is_approval(value):
+                call = f"{value.get('tool')} {_brief(value.get('arguments'))}"
+                pauses[entry.id] = f"{value.get('agent')} asked for approval of {call}"
+            case PauseOpened():
+                pauses[entry.id] = f"The user was asked {_brief(entry.value)}"
+            case Withdrawn():
+                for id in entry.ids:
+                    acts[id] = pauses.get(id, "The user was asked something")
+                    ends[id] = "the user's next message withdrew, so it was not done"
+            case CutShort():
+                ending = "It failed." if entry.status == "failed" else "The user stopped it."
+    done = "".join(f"\n- {act}, which {ends[id]}" for id, act in acts.items())
+    return f"{ending} Until then:{done}" if done else ending
 
 
 def _brief(value: object) -> str:

@@ -114,7 +114,7 @@ class ModelAgent(ChatRole):
             question = Ask(task, token_budget=session.tokens_left(), chain=(*ask.chain, self.name))
             return await delegate(role, question, call=event_id(), timeout=timeout)
 
-        unfinished = await unfinished_turns(state.get("unanswered", [])[:-1])
+        unfinished = await unfinished_turns(len(state.get("unanswered", [])) - 1)
         told = replace(ask, text=well_formed("\n\n".join([*map(recalled, unfinished), ask.text])))
         tools = [await self._toolbox.open(pass_down)] if ask.tools else []
         calls = [ToolRunner(toolset, self._toolbox, session, timeout) for toolset in tools]

@@ -99,7 +99,7 @@ class Supervisor(ChatRole):
     async def _decide(self, state: _SupervisorState) -> Command[str]:
         work = state.get("work")
         if ask := state.get("ask"):
-            work = Assignments(ask, await unfinished_turns(state.get("unanswered", [])[:-1]))
+            work = Assignments(ask, await unfinished_turns(len(state.get("unanswered", [])) - 1))
         assert work
         if work.ask.output:
             raise ConfigError("A supervisor answers in words. Ask a model agent for an `output`.")

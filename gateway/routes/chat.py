@@ -5,14 +5,25 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from covey.agents.chat import Ask, ChatEvent, Reply, converse
+from starlette.responses import Response
+
+from covey.agents.chat import (
+    Ask,
+    ChatEvent,
+    Reply,
+    TranscriptEntry,
+    converse,
+    load_attachment,
+    transcript,
+)
 from covey.agents.chat.client import CHAT, keeps_threads
 from covey.gateway import dialogue
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.routes.calls import idempotency_key
-from covey.gateway.routes.runs import RunEvent, run_stream
+from covey.gateway.routes.runs import RunEvent, owned_thread, run_stream
 from covey.gateway.sse import EventStream, frame
+from covey.workflows import UnknownThread
 
 endpoints = Endpoints()
 
@@ -42,3 +53,20 @@ async def chat(request: HttpRequest, role: str, body: Ask) -> EventStream[RunEve
         yield frame("end", RunEvent("end", role, "", 1, "", "", "", (), time.time(), ended))
 
     return EventStream(frames())
+
+
+@endpoints.add("GET /v1/threads/{thread}/transcript")
+async def thread_transcript(request: HttpRequest, thread: str) -> list[TranscriptEntry]:
+    """A conversation so far: questions, whole messages, tool calls, hand-offs and pauses."""
+    await owned_thread(request, thread)
+    return await transcript(request.fleet, thread)
+
+
+@endpoints.add("GET /v1/threads/{thread}/attachments/{id}")
+async def thread_attachment(request: HttpRequest, thread: str, id: str) -> Any:
+    """The bytes of an attachment that the transcript names. Any text comes as text/plain."""
+    await owned_thread(request, thread)
+    if not (found := await load_attachment(request.fleet, thread, id)):
+        raise UnknownThread(f"The thread has no attachment {id!r:.80}. Its transcript lists them.")
+    headers = {"content-disposition": "attachment", "x-content-type-options": "nosniff"}
+    return Response(found.data, 200, headers, found.media_type)

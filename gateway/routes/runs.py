@@ -93,7 +93,7 @@ def run_stream(request: HttpRequest, role: str, run: RunHandle, after: int = 0) 
     chats = any("chat" in member.methods for member in request.fleet.view.roles.get(role, ()))
 
     def framed(event: Event) -> bytes:
-        if event.kind == "custom" or (chats and event.kind == "updates"):
+        if event.kind == "custom" or (chats and event.kind in ("updates", "replaced")):
             for chat_event in chat_events(event, role, thread):
                 return frame(str(chat_event.__struct_config__.tag), chat_event, event.offset)
         tags = event.kind, role, "", event.attempt or 1, thread, event.run

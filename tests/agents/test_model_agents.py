@@ -89,9 +89,9 @@ async def test_a_new_question_after_a_failure_tells_the_model_what_was_done(star
         await ask(fleet, "helper", "Thanks.", thread="t")
         turns = (await Runs(fleet).state("t")).values["turns"]
     hi, well, thanks = (m["content"] for m in provider.requests[-1].messages[::2])
-    assert (hi, thanks) == ("Hi.", "Thanks.")
+    assert "Nothing comes of this." in hi and "It failed." in hi and thanks == "Thanks."
     assert "Add them." in well and 'called add {"a":2,"b":3}, which gave 5' in well
-    assert [turn["text"] for turn in turns] == ["Hi.", "Add them.", "Well?", "Thanks."]
+    assert [turn["text"] for turn in turns[1:]] == ["Hi.", "Add them.", "Well?", "Thanks."]
 
 
 async def test_an_answer_that_is_cut_off_or_useless_is_not_called_done(start_fleet, provider):

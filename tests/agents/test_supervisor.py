@@ -175,7 +175,8 @@ async def test_a_new_request_during_a_pause_is_told_what_workers_had_done(start_
             assert (await ask(fleet, "lead", text, thread="t")).text == "It is."
             told = provider.requests[-1].question
             assert told.count('clerk called refund {}, which gave "paid"') == 1
-            assert "email" not in told
+            assert "called email" not in told
+            assert "approval of email {}, which the user's next message withdrew" in told
 
 
 async def test_cancelling_a_supervisor_cancels_its_workers_run(start_fleet, provider):

@@ -136,7 +136,8 @@ class JetStreamSaver(Saver):
 
     async def purge(self, thread_id: str, through: int) -> None:
         log, key = await self.log(), key_token(thread_id)
-        if await log.get(f"{key}.{HOSTED}"):
+        # Attachments and a hosted graph's data lie under the key. They go first, so none is left.
+        if await log.written_since(f"{key}.>", 0):
             await log.purge(f"{key}.>", before=through + 1)
         await log.purge(key, before=through + 1)
 

@@ -1,0 +1,77 @@
+"""Everything that was said and done on a thread, read from its log."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.agents.chat.attachments import without_data
+from covey.agents.chat.client import chat_events
+from covey.agents.chat.protocol import (
+    AnswerGiven,
+    Ask,
+    Asked,
+    CutShort,
+    PauseOpened,
+    Retrying,
+    TextWritten,
+    TranscriptEntry,
+    Waiting,
+)
+from covey.protocol import InvalidPayload, decode
+from covey.runtime import Fleet
+from covey.workflows import Event, Runs
+from covey.workflows.fleet.events import events
+from covey.workflows.log.thread import Thread
+
+_KINDS = ("step", "custom", "updates", "paused", "answered", "replaced", "end")
+
+
+async def transcript(fleet: Fleet, thread: str) -> list[TranscriptEntry]:
+    """Return all that has happened on a conversation so far, in order.
+
+    Each message is one whole `TextWritten`, and an event that was repeated appears once.
+
+    Args:
+        fleet: An async fleet.
+        thread: The conversation.
+
+    Raises:
+        UnknownThread: There is no such thread.
+    """
+    runs, entries = Runs(fleet), dict[Any, TranscriptEntry]()
+    question = 0  # An id need be unique only within one question.
+    role = (await runs.summary(thread)).role
+    found = events(runs.saver, thread, after=0, kinds=_KINDS, run="", follow=False)
+    async with contextlib.aclosing(found):
+        async for event, state in found:
+            if event.kind == "step" and event.data["source"] == "input" and not event.path:
+                question = event.offset
+            for entry in _entries(event, state, role, thread):
+                id = getattr(entry, "id", event.offset)
+                key = question, type(entry), entry.agent, id
+                if isinstance(entry, TextWritten):
+                    earlier = getattr(entries.get(key), "text", "")
+                    entry = replace(entry, at=0, text=earlier[: entry.at] + entry.text)
+                if not isinstance(entry, Retrying | Waiting):
+                    entries[key] = entry
+    return list(entries.values())
+
+
+def _entries(event: Event, state: Thread, role: str, thread: str) -> Iterator[TranscriptEntry]:
+    data = event.data
+    match event.kind:
+        case "step" if data["source"] == "input" and not event.path:
+            with contextlib.suppress(KeyError, InvalidPayload):  # It may be any graph's thread.
+                ask = decode(bytes(state.top.values["ask"]), Ask)
+                yield Asked(ask.text, without_data(ask.attachments), event.time, agent=role)
+        case "paused":
+            yield PauseOpened(data["id"], data["value"], agent=role)
+        case "answered":
+            yield AnswerGiven(data["id"], data["value"], agent=role)
+        case "end" if data["status"] in ("failed", "cancelled"):
+            reason = data["error"]["message"] if data["error"] else ""
+            yield CutShort(data["status"], reason, agent=role)
+        case "custom" | "updates" | "replaced":
+            yield from chat_events(event, role, thread)
