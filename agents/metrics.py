@@ -3,6 +3,9 @@
 from covey.runtime import Metric
 
 TOKENS = Metric.counter("model_tokens", "Tokens, as providers report them.", "model", "direction")
+COST = Metric.counter("model_cost_dollars", "What priced requests cost, in US dollars.", "model")
+ERRORS = Metric.counter("model_errors", "Failed requests, hidden ones too.", "model", "error")
+FALLBACKS = Metric.counter("model_fallbacks", "Times a model was given up for the next.", "model")
 REQUESTS = Metric.counter("model_requests", "Requests sent to models.", "model", "outcome")
 REQUEST_TIME = Metric.histogram("model_request_duration_seconds", "Time in a request.", "model")
 LIMIT_WAIT = Metric.counter("model_limit_wait_seconds", "Time held by provider limits.", "model")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from covey.agents import chat as protocol
-from covey.agents.chat import Approval, Ask, Block, Chart, ChatEvent, Reply
+from covey.agents.chat import Approval, Ask, Attachment, Block, Chart, Reply, TranscriptEntry
 from covey.agents.chat.emitter import is_approval
 from covey.cli.common import fleet_option, print_json, print_table, url_option
 from covey.cli.terminal import echo_dim
@@ -17,7 +17,7 @@ from covey.protocol import CoveyError, InvalidPayload, decode, encode
 from covey.runtime import BlockingFleet, connect
 from covey.workflows import Interrupt, Runs, UnknownThread
 
-_RETRY = "/retry"
+_RETRY, _ATTACH = "/retry", "/attach"
 _BAR_WIDTH = 40
 _LONGEST_NOTE = 200
 
@@ -27,6 +27,14 @@ _LONGEST_NOTE = 200
 @click.argument("text", required=False)
 @click.option("--thread", help="Go on with an earlier conversation, and answer its pauses.")
 @click.option("--model", default="", help="Another model, in place of the role's own.")
+@click.option(
+    "--attach",
+    "paths",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="An image or a document for the first question. Repeat it for more.",
+)
+@click.option("--transcript", is_flag=True, help="Print all that happened on --thread, and exit.")
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 @url_option
 @fleet_option
@@ -35,6 +43,8 @@ def chat(
     text: str | None,
     thread: str | None,
     model: str,
+    paths: tuple[str, ...],
+    transcript: bool,
     as_json: bool,
     url: str | None,
     fleet: str | None,
@@ -44,24 +54,45 @@ def chat(
     With TEXT, ask that and exit, with status 1 if a limit stopped the answer. Ctrl-C cancels an
     answer, and Ctrl-D leaves.
     """
+    if transcript and (not thread or text is not None):
+        raise click.UsageError("--transcript needs --thread, and asks nothing. Give no TEXT.")
+    files = list(map(_attachment, paths))
     with connect(url, fleet=fleet) as client:
+        if transcript and thread:
+            _Terminal(client, role, thread, as_json).print_transcript()
+            return
         client.fleet.view.workers(role, "ask")  # This refuses a wrong name before the prompt.
         terminal = _Terminal(client, role, thread or f"chat-{os.urandom(4).hex()}", as_json)
         with contextlib.suppress(EOFError):
             terminal.settle(Reply(pauses=terminal.open_pauses()))
             if text is not None:
-                reply = terminal.talk(Ask(text, terminal.thread, model=model))
+                reply = terminal.talk(Ask(text, terminal.thread, model=model, attachments=files))
                 sys.exit(int(reply.status != "done"))
             echo_dim(
-                f"Thread {terminal.thread}. {_RETRY} resumes a failed answer, and Ctrl-D leaves."
+                f"Thread {terminal.thread}. {_RETRY} resumes a failed answer, "
+                f"{_ATTACH} FILE adds a file to the next question, and Ctrl-D leaves."
             )
             for line in _lines():
                 try:
-                    terminal.talk(Ask("" if line == _RETRY else line, terminal.thread, model=model))
+                    command, _, path = line.partition(" ")
+                    if command == _ATTACH:
+                        files.append(_attachment(path.strip().strip("'\"")))
+                    elif line == _RETRY:
+                        terminal.talk(Ask(thread=terminal.thread))
+                    else:
+                        sent, files = files, []
+                        terminal.talk(Ask(line, terminal.thread, model=model, attachments=sent))
                 except CoveyError as error:
                     click.echo(f"Error: {error}", err=True)
                 except KeyboardInterrupt:
                     echo_dim("Cancelled.")
+
+
+def _attachment(path: str) -> Attachment:
+    try:
+        return Attachment.read(path)
+    except OSError as error:
+        raise InvalidPayload(f"{path!r} cannot be read: {error.strerror}. Name a file.") from None
 
 
 def _read(prompt: str) -> str:
@@ -93,6 +124,11 @@ class _Terminal:
             return self._client.run(self._runs.summary(self.thread)).interrupts
         except UnknownThread:
             return []
+
+    def print_transcript(self) -> None:
+        for entry in self._client.run(protocol.transcript(self._client.fleet, self.thread)):
+            (print_json if self._as_json else self._show)(entry)
+        self._end_line()
 
     def talk(self, ask: Ask) -> Reply:
         return self.settle(self._follow(ask))
@@ -127,7 +163,7 @@ class _Terminal:
             click.echo(err=bool(self._writing.parent))
         self._writing = None
 
-    def _show(self, event: ChatEvent) -> None:
+    def _show(self, event: TranscriptEntry) -> None:
         if isinstance(event, protocol.TextWritten):
             if not (self._writing and self._writing.id == event.id and event.at):
                 self._end_line()
@@ -144,13 +180,31 @@ class _Terminal:
                 echo_dim(f"{event.agent} calls {event.name} {_brief(event.arguments)}")
             case protocol.ToolReturned(failed=True):
                 echo_dim(f"{event.name} failed: {_brief(event.result)}")
+            case protocol.Reported(report=report) if report.problem:
+                echo_dim(f"{report.worker} did not finish: {report.problem}")
+            case protocol.Retrying():
+                then = f"Trying {event.fallback or f'again in {event.seconds:.1f} s'}."
+                echo_dim(f"{event.model} failed: {event.reason[:_LONGEST_NOTE]} {then}")
+            case protocol.Waiting():
+                echo_dim(f"Waiting for the rate limit of {event.model}.")
+            case protocol.Withdrawn():
+                echo_dim("The open question was withdrawn.")
+            case protocol.Asked():
+                click.echo(" ".join([">", event.text, *(f"[{a.name}]" for a in event.attachments)]))
+            case protocol.PauseOpened():
+                echo_dim(f"Asked: {_brief(event.value)}")
+            case protocol.AnswerGiven():
+                echo_dim(f"Answered: {_brief(event.value)}")
+            case protocol.CutShort():
+                echo_dim(f"{event.status.capitalize()}. {event.reason}".strip())
             case protocol.Replied(reply=reply):
                 for block in reply.blocks:
                     _draw(block)
                 if reply.status == "stopped":
                     click.echo(f"Stopped: {reply.reason}\n{reply.text}".strip())
                 if used := [f"{agent} {usage.tokens:,}" for agent, usage in reply.usage.items()]:
-                    echo_dim(f"Tokens: {', '.join(used)}")
+                    cost = "" if reply.cost is None else f". Cost: ${reply.cost:.4f}"
+                    echo_dim(f"Tokens: {', '.join(used)}{cost}")
 
 
 def _answer(question: Any) -> Any:

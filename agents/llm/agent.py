@@ -1,6 +1,5 @@
 """A role that is backed by a model."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -8,8 +7,9 @@ import pydantic_ai
 from msgspec.structs import replace
 from pydantic_ai import StructuredDict, UsageLimits, capture_run_messages
 from pydantic_ai.exceptions import UnexpectedModelBehavior, UsageLimitExceeded, UserError
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
+from pydantic_ai.messages import UserContent
 
+from covey.agents.chat.attachments import without_data
 from covey.agents.chat.client import CONSULT
 from covey.agents.chat.delegation import delegate
 from covey.agents.chat.emitter import EventEmitter, event_id, thread_here
@@ -18,7 +18,9 @@ from covey.agents.chat.serving import ChatRole, ChatState
 from covey.agents.chat.unfinished import unfinished_turns
 from covey.agents.errors import ModelFailed, Stopped
 from covey.agents.llm.calling import ToolRunner
-from covey.agents.llm.fitting import fitted, size_of
+from covey.agents.llm.files import with_references
+from covey.agents.llm.fitting import SHORTEST_CUT, newest, shortened, tokens_in
+from covey.agents.llm.history import History, Stored
 from covey.agents.llm.options import AgentOptions, read_options
 from covey.agents.llm.routing import recalled
 from covey.agents.llm.session import Models, Session
@@ -29,18 +31,18 @@ from covey.protocol import ConfigError, CoveyError, encode
 from covey.protocol.marks import well_formed
 from covey.runtime import Context
 from covey.workflows import START, StateGraph
+from covey.workflows.log.recent import RecentCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A history that passes the first share of the context is cut to the second. It then only grows
-# for some turns, which keeps checkpoints small and providers' prompt caches warm.
-_CUT_AT, _CUT_TO = 0.85, 0.6
+# Unanswered questions get this share of the context, since their size may be why they failed.
+_UNFINISHED_SHARE = 0.25
 # The model gets this many chances to correct a tool's arguments or a structured answer.
 _CORRECTIONS = 2
 
 
 class _State(ChatState, total=False):
-    history: list[Any]  # pydantic-ai's messages, as JSON
+    history: Stored
 
 
 class ModelAgent(ChatRole):
@@ -57,6 +59,7 @@ class ModelAgent(ChatRole):
     def __init__(self, role: str, **options: Any) -> None:
         self.options = read_options(options, AgentOptions)
         self._models, self._toolbox = Models(self.options), Toolbox(self.options)
+        self._histories = RecentCache[History]()  # by thread, so that each is parsed once
         self._tool_loop = pydantic_ai.Agent(
             instructions=self.options.instructions or None, name=role, retries=_CORRECTIONS
         )
@@ -107,36 +110,48 @@ class ModelAgent(ChatRole):
         """After a failover or a pause this runs again, on the responses and results it stored."""
         ask = state["ask"]
         assert ask
-        session = Session(self._models, ask, EventEmitter(self.name, ask.chain), {})
+        stored = list(state.get("history", []))
+        history = self._histories.take(ask.thread) if stored else None
+        if not (history and history.stored == stored):
+            history = History(stored)
+        session = Session(self._models, ask, EventEmitter(self.name, ask.chain), {}, history)
         timeout = self.options.tool_timeout
 
         async def pass_down(role: str, task: str) -> Reply:
-            question = Ask(task, token_budget=session.tokens_left(), chain=(*ask.chain, self.name))
+            question = Ask(
+                task,
+                token_budget=session.tokens_left(),
+                cost_budget=session.dollars_left(),
+                chain=(*ask.chain, self.name),
+            )
             return await delegate(role, question, call=event_id(), timeout=timeout)
 
         unfinished = await unfinished_turns(len(state.get("unanswered", [])) - 1)
-        told = replace(ask, text=well_formed("\n\n".join([*map(recalled, unfinished), ask.text])))
+        earlier = _retold(unfinished, int(session.context_tokens * _UNFINISHED_SHARE))
+        files = await session.files.in_hand(ask, unfinished)
+        prompt = with_references(well_formed("\n\n".join([*earlier, ask.text])), files)
         tools = [await self._toolbox.open(pass_down)] if ask.tools else []
         calls = [ToolRunner(toolset, self._toolbox, session, timeout) for toolset in tools]
-        history = ModelMessagesTypeAdapter.validate_json(encode(state.get("history", [])))
         with capture_run_messages() as messages:
-            reply = await self._run(told, history, session, calls)
+            reply = await self._run(ask, prompt, session, calls)
         blocks = [block for each in calls for shown in each.shown for block in shown]
         reply = replace(reply, blocks=blocks, usage=session.usage, thread=thread_here())
-        kept = _to_keep(messages, session.context_tokens)
-        turns = [*unfinished, Turn(ask.text, reply)]
-        return {"ask": None, "unanswered": [], "history": kept, "turns": turns}
+        session.finish(messages, reply.reason)
+        kept = history.save()
+        if ask.thread:  # Parsed messages take several times the room of their text.
+            self._histories.keep(ask.thread, history, 4 * sum(map(len, kept)))
+        turns = [*unfinished, Turn(ask.text, reply, without_data(ask.attachments))]
+        return {"ask": None, "unanswered": [], "history": list(kept), "turns": turns}
 
     async def _run(
-        self, ask: Ask, history: list[ModelMessage], session: Session, calls: list[ToolRunner]
+        self, ask: Ask, prompt: str | list[UserContent], session: Session, calls: list[ToolRunner]
     ) -> Reply:
         steps = self.options.max_steps
         try:
             kind: Any = StructuredDict(ask.output, validate=True) if ask.output else str
             result = await self._tool_loop.run(
-                ask.text,
+                prompt,
                 output_type=kind,
-                message_history=history,
                 model=session,
                 toolsets=calls,
                 usage_limits=UsageLimits(request_limit=steps),
@@ -163,14 +178,11 @@ class ModelAgent(ChatRole):
         return Reply(result.output)
 
 
-def _to_keep(messages: list[ModelMessage], budget: int) -> list[Any]:
-    if size_of(messages) > budget * _CUT_AT:
-        messages = fitted(messages, int(budget * _CUT_TO))
-    bare = [
-        dataclasses.replace(m, instructions=None) if isinstance(m, ModelRequest) else m
-        for m in messages
-    ]
-    return list(ModelMessagesTypeAdapter.dump_python(bare, mode="json"))
+def _retold(unfinished: list[Turn], budget: int) -> list[str]:
+    """What a question did is kept whole, so that the model does not do it again."""
+    share = max(budget // max(len(unfinished), 1), SHORTEST_CUT)
+    told = [recalled(replace(turn, text=shortened(turn.text, share))) for turn in unfinished]
+    return newest(told, tokens_in, 2 * budget) or told[-1:]
 
 
 def model_role(options: dict[str, Any]) -> ModelAgent:

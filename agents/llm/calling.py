@@ -21,7 +21,7 @@ from covey.agents.chat.protocol import BlockShown, Reply, ToolCalled, ToolReturn
 from covey.agents.llm.session import Session
 from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain, hide, hide_in_json
-from covey.protocol import ConfigError, LimitExceeded, OutcomeUnknown, decode, suggest
+from covey.protocol import LimitExceeded, OutcomeUnknown, decode
 from covey.protocol.limits import MIB
 from covey.protocol.marks import well_formed
 from covey.workflows import get_runtime, task
@@ -83,13 +83,6 @@ class ToolRunner(WrapperToolset[Any]):
     timeout: float
     shown: list[list[Block]] = field(default_factory=list)  # by call
     in_doubt: set[str] = field(default_factory=set)
-
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools = await super().get_tools(ctx)
-        # A misspelt name would leave the real tool unguarded.
-        for name in (self.toolbox.approval | self.toolbox.at_most_once) - tools.keys():
-            raise ConfigError(f"{name!r} is marked, but is no tool. {suggest(name, tools)}")
-        return tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]

@@ -1,15 +1,18 @@
 """From a role's options to pydantic-ai's models, with their keys and rate limiters."""
 
+import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, cast
+from urllib.parse import urlsplit
 
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from covey.agents.llm.options import Endpoint, ModelOptions
+from covey.agents.llm.options import Endpoint, ModelOptions, Price
+from covey.agents.llm.pricing import is_priced
 from covey.agents.llm.rate_limiter import RateLimiter
 from covey.agents.secrets import configured, expand, hide
 from covey.protocol import ConfigError, suggest
@@ -21,6 +24,14 @@ _SETTINGS = {"timeout": 120.0, "request_timeout": LONGEST_REQUEST, "max_retries"
 _COMPATIBLE = "openai-chat"
 _TEST_MODEL = "test"  # This is pydantic-ai's test model, which needs no provider.
 _MODELS_KEPT = 32
+# Servers with OpenAI's chat interface, whose differences pydantic-ai's profiles describe.
+_DIALECTS = (_COMPATIBLE, "ollama", "deepseek")
+_HOSTS = {"api.deepseek.com": "deepseek", "ollama.com": "ollama"}
+_OLLAMA_PORT = ":11434"
+_DEEPSEEK_NAME = re.compile(r"deepseek-(chat|reasoner|flash|v\d[\d.]*-(pro|flash))")
+_OPENAI_NAME = re.compile(r"(gpt-\d|chatgpt-|o\d)[^:]*")
+# These cache a prompt only when they are asked to.
+_CACHE_ON_REQUEST = ("anthropic", "bedrock", "openrouter")
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,15 @@ class Target:
     model: Model
     settings: ModelSettings
     limiter: RateLimiter
+    price: Price | None = None
+
+    @cached_property
+    def is_priced(self) -> bool:
+        return is_priced(self.model, self.price)
+
+    @property
+    def caches_by_default(self) -> bool:
+        return self.model.system in _CACHE_ON_REQUEST and "cache" not in self.settings
 
 
 def _provider_and_name(model: str) -> tuple[str, str]:
@@ -46,17 +66,27 @@ def _provider_and_name(model: str) -> tuple[str, str]:
 
 def _settings(endpoint: Endpoint, provider: str) -> ModelSettings:
     known, settings = ModelSettings.__annotations__, dict[str, Any](_SETTINGS)
+    prefixes = (f"{provider}_", "openai_") if provider in _DIALECTS else f"{provider}_"
     for key, value in endpoint.settings.items():
         name = key.lower().replace("-", "_")
         if name == "max_retries":
             raise ConfigError("`max_retries` would multiply the role's own. Set `retries` instead.")
-        if name not in known and not name.startswith(f"{provider}_"):
+        if name not in known and not name.startswith(prefixes):
             raise ConfigError(f"There is no model setting {key!r}. {suggest(key, known)}")
         is_headers = name == "extra_headers"
         settings[name] = {k: expand(v) for k, v in value.items()} if is_headers else value
     if not 0 < settings["request_timeout"] <= LONGEST_REQUEST:
         raise ConfigError(f"`request_timeout` must be over 0 and at most {LONGEST_REQUEST:g} s.")
     return cast(ModelSettings, settings)
+
+
+def _dialect(address: str, name: str) -> str:
+    """The provider that an OpenAI-compatible address belongs to, as far as can be told."""
+    place = urlsplit(address)
+    if place.netloc.endswith(_OLLAMA_PORT):
+        return "ollama"
+    by_name = "deepseek" if _DEEPSEEK_NAME.fullmatch(name) else _COMPATIBLE
+    return _HOSTS.get(place.hostname or "", by_name)
 
 
 def _connect(endpoint: Endpoint) -> tuple[str, str, Provider[Any]]:
@@ -68,7 +98,7 @@ def _connect(endpoint: Endpoint) -> tuple[str, str, Provider[Any]]:
         # The provider's usual key is never sent to another address unless it is named.
         given = {"base_url": address, "api_key": "none"}
         # Few servers but OpenAI's own have its newer interface.
-        kind = _COMPATIBLE if kind in ("", "openai") else kind
+        kind = _dialect(address, name) if kind in ("", "openai") else kind
     if not kind:
         raise ConfigError(
             f'The model {name!r} has no known provider. Write "provider:name", such as '
@@ -96,24 +126,30 @@ class _ProviderClient:
         limiter = RateLimiter(
             (model.base_url or model.model_name).rstrip("/"), endpoint.limits, fleet
         )
-        self.target = Target(model, _settings(endpoint, model.system), limiter)
+        self.target = Target(model, _settings(endpoint, model.system), limiter, endpoint.price)
 
     def _model(self, name: str, provider: Provider[Any]) -> Model:
-        if self._kind == _COMPATIBLE:
-            from pydantic_ai.models.openai import OpenAIChatModel
-            from pydantic_ai.profiles.openai import OpenAIModelProfile
-
-            # Otherwise a stream that a proxy cuts off would pass for a whole answer.
-            whole = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
-            return OpenAIChatModel(name, provider=provider, profile=whole)
-        return infer_model(f"{self._kind}:{name}", lambda _: provider)
+        model = infer_model(f"{self._kind}:{name}", lambda _: provider)
+        if self._kind not in _DIALECTS:
+            return model
+        # Otherwise a stream that a proxy cuts off would pass for a whole answer.
+        profile = {**model.profile, "openai_chat_streaming_requires_finish_reason": True}
+        # Only OpenAI needs the newer field. Many other servers ignore it, which would lift the cap.
+        is_openai = urlsplit(provider.base_url).hostname == "api.openai.com"
+        if not (is_openai or _OPENAI_NAME.fullmatch(name)):
+            profile["openai_chat_supports_max_completion_tokens"] = False
+        return cast(Model, cast(Any, type(model))(name, provider=provider, profile=profile))
 
     def _other(self, model: str) -> Target | None:
         """Another model at this provider, unless the name says that it is elsewhere."""
         kind, name = _provider_and_name(model)
         if self.provider is None or kind not in ("", self._kind, self.target.model.system):
             return None
-        return Target(self._model(name, self.provider), self.target.settings, self.target.limiter)
+        # The role's `price` is for its own model alone.
+        price = self.target.price if name == self.target.model.model_name else None
+        return Target(
+            self._model(name, self.provider), self.target.settings, self.target.limiter, price
+        )
 
 
 class Targets:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic_ai.messages import (
     BaseToolCallPart,
+    BinaryContent,
     ModelMessage,
     ModelRequest,
     ModelResponse,
@@ -13,11 +14,14 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from covey.agents.llm.files import reference_of
+
 T = TypeVar("T")
 
 # Tokenisers give about four bytes a token on English, and three or fewer on code and figures.
 _BYTES_PER_TOKEN = 3
 _PART_TOKENS, _FILE_TOKENS = 4, 1500
+_PDF_BYTES_PER_TOKEN = 50  # a rough guess, since most of a PDF is fonts and pictures
 SHORTEST_CUT = 100  # tokens
 _CUT = " [cut to fit]"
 
@@ -42,7 +46,18 @@ def newest(items: Sequence[T], size: Callable[[T], int], budget: int) -> list[T]
     return list(items[first:])
 
 
+def _content_size(content: object) -> int:
+    if file := reference_of(content):
+        if file.is_text:
+            return file.size // _BYTES_PER_TOKEN + tokens_in(file.name)
+        is_pdf = file.media_type == "application/pdf"
+        return max(_FILE_TOKENS, is_pdf * file.size // _PDF_BYTES_PER_TOKEN)
+    return _FILE_TOKENS if isinstance(content, BinaryContent) else tokens_in(str(content))
+
+
 def _part_size(part: object) -> int:
+    if isinstance(part, UserPromptPart) and not isinstance(part.content, str):
+        return sum(map(_content_size, part.content))
     if isinstance(part, BaseToolCallPart):
         return tokens_in(part.tool_name + part.args_as_json_str())
     if isinstance(part, ToolReturnPart):
@@ -72,23 +87,26 @@ def _opens_turn(message: ModelMessage) -> bool:
     return has(UserPromptPart) and not has(ToolReturnPart)
 
 
-def fitted(messages: Sequence[ModelMessage], budget: int) -> list[ModelMessage]:
+def fitted(messages: Sequence[ModelMessage], budget: int, aim: int) -> list[ModelMessage]:
     """Drop the oldest turns; then the last turn's oldest steps; then cut its last step's results.
 
-    A step is a response with the results of its tool calls, so the two are never parted. The last
+    Turns and steps are dropped until `aim` is met, but results are cut only to meet `budget`. A
+    step is a response with the results of its tool calls, so the two are never parted. The last
     question stays whole, even if it does not fit.
     """
     turns = _groups(messages, _opens_turn)
-    if (kept := newest(turns, size_of, budget)) or not turns:
+    if (kept := newest(turns, size_of, aim)) or not turns:
         return [message for turn in kept for message in turn]
     question, *steps = _groups(turns[-1], lambda message: isinstance(message, ModelResponse))
-    budget -= size_of(question)
-    if (kept := newest(steps, size_of, budget)) or not steps:
+    budget, aim = budget - size_of(question), aim - size_of(question)
+    if (kept := newest(steps, size_of, aim)) or not steps:
         return [*question, *(message for step in kept for message in step)]
     return [*question, *_cut(steps[-1], budget)]
 
 
 def _cut(step: list[ModelMessage], budget: int) -> list[ModelMessage]:
+    if size_of(step) <= budget:
+        return step
     results = [p for message in step for p in message.parts if isinstance(p, ToolReturnPart)]
     budget -= size_of(step) - sum(map(_part_size, results))
     share = max(budget // max(len(results), 1), SHORTEST_CUT)

@@ -25,11 +25,11 @@ class McpServers:
         self._servers, self._timeout = servers, timeout
         self._open: dict[str, MCPToolset[Any]] = {}
 
-    def toolsets(self) -> list[AbstractToolset[Any]]:
+    def toolsets(self) -> list[tuple[str, AbstractToolset[Any]]]:
         for name, server in self._servers.items():
             if name not in self._open:
                 self._open[name] = _toolset(name, server, self._timeout)
-        return [*map(_Named, self._open.values())]
+        return [(name, _Named(toolset)) for name, toolset in self._open.items()]
 
     async def close(self) -> None:
         while self._open:

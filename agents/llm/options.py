@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from covey.agents.chat.protocol import Count
+from covey.agents.chat.protocol import Count, Dollars
 from covey.protocol import ConfigError, suggest
 
 S = TypeVar("S", bound=Struct)
@@ -23,12 +23,21 @@ class Limits(Struct, frozen=True):
     concurrency: Count | None = None
 
 
+class Price(Struct, frozen=True):
+    """US dollars for a million tokens."""
+
+    input: Annotated[float, Meta(ge=0, le=1e6)]
+    output: Annotated[float, Meta(ge=0, le=1e6)]
+    cached_input: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+
+
 class Endpoint(Struct, kw_only=True):
     model: Any  # "provider:name", the name that `base_url` serves, or a pydantic-ai Model
     base_url: str = ""
     api_key_env: str = ""
     settings: dict[str, Any] = {}
     limits: Limits = Limits()
+    price: Price | None = None
 
 
 class ModelOptions(Endpoint, kw_only=True):
@@ -41,6 +50,7 @@ class ModelOptions(Endpoint, kw_only=True):
     stream: bool = True
     context_tokens: Count | None = None
     token_budget: Count | None = None
+    cost_budget: Dollars | None = None
     approval: tuple[str, ...] = ()
     approval_timeout: Annotated[float, Meta(gt=0, le=366 * 86_400)] | None = None
 
@@ -104,8 +114,8 @@ def _tidied(given: Any, kind: type[Struct]) -> Any:
             raise ConfigError(f"The option {field!r} is given twice. Remove one.")
         if field in _LISTS and isinstance(value, str):
             value = [value]
-        if field == "limits":
-            value = _tidied(value, Limits)
+        if field in ("limits", "price"):
+            value = _tidied(value, Limits if field == "limits" else Price)
         elif field in _COLLECTIONS and isinstance(value, Mapping):
             value = {name: _tidied(item, _COLLECTIONS[field]) for name, item in value.items()}
         elif field in _COLLECTIONS and isinstance(value, list):

@@ -1,16 +1,20 @@
 """Asking a model who acts next, in a way that a weak one can answer."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from pydantic_ai.direct import model_request
-from pydantic_ai.messages import ModelRequest, ModelResponse
+from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
+from pydantic_core import from_json
 
+from covey.agents.chat.attachments import Attachment
 from covey.agents.chat.protocol import Report, Turn
 from covey.agents.errors import Stopped
+from covey.agents.llm.files import with_references
 from covey.agents.llm.fitting import SHORTEST_CUT, newest, shortened, tokens_in
 from covey.agents.llm.session import Session
 from covey.protocol import InvalidPayload, decode, encode
@@ -39,7 +43,10 @@ def _report_text(report: Report) -> str:
 def recalled(turn: Turn) -> str:
     reply = turn.reply
     work = "".join(f"\n{_report_text(report)}" for report in reply.reports)
-    return f"Earlier request: {turn.text}\nEarlier answer: {reply.text or reply.reason}{work}"
+    files = "".join(f"\nAttached: {file.name}" for file in turn.attachments)
+    return (
+        f"Earlier request: {turn.text}{files}\nEarlier answer: {reply.text or reply.reason}{work}"
+    )
 
 
 def briefing(turns: Sequence[Turn], request: str, reports: Sequence[Report], budget: int) -> str:
@@ -69,8 +76,23 @@ def _read(response: ModelResponse, names: Sequence[str]) -> Route | None:
     return Route(name, route.message.strip()) if name else None
 
 
+def answer_so_far(text: str) -> str:
+    """The user's answer in the start of a route. There is none until the route says to finish."""
+    with contextlib.suppress(ValueError):
+        route = from_json(text[text.index("{") :], allow_partial="trailing-strings")
+        # A name that is still being written could go on, as "finisher" does.
+        if list(route)[-1:] != ["next"] and str(route.get("next")).strip().lower() == FINISH:
+            return message.strip() if isinstance(message := route.get("message"), str) else ""
+    return ""
+
+
 async def choose(
-    session: Session, instructions: str, roster: Mapping[str, str], context: str, retries: int
+    session: Session,
+    instructions: str,
+    roster: Mapping[str, str],
+    context: str,
+    attachments: Sequence[Attachment],
+    retries: int,
 ) -> Route:
     """Ask the model who acts next. This bypasses pydantic-ai's tool loop, which costs 5 ms."""
     names = [*roster, FINISH]
@@ -84,10 +106,14 @@ async def choose(
     listed = "\n".join(f"- {name}: {about}" for name, about in roster.items())
     rules = f"{instructions}\n\n{_RULES.format(roster=listed)}".strip()
     correction = f'\n\nYour last answer was not valid. "next" must be one of: {", ".join(names)}.'
+    session.writer.show_output(answer_so_far)
     for attempt in range(retries + 1):
         prompt = context + correction if attempt else context
-        request = ModelRequest.user_text_prompt(prompt, instructions=rules)
+        request = ModelRequest(
+            [UserPromptPart(with_references(prompt, attachments))], instructions=rules
+        )
         response = await model_request(session, [request], model_request_parameters=parameters)
         if route := _read(response, names):
             return route
+        session.writer.show("")
     raise Stopped(f"In {retries + 1} tries, the model chose none of: {', '.join(names)}.")

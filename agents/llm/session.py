@@ -1,7 +1,6 @@
 """The model as one question sees it: fitted, checkpointed, and within its budget."""
 
 import asyncio
-import json
 import math
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
@@ -15,17 +14,19 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
-from pydantic_ai.usage import RequestUsage
 
 from covey.agents import metrics
 from covey.agents.chat.emitter import EventEmitter, fleet_here, once, stats_here
-from covey.agents.chat.protocol import Ask, ModelUsed, TextWritten, Usage, combined
+from covey.agents.chat.protocol import Ask, ModelUsed, Usage, combined
 from covey.agents.errors import ModelFailed, ModelRefused, Stopped
 from covey.agents.llm.endpoints import Targets
-from covey.agents.llm.fitting import fitted, size_of, tokens_in
+from covey.agents.llm.files import Files
+from covey.agents.llm.history import History
 from covey.agents.llm.options import ModelOptions
-from covey.agents.llm.sending import FILTERED, Sender
+from covey.agents.llm.sending import FILTERED, Sender, overhead_of
+from covey.agents.llm.writing import MessageWriter
 from covey.agents.secrets import explain, hide
+from covey.protocol import ConfigError
 from covey.protocol.marks import well_formed
 from covey.runtime import Agent, Context, Fleet
 from covey.workflows import get_runtime
@@ -70,8 +71,8 @@ class Models:
 class Session(WrapperModel):
     """The model for one question, used inside a node. `usage` is the cost so far, by agent.
 
-    With `stores`, each response is checkpointed. A node that ends with the model's answer does not
-    need that, since the node's own checkpoint holds the answer.
+    With a `history`, requests go on from it, and each response is checkpointed. Without one, each
+    request stands alone, and the node's own checkpoint holds what came of it.
     """
 
     def __init__(
@@ -80,24 +81,51 @@ class Session(WrapperModel):
         ask: Ask,
         emitter: EventEmitter,
         usage: dict[str, Usage],
-        stores: bool = True,
+        history: History | None = None,
     ) -> None:
         options = models.options
         targets = models.targets(fleet_here()).for_question(ask.model)
-        first, *others = (Sender(target, options, self._listen) for target in targets)
+        self.writer = MessageWriter(emitter, goes_on=bool(history and ask.thread))
+        fallbacks = [*(target.model.model_name for target in targets[1:]), ""]
+        first, *others = (
+            Sender(target, options, self.writer, fallback)
+            for target, fallback in zip(targets, fallbacks, strict=True)
+        )
         super().__init__(FallbackModel(first, *others) if others else first)
-        self.emitter, self.usage, self._stores = emitter, usage, stores
+        self.emitter, self.usage, self._history = emitter, usage, history
+        self.files = Files(ask.attachments)
         self.context_tokens = options.context_tokens or min(_room_in(t.model) for t in targets)
+        self._room = self.context_tokens
+        self._binds = any(t.model.profile.get("anthropic_binds_thinking_blocks") for t in targets)
         self._overrides = cast(ModelSettings, msgspec.to_builtins(ask.settings))
-        self._budget = min(options.token_budget or math.inf, ask.token_budget or math.inf)
-        self._message, self._attempts = "", 0
+        self._tokens = min(options.token_budget or math.inf, ask.token_budget or math.inf)
+        self._dollars = min(options.cost_budget or math.inf, ask.cost_budget or math.inf)
+        for target in targets if self._dollars < math.inf else ():
+            if not target.is_priced:
+                raise ConfigError(
+                    f"The price of {target.model.model_name} is unknown, so `cost_budget` cannot "
+                    "be kept. Give it a `price`, such as { input = 0.5, output = 2 }."
+                )
 
     def tokens_left(self) -> int | None:
         """Raises Stopped if there are none."""
         spent = sum(usage.tokens for usage in self.usage.values())
-        if spent >= self._budget:
-            raise Stopped(f"The token budget of {self._budget:,} is spent: {spent:,} were used.")
-        return None if self._budget == math.inf else int(self._budget - spent)
+        if spent >= self._tokens:
+            raise Stopped(f"The token budget of {self._tokens:,} is spent: {spent:,} were used.")
+        return None if self._tokens == math.inf else int(self._tokens - spent)
+
+    def dollars_left(self) -> float | None:
+        """Raises Stopped if there are none."""
+        spent = sum(usage.cost or 0.0 for usage in self.usage.values())
+        if spent >= self._dollars:
+            raise Stopped(f"The cost budget of ${self._dollars:g} is spent: ${spent:g} was used.")
+        return None if self._dollars == math.inf else self._dollars - spent
+
+    def finish(self, messages: list[ModelMessage], stopped: str) -> None:
+        """Add the question's last `messages` to the history."""
+        assert self._history
+        own = self._history.close(messages, stopped)
+        self._history.add(own, self._room, binds_thinking=self._binds)
 
     async def request(
         self,
@@ -106,10 +134,15 @@ class Session(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         self.tokens_left()
-        self._message, self._attempts = get_runtime().key_for("message")[:16], 0
+        self.dollars_left()
+        self.writer.begin(get_runtime().key_for("message")[:16])
+        self.writer.goes_on |= bool(model_request_parameters.function_tools)
+        if self._history:
+            self._room = self.context_tokens - overhead_of(model_request_parameters)
+            self._history.add(messages, self._room, binds_thinking=self._binds)
         settings = merge_model_settings(model_settings, self._overrides)
         send = partial(self._send, messages, settings, model_request_parameters)
-        answer = await (_stored(send) if self._stores else send())
+        answer = await (_stored(send) if self._history else send())
         self.usage = combined(self.usage, {self.emitter.agent: _usage_of(answer)})
         return answer
 
@@ -119,8 +152,10 @@ class Session(WrapperModel):
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        overhead = _overhead(parameters)
-        messages = fitted(messages, self.context_tokens - overhead)
+        if self._history:
+            messages = await self._history.prompt(self.files)
+        else:
+            messages = [await self.files.fill(message) for message in messages]
         try:
             response = well_formed(await self.wrapped.request(messages, settings, parameters))
         except exceptions.FallbackExceptionGroup as group:
@@ -131,28 +166,16 @@ class Session(WrapperModel):
         response.failed_attempts = None
         if response.provider_url and hide(response.provider_url) != response.provider_url:
             response.provider_url = None
-        if not response.usage.total_tokens:  # Budgets need an estimate if none is reported.
-            sent, received = size_of(messages) + overhead, size_of([response])
-            response.usage = RequestUsage(input_tokens=sent, output_tokens=received)
         name, usage = response.model_name or self.model_name, _usage_of(response)
         stats_here().add(metrics.TOKENS, name, "input", by=usage.input_tokens)
         stats_here().add(metrics.TOKENS, name, "output", by=usage.output_tokens)
-        self.emitter.emit(ModelUsed, self._message, name, usage)
+        if usage.cost is not None:
+            stats_here().add(metrics.COST, name, by=usage.cost)
+        self.emitter.emit(ModelUsed, self.writer.id, name, usage)
         if response.finish_reason == "content_filter":
             why = (response.provider_details or {}).get("refusal") or FILTERED
             raise ModelRefused(f"{name} refused to answer. {why} Reword the request.")
         return response
-
-    def _listen(self) -> Callable[[str], None]:
-        retries, written = self._attempts, 0
-        self._attempts += 1
-
-        def on_text(text: str) -> None:
-            nonlocal written
-            self.emitter.emit(TextWritten, self._message, written, text, retries=retries)
-            written += len(text)
-
-        return on_text
 
 
 async def _stored(send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
@@ -174,16 +197,9 @@ def _room_in(model: Model) -> int:
 
 
 def _usage_of(response: ModelResponse) -> Usage:
-    return Usage(1, response.usage.input_tokens, response.usage.output_tokens)
-
-
-def _overhead(parameters: ModelRequestParameters) -> int:
-    instructions = [part.content for part in parameters.instruction_parts or ()]
-    tools = [
-        f"{tool.name}{tool.description}{json.dumps(tool.parameters_json_schema)}"
-        for tool in (*parameters.function_tools, *parameters.output_tools)
-    ]
-    return sum(map(tokens_in, instructions + tools))
+    used = response.usage
+    cost = None if used.cost is None else float(used.cost)
+    return Usage(1, used.input_tokens, used.output_tokens, cost)
 
 
 def _describe_failure(error: BaseException) -> str:

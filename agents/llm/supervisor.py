@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.agents import metrics
+from covey.agents.chat.attachments import Attachment, without_data
 from covey.agents.chat.client import ASK
 from covey.agents.chat.delegation import delegate
 from covey.agents.chat.emitter import EventEmitter, event_id, is_run_over, stats_here, thread_here
@@ -16,7 +17,7 @@ from covey.agents.chat.protocol import (
     HandedOff,
     Reply,
     Report,
-    TextWritten,
+    Reported,
     Turn,
     Usage,
     combined,
@@ -48,6 +49,7 @@ class Assignments(Struct, frozen=True):
     task: str = ""
     token_budget: int | None = None
     handoff: str = ""  # the id of the event that announced `task`
+    cost_budget: float | None = None
 
 
 class _SupervisorState(ChatState, total=False):
@@ -88,13 +90,17 @@ class Supervisor(ChatRole):
 
     def _session(self, work: Assignments) -> Session:
         emitter = EventEmitter(self.name, work.ask.chain)
-        return Session(self._models, work.ask, emitter, work.usage, stores=False)
+        return Session(self._models, work.ask, emitter, work.usage)
 
     @staticmethod
     def _briefing(state: _SupervisorState, work: Assignments, session: Session) -> str:
         room = int(session.context_tokens * _BRIEFING_SHARE)
         turns = [*state.get("turns", []), *work.unfinished]
         return briefing(turns, work.ask.text, work.reports, room)
+
+    @staticmethod
+    async def _files(work: Assignments, session: Session) -> list[Attachment]:
+        return await session.files.in_hand(work.ask, work.unfinished)
 
     async def _decide(self, state: _SupervisorState) -> Command[str]:
         work = state.get("work")
@@ -107,7 +113,7 @@ class Supervisor(ChatRole):
         try:
             route = await self._route(work, session, self._briefing(state, work, session))
             if route.next != FINISH:
-                left = session.tokens_left()
+                left, dollars = session.tokens_left(), session.dollars_left()
                 session.emitter.emit(HandedOff, event_id(), route.next, route.message)
                 stats_here().add(metrics.HANDOFFS, route.next)
                 work = replace(
@@ -115,11 +121,12 @@ class Supervisor(ChatRole):
                     usage=session.usage,
                     task=route.message,
                     token_budget=left,
+                    cost_budget=dollars,
                     handoff=event_id(),
                 )
                 return Command(update={"ask": None, "work": work}, goto=route.next)
             reply = Reply(route.message or "".join(r.text for r in work.reports[-1:]))
-            session.emitter.emit(TextWritten, event_id(), 0, reply.text)
+            session.writer.show(reply.text)
         except Stopped as limit:
             partial = "\n\n".join(report.text for report in work.reports if report.text)
             reply = Reply(partial, status="stopped", reason=str(limit))
@@ -127,7 +134,7 @@ class Supervisor(ChatRole):
         reply = replace(
             reply, blocks=blocks, reports=work.reports, usage=session.usage, thread=thread_here()
         )
-        turns = [*work.unfinished, Turn(work.ask.text, reply)]
+        turns = [*work.unfinished, Turn(work.ask.text, reply, without_data(work.ask.attachments))]
         return Command(update={"ask": None, "unanswered": [], "work": None, "turns": turns})
 
     async def _route(self, work: Assignments, session: Session, context: str) -> Route:
@@ -142,8 +149,9 @@ class Supervisor(ChatRole):
         roster = await on(fleet.loop, self._roster(fleet, workers))
         if not (roster or work.reports):
             raise Stopped(f"No worker is running. Start one of: {', '.join(workers)}.")
+        files = await self._files(work, session)
         route = await choose(
-            session, options.instructions, roster, context, options.routing_retries
+            session, options.instructions, roster, context, files, options.routing_retries
         )
         if route.next == FINISH:
             return route
@@ -175,18 +183,20 @@ class Supervisor(ChatRole):
             assert work
             session = self._session(work)
             reply = await self._delegate(
-                worker, work, session.emitter, self._briefing(state, work, session)
+                worker, work, session, self._briefing(state, work, session)
             )
             report = Report(worker, work.task, reply.text, reply.blocks, reply.reason)
+            session.emitter.emit(Reported, work.handoff, replace(report, blocks=[]))
             usage = combined(work.usage, reply.usage)
             return {"work": Assignments(work.ask, work.unfinished, [*work.reports, report], usage)}
 
         return hand_off
 
     async def _delegate(
-        self, worker: str, work: Assignments, emitter: EventEmitter, context: str
+        self, worker: str, work: Assignments, session: Session, context: str
     ) -> Reply:
         """A worker's failure is a report like any other, so the model can go another way."""
+        emitter = session.emitter
         if worker in self.options.approval:
             answer = emitter.seek_approval(
                 worker, {"task": work.task}, self.options.approval_timeout
@@ -197,7 +207,13 @@ class Supervisor(ChatRole):
                 return Reply(reason=f"A person refused this task. {answer.note}".rstrip())
         text, chain = f"{context}\n\nYour task: {work.task}", (*emitter.chain, emitter.agent)
         try:
-            brief = Ask(text, token_budget=work.token_budget, chain=chain)
+            brief = Ask(
+                text,
+                token_budget=work.token_budget,
+                cost_budget=work.cost_budget,
+                chain=chain,
+                attachments=await self._files(work, session),
+            )
             return await delegate(
                 worker, brief, call=work.handoff, timeout=self.options.worker_timeout
             )

@@ -11,7 +11,6 @@ from pydantic_ai import RunContext, Tool
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.toolsets import (
     AbstractToolset,
-    CombinedToolset,
     FunctionToolset,
     ToolsetTool,
     WrapperToolset,
@@ -20,6 +19,7 @@ from pydantic_ai.toolsets import (
 from covey.agents.chat.client import ASK
 from covey.agents.chat.emitter import fleet_here, idempotency_key, thread_here
 from covey.agents.chat.protocol import Reply
+from covey.agents.llm.naming import Origin, combined_toolset
 from covey.agents.llm.options import AgentOptions
 from covey.agents.tooling import run_tool
 from covey.protocol import ConfigError, suggest
@@ -50,6 +50,7 @@ class Toolbox:
         self._functions = FunctionToolset[Any]()
         self._toolsets: list[AbstractToolset[Any]] = [self._functions]
         self._described: dict[str, tuple[set[str], dict[str, Signature]]] = {}
+        self._origins: dict[str, Origin] = {}  # by the name that the model sees
         self._mcp = None
         if options.mcp:  # The import takes seconds: too long for every role, or for a question.
             from covey.agents.llm.mcp import McpServers
@@ -78,12 +79,28 @@ class Toolbox:
             ) from None
 
     def is_role(self, tool: str) -> bool:
-        return (tool, ASK) in self._handlers
+        server, name = self._origins[tool]
+        return not server and (name, ASK) in self._handlers
+
+    def _mark(self, origins: dict[str, Origin]) -> None:
+        """A mark gives a tool's own name, "server.name", or the name that the model sees."""
+        self._origins |= origins
+        spellings = {
+            shown: {shown, name, f"{server}.{name}" if server else name}
+            for shown, (server, name) in origins.items()
+        }
+        known = {spelling for each in spellings.values() for spelling in each}
+        for marks in (self.approval, self.at_most_once):
+            # A misspelt name would leave the real tool unguarded.
+            for name in marks - known - self._origins.keys():
+                raise ConfigError(f"{name!r} is marked, but is no tool. {suggest(name, known)}")
+            marks.update([shown for shown, each in spellings.items() if each & marks])
 
     async def open(self, delegate: Delegate) -> AbstractToolset[Any]:
         servers = self._mcp.toolsets() if self._mcp else []
         roles = FunctionToolset([await self._role_tool(*each, delegate) for each in self._handlers])
-        return _Guarded(CombinedToolset([*self._toolsets, *servers, roles]))
+        sources = [*(("", toolset) for toolset in self._toolsets), *servers, ("", roles)]
+        return _Guarded(combined_toolset(sources, self._mark))
 
     async def close(self) -> None:
         if self._mcp:

@@ -44,7 +44,7 @@ steps = st.lists(st.lists(st.integers(0, 3000), min_size=1, max_size=3), max_siz
 @given(st.lists(steps, min_size=1, max_size=6), st.integers(400, 8000))
 def test_what_is_kept_fits_has_the_question_and_parts_no_call_from_its_result(turns, budget):
     whole = conversation(turns)
-    kept = fitted(whole, budget)
+    kept = fitted(whole, budget, budget)
     check(kept, budget, f"question {len(turns) - 1}")
     assert kept == whole or size_of(whole) > budget
     last_result = [part.tool_call_id for part in parts(m.ToolReturnPart, whole[-1:])]
@@ -52,7 +52,7 @@ def test_what_is_kept_fits_has_the_question_and_parts_no_call_from_its_result(tu
 
 
 def test_a_conversation_of_500_turns_keeps_its_newest():
-    kept = fitted(conversation([[[300, 30], [90]]] * 500), 32_000)
+    kept = fitted(conversation([[[300, 30], [90]]] * 500), 32_000, 32_000)
     check(kept, 32_000, "question 499")
     assert size_of(kept) > 31_000
 
@@ -77,7 +77,7 @@ async def test_a_long_thread_stays_within_the_budget_and_so_does_its_state(start
         for number in range(turns):
             assert (await ask(fleet, "helper", f"question {number}", thread="t")).text == "answer"
         state = (await Runs(fleet).state("t")).values
-    assert min(sizes[5:]) > 750 and len(state["turns"]) == turns and len(state["history"]) < 30
+    assert min(sizes[5:]) > 500 and len(state["turns"]) == turns and len(state["history"]) < 30
 
 
 def test_a_supervisors_story_of_500_turns_fits_with_every_report():

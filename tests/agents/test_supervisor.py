@@ -157,7 +157,8 @@ async def test_an_approval_travels_up_through_nested_supervisors(start_fleet, pr
     assert [(call.agent, call.parent) for call in of(ToolCalled, events)] == [
         ("clerk", "supervisor")
     ]
-    assert [token.parent for token in of(TextWritten, events)] == ["supervisor", "head", ""]
+    writers = {token.id: token.parent for token in of(TextWritten, events)}
+    assert list(writers.values()) == ["supervisor", "head", ""]
     assert {agent: usage.requests for agent, usage in reply.usage.items()} == {
         "head": 3,
         "supervisor": 2,
