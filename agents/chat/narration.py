@@ -1,0 +1,91 @@
+"""A graph whose state is a list of chat messages, told as chat events."""
+
+from typing import Any
+
+from covey.agents.chat.protocol import (
+    ChatEvent,
+    Replied,
+    Reply,
+    TextWritten,
+    ToolCalled,
+    ToolReturned,
+    Usage,
+)
+from covey.protocol import ConfigError
+from covey.runtime import Fleet
+
+# The other fields of an `Ask` steer a model, which such a graph chooses for itself.
+_UNDERSTOOD = frozenset(["text", "thread", "chain", "token_budget", "cost_budget"])
+
+
+def is_question(given: Any) -> bool:
+    """Whether a run's input is what `run_request` makes of an `Ask`."""
+    ask = given.get("ask") if isinstance(given, dict) else None
+    return isinstance(ask, dict) and "text" in ask
+
+
+async def message_for(question: dict[str, Any], fleet: Fleet) -> dict[str, Any]:
+    ask = question["ask"]
+    if refused := sorted(ask.keys() - _UNDERSTOOD):
+        raise ConfigError(f"A hosted graph cannot be given `{refused[0]}`. Leave it out.")
+    return {"role": "user", "content": ask["text"]}
+
+
+def _text(message: dict[str, Any]) -> str:
+    if isinstance(content := message.get("content", ""), str):
+        return content
+    blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
+    return "".join(block["text"] for block in blocks if block.get("type") == "text")
+
+
+class Narrator:
+    """Takes messages as JSON values, with a `role` and LangChain's other fields."""
+
+    def __init__(self, agent: str, attempt: int = 1) -> None:
+        self._agent = agent
+        self._from: dict[str, Any] = {"agent": agent, "attempt": attempt}
+        self._lengths: dict[str, int] = {}
+        self._calls: set[str] = set()
+
+    def heard(self, message: dict[str, Any]) -> list[ChatEvent]:
+        """The events of a streamed message, or of a piece of one."""
+        if message["role"] == "tool":
+            call, name = message.get("tool_call_id", ""), message.get("name", "")
+            failed = message.get("status") == "error"
+            return [ToolReturned(call, name, message["content"], failed, **self._from)]
+        if message["role"] != "assistant" or not (text := _text(message)):
+            return []
+        at = self._lengths.get(id := message.get("id", ""), 0)
+        self._lengths[id] = at + len(text)
+        return [TextWritten(id, at, text, **self._from)]
+
+    def wrote(self, messages: Any) -> list[ChatEvent]:
+        """The events of a node's update. Only there are a tool call's arguments whole."""
+        last = messages[-1] if isinstance(messages, list) and messages else messages
+        events: list[ChatEvent] = []
+        for call in last.get("tool_calls") or () if isinstance(last, dict) else ():
+            if "args" in call and (id := call.get("id") or "") not in self._calls:
+                self._calls.add(id)
+                events.append(ToolCalled(id, call["name"], call["args"], **self._from))
+        return events
+
+    def reply(self, state: dict[str, Any], thread: str) -> Replied:
+        """The answer is the last thing that the assistant said since the user spoke."""
+        said: list[dict[str, Any]] = []
+        for message in reversed(state.get("messages") or ()):
+            if not isinstance(message, dict):  # Without `add_messages`, it may be text or a pair.
+                role, content = ("assistant", message) if isinstance(message, str) else message
+                message = {"role": role, "content": content}
+            if message.get("role") in ("user", "human"):
+                break
+            if message.get("role") in ("assistant", "ai"):
+                said.append(message)
+        counts = [message["usage_metadata"] for message in said if "usage_metadata" in message]
+        used = [Usage(1, count["input_tokens"], count["output_tokens"]) for count in counts]
+        reply = Reply(
+            next(filter(None, map(_text, said)), ""),
+            output=state.get("structured_response"),
+            usage={self._agent: sum(used[1:], used[0])} if used else {},
+            thread=thread,
+        )
+        return Replied(reply, **self._from)

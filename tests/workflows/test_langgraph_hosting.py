@@ -1,0 +1,215 @@
+"""LangGraph's own graphs, served as roles."""
+
+import asyncio
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models.fake_chat_models import (
+    FakeMessagesListChatModel,
+    GenericFakeChatModel,
+)
+from langchain_core.messages import AIMessage
+from langgraph.config import get_store, get_stream_writer
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import interrupt
+
+from covey.agents.chat import Ask, Reply, TextWritten, ToolCalled, ToolReturned, converse
+from covey.runtime import FleetConfig, RoleConfig
+from covey.workflows import Command, InvalidGraph, RunCancelled, RunFailed, Runs
+from covey.workflows.langgraph import Checkpointer, Store, host
+from tests.support import eventually
+from tests.workflows.graphs import collect, thread
+from tests.workflows.hosted import Log, orders
+
+
+def line(**nodes):
+    return StateGraph(Log).add_sequence(list(nodes.items())).add_edge(START, next(iter(nodes)))
+
+
+async def run(runs, role, given, **options):
+    return await runs.wait(await runs.start(role, given, thread_id="t", **options))
+
+
+async def answer(runs, value=None):
+    return await runs.wait(await runs.resume("t", value))
+
+
+async def test_a_hosted_graph_has_events_pauses_history_and_deletion(start_fleet):
+    def greet(state):
+        get_stream_writer()("hello")
+        get_store().put(("seen",), "last", get_store().get(("seed",), "k").value)
+        return {"log": ["greet"]}
+
+    def ask(state):
+        return {"log": [interrupt("One?"), interrupt("Two?", response_schema=bool)]}
+
+    seeded = InMemoryStore()
+    seeded.put(("seed",), "k", {"n": 1})
+    inner = line(ask=ask).compile()
+    graph = line(greet=greet, inner=inner, end=lambda _: {"log": ["end"]})
+    async with start_fleet(host(graph.compile(store=seeded, interrupt_before=["end"]), "g")) as f:
+        runs = Runs(f)
+        first = await run(runs, "g", {"log": []})
+        assert (first.status, [i.value for i in first.interrupts]) == ("paused", ["One?"])
+        events = await collect(runs.events("t", kinds=["custom", "updates"]))
+        assert {e.kind: e.data for e in events} == {"custom": "hello", "updates": {"log": ["greet"]}}
+        assert (await Store(f).aget(("seen",), "last")).value == {"n": 1}
+        [second] = (await answer(runs, "a")).interrupts
+        assert (second.value, second.choices) == ("Two?", [True, False])
+        with pytest.raises(RunFailed, match="does not fit"):
+            await answer(runs, "perhaps")
+        assert (await runs.summary("t")).interrupts == [second]
+        held = await answer(runs, False)
+        assert (held.status, held.interrupts, (await runs.state("t")).next) == ("paused", [], ("end",))
+        done = await answer(runs)
+        assert (done.status, done.values) == ("done", {"log": ["greet", "greet", "a", False, "end"]})
+        own = graph.compile(Checkpointer(f))
+        assert (await own.aget_state(thread("t"))).values == done.values
+        assert "inner" in (await runs.graph("g")).nodes
+
+        [past] = await collect(runs.history("t", filter={"step": 1}))
+        fork = await run(runs, "g", Command(update={"log": ["fork"]}), config=past.config)
+        assert (fork.status, fork.values) == ("paused", {"log": ["greet", "fork"]})
+        await runs.delete("t")
+        assert await (await runs.saver.log()).count() == 0
+        assert (await run(runs, "g", {"log": []})).values == first.values
+
+
+async def test_a_failed_or_cancelled_run_resumes_without_repeating_tasks(start_fleet):
+    calls, waiting = [], asyncio.Event()
+
+    @task
+    def double(number):
+        calls.append(number)
+        return 2 * number
+
+    @entrypoint()
+    async def flow(number):
+        doubled = await double(number)
+        calls.append("body")
+        if len(calls) == 2:
+            raise ValueError("not yet")
+        if len(calls) == 3:
+            loop.call_soon_threadsafe(waiting.set)
+            await asyncio.Event().wait()
+        return doubled
+
+    loop = asyncio.get_running_loop()
+    async with start_fleet(host(flow, "flow")) as fleet:
+        runs = Runs(fleet)
+        with pytest.raises(RunFailed, match="not yet"):
+            await run(runs, "flow", 21)
+        second = await runs.resume("t")
+        await waiting.wait()
+        await runs.cancel("t")
+        with pytest.raises(RunCancelled):
+            await runs.wait(second)
+        assert (await answer(runs)).values == 42
+        assert calls == [21, "body", "body", "body"]
+
+
+class Scripted(FakeMessagesListChatModel):
+    def bind_tools(self, tools, **_):
+        return self
+
+
+async def test_create_agent_chats_with_its_middleware_and_tokens(start_fleet):
+    def refund(order: int) -> str:
+        """Refunds an order."""
+        return f"refunded {order}"
+
+    calling = AIMessage("", tool_calls=[{"name": "refund", "args": {"order": 7}, "id": "c"}])
+    model = Scripted(responses=[calling, AIMessage("Done.")])
+    support = create_agent(model, [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+    talker = create_agent(GenericFakeChatModel(messages=iter(["one two", "three"])))
+    async with start_fleet(host(support, "support"), host(talker, "talker")) as fleet:
+        before = await collect(converse(fleet, "support", Ask("Refund 7", "s")))
+        [pause] = before[-1].reply.pauses
+        assert [e.arguments for e in before if isinstance(e, ToolCalled)] == [{"order": 7}]
+        approval = Ask(thread="s", answers={pause.id: {"decisions": [{"type": "approve"}]}})
+        after = await collect(converse(fleet, "support", approval))
+        assert [e.result for e in after if isinstance(e, ToolReturned)] == ["refunded 7"]
+        assert after[-1].reply.text == "Done."
+
+        said = await collect(converse(fleet, "talker", Ask("Count", "t")))
+        tokens = [(e.at, e.text) for e in said if isinstance(e, TextWritten)]
+        assert tokens == [(0, "one"), (3, " "), (4, "two")]
+        assert (await fleet.call("talker", "ask", Ask("More", "t"), returns=Reply)).text == "three"
+        messages = (await Runs(fleet).state("t")).values["messages"]
+        assert [m["content"] for m in messages] == ["Count", "one two", "More", "three"]
+
+
+async def test_a_chat_can_answer_a_run_that_did_not_begin_as_one(start_fleet):
+    graph = StateGraph(MessagesState).add_edge(START, "ask")
+    graph.add_node("ask", lambda _: {"messages": [("ai", interrupt("Say?"))]})
+    async with start_fleet(host(graph.compile(), "g")) as fleet:
+        [pause] = (await run(Runs(fleet), "g", {"messages": [["user", "hi"]]})).interrupts
+        events = await collect(converse(fleet, "g", Ask(thread="t", answers={pause.id: "yes"})))
+        assert events[-1].reply.text == "yes"
+
+
+def test_only_a_compiled_langgraph_graph_is_hosted():
+    with pytest.raises(InvalidGraph, match="compile"):
+        host(StateGraph(Log), "g")
+
+
+class Notes:
+    def __init__(self, folder, **more):
+        self.path = folder / "notes"
+        self.path.touch()
+        self.config = {"configurable": {"notes": str(self.path), **more}}
+
+    def pids(self, wanted):
+        lines = map(json.loads, self.path.read_text().splitlines())
+        return [pid for name, pid in lines if name == wanted]
+
+    def release(self):
+        Path(f"{self.path}.release").touch()
+
+
+async def test_a_drain_hands_a_run_over_between_steps(start_fleet, tmp_path):
+    notes = Notes(tmp_path)
+    async with start_fleet(orders(), replicas=2) as fleet:
+        runs = Runs(fleet)
+        handle = await runs.start("orders", {"log": []}, thread_id="t", config=notes.config)
+        await eventually(lambda: notes.pids("slow"))
+        driver = (await runs.summary("t")).driver
+        draining = asyncio.ensure_future(fleet.drain(driver))
+        await eventually(lambda: any(m.state == "draining" for m in fleet.members("orders")))
+        notes.release()
+        assert (await runs.wait(handle)).values["log"][-1] == "last"
+        await draining
+        assert await collect(runs.events("t", kinds=["adopted"]))
+        assert [len(notes.pids(name)) for name in ("first", "slow", "last")] == [1, 1, 1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
+async def test_another_replica_adopts_a_run_with_its_answer(start_fleet, tmp_path, fault):
+    notes = Notes(tmp_path, asks=True)
+    config = FleetConfig(agents={"orders": RoleConfig(run=f"{orders.__module__}:orders", replicas=2)})
+    async with start_fleet(config) as fleet:
+        runs = Runs(fleet)
+        assert (await run(runs, "orders", {"log": []}, config=notes.config)).status == "paused"
+        handle = await runs.resume("t", "yes")
+        await eventually(lambda: notes.pids("slow"))
+
+        async def charge_is_stored():
+            found = await Checkpointer(fleet).aget_tuple(thread("t"))
+            return any(write[2] == "charge" for write in found.pending_writes)
+
+        await eventually(charge_is_stored)
+        os.kill(victim := notes.pids("slow")[0], fault)
+        await eventually(lambda: len(notes.pids("slow")) == 2)
+        notes.release()
+        if fault == signal.SIGSTOP:
+            os.kill(victim, signal.SIGCONT)  # It wakes believing that it is the driver.
+        assert (await runs.wait(handle)).values["log"] == ["first", "quick", "charge", "yes", "last"]
+        assert [len(notes.pids(name)) for name in ("first", "quick", "charge", "last")] == [1] * 4
