@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from covey.agents.chat.attachments import storing, without_data
+from covey.agents.chat.narration import Narrator
 from covey.agents.chat.protocol import (
     Ask,
     BlockShown,
@@ -101,6 +102,10 @@ async def follow(fleet: Fleet, role: str, run: RunHandle) -> AsyncGenerator[Chat
             if event.kind == "end" and (error := event.data["error"]):
                 kind = _FAILURES.get(error["type"])
                 raise kind(error["message"]) if kind else RunFailed(error["type"], error["message"])
+            if event.kind == "end" and event.data["status"] == "done" and not replies:
+                # A hosted graph tells no chat events in a run that did not begin as a question.
+                state = await Runs(fleet).state(run.thread_id)
+                replies = [Narrator(role).reply(state.values, run.thread_id)]
     if not replies:
         raise RunCancelled(run.thread_id)
     yield replies[0]

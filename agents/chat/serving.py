@@ -29,12 +29,12 @@ class ChatState(TypedDict, total=False):
     turns: Annotated[list[Turn], operator.add]
 
 
-class ChatRole(Agent):
-    """It has the handlers of any served graph, and `ask` and `chat`."""
+class Conversing(Agent):
+    """It has the handlers of the `served` graph, and `ask` and `chat`."""
 
-    def __init__(self, role: str, graph: CompiledStateGraph, description: str) -> None:
-        vars(self).update(vars(graph.as_agent(role)))
-        self.graph, self.name = graph, role
+    def __init__(self, role: str, served: Agent, description: str) -> None:
+        vars(self).update(vars(served))
+        self.name = role
         start = self.handlers["start"].function
 
         @self.on_start
@@ -57,6 +57,14 @@ class ChatRole(Agent):
 
         ask.__doc__ = description
         self.passive(ask)
+
+
+class ChatRole(Conversing):
+    """One of covey's own graphs, whose state is a `ChatState`, as a role that can be asked."""
+
+    def __init__(self, role: str, graph: CompiledStateGraph, description: str) -> None:
+        super().__init__(role, graph.as_agent(role), description)
+        self.graph = graph
 
     async def ask(self, question: Ask | str, *, fleet: Fleet | None = None) -> Reply:
         """Answer in this process. Inside a node, the work is checkpointed with that node's.

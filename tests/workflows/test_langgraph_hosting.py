@@ -59,7 +59,10 @@ async def test_a_hosted_graph_has_events_pauses_history_and_deletion(start_fleet
         first = await run(runs, "g", {"log": []})
         assert (first.status, [i.value for i in first.interrupts]) == ("paused", ["One?"])
         events = await collect(runs.events("t", kinds=["custom", "updates"]))
-        assert {e.kind: e.data for e in events} == {"custom": "hello", "updates": {"log": ["greet"]}}
+        assert {e.kind: e.data for e in events} == {
+            "custom": "hello",
+            "updates": {"log": ["greet"]},
+        }
         assert (await Store(f).aget(("seen",), "last")).value == {"n": 1}
         [second] = (await answer(runs, "a")).interrupts
         assert (second.value, second.choices) == ("Two?", [True, False])
@@ -67,9 +70,16 @@ async def test_a_hosted_graph_has_events_pauses_history_and_deletion(start_fleet
             await answer(runs, "perhaps")
         assert (await runs.summary("t")).interrupts == [second]
         held = await answer(runs, False)
-        assert (held.status, held.interrupts, (await runs.state("t")).next) == ("paused", [], ("end",))
+        assert (held.status, held.interrupts, (await runs.state("t")).next) == (
+            "paused",
+            [],
+            ("end",),
+        )
         done = await answer(runs)
-        assert (done.status, done.values) == ("done", {"log": ["greet", "greet", "a", False, "end"]})
+        assert (done.status, done.values) == (
+            "done",
+            {"log": ["greet", "greet", "a", False, "end"]},
+        )
         own = graph.compile(Checkpointer(f))
         assert (await own.aget_state(thread("t"))).values == done.values
         assert "inner" in (await runs.graph("g")).nodes
@@ -194,7 +204,9 @@ async def test_a_drain_hands_a_run_over_between_steps(start_fleet, tmp_path):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 async def test_another_replica_adopts_a_run_with_its_answer(start_fleet, tmp_path, fault):
     notes = Notes(tmp_path, asks=True)
-    config = FleetConfig(agents={"orders": RoleConfig(run=f"{orders.__module__}:orders", replicas=2)})
+    config = FleetConfig(
+        agents={"orders": RoleConfig(run=f"{orders.__module__}:orders", replicas=2)}
+    )
     async with start_fleet(config) as fleet:
         runs = Runs(fleet)
         assert (await run(runs, "orders", {"log": []}, config=notes.config)).status == "paused"
@@ -211,5 +223,11 @@ async def test_another_replica_adopts_a_run_with_its_answer(start_fleet, tmp_pat
         notes.release()
         if fault == signal.SIGSTOP:
             os.kill(victim, signal.SIGCONT)  # It wakes believing that it is the driver.
-        assert (await runs.wait(handle)).values["log"] == ["first", "quick", "charge", "yes", "last"]
+        assert (await runs.wait(handle)).values["log"] == [
+            "first",
+            "quick",
+            "charge",
+            "yes",
+            "last",
+        ]
         assert [len(notes.pids(name)) for name in ("first", "quick", "charge", "last")] == [1] * 4

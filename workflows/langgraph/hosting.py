@@ -9,7 +9,7 @@ from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 
-from covey.agents.chat.serving import add_chat
+from covey.agents.chat.serving import Conversing
 from covey.runtime import Agent, Context, Fleet
 from covey.runtime.durable.keyed import Turn
 from covey.workflows.engine.options import RunOptions, merged
@@ -101,5 +101,5 @@ def host(
         await ctx.state.workflow_server.share_store(store or {})
 
     if "messages" in graph.channels:
-        add_chat(agent, description or f"The {role} agent.")
+        return Conversing(role, agent, description or f"The {role} agent.")
     return agent

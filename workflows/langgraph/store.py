@@ -170,7 +170,8 @@ class Store(BaseStore):
         if entry is None:
             return None
         item = _read_item(entry.value)
-        has_expired = item.ttl is not None and entry.time + item.ttl <= self._fleet.work.now()
+        age = self._fleet.tasks.storage.age_of(entry.time)
+        has_expired = item.ttl is not None and age >= item.ttl
         return None if has_expired else _Found(entry, item)
 
     async def _scan(self, store: runtime.Store, prefix: Iterable[str]) -> AsyncIterator[_Found]:
