@@ -1,8 +1,11 @@
 """A graph whose state is a list of chat messages, told as chat events."""
 
+from base64 import b64encode
 from typing import Any
 
+from covey.agents.chat.attachments import load_attachment
 from covey.agents.chat.protocol import (
+    Attachment,
     ChatEvent,
     Replied,
     Reply,
@@ -15,7 +18,7 @@ from covey.protocol import ConfigError
 from covey.runtime import Fleet
 
 # The other fields of an `Ask` steer a model, which such a graph chooses for itself.
-_UNDERSTOOD = frozenset(["text", "thread", "chain", "token_budget", "cost_budget"])
+_UNDERSTOOD = frozenset(["text", "attachments", "thread", "chain", "token_budget", "cost_budget"])
 
 
 def is_question(given: Any) -> bool:
@@ -24,11 +27,27 @@ def is_question(given: Any) -> bool:
     return isinstance(ask, dict) and "text" in ask
 
 
-async def message_for(question: dict[str, Any], fleet: Fleet) -> dict[str, Any]:
+async def message_for(question: dict[str, Any], fleet: Fleet, thread: str) -> dict[str, Any]:
     ask = question["ask"]
     if refused := sorted(ask.keys() - _UNDERSTOOD):
         raise ConfigError(f"A hosted graph cannot be given `{refused[0]}`. Leave it out.")
-    return {"role": "user", "content": ask["text"]}
+    blocks = []
+    for named in ask.get("attachments", ()):
+        if not (file := await load_attachment(fleet, thread, named["id"], named["name"])):
+            raise ConfigError(f"The thread has no attachment {named['name']!r}. Send it again.")
+        blocks.append(_block(file))
+    content = [{"type": "text", "text": ask["text"]}, *blocks] if blocks else ask["text"]
+    return {"role": "user", "content": content}
+
+
+def _block(file: Attachment) -> dict[str, Any]:
+    """One of LangChain's standard content blocks."""
+    if file.media_type.startswith("text/"):
+        return {"type": "text", "text": f"{file.name}:\n{file.data.decode()}"}
+    data = {"base64": b64encode(file.data).decode(), "mime_type": file.media_type}
+    if file.media_type.startswith("image/"):
+        return {"type": "image", **data}
+    return {"type": "file", **data, "extras": {"filename": file.name}}
 
 
 def _text(message: dict[str, Any]) -> str:

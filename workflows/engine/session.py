@@ -276,7 +276,7 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
     records: list[Record] = [_began(run, journal)]
     late: list[TimedOut] = []
     if thread.deadline is not None and not run.forked_from:
-        late = thread.overdue(queued_run.request.at or await run.now())
+        late = thread.overdue(journal.queued_run.request.at or await run.now())
     records += late
     for pause in thread.pauses:
         if pause.id in (command.resume or ()) and TimedOut(pause.frame, pause.id) not in late:

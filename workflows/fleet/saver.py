@@ -138,7 +138,9 @@ class JetStreamSaver(Saver):
         log, key = await self.log(), key_token(thread_id)
         # Attachments and a hosted graph's data lie under the key. They go first, so none is left.
         if await log.written_since(f"{key}.>", 0):
-            await log.purge(f"{key}.>", before=through + 1)
+            # A LangGraph program of its own may have a thread with this id, deeper down.
+            is_hosted = await log.get(f"{key}.{HOSTED}")
+            await log.purge(f"{key}.{'>' if is_hosted else '*'}", before=through + 1)
         await log.purge(key, before=through + 1)
 
     async def expiring(self) -> AsyncGenerator[str, None]:

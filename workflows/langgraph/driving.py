@@ -94,7 +94,8 @@ class _RunsCheckpointer(Checkpointer):
             if journal.queued_run.cancelled:
                 raise RunCancelled(journal.thread_id)
             try:
-                return await super()._append(place, writes, link)
+                await super()._append(place, writes, link)
+                return
             except StorageFull:  # Giving up would only make the node run again.
                 await asyncio.sleep(backoff(refusals, first=0.1, longest=2.0))
             except (BusError, Superseded) as error:
@@ -162,7 +163,11 @@ class HostedRun:
         journal, adopted = self._journal, self._journal.queued_run.begun
         given, config = from_json(decode(self._request.input), lambda plain: plain), self._config()
         if is_asked := is_question(given) and "ask" not in self._graph.channels:
-            given = {"messages": [await message_for(given, self._saver._threads.fleet)]}
+            given = {
+                "messages": [
+                    await message_for(given, self._saver._threads.fleet, journal.thread_id)
+                ]
+            }
         if (wanted := config["configurable"].get("checkpoint_id")) is not None:
             config["configurable"]["checkpoint_id"] = await self._checkpoint(str(wanted))
         if not adopted:
@@ -341,4 +346,4 @@ def _as_langgraphs(given: Any) -> Any:
         return None
     targets = [given.goto] if isinstance(given.goto, str | Send) else given.goto
     goto = [to if isinstance(to, str) else types.Send(to.node, to.arg) for to in targets]
-    return types.Command[Any](update=given.update, resume=given.resume, goto=goto)
+    return types.Command(update=given.update, resume=given.resume, goto=goto)
