@@ -8,6 +8,7 @@ from covey.protocol.envelope import (
     json_schema,
 )
 from covey.protocol.errors import (
+    ActorMismatch,
     BusError,
     CallTimeout,
     ConfigError,
@@ -24,6 +25,7 @@ from covey.protocol.errors import (
     RemoteError,
     StorageFull,
     StreamInterrupted,
+    UnknownActor,
     UnknownMethod,
     UnknownTarget,
     suggest,
@@ -33,6 +35,7 @@ from covey.protocol.names import Subjects, check_name, key_token
 from covey.protocol.payloads import decode, decoder, encode
 
 __all__ = [
+    "ActorMismatch",
     "BusError",
     "CallTimeout",
     "ConfigError",
@@ -54,6 +57,7 @@ __all__ = [
     "StorageFull",
     "StreamInterrupted",
     "Subjects",
+    "UnknownActor",
     "UnknownMethod",
     "UnknownTarget",
     "check_name",

@@ -20,6 +20,9 @@ VERSION = 1
 Kind = Literal["request", "response", "broadcast", "heartbeat"]
 Action = Literal["call", "stream", "gather", "poll", "repeat", "credit", "cancel"]
 Status = Literal["ok", "error", "chunk", "end", "started", "busy", "sent", "unknown"]
+# A call's place among its caller's calls to one actor: the caller's id, the call's number, and the
+# numbers of the open call that it follows (or 0) and of the oldest open call.
+Place = tuple[str, int, int, int]
 
 
 class Envelope(Struct, omit_defaults=True, gc=False):
@@ -49,14 +52,18 @@ class Envelope(Struct, omit_defaults=True, gc=False):
     hops: int = 0
     trace: str = ""
     version: int = VERSION
+    key: str | None = None
+    place: Place | None = None
 
 
 # The runtime's own errors keep their type at the caller, instead of becoming a RemoteError.
 _PASSED_ON = (
+    errors.ActorMismatch,
     errors.CallTimeout,
     errors.Deadlock,
     errors.InvalidPayload,
     errors.OutcomeUnknown,
+    errors.StorageFull,
 )
 _LONGEST_TEXT = 16_000
 
@@ -93,8 +100,8 @@ class Failure(Struct, omit_defaults=True):
             member: The id of the replica that reported the failure.
 
         Returns:
-            CallTimeout, Deadlock, InvalidPayload or OutcomeUnknown if the runtime itself reported
-            one of those, and otherwise RemoteError.
+            ActorMismatch, CallTimeout, Deadlock, InvalidPayload, OutcomeUnknown or StorageFull
+            if the runtime itself reported one of those, and otherwise RemoteError.
         """
         for kind in _PASSED_ON:
             if kind.__name__ == self.type and not self.traceback:

@@ -99,6 +99,23 @@ class UnknownMethod(CoveyError, LookupError):
         super().__init__(f"{target} has no {what} {method!r}. {suggest(method, self.known)}")
 
 
+class UnknownActor(CoveyError, LookupError):
+    """No turn has committed on a key, or its actor was deleted.
+
+    Attributes:
+        role: The role that was asked.
+        key: The key that has no actor.
+    """
+
+    def __init__(self, role: str, key: str) -> None:
+        self.role, self.key = role, key
+        super().__init__(f"{role} has no actor {key!r:.80}. `covey actors list {role}` shows them.")
+
+
+class ActorMismatch(CoveyError):
+    """An actor's stored state does not fit its agent's present class. It is left as it was."""
+
+
 class RemoteError(CoveyError):
     """A handler raised an exception in another agent.
 

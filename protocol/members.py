@@ -10,6 +10,8 @@ State = Literal["starting", "ready", "draining", "dead", "stopped"]
 TOPIC = "on:"
 REDUCER = "reduce:"
 TURN = "turn:"
+# Every role with actors has this handler.
+DELETE_ACTOR = TURN + "delete"
 
 
 class Method(Struct, frozen=True, omit_defaults=True):
@@ -19,11 +21,15 @@ class Method(Struct, frozen=True, omit_defaults=True):
         streams: Whether the handler yields chunks instead of returning one result.
         at_most_once: Whether a call must not be repeated when its replica is lost.
         passive: Whether the handler only waits for other work, and so holds no slot.
+        actor: Whether the handler belongs to an actor, so that a call needs a key.
+        read_only: Whether such a handler commits nothing.
     """
 
     streams: bool = False
     at_most_once: bool = False
     passive: bool = False
+    actor: bool = False
+    read_only: bool = False
 
 
 class Member(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from covey.runtime.client.fleet import Fleet
     from covey.runtime.connecting import connect
     from covey.runtime.core.counters import Metric
+    from covey.runtime.durable.actors.client import ActorSnapshot, ActorSummary
     from covey.runtime.durable.errors import (
         TaskCancelled,
         TaskIdInUse,
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 # not load the bus.
 _MODULES = {
     "Access": "bus.access",
+    "ActorSnapshot": "durable.actors.client",
+    "ActorSummary": "durable.actors.client",
     "Agent": "worker.agent",
     "Batch": "durable.handles",
     "BlockingFleet": "client.blocking",
@@ -75,6 +78,8 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "Access",
+    "ActorSnapshot",
+    "ActorSummary",
     "Agent",
     "Batch",
     "BlockingFleet",

@@ -18,7 +18,7 @@ import msgspec
 
 from covey.protocol import BusError, Member, Subjects
 from covey.protocol.limits import MIB
-from covey.runtime.backup import loading, records, snapshot, tasks, threads
+from covey.runtime.backup import actors, loading, records, snapshot, tasks, threads
 from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.backup.records import BackupError, Manifest
 from covey.runtime.bus import jetstream
@@ -77,6 +77,7 @@ async def load(connection: Connection, path: Path, report: Report) -> Manifest:
             fleet = Fleet(node)
             await tasks.resume(fleet, manifest)
             await threads.resume(fleet, manifest, report)
+            await actors.resume(fleet, manifest)
         except BaseException:
             await connection.services.close()
             with contextlib.suppress(BusError):
@@ -87,7 +88,16 @@ async def load(connection: Connection, path: Path, report: Report) -> Manifest:
 
 
 async def _copy_streams(connection: Connection, subjects: Subjects, copy: StreamCopy) -> Manifest:
-    began, left_out = connection.services.clock.wall(), set(map(subjects.stream, tasks.LEFT_OUT))
+    began = connection.services.clock.wall()
+    async with actors.held(connection, subjects, copy):
+        await _add_streams(connection, subjects, copy)
+        await tasks.complete(copy, subjects)
+    await threads.complete(copy, subjects)
+    return Manifest(FORMAT, subjects.fleet, began, [await copy.describe(s) for s in copy.streams])
+
+
+async def _add_streams(connection: Connection, subjects: Subjects, copy: StreamCopy) -> None:
+    left_out = set(map(subjects.stream, tasks.LEFT_OUT))
     first = set(map(subjects.stream, tasks.FIRST))
     # A stream that appears meanwhile may hold what a copied value names.
     while rest := set(await jetstream.fleet_streams(connection, subjects)) - {
@@ -96,9 +106,6 @@ async def _copy_streams(connection: Connection, subjects: Subjects, copy: Stream
     }:
         for stream in sorted(rest, key=lambda name: (name not in first, name)):
             await copy.add(stream)
-    await tasks.complete(copy, subjects)
-    await threads.complete(copy, subjects)
-    return Manifest(FORMAT, subjects.fleet, began, [await copy.describe(s) for s in copy.streams])
 
 
 def _write(manifest: Manifest, copy: StreamCopy, path: Path) -> None:

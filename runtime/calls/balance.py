@@ -32,6 +32,8 @@ class Peer:
     paused_until: float = 0.0
     # The size of the calls that were given up, which may still be queued on their way there.
     dropped_bytes: int = 0
+    # Whether these are calls to actors.
+    actors: bool = False
 
     def reported(self, load: int, *, now: float) -> None:
         self.others = load - self.mine if load > self.mine else 0
@@ -86,3 +88,8 @@ def pinned(members: Sequence[Member], key: str) -> Member:
     """The replica for a key, by rendezvous hashing: all callers agree, and few keys ever move."""
     seed = key.encode(errors="surrogatepass") + b"\0"
     return max(members, key=lambda m: hashlib.blake2b(seed + m.id.encode(), digest_size=8).digest())
+
+
+def pinned_peer(peers: Sequence[Peer], key: str) -> Peer:
+    member = pinned([peer.member for peer in peers], key)
+    return next(peer for peer in peers if peer.member is member)

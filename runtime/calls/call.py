@@ -74,6 +74,7 @@ class CallQueue(Struct, eq=False):
 
     peers: list[Peer]
     turn: int = 0
+    to_actors: bool = False
     waiting: "OrderedDict[str, OpenCall]" = field(default_factory=OrderedDict)
 
 

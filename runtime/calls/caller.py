@@ -25,15 +25,18 @@ from covey.protocol import (
     InvalidName,
     InvalidPayload,
     Member,
+    Method,
     decode,
     encode,
 )
 from covey.protocol.envelope import Action
 from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
+from covey.protocol.members import DELETE_ACTOR
 from covey.protocol.payloads import NULL
 from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
 from covey.runtime.calls.call import CallQueue, OpenCall, StreamCall, inherit, seconds
+from covey.runtime.calls.ordering import CallOrder, check_key, needs_key
 from covey.runtime.core.job import MOST_PASSIVE, current_job
 from covey.runtime.core.timers import Alarm
 from covey.runtime.membership.demand import REPORT_EVERY, report_waiting
@@ -42,6 +45,8 @@ from covey.runtime.membership.node import Node
 # After a change, polls start at once and slow down from the first interval to the second.
 POLL_SOON, POLL_EVERY = 0.04, 1.0
 _REPORT_AFTER = 0.5
+
+_WRITES = Method(actor=True)
 
 C = TypeVar("C", bound=OpenCall)
 
@@ -58,6 +63,7 @@ class Caller:
         self._queues: dict[tuple[str, str], CallQueue] = {}
         self._pinned: dict[Peer, CallQueue] = {}
         self._backlog: OrderedDict[CallQueue, None] = OrderedDict()
+        self._order = CallOrder(node.services.system.token(8))
         self._dispatch_due = False
         self._closed: CoveyError | None = None
         self._deadlines = Alarm(node.services, self._expire)
@@ -68,9 +74,7 @@ class Caller:
         # This runs one turn of the loop later, so that answers already received are read first.
         node.registry.on_change(lambda view: node.services.soon(self._view_changed))
         node.connection.on_reconnect(self._poll_soon)
-        node.commands.register(
-            "awaiting", lambda id: self._peers[id].mine if id in self._peers else 0
-        )
+        node.commands.register("awaiting", self._awaiting)
 
     def open(
         self,
@@ -95,7 +99,11 @@ class Caller:
         if idempotency_key:
             request.idempotency_key = _checked_key(idempotency_key)
         if key is not None:
-            _checked_key(key)
+            request.key = (
+                check_key(key) if queue.to_actors or not queue.peers else _checked_key(key)
+            )
+        elif queue.to_actors:
+            raise needs_key(target, method)
         if kind is StreamCall:
             request.action = "stream"
         call = kind(id, target, request, self._create_future(), now + DEFAULT_TIMEOUT, key)
@@ -184,6 +192,10 @@ class Caller:
         elif status == "sent" and response.seq > call.received:
             self._send_poll(peer, [call], repeat=True)
 
+    def _awaiting(self, member: str) -> int:
+        names = (member, f"{member} actors")
+        return sum(self._peers[name].mine for name in names if name in self._peers)
+
     async def _resume_once_reading(self, peer: Peer) -> None:
         """Pause a replica until it answers, so that retries do not pile up while it is blocked."""
         node = self._node
@@ -200,16 +212,22 @@ class Caller:
     def _open_queue(self, target: str, method: str) -> CallQueue:
         peers = [self._peer(m, method) for m in self._node.registry.view.workers(target, method)]
         queue = self._queues[target, method] = CallQueue(peers)
+        queue.to_actors = bool(peers) and all(peer.actors for peer in peers)
         return queue
 
     def _peer(self, member: Member, method: str) -> Peer:
-        """Calls that hold no slot are counted apart, so that they keep no others waiting."""
-        name = member.id
-        if method in member.methods and member.methods[method].passive:
-            name, member = f"{name} passive", replace(member, concurrency=MOST_PASSIVE)
+        """Calls that hold no slot are counted apart, so that they keep no others waiting.
+
+        So are calls to actors, which hold none while they wait for their keys.
+        """
+        name, offered = member.id, member.methods.get(method)
+        actors = offered.actor if offered else method == DELETE_ACTOR
+        if actors or (offered and offered.passive):
+            name += " actors" if actors else " passive"
+            member = replace(member, concurrency=MOST_PASSIVE)
         peer = self._peers.get(name)
         if peer is None or peer.member.incarnation != member.incarnation:
-            peer = self._peers[name] = Peer(member)
+            peer = self._peers[name] = Peer(member, actors=actors)
         return peer
 
     def _place(self, call: OpenCall, queue: CallQueue, *, first: bool = False) -> None:
@@ -222,9 +240,9 @@ class Caller:
             )
         if call.key is not None and queue.peers:
             # One queue for all of a replica's keyed calls keeps them in order across methods.
-            member = balance.pinned([peer.member for peer in queue.peers], call.key)
-            peer = self._peer(member, call.request.method)
-            queue = self._pinned[peer] = self._pinned.get(peer) or CallQueue([peer])
+            peers = queue.peers
+            peer = peers[0] if len(peers) == 1 else balance.pinned_peer(peers, call.key)
+            queue = self._pinned.get(peer) or self._pinned.setdefault(peer, CallQueue([peer]))
         first = first or (call.parent is not None and call.key is None)
         if (queue.waiting and not first) or not self._try_send(call, queue, self._now()):
             call.advance("enqueue")
@@ -263,6 +281,11 @@ class Caller:
         member = peer.member
         request.receiver, request.incarnation = member.id, member.incarnation
         request.timestamp = self._wall()
+        if peer.actors and call.key is not None:
+            if request.place:
+                request.place = self._order.again((call.target, call.key), request.place)
+            elif not member.methods.get(request.method, _WRITES).read_only:
+                request.place = self._order.first((call.target, call.key))
         if call.deadline != now + DEFAULT_TIMEOUT:
             if call.allowance:
                 call.deadline, call.allowance = now + call.allowance, 0.0
@@ -289,6 +312,8 @@ class Caller:
     def _close_call(self, call: OpenCall) -> None:
         del self.calls[call.id]
         call.state = "closed"
+        if place := call.request.place:
+            self._order.close((call.target, call.key or ""), place)
         if self._tracer:
             self._tracer.end(call.request, call.future)
         self._detach(call)
@@ -352,12 +377,16 @@ class Caller:
             return
         request = call.request = copy(call.request)
         request.resent, request.max_load = True, None
+        if request.place:
+            request.place = self._order.again((call.target, call.key or ""), request.place)
         request.time_left = call.deadline - self._now()
         self._send(request)
 
     def _view_changed(self) -> None:
         view, queues = self._node.registry.view, list(self._backlog)
-        waiting = [call for queue in queues for call in queue.waiting.values()]
+        waiting = [call for queue in queues for call in queue.waiting.values() if call.key is None]
+        # A key's calls may wait in the queues of several methods, and must keep their order.
+        waiting += [call for call in self.calls.values() if call.queue and call.key is not None]
         self._peers = {id: peer for id, peer in self._peers.items() if view.holds(peer.member)}
         self._queues, self._pinned = {}, {}
         self._backlog.clear()

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from covey.protocol import CoveyError, Member
+from covey.runtime.client.blocking_actors import BlockingActors
 from covey.runtime.client.blocking_tasks import (
     BlockingBatch,
     BlockingSchedules,
@@ -135,6 +136,11 @@ class BlockingFleet(Blocking[Fleet]):
     def schedules(self) -> BlockingSchedules:
         """Sets, lists, pauses and triggers the fleet's schedules."""
         return BlockingSchedules(self.fleet.schedules, self._loop)
+
+    @property
+    def actors(self) -> BlockingActors:
+        """Lists, reads and deletes the fleet's actors."""
+        return BlockingActors(self.fleet.actors, self._loop)
 
     def members(self, role: str | None = None) -> list[Member]:
         """Every member, or those of one `role`, as `Fleet.members` gives them."""

@@ -26,6 +26,7 @@ from covey.runtime.calls.mapping import in_order
 from covey.runtime.calls.scatter import LocalResponder, Scatter
 from covey.runtime.core.bridge import refuse_in_forks
 from covey.runtime.durable import handles, skipping
+from covey.runtime.durable.actors.client import Actors
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
 from covey.runtime.durable.leases import Leases
@@ -67,6 +68,8 @@ class Fleet:
         self.caller, self.scatter = Caller(node), Scatter(node, local)
         self.tasks, self.leases = Tasks(node), Leases(node)
         self.work, self.schedules = self.tasks.work, Schedules(self.tasks, self.submit)
+        self.work = self.tasks.work
+        self.actors = Actors(node, self.work, self.call)
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)
         self.stores = node.stores
@@ -95,7 +98,7 @@ class Fleet:
             payload: The handler's argument.
             returns: The type that a result is read as.
             timeout: Seconds. By default 600, or what is left of the calling handler's time.
-            key: Calls with one key go to one replica, in order.
+            key: The actor to call. On other roles, calls with one key go to one replica, in order.
             idempotency_key: The handler sees it in its context. By default each call has its own.
 
         Raises:
@@ -134,7 +137,7 @@ class Fleet:
             payload: The handler's argument.
             returns: The type that a result is read as.
             timeout: Seconds for the whole stream.
-            key: Calls with one key go to one replica, in order.
+            key: As for `call`.
             idempotency_key: The handler sees it in its context. By default each call has its own.
 
         Raises:
@@ -281,7 +284,7 @@ class Fleet:
             payload: The handler's argument.
             id: The same id and work give the same task. By default it is a new one.
             returns: The type that a result is read as.
-            **options: `retries`, `backoff`, `timeout`, `delay`, `priority` and `tenant`.
+            **options: `retries`, `backoff`, `timeout`, `delay`, `priority`, `tenant` and `key`.
 
         Raises:
             TaskIdInUse: The id belongs to different work.

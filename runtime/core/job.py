@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from msgspec import Raw
 
-from covey.protocol import Envelope, Failure
+from covey.protocol import CoveyError, Envelope, Failure
 
 # Work that was running during this many crashes is suspected of causing them. At the second
 # number it is treated as a poison task and fails.
@@ -28,6 +28,8 @@ class HandlerSpec(Protocol):
     waits: bool
     slots: int
     passive: bool
+    on_actor: bool
+    read_only: bool
 
     @property
     def hints(self) -> dict[str, Any]: ...
@@ -55,6 +57,13 @@ class Nested(Protocol):
         """Cancel it."""
 
 
+class KeyHold(Protocol):
+    """A job's use of its actor. The job's outcome goes to `ended`, or None if it was cancelled."""
+
+    @property
+    def ended(self) -> Callable[["Job", bytes | Failure | None], None]: ...
+
+
 class Job:
     """Subclasses say where the outcome goes: to a caller, or to a task's record."""
 
@@ -70,6 +79,7 @@ class Job:
         "slots",
         "task",
         "thread",
+        "turn",
     )
 
     def __init__(self, request: Envelope, handler: HandlerSpec, deadline: float) -> None:
@@ -80,6 +90,7 @@ class Job:
         self.slots, self.thread = 1, 0
         self.task: asyncio.Task[None] | None = None
         self.nested: set[Nested] | None = None
+        self.turn: KeyHold | None = None
 
     def succeed(self, result: bytes) -> None:
         raise NotImplementedError
@@ -89,6 +100,9 @@ class Job:
 
     def dropped(self) -> None:
         """It was cancelled, and its handler has ended."""
+
+    def give_back(self) -> None:
+        """It has had no effect, and whoever asked for it should ask again."""
 
     async def emit(self, chunk: bytes) -> None:
         """Pass on one chunk of a streaming handler."""
@@ -111,6 +125,8 @@ class JobRunner(Protocol):
         """Give a new deadline to a job that was submitted."""
 
     def cancel(self, job: Job) -> None: ...
+
+    def fail(self, job: Job, error: CoveyError) -> None: ...
 
     def release(self, job: Job, keep: int = 0) -> None:
         """Take a running job's slots away, but for `keep` of them."""

@@ -22,6 +22,7 @@ from covey.runtime.durable import records as changes
 from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.finding import TaskFinder
 from covey.runtime.durable.keyed import KeyedWork
+from covey.runtime.durable.keyed_records import ACTORS
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import LONGEST_WAIT, TaskOptions, WorkRecord
 from covey.runtime.durable.status import Filter, QueueCounter, QueueStatus, TaskStatus, status_of
@@ -111,6 +112,8 @@ class Tasks:
             if queue.method.startswith(TURN):
                 queue.method = queue.method.removeprefix(TURN)
                 await self.work.count(queue.method, queue)
+                if queue.method == ACTORS + queue.role:  # A loaded actor is mostly idle.
+                    queue.method, queue.loaded, queue.running = "actors", queue.running, 0
         return queues
 
     async def retry(self, /, *, dry_run: bool = False, **filters: Any) -> int:
@@ -174,8 +177,8 @@ class Tasks:
         Args:
             keep: How many seconds a finished task is kept.
             max_bytes: The budget for tasks.
-            budgets: Bytes for each kind of data that is named: "tasks", "threads", "votes",
-                "memory", "vertices" or "stores".
+            budgets: Bytes for each kind of data that is named: "tasks", "threads", "actors",
+                "votes", "memory", "vertices" or "stores".
 
         Raises:
             ConfigError: A kind is unknown, or a value is out of range.

@@ -17,6 +17,9 @@ from covey.runtime.durable.records import TaskOptions, WorkRecord
 
 RestState = Literal["done", "paused", "waiting", "failed", "cancelled"]
 
+# With a role's name, this is the kind of keyed work that the role's actors are.
+ACTORS = "actors-"
+
 # A turn that raises has met an outage or a fault in covey, so it is never given up.
 _OPTIONS = TaskOptions(retries=1_000_000, backoff=0.1)
 # Alarms are rounded up to a fraction of a second, so that neighbours share a ticket.
@@ -144,7 +147,7 @@ def index_stem(id: str, record: WorkRecord) -> str:
     kind, _, key = id.partition("/")
     state = record.state if record.finished else "running"
     phase = "idle" if record.finished else "held" if record.claim else "queued"
-    spelled = key.encode(errors="surrogatepass")[:_PREFIX_BYTES].hex(".", -_TOKEN_BYTES) or "="
+    spelled = spell(key)
     return f"index.{kind}.{_token(record.role)}.{state}.{phase}.{_token(record.owner)}.{spelled}."
 
 
@@ -158,10 +161,20 @@ def index_pattern(
     prefix: str = "",
 ) -> str:
     """It may match more keys than `prefix` does, since only whole tokens can be matched."""
-    start = prefix.encode(errors="surrogatepass")[:_PREFIX_BYTES]
-    spelled = start[: len(start) - len(start) % _TOKEN_BYTES].hex(".", -_TOKEN_BYTES)
+    spelled = spell_prefix(prefix)
     filters = [key_token(value) if value else "*" for value in (role, state, phase, owner)]
     return ".".join(filter(None, ["index", kind, *filters, spelled, ">"]))
+
+
+def spell(key: str) -> str:
+    """The start of a key, in tokens."""
+    return key.encode(errors="surrogatepass")[:_PREFIX_BYTES].hex(".", -_TOKEN_BYTES) or "="
+
+
+def spell_prefix(prefix: str) -> str:
+    """The tokens that every key with this prefix is spelled with first."""
+    start = prefix.encode(errors="surrogatepass")[:_PREFIX_BYTES]
+    return start[: len(start) - len(start) % _TOKEN_BYTES].hex(".", -_TOKEN_BYTES)
 
 
 def _token(text: str) -> str:

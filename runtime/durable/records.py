@@ -25,9 +25,10 @@ from covey.protocol import (
     OutcomeUnknown,
     encode,
 )
-from covey.protocol.limits import DEFAULT_TIMEOUT
+from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.marks import without_zones
 from covey.protocol.members import TURN
+from covey.runtime.calls.ordering import check_key
 from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES
 from covey.runtime.core.services import backoff
 from covey.runtime.durable.errors import TaskCancelled
@@ -60,6 +61,7 @@ class OptionsGiven(TypedDict, total=False):
     timeout: float  # seconds for each attempt
     delay: float  # seconds before the first attempt
     priority: int  # higher goes first
+    key: str | None  # the actor that it is a turn of
     tenant: str  # whose work it is, for fair shares and caps
     cells: bool  # the payload is a row of text, to be read as the handler's annotation says
 
@@ -72,6 +74,7 @@ class TaskOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     cells: bool = False
     priority: Priority = 0
     tenant: Tenant = ""
+    key: Annotated[str, Meta(max_length=MAX_KEY)] | None = None
 
     @classmethod
     def of(cls, given: OptionsGiven) -> "TaskOptions":
@@ -81,10 +84,12 @@ class TaskOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
             raise ConfigError(
                 f"An option is wrong: {error}. `retries` is a count, and `backoff`, "
                 "`timeout` and `delay` are seconds. `priority` is a whole number from -1,000 to "
-                "1,000, and `tenant` is text of up to 256 characters."
+                "1,000, `tenant` is text of up to 256 characters, and `key` of up to 1,024."
             ) from None
         if options.tenant:
             encode(options.tenant)  # This refuses text that cannot be stored.
+        if options.key:
+            check_key(options.key)
         return options
 
 
@@ -143,6 +148,7 @@ class WorkRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     finished: float = 0.0
     id: str = ""  # if that is not its key
     alias_of: str = ""  # a key; an alias has nothing else
+    after: str = ""  # the key of the task that it follows on its actor
     # The rest are for keyed work. Its `finished` is when it came to rest.
     owner: str = ""
     token: int = 0  # A fencing token, which grows with each lease.

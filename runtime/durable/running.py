@@ -33,6 +33,7 @@ class TaskJob(Job):
         )
         request.attempt, request.crashes = record.attempts + 1, record.suspicion()
         request.idempotency_key, request.trace = name, record.trace
+        request.key = record.options.key
         super().__init__(request, handler, math.inf)
         self.id, self.record, self.news, self._announce = id, record, news, announce
         self.outcome: bytes | Failure | None = None
@@ -58,6 +59,10 @@ class TaskJob(Job):
 
     def fail(self, failure: Failure) -> None:
         self.end(failure)
+
+    def give_back(self) -> None:
+        self.done = self.done or self.turn is None
+        self.end(None)
 
     async def emit(self, chunk: bytes) -> None:
         raise ConfigError(f"{self.handler.name} yields chunks, so it cannot be a task.")

@@ -47,6 +47,7 @@ class QueueStatus(Struct):
     oldest_age: float = 0.0  # how long the first queued task has been ready
     tenants: int = 0  # how many have work that is queued or, for tasks, running
     waiting: int = 0  # runs that rest until a time or a signal
+    loaded: int = 0  # actors that are in a replica's memory
 
 
 def state_of(record: WorkRecord, view: View, *, now: float) -> State:

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull, encode
 from covey.protocol.limits import MAX_KEY, MIB
+from covey.runtime.calls.ordering import needs_key
 from covey.runtime.core.job import current_job
 from covey.runtime.durable.errors import TaskIdInUse
 from covey.runtime.durable.expiry import Sweeper
 from covey.runtime.durable.pages import Records, closed
 from covey.runtime.durable.records import PAGE, TaskOptions, WorkRecord, alias, digest, place
 from covey.runtime.durable.storage import WorkStorage
+from covey.runtime.membership.view import View
 
 _AT_ONCE = 16
 _BATCH_BYTES = 4 * MIB
@@ -21,6 +26,8 @@ _BATCH_BYTES = 4 * MIB
 _RECORD_BYTES = 200
 # Ids on this many pages are given neighbouring keys: one write for each page, in place of three.
 _SCATTERED = 4
+# A process remembers its last task for this many actors.
+_MOST_ACTORS = 100_000
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +44,8 @@ class SubmitBatch:
     size: int = 0
     named: bool = False  # by the caller, so some may exist already
     keys: dict[str, str] = field(default_factory=dict)  # of the ids that are aliases
+    follows: "SubmitBatch | None" = None  # the batch before it on its actor, until it is stored
+    after: str = ""  # the key of the last task on its actor: before it, and then in it
     created: set[str] = field(default_factory=set)  # the ids that had no task before
 
 
@@ -47,6 +56,16 @@ def check_id(id: str) -> str:
     return id
 
 
+def check_target(view: View, role: str, method: str, options: TaskOptions) -> None:
+    workers = view.workers(role, method)
+    if role not in view.roles:
+        raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
+    if workers and all(member.methods[method].streams for member in workers):
+        raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
+    if options.key is None and workers and all(m.methods[method].actor for m in workers):
+        raise needs_key(role, method)
+
+
 class Submitter:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage, self._services = storage, storage.node.services
@@ -54,6 +73,8 @@ class Submitter:
         self._prefix, self._pages = self._services.system.token(8), itertools.count(0, PAGE)
         self._limiter = asyncio.Semaphore(_AT_ONCE)
         self._sweeper = Sweeper(storage)
+        # For each actor, the latest batch, or once that is stored, the key of its last task.
+        self._latest: OrderedDict[tuple[str, str], SubmitBatch | str] = OrderedDict()
 
     def add(
         self,
@@ -73,6 +94,7 @@ class Submitter:
         if (
             batch is None
             or len(batch.payloads) >= PAGE
+            or (_is_ordered(options) and self._latest.get((role, options.key or "")) is not batch)
             or batch.size >= _BATCH_BYTES
             or (id is not None and (id in batch.payloads or _begins_page(id, batch)))
         ):
@@ -85,12 +107,7 @@ class Submitter:
         return id, batch
 
     def _new_batch(self, role: str, method: str, options: TaskOptions, trace: str) -> SubmitBatch:
-        view = self._storage.node.registry.view
-        workers = view.workers(role, method)
-        if role not in view.roles:
-            raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
-        if workers and all(member.methods[method].streams for member in workers):
-            raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
+        check_target(self._storage.node.registry.view, role, method, options)
         batch = SubmitBatch(
             role, method, options, trace, next(self._pages), self._services.loop.create_future()
         )
@@ -102,11 +119,32 @@ class Submitter:
                 dict.fromkeys(batch.payloads, closed()) if cut_short else storing.result()
             )
 
+        if _is_ordered(options):
+            self._line_up(batch, (role, options.key or ""))
         self._services.spawn(self._store(batch)).add_done_callback(ended)
         return batch
 
+    def _line_up(self, batch: SubmitBatch, actor: tuple[str, str]) -> None:
+        """Each task on an actor names the one before it, since the queue keeps no order."""
+        if isinstance(latest := self._latest.pop(actor, ""), str):
+            batch.after = latest
+        else:
+            batch.follows = latest
+        self._latest[actor] = batch
+        if len(self._latest) > _MOST_ACTORS:
+            self._latest.popitem(last=False)
+
+        def stored(_: object) -> None:
+            if self._latest.get(actor) is batch:
+                self._latest[actor] = batch.after
+
+        batch.stored.add_done_callback(stored)
+
     async def _store(self, batch: SubmitBatch) -> dict[str, CoveyError]:
         self._open.clear()
+        if before := batch.follows:
+            await asyncio.shield(before.stored)
+            batch.after, batch.follows = before.after, None
         async with self._limiter:
             try:
                 return await self._write(batch)
@@ -135,7 +173,8 @@ class Submitter:
             if record.alias_of:  # another client made it one meanwhile
                 return await self._write(batch)
             work = batch.role, batch.method, digest(batch.payloads[id])
-            if (record.role, record.method, record.digest) != work:
+            is_same = (record.role, record.method, record.digest) == work
+            if not is_same or record.options.key != batch.options.key:
                 refused[id] = TaskIdInUse(id, record.role, record.method)
         return refused
 
@@ -186,9 +225,16 @@ class Submitter:
             )
             for key, id in ids.items()
         }
+        if _is_ordered(batch.options):
+            for key, record in planned.items():
+                planned[key], batch.after = replace(record, after=batch.after), key
         records = await storage.write(planned, {})
         await storage.erase(blob for key, blob in blobs.items() if records[key].payload != blob)
         return {ids[key]: record for key, record in records.items() if record is not planned[key]}
+
+
+def _is_ordered(options: TaskOptions) -> bool:
+    return options.key is not None and not options.delay
 
 
 def _begins_page(id: str, batch: SubmitBatch) -> bool:

@@ -21,6 +21,7 @@ from covey.runtime.bus.connection import Connection
 KINDS = {
     "tasks": "Let them finish and expire, cancel some, or shorten --keep",
     "threads": "Delete threads or let them expire",
+    "actors": "Delete actors with `covey actors delete`",
     "votes": "Forget topics with `covey decisions forget`",
     "memory": "Purge facts",
     "vertices": "Let vertex programs finish",
@@ -33,6 +34,7 @@ _KIND_OF_STORE = {
     **dict.fromkeys(("threads", "own~keyed"), "threads"),
     **dict.fromkeys(("decisions", "credibility"), "votes"),
     "vertices": "vertices",
+    "own~actors": "actors",
     # These stay small, or drop their oldest entries.
     **dict.fromkeys(("view", "events", "providers", "runs"), ""),
 }

@@ -4,18 +4,19 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, get_origin, overload
 
 from msgspec import Raw
 
-from covey.protocol import ConfigError, CoveyError, Method, check_name, decoder
+from covey.protocol import ConfigError, CoveyError, Method, check_name, decoder, encode
 from covey.protocol.annotations import hints_of, layers_of, name_of, written_hints
-from covey.protocol.members import REDUCER, TOPIC, TURN
+from covey.protocol.members import DELETE_ACTOR, REDUCER, TOPIC, TURN
 from covey.protocol.payloads import NULL
 from covey.runtime.core.job import current_job
 from covey.runtime.durable.keyed import Rest, Turn
+from covey.runtime.durable.keyed_records import ACTORS
 from covey.runtime.worker.context import Context
-from covey.runtime.worker.misfits import MisfitFinder
+from covey.runtime.worker.misfits import MisfitFinder, actor_misfits
 
 F = TypeVar("F", bound=Callable[..., Any])
 Bind = Callable[[Raw, Context | None], Callable[[], Any]]
@@ -36,7 +37,10 @@ class Handler:
         *,
         at_most_once: bool = False,
         passive: bool = False,
+        on_actor: bool = False,
+        read_only: bool = False,
     ) -> None:
+        self.on_actor, self.read_only = on_actor, read_only
         self.name, self.function, self.at_most_once = name, function, at_most_once
         # A plain decorator around a generator still streams. One around an `async def` may run
         # the coroutine to its end itself, so it is run in a thread.
@@ -79,7 +83,8 @@ class Handler:
         """The parameter that takes the payload, and the one that takes the context."""
         payloads, context = [], None
         for parameter in self._open_parameters:
-            if self.hints.get(parameter.name) is Context or parameter.name == "ctx":
+            hint = self.hints.get(parameter.name)
+            if (get_origin(hint) or hint) is Context or parameter.name == "ctx":
                 context = parameter
             else:
                 payloads.append(parameter)
@@ -131,27 +136,41 @@ class Agent:
 
     Args:
         role: The name that callers address.
+        actor: The type of a durable state, of which each key has one. Every field needs a default.
 
     Raises:
         InvalidName: If `role` is not a valid name.
     """
 
-    def __init__(self, role: str) -> None:
-        self.role = check_name(role, "role")
+    def __init__(self, role: str, *, actor: Any = None) -> None:
+        self.role, self.actor = check_name(role, "role"), actor
         self.handlers: dict[str, Handler] = {}
         self.starts: list[Handler] = []
         self.stops: list[Handler] = []
         self.backgrounds: list[Handler] = []
         self.misfit_finders: list[MisfitFinder] = []  # These are asked before a roll.
+        if actor is not None:
+            self.misfit_finders.append(functools.partial(actor_misfits, actor, self.handlers))
+            self._add(Handler(DELETE_ACTOR, _delete_actor, on_actor=True))
 
     @overload
-    def handler(self, function: F, /, *, name: str = "", at_most_once: bool = False) -> F: ...
+    def handler(
+        self, function: F, /, *, name: str = "", at_most_once: bool = False, read_only: bool = False
+    ) -> F: ...
 
     @overload
-    def handler(self, /, *, name: str = "", at_most_once: bool = False) -> Callable[[F], F]: ...
+    def handler(
+        self, /, *, name: str = "", at_most_once: bool = False, read_only: bool = False
+    ) -> Callable[[F], F]: ...
 
     def handler(
-        self, function: F | None = None, /, *, name: str = "", at_most_once: bool = False
+        self,
+        function: F | None = None,
+        /,
+        *,
+        name: str = "",
+        at_most_once: bool = False,
+        read_only: bool = False,
     ) -> F | Callable[[F], F]:
         """Register a method: `async def`, plain `def` (run in a thread), or a generator.
 
@@ -160,15 +179,27 @@ class Agent:
             name: The method's name. By default it is the function's.
             at_most_once: After a failover, fail the call with `OutcomeUnknown` rather than risk
                 running it twice.
+            read_only: On an actor, read the committed state beside any turn, and commit nothing.
 
         Raises:
             InvalidName: If the name is not valid.
-            ConfigError: If this agent already has a method of that name.
+            ConfigError: If this agent already has a method of that name, or has no actor to read.
         """
+        if read_only and self.actor is None:
+            raise ConfigError(f"{self.role} has no actor, so `read_only` means nothing. Drop it.")
 
         def register(function: F) -> F:
+            on_actor = self.actor is not None
             method = check_name(name or name_of(function), "method")
-            self._add(Handler(method, function, at_most_once=at_most_once))
+            self._add(
+                Handler(
+                    method,
+                    function,
+                    at_most_once=at_most_once,
+                    on_actor=on_actor,
+                    read_only=read_only,
+                )
+            )
             return function
 
         return register if function is None else register(function)
@@ -254,13 +285,21 @@ class Agent:
         """Raise ConfigError if any function's signature cannot be served."""
         for handler in (*self.handlers.values(), *self.starts, *self.stops, *self.backgrounds):
             _ = handler.bind
+        if self.actor is not None:
+            try:
+                decoder(self.actor)(encode(self.actor(), whole=True))
+            except (CoveyError, TypeError, ValueError) as error:
+                raise ConfigError(
+                    f"{self.actor!r} cannot be the state of {self.role}'s actors: {error}. Give "
+                    "a type that a payload may have, with a default for every field."
+                ) from None
 
     def offer(self) -> dict[str, Any]:
         """The fields of a member's record that say what it can do."""
         names = self.handlers
         return {
             "methods": {
-                n: Method(h.streams, h.at_most_once, h.passive)
+                n: Method(h.streams, h.at_most_once, h.passive, h.on_actor, h.read_only)
                 for n, h in names.items()
                 if ":" not in n
             },
@@ -272,6 +311,17 @@ class Agent:
         if handler.name in self.handlers:
             raise ConfigError(f"{self.role} already has {handler.name!r}. Rename one of the two.")
         self.handlers[handler.name] = handler
+
+
+async def _delete_actor(ctx: Context) -> bool:
+    """Its turn is given, in place of the state, whether there is one."""
+    ctx.delete_actor()
+    return bool(ctx.actor)
+
+
+def actor_turns(role: str, take_turn: Callable[[Turn], Awaitable[Rest]]) -> Handler:
+    """The queue leases actors to this handler. Their own handlers hold the slots."""
+    return _Turns(TURN + ACTORS + role, lambda turn, _: take_turn(turn), passive=True)
 
 
 class _Turns(Handler):

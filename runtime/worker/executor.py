@@ -46,6 +46,7 @@ class Executor:
         self.used = self.load = self.queued_bytes = 0
         self._free_listeners: list[Callable[[], None]] = []
         self._failure_listeners: list[Callable[[Job, Failure], None]] = []
+        self._actors: list[Callable[[Job], None]] = []
         self._tracer, self._now = tracer, services.clock.monotonic
         # Nested calls go first, since each holds a slot somewhere else.
         self._nested: deque[Job] = deque()
@@ -73,7 +74,14 @@ class Executor:
         """Call `listener` whenever a job fails or times out."""
         self._failure_listeners.append(listener)
 
+    def send_to_actors(self, accept: Callable[[Job], None]) -> None:
+        """Jobs of an actor's handlers go to `accept`, which submits each again with its `turn`."""
+        self._actors.append(accept)
+
     def submit(self, job: Job) -> None:
+        if job.handler.on_actor and job.turn is None:
+            self._actors[0](job)
+            return
         if job.handler.passive:  # It runs none of the users' code, so it is never a suspect.
             job.slots = job.request.crashes = 0
         elif job.request.crashes:
@@ -124,12 +132,17 @@ class Executor:
         job.cancelled_at = self._now()
         if error or job.deadline - job.cancelled_at < _NEAR_DEADLINE:
             self._count_failure(job, Failure.of(error or _out_of_time(job)))
+        if job.handler.on_actor and job.turn is None:  # It still waits for its key.
+            job.done = True
+            return
         if job not in self.running:
             (self._nested if job.request.chain else self._fresh).remove(job)
             self.load -= job.slots
             self.queued_bytes -= len(job.request.payload)
             job.done = True
             self._start_queued()
+            if job.turn:
+                job.turn.ended(job, None)
             return
         for nested in list(job.nested or ()):
             nested.abandon()
@@ -255,6 +268,9 @@ class Executor:
             self._start_queued()
         if failure:
             self._count_failure(job, failure)
+        if job.turn:
+            job.turn.ended(job, failure or (None if job.cancelled_at else result))
+        elif failure:
             job.fail(failure)
         elif job.cancelled_at:
             job.dropped()

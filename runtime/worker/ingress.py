@@ -89,6 +89,7 @@ class Ingress:
         if self._node.tracer:
             self._node.tracer.adopt(request.trace)
         options: dict[str, Any] = {"timeout": timeout, "idempotency_key": request.idempotency_key}
+        options["key"] = request.key
         try:
             if request.type == "broadcast":
                 reached = await fleet.broadcast(request.method, request.payload, timeout=timeout)

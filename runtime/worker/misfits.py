@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from covey.protocol import CallTimeout, encode
+from covey.protocol import CallTimeout, ConfigError, encode
 from covey.protocol.cells import typed_cells
 from covey.protocol.signatures import Signature, json_schema
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.job import HandlerSpec
+from covey.runtime.durable.actors.books import read_books
+from covey.runtime.durable.actors.turn import StateCodec
 from covey.runtime.durable.records import Blob, WorkRecord
 
 _DESCRIBE_WITHIN = 5.0
@@ -53,6 +55,33 @@ async def task_misfits(
                 yield Misfit("queued task", task.id or key, f"the method {task.method!r} is gone.")
             elif payload and (problem := checks[task.method].problem(task, payload)):
                 yield Misfit("queued task", task.id or key, problem)
+
+
+async def actor_misfits(
+    kind: Any, handlers: Mapping[str, HandlerSpec], fleet: Fleet, role: str
+) -> AsyncIterator[Misfit]:
+    """The role's actors whose state no longer fits its class, or whose timer cannot be fired."""
+    if role not in fleet.actors.roles():
+        return
+    codec, storage = StateCodec(role, kind), fleet.actors.storage
+    await storage.open()
+    seen = set()  # An actor that commits meanwhile comes again.
+    async with contextlib.aclosing(storage.heads(role)) as heads:
+        async for entry in heads:
+            if entry.key in seen:
+                continue
+            seen.add(entry.key)
+            stored = await storage.whole(role, entry)
+            try:
+                codec.load(stored.head.key, stored.state)
+                for timer in read_books(stored.books).timers.values():
+                    if timer.method not in handlers:
+                        raise ConfigError(f"a timer calls {timer.method!r}, which is gone.")
+                    handlers[timer.method].bind(Raw(timer.payload), None)
+            except Exception as error:  # A model's own validators may raise anything.
+                yield Misfit(
+                    "actor", stored.head.key, str(error).partition("loaded: ")[2] or str(error)
+                )
 
 
 class _PayloadCheck:

@@ -34,6 +34,7 @@ from covey.runtime.worker.executor import Executor
 # Beyond its slots, an agent queues this many calls (four times as many if they are nested) and
 # this many bytes. After that it answers "busy".
 MOST_QUEUED, MOST_QUEUED_BYTES = 4096, 256 * MIB
+_RESEND_AFTER = 0.05
 
 Reply = Callable[[Envelope], None]
 
@@ -48,6 +49,9 @@ class CallJob(Job):
 
     def fail(self, failure: Failure) -> None:
         self.responder.finish(self, "error", encode(failure))
+
+    def give_back(self) -> None:
+        self.responder.give_back(self)
 
     async def announce(self) -> None:
         node = self.responder.node
@@ -140,6 +144,8 @@ class Responder:
         self._answers, self.chunks = AnswerCache[Envelope](), AnswerCache[deque[Envelope]]()
         self._seen = SeenRequests()
         self._cache_expiry = Alarm(node.services, self._age)
+        self._given_back: list[CallJob] = []
+        self._resends = Alarm(node.services, self._ask_again)
         node.commands.register("describe", lambda _: signatures_of(handlers))
 
     async def until_busy(self) -> None:
@@ -166,7 +172,8 @@ class Responder:
             self.jobs[id].reply = reply
         elif id in answers.young or id in answers.old:
             reply(answers.young.get(id) or answers.old[id])
-        elif load and self._is_busy(request, load):
+        # A call to an actor has no other replica to go to, and its caller bounds how many wait.
+        elif load and not request.place and self._is_busy(request, load):
             reply(self.response(request, "busy"))
         else:
             try:
@@ -182,6 +189,19 @@ class Responder:
     def cancel(self, id: str) -> None:
         if job := self.jobs.pop(id, None):
             self._executor.cancel(job)
+
+    def give_back(self, job: CallJob) -> None:
+        """Forget a call, and in a moment have its caller send it again."""
+        id = job.request.correlation_id
+        if self.jobs.get(id) is job:
+            del self.jobs[id]
+            self._given_back.append(job)
+            self._resends.set(self._now() + _RESEND_AFTER)
+
+    def _ask_again(self, now: float) -> None:
+        jobs, self._given_back = self._given_back, []
+        for job in jobs:
+            job.reply(self.response(job.request, "unknown"))
 
     def cancel_from(self, senders: set[str]) -> None:
         for id in [id for id, job in self.jobs.items() if job.request.sender in senders]:
@@ -221,6 +241,8 @@ class Responder:
         return response
 
     def finish(self, job: CallJob, status: Status, data: bytes, chunks: int = 0) -> None:
+        if self.jobs.get(job.request.correlation_id) is not job:
+            return  # It was cancelled while its turn was being committed.
         response = self.response(job.request, status, Raw(data))
         response.seq = chunks
         del self.jobs[response.correlation_id]

@@ -16,13 +16,16 @@ from covey.protocol.payloads import NULL
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
+from covey.runtime.durable.actors.host import ActorHost
+from covey.runtime.durable.actors.surroundings import Surroundings
 from covey.runtime.durable.consumer import QueueConsumer
+from covey.runtime.durable.storage import persistently
 from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import STALL_LIMIT
 from covey.runtime.membership.heartbeat import Heartbeat
 from covey.runtime.membership.node import Node
 from covey.runtime.worker import subtasks
-from covey.runtime.worker.agent import Agent, Handler
+from covey.runtime.worker.agent import Agent, Handler, actor_turns
 from covey.runtime.worker.context import Context
 from covey.runtime.worker.deadlock import DeadlockDetector
 from covey.runtime.worker.executor import GRACE, Executor
@@ -72,13 +75,18 @@ class Worker:
         self.fleet, self.state = Fleet(node, self.responder), SimpleNamespace()
         # Resolves, with the reason, when this process can no longer be trusted with work.
         self.unfit: asyncio.Future[str] = node.services.loop.create_future()
+        self._actors = None if agent.actor is None else self._host_actors()
+        handlers = agent.handlers
+        if self._actors:
+            turns = actor_turns(member.role, self._actors.take_turn)
+            handlers = {**handlers, turns.name: turns}
         self._consumer = QueueConsumer(
-            self.fleet.tasks.storage, self.executor, agent.handlers, lambda: self.member
+            self.fleet.tasks.storage, self.executor, handlers, lambda: self.member
         )
         self.fleet.work.host_with(self._consumer)
         self._ingress = Ingress(self.fleet, node)
         self._orphans = OrphanReaper(node, self.responder)
-        self._deadlocks = DeadlockDetector(node, self.executor, self.responder)
+        self._deadlocks = DeadlockDetector(node, self.executor, self.responder, self._actors)
         self._heartbeat = Heartbeat(
             node.connection, node.subjects, node.me, node.registry, self._watchdog, ticks
         )
@@ -93,6 +101,20 @@ class Worker:
         self._refuse_requests = node.links.deliver_to(self._deliver)
         node.commands.register("quiesce", lambda _: self.quiesce())
 
+    def _host_actors(self) -> ActorHost:
+        fleet, agent = self.fleet, self.agent
+        around = Surroundings(
+            fleet.tasks,
+            fleet.actors.storage,
+            self.executor,
+            agent.handlers,
+            agent.actor,
+            lambda: self.member,
+        )
+        host = ActorHost(around)
+        self.executor.send_to_actors(host.accept)
+        return host
+
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         """Ready inside the block. To let work finish first, `drain` before leaving it."""
@@ -105,6 +127,8 @@ class Worker:
                 services.start(service.run)
             stop_rejoining = services.start(self._rejoin_when_declared_dead)
             exits.callback(stop_rejoining)
+            if self._actors:
+                await persistently(self._actors.open)
             for hook in self.agent.starts:
                 await self._run_hook(hook)
             await self._transition("serve", **self.agent.offer())
@@ -139,6 +163,7 @@ class Worker:
         return (
             sum(not job.cancelled_at and (patient or not job.handler.passive) for job in jobs)
             + self._consumer.in_hand
+            + (self._actors.in_hand if self._actors else 0)
             + len(self._ingress.open_requests)
             + self.node.links.holding
         )
@@ -160,10 +185,12 @@ class Worker:
         """Whatever is still running is cancelled, and its callers take it elsewhere."""
         for task in self._background:
             task.cancel()
-        self.responder.forget()
+        self._drop_calls()
         self._refuse_requests()
         ending = [job.task for job in self.executor.running if job.task and not job.in_thread]
         await self._consumer.hand_back(_FINAL_WRITE_TIMEOUT)
+        if self._actors:
+            await self._actors.close(_FINAL_WRITE_TIMEOUT)
         if cancelled := [*self._background, *ending]:
             await asyncio.wait(cancelled, timeout=1)
         try:
@@ -180,6 +207,11 @@ class Worker:
                 with contextlib.suppress(BusError, TimeoutError):
                     async with asyncio.timeout(_FINAL_WRITE_TIMEOUT):
                         await self._transition("stop", cause=cause)
+
+    def _drop_calls(self) -> None:
+        if self._actors:  # This is first, or each cancelled turn would let the next one begin.
+            self._actors.drop_all()
+        self.responder.forget()
 
     async def _run_hook(self, hook: Handler) -> None:
         call = hook.bind(NULL, Context(self.fleet, self.state))
@@ -214,7 +246,7 @@ class Worker:
         while True:
             await registry.until(lambda view: not view.holds(self.member))
             log.warning("This agent was given up for dead. It drops its work and rejoins.")
-            self.responder.forget()
+            self._drop_calls()
             self._consumer.drop_all()
             self.member = replace(self.member, incarnation=registry.new_incarnation())
             while True:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from covey.protocol.splice import WORTH_COMPARING, Splice, extension, splice
 from covey.workflows.codec import Codec
 from covey.workflows.control import NodeError, Recovery, Send, Task
 from covey.workflows.errors import GraphMismatch, InvalidValue, RunFailed
@@ -13,7 +14,6 @@ from covey.workflows.graph.state import RunState, after, replace_rest
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import stored_names
 from covey.workflows.log.records import Recovering, ResultRecord, Sent, StoredFailure, StoredTask
-from covey.workflows.log.splice import WORTH_COMPARING, Splice, extension, splice
 from covey.workflows.log.thread import Frame
 
 _NO_FRAME = Frame()

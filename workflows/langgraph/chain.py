@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Raw, field
 from msgspec.structs import replace
 
+from covey.protocol.splice import Splice, apply_changes, splice
 from covey.runtime.storage.entries import NewerFormat
 from covey.workflows.log.records import Stored
-from covey.workflows.log.splice import Splice, apply_changes, splice
 
 FORMAT = 1
 

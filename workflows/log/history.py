@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
+from covey.protocol.splice import Splice, apply_changes
 from covey.workflows.errors import UnknownThread
 from covey.workflows.log.records import TOP, Deleted, ResultRecord, StepRecord, unpack
-from covey.workflows.log.splice import Splice, apply_changes
 from covey.workflows.log.storage import LogStorage
 from covey.workflows.log.thread import Checkpoint, Frame, Thread, snapshot_in
 

@@ -9,9 +9,9 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct, field
 
+from covey.protocol.splice import Splice
 from covey.protocol.tracebacks import message_of
 from covey.workflows.errors import WorkflowError
-from covey.workflows.log.splice import Splice
 
 # Format 1 lacks `Replaced` and some fields that have defaults, so it is read as it is.
 # The values of format 1 may hold keys that their types never declared, so there such a key does

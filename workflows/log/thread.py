@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import field
 
+from covey.protocol.splice import Splice, apply_changes
 from covey.workflows.log.records import (
     TOP,
     Adopted,
@@ -36,7 +37,6 @@ from covey.workflows.log.records import (
     Waited,
     Woke,
 )
-from covey.workflows.log.splice import Splice, apply_changes
 
 Status = Literal["empty", "running", "waiting"] | Ending
 

@@ -3,7 +3,7 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.workflows.log.splice import splice
+from covey.protocol.splice import splice
 
 texts = st.text("ab", max_size=8).map(lambda text: text.encode() * 20)
 
