@@ -105,7 +105,7 @@ async def ps(fleet: Fleet, as_json: bool) -> None:
 @click.argument("method")
 @click.argument("payload", metavar="[JSON]", default="null")
 @click.option("--timeout", type=click.FloatRange(0), help="Seconds. Default: 600.")
-@click.option("--key", help="Pin related calls to one replica.")
+@click.option("--key", help="The actor to call. On other roles, it pins calls to one replica.")
 @json_option
 @connected
 async def call(

@@ -29,6 +29,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "runs": ("runs:runs", "Start, list, show, resume or cancel workflow runs."),
     "submit": ("submit:submit", "Store durable tasks: one, or a file of them."),
     "tasks": ("tasks:tasks", "List, retry and cancel durable tasks."),
+    "actors": ("actors:actors", "List, read and delete actors."),
     "pause": ("tasks:pause", "Start no more of a role's tasks."),
     "resume": ("tasks:resume", "Let a role's tasks start again."),
     "schedules": ("schedules:schedules", "List, pause and trigger schedules."),

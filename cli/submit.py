@@ -37,6 +37,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--delay", type=Duration(), help="The wait before the first attempt.")
 @click.option("--priority", type=int, help="From -1000 to 1000. Higher goes first. Default: 0.")
 @click.option("--tenant", help="Whose work it is. Tenants share slots fairly.")
+@click.option("--key", help="The actor that it is a turn of.")
 @json_option
 @connected
 async def submit(

@@ -22,7 +22,7 @@ from covey.runtime.observing.snapshot import EdgeStats, MemberStats, Snapshot, S
 _EVENTS, _EDGES = 8, 5
 _FIRST_RATES_AFTER = 0.5
 _MEMBER_COLUMNS = "MEMBER STATE RUN QUEUE OLDEST DONE/S ERR/S MEAN RELAY/S LAG CPU RAM"
-_QUEUE_COLUMNS = "QUEUE WORKERS QUEUED OLDEST RUNNING DELAYED WAITING DEAD TENANTS"
+_QUEUE_COLUMNS = "QUEUE WORKERS QUEUED OLDEST RUNNING DELAYED WAITING DEAD TENANTS LOADED"
 _STYLES = {
     "none": "red",
     "dead": "red",
@@ -130,6 +130,7 @@ def _queue_row(queue: QueueStatus) -> Sequence[str]:
             f"{count:,}"
             for count in (queue.running, queue.delayed, queue.waiting, queue.failed, queue.tenants)
         ),
+        f"{queue.loaded:,}",
     )
 
 

@@ -8,6 +8,7 @@ from covey.gateway.context import GatewayState
 from covey.gateway.dispatch import RequestDispatcher
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.routes import (
+    actors,
     calls,
     chat,
     console,
@@ -22,7 +23,7 @@ from covey.gateway.settings import Settings
 from covey.protocol.extras import needs
 from covey.runtime import Fleet
 
-_ROUTES = (calls, tasks, schedules, chat, runs, decisions, members, openapi, console)
+_ROUTES = (calls, tasks, actors, schedules, chat, runs, decisions, members, openapi, console)
 
 
 class Gateway:

@@ -10,7 +10,7 @@ from covey.gateway.access import Principal
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Forbidden
-from covey.gateway.routes import Seconds
+from covey.gateway.routes import Seconds, own_prefix
 from covey.gateway.sse import EventStream, frame
 from covey.protocol import Member, check_name, key_token
 from covey.protocol.payloads import NULL
@@ -42,6 +42,17 @@ def check_handler(fleet: Fleet, principal: Principal, target: str, method: str) 
             )
 
 
+def own_key(request: HttpRequest, target: str, key: str | None) -> str | None:
+    """A principal reaches only its own actors. A role that has not yet started may have some."""
+    if key is None or request.principal.operates:
+        return key
+    members, with_actors = request.fleet.view.named(target), request.fleet.actors.roles()
+    is_plain = all(member.role not in with_actors for member in members) and any(
+        member.state == "ready" for member in members
+    )
+    return key if is_plain else own_prefix(request) + key
+
+
 def idempotency_key(request: HttpRequest) -> str:
     """Return the request's idempotency key, prefixed so that principals cannot collide."""
     if b"idempotency-key" not in request.headers:
@@ -60,9 +71,9 @@ async def call(
     timeout: Seconds | None = None,
     key: str | None = None,
 ) -> Any:
-    """Call a handler with the body, and give its result. `key` pins calls to one replica."""
+    """Call a handler with the body, and give its result. `key` names an actor or pins calls."""
     check_handler(request.fleet, request.principal, target, method)
-    dedup_key = idempotency_key(request)
+    dedup_key, key = idempotency_key(request), own_key(request, target, key)
     return await request.fleet.call(
         target, method, body, returns=Raw, timeout=timeout, key=key, idempotency_key=dedup_key
     )
@@ -81,7 +92,7 @@ async def stream(
     """A `chunk` event for each value that a handler yields, then `end`."""
     check_handler(request.fleet, request.principal, target, method)
     request.fleet.view.workers(target, method)  # so that a wrong name is a 404, not an event
-    dedup_key = idempotency_key(request)
+    dedup_key, key = idempotency_key(request), own_key(request, target, key)
     chunks = request.fleet.stream(
         target, method, body, returns=Raw, timeout=timeout, key=key, idempotency_key=dedup_key
     )

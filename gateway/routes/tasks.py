@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
-from covey.gateway.routes import Limit, Seconds
-from covey.gateway.routes.calls import check_handler
+from covey.gateway.routes import Limit, Seconds, own_prefix
+from covey.gateway.routes.calls import check_handler, own_key
 from covey.gateway.sse import EventStream, frame
-from covey.protocol import key_token
 from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.handles import Task
 from covey.runtime.durable.records import TaskOptions
@@ -36,6 +35,7 @@ class Submission(Struct, forbid_unknown_fields=True):
     delay: float = _DEFAULTS.delay
     priority: int = _DEFAULTS.priority
     tenant: str = _DEFAULTS.tenant
+    key: str | None = None
 
 
 class Submitted(Struct):
@@ -57,18 +57,13 @@ class Changed(Struct):
     tasks: int
 
 
-def _prefix(request: HttpRequest) -> str:
-    owner = request.principal.owner
-    return owner and f"~{key_token(owner)}~"
-
-
 def own_tenant(request: HttpRequest, tenant: str) -> str:
     """A principal's tenants are its own, so that it cannot use up another's caps."""
-    return _prefix(request) + tenant.removeprefix(_prefix(request))
+    return own_prefix(request) + tenant.removeprefix(own_prefix(request))
 
 
 async def _task(request: HttpRequest, id: str) -> Task:
-    if not id.startswith(_prefix(request)):
+    if not id.startswith(own_prefix(request)):
         raise UnknownTask(id)
     return await request.fleet.task(id, returns=Raw)
 
@@ -84,7 +79,7 @@ def _redacted(status: TaskStatus) -> TaskStatus:
 async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
     """Store a task, which then gets done whoever dies. Use the id that this gives."""
     check_handler(request.fleet, request.principal, body.role, body.method)
-    prefix = _prefix(request)
+    prefix = own_prefix(request)
     task = await request.fleet.submit(
         body.role,
         body.method,
@@ -95,6 +90,7 @@ async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
         timeout=body.timeout,
         delay=body.delay,
         priority=body.priority,
+        key=own_key(request, body.role, body.key),
         tenant=body.tenant and own_tenant(request, body.tenant),
     )
     return Submitted(task.id, task.created)
