@@ -225,3 +225,15 @@ async def test_a_call_whose_client_leaves_is_cancelled(http, signs):
     with pytest.raises(Exception, match=r"^$|timed out"):
         await http.post("/v1/call/desk/hold", json="x", timeout=0.05)
     await eventually(signs["x ended"].is_set)
+
+
+async def test_operators_list_pause_and_trigger_schedules(http, fleet):
+    await fleet.schedules.set("daily", "desk.echo", "hi", cron="@daily")
+    assert (await http.get("/v1/schedules")).status_code == 403
+    assert (await http.post("/v1/schedules/daily/pause", headers=OPERATOR)).json()["paused"]
+    assert (await http.get("/v1/schedules", headers=OPERATOR)).json()[0]["next"] is None
+    assert (await http.post("/v1/schedules/daily/resume", headers=OPERATOR)).json()["next"]
+    id = (await http.post("/v1/schedules/daily/trigger", headers=OPERATOR)).json()["id"]
+    assert (await http.get(f"/v1/tasks/{id}/result", headers=OPERATOR)).json() == "hi"
+    missing = await http.post("/v1/schedules/dayly/pause", headers=OPERATOR)
+    assert refusal(missing) == (404, "UnknownSchedule")
