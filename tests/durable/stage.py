@@ -6,6 +6,7 @@ import os
 import secrets
 
 import pytest
+from msgspec.structs import replace
 
 from covey.runtime import FleetConfig, RoleConfig
 from covey.runtime.testing import FleetStarter
@@ -65,12 +66,13 @@ class Stage:
     def __init__(self, folder, access):
         self.folder, self.access, self.name = folder, access, f"test-{secrets.token_hex(4)}"
 
-    def processes(self, **settings):
+    def processes(self, replicas=1, **settings):
         """A fleet with one real process for each kind."""
         agents = {
             k.role: RoleConfig(run=f"{roles.__name__}:{k.role}", tenant_concurrency=50)
             for k in _CHOSEN
         }
+        agents = {role: replace(each, replicas=replicas) for role, each in agents.items()}
         config = FleetConfig(agents=agents, metrics=False, **settings)
         return self._subjects(FleetStarter(self.access)(config, name=self.name))
 

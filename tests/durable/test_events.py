@@ -9,6 +9,7 @@ import pytest
 
 from covey.bench.harness import scratch_server
 from covey.protocol import CoveyError, StorageFull
+from covey.runtime import ReplicaRange
 from covey.runtime.backup import backup, restore
 from covey.runtime.launcher.server import private_server
 from tests.durable.stage import Subject, each
@@ -80,6 +81,19 @@ async def test_work_is_accepted_with_no_replica_and_done_when_one_comes(stage):
         await each(subjects, lambda it: it.kind.start(it.job))
         async with stage.embedded():
             await each(subjects, lambda it: it.finish(held=1))
+
+
+@pytest.mark.long
+async def test_a_role_at_zero_wakes_for_work_stays_up_for_it_and_then_stops(stage):
+    async def story(it):
+        await it.begin()
+        await asyncio.sleep(2.5)  # Long enough to be stopped, if it were taken for spare.
+        assert [m.state for m in it.fleet.members(it.role)] == ["ready"]
+        await it.finish(held=1)
+        await eventually(lambda: not it.fleet.members(it.role))
+
+    async with stage.processes(replicas=ReplicaRange(max=1, cooldown=1.5)) as subjects:
+        await each(subjects, story)
 
 
 async def test_a_paused_role_accepts_work_and_starts_none_until_it_is_resumed(stage):
