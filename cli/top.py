@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -17,6 +18,7 @@ from covey.cli import schedules, terminal
 from covey.cli.common import connected, json_option, number_option, print_json, printable
 from covey.runtime import Event, Fleet
 from covey.runtime.durable.status import QueueStatus
+from covey.runtime.membership.demand import RoleDemand
 from covey.runtime.observing.snapshot import EdgeStats, MemberStats, Snapshot, Snapshots
 
 _EVENTS, _EDGES = 8, 5
@@ -72,6 +74,7 @@ def _draw(now: Snapshot, events: Sequence[Event], height: int = 1_000_000) -> Re
     edges = sorted(now.edges, key=lambda edge: -edge.envelopes.per_second)[:_EDGES]
     sections: dict[str, list[Sequence[str]]] = {
         _QUEUE_COLUMNS: [_queue_row(queue) for queue in queues],
+        "AUTOSCALED REPLICAS MIN MAX DEMAND": [_scaling_row(now, each) for each in now.scaling],
         schedules.COLUMNS: [schedules.row(schedule) for schedule in ticking],
         "EDGE ENVELOPES/S BYTES/S": [_edge_row(edge) for edge in edges if edge.bytes.per_second],
         "TIME EVENT": [(f"{datetime.fromtimestamp(e.time):%X}", str(e)) for e in reversed(events)],
@@ -113,6 +116,12 @@ def _member_row(member: MemberStats) -> Sequence[str]:
         f"{a.cpu_seconds.per_second:.0%}",
         f"{a.memory_bytes / 1e6:,.0f}MB",
     )
+
+
+def _scaling_row(now: Snapshot, scaled: RoleDemand) -> Sequence[str]:
+    replicas = sum(m.role == scaled.role and m.state != "dead" for m in now.members)
+    counts = (replicas, scaled.min, scaled.max, math.ceil(scaled.demand))
+    return scaled.role, *(f"{count:,}" for count in counts)
 
 
 def _edge_row(edge: EdgeStats) -> Sequence[str]:

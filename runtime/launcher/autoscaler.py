@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +23,8 @@ from covey.runtime.launcher.scaling_policy import (
     replicas_for,
     shares,
 )
+from covey.runtime.membership.commands import Commands
+from covey.runtime.membership.demand import RoleDemand
 from covey.runtime.membership.scaling import LAUNCHERS
 from covey.runtime.observability import metrics
 
@@ -33,6 +36,7 @@ class RangeNotice(Struct):
 
     launcher: str
     ranges: dict[str, ReplicaRange]
+    demand: dict[str, float]
 
 
 class Autoscaler:
@@ -50,7 +54,8 @@ class Autoscaler:
         self._is_changing, self._now = is_changing, host.node.services.clock.monotonic
         self._meter, self._urgent = DemandMeter(tasks), asyncio.Event()
         self._windows = defaultdict[str, StabilizationWindow](StabilizationWindow)
-        self._peers: dict[str, tuple[float, dict[str, ReplicaRange]]] = {}
+        self._peers: dict[str, tuple[float, RangeNotice]] = {}
+        self._demand: dict[str, float] = {}
         self._subject = self._node.subjects.control(LAUNCHERS, "ranges")
 
     async def run(self) -> None:
@@ -58,6 +63,10 @@ class Autoscaler:
         # A restart may bring new settings, and it also changes the view.
         await node.registry.until(lambda view: self._ranges())
         await node.connection.subscribe(self._subject, self._heard)
+        commands = Commands()
+        commands.register("demand", lambda _: self._summary())
+        asked = node.subjects.control(LAUNCHERS, "demand")
+        await node.connection.subscribe(asked, partial(commands.dispatch, node.connection))
         await self._meter.start(self._calls_wait)
         while True:
             self._urgent.clear()
@@ -65,7 +74,8 @@ class Autoscaler:
                 self._announce()
                 # With no measurement there is no change, so an outage stops no replica.
                 with contextlib.suppress(CoveyError):
-                    for role, demand in (await self._meter.measure(self._ranges())).items():
+                    self._demand = await self._meter.measure(self._ranges())
+                    for role, demand in self._demand.items():
                         self._adjust(role, demand)
             await within(_MEASURE_EVERY, self._urgent)
 
@@ -74,15 +84,29 @@ class Autoscaler:
         return {role: count for role, count in counts.items() if isinstance(count, ReplicaRange)}
 
     def _announce(self) -> None:
-        notice = RangeNotice(self._node.me, self._ranges())
-        self._node.connection.publish(self._subject, msgspec.json.encode(notice))
+        self._node.connection.publish(self._subject, msgspec.json.encode(self._notices()[-1]))
+
+    def _notices(self) -> list[RangeNotice]:
+        """Those of the launchers that are still heard from, and last this one's own."""
+        me, lost = self._node.me, self._now() - _PEER_LOST_AFTER
+        self._peers = {id: peer for id, peer in self._peers.items() if peer[0] > lost}
+        others = [notice for id, (_, notice) in self._peers.items() if id != me]
+        return [*others, RangeNotice(me, self._ranges(), self._demand)]
+
+    def _summary(self) -> list[RoleDemand]:
+        roles: dict[str, RoleDemand] = {}
+        for notice in self._notices():
+            for role, bounds in notice.ranges.items():
+                total = roles.setdefault(role, RoleDemand(role, 0, 0, notice.demand.get(role, 0)))
+                total.min, total.max = total.min + bounds.min, total.max + bounds.max
+        return [roles[role] for role in sorted(roles)]
 
     def _heard(self, message: BusMessage) -> None:
         with contextlib.suppress(msgspec.DecodeError):
             notice = msgspec.json.decode(message.data, type=RangeNotice)
             if notice.launcher not in self._peers:
                 self._announce()
-            self._peers[notice.launcher] = self._now(), notice.ranges
+            self._peers[notice.launcher] = self._now(), notice
 
     def _calls_wait(self, roles: Collection[str]) -> None:
         if any(role in roles and not self._replicas.of_role(role) for role in self._ranges()):
@@ -93,7 +117,7 @@ class Autoscaler:
         if bounds is None or self._is_changing(role):
             return
         current = self._replicas.of_role(role)
-        needed = self._my_share(role, bounds, replicas_for(demand, settings.concurrency))
+        needed = self._my_share(role, replicas_for(demand, settings.concurrency))
         wanted = self._windows[role].decide(
             current=len(current), needed=needed, cooldown=bounds.cooldown, now=self._now()
         )
@@ -111,11 +135,8 @@ class Autoscaler:
         self._host.say("covey", f"{role} scales from {len(current)} to {wanted}")
         node.events.emit("scaled", role=role, before=len(current), replicas=wanted)
 
-    def _my_share(self, role: str, bounds: ReplicaRange, total: int) -> int:
-        me, lost = self._node.me, self._now() - _PEER_LOST_AFTER
-        self._peers = {id: peer for id, peer in self._peers.items() if peer[0] > lost}
-        ranges = {id: theirs[role] for id, (_, theirs) in self._peers.items() if role in theirs}
-        ranges[me] = bounds
+    def _my_share(self, role: str, total: int) -> int:
+        ranges = {n.launcher: n.ranges[role] for n in self._notices() if role in n.ranges}
         members = self._node.registry.view.roles.get(role, ())
         fixed = sum(m.state == "ready" and m.launcher not in ranges for m in members)
-        return shares(total - fixed, ranges)[me]
+        return shares(total - fixed, ranges)[self._node.me]

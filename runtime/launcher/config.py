@@ -74,9 +74,14 @@ class RoleConfig(Struct, kw_only=True):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """The fewest and the most replicas. It starts with the fewest."""
+        """The fewest and the most replicas."""
         count = self.replicas
         return (count.min, count.max) if isinstance(count, ReplicaRange) else (count, count)
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether the role may have no replica until work comes for it."""
+        return isinstance(self.replicas, ReplicaRange) and not self.replicas.min
 
     def weight_of(self, member: str) -> float:
         """The weight of the member with this id. A list repeats if there are more replicas."""

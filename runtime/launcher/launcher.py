@@ -130,21 +130,28 @@ class Launcher:
                 exits.enter_context(home.announced(FleetAddress(access, name)))
             exits.push_async_callback(self.replicas.stop)
             for role, settings in self.config.agents.items():
-                for _ in range(settings.bounds[0]):
+                for _ in range(settings.bounds[0] or settings.on_demand):
                     self.replicas.add(role, settings)
             scaler = Scaler(host, self.replicas, config, self.file)
             await scaler.start()
             self.node.services.start(self.replicas.kill_stalled)
             keep_watch(self.node)
             await self.replicas.started()
+            await self._stop_trial_replicas()
             autoscaler = Autoscaler(host, self.replicas, config, fleet.tasks, scaler.is_changing)
             for service in (autoscaler, Scheduler(fleet.tasks, fleet.submit)):
                 exits.callback(self.node.services.start(service.run))
             yield
 
+    async def _stop_trial_replicas(self) -> None:
+        """A role at zero is started once, which proves its code and tells the view its handlers."""
+        trials = [replica for replica in self.replicas if replica.role in self._on_demand()]
+        if stops := [self.node.services.spawn(self.replicas.remove_when_idle(r)) for r in trials]:
+            await asyncio.wait(stops, timeout=2)  # One that has found work is left to finish it.
+
     def _on_demand(self) -> list[str]:
         """The roles that start when work comes for them, and so need no replica to be ready."""
-        return [role for role, s in self.config.agents.items() if s.bounds[0] == 0 < s.bounds[1]]
+        return [role for role, s in self.config.agents.items() if s.on_demand]
 
     async def _migrate(self) -> None:
         """A migration has a connection of its own, so that nothing which it starts outlasts it."""

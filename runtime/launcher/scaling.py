@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.protocol import CoveyError, LaunchError
 from covey.runtime.bus.transport import BusMessage
@@ -142,9 +143,10 @@ class Scaler:
         """
         role = request.target
         old, settings = self._replicas.of_role(role), self._settings_on_disk(role)
-        replaced = 0
+        replaced, was_elastic = 0, isinstance(self._config.agents[role].replicas, ReplicaRange)
         try:
-            new = [await self._add(request, settings, report)] if old else []
+            # Even at zero, so that the view learns of the new code's handlers.
+            new = [await self._add(request, settings, report)] if old or was_elastic else []
             self._config.agents = {**self._config.agents, role: settings}
             for replica in old:
                 if not replica.retired:
@@ -157,6 +159,8 @@ class Scaler:
             raise _halted(role, replaced, len(old), error) from None
         for spare in new[:1]:
             await self._remove(spare, report)
+        if was_elastic and isinstance(settings.replicas, int):
+            await self._scale(replace(request, replicas=settings.replicas), report)
 
     async def _add(self, request: ScalingRequest, settings: RoleConfig, report: Report) -> Replica:
         replica, within = self._replicas.add(request.target, settings), request.ready_within

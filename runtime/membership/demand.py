@@ -1,11 +1,14 @@
 """Callers tell launchers of the calls that wait for a replica, which no replica knows of."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from covey.protocol import CoveyError
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.scaling import LAUNCHERS
 from covey.runtime.membership.view import View
@@ -17,6 +20,22 @@ REPORT_EVERY = 1.0
 class WaitingCalls(Struct):
     caller: str
     roles: dict[str, int]
+
+
+class RoleDemand(Struct):
+    """A role that scales with its work: its range over all launchers, and its demand in slots."""
+
+    role: str
+    min: int
+    max: int
+    demand: float
+
+
+async def ask_demand(command: Callable[..., Awaitable[Any]]) -> list[RoleDemand]:
+    """Whichever launcher answers first speaks for all. `command` is `Node.command`."""
+    with contextlib.suppress(CoveyError):
+        return list(await command(LAUNCHERS, "demand", returns=list[RoleDemand]))
+    return []
 
 
 def report_waiting(node: Node, caller: str, roles: dict[str, int]) -> None:

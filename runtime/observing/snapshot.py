@@ -10,6 +10,7 @@ from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.counters import Metric, MetricTable
 from covey.runtime.durable.schedule_records import ScheduleStatus
 from covey.runtime.durable.status import QueueStatus
+from covey.runtime.membership.demand import RoleDemand, ask_demand
 from covey.runtime.observability import metrics, readings
 from covey.runtime.observability.queues import Queues
 
@@ -64,6 +65,7 @@ class Snapshot(Struct):
     edges: list[EdgeStats]
     queues: list[QueueStatus]
     schedules: list[ScheduleStatus] = []
+    scaling: list[RoleDemand] = []
 
 
 class Snapshots:
@@ -78,8 +80,11 @@ class Snapshots:
         fleet, members, edges = self._fleet, [], []
         listed = fleet.members()
         alive = [member.id for member in listed if member.alive]
-        found, queues, schedules = await asyncio.gather(
-            readings.ask(fleet.command, alive), self._queues.latest(), self._schedules()
+        found, queues, schedules, scaling = await asyncio.gather(
+            readings.ask(fleet.command, alive),
+            self._queues.latest(),
+            self._schedules(),
+            ask_demand(fleet.command),
         )
         for member in listed:
             activity = None
@@ -91,7 +96,16 @@ class Snapshots:
         self._earlier = found
         kind, connected, now = fleet.topology.kind, fleet.connected, fleet.services.clock.wall()
         return Snapshot(
-            fleet.name, now, kind, fleet.routes.entry, connected, members, edges, queues, schedules
+            fleet.name,
+            now,
+            kind,
+            fleet.routes.entry,
+            connected,
+            members,
+            edges,
+            queues,
+            schedules,
+            scaling,
         )
 
     async def _schedules(self) -> list[ScheduleStatus]:

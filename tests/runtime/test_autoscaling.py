@@ -3,14 +3,16 @@
 import asyncio
 import os
 import random
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from covey.protocol import LaunchError
-from covey.runtime import Agent, FleetConfig, ReplicaRange, RoleConfig, ScheduleConfig
+from covey.runtime import Agent, FleetConfig, ReplicaRange, RoleConfig, ScheduleConfig, launch
 from covey.runtime.durable.keyed import Address, Rest
 from covey.runtime.launcher.scaling_policy import StabilizationWindow, shares
+from covey.runtime.observing.snapshot import Snapshots
 from tests.support import eventually
 
 
@@ -66,9 +68,13 @@ async def test_a_role_wakes_grows_with_its_waiting_calls_and_goes_back_to_zero(
     start_fleet, tmp_path
 ):
     async with start_fleet(elastic(2)) as fleet:
-        assert not fleet.members()
-        calls = asyncio.gather(*(fleet.call("sleeper", "work", str(tmp_path / "go")) for _ in "abcdef"))
+        await asleep(fleet)
+        calls = asyncio.gather(
+            *(fleet.call("sleeper", "work", str(tmp_path / "go")) for _ in "abcdef")
+        )
         await eventually(lambda: [m.state for m in fleet.members()] == ["ready"] * 2)
+        (shown,) = (await Snapshots(fleet).take()).scaling
+        assert (shown.role, shown.min, shown.max) == ("sleeper", 0, 2) and shown.demand >= 2
         with pytest.raises(LaunchError, match="scales by itself, from 0 to 2"):
             await fleet.scale("sleeper", 3)
         (tmp_path / "go").touch()
@@ -82,10 +88,14 @@ async def test_a_role_at_zero_wakes_for_each_thing_that_falls_due(start_fleet, t
     async with start_fleet(elastic(1, schedules={"weekly": weekly})) as fleet:
         task = await fleet.submit("sleeper", "work", delay=3600, tenant="acme")
         rung = tmp_path / "rung"
-        await fleet.work.note(Address("bell", str(rung), "sleeper"), "paused", fleet.work.now() + 9000)
+        await fleet.work.note(
+            Address("bell", str(rung), "sleeper"), "paused", fleet.work.now() + 9000
+        )
+        await asleep(fleet)
+        stopped = fleet.view.members
         await fleet.skip(3500)
         await asyncio.sleep(1.5)
-        assert not fleet.view.members
+        assert fleet.view.members == stopped
         await fleet.skip(100)
         pids = {await task.result(30)}
         await asleep(fleet)
@@ -106,6 +116,7 @@ async def test_two_launchers_start_one_replica_for_one_call_and_let_long_work_en
 ):
     config = elastic(4, drain_timeout=0)
     async with start_fleet(config) as fleet, start_fleet(config, name=fleet.name):
+        await asleep(fleet)
         short, long = (str(tmp_path / name) for name in ("short", "long"))
         first = await fleet.submit("sleeper", "work", short)
         await eventually(lambda: [m.state for m in fleet.members()] == ["ready"])
@@ -121,3 +132,58 @@ async def test_two_launchers_start_one_replica_for_one_call_and_let_long_work_en
         Path(long).touch()
         assert {await first.result(), await second.result()} == pids
         await asleep(fleet)
+
+
+@pytest.mark.long
+async def test_a_restart_at_zero_makes_new_handlers_and_a_new_count_known(covey_server, tmp_path):
+    def write(method, replicas):
+        code = f"agent = Agent('a')\nagent.handler(lambda: 1, name={method!r})"
+        (tmp_path / "changing.py").write_text(f"from covey.runtime import Agent\n{code}")
+        settings = f"name = 'changing'\nmetrics = false\n[agents.a]\nrun = 'changing:agent'\nreplicas = {replicas}"
+        (tmp_path / "fleet.toml").write_text(settings)
+
+    write("old", "{ max = 1, cooldown = 0 }")
+    async with launch(tmp_path, url=covey_server) as fleet:
+        write("newer", "{ max = 1, cooldown = 0 }")
+        await fleet.restart("a")
+        assert await fleet.call("a", "newer", timeout=30) == 1
+        await eventually(lambda: not fleet.members())
+        write("newer", 2)
+        await fleet.restart("a")
+        assert [member.state for member in fleet.members()] == ["ready"] * 2
+
+
+@dataclass
+class Tally:
+    count: int = 0
+
+
+def counter():
+    agent = Agent("counter", actor=Tally)
+
+    @agent.handler
+    async def add(ctx):
+        ctx.actor.count += 1
+        return ctx.actor.count
+
+    @agent.handler
+    async def remind(ctx):
+        ctx.set_timer("add", after=3600)
+
+    return agent
+
+
+@pytest.mark.long
+async def test_actors_sleep_at_zero_and_wake_for_calls_timers_and_ticks(start_fleet):
+    bounds = ReplicaRange(max=2, cooldown=0.2)
+    role = RoleConfig(run="tests.runtime.test_autoscaling:counter", replicas=bounds)
+    daily = ScheduleConfig(call="counter.add", every="1d", key="k")
+    config = FleetConfig(agents={"counter": role}, schedules={"daily": daily}, metrics=False)
+    async with start_fleet(config) as fleet:
+        await fleet.call("counter", "remind", key="k", timeout=30)
+        for seconds in (3600, 86_400):
+            await eventually(lambda: not fleet.members())
+            await fleet.skip(seconds)
+            await eventually(fleet.members)
+        await eventually(lambda: not fleet.members())
+        assert await fleet.call("counter", "add", key="k", timeout=30) == 3
