@@ -177,6 +177,16 @@ DASHBOARDS = {
         chart("Paused", "bool_yes_no", level("queue_paused", "role")),
         chart("Retries", "ops", rate("task_retries_total", "role, method")),
         chart("New dead letters", "short", increase("dead_letters_total", "role, method")),
+        chart("Ticks of schedules", "short", increase("schedule_ticks_total", "schedule, outcome")),
+        chart(
+            "Lateness of ticks, mean",
+            "s",
+            " / ".join(
+                rate(f"schedule_lateness_seconds_{n}", "schedule") for n in ("sum", "count")
+            ),
+        ),
+        chart("Demand on autoscaled roles, in slots", "short", level("autoscale_demand", "role")),
+        chart("Replicas aimed for", "short", f"sum by (role) ({series('autoscale_replicas')})"),
         chart("Stored", "bytes", STORED),
         chart("Storage used, of its limit", "percentunit", f"{STORED} / {ROOM}"),
     ],
