@@ -32,7 +32,7 @@ class Timing(Struct):
     note: str = ""
 
 
-def _timing(case: str, seconds: list[float], note: str = "") -> Timing:
+def timing(case: str, seconds: list[float], note: str = "") -> Timing:
     return Timing(case, 1000 * percentile(seconds, 0.5), 1000 * percentile(seconds, 0.9), note)
 
 
@@ -100,10 +100,10 @@ async def overheads(rounds: int) -> list[Timing]:
         return [(whole - idle) / HANDOFFS for whole, idle in pairs]
 
     return [
-        _timing("a hand-off to a plain worker", each("plain"), "with the call itself"),
-        _timing("a hand-off to a model agent", each("nested"), "with that agent's run"),
-        _timing("a request to a supervisor", samples["idle"], "with no hand-off"),
-        _timing("a request to a model agent", samples["model"]),
+        timing("a hand-off to a plain worker", each("plain"), "with the call itself"),
+        timing("a hand-off to a model agent", each("nested"), "with that agent's run"),
+        timing("a request to a supervisor", samples["idle"], "with no hand-off"),
+        timing("a request to a model agent", samples["model"]),
     ]
 
 
@@ -136,5 +136,5 @@ async def planning(tools: int, rounds: int) -> list[Timing]:
                 continue
             seconds.append(perf_counter() - began)
         note = f"{len(seconds) - unproven} of {len(seconds)} proved cheapest"
-        timings.append(_timing(f"a plan over {tools:,} tools: {case}", seconds or [0], note))
+        timings.append(timing(f"a plan over {tools:,} tools: {case}", seconds or [0], note))
     return timings

@@ -1,4 +1,4 @@
-"""`covey bench supervisor` and `covey bench planner`."""
+"""`covey bench supervisor`, `covey bench conversation` and `covey bench planner`."""
 
 import click
 
@@ -24,6 +24,17 @@ def _print(timings: list[agents.Timing], as_json: bool) -> None:
 async def supervisor(rounds: int, as_json: bool) -> None:
     """Time hand-offs and requests, with an instant, simulated model. Needs the llm extra."""
     _print(await agents.overheads(rounds), as_json)
+
+
+@click.command()
+@number_option("--turns", 510, "Questions on one thread.")
+@json_option
+@asynchronous
+async def conversation(turns: int, as_json: bool) -> None:
+    """Time a long conversation beside bare pydantic-ai, with an instant, simulated model."""
+    from covey.bench.conversation import conversation
+
+    _print(await conversation(turns), as_json)
 
 
 @click.command()

@@ -54,6 +54,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "compare": ("bench_topology:compare", "Two topology runs, side by side."),
     "simulate": ("bench_topology:simulate", "A topology run, at up to 10,000 agents."),
     "supervisor": ("bench_agents:supervisor", "What a hand-off costs, apart from the model."),
+    "conversation": ("bench_agents:conversation", "A long thread, beside bare pydantic-ai."),
     "planner": ("bench_agents:planner", "Planning over 1,000 tools."),
     "consensus": ("bench_consensus:consensus", "Recorded votes, beside majority voting."),
     "rounds": ("bench_consensus:rounds", "What exchanging evidence adds to a live vote."),

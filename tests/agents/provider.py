@@ -1,4 +1,4 @@
-"""A scripted OpenAI-compatible provider on loopback."""
+"""A scripted provider on loopback, in OpenAI's dialect and in Anthropic's."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,8 @@ import json
 import re
 import time
 from dataclasses import dataclass, field
+
+from tests.agents import anthropic_dialect
 
 
 @dataclass
@@ -35,6 +37,14 @@ class Ended:
 
     text: str
     reason: str | None
+
+
+@dataclass
+class Saying:
+    """Text that is written before these tool calls."""
+
+    text: str
+    calls: list
 
 
 def call(name, **arguments):
@@ -83,6 +93,7 @@ class Provider:
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}/v1"
         self.options = {"model": "scripted", "base_url": self.url}
+        self.anthropic = {"model": "anthropic:claude-sonnet-5-5", "base_url": self.url[:-3]}
         return self
 
     async def __aexit__(self, *_):
@@ -123,6 +134,8 @@ def _response(request, answer, number):
     if isinstance(answer, Error):
         body = {"error": {"message": answer.message, "code": answer.code, "type": answer.code}}
         return _http(answer.status, json.dumps(body), answer.headers)
+    if "anthropic-version" in request.headers:
+        return _anthropic_response(request.body, answer, number)
     head = {"id": f"answer-{number}", "created": 1, "model": request.body["model"]}
     usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
     usage = None if isinstance(answer, Ended) else usage
@@ -133,6 +146,7 @@ def _response(request, answer, number):
         return _http(200, json.dumps(body))
     words = re.findall(r"\S+\s*", message.get("content", ""))
     deltas = [{"content": word} for word in words] or [message]
+    deltas += [{"tool_calls": message["tool_calls"]}] if isinstance(answer, Saying) else []
     chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
     if not isinstance(answer, Broken):
         chunks += [
@@ -144,7 +158,19 @@ def _response(request, answer, number):
     return response.removesuffix(b"data: [DONE]\n\n") if isinstance(answer, Broken) else response
 
 
+def _anthropic_response(body, answer, number):
+    text = _message(answer, number)[0].get("content", "")
+    calls = answer if isinstance(answer, list) else getattr(answer, "calls", [])
+    whole = anthropic_dialect.message(body, text, calls, number)
+    if not body.get("stream"):
+        return _http(200, json.dumps(whole))
+    events = anthropic_dialect.stream(whole, cut=isinstance(answer, Broken))
+    return _http(200, events, {"Content-Type": "text/event-stream", "Connection": "close"})
+
+
 def _message(answer, number):
+    if isinstance(answer, Saying):
+        return {"content": answer.text, **_message(answer.calls, number)[0]}, "tool_calls"
     if isinstance(answer, Refusal):
         return {"refusal": answer.text}, "stop"
     if isinstance(answer, Ended):

@@ -21,6 +21,7 @@ def of(kind, events):
 
 
 KEY = "sk-test/0123456789+abcdef"
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
 
 
 def add(a: int, b: int) -> int:

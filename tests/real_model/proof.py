@@ -1,6 +1,6 @@
 """`make test-model`. The model is small, so these check the protocol and not its judgement."""
 
-from covey.agents import ModelAgent, Sampling, Supervisor
+from covey.agents import ModelAgent, Sampling, Supervisor, transcript
 from covey.agents.chat import HandedOff, TextWritten, ToolCalled, ToolReturned
 from covey.agents.memory import Change, Fact, Options, Remember, Remembered, role
 from covey.consensus import Vote, decide, voter
@@ -9,11 +9,15 @@ from tests.agents.talking import listen, of
 
 
 async def test_the_tokens_that_stream_add_up_to_the_reply(start_fleet, model):
-    async with start_fleet(ModelAgent("writer", **model)) as fleet:
+    async with start_fleet(ModelAgent("writer", price={"input": 1, "output": 1}, **model)) as fleet:
         events = await listen(fleet, "writer", "Name two birds.", settings=Sampling(max_tokens=16))
+        entries = await transcript(fleet, events[-1].reply.thread)
     tokens, reply = of(TextWritten, events), events[-1].reply
     assert len(tokens) > 1 and "".join(token.text for token in tokens) == reply.text
     assert reply.usage["writer"].input_tokens > 0 and 0 < reply.usage["writer"].output_tokens <= 16
+    assert round(reply.cost * 1e6) == reply.usage["writer"].tokens
+    assert entries[0].text == "Name two birds."
+    assert [message.text for message in of(TextWritten, entries)] == [reply.text]
 
 
 async def test_a_tool_is_called_and_its_result_goes_back_to_the_model(start_fleet, model):
