@@ -139,8 +139,8 @@ async def test_a_restart_at_zero_makes_new_handlers_and_a_new_count_known(covey_
     def write(method, replicas):
         code = f"agent = Agent('a')\nagent.handler(lambda: 1, name={method!r})"
         (tmp_path / "changing.py").write_text(f"from covey.runtime import Agent\n{code}")
-        settings = f"name = 'changing'\nmetrics = false\n[agents.a]\nrun = 'changing:agent'\nreplicas = {replicas}"
-        (tmp_path / "fleet.toml").write_text(settings)
+        settings = f"[agents.a]\nrun = 'changing:agent'\nreplicas = {replicas}"
+        (tmp_path / "fleet.toml").write_text(f"name = 'changing'\nmetrics = false\n{settings}")
 
     write("old", "{ max = 1, cooldown = 0 }")
     async with launch(tmp_path, url=covey_server) as fleet:
