@@ -29,10 +29,13 @@ from covey.topologies import mermaid, outline
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
 def init(folder: Path) -> None:
-    """Write a working fleet.toml and agent into FOLDER."""
+    """Write a working fleet.toml and agent into FOLDER.
+
+    If FOLDER has a langgraph.json, write the fleet.toml that serves its graphs.
+    """
     for path in starter.write(folder):
         click.echo(f"wrote {path}")
-    click.echo(f"\nThere, run `covey up`, and in another shell:\n  {starter.FIRST_CALL}")
+    click.echo(f"\n{starter.next_steps(folder)}")
 
 
 @click.command()

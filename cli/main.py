@@ -48,6 +48,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "metrics": ("bench_calls:metrics", "What counting and scraping cost calls."),
     "footprint": ("bench_calls:footprint", "Start-up time, and the cost of idle agents."),
     "workflows": ("bench_workflows:workflows", "State graphs and DAGs, beside LangGraph."),
+    "checkpointers": ("bench_workflows:checkpointers", "LangGraph on covey, SQLite and Postgres."),
     "tasks": ("bench_tasks:tasks", "Durable tasks, beside Taskiq."),
     "durable": ("bench_durable:durable", "Durable runs beside Restate, and at scale."),
     "topology": ("bench_topology:topology", "Which topology suits a workload."),

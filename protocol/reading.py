@@ -138,7 +138,8 @@ def _read_union(members: list[tuple[Any, Load]], first: bool, plain: Any) -> Any
     for member, load in members:
         try:
             value = load(data)
-        except (ValueError, msgspec.DecodeError) as error:
+        # A validator that is given another member's data may miss a key, as LangChain's do.
+        except (ValueError, KeyError, msgspec.DecodeError) as error:
             problems.append(f"as {getattr(member, '__name__', member)}, {error}")
             continue
         fields = attributes_of(value)

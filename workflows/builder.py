@@ -109,7 +109,8 @@ class StateGraph:
             metadata: Added to `config["metadata"]` inside the node.
 
         Raises:
-            InvalidGraph: The name is taken or reserved, or the function or timeout is invalid.
+            InvalidGraph: The name is taken or reserved, the function or timeout is invalid, or
+                it is a runnable of LangGraph's own, such as `ToolNode`.
         """
         name, given = (node, action) if isinstance(node, str) else (name_of(unbound(node)), node)
         if name in self._nodes or name == END or not name:

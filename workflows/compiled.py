@@ -6,6 +6,7 @@ from collections.abc import (
     Awaitable,
     Callable,
     Collection,
+    Coroutine,
     Iterator,
     Mapping,
     Sequence,
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from covey.protocol import suggest
+from covey.protocol.extras import needs
 from covey.runtime.core.bridge import (
     background_loop,
     block,
@@ -101,7 +103,7 @@ class CompiledStateGraph:
         Args:
             input: The first update of the state. None or a `Command` resumes the thread.
             config: May hold `configurable` (with `thread_id` and `checkpoint_id`),
-                `recursion_limit`, `max_concurrency`, `metadata` and `fleet`.
+                `recursion_limit`, `max_concurrency`, `metadata`, `callbacks` and `fleet`.
             stream_mode: With any mode but "values", the result is the list of that mode's events.
             **settings: `context`, `interrupt_before` and `interrupt_after`, for this run only.
 
@@ -401,13 +403,22 @@ class CompiledStateGraph:
         ):
             settings = {"context": parent.context, **settings}
             options = self.options(merged(parent.run.config, config), settings, stream)
-            work = session.run_without_thread(self.graph, options, parent, given)
+            work = self._start(options, given, session.run_without_thread, parent)
             # The node may have started a loop of its own.
             return await on(parent.run.loop if running_loop() else None, work)
         options = self.options(config or {}, settings, stream)
         if saver is None:
-            return await session.run_without_thread(self.graph, options, None, given)
-        return await session.run_on_thread(self.graph, options, *self._thread(config), given)
+            return await self._start(options, given, session.run_without_thread, None)
+        return await self._start(options, given, session.run_on_thread, *self._thread(config))
+
+    def _start(
+        self, options: RunOptions, given: Any, run: Callable[..., Any], *place: Any
+    ) -> Coroutine[Any, Any, Any]:
+        if not options.config.get("callbacks"):
+            return run(self.graph, options, *place, given)  # type: ignore[no-any-return]
+        with needs("langgraph"):
+            from covey.workflows.engine.callbacks import traced
+        return traced(self.graph, options, given, lambda *both: run(*both, *place, given))
 
     def _thread(self, config: RunnableConfig | None) -> tuple[Saver, str]:
         if self.checkpointer is None:

@@ -14,6 +14,13 @@ _ROLES = {"human": "user", "ai": "assistant"}
 _TYPE_GUARD = {role: kind for kind, role in _ROLES.items()}
 
 
+def text_of(content: Any) -> str:
+    """The text of a message's content, which may be a list of blocks."""
+    blocks = [content] if isinstance(content, str) else content
+    blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]
+    return "".join(block["text"] for block in blocks if block.get("type") == "text")
+
+
 class Message(dict[str, Any]):
     """A dict with `role`, `content` and `id`, as chat APIs take. Keys read as attributes too."""
 
@@ -24,9 +31,13 @@ class Message(dict[str, Any]):
             return self[key]
         if key == "type":
             return _TYPE_GUARD.get(self["role"], self["role"])
-        if key == "tool_calls":
+        if key == "text":
+            return text_of(self.get("content") or "")
+        if key in ("tool_calls", "invalid_tool_calls"):
             return []
-        if key in ("id", "name"):
+        if key in ("additional_kwargs", "response_metadata"):
+            return self.setdefault(key, {})  # It may be about to be filled.
+        if key in ("id", "name", "usage_metadata", "artifact"):
             return None
         raise AttributeError(f"This message has no {key!r}.")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from covey.protocol import decode
 from covey.workflows.control import Interrupt, RunnableConfig
 from covey.workflows.engine.options import configurable
 from covey.workflows.log import history
@@ -37,11 +38,12 @@ class StateSnapshot(Struct, frozen=True):
         values: The state.
         next: The nodes that are due. It is empty if the run has ended.
         config: Names this checkpoint, to read it or fork from it.
-        metadata: Its `source`, `step`, `nodes`, `duration` and `run_id`.
+        metadata: Its `source`, `step`, `nodes`, `duration` and `run_id`, and the text and
+            numbers in the `metadata` of its run's config.
         created_at: When it was stored, in ISO 8601.
         parent_config: Names the checkpoint before it.
         tasks: The tasks of the following step, with the results of those that finished.
-        interrupts: The open pauses.
+        interrupts: The open pauses or, at an earlier checkpoint, what each task last asked.
     """
 
     values: Any
@@ -75,7 +77,7 @@ def _snapshot(
     if not checkpoint.id:
         return StateSnapshot({}, (), config_of(thread_id, 0))
     pauses: dict[int, list[Interrupt]] = {}
-    for pause in latest.pauses if latest else ():
+    for pause in latest.pauses if latest else frame.pauses.values():
         if pause.frame.startswith(name):
             index = call_index(pause.frame.removeprefix(name), pause.index)
             pauses.setdefault(index, []).append(interrupt_of(pause))
@@ -90,7 +92,7 @@ def _snapshot(
     for index, node in enumerate(stored_names(checkpoint.next)):
         if result := frame.results.get(index):
             update = shown_updates([plain(update) for update in result.updates])
-            tasks.append(PregelTask(node, (), update, result.duration))
+            tasks.append(PregelTask(node, tuple(pauses.get(index, ())), update, result.duration))
         else:
             tasks.append(PregelTask(node, tuple(pauses.get(index, ())), state=inner.get(index)))
     due = [task.name for task in tasks if not latest or task.duration is None]
@@ -100,6 +102,7 @@ def _snapshot(
         tuple(due or (task.name for task in tasks)),
         {} if name else config_of(thread_id, checkpoint.id),  # a subgraph is no place to fork from
         {
+            **(decode(checkpoint.metadata) if checkpoint.metadata else {}),
             "source": checkpoint.source,
             "step": checkpoint.step,
             "nodes": checkpoint.nodes,

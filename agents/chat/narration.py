@@ -16,6 +16,7 @@ from covey.agents.chat.protocol import (
 )
 from covey.protocol import ConfigError
 from covey.runtime import Fleet
+from covey.workflows.messages import text_of
 
 # The other fields of an `Ask` steer a model, which such a graph chooses for itself.
 _UNDERSTOOD = frozenset(["text", "attachments", "thread", "chain", "token_budget", "cost_budget"])
@@ -51,10 +52,7 @@ def _block(file: Attachment) -> dict[str, Any]:
 
 
 def _text(message: dict[str, Any]) -> str:
-    if isinstance(content := message.get("content", ""), str):
-        return content
-    blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
-    return "".join(block["text"] for block in blocks if block.get("type") == "text")
+    return text_of(message.get("content") or "")
 
 
 class Narrator:

@@ -1,4 +1,4 @@
-"""Each as a role. A handler named `ask` is all that a supervisor or `covey chat` needs."""
+"""A LangGraph graph and a pydantic-ai agent, each as a role."""
 
 from collections.abc import AsyncIterator
 
@@ -6,20 +6,16 @@ from covey.runtime import Agent
 
 
 def counter() -> Agent:
+    """Its threads are durable, so a conversation outlives any replica."""
     from existing_graph import graph
 
-    role = Agent("counter")
+    from covey.workflows.langgraph import host
 
-    @role.handler
-    async def ask(text: str) -> str:
-        """Counts words."""
-        state = await graph.ainvoke({"messages": [("user", text)]})
-        return state["messages"][-1].content
-
-    return role
+    return host(graph, "counter", description="Counts words.")
 
 
 def forecaster() -> Agent:
+    """A handler named `ask` is all that a supervisor or `covey chat` needs. It keeps no history."""
     from existing_agent import agent
 
     role = Agent("forecaster")

@@ -1,8 +1,16 @@
 """The files that `covey init` writes."""
 
+import json
+import re
 from pathlib import Path
+from typing import Any
 
-from covey.protocol import ConfigError
+import msgspec
+from msgspec import Struct
+
+from covey.protocol import ConfigError, check_name
+
+LANGGRAPH_FILE = "langgraph.json"
 
 FIRST_CALL = """covey call reader count '{"text": "to be or not to be"}'"""
 
@@ -36,11 +44,76 @@ async def count(doc: Doc) -> dict[str, int]:
 }
 
 
+class GraphEntry(Struct):
+    path: str
+    description: str = ""
+
+
+class LangGraphProject(Struct):
+    """The parts of a `langgraph.json` that bear on covey."""
+
+    graphs: dict[str, str | GraphEntry]
+    dependencies: list[str] = []
+    env: str | dict[str, str] = {}
+    store: dict[str, Any] = {}
+    checkpointer: dict[str, Any] = {}
+    auth: Any = None
+    http: Any = None
+
+
+def read_langgraph_file(path: Path) -> LangGraphProject:
+    try:
+        given = json.loads(path.read_bytes())
+        if isinstance(given, dict):
+            given = {key: value for key, value in given.items() if value is not None}
+        project = msgspec.convert(given, LangGraphProject)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}. Correct it.") from None
+    if not project.graphs:
+        raise ConfigError(f'{path} names no graph. Add "graphs": {{"agent": "./agent.py:graph"}}.')
+    return project
+
+
+def _roles_for(project: LangGraphProject) -> dict[str, str]:
+    """Each role's name, with that of its graph."""
+    roles: dict[str, str] = {}
+    for graph in project.graphs:
+        role = check_name(re.sub(r"[^\w-]+", "_", graph, flags=re.ASCII).strip("_-"), "role")
+        if roles.setdefault(role, graph) != graph:
+            raise ConfigError(f"{roles[role]!r} and {graph!r} would be one role. Rename one.")
+    return roles
+
+
+def _fleet_file_for(project: LangGraphProject) -> str:
+    tables = [
+        f'[agents.{role}]\nrun = "covey.workflows.langgraph.project:role"\nreplicas = 2\n'
+        f"options = {{ graph = {json.dumps(graph, ensure_ascii=False)} }}\n"
+        for role, graph in _roles_for(project).items()
+    ]
+    return "\n".join([f'# The graphs of {LANGGRAPH_FILE}.\nname = "graphs"\n', *tables])
+
+
+def _project_in(folder: Path) -> LangGraphProject | None:
+    return read_langgraph_file(path) if (path := folder / LANGGRAPH_FILE).exists() else None
+
+
 def write(folder: Path) -> list[Path]:
-    paths = [folder / name for name in _FILES]
+    project = _project_in(folder)
+    files = {"fleet.toml": _fleet_file_for(project)} if project else _FILES
+    paths = [folder / name for name in files]
     if existing := [str(path) for path in paths if path.exists()]:
-        raise ConfigError(f"{' and '.join(existing)} would be overwritten. Choose an empty folder.")
+        remedy = "Move it away first." if project else "Choose an empty folder."
+        raise ConfigError(f"{' and '.join(existing)} would be overwritten. {remedy}")
     folder.mkdir(parents=True, exist_ok=True)
     for path in paths:
-        path.write_text(_FILES[path.name])
+        path.write_text(files[path.name], encoding="utf-8")
     return paths
+
+
+def next_steps(folder: Path) -> str:
+    project = _project_in(folder)
+    first = f"covey chat {next(iter(_roles_for(project)))}" if project else FIRST_CALL
+    steps = f"There, run `covey up`, and in another shell:\n  {first}"
+    if project and (project.auth or project.http):
+        steps += f"\n\nThe `auth` and `http` of {LANGGRAPH_FILE} are not used. See `covey gateway`."
+    return steps

@@ -26,7 +26,9 @@ from covey.workflows import Command, InvalidGraph, RunCancelled, RunFailed, Runs
 from covey.workflows.langgraph import Checkpointer, Store, host
 from tests.support import eventually
 from tests.workflows.graphs import collect, thread
-from tests.workflows.hosted import Log, orders
+from tests.workflows.hosted import Log
+
+ORDERS = FleetConfig(agents={"orders": RoleConfig(run="tests.workflows.hosted:orders", replicas=2)})
 
 
 def line(**nodes):
@@ -184,19 +186,20 @@ class Notes:
         Path(f"{self.path}.release").touch()
 
 
+@pytest.mark.long
 async def test_a_drain_hands_a_run_over_between_steps(start_fleet, tmp_path):
     notes = Notes(tmp_path)
-    async with start_fleet(orders(), replicas=2) as fleet:
+    async with start_fleet(ORDERS) as fleet:
         runs = Runs(fleet)
         handle = await runs.start("orders", {"log": []}, thread_id="t", config=notes.config)
         await eventually(lambda: notes.pids("slow"))
-        driver = (await runs.summary("t")).driver
+        [driver] = [m.id for m in fleet.members("orders") if m.pid == notes.pids("slow")[0]]
         draining = asyncio.ensure_future(fleet.drain(driver))
         await eventually(lambda: any(m.state == "draining" for m in fleet.members("orders")))
         notes.release()
         assert (await runs.wait(handle)).values["log"][-1] == "last"
         await draining
-        assert await collect(runs.events("t", kinds=["adopted"]))
+        assert notes.pids("last") != notes.pids("slow")
         assert [len(notes.pids(name)) for name in ("first", "slow", "last")] == [1, 1, 1]
 
 
@@ -204,10 +207,7 @@ async def test_a_drain_hands_a_run_over_between_steps(start_fleet, tmp_path):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 async def test_another_replica_adopts_a_run_with_its_answer(start_fleet, tmp_path, fault):
     notes = Notes(tmp_path, asks=True)
-    config = FleetConfig(
-        agents={"orders": RoleConfig(run=f"{orders.__module__}:orders", replicas=2)}
-    )
-    async with start_fleet(config) as fleet:
+    async with start_fleet(ORDERS) as fleet:
         runs = Runs(fleet)
         assert (await run(runs, "orders", {"log": []}, config=notes.config)).status == "paused"
         handle = await runs.resume("t", "yes")

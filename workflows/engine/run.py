@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
+from covey.protocol import encode
 from covey.runtime.core.bridge import breath, on
 from covey.workflows.control import (
     EDIT,
@@ -199,7 +201,15 @@ class Run(RunScope):
             self.held,
             amends and not self.forked_from,
             self.forked_from,
+            self._metadata,
         )
+
+    @cached_property
+    def _metadata(self) -> bytes:
+        """The part of the config's metadata that history can be filtered by."""
+        given = {} if self.parent else self.config.get("metadata") or {}
+        kept = {str(k): v for k, v in given.items() if isinstance(v, str | int | float)}
+        return encode(kept) if kept else b""
 
     async def _perform_together(self) -> None:
         """After a failure no new task starts, but those under way finish and are kept."""
@@ -325,6 +335,14 @@ class Run(RunScope):
         for message in self.state.new_messages(outcome.updates):
             if message["id"] not in self._streamed:
                 runtime.stream_message(detached(message))
+
+    def mark_messages_streamed(self) -> None:
+        """A subgraph that resumes has streamed what it holds, so its parent must not do so too."""
+        updates = [update for outcome in self.finished.values() for update in outcome.updates]
+        for values in (self.state.values, *updates):
+            for key, value in values.items():
+                for message in value if self.graph.fields[key].holds_messages else ():
+                    self.mark_streamed(message["id"])
 
     def _announce(self, outcome: Outcome) -> None:
         if "updates" in self._modes and self.graph.nodes[outcome.node].announces:

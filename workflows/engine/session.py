@@ -376,6 +376,7 @@ async def run_without_thread(
     run = Run(graph, options, recorder.journal if recorder else None, parent)
     if run.recorder and run.recorder.stored.checkpoint.id:
         run.restore(run.recorder.stored)
+        run.mark_messages_streamed()
         return await _advance(run, resumed=True)
     if given is None or (isinstance(given, Command) and given.resume is not None):
         raise InvalidGraph("There is nothing to resume. Give an input, or use a checkpointer.")

@@ -35,7 +35,24 @@ class Runnable(Protocol):
     async def ainvoke(self, input: Any, config: Any = None) -> Any: ...
 
 
+def _langgraphs_part(runnable: Any) -> type | None:
+    """LangGraph's own runnables need its runtime, even inside a chain or behind a fallback."""
+    if any(kind.__module__.startswith("langgraph.") for kind in type(runnable).__mro__):
+        return type(runnable)
+    held = getattr(runnable, "__dict__", {})
+    parts = [held.get(name) for name in ("bound", "runnable", "first", "last")]
+    parts += [part for name in ("middle", "fallbacks") for part in held.get(name) or ()]
+    parts += held.get("steps__", {}).values()
+    return next(filter(None, (_langgraphs_part(p) for p in parts if isinstance(p, Runnable))), None)
+
+
 def as_function(runnable: Runnable) -> Callable[..., Any]:
+    if kind := _langgraphs_part(runnable):
+        raise InvalidGraph(
+            f"LangGraph's {kind.__name__} runs only inside LangGraph. Build this graph with "
+            "LangGraph, and serve it with `covey.workflows.langgraph.host`."
+        )
+
     async def node(state: Any, config: Any) -> Any:
         return await runnable.ainvoke(state, config)
 

@@ -139,11 +139,12 @@ class _RunsCheckpointer(Checkpointer):
 class HostedRun:
     def __init__(self, graph: AnyGraph, shared: Checkpointer, turn: Turn, journal: Journal) -> None:
         self._turn, self._journal, self._request = turn, journal, journal.queued_run.request
-        self._mirror = Mirror(journal, graph.stream_channels_asis)
+        self._settings: RequestSettings = decode(self._request.settings, RequestSettings)
+        metadata = self._settings.config.get("metadata")
+        self._mirror = Mirror(journal, graph.stream_channels_asis, metadata)
         self._saver = _RunsCheckpointer(shared, journal, self._mirror, turn.token)
         self._graph = copy.copy(graph)
         self._graph.checkpointer = self._saver
-        self._settings: RequestSettings = decode(self._request.settings, RequestSettings)
         self._latest: RunnableConfig = {"configurable": {"thread_id": journal.thread_id}}
         self._narrator: Narrator | None = None
         self._interrupted = False

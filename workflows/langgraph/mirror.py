@@ -10,12 +10,12 @@ from typing import Any
 
 from langgraph.types import StateSnapshot
 
+from covey.protocol.splice import Splice, splice
 from covey.workflows.graph.schema import ROOT
 from covey.workflows.langgraph.plain import to_json
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import stored_names
 from covey.workflows.log.records import TOP, Emitted, Paused, Record, ResultRecord, StepRecord
-from covey.workflows.log.splice import Splice, splice
 from covey.workflows.log.thread import Frame
 
 # A step's `waiting` names the checkpoint of LangGraph's that it mirrors, under this key.
@@ -30,7 +30,8 @@ def mirrored_by(frame: Frame) -> str:
 class Mirror:
     """`channels` are those that make up the state, or the one that is the whole of it."""
 
-    def __init__(self, journal: Journal, channels: str | Collection[str]) -> None:
+    def __init__(self, journal: Journal, channels: str | Collection[str], metadata: Any) -> None:
+        self._metadata = to_json(metadata) if metadata else b""
         self._journal, self._channels = journal, channels
         self._attempt = journal.queued_run.adoptions + 1
         self._tasks: dict[str, tuple[int, str]] = {}
@@ -91,6 +92,7 @@ class Mirror:
                 self._began - began,
                 held,
                 amends,
+                metadata=self._metadata,
             )
         ]
 

@@ -5,12 +5,12 @@ from contextlib import aclosing
 
 from covey.protocol.splice import Splice, apply_changes
 from covey.workflows.errors import UnknownThread
-from covey.workflows.log.records import TOP, Deleted, ResultRecord, StepRecord, unpack
+from covey.workflows.log.records import TOP, Deleted, Paused, ResultRecord, StepRecord, unpack
 from covey.workflows.log.storage import LogStorage
 from covey.workflows.log.thread import Checkpoint, Frame, Thread, snapshot_in
 
-# A checkpoint, the results of the step that followed, and what restores its values after that.
-_Past = tuple[Checkpoint, dict[int, ResultRecord], dict[str, Splice]]
+# A checkpoint, the results and questions of the step that followed, and what restores its values.
+_Past = tuple[Checkpoint, dict[int, ResultRecord], list[Paused], dict[str, Splice]]
 
 
 async def frames(saver: LogStorage, thread_id: str) -> AsyncIterator[tuple[Frame, Thread | None]]:
@@ -27,9 +27,11 @@ async def frames(saver: LogStorage, thread_id: str) -> AsyncIterator[tuple[Frame
         if end > last.revision and thread.top.checkpoint.id:
             yield thread.top, thread
         values, lenient = thread.top.values, thread.top.lenient
-        for checkpoint, results, undo in reversed(past):
+        for checkpoint, results, asked, undo in reversed(past):
             apply_changes(values, undo)
-            yield Frame(checkpoint, values, checkpoint.id, results=results, lenient=lenient), None
+            frame = Frame(checkpoint, values, checkpoint.id, results=results, lenient=lenient)
+            frame.pauses = {pause.id: pause for pause in asked}
+            yield frame, None
         if earlier is None:
             return
         start, end = earlier, start
@@ -44,6 +46,7 @@ async def _read_segment(
     """
     thread: Thread | None = None
     past: list[_Past] = []
+    asked: dict[tuple[str, int], Paused] = {}  # the latest question of each task in this step
     earlier = None
     async with aclosing(saver.read(thread_id, max(start - 1, 0))) as entries:
         async for entry in entries:
@@ -53,18 +56,24 @@ async def _read_segment(
             if thread is None:
                 thread = snapshot_in(batch)
                 earlier = batch.base if thread.checkpoints else None
+                for frame in thread.frames.values():
+                    for pause in (*frame.answered.values(), *frame.pauses.values()):
+                        asked[pause.frame, pause.index] = pause
             if batch.format == 1:
                 thread.top.lenient = True
             for record in batch.records:
                 top = thread.top
                 if isinstance(record, Deleted):
-                    past, earlier = [], None
+                    past, asked, earlier = [], {}, None
+                elif isinstance(record, Paused):
+                    asked[record.frame, record.index] = record
                 elif isinstance(record, StepRecord) and record.frame == TOP and top.checkpoint.id:
                     undo = {
                         key: change.inverse(top.values.get(key, bytearray()))
                         for key, change in record.changes.items()
                     }
-                    past.append((top.checkpoint, dict(top.results), undo))
+                    past.append((top.checkpoint, dict(top.results), list(asked.values()), undo))
+                    asked = asked if record.amends else {}
                 thread.apply(record, revision=entry.revision, time=batch.time)
     return thread or Thread(), past, earlier
 

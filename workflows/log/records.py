@@ -127,6 +127,7 @@ class StepRecord(Stored, tag=6):
     held: bool = False
     amends: bool = False
     parent: int = 0
+    metadata: bytes = b""  # of the run's config, as JSON
 
 
 class ResultRecord(Stored, tag=7):

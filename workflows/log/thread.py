@@ -75,6 +75,7 @@ class Checkpoint(Stored):
     run: str = ""
     next: list[StoredTask] = []
     waiting: dict[str, list[str]] = {}
+    metadata: bytes = b""
 
 
 class Frame(Stored):
@@ -369,6 +370,7 @@ class Thread(Stored):
             next(iter(self.queue), ""),
             step.next,
             step.waiting,
+            step.metadata,
         )
         frame.held = step.held
         if not step.amends:
