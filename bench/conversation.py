@@ -57,7 +57,7 @@ async def conversation(turns: int) -> list[Timing]:
                 history = (await bare.run(text, message_history=history)).all_messages()
                 served.append(between - began)
                 alone.append(perf_counter() - between)
-    timings = []
+    timings: list[Timing] = []
     for end in sorted({min(15, turns), min(60, turns), turns}):
         start = max(end - _SAMPLES, 0)
         ours, theirs = (timing("", each[start:end]) for each in (served, alone))

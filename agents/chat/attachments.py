@@ -12,18 +12,15 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from covey.protocol import (
-    BusError,
-    CallTimeout,
     Conflict,
-    CoveyError,
     InvalidPayload,
     LimitExceeded,
-    OutcomeUnknown,
-    RemoteError,
+    StorageFull,
     key_token,
 )
 from covey.protocol.limits import MIB
 from covey.runtime import Fleet, Store
+from covey.workflows import ThreadTaken
 
 MAX_ATTACHED, MAX_ATTACHMENTS = 10 * MIB, 20  # for one question
 
@@ -127,11 +124,9 @@ async def storing(
                     await store.put(key, attachment.data, expect=0)
                     added.append(key)
         yield
-    except CoveyError as error:
-        # After a time-out or a lost connection, the question may have been stored all the same.
-        if not isinstance(error, (BusError, CallTimeout, OutcomeUnknown, RemoteError)):
-            for key in added:
-                await store.purge(key)
+    except (ThreadTaken, StorageFull):  # After any other error, the question may be stored.
+        for key in added:
+            await store.purge(key)
         raise
 
 

@@ -87,6 +87,12 @@ def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEven
     return []
 
 
+def failure(type_name: str, message: str) -> Exception:
+    """The error for a run that failed, as its own kind if a caller is meant to catch that."""
+    kind = _FAILURES.get(type_name)
+    return kind(message) if kind else RunFailed(type_name, message)
+
+
 async def follow(fleet: Fleet, role: str, run: RunHandle) -> AsyncGenerator[ChatEvent, None]:
     """Yield a run's chat events. They are read from its thread, so they survive a failover."""
     kinds = ("custom", "updates", "replaced", "end")
@@ -100,8 +106,7 @@ async def follow(fleet: Fleet, role: str, run: RunHandle) -> AsyncGenerator[Chat
                 else:
                     yield found
             if event.kind == "end" and (error := event.data["error"]):
-                kind = _FAILURES.get(error["type"])
-                raise kind(error["message"]) if kind else RunFailed(error["type"], error["message"])
+                raise failure(error["type"], error["message"])
             if event.kind == "end" and event.data["status"] == "done" and not replies:
                 # A hosted graph tells no chat events in a run that did not begin as a question.
                 state = await Runs(fleet).state(run.thread_id)

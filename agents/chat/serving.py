@@ -7,12 +7,12 @@ from typing import Annotated, TypedDict
 
 import msgspec
 
-from covey.agents.chat.client import as_ask, asking, follow
+from covey.agents.chat.client import as_ask, asking, failure, follow
 from covey.agents.chat.protocol import Ask, ChatEvent, Replied, Reply, Turn
 from covey.agents.secrets import hide_in_logs
 from covey.protocol import ConfigError
 from covey.runtime import Agent, Context, Fleet
-from covey.workflows import CompiledStateGraph, RunRequest
+from covey.workflows import CompiledStateGraph, RunFailed, RunRequest
 from covey.workflows.control import INTERRUPT
 from covey.workflows.fleet.serving import work_id
 
@@ -21,11 +21,14 @@ def _add_or_clear(questions: list[str], more: list[str]) -> list[str]:
     return questions + more if more else []
 
 
+Unanswered = Annotated[list[str], _add_or_clear]
+
+
 class ChatState(TypedDict, total=False):
     """The graph is given `ask`, and ends by adding a turn and clearing `unanswered`."""
 
     ask: Ask | None
-    unanswered: Annotated[list[str], _add_or_clear]  # the text of `ask` is the last
+    unanswered: Unanswered  # the text of `ask` is the last
     turns: Annotated[list[Turn], operator.add]
 
 
@@ -52,11 +55,15 @@ class Conversing(Agent):
                     yield event
 
         async def ask(question: Ask | str, ctx: Context) -> Reply:
-            replies = [e.reply async for e in chat(question, ctx) if isinstance(e, Replied)]
-            return replies[0]
+            return await self._reply_to(as_ask(question), ctx)
 
         ask.__doc__ = description
         self.passive(ask)
+
+    async def _reply_to(self, ask: Ask, ctx: Context) -> Reply:
+        events = self.handlers["chat"].function(ask, ctx)
+        replies = [event.reply async for event in events if isinstance(event, Replied)]
+        return replies[0]
 
 
 class ChatRole(Conversing):
@@ -65,6 +72,20 @@ class ChatRole(Conversing):
     def __init__(self, role: str, graph: CompiledStateGraph, description: str) -> None:
         super().__init__(role, graph.as_agent(role), description)
         self.graph = graph
+
+    async def _reply_to(self, ask: Ask, ctx: Context) -> Reply:
+        """This replica usually runs the question too, and then reads nothing back from the log."""
+        if not ask.text:  # There may be nothing to resume, and so no new turn.
+            return await super()._reply_to(ask, ctx)
+        async with asking(ctx.fleet, ask, work_id(ctx)) as fields:
+            request = RunRequest(**msgspec.to_builtins(fields))
+            try:
+                result = await self.handlers["invoke"].function(request, ctx)
+            except RunFailed as error:
+                raise failure(error.type_name, error.message) from None
+        if result.status == "paused":
+            return Reply(status="paused", pauses=result.interrupts, thread=result.thread_id)
+        return msgspec.convert(result.values["turns"][-1], Turn).reply
 
     async def ask(self, question: Ask | str, *, fleet: Fleet | None = None) -> Reply:
         """Answer in this process. Inside a node, the work is checkpointed with that node's.
@@ -82,4 +103,4 @@ class ChatRole(Conversing):
         state = await self.graph.ainvoke({"ask": ask}, {"fleet": fleet} if fleet else None)
         if INTERRUPT in state:
             return Reply(status="paused", pauses=list(state[INTERRUPT]))
-        return state["turns"][-1].reply  # type: ignore[no-any-return]
+        return msgspec.convert(state["turns"][-1], Turn).reply

@@ -1,7 +1,8 @@
 """A role that is backed by a model."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Annotated, Any, TypedDict, TypeVar, overload
 
 import pydantic_ai
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from covey.agents.chat.client import CONSULT
 from covey.agents.chat.delegation import delegate
 from covey.agents.chat.emitter import EventEmitter, event_id, thread_here
 from covey.agents.chat.protocol import Ask, Reply, Turn
-from covey.agents.chat.serving import ChatRole, ChatState
+from covey.agents.chat.serving import ChatRole, Unanswered
 from covey.agents.chat.unfinished import unfinished_turns
 from covey.agents.errors import ModelFailed, Stopped
 from covey.agents.llm.calling import ToolRunner
@@ -27,7 +28,7 @@ from covey.agents.llm.session import Models, Session
 from covey.agents.llm.toolbox import Toolbox
 from covey.agents.secrets import explain
 from covey.agents.voting import add_voting
-from covey.protocol import ConfigError, CoveyError, encode
+from covey.protocol import ConfigError, CoveyError, decode, encode
 from covey.protocol.marks import well_formed
 from covey.runtime import Context
 from covey.workflows import START, StateGraph
@@ -41,7 +42,12 @@ _UNFINISHED_SHARE = 0.25
 _CORRECTIONS = 2
 
 
-class _State(ChatState, total=False):
+class _State(TypedDict, total=False):
+    """A `ChatState` whose turns stay plain, since each run loads them and none reads them."""
+
+    ask: Ask | None
+    unanswered: Unanswered
+    turns: Annotated[list[Any], operator.add]
     history: Stored
 
 
@@ -141,7 +147,12 @@ class ModelAgent(ChatRole):
         if ask.thread:  # Parsed messages take several times the room of their text.
             self._histories.keep(ask.thread, history, 4 * sum(map(len, kept)))
         turns = [*unfinished, Turn(ask.text, reply, without_data(ask.attachments))]
-        return {"ask": None, "unanswered": [], "history": list(kept), "turns": turns}
+        return {
+            "ask": None,
+            "unanswered": [],
+            "history": list(kept),
+            "turns": decode(encode(turns)),
+        }
 
     async def _run(
         self, ask: Ask, prompt: str | list[UserContent], session: Session, calls: list[ToolRunner]

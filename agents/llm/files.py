@@ -33,7 +33,7 @@ def with_references(text: str, attachments: Sequence[Attachment]) -> str | list[
 
 def reference_of(content: Any) -> Attachment | None:
     if isinstance(content, TextContent) and isinstance(content.metadata, dict):
-        return msgspec.convert(content.metadata.get(_KEY), Attachment | None)  # type: ignore[no-any-return]
+        return msgspec.convert(content.metadata.get(_KEY), Attachment | None)
     return None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai.messages import (
+    BaseToolReturnPart,
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelRequest,
@@ -24,7 +25,13 @@ from covey.protocol import encode
 _CUT_TO = 0.5
 
 # Each is a message as JSON text, which a checkpoint copies without parsing. 0.1.0 stored objects.
-Stored = list[str | dict[str, Any]]
+Stored = list[Any]
+# No provider is sent these, and they would be most of a short message's text.
+_UNSENT: dict[str, Any] = {
+    **dict.fromkeys(("usage", "run_id", "conversation_id", "duration"), True),
+    **dict.fromkeys(("timestamp", "request_timestamp"), True),
+    "parts": {"__all__": {"timestamp"}},
+}
 
 
 @dataclass(slots=True)
@@ -90,9 +97,18 @@ class History:
             if not item.text:
                 if isinstance(item.message, ModelRequest):
                     item.message = dataclasses.replace(item.message, instructions=None)
-                item.text = ModelMessagesTypeAdapter.dump_json([item.message])[1:-1].decode()
+                item.text = _text_of(item.message)
         self._taken, self.stored = 0, [item.text for item in self._items]
         return self.stored
+
+
+def _text_of(message: ModelMessage) -> str:
+    # A tool's result must be stored even if it is None.
+    has_results = any(isinstance(part, BaseToolReturnPart) for part in message.parts)
+    data = ModelMessagesTypeAdapter.dump_json(
+        [message], exclude={0: _UNSENT}, exclude_none=not has_results
+    )
+    return data[1:-1].decode()
 
 
 def _differs(message: ModelMessage, item: _Item) -> bool:

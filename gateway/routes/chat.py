@@ -64,7 +64,7 @@ async def thread_transcript(request: HttpRequest, thread: str) -> list[Transcrip
 
 @endpoints.add("GET /v1/threads/{thread}/attachments/{id}")
 async def thread_attachment(request: HttpRequest, thread: str, id: str) -> Any:
-    """The bytes of an attachment that the transcript names. Any text comes as text/plain."""
+    """The bytes of an attachment that the transcript names. It is sent as a download."""
     await owned_thread(request, thread)
     if not (found := await load_attachment(request.fleet, thread, id)):
         raise UnknownThread(f"The thread has no attachment {id!r:.80}. Its transcript lists them.")

@@ -228,4 +228,5 @@ async def test_a_limit_stops_a_loop_and_the_thread_goes_on(start_fleet, provider
         stopped = await ask(fleet, "helper", "Loop.", thread="t")
         assert stopped.status == "stopped" and reason in stopped.reason
         assert (await ask(fleet, "helper", "And?", thread="t")).text == "Fine."
-    assert [m["content"] for m in provider.requests[-1].messages[-2:]] == ["4", "And?"]
+    result, stop, question = (m["content"] for m in provider.requests[-1].messages[-3:])
+    assert (result, question) == ("4", "And?") and reason in stop

@@ -1,0 +1,25 @@
+"""Attachments and transcripts over HTTP."""
+
+import base64
+
+from tests.agents.talking import PNG
+from tests.gateway.visitors import bearer, heard, refusal
+
+
+async def test_a_threads_owner_gets_its_transcript_and_attachments(http):
+    file = {"name": "a.png", "data": base64.b64encode(PNG).decode()}
+    question = {"text": "refund", "thread": "t", "attachments": [file]}
+    assert (await http.post("/v1/ask/assistant", json=question)).json()["status"] == "paused"
+    events = await heard(http, "POST", "/v1/chat/assistant", json={"text": "no", "thread": "t"})
+    assert "withdrawn" in [event.event for event in events]
+    entries = (await http.get("/v1/threads/t/transcript")).json()
+    kinds = ["question", "pause", "withdrawn", "question", "token", "reply"]
+    assert [entry["type"] for entry in entries] == kinds
+    url = f"/v1/threads/t/attachments/{entries[0]['attachments'][0]['id']}"
+    got = await http.get(url)
+    assert (got.content, got.headers["content-type"]) == (PNG, "image/png")
+    for private in (url, "/v1/threads/t/transcript"):
+        assert refusal(await http.get(private, headers=bearer("bob"))) == (404, "UnknownThread")
+    assert (await http.get("/v1/threads/t/attachments/*")).status_code == 404
+    file["data"] = base64.b64encode(b"\0\1").decode()
+    assert refusal(await http.post("/v1/ask/assistant", json=question))[1] == "InvalidPayload"
