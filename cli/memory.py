@@ -8,14 +8,16 @@ import click
 import msgspec
 
 from covey.agents.memory import Answer, Query, Receipt
-from covey.agents.memory.files import COLUMNS, read_changes
+from covey.agents.memory.files import COLUMNS, read_changes, read_confirmations
 from covey.cli.common import connected, json_option, print_json, print_table
 from covey.cli.terminal import data_output
-from covey.protocol.escaping import printable_json
+from covey.protocol import RemoteError
+from covey.protocol.escaping import printable, printable_json
 from covey.protocol.tables.files import write_csv
 from covey.runtime import Fleet
 
 _EXPORT_SECONDS = 3600
+_UNLEARNABLE = ("InvalidQuery", "UnknownEntity", "AmbiguousEntity")
 
 role_option = click.option("--role", default="memory", show_default=True, help="The memory's role.")
 at_option = click.option(
@@ -56,6 +58,32 @@ async def import_(fleet: Fleet, file: Path, role: str, as_json: bool) -> None:
 
 
 @memory.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@role_option
+@json_option
+@connected
+async def confirm(fleet: Fleet, file: Path, role: str, as_json: bool) -> None:
+    """Teach memory from a CSV or JSON Lines FILE with the columns `question` and `answers`."""
+    confirmations, refused = read_confirmations(file), []
+    for line, confirmation in confirmations:
+        try:
+            await fleet.call(role, "confirm", confirmation)
+        except RemoteError as error:
+            if error.type_name not in _UNLEARNABLE:
+                raise
+            refused.append({"line": line, "reason": error.message})
+    learned = len(confirmations) - len(refused)
+    if as_json:
+        print_json({"learned": learned, "refused": refused})
+    else:
+        click.echo(f"Learned from {learned:,} of {len(confirmations):,} questions.")
+        if refused:
+            print_table(["LINE", "NOT LEARNED"], [[*each.values()] for each in refused])
+    if refused:
+        raise click.exceptions.Exit(1)
+
+
+@memory.command()
 @click.argument("question", required=False)
 @click.option("--from", "start", metavar="ENTITY", help="Start from this entity.")
 @click.option("--relation", "relations", multiple=True, help="Follow only these relations.")
@@ -69,6 +97,7 @@ async def import_(fleet: Fleet, file: Path, role: str, as_json: bool) -> None:
 )
 @click.option("--layer", "layers", multiple=True, help="The layers to search; '*' for all.")
 @click.option("--limit", type=int, help="The most paths. Default: 20.")
+@click.option("--offset", type=int, help="How many paths to skip.")
 @click.option("--explain", is_flag=True, help="Show what each pruning removed.")
 @at_option
 @role_option
@@ -85,7 +114,21 @@ async def search(fleet: Fleet, role: str, as_json: bool, **options: Any) -> None
         (f"{p.score:.3f}", p.entity, p, " ".join(t.text for e in p.edges for t in e.passages[-1:]))
         for p in answer.paths
     ]
-    print_table(["SCORE", "ENTITY", "PATH", "PASSAGES"], rows)
+    if answer.note:
+        click.echo(printable(answer.note))
+    else:
+        print_table(["SCORE", "ENTITY", "PATH", "PASSAGES"], rows)
+    if answer.confidence:
+        click.echo(printable(f"Read as: {answer.reading} (confidence {answer.confidence:.2f})."))
+    if answer.others:
+        click.echo()
+        others = [
+            (f"{r.confidence:.2f}", " ".join(r.via), "; ".join(p.entity for p in r.paths))
+            for r in answer.others
+        ]
+        print_table(["CONFIDENCE", "OTHER READING", "SUCH AS"], others)
+    if answer.next_offset:
+        click.echo(f"There are more. Continue with --offset {answer.next_offset}.", err=True)
     if not answer.complete:
         click.echo("The search reached its work limit, so there may be more.", err=True)
     if answer.pruned:

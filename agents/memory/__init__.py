@@ -2,10 +2,20 @@
 
 from covey.agents.memory.embedding import SentenceModel
 from covey.agents.memory.errors import AmbiguousEntity, InvalidFact, InvalidQuery, UnknownEntity
-from covey.agents.memory.facts import Change, Edge, Entity, Fact, Match, Purge, Receipt, Relation
+from covey.agents.memory.facts import (
+    Change,
+    Confirmation,
+    Edge,
+    Entity,
+    Fact,
+    Match,
+    Purge,
+    Receipt,
+    Relation,
+)
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
-from covey.agents.memory.query import Answer, Path, Query
+from covey.agents.memory.query import Answer, Path, Query, Reading
 from covey.agents.memory.recording import Work
 from covey.agents.memory.service import Options, Recall, Remember, Remembered, role
 
@@ -13,6 +23,7 @@ __all__ = [
     "AmbiguousEntity",
     "Answer",
     "Change",
+    "Confirmation",
     "Edge",
     "Entity",
     "Fact",
@@ -24,6 +35,7 @@ __all__ = [
     "Path",
     "Purge",
     "Query",
+    "Reading",
     "Recall",
     "Receipt",
     "Relation",

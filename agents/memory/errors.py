@@ -14,7 +14,12 @@ class InvalidQuery(CoveyError, ValueError):
 
 
 class UnknownEntity(CoveyError):
-    """A query starts from nothing that memory holds."""
+    """A query starts from nothing that memory holds. `suggestions` are names that come close."""
+
+    def __init__(self, message: str, suggestions: Sequence[str] = ()) -> None:
+        self.suggestions = suggestions
+        hint = f" Did you mean {' or '.join(map(repr, suggestions))}?" if suggestions else ""
+        super().__init__(message + hint)
 
 
 class AmbiguousEntity(CoveyError):

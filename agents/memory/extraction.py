@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate, islice
@@ -17,6 +18,8 @@ from covey.protocol import CoveyError
 MAX_ENTITY_WORDS, MAX_RELATION_WORDS = 12, 5
 _PLACEHOLDERS = frozenset(["none", "null", "n/a", "unknown", "subject", "relation", "object"])
 _NAMELESS = (STOP_WORDS | _PLACEHOLDERS) - {"will"}
+
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
 class ExtractionFailed(CoveyError):
@@ -110,14 +113,24 @@ def _stating(fact: Fact, sentences: list[str]) -> slice:
     return slice(low[0], max(low[1], high[1]) + 1)
 
 
+def _is_whole(found: re.Match[str]) -> bool:
+    """Whether no word runs on at either end, which cannot be told in scripts without spaces."""
+    low, high = found.span()
+    beside = found.string[max(low - 1, 0) : low] + found.string[high : high + 1]
+    return not any(
+        unicodedata.category(char)[0] in "LMN"
+        and not unicodedata.name(char, "").startswith(_UNSPACED)
+        for char in beside
+    )
+
+
 def _naming(name: str, sentences: list[str]) -> list[tuple[int, int]]:
     """The first and last sentence of each mention. They differ for a name such as "Dr. Lee"."""
     starts = [0, *accumulate(len(sentence) + 1 for sentence in sentences)]
-    # Only ASCII letters bound a word, since many scripts put no spaces between words.
-    found = re.finditer(rf"(?<![a-z0-9]){re.escape(fold(name))}(?![a-z0-9])", " ".join(sentences))
+    found = re.finditer(re.escape(fold(name)), " ".join(sentences))
     mentions = [
         (bisect(starts, each.start()) - 1, bisect(starts, each.end() - 1) - 1)
-        for each in islice(found, 100)
+        for each in islice(filter(_is_whole, found), 100)
     ]
     if not mentions:
         raise InvalidFact(f"{name!r} is not in the text.")

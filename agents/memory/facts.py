@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Self
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 from msgspec import Struct
 
@@ -15,8 +15,11 @@ MAX_NAME = 1_000
 MAX_TEXT = 100_000
 MAX_ALIASES = 100
 MAX_CHANGE = 100_000
+MAX_ANSWERS = 10_000
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_APOSTROPHES = "'\u2018\u2019\u02bc"
+_STRAIGHT = str.maketrans(dict.fromkeys(_APOSTROPHES, "'"))
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -184,6 +187,33 @@ class Purge(Struct, omit_defaults=True, forbid_unknown_fields=True):
         self.entities = _names("entities", self.entities, limit=MAX_CHANGE)
 
 
+class Confirmation(Struct, forbid_unknown_fields=True):
+    """A `question`, and the names of its right `answers`.
+
+    Raises:
+        InvalidFact: The question is empty, or `answers` is not a list of one or more names.
+    """
+
+    question: str
+    answers: Sequence[str]
+
+    def __post_init__(self) -> None:
+        _check_text("question", self.question)
+        self.answers = _names("answers", self.answers, limit=MAX_ANSWERS)
+        if not self.question.strip() or not self.answers:
+            raise InvalidFact("A confirmation needs a question and at least one answer.")
+
+
+class Lesson(Struct):
+    """A confirmed question about the entity `start`, and the changes of weight that it caused."""
+
+    question: str
+    start: str
+    answers: list[str]
+    via: list[str]
+    weights: dict[str, float]
+
+
 class Receipt(Struct):
     """What a change did.
 
@@ -228,9 +258,23 @@ def words(relation: str) -> str:
     return relation.replace("_", " ")
 
 
+def tokens(text: str) -> list[re.Match[str]]:
+    """Whole words, possessive endings and single signs.
+
+    A word keeps its combining marks and joiners, which `\\w` leaves out, and an inner apostrophe.
+    """
+    marks = sorted(c for c in set(text) if category(c)[0] == "M" or c in "\u200c\u200d")
+    letter, apostrophe = rf"[\w{''.join(marks)}]", f"[{_APOSTROPHES}]"
+    ending = rf"{apostrophe}[sS](?!{letter})"
+    word = rf"{letter}+(?:(?!{ending}){apostrophe}{letter}+)*"
+    return list(re.finditer(rf"{ending}|{word}|\S", text))
+
+
 def fold(name: str) -> str:
-    """Names that differ only in case, spacing or how an accent is encoded are one name."""
+    """Names are one if only their case, spacing, apostrophes or encoding of accents differ."""
     folded = " ".join(_caseless(name).split())
+    if not folded.isascii():
+        folded = folded.translate(_STRAIGHT)
     return name if folded == name else folded  # one string fewer in memory
 
 

@@ -11,7 +11,16 @@ from typing import Any
 import msgspec
 
 from covey.agents.memory.errors import InvalidFact
-from covey.agents.memory.facts import KNOWLEDGE, Change, Entity, Fact, Passage, Relation, fold
+from covey.agents.memory.facts import (
+    KNOWLEDGE,
+    Change,
+    Confirmation,
+    Entity,
+    Fact,
+    Passage,
+    Relation,
+    fold,
+)
 from covey.agents.memory.graph import FactGraph, GraphView
 from covey.protocol.tables.files import Row, TableError, judged, read_rows
 
@@ -30,7 +39,39 @@ def read_changes(path: str | Path) -> list[Change]:
     if not items:
         raise TableError(path, None, "it has no rows. Add subject, relation and object.")
     items.sort(key=lambda item: isinstance(item, Fact))
-    return [Change.of(batch) for batch in _batches(items)]
+    batches = [*_batches(items)]
+    return [Change.of(batch) for batch in (_regrouped(batches) if batches[1:] else batches)]
+
+
+def read_confirmations(path: str | Path) -> list[tuple[int, Confirmation]]:
+    """A whole file of questions and their answers, checked, each with its line."""
+    found = []
+    for row in read_rows(path, required=("question", "answers")):
+        try:
+            found.append((row.line, Confirmation(row.text("question"), _names(row, "answers"))))
+        except InvalidFact as error:
+            raise row.error(str(error)) from None
+    if not found:
+        raise TableError(path, None, "it has no rows. Add a question and its answers.")
+    return found
+
+
+def _regrouped(batches: list[list[Any]]) -> Iterator[list[Any]]:
+    """Keep a subject's facts of one relation in one change, where a repeat can be recognised."""
+    groups: dict[object, list[Any]] = {}
+    for item in chain(*batches):
+        key = (fold(item.subject), item.relation) if isinstance(item, Fact) else id(item)
+        groups.setdefault(key, []).append(item)
+    batch: list[Any] = []
+    text = 0
+    for part in (part for group in groups.values() for part in _batches(group)):
+        size = len(msgspec.json.encode(part))
+        if batch and (len(batch) + len(part) > BATCH or text + size > BATCH_TEXT):
+            yield batch
+            batch, text = [], 0
+        batch += part
+        text += size
+    yield batch
 
 
 def export_rows(graph: FactGraph, at: datetime | None = None) -> Iterator[list[dict[str, Any]]]:
@@ -51,7 +92,7 @@ def export_rows(graph: FactGraph, at: datetime | None = None) -> Iterator[list[d
             declared.append(_row(entity, "entity"))
     facts = (
         _row(Fact(e.subject, e.relation, e.object, e.weight, p.text, p.source, e.layer))
-        for e in map(graph.edge, edges.tolist())
+        for e in map(graph.whole_edge, edges.tolist())
         for p in e.passages or [Passage()]
     )
     return _batches(chain(declared, facts))

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from covey.agents.memory.facts import (
@@ -26,6 +27,7 @@ from covey.agents.memory.facts import (
     Edge,
     Entity,
     Fact,
+    Lesson,
     Match,
     Passage,
     Receipt,
@@ -41,7 +43,7 @@ else:  # snapshots read these annotations, and Python 3.11 cannot subscript an a
 Halves: TypeAlias = Ints
 
 FOREVER = 2**62
-# An edge shows its newest passages. Older ones stay on its earlier versions.
+# An edge shows its newest passages. Its history and exports have them all.
 MAX_PASSAGES = 8
 # Bounds kept for each node. Kinds share them beyond this many, which only makes them looser.
 SLOTS = 64
@@ -89,6 +91,8 @@ class Tables:
     since: Ints = field(default_factory=lambda: array("q"))
     until: Ints = field(default_factory=lambda: array("q"))
     passages: list[tuple[Passage, ...]] = field(default_factory=list)
+    # By folded question.
+    lessons: dict[str, Lesson] = field(default_factory=dict)
 
 
 class FactGraph:
@@ -118,6 +122,12 @@ class FactGraph:
         self.ceilings: dict[int, float] = dict(enumerate(ceilings.tolist()))
         # Nodes whose halves are in order of kind but not of gain, since an importance changed.
         self._unsorted: set[int] = set()
+        # The passages of edges that have many, to find a repeat without reading them all.
+        self._passage_sets: dict[int, set[Passage]] = {}
+        # The sum of the lessons' weights.
+        self.learned: dict[str, float] = {}
+        for lesson in tables.lessons.values():
+            _add_weights(self.learned, lesson.weights)
 
     def apply(self, change: Change, *, now: datetime) -> Receipt:
         """Apply a change. This cannot fail, so every replica that applies it ends up the same."""
@@ -130,9 +140,17 @@ class FactGraph:
             self._describe(entity)
         for match in change.forget:
             ended += self._end([e for e in self.matching(match) if tables.until[e] == FOREVER])
-        for fact in change.facts:
+        for fact in self._news(change.facts):
             ended += self._assert(fact)
         return Receipt(from_ticks(tables.time), len(tables.weights) - before, ended)
+
+    def learn(self, lesson: Lesson) -> None:
+        """Store a lesson. It adds to an earlier one on the same question."""
+        _add_weights(self.learned, lesson.weights)
+        earlier = self.tables.lessons.get(key := fold(lesson.question))
+        weights = dict(earlier.weights if earlier else {})
+        _add_weights(weights, lesson.weights)
+        self.tables.lessons[key] = replace(lesson, weights=weights)
 
     def entity(self, node: int) -> Entity:
         tables = self.tables
@@ -144,7 +162,7 @@ class FactGraph:
             tables.layers[node],
         )
 
-    def edge(self, edge: int) -> Edge:
+    def edge(self, edge: int, passages: int = MAX_PASSAGES) -> Edge:
         tables = self.tables
         relation, layer = tables.types[tables.kinds[2 * edge] >> 1]
         until = tables.until[edge]
@@ -154,10 +172,14 @@ class FactGraph:
             tables.names[tables.origins[2 * edge + 1]],
             tables.weights[edge],
             layer,
-            tables.passages[edge],
+            tables.passages[edge][-passages:],
             from_ticks(tables.since[edge]),
             None if until == FOREVER else from_ticks(until),
         )
+
+    def whole_edge(self, edge: int) -> Edge:
+        """An edge with all its passages."""
+        return self.edge(edge, len(self.tables.passages[edge]))
 
     def matching(self, match: Match) -> list[int]:
         """Every edge that ever matched, oldest first."""
@@ -294,6 +316,40 @@ class FactGraph:
         newest = {(tables.origins[2 * edge], tables.kinds[2 * edge]): edge for edge in edges}
         return self._end(sorted(set(edges) - set(newest.values())))
 
+    def _news(self, facts: Sequence[Fact]) -> Sequence[Fact]:
+        """The facts, without successions that have already happened.
+
+        A file may say that Ada lived in Paris and then in Rome. Read again, it must not move her.
+        """
+        if len(facts) < 2:
+            return facts
+        single = {name for name, relation in self.tables.relations.items() if relation.single}
+        slots: dict[tuple[str, str, str, str], list[Fact]] = {}
+        for f in facts:
+            object = "" if f.relation in single else fold(f.object)
+            slots.setdefault((fold(f.subject), f.relation, object, f.layer), []).append(f)
+        past = set[int]()
+        for *earlier, last in slots.values():
+            holds = earlier and any(self.tables.until[e] == FOREVER for e in self._versions(last))
+            if holds and all(map(self._was_stated, earlier)):
+                past.update(id(fact) for fact in earlier if fact is not last)
+        return [fact for fact in facts if id(fact) not in past] if past else facts
+
+    def _versions(self, fact: Fact) -> list[int]:
+        tables, edges = self.tables, self.matching(Match(fact.subject, fact.relation, fact.object))
+        edges = [e for e in edges if tables.types[tables.kinds[2 * e] >> 1][1] == fact.layer]
+        return [edge for edge in edges if tables.weights[edge] == fact.weight]
+
+    def _was_stated(self, fact: Fact) -> bool:
+        return any(not self._is_new_passage(edge, fact) for edge in self._versions(fact))
+
+    def _is_new_passage(self, edge: int, fact: Fact) -> bool:
+        passages = self.tables.passages[edge]
+        if len(passages) > MAX_PASSAGES and edge not in self._passage_sets:
+            self._passage_sets[edge] = set(passages)
+        known = self._passage_sets.get(edge, passages)
+        return bool(fact.passage or fact.source) and Passage(fact.passage, fact.source) not in known
+
     def _assert(self, fact: Fact) -> int:
         """Add a fact, unless it holds already. Returns how many edges it superseded."""
         tables = self.tables
@@ -314,11 +370,13 @@ class FactGraph:
             same = [h >> 1 for h in incoming[in_low:in_high] if origins[h ^ 1] == subject]
 
         passages = tables.passages[same[0]] if same else ()
-        if fact.passage or fact.source:
-            passage = Passage(fact.passage, fact.source)
-            if passage not in passages:
-                passages = (*passages, passage)[-MAX_PASSAGES:]
-        if same and (tables.weights[same[0]], tables.passages[same[0]]) == (fact.weight, passages):
+        is_new = self._is_new_passage(same[0], fact) if same else fact.passage or fact.source
+        if is_new:
+            passages = (*passages, Passage(fact.passage, fact.source))
+        if same and tables.weights[same[0]] == fact.weight:
+            tables.passages[same[0]] = passages
+            if is_new and same[0] in self._passage_sets:
+                self._passage_sets[same[0]].add(passages[-1])
             return 0
         relation = tables.relations.get(fact.relation)
         if relation and relation.single:
@@ -350,6 +408,11 @@ class FactGraph:
                 del halves[bisect_left(halves, self._rank(half), low, high, key=self._rank)]
                 self._ended.setdefault(node, array("i")).append(half)
         return len(edges)
+
+
+def _add_weights(total: dict[str, float], weights: dict[str, float]) -> None:
+    for feature, weight in weights.items():
+        total[feature] = total.get(feature, 0) + weight
 
 
 class GraphView:

@@ -2,19 +2,33 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import islice
 
 from msgspec.structs import replace
 
 from covey.agents.memory.embedding import STOP_WORDS, Embedder
 from covey.agents.memory.errors import AmbiguousEntity, UnknownEntity
-from covey.agents.memory.facts import Change, Entity, Fact, Match, fold, words
+from covey.agents.memory.facts import Change, Entity, Fact, Match, fold, tokens, words
 from covey.agents.memory.graph import FactGraph
 
 # How much nearer to the context the best candidate must be than the next.
 MARGIN = 0.04
 PROFILE_FACTS = 8
 MAX_MENTION_TOKENS = 40
+MAX_MENTIONS = 3
+# Suggestions are chosen among at most this many names that have a part in common with the text.
+MAX_NEAR = 300
+
+
+@dataclass(frozen=True)
+class Mentioned:
+    """The entities that some words of a question may name, and the text before and after them."""
+
+    text: str
+    nodes: list[int]
+    around: tuple[str, str]
 
 
 class Linker:
@@ -50,31 +64,62 @@ class Linker:
     def find(self, name: str, context: str = "") -> int:
         node = self._graph.nodes.get(fold(self.link(name, context)))
         if node is None:
-            raise UnknownEntity(f"Memory has no entity or alias {name!r}. Check the spelling.")
+            raise UnknownEntity(
+                f"Memory has no entity or alias {name!r}. Check the spelling.", self._near([name])
+            )
         return node
 
-    def find_in(self, question: str, layers: Collection[str]) -> tuple[int, str]:
-        """The entity that a question is about, and the words that name it."""
-        graph = self._graph
-        tokens = list(re.finditer(r"\w+|[^\w\s]", question))
-        mentions: dict[str, list[int]] = {}
-        for index, first in enumerate(tokens):
-            for last in tokens[index : index + MAX_MENTION_TOKENS]:
-                mention = question[first.start() : last.end()]
-                key = fold(mention)
+    def mentions(self, question: str, layers: Collection[str]) -> list[Mentioned]:
+        """What a question may be about, likeliest first."""
+        graph, found = self._graph, tokens(question)
+        spans: dict[tuple[int, int], list[int]] = {}
+        for index, first in enumerate(found):
+            for last in found[index : index + MAX_MENTION_TOKENS]:
+                text = question[first.start() : last.end()]
+                key = fold(text)
                 nodes = [graph.nodes.get(key), *graph.aliased.get(key, ())]
-                found = [n for n in nodes if n is not None and graph.tables.layers[n] in layers]
-                if found and (key not in STOP_WORDS or (mention.isupper() and len(mention) > 1)):
-                    mentions[mention] = found
+                known = [n for n in nodes if n is not None and graph.tables.layers[n] in layers]
+                is_name = key not in STOP_WORDS or (
+                    len(text) > 1 and (text.isupper() or (index > 0 and text.istitle()))
+                )
+                if known and is_name and not _goes_on(question, first.start(), last.end()):
+                    spans[first.start(), last.end()] = known
+        mentions = [
+            Mentioned(question[low:high], nodes, (question[:low], question[high:]))
+            for (low, high), nodes in spans.items()
+        ]
         if not mentions:
             raise UnknownEntity(
                 f"The question names no entity in the layers searched ({', '.join(sorted(layers))})"
-                ". Use an entity's name or alias, or search other layers."
+                ". Use an entity's name or alias, or search other layers.",
+                self._near(_possible_names(question), layers),
             )
         # Ordinary words can be entities too, so a proper name goes before a longer common one.
-        mention = max(mentions, key=lambda text: (not text.islower(), len(text)))
-        names = [graph.tables.names[node] for node in mentions[mention]]
-        return graph.nodes[fold(self._choose(mention, names, question))], mention
+        mentions.sort(key=lambda m: (m.text.islower(), fold(m.text) in STOP_WORDS, -len(m.text)))
+        if not mentions[0].text.islower():
+            return mentions[:1]
+        whole: list[Mentioned] = []
+        for mention in mentions:
+            if not any(mention.text in longer.text for longer in whole):
+                whole.append(mention)
+        return whole[:MAX_MENTIONS]
+
+    def resolve(self, mention: Mentioned, question: str) -> int:
+        names = [self._graph.tables.names[node] for node in mention.nodes]
+        return self._graph.nodes[fold(self._choose(mention.text, names, question))]
+
+    def _near(self, texts: Sequence[str], layers: Collection[str] | None = None) -> list[str]:
+        graph, near = self._graph, list[str]()
+        for text in map(fold, texts[:2]):
+            head, tail = text[:3], text[-3:]
+            keys = [key for key in graph.nodes if head in key or tail in key]
+            keys.sort(
+                key=lambda key: (head not in key or tail not in key, abs(len(key) - len(text)))
+            )
+            for key in get_close_matches(text, keys[:MAX_NEAR], cutoff=0.55):
+                if layers is None or graph.tables.layers[graph.nodes[key]] in layers:
+                    near.append(graph.tables.names[graph.nodes[key]])
+        return [*dict.fromkeys(near)][:3]
 
     def _link_fact(self, fact: Fact) -> Fact:
         context = f"{fact.subject} {words(fact.relation)} {fact.object}. {fact.passage}"
@@ -109,3 +154,26 @@ class Linker:
             own = (edge for edge in best if edge.layer == graph.tables.layers[node])
             parts += map(str, islice(own, PROFILE_FACTS))
         return ". ".join(filter(None, parts))
+
+
+def _goes_on(question: str, low: int, high: int) -> bool:
+    """Whether these words are only part of a name, as "Ada" is of "Ada Smith" or "Mary-Ada"."""
+    if re.search(r"[A-Z]\w*-$", question[:low]):
+        return True
+    following = re.match(r"[ -]([^\W\d]\w+)", question[high:])
+    if not following or question[low:high].islower() or question.istitle():
+        return False
+    return following[1].istitle() and following[1].casefold() not in STOP_WORDS
+
+
+def _possible_names(question: str) -> list[str]:
+    """The runs of words in a question that may be a name, those with capitals first."""
+    words = [
+        t[0] if t[0][0].isalnum() and fold(t[0]) not in STOP_WORDS else "|"
+        for t in tokens(question)
+    ]
+    proper = ["|" if word.islower() else word for word in words]
+    for kept in (proper, words):
+        if runs := [run.strip() for run in " ".join(kept).split("|") if run.strip()]:
+            return sorted(runs, key=len, reverse=True)
+    return []

@@ -7,6 +7,7 @@ a reader notices if entries it has not seen were trimmed. It then starts again f
 import asyncio
 import contextlib
 import uuid
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Self
 
@@ -16,14 +17,16 @@ from msgspec import Struct, msgpack
 from covey.agents.memory import snapshot
 from covey.agents.memory.embedding import Embedder, spelling
 from covey.agents.memory.errors import AmbiguousEntity
-from covey.agents.memory.facts import Change, Purge, Receipt
+from covey.agents.memory.facts import Change, Confirmation, Lesson, Purge, Receipt
 from covey.agents.memory.memory import Memory
+from covey.agents.memory.query import Reading
 from covey.protocol import Conflict, decode, encode
 from covey.protocol.limits import MIB
 from covey.runtime import Entry, Fleet, Store
 from covey.runtime.storage.budgets import Budgets
 
-FORMAT = 1
+# Format 2 adds lessons to the log.
+FORMAT = 2
 # A snapshot is due after this many items, or a tenth of the graph's edges if that is more. Replay
 # then stays short, and all snapshots together cost a fixed multiple of the graph.
 SNAPSHOT_EVERY = 10_000
@@ -38,12 +41,13 @@ PURGE_GRACE = 10.0
 
 
 class _Commit(Struct, omit_defaults=True):
-    """With neither changes nor a purge, it marks where a snapshot is being taken."""
+    """With no changes, purge or lesson, it marks where a snapshot is being taken."""
 
     previous: int
     time: datetime
     changes: dict[str, Change] = {}
     purge: Purge | None = None
+    lesson: Lesson | None = None
 
 
 class _Base(Struct):
@@ -140,6 +144,24 @@ class SharedMemory:
         finally:
             self._waiting.pop(id, None)
 
+    async def confirm(self, question: str, answers: Sequence[str]) -> Reading:
+        """Do what `Memory.confirm` does with `question` and `answers`, for every replica.
+
+        Raises:
+            StorageFull: The fleet's budget for memory is used up.
+        """
+        confirmation = Confirmation(question, answers)
+        async with self._writing:
+            while True:
+                reading, lesson = (await self.latest()).study(confirmation)
+                studied = self.revision
+                if lesson is None:
+                    return reading
+                await self._budgets.admit("memory", len(msgpack.encode(lesson)))
+                # A purge since then may have erased what the lesson names.
+                if self.revision == studied and await self._append(lesson=lesson):
+                    return reading
+
     async def purge(self, purge: Purge) -> int:
         """Erase what `purge` names from the graph, the log, the snapshots and the server's files.
 
@@ -219,17 +241,20 @@ class SharedMemory:
         return group
 
     async def _append(
-        self, changes: dict[str, Change] | None = None, purge: Purge | None = None
+        self,
+        changes: dict[str, Change] | None = None,
+        purge: Purge | None = None,
+        lesson: Lesson | None = None,
     ) -> int | None:
         """The new entry's revision, or None if another replica wrote first."""
-        commit = _Commit(self.revision, datetime.now(UTC), changes or {}, purge)
+        commit = _Commit(self.revision, datetime.now(UTC), changes or {}, purge, lesson)
         try:
             revision = await self._store.put("log", msgpack.encode(commit), expect=commit.previous)
         except Conflict:
             return None
         if self.revision == commit.previous:
             self._apply(commit, revision)
-        if changes and self._unsaved >= max(SNAPSHOT_EVERY, self.edges // 10):
+        if (changes or lesson) and self._unsaved >= max(SNAPSHOT_EVERY, self.edges // 10):
             self._due.set()
         return revision
 
@@ -250,6 +275,9 @@ class SharedMemory:
         if commit.purge is not None:
             self._erased, self._purged_at = self._memory.purge(commit.purge), revision
             self._purged.set()
+        elif commit.lesson is not None:
+            self._memory.graph.learn(commit.lesson)
+            self._unsaved += 1
         elif not commit.changes:
             self._unsaved = 0
             self._due.clear()

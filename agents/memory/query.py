@@ -12,6 +12,7 @@ from covey.agents.memory.facts import Edge
 MAX_HOPS = 12
 MAX_LIMIT = 10_000
 MAX_QUESTION = 2_000
+MAX_OFFSET = 1_000_000
 
 Direction = Literal["both", "out", "in"]
 Reason = Literal["layer", "relation", "hops", "threshold"]
@@ -33,6 +34,9 @@ class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):
         at: A past moment at which to search.
         limit: The most paths to return.
         explain: Whether to report the steps that each rule refused.
+        offset: How many paths to skip. An answer's `next_offset` continues it.
+        revisit: Whether a chain may pass an entity twice. By default a question's may, unless it
+            asks for others, and a `via` may only when it comes with a question.
 
     Raises:
         InvalidQuery: There is no start and no question, or a field is out of range.
@@ -49,6 +53,8 @@ class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):
     at: datetime | None = None
     limit: int = 20
     explain: bool = False
+    offset: int = 0
+    revisit: bool | None = None
 
     def __post_init__(self) -> None:
         if not self.start and not self.question:
@@ -62,6 +68,7 @@ class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):
             ("`hops`", self.hops, 1, MAX_HOPS),
             ("`threshold`", self.threshold, 0, 1),
             ("`limit`", self.limit, 1, MAX_LIMIT),
+            ("`offset`", self.offset, 0, MAX_OFFSET),
             ("The length of `via`", len(self.via), 0, MAX_HOPS),
             ("The length of the question", len(self.question or ""), 0, MAX_QUESTION),
         ):
@@ -87,12 +94,39 @@ class Pruned(Struct):
     examples: list[Path] = field(default_factory=list)
 
 
-class Answer(Struct):
-    """The best paths from `start`.
+class Reading(Struct):
+    """One way to read a question.
 
-    `chains` are the ways a question was read, likeliest first, each in the form of `Query.via`.
-    `complete` is False if the search gave up at its work limit: the paths are then still the best,
-    but there may be more.
+    Attributes:
+        via: Its chain of relations, in the form of `Query.via`.
+        reading: The chain in words.
+        confidence: How likely it is to be what was meant, from 0 to 1.
+        paths: The first few of its results.
+    """
+
+    via: list[str]
+    reading: str
+    confidence: float
+    paths: list[Path] = field(default_factory=list)
+
+
+class Answer(Struct):
+    """The best paths from `start`. For a question, one for each result of its likeliest reading.
+
+    Attributes:
+        start: The entity that the paths leave.
+        paths: The paths, best first.
+        chains: The ways a question was read, likeliest first, each in the form of `Query.via`.
+        pruned: With `explain`, the steps that each rule refused.
+        complete: False if the search gave up at its work limit. The paths are then still the best,
+            but there may be more.
+        reading: The chain that the paths follow, in words.
+        confidence: How likely that reading is to be what was meant, from 0 to 1. It is 0 if no
+            reading fits, and None if no wording had to be read.
+        others: Less likely readings, with their own results.
+        next_offset: If the list was cut at `limit`, the `offset` that continues it.
+        relations: If a question has no answer, the steps that lead from `start`.
+        note: If a question has no answer, a sentence that says so.
     """
 
     start: str
@@ -100,3 +134,9 @@ class Answer(Struct):
     chains: list[list[str]] = field(default_factory=list)
     pruned: dict[Reason, Pruned] = field(default_factory=dict)
     complete: bool = True
+    reading: str = ""
+    confidence: float | None = None
+    others: list[Reading] = field(default_factory=list)
+    next_offset: int | None = None
+    relations: list[str] = field(default_factory=list)
+    note: str = ""

@@ -63,7 +63,10 @@ class SearchRules:
 
 
 class Walk:
-    """The paths from `start`, best first. With a `chain`, only those that take all its steps."""
+    """The paths from `start`, best first. With a `chain`, only those that take all its steps.
+
+    With `revisit`, a path may pass an entity twice.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,10 @@ class Walk:
         start: int,
         chain: Sequence[Collection[int]] = (),
         max_steps: int = MAX_STEPS,
+        *,
+        revisit: bool = False,
     ) -> None:
+        self._revisit = revisit
         self._rules, self._view = rules, rules.view
         self._allowed = chain or [rules.kinds] * rules.query.hops
         self._chained, self._steps_left = bool(chain), max_steps
@@ -84,15 +90,12 @@ class Walk:
         self._strayed = 0  # steps along an allowed edge to a node of another layer
         self.complete = True
 
-    def best(self, limit: int) -> list[Trail]:
-        return list(islice(self._trails(), limit))
-
     def path(self, trail: Trail) -> Path:
         score, nodes, halves = trail
         graph = self._view.graph
         return Path(graph.tables.names[nodes[-1]], score, [graph.edge(h >> 1) for h in halves])
 
-    def _trails(self) -> Iterator[Trail]:
+    def trails(self) -> Iterator[Trail]:
         view, allowed, graph = self._view, self._allowed, self._view.graph
         origins, weights, importance = graph.tables.origins, graph.tables.weights, view.importance
         threshold, layers = self._rules.query.threshold, self._rules.layers
@@ -157,7 +160,7 @@ class Walk:
                 offer(before, halves, low + 1, high)
             half = halves[low]
             node = origins[half ^ 1]
-            if node in before[1]:
+            if node in before[1] and not self._revisit:
                 continue
             trail = (score, (*before[1], node), (*before[2], half))
             if view.layers[node] not in layers:

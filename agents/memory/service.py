@@ -14,12 +14,13 @@ from msgspec.structs import replace
 from covey.agents import metrics
 from covey.agents.memory import extraction
 from covey.agents.memory.embedding import SentenceModel, spelling
-from covey.agents.memory.errors import AmbiguousEntity, UnknownEntity
+from covey.agents.memory.errors import AmbiguousEntity, InvalidQuery, UnknownEntity
 from covey.agents.memory.extraction import ExtractionFailed, Rejected, Triple
 from covey.agents.memory.facts import (
     KNOWLEDGE,
     MAX_TEXT,
     Change,
+    Confirmation,
     Edge,
     Entity,
     Match,
@@ -32,12 +33,14 @@ from covey.agents.memory.files import export_rows
 from covey.agents.memory.graph import GraphView
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
-from covey.agents.memory.query import MAX_LIMIT, Answer, Query
+from covey.agents.memory.query import MAX_LIMIT, Answer, Path, Query, Reading
 from covey.agents.memory.recording import Work, fleet_change, with_origin
 from covey.runtime import Agent, Context
 from covey.runtime.core.counters import Stats
 
 _PROMPT_RELATIONS = 50
+# Below this confidence, a model is told in words to check the reading.
+_DOUBTFUL = 0.6
 # Members come and go in bursts, and only where a burst ends is worth recording.
 _SETTLE_SECONDS = 0.2
 
@@ -78,10 +81,21 @@ class Remembered(Struct):
 
 
 class Recall(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """A question for memory, and the most answers to give."""
+    """A `question` for memory, and the most answers to give (`limit`) after skipping `offset`.
+
+    `via` states the chain of relations to follow from the question's entity.
+    """
 
     question: Annotated[str, Meta(description="A question that names a person or thing.")]
     limit: int = 10
+    via: Annotated[
+        Sequence[str],
+        Meta(
+            description="The relation of each step, if the question was misread. "
+            '">wrote" goes from subject to object, and "<wrote" back.'
+        ),
+    ] = ()
+    offset: Annotated[int, Meta(description="How many answers to skip.")] = 0
 
 
 class Recalled(Struct, omit_defaults=True):
@@ -91,9 +105,22 @@ class Recalled(Struct, omit_defaults=True):
     passages: list[str] = []
 
 
+class OtherReading(Struct):
+    via: list[str]
+    confidence: float
+    examples: list[str]
+
+
 class Recollection(Struct, omit_defaults=True):
     answers: list[Recalled]
     note: str = ""
+    entity: str = ""
+    via: list[str] = []
+    confidence: float | None = None
+    other_readings: list[OtherReading] = []
+    next_offset: int | None = None
+    relations: list[str] = []
+    suggestions: list[str] = []
 
 
 class RecordWork(Struct, forbid_unknown_fields=True):
@@ -160,7 +187,7 @@ def role(options: Options) -> Agent:
         reply = await ctx.fleet.call(options.extractor, "consult", extraction.ask(text, relations))
         return extraction.proposed(reply)
 
-    for handler in (recall, write, record, search, history, entity, purge, export, stats):
+    for handler in (recall, confirm, write, record, search, history, entity, purge, export, stats):
         agent.handler(handler)
     return agent
 
@@ -169,16 +196,54 @@ async def recall(request: Recall, ctx: Context) -> Recollection:
     """Answer a question from the memory that all agents share, following up to three facts.
 
     Name a person or thing in it: "What did the colleagues of Ada's adviser write?"
+    The answers follow the chain `via`. If that is not what you meant, ask again with your own.
     """
+    query = Query(
+        question=request.question, limit=request.limit, via=request.via, offset=request.offset
+    )
     try:
-        paths = (await search(Query(question=request.question, limit=request.limit), ctx)).paths
-    except (UnknownEntity, AmbiguousEntity) as error:
+        answer = await search(query, ctx)
+    except UnknownEntity as error:
+        return Recollection([], str(error), suggestions=[*error.suggestions])
+    except AmbiguousEntity as error:
+        return Recollection([], str(error), suggestions=[*error.candidates])
+    except InvalidQuery as error:
         return Recollection([], str(error))
-    answers = []
-    for path in paths:
-        texts = dict.fromkeys(p.text for edge in path.edges for p in edge.passages[-1:] if p.text)
-        answers.append(Recalled(path.entity, str(path), round(path.score, 3), [*texts]))
-    return Recollection(answers)
+    return Recollection(
+        [*map(_recalled, answer.paths)],
+        _advice(answer),
+        answer.start,
+        answer.chains[0] if answer.chains else [],
+        answer.confidence,
+        [OtherReading(r.via, r.confidence, [p.entity for p in r.paths]) for r in answer.others],
+        answer.next_offset,
+        answer.relations,
+    )
+
+
+def _recalled(path: Path) -> Recalled:
+    texts = dict.fromkeys(p.text for edge in path.edges for p in edge.passages[-1:] if p.text)
+    return Recalled(path.entity, str(path), round(path.score, 3), [*texts])
+
+
+def _advice(answer: Answer) -> str:
+    if answer.note:
+        return f"{answer.note} If a chain of them is what you meant, give it as `via`."
+    notes = []
+    if not answer.chains:
+        notes.append(f"The question names no relation, so these are facts around {answer.start}.")
+    elif answer.confidence is not None and answer.confidence < _DOUBTFUL:
+        notes.append(f"The question may be misread. It was taken as: {answer.reading}.")
+    if answer.next_offset:
+        notes.append(f"There are more answers. Ask again with `offset` {answer.next_offset}.")
+    elif not answer.complete:
+        notes.append("The search reached its work limit, so there may be more.")
+    return " ".join(notes)
+
+
+async def confirm(request: Confirmation, ctx: Context) -> Reading:
+    """Teach memory how a question is meant, by giving its right answers."""
+    return await _shared(ctx).confirm(request.question, request.answers)
 
 
 async def write(change: Change, ctx: Context) -> Receipt:
@@ -234,6 +299,7 @@ async def stats(ctx: Context) -> dict[str, Any]:
         "entities": len(tables.names),
         "facts": len(GraphView(graph).edges()),
         "versions": len(tables.weights),
+        "confirmed": len(tables.lessons),
         "relations": sorted({name for name, _ in tables.types}),
         "layers": sorted({layer for _, layer in tables.types}),
     }

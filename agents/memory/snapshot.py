@@ -9,11 +9,21 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.agents.memory.facts import Match, Purge, fold, statement
+from covey.agents.memory.facts import (
+    MAX_ALIASES,
+    MAX_TEXT,
+    Lesson,
+    Match,
+    Purge,
+    fold,
+    statement,
+    tokens,
+)
 from covey.agents.memory.graph import FactGraph, Tables
 from covey.protocol import CoveyError
 
-FORMAT = 1
+# Format 2 adds lessons, and takes straight and curly apostrophes for the same.
+FORMAT = 2
 
 
 class UnreadableSnapshot(CoveyError):
@@ -27,11 +37,12 @@ def dump(graph: FactGraph) -> bytes:
 def load(data: bytes) -> FactGraph:
     try:
         format, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
-        if format != FORMAT:
+        if format not in (1, FORMAT):
             raise UnreadableSnapshot(
                 f"The snapshot has format {format}, and this covey reads {FORMAT}. Upgrade covey."
             )
-        return FactGraph(msgspec.msgpack.decode(body, type=Tables, dec_hook=_decode_column))
+        graph = FactGraph(msgspec.msgpack.decode(body, type=Tables, dec_hook=_decode_column))
+        return graph if len(graph.nodes) == len(graph.tables.names) else _merged(graph)
     except msgspec.DecodeError as error:
         raise UnreadableSnapshot(f"This is not a whole snapshot of a memory: {error}.") from error
 
@@ -58,10 +69,57 @@ def without(graph: FactGraph, purge: Purge) -> FactGraph:
     edges[erased] = False
     for node in np.setdiff1d(origins[~edges], origins[edges]).tolist():
         nodes[node] &= bool(tables.aliases.get(node) or tables.descriptions.get(node))
-    types = np.bincount(kinds[edges, 0] >> 1, minlength=len(tables.types)) > 0
-
-    node_numbers, type_numbers = nodes.cumsum() - 1, types.cumsum() - 1
     texts = {passage.text for edge in erased for passage in tables.passages[edge] if passage.text}
+
+    # A confirmed question and its answers may state an erased fact.
+    ends = [origins[edge] for match in purge.facts for edge in graph.matching(match)]
+    gone = {fold(names[node]) for node in (*np.flatnonzero(~nodes), *np.ravel(ends).astype(int))}
+    called = [*map(fold, purge.entities)]
+    called += [
+        fold(a) for node, aliases in tables.aliases.items() if not nodes[node] for a in aliases
+    ]
+
+    def is_kept(question: str, lesson: Lesson) -> bool:
+        is_named = any(
+            n in question and f" {_spaced(n)} " in f" {_spaced(question)} " for n in called
+        )
+        return not is_named and gone.isdisjoint(map(fold, [lesson.start, *lesson.answers]))
+
+    lessons = {key: lesson for key, lesson in tables.lessons.items() if is_kept(key, lesson)}
+    return _only(graph, replace(tables, lessons=lessons), nodes, edges, texts)
+
+
+def _spaced(text: str) -> str:
+    return " ".join(token[0] for token in tokens(text))
+
+
+def _merged(graph: FactGraph) -> FactGraph:
+    """Join the entities that format 1 kept apart because of an apostrophe."""
+    tables = graph.tables
+    into = np.array([graph.nodes[fold(name)] for name in tables.names])
+    nodes = into == np.arange(len(into))
+    for node in np.flatnonzero(~nodes).tolist():
+        pair = (int(into[node]), node)
+        aliases = (alias for each in pair for alias in tables.aliases.get(each, ()))
+        tables.aliases[pair[0]] = tuple(dict.fromkeys(aliases))[:MAX_ALIASES]
+        texts = dict.fromkeys(tables.descriptions.get(each, "") for each in pair)
+        tables.descriptions[pair[0]] = " ".join(texts).strip()[:MAX_TEXT]
+    tables.origins = _column("i", into[np.asarray(tables.origins)])
+    return _only(graph, tables, nodes, np.ones(len(tables.weights), bool), set())
+
+
+def _only(
+    graph: FactGraph,
+    tables: Tables,
+    nodes: NDArray[np.bool_],
+    edges: NDArray[np.bool_],
+    texts: set[str],
+) -> FactGraph:
+    """A graph of just these nodes and edges, without the passages that have these texts."""
+    names, origins = tables.names, np.asarray(tables.origins).reshape(-1, 2)
+    kinds = np.asarray(tables.kinds).reshape(-1, 2)
+    types = np.bincount(kinds[edges, 0] >> 1, minlength=len(tables.types)) > 0
+    node_numbers, type_numbers = nodes.cumsum() - 1, types.cumsum() - 1
     return FactGraph(
         replace(
             tables,

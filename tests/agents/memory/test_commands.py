@@ -99,11 +99,39 @@ def test_the_benchmarks_peers_agree_with_covey():
     ]
 
 
-@pytest.mark.long
-def test_the_graph_recalls_more_than_vector_search_and_a_replica_restarts():
-    result = json.loads(
-        covey("bench", "memory", "recall", "replica", "--edges", 20_000, "--json").output
+async def test_questions_are_confirmed_from_a_file(memory, tmp_path):
+    (tmp_path / "facts.csv").write_text(
+        "subject,relation,object\na1,in,b\nAda,p17,Rome\nBob,p17,Oslo"
     )
-    graph, _, _, vectors = (row["recall"] for row in result["recall"])
-    assert graph > 2 * vectors
+    await memory("import", tmp_path / "facts.csv")
+    assert "relations of Bob are: >p17" in (await memory("search", "Bob's haunt?")).output
+    (file := tmp_path / "right.csv").write_text("Question,Answers\nAda's haunt?,Rome\nAda's cat?,b")
+    result = await memory("confirm", file)
+    assert result.exit_code == 1
+    assert "Learned from 1 of 2" in result.output
+    assert "No chain" in result.output
+    assert "Oslo" in (await memory("search", "Bob's haunt?")).output
+
+
+def test_a_long_file_read_twice_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.agents.memory.files.BATCH", 3)
+    rows = [f"{name},in,{city}," for city in ("Paris", "Rome") for name in "abcd"]
+    (file := tmp_path / "f.csv").write_text(
+        "\n".join(["subject,relation,object,single", ",in,,yes", *rows])
+    )
+    memory = Memory()
+    ended = [sum(memory.write(c).ended for c in read_changes(file)) for _ in range(2)]
+    assert ended == [4, 0]
+
+
+@pytest.mark.long
+def test_questions_are_scored_and_timed_and_a_replica_restarts(tmp_path):
+    (tmp_path / "facts.csv").write_text("subject,relation,object\nAda,p17,Rome\nBob,p17,Oslo")
+    for file, name, city in (("confirmed", "Ada", "rome"), ("test", "Bob", "oslo")):
+        row = {"set": "one", "question": f"What is {name}'s haunt?", "answers": [city]}
+        (tmp_path / f"{file}.jsonl").write_text(json.dumps(row))
+    options = ("--questions", tmp_path, "--edges", 20_000, "--queries", 5, "--json")
+    result = json.loads(covey("bench", "memory", "accuracy", "reading", "replica", *options).output)
+    assert [row["one"] for row in result["accuracy"]] == [0, 0, 1]
+    assert [row["questions"] for row in result["reading"]] == [5, 5]
     assert result["replica"][0] == {"figure": "edges", "value": 20_000}

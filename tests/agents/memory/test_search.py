@@ -208,13 +208,13 @@ def test_superseded_and_forgotten_facts_stay_in_history():
     memory.add(Relation("lives in", single=True), Fact("Ada", "Lives-In", "Paris"))
     moved = memory.add(Fact("ADA", "lives_in", "Rome", passage="She moved.", source="diary"))
     assert memory.add(Fact("Ada", "lives_in", "Rome")).added == 0
-    confirmed = memory.add(Fact("Ada", "lives_in", "Rome", passage="Still there."))
+    again = memory.add(Fact("Ada", "lives_in", "Rome", passage="Still there."))
+    assert (again.added, again.ended) == (0, 0)
     [path] = memory.search("ada").paths
     assert [passage.text for passage in path.edges[0].passages] == ["She moved.", "Still there."]
     forgotten = memory.write(Change(forget=[Match("Ada")]))
     assert [(edge.object, edge.until) for edge in memory.history(Match("Ada"))] == [
         ("Paris", moved.time),
-        ("Rome", confirmed.time),
         ("Rome", forgotten.time),
     ]
     assert memory.search("Ada").paths == []
@@ -246,7 +246,7 @@ def test_a_purge_leaves_no_trace_in_shared_passages_or_history():
         (lambda: Memory().search("a", layers=["knowlege"]), InvalidQuery, "mean 'knowledge'"),
         (lambda: Memory().search("a"), UnknownEntity, "spelling"),
         (lambda: Memory.load(Memory().dump()[:-5]), UnreadableSnapshot, "whole"),
-        (lambda: Memory.load(b"\x92\x02\xc0"), UnreadableSnapshot, "Upgrade"),
+        (lambda: Memory.load(b"\x92\x03\xc0"), UnreadableSnapshot, "Upgrade"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(make, error, message):

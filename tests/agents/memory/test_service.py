@@ -51,7 +51,7 @@ async def test_replicas_agree_after_racing_writes_and_snapshots(start_fleet, mon
         expected = (await asleep.latest()).history(Match("hub"))
         assert len(expected) == 300
         assert list(histories.answers.values()) == [expected] * 3
-        assert await (await fleet.stores.open("graph-memory")).get("base")
+        assert await (await fleet.stores.open("graph-memory", format=2)).get("base")
 
 
 async def test_a_repeated_write_is_not_applied_again_even_after_a_snapshot(start_fleet):
@@ -116,7 +116,7 @@ async def test_a_purge_whose_maker_was_lost_is_finished_by_the_next_replica(
 ):
     monkeypatch.setattr(log, "PURGE_GRACE", 0)
     async with start_fleet() as fleet:
-        store = await fleet.stores.open("graph-memory", history=True)
+        store = await fleet.stores.open("graph-memory", format=2, history=True)
         maker = await SharedMemory.open(fleet)
         await maker.write(Change([Fact("Zebulon", "has", "Quinsy"), Fact("Ada", "has", "tea")]))
         await maker.save()
@@ -148,7 +148,7 @@ async def test_on_a_cluster_writes_outlive_the_leader_and_a_purge_clears_every_n
     async with scratch_cluster(sync=False) as cluster:
         folders = [server._home.path for server in cluster.servers]
         async with FleetStarter(cluster.access)(role(Options()), replicas=2) as fleet:
-            stream = (await fleet.stores.open("graph-memory", history=True)).stream
+            stream = (await fleet.stores.open("graph-memory", format=2, history=True)).stream
             for n in range(60):
                 if n == 20:
                     await cluster.kill(leader := await cluster.leader(stream))
