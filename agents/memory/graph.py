@@ -321,7 +321,7 @@ class FactGraph:
 
         A file may say that Ada lived in Paris and then in Rome. Read again, it must not move her.
         """
-        if len(facts) < 2:
+        if len(facts) < 2 or not self._ended:
             return facts
         single = {name for name, relation in self.tables.relations.items() if relation.single}
         slots: dict[tuple[str, str, str, str], list[Fact]] = {}
