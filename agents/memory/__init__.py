@@ -4,7 +4,7 @@ from covey.agents.memory.embedding import SentenceModel
 from covey.agents.memory.errors import AmbiguousEntity, InvalidFact, InvalidQuery, UnknownEntity
 from covey.agents.memory.facts import (
     Change,
-    Confirmation,
+    ConfirmedQuestion,
     Edge,
     Entity,
     Fact,
@@ -15,7 +15,7 @@ from covey.agents.memory.facts import (
 )
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
-from covey.agents.memory.query import Answer, Path, Query, Reading
+from covey.agents.memory.query import Answer, Interpretation, Path, Query
 from covey.agents.memory.recording import Work
 from covey.agents.memory.service import Options, Recall, Remember, Remembered, role
 
@@ -23,10 +23,11 @@ __all__ = [
     "AmbiguousEntity",
     "Answer",
     "Change",
-    "Confirmation",
+    "ConfirmedQuestion",
     "Edge",
     "Entity",
     "Fact",
+    "Interpretation",
     "InvalidFact",
     "InvalidQuery",
     "Match",
@@ -35,7 +36,6 @@ __all__ = [
     "Path",
     "Purge",
     "Query",
-    "Reading",
     "Recall",
     "Receipt",
     "Relation",

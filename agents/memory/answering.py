@@ -6,8 +6,8 @@ from itertools import islice
 from covey.agents.memory.chains import Chains
 from covey.agents.memory.english import is_about
 from covey.agents.memory.facts import words
-from covey.agents.memory.query import Answer, Reading
-from covey.agents.memory.questions import NO_ANSWER, Reader
+from covey.agents.memory.query import Answer, Interpretation
+from covey.agents.memory.questions import NO_ANSWER, QuestionReader
 from covey.agents.memory.search import SearchRules, Trail, Walk
 from covey.agents.memory.vocabulary import Vocabulary
 from covey.agents.memory.wording import parse
@@ -19,7 +19,7 @@ MIN_CONFIDENCE = 0.01
 MAX_RELATIONS = 50
 
 
-class Question:
+class ParsedQuestion:
     """A question about the entity `start`, which stands between the two texts `around` it."""
 
     def __init__(
@@ -34,8 +34,8 @@ class Question:
         self._wording = parse(*around, vocabulary.is_known)
         self._chains = Chains(rules, vocabulary, start, width)
 
-    def reader(self, weights: Mapping[str, float]) -> Reader:
-        return Reader(
+    def reader(self, weights: Mapping[str, float]) -> QuestionReader:
+        return QuestionReader(
             self._wording, self._vocabulary, self._chains, weights, self._rules.query.hops
         )
 
@@ -59,7 +59,9 @@ class Question:
                 walks = _walks(rules, start, other.chain, revisit, OTHER_STEPS)
                 if paths := [*map(walks[0].path, islice(_distinct(walks), OTHER_PATHS))]:
                     via = [*other.chain]
-                    answer.others.append(Reading(via, describe(via), round(confidence, 3), paths))
+                    answer.others.append(
+                        Interpretation(via, describe(via), round(confidence, 3), paths)
+                    )
         answer.chains += [other.via for other in answer.others if is_read]
         return answer if answer.paths or query.offset else unanswered(answer, rules, start)
 

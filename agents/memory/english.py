@@ -48,7 +48,7 @@ _PLURALS = {"children": "child", "people": "people", "wives": "wife", "men": "ma
 # other. After "/" come the words for the relation's other end, and "=" marks a symmetric one.
 # A word with "?" has this sense in a question, but not as the name of a relation.
 _THESAURUS = """
-parent, father dad daddy papa, mother mom mum mommy mama / child kid offspring heir progeny descendant, son, daughter
+parent, father dad daddy papa pa, mother mom mum mommy mama ma / child kid offspring heir progeny descendant, son, daughter
 = spouse marry marriage wed partner couple consort mate darling sweetheart other_half better_half, husband, wife
 = sibling, brother, sister
 = colleague coworker workmate collaborator collaborate teammate associate
@@ -63,11 +63,11 @@ employer employ work workplace company firm organisation organization office / e
 profession occupation job career vocation trade ?work for_a_living line_of_business
 institution school university college educate education study attend graduate alma_mater organisation organization ?work ?employer
 gender sex man woman male female
-nationality nation citizenship citizen country homeland
-ethnicity ethnic race ancestry
+nationality nation citizenship citizen country homeland ?come_from
+ethnicity ethnic ethnic_group race ancestry
 religion religious faith belief believe worship creed denomination
-birth born birthplace hometown native ?birthday
-death die dead pass_away kill perish
+birth born birthplace hometown native ?birthday ?come_from
+death deathplace die dead pass_away kill perish
 cause reason why how
 location locate situate place where whereabouts site base address, city town village, country nation, region state province, continent
 live reside residence home dwell stay address location / resident inhabitant

@@ -14,7 +14,10 @@ class InvalidQuery(CoveyError, ValueError):
 
 
 class UnknownEntity(CoveyError):
-    """A query starts from nothing that memory holds. `suggestions` are names that come close."""
+    """A query starts from nothing that memory holds.
+
+    The `message` says what was sought, and `suggestions` are names that come close.
+    """
 
     def __init__(self, message: str, suggestions: Sequence[str] = ()) -> None:
         self.suggestions = suggestions

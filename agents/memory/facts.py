@@ -187,7 +187,7 @@ class Purge(Struct, omit_defaults=True, forbid_unknown_fields=True):
         self.entities = _names("entities", self.entities, limit=MAX_CHANGE)
 
 
-class Confirmation(Struct, forbid_unknown_fields=True):
+class ConfirmedQuestion(Struct, forbid_unknown_fields=True):
     """A `question`, and the names of its right `answers`.
 
     Raises:

@@ -14,7 +14,7 @@ from covey.agents.memory.errors import InvalidFact
 from covey.agents.memory.facts import (
     KNOWLEDGE,
     Change,
-    Confirmation,
+    ConfirmedQuestion,
     Entity,
     Fact,
     Passage,
@@ -43,12 +43,14 @@ def read_changes(path: str | Path) -> list[Change]:
     return [Change.of(batch) for batch in (_regrouped(batches) if batches[1:] else batches)]
 
 
-def read_confirmations(path: str | Path) -> list[tuple[int, Confirmation]]:
+def read_confirmations(path: str | Path) -> list[tuple[int, ConfirmedQuestion]]:
     """A whole file of questions and their answers, checked, each with its line."""
     found = []
     for row in read_rows(path, required=("question", "answers")):
         try:
-            found.append((row.line, Confirmation(row.text("question"), _names(row, "answers"))))
+            found.append(
+                (row.line, ConfirmedQuestion(row.text("question"), _names(row, "answers")))
+            )
         except InvalidFact as error:
             raise row.error(str(error)) from None
     if not found:

@@ -8,7 +8,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 
 from covey.agents.memory.chains import Chain
-from covey.agents.memory.questions import NO_ANSWER, Reader
+from covey.agents.memory.questions import NO_ANSWER, QuestionReader
 
 # How far the right reading should lead every wrong one, and "no answer".
 MARGIN = 1.0
@@ -20,7 +20,7 @@ OVERLAP = 4.0
 
 
 def learn(
-    reader_with: Callable[[Mapping[str, float]], Reader],
+    reader_with: Callable[[Mapping[str, float]], QuestionReader],
     weights: dict[str, float],
     start: int,
     answers: set[int],

@@ -17,9 +17,9 @@ from msgspec import Struct, msgpack
 from covey.agents.memory import snapshot
 from covey.agents.memory.embedding import Embedder, spelling
 from covey.agents.memory.errors import AmbiguousEntity
-from covey.agents.memory.facts import Change, Confirmation, Lesson, Purge, Receipt
+from covey.agents.memory.facts import Change, ConfirmedQuestion, Lesson, Purge, Receipt
 from covey.agents.memory.memory import Memory
-from covey.agents.memory.query import Reading
+from covey.agents.memory.query import Interpretation
 from covey.protocol import Conflict, decode, encode
 from covey.protocol.limits import MIB
 from covey.runtime import Entry, Fleet, Store
@@ -66,6 +66,7 @@ class SharedMemory:
 
     Args:
         store: Holds the memory's log and snapshots.
+        budgets: Refuses writes when the fleet's room for memory is used up.
         embed: Turns texts into vectors.
     """
 
@@ -144,13 +145,13 @@ class SharedMemory:
         finally:
             self._waiting.pop(id, None)
 
-    async def confirm(self, question: str, answers: Sequence[str]) -> Reading:
+    async def confirm(self, question: str, answers: Sequence[str]) -> Interpretation:
         """Do what `Memory.confirm` does with `question` and `answers`, for every replica.
 
         Raises:
             StorageFull: The fleet's budget for memory is used up.
         """
-        confirmation = Confirmation(question, answers)
+        confirmation = ConfirmedQuestion(question, answers)
         async with self._writing:
             while True:
                 reading, lesson = (await self.latest()).study(confirmation)

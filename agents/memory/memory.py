@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from covey.agents.memory import answering, snapshot
-from covey.agents.memory.answering import LEARNING_WIDTH, Question
+from covey.agents.memory.answering import LEARNING_WIDTH, ParsedQuestion
 from covey.agents.memory.embedding import Cached, Embedder, spelling
 from covey.agents.memory.errors import InvalidQuery, UnknownEntity
 from covey.agents.memory.facts import (
     KNOWLEDGE,
     Change,
-    Confirmation,
+    ConfirmedQuestion,
     Edge,
     Entity,
     Fact,
@@ -26,7 +26,7 @@ from covey.agents.memory.facts import (
 from covey.agents.memory.graph import FactGraph, GraphView
 from covey.agents.memory.learning import learn
 from covey.agents.memory.linking import Linker
-from covey.agents.memory.query import Answer, Query, Reading
+from covey.agents.memory.query import Answer, Interpretation, Query
 from covey.agents.memory.search import SearchRules
 from covey.agents.memory.vocabulary import Vocabulary
 from covey.protocol import suggest
@@ -167,7 +167,7 @@ class Memory:
             answers.append(self._answer(mention.around, linker.resolve(mention, question), rules))
         return max(answers, key=lambda answer: answer.confidence or 0)
 
-    def confirm(self, question: str, answers: Sequence[str]) -> Reading:
+    def confirm(self, question: str, answers: Sequence[str]) -> Interpretation:
         """Learn how questions are meant from a `question` and some or all of its right `answers`.
 
         Returns:
@@ -179,12 +179,12 @@ class Memory:
             UnknownEntity: Memory lacks the question's entity, or all of the answers.
             AmbiguousEntity: An alias may mean several entities.
         """
-        reading, lesson = self.study(Confirmation(question, answers))
+        reading, lesson = self.study(ConfirmedQuestion(question, answers))
         if lesson:
             self.graph.learn(lesson)
         return reading
 
-    def study(self, confirmation: Confirmation) -> tuple[Reading, Lesson | None]:
+    def study(self, confirmation: ConfirmedQuestion) -> tuple[Interpretation, Lesson | None]:
         """Work out what `confirm` would return and store for `confirmation`, and store nothing.
 
         There is no lesson if the same was confirmed before and is still read rightly.
@@ -205,7 +205,7 @@ class Memory:
         if len(starts) > 1:
             starts.sort(key=lambda each: -(self._answer(each[1], each[0], rules).confidence or 0))
         for start, around in starts:
-            question = Question(around, start, rules, self._words(), LEARNING_WIDTH)
+            question = ParsedQuestion(around, start, rules, self._words(), LEARNING_WIDTH)
             chain, weights = learn(question.reader, graph.learned, start, answers, rules.query.hops)
             if chain:
                 names = [graph.tables.names[node] for node in sorted(answers)]
@@ -213,8 +213,8 @@ class Memory:
                 earlier = graph.tables.lessons.get(fold(text))
                 is_repeat = earlier and (earlier.answers, earlier.via) == (names, lesson.via)
                 if is_repeat and question.answer(graph.learned).chains[:1] == [lesson.via]:
-                    return Reading(lesson.via, answering.describe(chain), 1.0), None
-                return Reading(lesson.via, answering.describe(chain), 1.0), lesson
+                    return Interpretation(lesson.via, answering.describe(chain), 1.0), None
+                return Interpretation(lesson.via, answering.describe(chain), 1.0), lesson
         raise InvalidQuery(
             f"No chain of up to {rules.query.hops} facts leads from {mentions[0].text!r} to "
             f"{confirmation.answers[0]!r}, so nothing was learned. Add the facts first."
@@ -222,7 +222,7 @@ class Memory:
 
     def _answer(self, around: tuple[str, str], start: int, rules: SearchRules) -> Answer:
         if not (query := rules.query).via:
-            return Question(around, start, rules, self._words()).answer(self.graph.learned)
+            return ParsedQuestion(around, start, rules, self._words()).answer(self.graph.learned)
         answer = answering.follow(rules, start, query.via, query.revisit is not False)
         return (
             answer if answer.paths or query.offset else answering.unanswered(answer, rules, start)

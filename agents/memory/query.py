@@ -94,7 +94,7 @@ class Pruned(Struct):
     examples: list[Path] = field(default_factory=list)
 
 
-class Reading(Struct):
+class Interpretation(Struct):
     """One way to read a question.
 
     Attributes:
@@ -136,7 +136,7 @@ class Answer(Struct):
     complete: bool = True
     reading: str = ""
     confidence: float | None = None
-    others: list[Reading] = field(default_factory=list)
+    others: list[Interpretation] = field(default_factory=list)
     next_offset: int | None = None
     relations: list[str] = field(default_factory=list)
     note: str = ""

@@ -33,7 +33,7 @@ _UNRELATED = Likeness(0)
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ScoredChain:
     score: float = 0.0
     chain: Chain = ()
     claims: tuple[int, ...] = ()  # for each step, the number of its cue, or -1 if it has none
@@ -42,7 +42,7 @@ class Candidate:
     is_sound: bool = True
 
 
-class Reader:
+class QuestionReader:
     """Reads one question, with the `weights` that have been learned."""
 
     def __init__(
@@ -58,12 +58,12 @@ class Reader:
         self._likenesses = vocabulary.likenesses([cue.word for cue in self._cues])
         self._best = [max((e.quality for e in of.values()), default=0) for of in self._likenesses]
         self._lemmas = [lemma(cue.word) for cue in self._cues]
-        self._options: dict[tuple[str, bool], list[Candidate]] = {}
+        self._options: dict[tuple[str, bool], list[ScoredChain]] = {}
 
-    def read(self, among: Collection[Chain] | None = None) -> list[Candidate]:
+    def read(self, among: Collection[Chain] | None = None) -> list[ScoredChain]:
         """The best way to read the question as each chain that fits, or as each one `among`."""
         prefixes = {chain[: n + 1] for chain in among or () for n in range(len(chain))}
-        beam, best = [Candidate()], dict[Chain, Candidate]()
+        beam, best = [ScoredChain()], dict[Chain, ScoredChain]()
         for _ in range(self._hops):
             grown = [
                 longer
@@ -86,14 +86,14 @@ class Reader:
         found = (each for each in best.values() if among is None or each.chain in among)
         return sorted(found, key=lambda each: -each.score)
 
-    def confidences(self, candidates: list[Candidate]) -> list[float]:
+    def confidences(self, candidates: list[ScoredChain]) -> list[float]:
         """Each reading's share of the belief. The rest is the belief in none of them."""
         scores = [NO_ANSWER, *(each.score for each in candidates)]
         odds = [math.exp((score - max(scores)) / TEMPERATURE) for score in scores]
         shares = zip(candidates, odds[1:], strict=True)
         return [share / sum(odds) * self._fit(each) for each, share in shares]
 
-    def _fit(self, whole: Candidate) -> float:
+    def _fit(self, whole: ScoredChain) -> float:
         """A reading that has no rival may still fit badly, or rest on a guess at one word."""
         fit = 1 / (1 + math.exp(min(50, 3 * (NO_ANSWER - whole.score))))
         for number, step in zip(whole.claims, whole.chain, strict=True):
@@ -105,7 +105,7 @@ class Reader:
                 fit *= 1 if quality >= CONVERSE else min(1, quality + 0.1)
         return fit
 
-    def _promise(self, partial: Candidate) -> float:
+    def _promise(self, partial: ScoredChain) -> float:
         """What a part of a reading has saved by the cues that it has claimed."""
         needed = (n for n in partial.claims if n >= 0 and self._cues[n].part in ("noun", "verb"))
         return 0.8 * (sum(1 for _ in needed) + _is_half_shared(partial))
@@ -113,7 +113,7 @@ class Reader:
     def _learned(self, features: Collection[str]) -> float:
         return sum(self._weights.get(feature, 0) for feature in features) if self._weights else 0
 
-    def _extend(self, partial: Candidate, step: str, forced: bool) -> Iterator[Candidate]:
+    def _extend(self, partial: ScoredChain, step: str, forced: bool) -> Iterator[ScoredChain]:
         if _is_half_shared(partial) and step != reverse(partial.chain[-1]):
             return
         chain, latest = (*partial.chain, step), max(partial.claims, default=-1)
@@ -121,7 +121,7 @@ class Reader:
             self._options[step, forced] = [*self._ways_to_say(step, forced)]
         for option in self._options[step, forced]:
             if (number := option.claims[0]) not in partial.claims:
-                yield Candidate(
+                yield ScoredChain(
                     partial.score + option.score - OUT_OF_ORDER * (number < latest),
                     chain,
                     (*partial.claims, number),
@@ -134,9 +134,9 @@ class Reader:
         if is_shared or forced or self._weights.get(feature, 0) > 0:
             score = partial.score - (STEP if is_shared else UNSAID) + self._learned([feature])
             features = (*partial.features, feature)
-            yield Candidate(score, chain, (*partial.claims, -1), features, partial.is_sound)
+            yield ScoredChain(score, chain, (*partial.claims, -1), features, partial.is_sound)
 
-    def _ways_to_say(self, step: str, forced: bool) -> Iterator[Candidate]:
+    def _ways_to_say(self, step: str, forced: bool) -> Iterator[ScoredChain]:
         relation = relation_of(step)
         said = {of[relation].token for of in self._likenesses if relation in of}
         base = STEP + PARTLY_NAMED * (not self._vocabulary.is_spelt_out(relation, said))
@@ -158,9 +158,11 @@ class Reader:
             if is_wrong:
                 cost += WRONG_WAY if is_sure else ODD_WAY
             is_sound = not (is_wrong and is_sure) or self._weights.get(features[1], 0) > 0
-            yield Candidate(self._learned(features) - cost, (step,), (number,), features, is_sound)
+            yield ScoredChain(
+                self._learned(features) - cost, (step,), (number,), features, is_sound
+            )
 
-    def _finish(self, partial: Candidate) -> Candidate:
+    def _finish(self, partial: ScoredChain) -> ScoredChain:
         chain, wording, is_sound = partial.chain, self.wording, partial.is_sound
         turns_back = any(a != b == reverse(a) for a, b in pairwise(chain))
         is_mutual = any(step == relation_of(step) for step in chain)
@@ -181,9 +183,15 @@ class Reader:
                 cost += loss
         score = partial.score - cost + self._learned(features)
         whole = (*partial.features, *features)
-        return Candidate(score, chain, partial.claims, whole, is_sound or is_confirmed)
+        return ScoredChain(score, chain, partial.claims, whole, is_sound or is_confirmed)
 
-    def _ends_as_asked(self, partial: Candidate) -> bool:
+    def _is_placed_type(self, partial: ScoredChain) -> bool:
+        """Whether, as in "the firms in Oslo", the noun only says what the first step reaches."""
+        if partial.claims[0] != 0 or self._cues[0].position != -1:
+            return False
+        return any(self._quality(1, s) >= SYNONYM for s in self.chains.onward(partial.chain[:1]))
+
+    def _ends_as_asked(self, partial: ScoredChain) -> bool:
         """Whether the last step is named outright by the word for what is asked."""
         last = partial.claims[-1]
         if last < 0 or self._cues[last].part != "asked":
@@ -194,11 +202,13 @@ class Reader:
     def _quality(self, number: int, step: str) -> float:
         return self._likenesses[number].get(relation_of(step), _UNRELATED).quality
 
-    def _left_over(self, number: int, cue: Cue, partial: Candidate) -> float:
+    def _left_over(self, number: int, cue: Cue, partial: ScoredChain) -> float:
         """The cost of a cue that is no step. It is small if the cue helps to name another."""
         best, loss = self._best[number], LEFT_OVER
         if cue.part == "vague":
             return 0.0
+        if number == 1 and self._is_placed_type(partial):
+            return 0.1
         if cue.part == "type":
             loss = 0.6 * best * (best >= CONVERSE)
         elif cue.part == "verb" and best < IMPLIED and cue.is_shared:
@@ -232,7 +242,7 @@ class Reader:
         return loss
 
 
-def _is_half_shared(partial: Candidate) -> bool:
+def _is_half_shared(partial: ScoredChain) -> bool:
     """Whether the last step went out without a word, so that the next must come back."""
     is_back = partial.chain[-2:-1] == tuple(map(reverse, partial.chain[-1:]))
     return partial.claims[-1:] == (-1,) and partial.features[-1] == "shared" and not is_back

@@ -20,7 +20,7 @@ from covey.agents.memory.facts import (
     KNOWLEDGE,
     MAX_TEXT,
     Change,
-    Confirmation,
+    ConfirmedQuestion,
     Edge,
     Entity,
     Match,
@@ -33,7 +33,7 @@ from covey.agents.memory.files import export_rows
 from covey.agents.memory.graph import GraphView
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
-from covey.agents.memory.query import MAX_LIMIT, Answer, Path, Query, Reading
+from covey.agents.memory.query import MAX_LIMIT, Answer, Interpretation, Path, Query
 from covey.agents.memory.recording import Work, fleet_change, with_origin
 from covey.runtime import Agent, Context
 from covey.runtime.core.counters import Stats
@@ -241,7 +241,7 @@ def _advice(answer: Answer) -> str:
     return " ".join(notes)
 
 
-async def confirm(request: Confirmation, ctx: Context) -> Reading:
+async def confirm(request: ConfirmedQuestion, ctx: Context) -> Interpretation:
     """Teach memory how a question is meant, by giving its right answers."""
     return await _shared(ctx).confirm(request.question, request.answers)
 

@@ -26,6 +26,7 @@ ENTITY = "\0"
 MAX_CUES = 12
 _VAGUE = frozenset(map(lemma, english.VAGUE))
 _KIN = {"parent": "parent", "father": "parent", "dad": "parent", "mother": "parent"}
+_KIN |= {"pa": "parent", "ma": "parent"}
 _KIN |= {"mom": "parent", "mum": "parent", "child": "child", "son": "child", "daughter": "child"}
 _PHRASES = (
     (r"^what (?:do|does|did) (.*\0.*) do$", r"what is \1 's occupation"),
@@ -66,6 +67,8 @@ def parse(before: str, after: str, is_known: Callable[[str], bool]) -> Wording:
     words = [*_words(before, is_known), ENTITY, *_words(after, is_known)]
     sentence = _Sentence(_plainly(words))
     cues = [sentence.cue(position) for position in sentence.outwards()]
+    if cues and cues[0].part == "noun" and words[words.index(ENTITY) - 1] == "in":
+        cues.insert(0, Cue("location", "vague", -1, False))  # "the firms in Oslo"
     shares = not english.SHARING.isdisjoint(words) or "also" in words
     excludes = shares or not english.OTHERS.isdisjoint(words)
     template = " ".join(word for word in words if word not in ARTICLES).replace(ENTITY, "_")

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from covey.agents.memory import Confirmation, Memory, SentenceModel
+from covey.agents.memory import ConfirmedQuestion, Memory, SentenceModel
 from covey.agents.memory.facts import fold
 from covey.agents.memory.files import read_changes, read_confirmations
 from covey.protocol import CoveyError
@@ -37,7 +37,7 @@ def measure(folder: Path) -> list[dict[str, Any]]:
     return [*rows, score(f"after {learned} confirmed", with_model)]
 
 
-def _is_hit(memory: Memory, test: Confirmation) -> bool:
+def _is_hit(memory: Memory, test: ConfirmedQuestion) -> bool:
     try:
         paths = memory.ask(test.question, limit=1).paths
     except CoveyError:

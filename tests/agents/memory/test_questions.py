@@ -61,6 +61,7 @@ def names(answer):
         ("How did Max die?", "Flu"),
         ("What does Max do?", "Poet"),
         ("Who plays for the Lions?", "Kim Ned"),
+        ("Name the firms in Oslo", "Birch"),
         ("What is the capital of Italy?", "Rome"),
     ],
 )
