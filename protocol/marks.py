@@ -132,7 +132,8 @@ def without_zones(data: bytes) -> bytes:
     return _ZONED.sub(rb'"\1"', data) if DEL in data and ZONE_MARK in data else data
 
 
-def load_zones(load: Callable[[bytes], Any], data: bytes) -> Any:
+def load_zones(load: Callable[[bytes], Any], data: bytes, *, untyped: bool = False) -> Any:
+    """With `untyped`, a time that has a zone becomes a datetime even where no type asks for one."""
     zones: defaultdict[str | None, deque[bytes | None]] = defaultdict(deque)
 
     def unmark(found: re.Match[bytes]) -> bytes:
@@ -141,7 +142,9 @@ def load_zones(load: Callable[[bytes], Any], data: bytes) -> Any:
 
     def place(leaf: Any) -> Any:
         due = zones[moment] if (moment := _moment(leaf)) else None
-        if not (zone := due.popleft() if due else None) or not isinstance(leaf, datetime):
+        if (zone := due.popleft() if due else None) and untyped and type(leaf) is str:
+            leaf = datetime.fromisoformat(leaf)
+        if not zone or not isinstance(leaf, datetime):
             return leaf
         try:
             there = ZoneInfo(zone.decode())

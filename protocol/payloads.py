@@ -256,12 +256,16 @@ def _decoder(kind: Any, *, first: bool) -> Decode:
     expected = "JSON value" if kind is Any else name
     # A Raw part is read later, by a decoder that needs to find its zones still there.
     zones = not any(part is Raw for part in types_in(kind))
+    # Some parts of such a type are given their own types later, and must keep their zones.
+    untyped = getattr(kind, "_typed_later", False)
 
     def load_marked(data: bytes) -> Any:
         if kind is Raw and not first:  # It is for a reader outside covey, such as an HTTP client.
             data = without_zones(data)
         read = partial(load_surrogates, load) if SURROGATE_MARK in data else load
-        return load_zones(read, data) if zones and ZONE_MARK in data else read(data)
+        if zones and ZONE_MARK in data:
+            return load_zones(read, data, untyped=untyped)
+        return read(data)
 
     def decode(data: bytes | Raw) -> Any:
         try:

@@ -173,7 +173,7 @@ async def resume_thread(request: HttpRequest, thread: str, body: Resume) -> RunH
 async def signal_thread(request: HttpRequest, thread: str, body: Signal) -> SignalReceipt:
     """Send a signal, which the thread buffers until one `wait_for` uses it."""
     request.principal.check((await owned_thread(request, thread)).role, "start")
-    key = body.idempotency_key or request.headers.get("idempotency-key")
+    key = body.idempotency_key or request.header(b"idempotency-key") or None
     runs = request.gateway.runs
     return SignalReceipt(await runs.signal(thread, body.name, body.value, idempotency_key=key))
 

@@ -181,7 +181,7 @@ class KeyedWork:
             entries = await self._keyed.store.newest(pattern, before=before, limit=wanted)
             values = ((entry, read_index_value(entry.value)) for entry in entries)
             matches = [e for e, value in values if value.id.startswith(f"{kind}/{prefix}")]
-            for entry, id, record in await self._keyed.verified(matches):
+            for entry, id, record in await self._keyed.verified(matches, moving=state == "running"):
                 shown = record.state if record.finished else "running"
                 changed = self._storage.settings.time_of(entry.time)
                 found.setdefault(id, Listed(address_of(id, record), shown, changed))

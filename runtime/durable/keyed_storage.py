@@ -23,6 +23,7 @@ from covey.runtime.storage.store import Entry
 # An entry is written just before its record. After this long, its writer is taken to have died.
 _ABANDON_AFTER = 120.0
 _REPOST_AFTER = 1.0
+_MOVES_WITHIN = 5.0
 READ_AT_ONCE = 1024
 
 
@@ -92,14 +93,23 @@ class KeyedStorage:
             before = stored
         return before.get(id)
 
-    async def verified(self, entries: Sequence[Entry]) -> list[tuple[Entry, str, WorkRecord]]:
-        """The entries that their records agree with, each with its id and record."""
+    async def verified(
+        self, entries: Sequence[Entry], *, moving: bool = False
+    ) -> list[tuple[Entry, str, WorkRecord]]:
+        """The entries that their records agree with, each with its id and record.
+
+        With `moving`, a new entry also counts for open work, which may have moved on just now.
+        """
         ids = [read_index_value(entry.value).id for entry in entries]
         records, found = await self.table.read(dict.fromkeys(ids)), []
+        now = self._now() - self._node.registry.view.tasks.skipped  # as entries are stamped
         for entry, id in zip(entries, ids, strict=True):
-            if id in records and records[id].listed == entry.key:
+            is_new = moving and entry.time > now - _MOVES_WITHIN
+            if (record := records.get(id)) and (
+                record.listed == entry.key or (is_new and not record.finished)
+            ):
                 found.append((entry, id, records[id]))
-            elif entry.time < self._now() - self._node.registry.view.tasks.skipped - _ABANDON_AFTER:
+            elif entry.time < now - _ABANDON_AFTER:
                 self.store.discard(entry.key)
         return found
 

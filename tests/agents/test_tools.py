@@ -162,6 +162,21 @@ async def test_a_tool_that_fails_or_is_misused_tells_the_model(provider):
     assert reply.blocks == [Chart("pie", ["a", "b"], [Series("n", [1, 2])])]
 
 
+async def test_a_call_that_nobody_approves_in_time_is_refused(start_fleet, provider):
+    agent, done = ModelAgent("clerk", approval_timeout=3600, **provider.options), []
+
+    @agent.tool(approval=True)
+    def refund(order: int) -> None:
+        done.append(order)
+
+    provider.script = [call("refund", order=1), "Sorry."]
+    async with start_fleet(agent) as fleet:
+        assert (await ask(fleet, "clerk", "Refund it.")).status == "paused"
+        await fleet.skip(3600)
+        await eventually(lambda: len(provider.requests) == 2)
+    assert "Nobody approved this call in time" in provider.requests[1].results[0] and not done
+
+
 async def test_marked_tools_wait_for_approval_and_nothing_is_repeated(start_fleet, provider):
     agent, done = ModelAgent("clerk", **provider.options), []
 

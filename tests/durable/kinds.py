@@ -67,6 +67,16 @@ class Run(Kind):
         await Runs(self.fleet).delete(job.name)
 
 
+class WaitingRun(Run):
+    """It sleeps and waits for a signal before its step "held"."""
+
+    role = "waiter"
+
+    async def start(self, job):
+        await super().start(job)
+        await Runs(self.fleet).signal(job.name, "go", idempotency_key="only")
+
+
 class Dag(Run):
     role = "dag"
 
@@ -107,4 +117,4 @@ class VertexProgram(Kind):
         await asyncio.gather(*self._driven.values(), return_exceptions=True)
 
 
-KINDS = (Task, TenantTask, Run, Dag, VertexProgram)
+KINDS = (Task, TenantTask, Run, WaitingRun, Dag, VertexProgram)

@@ -14,7 +14,7 @@ from typing import TypedDict
 from msgspec import Struct
 
 from covey.runtime import Agent
-from covey.workflows import START, Dag, StateGraph, Vertex, vertex_agent
+from covey.workflows import START, Dag, StateGraph, Vertex, sleep, vertex_agent, wait_for
 from tests.support import Journal
 
 
@@ -74,18 +74,25 @@ class State(TypedDict, total=False):
     held: int
 
 
-def run():
+def run(role="run"):
     async def first_node(state):
         await first(state["job"])
 
     async def held_node(state):
+        if role == "waiter":
+            sleep(0.05)
+            wait_for("go")  # It is sent once, so every rerun must find the same signal.
         return {"held": await held(state["job"])}
 
     async def last_node(state):
         state["job"].note("last")
 
     nodes = [("one", first_node), ("two", held_node), ("three", last_node)]
-    return StateGraph(State).add_sequence(nodes).add_edge(START, "one").compile().as_agent("run")
+    return StateGraph(State).add_sequence(nodes).add_edge(START, "one").compile().as_agent(role)
+
+
+def waiter():
+    return run("waiter")
 
 
 def dag():

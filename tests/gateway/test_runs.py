@@ -16,6 +16,16 @@ def url_of(started):
     return "/v1/threads/{thread_id}/runs/{run_id}".format(**started.json())
 
 
+async def test_a_signal_is_sent_once_for_each_key(http):
+    await start(http, item="ink")
+    signal, key = {"name": "paid", "value": 1}, {"idempotency-key": "k"}
+    first = await http.post("/v1/threads/t/signal", json=signal, headers=key)
+    again = await http.post("/v1/threads/t/signal", json=signal | {"idempotency_key": "k"})
+    assert (first.json(), again.json()) == ({"sent": True}, {"sent": False})
+    assert (await http.get("/v1/threads/t")).json()["signals"] == 1
+    assert refusal(await http.post("/v1/threads/u/signal", json=signal)) == (404, "UnknownThread")
+
+
 async def test_a_run_is_streamed_paused_and_resumed(http):
     events = await heard(http, "GET", await start(http, item="ink") + "/events")
     (update,) = [event.json() for event in events if event.event == "updates"]

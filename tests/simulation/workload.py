@@ -8,7 +8,7 @@ from covey.bench.chaos.record import Note, kind_of
 from covey.bench.chaos.roles import Dossier
 from covey.bench.chaos.settings import CHUNKS, STEPS
 from covey.protocol import BusError, Conflict, CoveyError, CrashLimit
-from covey.workflows import START, RunHandle, Runs, StateGraph, interrupt
+from covey.workflows import START, RunHandle, Runs, StateGraph, interrupt, sleep, wait_for
 from tests.simulation import keyed
 
 ROLE = "worker"
@@ -42,13 +42,17 @@ class Workload:
         return value
 
     def graph(self):
-        """Two of its nodes run side by side, and a later one pauses."""
+        """Two of its nodes run side by side. One sleeps, one pauses and one awaits a signal."""
 
         def node(step):
             async def run(state):
                 self.note("saw", state["name"], " ".join(state["trail"]))
                 if step == "approve":
                     interrupt(state["name"])
+                elif step == "price":
+                    sleep(0.3)
+                elif step == "file":
+                    assert wait_for("filed") == state["name"]
                 return {"trail": [await self.step(state["name"], step)]}
 
             return run
@@ -150,6 +154,7 @@ class Workload:
         paused = await insist(runs.wait, RunHandle(name, "first"))
         self.note("saw", name, " ".join(paused.values["trail"]))
         resumed = await insist(runs.resume, name, True, run_id="second")
+        await insist(runs.signal, name, "filed", name, idempotency_key="only")
         return " ".join((await insist(runs.wait, resumed)).values["trail"])
 
     async def _write(self, fleet, name):

@@ -10,7 +10,7 @@ from covey.bench.harness import scratch_server
 from covey.runtime.backup import backup, restore, threads
 from covey.runtime.backup.copying import StreamCopy
 from covey.runtime.testing import FleetStarter
-from covey.workflows import START, Runs, StateGraph, interrupt
+from covey.workflows import START, Runs, StateGraph, interrupt, sleep, wait_for
 from tests.support import eventually
 
 
@@ -59,6 +59,26 @@ async def restores_to(path, name, expected):
                 assert (await Runs(fleet).state(thread)).values.get("done", False) is (
                     state == "done"
                 )
+
+
+async def test_deadlines_and_buffered_signals_are_restored(start_fleet, covey_server, tmp_path):
+    def work(job):
+        sleep(3600)
+        return {"what": wait_for("paid")}
+
+    agent = StateGraph(Job).add_node(work).add_edge(START, "work").compile().as_agent("worker")
+    async with start_fleet(agent) as fleet:
+        run = await Runs(fleet).start("worker", {}, thread_id="t")
+        await Runs(fleet).signal("t", "paid", "in full")
+        await until_listed(fleet, {"t": "waiting"})
+        waits = (await Runs(fleet).summary("t")).waits
+        await backup(tmp_path / "fleet.zip", covey_server, fleet=fleet.name)
+    async with scratch_server(sync=False) as server:
+        await restore(tmp_path / "fleet.zip", server.access)
+        async with FleetStarter(server.access)(agent, name=fleet.name) as restored:
+            assert (await Runs(restored).summary("t")).waits == waits
+            await restored.skip(3600)
+            assert (await Runs(restored).wait(run)).values["what"] == "in full"
 
 
 async def test_running_and_queued_runs_go_on_and_threads_still_expire(start_fleet, tmp_path):

@@ -1,6 +1,9 @@
 """What an operator sees of served runs, and is told about mistakes."""
 
 import asyncio
+from datetime import datetime
+from typing import Any, TypedDict
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -28,6 +31,24 @@ async def test_inspection_shows_the_line_that_a_node_is_on(start_fleet):
         found = await inspect(fleet.view, fleet.command, "g-0")
         await Runs(fleet).cancel("t")
     assert "in slow: await asyncio.sleep(60)" in "".join(found.work[0].stack)
+
+
+async def test_an_input_keeps_its_zone_whether_or_not_it_is_queued(start_fleet):
+    class Meeting(TypedDict, total=False):
+        at: datetime
+        note: Any
+        zone: str
+
+    graph = chain(state=Meeting, a=lambda state: {"zone": str(state["at"].tzinfo)}).compile()
+    at = datetime(2030, 1, 1, 9, tzinfo=ZoneInfo("Europe/Berlin"))
+    async with start_fleet(graph.as_agent("g")) as fleet:
+        runs = Runs(fleet)
+        await fleet.tasks.pause("g")
+        both = [await runs.start("g", {"at": at, "note": at}, thread_id="t") for _ in range(2)]
+        await fleet.tasks.resume("g")
+        for run in both:
+            values = (await runs.wait(run)).values
+            assert (values["zone"], values["note"]) == ("Europe/Berlin", at.isoformat())
 
 
 async def test_a_misspelt_status_is_refused(start_fleet):

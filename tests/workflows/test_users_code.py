@@ -95,7 +95,7 @@ async def test_a_served_run_that_exits_fails_once_and_its_replica_goes_on(start_
 
     async with start_fleet(chain(node=node).compile().as_agent("graph")) as fleet:
         runs = Runs(fleet)
-        with pytest.raises(RunFailed, match="SystemExit"):
+        with pytest.raises(RunFailed, match=r"SystemExit: '\w+' raised SystemExit\(2\)"):
             await runs.wait(await runs.start("graph", {"log": ["exit"]}))
         await runs.wait(await runs.start("graph", {}))
     assert ran == [["exit"], []]

@@ -243,7 +243,7 @@ class _Ends(Schema):
             field.codec = field.update_codec = _ByKey(f"The DAG's {field.name}", codec_of)
 
     def convert(self, plain: Any) -> Any:
-        return plain  # it gains its types as it is checkpointed
+        return decode(encode(plain))  # it gains its types as it is checkpointed
 
     def receive(self, given: Any) -> Any:
         if not isinstance(given, dict):

@@ -1,7 +1,7 @@
 """Storing a request for a served run. A replica does it or, if the role has none, the client."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -32,6 +32,8 @@ class RunRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
         priority: Higher goes first. By default the thread keeps its last, or has 0.
         tenant: Whose work it is, for fair shares and caps. By default the thread keeps its last.
     """
+
+    _typed_later: ClassVar[bool] = True  # The input gets its types from the graph.
 
     input: Any = None
     thread_id: str = ""
@@ -130,10 +132,15 @@ def _record(
         request.ttl or (thread.ttl if resumes and thread.salt else role_ttl),
         role,
         request.owner,
-        encode(given),
+        encode(given, whole=True),
         settings,
         request.replace_pause,
     )
+
+
+def stored_input(request: Requested) -> Any:
+    """Plain values, but for datetimes that have zones."""
+    return decode(b'{"input":%b}' % request.input, RunRequest).input
 
 
 def _inherited(stored: bytes) -> bytes:

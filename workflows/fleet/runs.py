@@ -117,7 +117,7 @@ class Runs:
         if request.priority is not None or request.tenant is not None:
             TaskOptions.of({"priority": request.priority or 0, "tenant": request.tenant or ""})
         if not view.workers(role, "start") and role in view.roles:
-            plain = decode(encode(request), RunRequest)
+            plain = decode(encode(request, whole=True), RunRequest)
             return await accept(self.saver, role, plain, os.urandom(16).hex())
         # A thread's requests go to one replica, which is likely to have it in memory.
         key = key_token(request.thread_id) if request.thread_id else None

@@ -29,6 +29,7 @@ from covey.workflows.fleet.accepting import (
     accept,
     handle_of,
     resume_when_due,
+    stored_input,
 )
 from covey.workflows.fleet.events import Event
 from covey.workflows.fleet.runs import RunResult, Runs, result_of
@@ -270,7 +271,7 @@ class GraphServer(RunServer):
         request, begun = journal.queued_run.request, journal.queued_run.begun
         options = self._options(journal.thread_id, decode(request.settings, RequestSettings))
         options.slot = slot
-        given = None if begun else self._input(decode(request.input))
+        given = None if begun else self._input(stored_input(request))
         await session.drive_run(self.compiled.graph, options, journal, given)
 
     def pick(self, values: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
 
 import msgspec
 
-from covey.protocol import suggest
+from covey.protocol import decode, encode, suggest
 from covey.protocol.annotations import hints_of
 from covey.protocol.tracebacks import message_of
 from covey.workflows.codec import Codec, attributes_of
@@ -86,7 +86,7 @@ class StateField:
 
     def convert(self, plain: Any) -> Any:
         """An update to this field, from plain JSON values."""
-        return plain if self.holds_messages else self.update_codec.convert(plain)
+        return decode(encode(plain)) if self.holds_messages else self.update_codec.convert(plain)
 
     def empty(self) -> Values:
         """A reduced field starts from its type's empty value, if there is one."""

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct, field
 
+from covey.protocol.errors import Escaped
 from covey.protocol.splice import Splice
 from covey.protocol.tracebacks import message_of
 from covey.workflows.errors import WorkflowError
@@ -43,6 +44,8 @@ class StoredFailure(Stored):
         name, message = getattr(error, "type_name", None), getattr(error, "message", None)
         if not (isinstance(name, str) and isinstance(message, str)):
             name, message = type(error).__name__, message_of(error)
+        elif isinstance(error, Escaped):  # Its own text says whose code it was.
+            message = str(error)
         return cls(name, message.encode(errors="replace")[:10_000].decode(errors="ignore"))
 
 
