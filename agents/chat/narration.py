@@ -3,9 +3,8 @@
 from base64 import b64encode
 from typing import Any
 
-from covey.agents.chat.attachments import load_attachment
+from covey.agents.chat.attachments import Attachment, load_attachment
 from covey.agents.chat.protocol import (
-    Attachment,
     ChatEvent,
     Replied,
     Reply,

@@ -137,7 +137,7 @@ from covey.runtime import connect
 
 async def main():
     async with connect(sys.argv[1], fleet=sys.argv[2]) as fleet:
-        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission("model", 0):
+        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission("model", 0, lambda seconds: None):
             print("holding", flush=True)
             await asyncio.sleep(120)
 
@@ -149,7 +149,9 @@ async def test_a_client_keeps_its_turn_while_it_lives_and_loses_it_when_killed(
     start_fleet, provider
 ):
     async def take_a_turn():
-        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission("model", 0):
+        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission(
+            "model", 0, lambda seconds: None
+        ):
             pass
 
     async with start_fleet(ModelAgent("helper", **provider.options)) as fleet:

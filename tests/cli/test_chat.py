@@ -69,3 +69,15 @@ async def test_a_pause_that_nobody_answers_is_taken_up_later(chat):
     done = await chat("clerk", "--thread", "t", "--json", script=["Done."], typed="y\n")
     assert json.loads(done.stdout.splitlines()[-1])["reply"]["text"] == "Done."
     assert "Did you mean 'clerk'" in (await chat("clerc")).stderr
+
+
+async def test_files_are_attached_and_the_transcript_names_them(chat, tmp_path):
+    for name in ("a.txt", "b c.txt"):
+        (tmp_path / name).write_text(f"inside {name}")
+    typed = f"/attach {tmp_path}/absent\n/attach '{tmp_path}/b c.txt'\nRead.\nThanks.\n"
+    options = ["--thread", "t", "--attach", str(tmp_path / "a.txt")]
+    done = await chat("clerk", *options, script=["Read.", "Welcome."], typed=typed)
+    assert "absent' cannot be read" in done.stderr
+    assert all(chat.requests[-1].text.count(f"inside {name}") == 1 for name in ("a", "b c"))
+    story = await chat("clerk", "--thread", "t", "--transcript")
+    assert story.stdout == "> Read. [a.txt] [b c.txt]\nRead.\n> Thanks.\nWelcome.\n"

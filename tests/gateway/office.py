@@ -71,7 +71,7 @@ async def converse(state: ChatState):
     ask, emitter, shown = state["ask"], EventEmitter("assistant", ()), []
     text = f"Turn {len(state.get('turns', [])) + 1}: {ask.text}"
     if "refund" in text:
-        approval = emitter.seek_approval("refund", {"amount": 40})
+        approval = emitter.seek_approval("refund", {"amount": 40}, None)
         text += " approved" if approval.approved else f" refused ({approval.note})"
     if "report" in text:
         worker, shown = EventEmitter("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
