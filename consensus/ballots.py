@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec import Meta, Struct
 
 from covey.protocol import ConfigError, CoveyError, LimitExceeded, suggest
 from covey.protocol.guard import Guard, describe
+from covey.protocol.usage import Usage
 
 DEFAULT_TOPIC = "general"
 MAX_QUESTION = 1_000_000
@@ -77,11 +79,13 @@ class Vote(Struct, frozen=True, omit_defaults=True):
         choice: The answer, or None to abstain.
         confidence: How sure the voter is, from 0 to 1.
         reason: Why, with any evidence in quotation marks.
+        usage: What models used to reach it, which the decision adds up.
     """
 
     choice: str | int | float | bool | None
     confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
     reason: str | None = None
+    usage: Usage | None = None
 
 
 class Ballot(Struct, frozen=True, omit_defaults=True):
@@ -105,6 +109,14 @@ class Ballot(Struct, frozen=True, omit_defaults=True):
 def loosely(answer: str) -> str:
     """The default normaliser: case, spacing and a final full stop make no difference."""
     return " ".join(unicodedata.normalize("NFC", answer).casefold().split()).removesuffix(".")
+
+
+def usage_in(reply: Any) -> Usage | None:
+    """The usage that a voter's decoded reply reports. Even a spoiled ballot was paid for."""
+    if isinstance(reply, dict):
+        with suppress(msgspec.ValidationError):  # `Answers.read` reports this.
+            return msgspec.convert(reply.get("usage"), Usage | None)
+    return None
 
 
 class Answers:

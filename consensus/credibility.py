@@ -1,6 +1,7 @@
 """What is known about the voters on one topic. This is the state that is stored."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
@@ -15,10 +16,10 @@ MEMORY = 250.0
 
 MAX_VOTERS = 4096
 MAX_LABELS = 16
-_SPLITS_KEPT = 64
+_SPLITS_KEPT = 128
 # A model may fall this far behind the best, in log-likelihood, and so can still come back.
 _LARGEST_LAG = 8.0
-_LARGE_PANEL, _LEAN_PER_VOTER = 7, 1 / 3
+LARGE_PANEL, _LEAN_PER_VOTER = 7, 1 / 3
 
 # The features of an answer. Each voter behind it is a further one: see `own_feature`.
 HEADS, SKILL, HABIT, BASE_RATE = "heads", "skill", "habit", "base rate"
@@ -55,24 +56,41 @@ class VoterRecord(Struct, omit_defaults=True):
 
     right: float = 0.0
     answered: float = 0.0
+    # The part of those two that rests on agreement, and not on confirmed truths.
+    agreed: float = 0.0
+    unconfirmed: float = 0.0
     # How often it said each label when each was true: habits[true][said], by label number.
     habits: dict[int, dict[int, float]] = {}
     # One bit per recent split vote, newest lowest, as of the topic's split number `last_split`.
     took_part: int = 0
     lost: int = 0
+    backed_runner_up: int = 0
     last_split: int = 0
 
-    def recent(self, splits: int) -> tuple[int, int]:
-        """`took_part` and `lost`, as they stand once the topic has seen `splits` split votes."""
-        age, kept = min(splits - self.last_split, _SPLITS_KEPT), (1 << _SPLITS_KEPT) - 1
-        return self.took_part << age & kept, self.lost << age & kept
+    @property
+    def confirmed_errors(self) -> float:
+        return (self.answered - self.unconfirmed) - (self.right - self.agreed)
 
-    def count(self, right: bool, worth: float) -> None:
+    def recent(self, splits: int) -> tuple[int, int, int]:
+        """The three rows of bits, as they stand once the topic has seen `splits` split votes."""
+        age, kept = min(splits - self.last_split, _SPLITS_KEPT), (1 << _SPLITS_KEPT) - 1
+        return (
+            self.took_part << age & kept,
+            self.lost << age & kept,
+            self.backed_runner_up << age & kept,
+        )
+
+    def count(self, right: bool, worth: float, *, confirmed: bool) -> None:
         self.right += worth * right
         self.answered += worth
+        if not confirmed:
+            self.agreed += worth * right
+            self.unconfirmed += worth
         if self.answered > MEMORY:
             self.right *= 0.9
             self.answered *= 0.9
+            self.agreed *= 0.9
+            self.unconfirmed *= 0.9
             for row in self.habits.values():
                 for said in row:
                     row[said] *= 0.9
@@ -107,32 +125,34 @@ class Credibility(Struct):
         Among few, weights can only differ from a head count by overruling a large share of them.
         So the prior leans to the first model, and away from the last.
         """
-        lean = max(_LARGE_PANEL - voters, 0) * _LEAN_PER_VOTER
+        lean = max(LARGE_PANEL - voters, 0) * _LEAN_PER_VOTER
         odds = [m.log_likelihood + lean * (1 - rank) for rank, m in enumerate(self.models)]
         total = log_sum_exp(odds)
         return [(math.exp(odd - total), m) for odd, m in zip(odds, self.models, strict=True)]
 
     def count(
-        self, choices: Mapping[str, str], answer: str, options: Sequence[str], worth: float
+        self, choices: Mapping[str, str], answer: str, options: Sequence[str], *, confirmed: bool
     ) -> None:
         """Mark each voter's choice against `answer`."""
-        labels = self.numbered(options)
+        labels, worth = self.numbered(options), 1.0 if confirmed else AGREEMENT_WORTH
         if labels:
             self.labels = labels
             self.base_rates[labels[answer]] = self.base_rates.get(labels[answer], 0.0) + worth
         for voter, choice in choices.items():
             record = self.voters[voter] = self.voters.pop(voter, VoterRecord())
-            record.count(choice == answer, worth)
+            record.count(choice == answer, worth, confirmed=confirmed)
             if labels:
                 row = record.habits.setdefault(labels[answer], {})
                 row[labels[choice]] = row.get(labels[choice], 0.0) + worth
 
     def note_split(self, choices: Mapping[str, str], answer: str) -> None:
         self.splits += 1
+        [(runner_up, _)] = Counter(c for c in choices.values() if c != answer).most_common(1)
         for voter, choice in choices.items():
             record = self.voters[voter]
-            took_part, lost = record.recent(self.splits)
+            took_part, lost, backed = record.recent(self.splits)
             record.took_part, record.lost = took_part | 1, lost | (choice != answer)
+            record.backed_runner_up = backed | (choice == runner_up)
             record.last_split = self.splits
 
     def trim(self) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.consensus.ballots import Ballot, Question
+from covey.protocol.usage import Usage
 
 Outcome = Literal["decided", "tie", "no quorum"]
 Ending = Literal["clear majority", "fixed point", "oscillation", "round limit", "no quorum"]
@@ -20,11 +21,13 @@ class Round(Struct, frozen=True):
         missed: The voters that were asked and gave nothing usable, and why. An earlier ballot of
             theirs still counts.
         shares: The share of the invited weight behind each answer.
+        usage: What each voter's models used in this round, if it said.
     """
 
     ballots: dict[str, Ballot]
     missed: dict[str, str]
     shares: dict[str, float]
+    usage: dict[str, Usage] = {}
 
     @property
     def choices(self) -> dict[str, str]:
@@ -59,6 +62,7 @@ class Decision(Struct, frozen=True, kw_only=True):
         stated_weights: Each voter's configured weight.
         rounds: Every round, in order.
         truth: The true answer, once it is confirmed.
+        usage: The requests, tokens and cost that the voters reported, over all rounds.
     """
 
     id: str
@@ -76,6 +80,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     stated_weights: dict[str, float]
     rounds: tuple[Round, ...]
     truth: str | None = None
+    usage: Usage = Usage()
 
     def changes(self) -> Iterator[Change]:
         """Each change of mind, in order."""

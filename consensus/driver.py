@@ -91,7 +91,7 @@ async def decide(
         vote.close()
 
     decision = vote.decision(id=secrets.token_hex(6), time=time.time())
-    await records.keep(fleet, decision, vote.unaided_answer)
+    await records.keep(fleet, decision, vote.unaided_leaders)
     metrics.count_decision(fleet, decision)
     return decision
 

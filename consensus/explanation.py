@@ -45,6 +45,9 @@ def _lines(decision: Decision) -> Iterator[str]:
             yield f"  {voter}: {brief(excuse)}"
     if decision.dissent:
         yield f"\nDissent: {', '.join(f'{v} ({brief(c)})' for v, c in decision.dissent.items())}"
+    if (usage := decision.usage).requests:
+        cost = "" if usage.cost is None else f", ${usage.cost:.4f}"
+        yield f"\nModel usage: {usage.requests:,} requests, {usage.tokens:,} tokens{cost}"
     if decision.unasked:
         yield f"\nNot asked: {', '.join(decision.unasked)}"
 

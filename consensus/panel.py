@@ -5,13 +5,14 @@ Only choices that were made independently count as evidence, since a copied one 
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
+from copy import copy
 
+from covey.consensus.alignment import Alignment
 from covey.consensus.credibility import (
-    AGREEMENT_WORTH,
     BASE_RATE,
     HABIT,
     HEADS,
+    LARGE_PANEL,
     SKILL,
     Credibility,
     VoterRecord,
@@ -26,7 +27,12 @@ _HABIT_PRIOR = 10.0
 _BASE_RATE_PRIOR = 5.0
 # Free answers are scored as a choice among this many.
 _FREE_ANSWERS = 10
-_SPLITS_TO_TELL_COPIES = 8
+# Few voters with two options agree too often by chance for factions to show. All their agreement
+# together is worth this many confirmed answers: enough to break a tie, and not to overrule.
+_SMALL_PANEL_AGREEMENT = 1.0
+# Three voters' agreement fits some ranking whatever they do, so it takes this lead in log-odds
+# to pick among three different answers.
+_TRIO, _TRIO_MARGIN = 3, 0.25
 # Even a discredited voter has a place in the quorum.
 _LEAST_STRENGTH = 0.02
 
@@ -34,7 +40,11 @@ _NO_RECORD = VoterRecord()
 
 
 class Panel:
-    """`stated` has each invited voter's configured weight, above zero. `weights` add up to 1."""
+    """`stated` has each invited voter's configured weight, above zero. `weights` add up to 1.
+
+    What agreement has taught counts only as far as the voters seem independent. With none of it
+    and no confirmed truths, the vote is a head count.
+    """
 
     def __init__(
         self, credibility: Credibility, stated: Mapping[str, float], options: Sequence[str] = ()
@@ -44,24 +54,42 @@ class Panel:
         self._labels = credibility.numbered(options)
         self._wrong_answers = (len(options) or _FREE_ANSWERS) - 1
         self._trust = credibility.trust(len(stated))
+        self._alignment = Alignment(credibility, self.records)
+        self._population = len(credibility.voters) + sum(
+            v not in credibility.voters for v in stated
+        )
 
+        belief = dict.fromkeys(self.records, self._alignment.independence)
+        if len(options) == 2 and self._population < LARGE_PANEL:
+            for voter, record in self.records.items():
+                belief[voter] /= 1 + record.unconfirmed / _SMALL_PANEL_AGREEMENT
+        self._weigh(belief)
+
+    def _weigh(self, belief: Mapping[str, float]) -> None:
+        """Set the weights. `belief` is the share of each voter's agreement that counts."""
         prior = 1 / (1 + self._wrong_answers * math.exp(-_PRIOR_SKILL))
+        stated, copies = self.stated, self._alignment.copies
         usual = math.fsum(stated.values()) / len(stated)
-        copies = _copies(self.records, credibility.splits)
         heads, skill = self._coefficient(HEADS), self._coefficient(SKILL)
         self.accuracy: dict[str, float] = {}
         self._factors: dict[str, float] = {}
         self._skills: dict[str, float] = {}
         self._influence: dict[str, float] = {}
+        counted = recorded = 0.0
         for voter, record in self.records.items():
-            known = record.answered / (record.answered + _ACCURACY_PRIOR)
-            accuracy = (1 - known) * prior + record.right / (record.answered + _ACCURACY_PRIOR)
+            right = record.right - (1 - belief[voter]) * record.agreed
+            answered = record.answered - (1 - belief[voter]) * record.unconfirmed
+            counted, recorded = counted + answered, recorded + record.answered
+            known = answered / (answered + _ACCURACY_PRIOR)
+            accuracy = (1 - known) * prior + right / (answered + _ACCURACY_PRIOR)
             self.accuracy[voter] = accuracy
             # The configured weight is a prior, and gives way as the voter's record grows.
             factor = self._factors[voter] = (stated[voter] / usual) ** (1 - known) / copies[voter]
             self._skills[voter] = max(math.log(accuracy * self._wrong_answers / (1 - accuracy)), 0)
             correction = self._coefficient(own_feature(voter))
             self._influence[voter] = factor * (heads + skill * self._skills[voter] + correction)
+        # Habits and base rates do not say what taught them, so they are scaled by this share.
+        self._believed = counted / recorded if recorded else 1.0
         # Strengths are in the same units as `evidence`.
         self.strengths = {
             v: max(p, _LEAST_STRENGTH * self._factors[v]) for v, p in self._influence.items()
@@ -81,15 +109,45 @@ class Panel:
             for answer in answers
         }
 
-    def learn_from_agreement(self, choices: Mapping[str, str], answer: str | None) -> None:
-        """`answer` is what `choices` alone led to, or None if they settled nothing."""
+    def margin(self, choices: Mapping[str, str]) -> float:
+        """The lead in `evidence` below which answers are tied."""
+        if self._population > _TRIO or len(set(choices.values())) < len(choices):
+            return 0.0
+        records = self.records.values()
+        if any(record.answered > record.unconfirmed for record in records):
+            return 0.0
+        # Until there is a record, a lead comes from the configured weights, and stands.
+        learned = max(record.unconfirmed for record in records)
+        return _TRIO_MARGIN * learned / (learned + _ACCURACY_PRIOR)
+
+    def learn_from_agreement(self, choices: Mapping[str, str], leaders: Sequence[str]) -> None:
+        """`leaders` are the answers that `choices` alone led to. With none, nothing is learned."""
         credibility = self.credibility
         credibility.decisions += 1
-        if answer is not None and len(choices) > 1:
-            credibility.count(choices, answer, self.options, AGREEMENT_WORTH)
-            if len(set(choices.values())) > 1:
+        if not leaders:
+            return
+        answer = leaders[0] if len(leaders) == 1 else None
+        split = len(set(choices.values())) > 1
+        if split and self._believed < 1:
+            answer = self._credulous_answer(choices)
+        # A voter that wins alone has agreed with nobody, and a lucky lead would feed itself.
+        if answer is not None and list(choices.values()).count(answer) > 1:
+            credibility.count(choices, answer, self.options, confirmed=False)
+            if split:
                 credibility.note_split(choices, answer)
             credibility.trim()
+
+    def _credulous_answer(self, choices: Mapping[str, str]) -> str | None:
+        """The answer that would win if agreement were believed in full.
+
+        Learning follows this one. If it followed the cautious answer, caution would hide the
+        factions that called for it, and come and go.
+        """
+        credulous = copy(self)
+        credulous._weigh(dict.fromkeys(self.records, 1.0))
+        scores = credulous.evidence(choices, set(choices.values()))
+        best, second = sorted(scores, key=scores.__getitem__, reverse=True)[:2]
+        return None if math.isclose(scores[best], scores[second]) else best
 
     def learn_from_truth(self, choices: Mapping[str, str], truth: str) -> None:
         wrong = sorted(set(choices.values()) - {truth})
@@ -98,7 +156,7 @@ class Panel:
             rivals = [self._features(choices, answer) for answer in wrong]
             for model in self.credibility.models:
                 model.update(right, rivals)
-        self.credibility.count(choices, truth, self.options, 1.0)
+        self.credibility.count(choices, truth, self.options, confirmed=True)
         self.credibility.trim()
 
     def _coefficient(self, feature: str) -> float:
@@ -124,8 +182,8 @@ class Panel:
             if row := self.records[voter].habits.get(labels[answer]):
                 accuracy = self.accuracy[voter]
                 at_random = accuracy if choice == answer else (1 - accuracy) / self._wrong_answers
-                seen = row.get(labels[choice], 0.0) / at_random
-                ratio = (seen + _HABIT_PRIOR) / (sum(row.values()) + _HABIT_PRIOR)
+                seen = self._believed * row.get(labels[choice], 0.0) / at_random
+                ratio = (seen + _HABIT_PRIOR) / (self._believed * sum(row.values()) + _HABIT_PRIOR)
                 terms.append(self._factors[voter] * math.log(ratio))
         return math.fsum(terms)
 
@@ -133,22 +191,4 @@ class Panel:
         if not self._labels:
             return 0.0
         seen = self.credibility.base_rates.get(self._labels[answer], 0.0)
-        return math.log1p(seen / _BASE_RATE_PRIOR)
-
-
-def _copies(records: Mapping[str, VoterRecord], splits: int) -> dict[str, float]:
-    """Estimate, for each voter, how many on the panel are copies of it and share its weight.
-
-    Voters who always agree, and have lost together, are copies. If they have only won together they
-    may be copies or may simply be good, so n of them count as the square root of n.
-    """
-    in_step, copies = dict.fromkeys(records, 1), dict.fromkeys(records, 1)
-    recent = [(voter, *record.recent(splits)) for voter, record in records.items()]
-    seasoned = [each for each in recent if each[1].bit_count() >= _SPLITS_TO_TELL_COPIES]
-    for (a, a_part, a_lost), (b, b_part, b_lost) in combinations(seasoned, 2):
-        both = a_part & b_part
-        if a_lost & both == b_lost & both and both.bit_count() >= _SPLITS_TO_TELL_COPIES:
-            for voter in (a, b):
-                in_step[voter] += 1
-                copies[voter] += bool(a_lost & both)
-    return {voter: math.sqrt(in_step[voter] * copies[voter]) for voter in records}
+        return math.log1p(self._believed * seen / _BASE_RATE_PRIOR)

@@ -3,12 +3,16 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache, partial
+
+from msgspec.structs import replace
 
 from covey.consensus.ballots import Ballot, Question, Vote
 from covey.consensus.rounds import Review
 from covey.protocol import ConfigError
 from covey.protocol.guard import guarded
+from covey.protocol.usage import Usage
 
 Scorer = Callable[[Question, Ballot], float | Awaitable[float]]
 """How well a ballot's reason supports its choice, from 0 to 1."""
@@ -31,6 +35,15 @@ _FILLER = frozenset(
 )
 
 
+# A scorer returns only a number, so its usage reaches the revised vote through here.
+_scoring_usage: ContextVar[list[Usage]] = ContextVar("scoring_usage")
+
+
+def charge_scoring(usage: Usage) -> None:
+    """Add `usage` to the vote that the calling scorer is helping to revise, if there is one."""
+    _scoring_usage.get([]).append(usage)
+
+
 async def revise_by_reasons(review: Review, scorer: Scorer) -> Vote:
     """Apply the default rule of revision: take the choice with the best reasons.
 
@@ -47,9 +60,14 @@ async def revise_by_reasons(review: Review, scorer: Scorer) -> Vote:
     ballots = (review.own, *review.neighbours)
     argued = {(ballot.choice, ballot.reason): ballot for ballot in ballots if ballot.reason}
     scoring = (guarded("The scorer", partial(scorer, review.question, b)) for b in argued.values())
-    scores = dict(zip(argued, await asyncio.gather(*scoring), strict=True))
+    used: list[Usage] = []
+    token = _scoring_usage.set(used)
+    try:
+        scores = dict(zip(argued, await asyncio.gather(*scoring), strict=True))
+    finally:
+        _scoring_usage.reset(token)
     quality = {b.voter: _checked(scores.get((b.choice, b.reason), 0.0)) for b in ballots}
-    return reconsider(review, quality)
+    return replace(reconsider(review, quality), usage=sum(used, Usage()) if used else None)
 
 
 def _checked(score: object) -> float:

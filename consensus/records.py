@@ -1,7 +1,7 @@
 """Decisions and credibility, kept in the fleet's stores."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -212,12 +212,12 @@ async def check_room_for_topic(fleet: Fleet) -> None:
         )
 
 
-async def keep(fleet: Fleet, decision: Decision, unaided_answer: str | None) -> None:
+async def keep(fleet: Fleet, decision: Decision, unaided_leaders: Sequence[str]) -> None:
     """Store a new decision, and learn from how its voters first agreed."""
     topic, store = decision.question.topic, await _decisions(fleet)
 
     def learn(panel: Panel) -> bool:
-        panel.learn_from_agreement(decision.rounds[0].choices, unaided_answer)
+        panel.learn_from_agreement(decision.rounds[0].choices, unaided_leaders)
         return True
 
     async def learn_under_lock() -> None:
@@ -271,4 +271,9 @@ def _decision(entry: Entry) -> Decision:
 
 
 def _credibility(entry: Entry | None, topic: str) -> Credibility:
-    return decode(entry.value, Credibility) if entry and entry.value else Credibility(topic)
+    known = decode(entry.value, Credibility) if entry and entry.value else Credibility(topic)
+    if known.latest is None:
+        # 0.1.0 did not mark which evidence was agreement. With nothing confirmed, all of it was.
+        for record in known.voters.values():
+            record.agreed, record.unconfirmed = record.right, record.answered
+    return known

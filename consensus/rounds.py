@@ -6,11 +6,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.consensus.ballots import Answers, Ballot, Question, SpoiledBallot
+from covey.consensus.ballots import Answers, Ballot, Question, SpoiledBallot, usage_in
 from covey.consensus.decision import Decision, Ending, Outcome, Round
 from covey.consensus.panel import Panel
 from covey.consensus.tally import Rules, Tally, count
 from covey.protocol import CoveyError
+from covey.protocol.usage import Usage
 from covey.topologies import Routes
 
 _LONGEST_ERROR = 500
@@ -59,6 +60,7 @@ class Deliberation:
         self.ballots: dict[str, Ballot] = {}
         self._answers = answers
         self._missed: dict[str, str] = {}
+        self._usage: dict[str, Usage] = {}
         self._tallies: list[Tally] = []
 
     @property
@@ -72,6 +74,8 @@ class Deliberation:
     def cast(self, replies: Mapping[str, Any]) -> None:
         """Take each voter's decoded reply, or the error that came in its place."""
         for voter, reply in sorted(replies.items()):
+            if usage := usage_in(reply):
+                self._usage[voter] = usage
             try:
                 if isinstance(reply, CoveyError):
                     raise reply
@@ -89,9 +93,9 @@ class Deliberation:
         tally = count(self.panel, first, choices, self.rules)
         earlier = [_positions(past.ballots) for past in self.rounds]
         ballots, missed = dict(sorted(self.ballots.items())), dict(sorted(self._missed.items()))
-        self.rounds.append(Round(ballots, missed, tally.shares))
+        self.rounds.append(Round(ballots, missed, tally.shares, dict(sorted(self._usage.items()))))
         self._tallies.append(tally)
-        self._missed = {}
+        self._missed, self._usage = {}, {}
 
         if not tally.leaders:
             self.ending = "no quorum"
@@ -142,13 +146,14 @@ class Deliberation:
             weights=weights,
             stated_weights=dict(self.panel.stated),
             rounds=tuple(self.rounds),
+            usage=sum((u for past in self.rounds for u in past.usage.values()), Usage()),
         )
 
     @property
-    def unaided_answer(self) -> str | None:
-        """The answer that the first round reached alone, unless later rounds overturned it."""
-        first, last = self._tallies[0].winner, self._tallies[-1].winner
-        return first if first == last else None
+    def unaided_leaders(self) -> tuple[str, ...]:
+        """The answers that led in the first round, or none if later rounds changed that."""
+        first, last = self._tallies[0].leaders, self._tallies[-1].leaders
+        return first if first == last else ()
 
     def _credit(self, ballot: Ballot) -> Ballot:
         """Credit a repeated reason to its first author, so that it is counted only once."""

@@ -70,5 +70,5 @@ def _likeliest(
     scores = panel.evidence(unmoved, answers)
     for voter in sorted(current.keys() - unmoved.keys()):
         scores[current[voter]] += panel.strengths[voter]
-    best = max(scores.values())
-    return tuple(answer for answer, score in scores.items() if score >= best - ROUNDING)
+    enough = max(scores.values()) - panel.margin(current) - ROUNDING
+    return tuple(answer for answer, score in scores.items() if score >= enough)

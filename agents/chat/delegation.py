@@ -66,7 +66,12 @@ async def _cancel(fleet: Fleet, thread: str, *, unless_alive: RunHandle | None =
 
 
 async def consult(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> Any:
-    """The structured answer of a model agent in this process, or of a model role.
+    """The structured answer of a model agent in this process, or of a model role."""
+    return output_of(await consultation(model, ask, fleet))
+
+
+async def consultation(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> Reply:
+    """The whole reply that `consult` takes its answer from.
 
     The text is often somebody else's, so the model gets no tools, and the role keeps no copy.
     """
@@ -79,7 +84,7 @@ async def consult(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> Any:
         call = on_fleet.call(model, CONSULT, ask, returns=Reply)
         return await on(on_fleet.loop, call)  # type: ignore[no-any-return]
 
-    return output_of(await once("consult", Reply, answer))
+    return await once("consult", Reply, answer)
 
 
 def output_of(reply: Reply) -> Any:

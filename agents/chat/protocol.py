@@ -1,6 +1,5 @@
 """What is asked, what is answered, and what is streamed in between."""
 
-from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -9,6 +8,9 @@ from covey.agents.chat.attachments import MAX_ATTACHMENTS, Attachment, check_siz
 from covey.agents.chat.blocks import Block
 from covey.protocol import InvalidPayload, LimitExceeded
 from covey.protocol.marks import well_formed
+from covey.protocol.usage import Usage as Usage
+from covey.protocol.usage import combined as combined
+from covey.protocol.usage import total_cost
 from covey.workflows import Interrupt
 
 MAX_DELEGATION_DEPTH = 8
@@ -103,40 +105,6 @@ class Approval(Struct, frozen=True, forbid_unknown_fields=True):
     note: str = ""
 
 
-class Usage(Struct, frozen=True):
-    """How many `requests` were sent to models, and their `input_tokens` and `output_tokens`.
-
-    Their `cost` is in US dollars, or None if the price of any of them is unknown.
-    """
-
-    requests: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost: float | None = None
-
-    @property
-    def tokens(self) -> int:
-        """The input and output tokens together."""
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.requests + other.requests,
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            _total([self, other]),
-        )
-
-
-def _total(usages: Iterable[Usage]) -> float | None:
-    costs = [usage.cost for usage in usages if usage.requests or usage.cost]
-    return None if None in costs else round(sum(cost or 0.0 for cost in costs), 12)
-
-
-def combined(first: Mapping[str, Usage], second: Mapping[str, Usage]) -> dict[str, Usage]:
-    return {**first, **{agent: first.get(agent, Usage()) + more for agent, more in second.items()}}
-
-
 class Report(Struct, frozen=True, omit_defaults=True):
     """What one worker gave its supervisor.
 
@@ -183,7 +151,7 @@ class Reply(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def cost(self) -> float | None:
         """What every agent's requests cost in US dollars, or None if a price is unknown."""
-        return _total(self.usage.values())
+        return total_cost(self.usage.values())
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):

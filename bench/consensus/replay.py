@@ -1,29 +1,18 @@
 """Recorded votes, replayed through the consensus core and scored against the known answers."""
 
-import logging
 import random
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from statistics import fmean
 
-from covey.consensus.ballots import loosely
+from covey.bench.consensus.items import Item
 from covey.consensus.credibility import MAX_LABELS, Credibility
 from covey.consensus.panel import Panel
 from covey.consensus.tally import Rules, count
 from covey.consensus.thrift import next_to_ask
-from covey.protocol import ConfigError
-from covey.protocol.tables.files import TableError, read_rows
 
 ORDERS = 5
-
-
-@dataclass(frozen=True)
-class Item:
-    choices: dict[str, str]
-    truth: str | None
 
 
 @dataclass(frozen=True)
@@ -34,42 +23,19 @@ class Score:
     covey: float
     votes_used: float
 
+    @property
+    def gain(self) -> float:
+        return self.covey - self.majority
 
-def measure(folder: Path, *, truth_share: float, thrifty: bool) -> dict[str, Score]:
-    sets = {name: load(place) for name, place in find_sets(folder).items()}
+
+def measure(
+    sets: Mapping[str, Sequence[Item]], *, truth_share: float, thrifty: bool
+) -> dict[str, Score]:
     return {n: replay(items, truth_share=truth_share, thrifty=thrifty) for n, items in sets.items()}
 
 
 def mean(scores: Iterable[Score]) -> Score:
     return Score(*map(fmean, zip(*map(astuple, scores), strict=True)))
-
-
-def find_sets(folder: Path) -> dict[str, Path]:
-    """The sets in `folder`, which may itself be one."""
-    places = [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]
-    if found := {place.resolve().name: place for place in places if _table(place, "votes")}:
-        return found
-    raise ConfigError(f"{folder} has no sets. Give each a subfolder with votes.csv and truth.csv.")
-
-
-def load(folder: Path) -> list[Item]:
-    votes_path = _table(folder, "votes") or folder / "votes.csv"
-    truth_path = _table(folder, "truth") or folder / "truth.csv"
-    votes: dict[str, dict[str, str]] = {}
-    for (item, voter), answer in _answers(votes_path, "item", "voter").items():
-        votes.setdefault(item, {})[voter] = answer
-    if not votes:
-        raise TableError(votes_path, None, "it has no votes. Add rows of item, voter and answer.")
-    truths = _answers(truth_path, "item")
-    items = [Item(choices, truths.get((item,))) for item, choices in sorted(votes.items())]
-    if not any(item.truth in item.choices.values() for item in items):
-        raise TableError(
-            truth_path, None, f"no row matches {votes_path}. Spell items and answers alike in both."
-        )
-    if unvoted := [item for (item,) in truths if item not in votes]:
-        note = "%s: there are no votes for %d of its items, such as %.80r. They are not scored."
-        logging.getLogger(__name__).warning(note, truth_path, len(unvoted), unvoted[0])
-    return items
 
 
 def replay(items: Sequence[Item], *, truth_share: float, thrifty: bool = False) -> Score:
@@ -99,7 +65,7 @@ def _run(
         if item.truth is not None:
             credits.append(credit(tally.leaders, item.truth))
 
-        panel.learn_from_agreement(choices, tally.winner)
+        panel.learn_from_agreement(choices, tally.leaders)
         told = chance.random() < truth_share
         if told and item.truth is not None and (item.truth in options or not options):
             Panel(credibility, stated, options).learn_from_truth(choices, item.truth)
@@ -114,20 +80,3 @@ def commonest(choices: dict[str, str]) -> list[str]:
 def credit(leaders: Collection[str], truth: str) -> float:
     """A tie among k answers that include the right one scores 1/k."""
     return 1 / len(leaders) if truth in leaders else 0.0
-
-
-def _table(folder: Path, name: str) -> Path | None:
-    names = (f"{name}.csv", f"{name}.tsv", f"{name}.jsonl")
-    return next((path for path in sorted(folder.iterdir()) if path.name.lower() in names), None)
-
-
-def _answers(path: Path, *key_columns: str) -> dict[tuple[str, ...], str]:
-    answers: dict[tuple[str, ...], str] = {}
-    for row in read_rows(path, [*key_columns, "answer"]):
-        if answer := loosely(row.text("answer")):
-            key = tuple(unicodedata.normalize("NFKC", row.text(column)) for column in key_columns)
-            if not all(key):
-                raise row.error(f"the answer has no {key_columns[key.index('')]}. Fill it in.")
-            if answers.setdefault(key, answer) != answer:
-                raise row.error(f"{', '.join(key)} has another answer further up. Keep one.")
-    return answers

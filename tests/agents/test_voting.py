@@ -29,6 +29,8 @@ async def test_a_model_votes_and_revises_after_reading_its_neighbours_reasons(
     assert (first.choice, first.confidence, first.reason) == ("right", 0.6, "A hunch.")
     assert second.choice == decision.answer == "left"
     assert provider.requests[0].schema["properties"]["choice"]["enum"] == ["left", "right"]
+    assert [list(round.usage) for round in decision.rounds] == [["judge-0"]] * 2
+    assert decision.usage.requests == len(provider.requests) == 2 and decision.usage.tokens > 0
 
 
 async def test_a_vote_off_the_list_is_corrected_and_a_failure_is_an_absence(start_fleet, provider):
@@ -49,3 +51,4 @@ async def test_a_model_grades_reasons_for_voters_that_have_no_model(start_fleet,
     async with start_fleet(a, b, critic) as fleet:
         decision = await decide(fleet, ["a", "b"], "Which way?", ["left", "right"])
     assert decision.answer == "left" and [c.after.voter for c in decision.changes()] == ["b-0"]
+    assert decision.usage.requests == len(provider.requests) > 0

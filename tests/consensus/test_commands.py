@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from covey.bench.consensus.replay import load
+from covey.bench.consensus.crowds import Crowd, Group
+from covey.bench.consensus.files import load
 from covey.bench.demo import vote
 from covey.bench.demo.agents import reader
+from covey.cli import bench_consensus
 from covey.cli.main import main
 from covey.consensus import decide
 from tests.consensus.voters import DAYS, PROOF, QUESTION, make_judge, script
@@ -64,6 +66,27 @@ def test_the_replay_scores_each_item_before_learning_from_it(recorded):
     assert "mean" in covey("bench", "consensus", recorded)
 
 
+def test_spellings_of_one_voter_or_number_are_one_and_are_named(tmp_path, caplog):
+    votes = "1,ANN,1\n1.0,bob,1.0\n2.1,ann,0.50\n2.1,bob,0.5\n2.10,Ann,10\n2.10,bob,100"
+    (tmp_path / "votes.csv").write_text(f"item,voter,answer\n{votes}")
+    (tmp_path / "truth.csv").write_text("item,answer\n1,1.00\n2.1,0.5\n2.10,10.0")
+    assert [(item.choices, item.truth) for item in load(tmp_path)] == [
+        ({"ann": "1", "bob": "1"}, "1"),
+        ({"ann": "0.5", "bob": "0.5"}, "0.5"),
+        ({"ann": "10", "bob": "100"}, "10"),
+    ]
+    assert "'ANN' and 'Ann' are read as one voter" in caplog.text
+    assert "are read as one answer" in caplog.text
+
+
+def test_crowds_panels_and_copies_are_replayed(recorded, monkeypatch):
+    monkeypatch.setattr(bench_consensus, "CROWDS", {"tiny": Crowd([Group(3, 0.7)])})
+    scores = covey("bench", "consensus", "--crowds", "--panels", 1, "--copies", "--json")["sets"]
+    assert list(scores) == ["simulated: tiny: v0 + v1 + v2"]
+    assert "or --crowds" in covey("bench", "consensus", fails=True)
+    assert "share 100 items" in covey("bench", "consensus", recorded, "--panels", 1, fails=True)
+
+
 def test_a_truth_that_matches_no_vote_is_named(recorded, caplog):
     (recorded / "truth.csv").write_text("item,answer\n\uff11,yes\n#REF!,no\n", encoding="utf-8")
     assert [item.truth for item in load(recorded) if item.truth] == ["yes"]
@@ -74,6 +97,7 @@ def test_a_truth_that_matches_no_vote_is_named(recorded, caplog):
     ("name", "text", "message"),
     [
         ("votes.csv", "item,voter,answer\n0,ann,yes\n0,ann,no", "line 3: 0, ann has another"),
+        ("votes.csv", "item,voter,answer\n0,ann,yes\n0,ANN,no", "differ by more than case"),
         ("votes.csv", "item,voter,answer\n0,,yes", "line 2: the answer has no voter"),
         ("truth.csv", "item,answer\nq0,yes", "no row matches"),
     ],

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.bench.consensus.replay import Item, replay
+from covey.bench.consensus.items import Item
+from covey.bench.consensus.replay import replay
 from covey.consensus import credibility as limits
 from covey.consensus.credibility import Credibility
 from covey.consensus.panel import Panel
@@ -34,7 +35,7 @@ def teach(credibility, items, *, told, options=OPTIONS):
     for item in items:
         panel = Panel(credibility, dict.fromkeys(item.choices, 1.0), options)
         tally = count(panel, item.choices, item.choices, Rules())
-        panel.learn_from_agreement(item.choices, tally.winner)
+        panel.learn_from_agreement(item.choices, tally.leaders)
         if told:
             panel.learn_from_truth(item.choices, item.truth)
     return Panel(credibility, dict.fromkeys(items[-1].choices, 1.0), options).weights

@@ -68,7 +68,7 @@ def test_agreement_by_revision_raises_support_but_not_certainty():
         (2, "b", "green"),
         (2, "c", "blue"),
     ]
-    assert vote.unaided_answer is None
+    assert vote.unaided_leaders == ()
 
 
 @pytest.mark.parametrize(
@@ -190,3 +190,13 @@ def test_thrift_stops_only_when_the_rest_cannot_change_the_answer(electorate):
     thrifty, full = (decided(r, weights=weights, rounds=1) for r in (asked, replies))
     assert (thrifty.outcome, thrifty.answer) == (full.outcome, full.answer)
     assert min(weights[v] for v in asked) >= max((weights[v] for v in thrifty.unasked), default=0)
+
+
+def test_a_decision_adds_up_usage_whether_or_not_the_ballots_count():
+    usage = {"requests": 1, "input_tokens": 10, "output_tokens": 2, "cost": 0.25}
+    paid = [{"choice": choice, "usage": usage} for choice in ("red", "blue", "pink", None)]
+    garbled = {"choice": "red", "usage": "lots"}
+    decision = decided(votes(*paid, garbled), votes(paid[0], paid[0]), quorum=0)
+    assert [list(past.usage) for past in decision.rounds] == [list("abcd"), list("ab")]
+    assert (decision.usage.requests, decision.usage.tokens, decision.usage.cost) == (6, 72, 1.5)
+    assert "usage" in decision.absentees["e"]
