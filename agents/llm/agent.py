@@ -21,7 +21,7 @@ from covey.agents.errors import ModelFailed, Stopped
 from covey.agents.llm.calling import ToolRunner
 from covey.agents.llm.files import with_references
 from covey.agents.llm.fitting import SHORTEST_CUT, newest, shortened, tokens_in
-from covey.agents.llm.history import History, Stored
+from covey.agents.llm.history import PromptHistory, Stored
 from covey.agents.llm.options import AgentOptions, read_options
 from covey.agents.llm.routing import recalled
 from covey.agents.llm.session import Models, Session
@@ -65,7 +65,7 @@ class ModelAgent(ChatRole):
     def __init__(self, role: str, **options: Any) -> None:
         self.options = read_options(options, AgentOptions)
         self._models, self._toolbox = Models(self.options), Toolbox(self.options)
-        self._histories = RecentCache[History]()  # by thread, so that each is parsed once
+        self._histories = RecentCache[PromptHistory]()  # by thread, so that each is parsed once
         self._tool_loop = pydantic_ai.Agent(
             instructions=self.options.instructions or None, name=role, retries=_CORRECTIONS
         )
@@ -119,7 +119,7 @@ class ModelAgent(ChatRole):
         stored = list(state.get("history", []))
         history = self._histories.take(ask.thread) if stored else None
         if not (history and history.stored == stored):
-            history = History(stored)
+            history = PromptHistory(stored)
         session = Session(self._models, ask, EventEmitter(self.name, ask.chain), {}, history)
         timeout = self.options.tool_timeout
 

@@ -46,7 +46,7 @@ class _Item:
         return cls(message, size_of([message]), bool(references_in(message)), text)
 
 
-class History:
+class PromptHistory:
     """What was last sent, and what the question in hand has added since.
 
     pydantic-ai's tool loop sees only the question's own messages, so its work does not grow with

@@ -21,7 +21,7 @@ from covey.agents.chat.protocol import Ask, ModelUsed, Usage, combined
 from covey.agents.errors import ModelFailed, ModelRefused, Stopped
 from covey.agents.llm.endpoints import Targets
 from covey.agents.llm.files import Files
-from covey.agents.llm.history import History
+from covey.agents.llm.history import PromptHistory
 from covey.agents.llm.options import ModelOptions
 from covey.agents.llm.sending import FILTERED, Sender, overhead_of
 from covey.agents.llm.writing import MessageWriter
@@ -81,7 +81,7 @@ class Session(WrapperModel):
         ask: Ask,
         emitter: EventEmitter,
         usage: dict[str, Usage],
-        history: History | None = None,
+        history: PromptHistory | None = None,
     ) -> None:
         options = models.options
         targets = models.targets(fleet_here()).for_question(ask.model)

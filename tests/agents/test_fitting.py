@@ -8,7 +8,7 @@ from covey.agents import ModelAgent, Reply
 from covey.agents.chat import Report, Turn
 from covey.agents.llm.files import Files
 from covey.agents.llm.fitting import fitted, size_of, tokens_in
-from covey.agents.llm.history import History
+from covey.agents.llm.history import PromptHistory
 from covey.agents.llm.routing import briefing
 from covey.workflows import Runs
 from tests.agents.talking import ask
@@ -87,7 +87,7 @@ async def test_a_history_of_0_1_0_opens_and_keeps_every_part_when_it_is_stored_a
     said = [*turn(0, []), m.ModelResponse([m.ThinkingPart("Hm.", signature="s"), *calls])]
     said.append(m.ModelRequest([m.ToolReturnPart("look", None, "a")]))  # It was stopped here.
     old = m.ModelMessagesTypeAdapter.dump_python(said, mode="json")
-    kept = await History(History(old).save()).prompt(Files([]))
+    kept = await PromptHistory(PromptHistory(old).save()).prompt(Files([]))
     assert kept[1].parts == said[1].parts and kept[0].parts[0].content == "question 0"
     results = {part.tool_call_id: part.content for part in parts(m.ToolReturnPart, kept)}
     assert results == {"a": None, "b": "The answer was stopped here."}

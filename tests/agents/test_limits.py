@@ -137,7 +137,8 @@ from covey.runtime import connect
 
 async def main():
     async with connect(sys.argv[1], fleet=sys.argv[2]) as fleet:
-        async with RateLimiter("provider", Limits(concurrency=1), fleet).admission("model", 0, lambda seconds: None):
+        limiter = RateLimiter("provider", Limits(concurrency=1), fleet)
+        async with limiter.admission("model", 0, lambda seconds: None):
             print("holding", flush=True)
             await asyncio.sleep(120)
 
