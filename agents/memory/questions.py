@@ -167,7 +167,7 @@ class QuestionReader:
         turns_back = any(a != b == reverse(a) for a, b in pairwise(chain))
         is_mutual = any(step == relation_of(step) for step in chain)
         cost = NOT_SHARED * (wording.shares and not turns_back and not is_mutual)
-        cost += UNSAID * _is_half_shared(partial)
+        cost += UNSAID * (_is_half_shared(partial) or self._shares_oddly(partial))
         cost += TURNS_BACK * (turns_back and not wording.excludes)
         features = [f"{wording.template} means {' '.join(chain)}"]
         is_confirmed = self._weights.get(features[0], 0) > 0
@@ -184,6 +184,17 @@ class QuestionReader:
         score = partial.score - cost + self._learned(features)
         whole = (*partial.features, *features)
         return ScoredChain(score, chain, partial.claims, whole, is_sound or is_confirmed)
+
+    def _shares_oddly(self, partial: ScoredChain) -> bool:
+        """Whether a wordless step repeats a way back that was said, or hangs on a minor word."""
+        if "shared" not in partial.features:
+            return False
+        relation = relation_of(partial.chain[partial.claims.index(-1)])
+        steps = zip(partial.chain, partial.claims, strict=True)
+        said = [self._cues[n] for step, n in steps if n >= 0 and relation_of(step) == relation]
+        is_named = any(cue.part in ("noun", "verb") for cue in said)
+        is_repeat = len(said) > 1 and any(cue.is_shared or cue.to_doer is False for cue in said)
+        return not is_named or is_repeat
 
     def _is_placed_type(self, partial: ScoredChain) -> bool:
         """Whether, as in "the firms in Oslo", the noun only says what the first step reaches."""

@@ -151,7 +151,7 @@ class _Sentence:
             return Cue(word, "noun" if self._is_whole_ask(i) else "asked", i)
         if following == ENTITY and self._at(i - 1) in ARTICLES:
             return Cue(word, "vague", i)  # "the club Arsenal"
-        is_described = following in ("that", "who", "whose", "which", "where", ENTITY) or (
+        is_described = following in ("that", "who", "whose", "which", "where", "co", ENTITY) or (
             i + 1 in self._verbs and i < self._entity
         )
         if self._at(i - 1) == "whose":
