@@ -16,8 +16,9 @@ _TYPE_GUARD = {role: kind for kind, role in _ROLES.items()}
 
 def text_of(content: Any) -> str:
     """The text of a message's content, which may be a list of blocks."""
-    blocks = [content] if isinstance(content, str) else content
-    blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]
+    if isinstance(content, str):
+        return content
+    blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
     return "".join(block["text"] for block in blocks if block.get("type") == "text")
 
 

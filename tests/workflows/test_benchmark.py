@@ -13,3 +13,11 @@ def test_the_benchmark_reports_every_case():
     assert len(report["comparisons"]) == 18
     assert all(case["covey"] > 0 < case["langgraph"] for case in report["comparisons"])
     assert 1 < report["growth"][0]["value"] < 5
+
+
+@pytest.mark.long
+def test_the_checkpointers_are_compared():
+    options = ["--rounds", "1", "--threads", "2", "--steps", "2", "--appends", "80", "--json"]
+    report = json.loads(CliRunner().invoke(main, ["bench", "checkpointers", *options]).output)
+    ours, sqlite = report["savers"]
+    assert 80_000 < ours["stored_bytes"] < sqlite["stored_bytes"]

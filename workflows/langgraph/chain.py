@@ -77,7 +77,8 @@ class ChainHead(Stored):
         """None stands for a value that is known to be the same."""
         changes = {key: Splice(b"") for key in self.values if key not in values}
         for key, new in values.items():
-            if new is not None and new != (old := self.values.get(key)):
+            old: bytes | bytearray | None = self.values.get(key)
+            if new is not None and new != old:
                 changes[key] = splice(old, new)
         return changes
 
@@ -103,9 +104,13 @@ class ChainEntry(Stored):
         return ChainHead() if self.restarts else _read_head(self.snapshot)
 
 
+class _EntryFormat(Stored):
+    format: int
+
+
 _read_head = msgspec.msgpack.Decoder(ChainHead).decode
 _read_entry = msgspec.msgpack.Decoder(ChainEntry).decode
-_read_format = msgspec.msgpack.Decoder(msgspec.defstruct("F", ["format"], array_like=True)).decode
+_read_format = msgspec.msgpack.Decoder(_EntryFormat).decode
 
 
 def read_entry(data: bytes) -> ChainEntry:

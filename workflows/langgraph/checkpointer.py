@@ -404,7 +404,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
     ) -> Mapping[str, DeltaChannelHistory]:
         found: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
         history, wanted = await (await self._log(*_place(config))).history(), set(channels)
-        link = history.get(id) if (id := _id_in(config)) else history.latest
+        link = history.get(_id_in(config)) if _id_in(config) else history.latest
         for ancestor in history.ancestors(link) if link else ():
             if not wanted:
                 break

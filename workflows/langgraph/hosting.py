@@ -37,7 +37,9 @@ class HostServer(RunServer):
         own: BaseStore | None = self._graph.store
         if own is not None and type(own) is not InMemoryStore:
             return
-        index = {"index": own.index_config} if isinstance(own, InMemoryStore) else {}
+        index: dict[str, Any] = (
+            {"index": own.index_config} if isinstance(own, InMemoryStore) else {}
+        )
         self._graph.store = shared = Store(self.fleet, **index | settings)
         for item in await own.asearch((), limit=2**31) if own else ():
             if not await shared.aget(item.namespace, item.key):

@@ -53,8 +53,9 @@ class Mirror:
         changes = {key: Splice(b"") for key in stored if key not in values}
         for key, value in values.items():
             may_differ = changed is None or key in changed or key not in stored
-            if may_differ and (data := to_json(value)) != stored.get(key):
-                changes[key] = splice(stored.get(key), data)
+            old: bytes | bytearray | None = stored.get(key)
+            if may_differ and (data := to_json(value)) != old:
+                changes[key] = splice(old, data)
         return changes
 
     def ran_before(self, id: str) -> list[str]:

@@ -36,7 +36,7 @@ def role(options: ProjectOptions) -> Agent:
     roots = _roots(folder, project.dependencies)
     sys.path += [str(root) for root in roots if str(root) not in sys.path]
     path, description = (entry, "") if isinstance(entry, str) else (entry.path, entry.description)
-    store = {key: project.store[key] for key in ("index", "ttl") if key in project.store}
+    store = {key: value for key, value in project.store.items() if key in ("index", "ttl")}
     if ".py:" in (embed := store.get("index", {}).get("embed", "")):
         store["index"]["embed"] = _load(embed, folder, roots)
     minutes = project.checkpointer.get("ttl", {}).get("default_ttl")
