@@ -66,6 +66,10 @@ async def asking(fleet: Fleet, ask: Ask, key: str = "") -> AsyncIterator[dict[st
         yield run_request(msgspec.structs.replace(ask, attachments=files), key)
 
 
+def _has_turns(update: Any) -> bool:
+    return isinstance(update, dict) and "turns" in update
+
+
 def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEvent]:
     """Translate an event of a run into chat events. There is at most one.
 
@@ -77,8 +81,10 @@ def chat_events(event: Event, role: str = "", thread: str = "") -> list[ChatEven
     if event.kind == "custom":
         with contextlib.suppress(msgspec.ValidationError):  # a tool may stream anything
             return [msgspec.convert(event.data, ChatEvent)]
-    elif event.kind == "updates" and not event.path and "turns" in (event.data or ()):
-        return [Replied(msgspec.convert(event.data["turns"][-1]["reply"], Reply), agent=role)]
+    elif event.kind == "updates" and not event.path and _has_turns(event.data):
+        with contextlib.suppress(LookupError, TypeError, msgspec.ValidationError):
+            # A hosted graph may have `turns` of its own.
+            return [Replied(msgspec.convert(event.data["turns"][-1]["reply"], Reply), agent=role)]
     elif event.kind == "replaced":
         return [Withdrawn(event.data["ids"], agent=role)]
     elif event.kind == "end" and event.data["status"] == "paused":
@@ -110,7 +116,10 @@ async def follow(fleet: Fleet, role: str, run: RunHandle) -> AsyncGenerator[Chat
             if event.kind == "end" and event.data["status"] == "done" and not replies:
                 # A hosted graph tells no chat events in a run that did not begin as a question.
                 state = await Runs(fleet).state(run.thread_id)
-                replies = [Narrator(role).reply(state.values, run.thread_id)]
+                ending = Narrator(role).reply(state.values, run.thread_id)
+                for found in ending[:-1]:
+                    yield found
+                replies = ending[-1:]
     if not replies:
         raise RunCancelled(run.thread_id)
     yield replies[0]

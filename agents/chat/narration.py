@@ -60,7 +60,7 @@ class Narrator:
     def __init__(self, agent: str, attempt: int = 1) -> None:
         self._agent = agent
         self._from: dict[str, Any] = {"agent": agent, "attempt": attempt}
-        self._lengths: dict[str, int] = {}
+        self._written: dict[str, str] = {}
         self._calls: set[str] = set()
 
     def heard(self, message: dict[str, Any]) -> list[ChatEvent]:
@@ -71,8 +71,8 @@ class Narrator:
             return [ToolReturned(call, name, message["content"], failed, **self._from)]
         if message["role"] != "assistant" or not (text := _text(message)):
             return []
-        at = self._lengths.get(id := message.get("id", ""), 0)
-        self._lengths[id] = at + len(text)
+        at = len(self._written.setdefault(id := message.get("id", ""), ""))
+        self._written[id] += text
         return [TextWritten(id, at, text, **self._from)]
 
     def wrote(self, messages: Any) -> list[ChatEvent]:
@@ -85,8 +85,8 @@ class Narrator:
                 events.append(ToolCalled(id, call["name"], call["args"], **self._from))
         return events
 
-    def reply(self, state: dict[str, Any], thread: str) -> Replied:
-        """The answer is the last thing that the assistant said since the user spoke."""
+    def reply(self, state: dict[str, Any], thread: str) -> list[ChatEvent]:
+        """The last events. The answer is what the assistant last said since the user spoke."""
         said: list[dict[str, Any]] = []
         for message in reversed(state.get("messages") or ()):
             if not isinstance(message, dict):  # Without `add_messages`, it may be text or a pair.
@@ -98,10 +98,14 @@ class Narrator:
                 said.append(message)
         counts = [message["usage_metadata"] for message in said if "usage_metadata" in message]
         used = [Usage(1, count["input_tokens"], count["output_tokens"]) for count in counts]
+        last = next(filter(_text, said), {})
         reply = Reply(
-            next(filter(None, map(_text, said)), ""),
+            text := _text(last),
             output=state.get("structured_response"),
             usage={self._agent: sum(used[1:], used[0])} if used else {},
             thread=thread,
         )
-        return Replied(reply, **self._from)
+        # LangGraph does not stream a message that a node gave as a pair or a dict.
+        unheard = text and text not in self._written.values()
+        rest = [TextWritten(last.get("id", "reply"), 0, text, **self._from)] if unheard else []
+        return [*rest, Replied(reply, **self._from)]

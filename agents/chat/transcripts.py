@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from covey.agents.chat.attachments import without_data
@@ -59,12 +60,19 @@ async def transcript(fleet: Fleet, thread: str) -> list[TranscriptEntry]:
     return list(entries.values())
 
 
+def _question_in(state: Thread) -> Ask:
+    """A hosted graph keeps no `ask` in its state, so there the run's request is read."""
+    if "ask" not in state.top.values and state.head:
+        return decode(decode(state.head.request.input, dict[str, Raw])["ask"], Ask)  # type: ignore[no-any-return]
+    return decode(bytes(state.top.values["ask"]), Ask)  # type: ignore[no-any-return]
+
+
 def _entries(event: Event, state: Thread, role: str, thread: str) -> Iterator[TranscriptEntry]:
     data = event.data
     match event.kind:
         case "step" if data["source"] == "input" and not event.path:
             with contextlib.suppress(KeyError, InvalidPayload):  # It may be any graph's thread.
-                ask = decode(bytes(state.top.values["ask"]), Ask)
+                ask = _question_in(state)
                 yield Asked(ask.text, without_data(ask.attachments), event.time, agent=role)
         case "paused":
             yield PauseOpened(data["id"], data["value"], agent=role)

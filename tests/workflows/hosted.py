@@ -4,6 +4,7 @@ import asyncio
 import json
 import operator
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -25,6 +26,8 @@ def note(config, name):
 
 def noting(name):
     def node(state, config):
+        if "exit" in state["log"]:
+            sys.exit(2)
         note(config, name)
         return {"log": [name]}
 

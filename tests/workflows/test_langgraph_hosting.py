@@ -18,12 +18,15 @@ from langgraph.config import get_store, get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import interrupt
+from langgraph.types import Send, interrupt
 
+from covey.agents import Supervisor
 from covey.agents.chat import Ask, Reply, TextWritten, ToolCalled, ToolReturned, converse
+from covey.agents.chat.transcripts import transcript
 from covey.runtime import FleetConfig, RoleConfig
 from covey.workflows import Command, InvalidGraph, RunCancelled, RunFailed, Runs
 from covey.workflows.langgraph import Checkpointer, Store, host
+from tests.agents.provider import Provider
 from tests.support import eventually
 from tests.workflows.graphs import collect, thread
 from tests.workflows.hosted import Log
@@ -156,6 +159,8 @@ async def test_create_agent_chats_with_its_middleware_and_tokens(start_fleet):
         assert (await fleet.call("talker", "ask", Ask("More", "t"), returns=Reply)).text == "three"
         messages = (await Runs(fleet).state("t")).values["messages"]
         assert [m["content"] for m in messages] == ["Count", "one two", "More", "three"]
+        told = await transcript(fleet, "t")
+        assert [e.text for e in told if hasattr(e, "text")] == ["Count", "one two", "More", "three"]
 
 
 async def test_a_chat_can_answer_a_run_that_did_not_begin_as_one(start_fleet):
@@ -164,7 +169,35 @@ async def test_a_chat_can_answer_a_run_that_did_not_begin_as_one(start_fleet):
     async with start_fleet(host(graph.compile(), "g")) as fleet:
         [pause] = (await run(Runs(fleet), "g", {"messages": [["user", "hi"]]})).interrupts
         events = await collect(converse(fleet, "g", Ask(thread="t", answers={pause.id: "yes"})))
-        assert events[-1].reply.text == "yes"
+        assert events[-2].text == events[-1].reply.text == "yes"
+
+
+async def test_a_hosted_graph_works_for_a_supervisor_which_passes_its_pause_on(start_fleet):
+    graph = StateGraph(MessagesState).add_edge(START, "ask")
+    graph.add_node("ask", lambda _: {"messages": [("ai", interrupt("Say?"))]})
+    async with Provider() as provider:
+        provider.script = [{"next": "g", "message": "Go."}, {"next": "finish", "message": ""}]
+        lead = Supervisor("lead", workers=["g"], **provider.options)
+        async with start_fleet(lead, host(graph.compile(), "g", description="Echoes.")) as fleet:
+            [pause] = (await collect(converse(fleet, "lead", Ask("Hi", "t"))))[-1].reply.pauses
+            events = await collect(
+                converse(fleet, "lead", Ask(thread="t", answers={pause.id: "x"}))
+            )
+    assert [(report.worker, report.text) for report in events[-1].reply.reports] == [("g", "x")]
+    assert [e.text for e in events if isinstance(e, TextWritten) and e.agent == "g"] == ["x"]
+
+
+async def test_parallel_pauses_are_answered_one_at_a_time_and_input_waits_behind_them(start_fleet):
+    graph = StateGraph(Log).add_node("ask", lambda n: {"log": [interrupt(n)]})
+    graph.add_conditional_edges(START, lambda _: [Send("ask", n) for n in (1, 2)])
+    async with start_fleet(host(graph.compile(), "g")) as fleet:
+        runs = Runs(fleet)
+        one, two = (await run(runs, "g", {"log": []})).interrupts
+        behind = await runs.start("g", {"log": ["next"]}, thread_id="t")
+        half = await runs.wait(await runs.resume("t", "b", pause=two.id))
+        assert (half.status, half.interrupts) == ("paused", [one])
+        assert (await answer(runs, "a")).values == {"log": ["a", "b"]}
+        assert (await runs.wait(behind)).values == {"log": ["a", "b", "next"]}
 
 
 def test_only_a_compiled_langgraph_graph_is_hosted():
@@ -187,7 +220,7 @@ class Notes:
 
 
 @pytest.mark.long
-async def test_a_drain_hands_a_run_over_between_steps(start_fleet, tmp_path):
+async def test_a_drain_hands_a_run_over_and_an_exit_fails_only_its_run(start_fleet, tmp_path):
     notes = Notes(tmp_path)
     async with start_fleet(ORDERS) as fleet:
         runs = Runs(fleet)
@@ -200,6 +233,8 @@ async def test_a_drain_hands_a_run_over_between_steps(start_fleet, tmp_path):
         assert (await runs.wait(handle)).values["log"][-1] == "last"
         await draining
         assert notes.pids("last") != notes.pids("slow")
+        with pytest.raises(RunFailed, match="SystemExit"):
+            await run(runs, "orders", {"log": ["exit"]}, config=notes.config)
         assert [len(notes.pids(name)) for name in ("first", "slow", "last")] == [1, 1, 1]
 
 

@@ -22,7 +22,14 @@ from covey.runtime.core.services import backoff
 from covey.runtime.durable.keyed import Turn
 from covey.workflows.control import INTERRUPT, Command, Send
 from covey.workflows.engine import session
-from covey.workflows.errors import HandOver, InvalidAnswer, RunCancelled, Superseded, UnknownThread
+from covey.workflows.errors import (
+    GraphMismatch,
+    HandOver,
+    InvalidAnswer,
+    RunCancelled,
+    Superseded,
+    UnknownThread,
+)
 from covey.workflows.faults import UserCodeGuard
 from covey.workflows.fleet.accepting import RequestSettings
 from covey.workflows.fleet.saver import HOSTED
@@ -76,6 +83,7 @@ class _RunsCheckpointer(Checkpointer):
             # A step may have any number of subgraphs, so only the graph's own log is held.
             self._own.setdefault("", log)
             if self._takes_over:  # The earlier driver may be alive, and may be writing here.
+                await log.refresh()
                 await log.append([])
         return log
 
@@ -189,8 +197,8 @@ class HostedRun:
         if self._interrupted:
             return await self._pause()
         if self._narrator:
-            reply = self._narrator.reply(plain(journal.thread.top.values), journal.thread_id)
-            await journal.commit(self._mirror.emitted((), "", "custom", reply))
+            ending = self._narrator.reply(plain(journal.thread.top.values), journal.thread_id)
+            await journal.commit(*(self._mirror.emitted((), "", "custom", e) for e in ending))
         return None
 
     def _config(self) -> Any:
@@ -218,6 +226,8 @@ class HostedRun:
 
     async def _begin(self, given: Any, is_asked: bool) -> Any:
         journal, thread = self._journal, self._journal.thread
+        if thread.checkpoints and not mirrored_by(thread.top):
+            raise GraphMismatch(journal.thread_id, "it was begun by one of covey's own graphs.")
         session.check_pause_was_seen(journal, given)
         is_input, given = session.is_input(given), session.bind_answer(given, journal)
         chats = is_asked or (not is_input and _CHATS in thread.fields)
