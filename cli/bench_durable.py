@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
+from covey.bench.durable import actors as on_actors
 from covey.bench.durable import restate_server, scale, versus
 from covey.bench.harness import environment
 from covey.cli.bench_calls import rounds_option
 from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
 
-PARTS = ("speed", "cluster", "adoption", "waiters", "paused")
+PARTS = ("speed", "cluster", "adoption", "waiters", "paused", "failover", "timers", "actors")
 
 
 @click.command()
@@ -26,6 +27,8 @@ PARTS = ("speed", "cluster", "adoption", "waiters", "paused")
 @number_option("--running", 10_000, "Runs to adopt after a kill.", most=99_999)
 @number_option("--waiters", 10_000, "Runs that one client waits for.", most=99_999)
 @number_option("--paused", 100_000, "Paused threads.")
+@number_option("--actors", 1_000_000, "Idle actors, each with a timer.")
+@number_option("--timers", 2000, "Timers whose lateness is measured, at 100 a second.")
 @number_option("--idle", 30.0, "Seconds for which the idle fleet is watched.", least=0.01)
 @json_option
 @asynchronous
@@ -37,16 +40,21 @@ async def durable(
     running: int,
     waiters: int,
     paused: int,
+    actors: int,
+    timers: int,
     idle: float,
     as_json: bool,
 ) -> None:
-    """Time durable runs beside Restate, on three servers, and at scale. By default, every part."""
+    """Time runs and actors beside Restate, on three servers, and at scale. By default, all."""
     measures: dict[str, Callable[[], Awaitable[list[Any]]]] = {
         "speed": lambda: versus.beside_restate(restate, rounds=rounds, seconds=seconds),
         "cluster": lambda: versus.three_servers_beside_one(rounds=rounds, seconds=seconds),
         "adoption": lambda: scale.adoption(running),
         "waiters": lambda: scale.waiters(waiters),
         "paused": lambda: scale.paused(paused, idle),
+        "failover": lambda: on_actors.failover(rounds),
+        "timers": lambda: on_actors.lateness(timers),
+        "actors": lambda: on_actors.idle(actors, idle),
     }
     found: dict[str, Any] = {}
     for part in parts or PARTS:

@@ -23,6 +23,7 @@ WRONG = "has a result with a part missing, repeated or out of place"
 _FAIR_ERRORS = {
     "call": {"CrashLimit"},
     "fact": {"CrashLimit"},
+    "turn": {"CrashLimit"},
     "stream": {"CrashLimit", "StreamInterrupted"},
 }
 

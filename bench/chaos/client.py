@@ -5,11 +5,13 @@ import contextlib
 import itertools
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 from covey.agents.memory import Change, Fact, Match
 from covey.bench.chaos import record
+from covey.bench.chaos.accounts import burst
 from covey.bench.chaos.record import kind_of
 from covey.bench.chaos.settings import CHOICES, MEMORY, TOPIC, WORKER, ProcessSettings
 from covey.consensus import Decision, decide
@@ -44,6 +46,8 @@ class ChaosClient:
             for kind, (loops, pace) in _LOOPS.items():
                 for loop in range(loops):
                     group.create_task(self._keep_giving(kind, f"{kind}-{os.getpid()}-{loop}", pace))
+            if not settings.tampering.keep:  # Accounts only grow, and in a soak nothing may.
+                group.create_task(self._keep_depositing())
             for name in sorted(accepted - ended):
                 go_on = self._collect if kind_of(name) == "task" else self._finish_run
                 group.create_task(self._see_through(name, go_on))
@@ -73,6 +77,17 @@ class ChaosClient:
         for number in itertools.count():
             self._record.note("asked", name := f"{prefix}-{number}")
             await asyncio.gather(self._see_through(name, give), asyncio.sleep(pace))
+            if self._is_over:
+                return
+
+    async def _keep_depositing(self) -> None:
+        for number in itertools.count():
+            key, names = burst(f"turn-{os.getpid()}-{number}")
+            self._record.note("asked", *names)
+            deposit = partial(self._fleet.call, WORKER, "deposit", key=key)
+            await asyncio.gather(
+                *(self._see_through(n, deposit) for n in names), asyncio.sleep(0.5)
+            )
             if self._is_over:
                 return
 

@@ -25,7 +25,7 @@ class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def kind_of(work: str) -> str:
-    """Whether a name is a task's, or a call's, stream's, run's, vote's or fact's."""
+    """Whether a name is a task's, or a call's, stream's, run's, turn's, vote's or fact's."""
     return work.partition("-")[0]
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypedDict
 from msgspec import Struct
 
 from covey.agents import memory as graph_memory
+from covey.bench.chaos.accounts import add_accounts
 from covey.bench.chaos.record import ChaosRecord, kind_of
 from covey.bench.chaos.settings import CHOICES, CHUNKS, STEPS, WORKER, Tampering
 from covey.bench.chaos.tampering import tamper
@@ -86,6 +87,7 @@ def worker(options: ChaosOptions) -> Agent:
         choice = CHOICES[max(_lot(me + question.text) % 7 - 4, 0)]
         return Vote(choice, reason=await perform(question.text, _SLOW / 3, f"{me}:{choice}:"))
 
+    add_accounts(agent, lambda name: perform(name, _SLOW / 6))
     return agent
 
 

@@ -6,15 +6,17 @@ from collections.abc import Iterable
 
 from covey.agents.memory import SharedMemory
 from covey.agents.memory.files import export_rows
+from covey.bench.chaos.accounts import read_accounts
 from covey.bench.chaos.checker import StoredResults
 from covey.bench.chaos.client import summary
-from covey.bench.chaos.settings import MEMORY, TOPIC
+from covey.bench.chaos.settings import MEMORY, TOPIC, WORKER
 from covey.consensus import list_decisions, records
 from covey.protocol import decode
 from covey.runtime import Fleet
 from covey.workflows import Runs
 
 _ALL = 10**6
+_SETTLE_WITHIN = 30.0  # The last timers and sends may still be on their way.
 
 
 async def read_back(fleet: Fleet, threads: Iterable[str]) -> StoredResults:
@@ -24,6 +26,7 @@ async def read_back(fleet: Fleet, threads: Iterable[str]) -> StoredResults:
         for key, task in page.items():
             if isinstance(task.result, bytes) and task.result:
                 results[task.id or key] = decode(task.result)
+    results |= await read_accounts(fleet, WORKER, within=_SETTLE_WITHIN)
     runs = Runs(fleet)
     for thread in threads:
         # A thread that cannot be read has no result, which the checker reports as a loss.

@@ -18,4 +18,14 @@ async def run(ctx: restate.Context, length: int) -> int:
     return count
 
 
-app = restate.app([steps])
+counter = restate.VirtualObject("counter")
+
+
+@counter.handler()
+async def add(ctx: restate.ObjectContext, amount: int) -> int:
+    count = (await ctx.get("count", type_hint=int) or 0) + amount
+    ctx.set("count", count)
+    return count
+
+
+app = restate.app([steps, counter])

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import os
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from typing import Any, TypedDict
 
+from msgspec import Struct
+
 from covey.bench.harness import silent
-from covey.runtime import Access, Agent, Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime import Access, Agent, Context, Fleet, FleetConfig, RoleConfig, launch
 from covey.workflows import START, StateGraph, interrupt
 
 STEPS = 10
@@ -44,6 +47,34 @@ def steps() -> Agent:
         graph.add_node(name, add_one).add_edge(previous, name)
         previous = name
     return graph.compile().as_agent("steps")
+
+
+class KeyCount(Struct):
+    count: int = 0
+
+
+def counter() -> Agent:
+    """A counter for each key, and timers that note how late they were."""
+    agent, lateness = Agent("counter", actor=KeyCount), list[float]()
+
+    @agent.handler
+    async def add(amount: int, ctx: Context[KeyCount]) -> int:
+        ctx.actor.count += amount
+        return ctx.actor.count
+
+    @agent.handler
+    async def remind(after: float, ctx: Context[KeyCount]) -> None:
+        ctx.set_timer("ring", time.time() + after, after=after)
+
+    @agent.handler
+    async def ring(due: float) -> None:
+        lateness.append(time.time() - due)
+
+    @agent.handler(read_only=True)
+    async def rung() -> list[float]:
+        return lateness
+
+    return agent
 
 
 def holding() -> Agent:

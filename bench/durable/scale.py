@@ -59,7 +59,7 @@ async def _held_runs(count: int) -> AsyncIterator[_HeldRuns]:
         ):
             assert server.child
             runs = Runs(fleet)
-            handles = await _many(count, lambda _: runs.start("holding", {"tally": tally.name}))
+            handles = await many(count, lambda _: runs.start("holding", {"tally": tally.name}))
             held = _HeldRuns(fleet, psutil.Process(server.child.pid), handles, Path(tally.name))
             await held.until_started(count)
             yield held
@@ -80,11 +80,11 @@ async def waiters(count: int) -> list[ScaleFigure]:
     """The most that the server grows while one client waits for each of `count` runs."""
     async with _held_runs(count) as held:
         runs, busy = Runs(held.fleet), [held.server, psutil.Process()]
-        await _until_quiet(busy)
+        await until_quiet(busy)
         sizes = [held.server.memory_info().rss]
         async with asyncio.TaskGroup() as group:
             waits = [group.create_task(runs.wait(handle)) for handle in held.handles]
-            await _until_quiet(busy, lambda: sizes.append(held.server.memory_info().rss))
+            await until_quiet(busy, lambda: sizes.append(held.server.memory_info().rss))
             began = perf_counter()
             await held.fleet.call("holding", "release")
         took = perf_counter() - began
@@ -104,12 +104,12 @@ async def paused(count: int, idle_seconds: float) -> list[ScaleFigure]:
             result = await fleet.call("pausing", "invoke", request)
             assert result["status"] == ("paused" if pause else "done")
 
-        await _many(_PAGE, partial(run, pause=False))
-        await _many(count, partial(run, pause=True))
+        await many(_PAGE, partial(run, pause=False))
+        await many(count, partial(run, pause=True))
         # This process is the launcher and the client, and it started the server and the replica.
         everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        await _until_quiet(everyone)
-        idle = await _share_of_a_core(everyone, idle_seconds)
+        await until_quiet(everyone)
+        idle = await share_of_a_core(everyone, idle_seconds)
         figures = [
             ScaleFigure(f"idle fleet with {count:,} paused threads", idle * 100, "% of a core")
         ]
@@ -129,7 +129,7 @@ async def paused(count: int, idle_seconds: float) -> list[ScaleFigure]:
         return figures
 
 
-async def _many(count: int, make: Callable[[int], Awaitable[T]]) -> list[T]:
+async def many(count: int, make: Callable[[int], Awaitable[T]]) -> list[T]:
     numbers = iter(range(count))
 
     async def share() -> list[T]:
@@ -145,7 +145,7 @@ async def _seconds(operation: Callable[[], Awaitable[object]]) -> float:
     return perf_counter() - began
 
 
-async def _share_of_a_core(processes: Sequence[psutil.Process], seconds: float) -> float:
+async def share_of_a_core(processes: Sequence[psutil.Process], seconds: float) -> float:
     def used() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
 
@@ -154,12 +154,12 @@ async def _share_of_a_core(processes: Sequence[psutil.Process], seconds: float) 
     return (used() - before) / (perf_counter() - began)
 
 
-async def _until_quiet(
+async def until_quiet(
     processes: Sequence[psutil.Process], sample: Callable[[], None] = lambda: None
 ) -> None:
     """Wait for a quiet second, but not for ever: a fleet that stays busy shows in the figures."""
     for _ in range(_QUIET_WITHIN):
-        share = await _share_of_a_core(processes, 1)
+        share = await share_of_a_core(processes, 1)
         sample()
         if share < _QUIET:
             return

@@ -1,10 +1,12 @@
 """Operations a second, with one worker each and every write synced."""
 
+import asyncio
 import contextlib
 import statistics
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 from msgspec import Struct
@@ -28,6 +30,7 @@ class DurableCase:
     role: str
     on_covey: Callable[[Fleet], Awaitable[None]]
     on_restate: Callable[[Ingress], Awaitable[None]]
+    warm_up: int = 0  # How many operations each system does first, so that every key exists.
 
 
 class RateComparison(Struct):
@@ -47,7 +50,23 @@ async def _run_on_restate(ingress: Ingress) -> None:
     assert await ingress("steps/run", STEPS) == STEPS
 
 
+def _counters(name: str, keys: int, in_flight: int) -> DurableCase:
+    """Each system goes round the same keys."""
+    ours, theirs = (cycle([f"key{number}" for number in range(keys)]) for _ in range(2))
+
+    async def on_covey(fleet: Fleet) -> None:
+        assert await fleet.call("counter", "add", 1, key=next(ours)) > 0
+
+    async def on_restate(ingress: Ingress) -> None:
+        assert await ingress(f"counter/{next(theirs)}/add", 1) > 0
+
+    return DurableCase(name, in_flight, "counter", on_covey, on_restate, warm_up=keys)
+
+
 CASES = (
+    _counters("turns over 1,000 keys", 1000, 256),
+    _counters("turns on one key", 1, 64),
+    _counters("turns on one key", 1, 1),
     DurableCase("runs of ten steps", 128, "steps", _run_on_covey, _run_on_restate),
     DurableCase("runs of ten steps", 1, "steps", _run_on_covey, _run_on_restate),
 )
@@ -98,6 +117,8 @@ async def _compare(
     case: DurableCase, ours: Operation, baseline: Operation | None, rounds: int, seconds: float
 ) -> RateComparison:
     operations = {"ours": ours, "baseline": baseline}
+    for operation in filter(None, operations.values()):
+        await asyncio.gather(*(operation() for _ in range(case.warm_up)))
     samples = await interleave(
         {name: partial(rate, op, case.in_flight, seconds) for name, op in operations.items() if op},
         rounds,

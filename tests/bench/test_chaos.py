@@ -34,7 +34,15 @@ ON_PROCESSES = {
 async def test_no_fault_on_one_server_breaks_a_guarantee():
     outcome = await run_scenario(SHORT)
     assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 2000
-    assert outcome.verdict.tallies.keys() == {"task", "call", "stream", "run", "vote", "fact"}
+    assert outcome.verdict.tallies.keys() == {
+        "task",
+        "call",
+        "stream",
+        "run",
+        "turn",
+        "vote",
+        "fact",
+    }
     assert outcome.recoveries.keys() >= {"kill server", "kill launcher", "freeze launcher"}
 
 

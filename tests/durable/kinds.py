@@ -4,12 +4,13 @@ To put another kind through every event, give it a role in `roles` and an adapte
 """
 
 import asyncio
+import contextlib
 from pathlib import Path
 from typing import ClassVar
 
 import msgspec
 
-from covey.protocol import RemoteError
+from covey.protocol import RemoteError, UnknownActor
 from covey.workflows import RunFailed, RunHandle, Runs, run_vertices_on
 from tests.durable import roles
 
@@ -48,6 +49,31 @@ class TenantTask(Task):
 
     role = "tenant"
     options: ClassVar = {"priority": 1, "tenant": "acme"}
+
+
+class Actor(Kind):
+    role, failure = "actor", RemoteError
+
+    async def start(self, job):
+        # A call would wait for a replica, but only a call is refused when actors have no room.
+        if job.padding:
+            await self.fleet.call(self.role, "begin", job, key=job.name)
+        else:
+            await self.fleet.submit(self.role, "begin", job, key=job.name)
+
+    async def result(self, job):
+        while True:
+            with contextlib.suppress(UnknownActor):
+                if held := (await self.fleet.actors.get(self.role, job.name)).state["held"]:
+                    return held
+            async for dead in self.fleet.tasks.list(role=self.role, state="failed"):
+                task = await self.fleet.task(dead.id)
+                if (await task.payload())["name"] == job.name:
+                    return await task.result()
+            await asyncio.sleep(0.05)
+
+    async def discard(self, job):
+        assert await self.fleet.actors.delete(self.role, job.name)
 
 
 class Run(Kind):
@@ -117,4 +143,4 @@ class VertexProgram(Kind):
         await asyncio.gather(*self._driven.values(), return_exceptions=True)
 
 
-KINDS = (Task, TenantTask, Run, WaitingRun, Dag, VertexProgram)
+KINDS = (Task, Actor, TenantTask, Run, WaitingRun, Dag, VertexProgram)

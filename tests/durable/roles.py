@@ -69,6 +69,29 @@ def tenant():
     return agent
 
 
+class Progress(Struct):
+    held: int = 0
+    padding: str = ""
+
+
+def actor():
+    """A turn does "first", and sends its own key the turn that does "held"."""
+    agent = Agent("actor", actor=Progress)
+
+    @agent.handler
+    async def begin(job: Job, ctx):
+        await first(job)
+        ctx.actor.padding = job.padding
+        job.padding = ""
+        ctx.send("actor", "hold", job, key=ctx.key, retries=0)
+
+    @agent.handler
+    async def hold(job: Job, ctx):
+        ctx.actor.held = await held(job)
+
+    return agent
+
+
 class State(TypedDict, total=False):
     job: Job
     held: int

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
+from covey.bench.chaos.accounts import add_accounts, burst, read_accounts
 from covey.bench.chaos.record import Note, kind_of
 from covey.bench.chaos.roles import Dossier
 from covey.bench.chaos.settings import CHUNKS, STEPS
@@ -12,7 +13,7 @@ from covey.workflows import START, RunHandle, Runs, StateGraph, interrupt, sleep
 from tests.simulation import keyed
 
 ROLE = "worker"
-KINDS = ("call", "stream", "task", "batch", "write", "input", "run")
+KINDS = ("call", "stream", "task", "batch", "write", "input", "run", "turn")
 # Far longer than the faults last, so that only work that is stuck runs out of time.
 PATIENCE = 90.0
 _SHARES = ({}, {}, {"tenant": "a"}, {"tenant": "b", "priority": 1}, {"priority": -1})
@@ -85,6 +86,7 @@ class Workload:
         async def relay(given: tuple[str, str, float], ctx):
             await insist(keyed.deliver, ctx.fleet, ROLE, *given)
 
+        add_accounts(agent, self.step)
         agent.keyed(keyed.KIND, self.ledgers.turn)
         return agent
 
@@ -101,6 +103,13 @@ class Workload:
     async def _call(self, fleet, name):
         self.note("asked", name)
         await self._outcome(name, fleet.call(ROLE, "work", name, timeout=PATIENCE))
+
+    async def _turn(self, fleet, name):
+        key, names = burst(name)
+        for each in names:
+            self.note("asked", each)
+        calls = (fleet.call(ROLE, "deposit", each, key=key, timeout=PATIENCE) for each in names)
+        await asyncio.gather(*map(self._outcome, names, calls))
 
     async def _stream(self, fleet, name):
         async def joined():
@@ -188,6 +197,8 @@ class Workload:
                         results[name] = await self._collect(fleet, name)
                     if not work.outcomes and self._world.processes[work.given.pid].state == "dead":
                         self.note("result", name, results[name])
+        if ROLE in fleet.actors.roles():
+            results |= await read_accounts(fleet, ROLE, within=PATIENCE)
         async for entry in written.scan():
             if self.revisions.get(entry.key, entry.revision) == entry.revision:
                 results[entry.key] = entry.value.decode()
