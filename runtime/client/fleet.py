@@ -68,7 +68,6 @@ class Fleet:
         self.caller, self.scatter = Caller(node), Scatter(node, local)
         self.tasks, self.leases = Tasks(node), Leases(node)
         self.work, self.schedules = self.tasks.work, Schedules(self.tasks, self.submit)
-        self.work = self.tasks.work
         self.actors = Actors(node, self.work, self.call)
         refuse_in_forks(self.loop)
         self._collectives = Collectives(node, self.scatter, self.call)

@@ -321,7 +321,11 @@ async def _delete_actor(ctx: Context) -> bool:
 
 def actor_turns(role: str, take_turn: Callable[[Turn], Awaitable[Rest]]) -> Handler:
     """The queue leases actors to this handler. Their own handlers hold the slots."""
-    return _Turns(TURN + ACTORS + role, lambda turn, _: take_turn(turn), passive=True)
+
+    async def serve(turn: Turn, _: Context) -> Rest:
+        return await take_turn(turn)
+
+    return _Turns(TURN + ACTORS + role, serve, passive=True)
 
 
 class _Turns(Handler):

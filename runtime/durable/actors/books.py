@@ -44,7 +44,6 @@ class OutboxTask(Struct, array_like=True, gc=False):
 class TaskAnswer(Struct, array_like=True, gc=False):
     """It is kept until the task's own record has the result."""
 
-    key: str  # Of the task's record.
     submitted: float  # This tells a task from a later one with its id. It is 0 for a send.
     result: bytes
 

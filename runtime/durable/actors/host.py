@@ -79,7 +79,7 @@ class ActorHost:
         actor.evicted = not actor.turns.waiting
         with self._using(actor):
             async with actor.lock:
-                return await actor.serve(crashes=turn.record.crashes)
+                return await actor.serve(turn.record)
 
     def waits(self) -> Iterator[tuple[str, str, Job | None, list[Job]]]:
         """Each busy actor's name, other replica, running job and waiting nested calls."""
@@ -192,7 +192,7 @@ class ActorHost:
             rest = Rest(more=True)
             try:
                 async with actor.lock:
-                    rest = await actor.serve(crashes=record.crashes)
+                    rest = await actor.serve(record)
             except CoveyError:
                 await self._rest(address, record, rest)
                 raise

@@ -12,6 +12,7 @@ from covey.runtime.durable.actors.storage import StoredActor, head_key
 from covey.runtime.durable.actors.surroundings import Surroundings
 from covey.runtime.durable.actors.turns import TurnQueue
 from covey.runtime.durable.keyed_records import Rest
+from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.storage import persistently
 
 # A resting actor is loaded this long before a timer is due, so that loading does not make it late.
@@ -58,13 +59,13 @@ class LoadedActor:
         elif self.evicted or self.turns.books.outbox:
             self.wake()
 
-    async def serve(self, *, crashes: int) -> Rest:
+    async def serve(self, leased: WorkRecord) -> Rest:
         """Take turns under a lease that the caller holds, until it is time to give that up."""
-        self._suspect, self.wanted, self.holder = crashes >= SUSPECT_CRASHES, False, ""
+        self._suspect, self.wanted, self.holder = leased.crashes >= SUSPECT_CRASHES, False, ""
         try:
             while not self.dropped:
-                await self._load()
                 try:
+                    await self._load(fence=leased.interrupted)
                     return await self._take_turns()
                 except (StorageFull, LimitExceeded) as error:
                     await self._refuse(error)
@@ -84,12 +85,13 @@ class LoadedActor:
                 pending.cancel()
         self._alarm = self._settling = None
 
-    async def _load(self) -> None:
+    async def _load(self, *, fence: bool) -> None:
         around, turns = self._around, self.turns
         while turns.current:  # A handler from before was cancelled, and has not ended yet.
             self._news = around.services.loop.create_future()
             await self._news
-        self.stored = await persistently(around.storage.read, around.role, self.key)
+        read = around.storage.take_over if fence else around.storage.read
+        self.stored = await persistently(read, around.role, self.key)
         around.stats.add(metrics.LOADS)
         turns.reset(self.stored)
         turns.dirty = turns.books.forget_callers(now=around.now()) and not turns.state
@@ -154,6 +156,8 @@ class LoadedActor:
             if unsent.keys() - self._unsent.keys():
                 self._settled_at = -math.inf
             self._unsent = unsent
+        if turns.waiting:
+            turns.advance()
 
     async def _refuse(self, error: CoveyError) -> None:
         """There is no room for the commit. Its calls fail, and its tasks and timers wait."""
@@ -222,7 +226,7 @@ class LoadedActor:
         if not (self.wanted or around.draining):
             if due < now + NEAR and not around.paused:
                 return None
-            if books.tasks and self._settled_at < self.used_at + _RETRY_AFTER:
+            if books.tasks and self._settled_at <= self.used_at + _RETRY_AFTER:
                 self._settle_if_due()
         if self._settling:
             return None

@@ -29,11 +29,13 @@ async def deliver(tasks: Tasks, sends: dict[str, OutboxTask]) -> list[str]:
 
 async def finished(tasks: Tasks, answers: dict[str, TaskAnswer]) -> list[str]:
     """The ids of those tasks that will never be attempted again. A dead letter may be."""
+    table, ids = tasks.storage.table, []
     with contextlib.suppress(CoveyError):
-        records = await tasks.storage.table.read(answer.key for answer in answers.values())
-        return [
-            id
-            for id, answer in answers.items()
-            if answer.key not in records or records[answer.key].state in ("done", "cancelled")
-        ]
-    return []
+        homes = await table.read(answers)
+        aliased = await table.read(home.alias_of for home in homes.values() if home.alias_of)
+        for id in answers:
+            home = homes.get(id)
+            record = aliased.get(home.alias_of) if home and home.alias_of else home
+            if not record or record.state in ("done", "cancelled"):
+                ids.append(id)
+    return ids

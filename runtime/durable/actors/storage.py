@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import msgspec
 from msgspec import Struct
 
-from covey.protocol import BusError, CoveyError, key_token
+from covey.protocol import BusError, Conflict, CoveyError, key_token
 from covey.protocol.splice import Splice, splice
 from covey.runtime.durable.keyed_records import ACTORS, Address, spell, spell_prefix
 from covey.runtime.durable.storage import within
@@ -95,6 +95,15 @@ class ActorStorage:
                 )
             broken = entry.revision
         return StoredActor(ActorHead(key, 0, b"", b""), 0, b"", b"")
+
+    async def take_over(self, role: str, key: str) -> StoredActor:
+        """As `read`. The head is written again, which fences out an owner that was given up on."""
+        while True:
+            stored = await self.read(role, key)
+            with contextlib.suppress(Conflict):
+                head = _encode(stored.head)
+                revision = await self.store.put(head_key(role, key), head, expect=stored.revision)
+                return StoredActor(stored.head, revision, stored.state, stored.books)
 
     async def whole(self, role: str, entry: Entry) -> StoredActor:
         """The actor whose head this is, or a later commit of it."""

@@ -112,6 +112,9 @@ class TurnQueue:
         self._advancing = True
         while self.open and self.current is None and self.waiting:
             job = self.waiting.popleft()
+            if job.request.crashes >= SUSPECT_CRASHES and self.unanswered:
+                self.waiting.appendleft(job)  # If it crashes, the turns before it must not be lost.
+                break
             if (place := job.request.place) is None:
                 self._begin_stored(job)
             elif (verdict := self.books.judge(place)) == "early":
@@ -196,7 +199,7 @@ class TurnQueue:
                 self._retry_as_task(job.timer, options)
         elif isinstance(job, TaskJob) and type(outcome) is bytes:
             id, submitted = _identity(job)
-            self.books.tasks[id] = TaskAnswer(job.id, submitted, outcome)
+            self.books.tasks[id] = TaskAnswer(submitted, outcome)
         if outcome is None:
             job.dropped()
         else:
