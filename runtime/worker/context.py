@@ -27,6 +27,9 @@ class Context(Generic[State]):
 
     On an actor, `Context[Case]` says what type `actor` has.
 
+    Args:
+        job: The piece of work that is running, or None in a hook.
+
     Attributes:
         fleet: The fleet, for calling other agents.
         state: A namespace that this replica's handlers share. It is lost when the process ends.

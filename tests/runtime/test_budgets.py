@@ -76,11 +76,14 @@ def test_a_users_store_counts_as_a_store_whatever_it_is_called():
 
 
 async def test_a_full_kind_is_refused_by_name_and_the_others_go_on(start_fleet):
-    async with start_fleet(worker, grower, vertex_agent("v", Idle)) as fleet:
+    cases = Agent("cases", actor=dict)
+    cases.handler(lambda: None, name="open")
+    async with start_fleet(worker, grower, cases, vertex_agent("v", Idle)) as fleet:
         memory, store = await SharedMemory.open(fleet), await fleet.store("notes")
         work = {
             "tasks": lambda: fleet.submit("worker", "echo", "x"),
             "threads": lambda: Runs(fleet).start("grower", {}),
+            "actors": lambda: fleet.call("cases", "open", key="k"),
             "votes": lambda: decide(fleet, "worker", "Is it so?"),
             "memory": lambda: memory.write(Change()),
             "vertices": lambda: run_vertices_on(fleet, "v", Idle, [(0, 1)]),

@@ -16,9 +16,9 @@ from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.storage import persistently
 
 # A resting actor is loaded this long before a timer is due, so that loading does not make it late.
-_PRELOAD = 0.25
+_PRELOAD = 1.0
 # An actor stays loaded for a timer that is this near.
-NEAR = 1.5
+NEAR = 2.0
 # When another replica wants the actor, turns go on until it has been here this long.
 _TIME_SLICE = 0.05
 # Sends that could not be delivered are tried again after this long.
