@@ -6,7 +6,6 @@ from collections.abc import (
     Awaitable,
     Callable,
     Collection,
-    Coroutine,
     Iterator,
     Mapping,
     Sequence,
@@ -16,7 +15,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from covey.protocol import suggest
-from covey.protocol.extras import needs
 from covey.runtime.core.bridge import (
     background_loop,
     block,
@@ -403,22 +401,16 @@ class CompiledStateGraph:
         ):
             settings = {"context": parent.context, **settings}
             options = self.options(merged(parent.run.config, config), settings, stream)
-            work = self._start(options, given, session.run_without_thread, parent)
+            work = session.reported(session.run_without_thread, self.graph, options, parent, given)
             # The node may have started a loop of its own.
             return await on(parent.run.loop if running_loop() else None, work)
         options = self.options(config or {}, settings, stream)
         if saver is None:
-            return await self._start(options, given, session.run_without_thread, None)
-        return await self._start(options, given, session.run_on_thread, *self._thread(config))
-
-    def _start(
-        self, options: RunOptions, given: Any, run: Callable[..., Any], *place: Any
-    ) -> Coroutine[Any, Any, Any]:
-        if not options.config.get("callbacks"):
-            return run(self.graph, options, *place, given)  # type: ignore[no-any-return]
-        with needs("langgraph"):
-            from covey.workflows.engine.callbacks import traced
-        return traced(self.graph, options, given, lambda *both: run(*both, *place, given))
+            return await session.reported(
+                session.run_without_thread, self.graph, options, None, given
+            )
+        place = self._thread(config)
+        return await session.reported(session.run_on_thread, self.graph, options, *place, given)
 
     def _thread(self, config: RunnableConfig | None) -> tuple[Saver, str]:
         if self.checkpointer is None:

@@ -56,6 +56,14 @@ async def test_callbacks_hear_of_graphs_nodes_and_the_models_inside(method):
     assert heard[0] == heard[1] and ("model", "talk") in heard[0]
 
 
+async def test_a_served_graphs_own_callbacks_fire(start_fleet):
+    graph = line(workflows, talk=lambda _: {}).compile(name="g")
+    async with start_fleet(graph.with_config(callbacks=[heard := Listener()]).as_agent()) as fleet:
+        runs = workflows.Runs(fleet)
+        await runs.wait(await runs.start("g", {"messages": []}))
+    assert heard.heard[:3] == [("g", None), ("talk", "g"), ("end", "talk")]
+
+
 def paused_in_a_subgraph(library):
     inner = line(
         library,

@@ -27,6 +27,7 @@ from covey.runtime import FleetConfig, RoleConfig
 from covey.workflows import Command, InvalidGraph, RunCancelled, RunFailed, Runs
 from covey.workflows.langgraph import Checkpointer, Store, host
 from tests.agents.provider import Provider
+from tests.gateway.visitors import heard, visiting
 from tests.support import eventually
 from tests.workflows.graphs import collect, thread
 from tests.workflows.hosted import Log
@@ -198,6 +199,19 @@ async def test_parallel_pauses_are_answered_one_at_a_time_and_input_waits_behind
         assert (half.status, half.interrupts) == ("paused", [one])
         assert (await answer(runs, "a")).values == {"log": ["a", "b"]}
         assert (await runs.wait(behind)).values == {"log": ["a", "b", "next"]}
+
+
+async def test_the_gateway_streams_a_hosted_graphs_tokens(start_fleet):
+    talker = create_agent(GenericFakeChatModel(messages=iter(["one two"])))
+    async with start_fleet(host(talker, "talker")) as fleet, visiting(fleet) as http:
+        events = await heard(http, "POST", "/v1/chat/talker", json={"text": "Hi", "thread": "t"})
+        assert [e.json()["text"] for e in events if e.event == "token"] == ["one", " ", "two"]
+        assert events[-1].json()["reply"]["text"] == "one two"
+        latest = (await http.get("/v1/threads/t/history?limit=1")).json()[0]
+        assert [message["role"] for message in latest["values"]["messages"]] == [
+            "user",
+            "assistant",
+        ]
 
 
 def test_only_a_compiled_langgraph_graph_is_hosted():

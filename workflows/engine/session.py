@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from itertools import count
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from covey.protocol import BusError, CoveyError, LimitExceeded
+from covey.protocol.extras import needs
 from covey.runtime.core.bridge import background_loop, on, running_loop
 from covey.runtime.core.services import backoff
 from covey.workflows.codec import Codec
@@ -313,6 +314,17 @@ async def _advance(run: Run, *, resumed: bool) -> Any:
             raise
         raise InvalidGraph("Command.PARENT was used outside a subgraph. Leave it out.") from None
     return run.output()
+
+
+def reported(
+    run: Callable[..., Coroutine[Any, Any, Any]], graph: Blueprint, options: RunOptions, *rest: Any
+) -> Coroutine[Any, Any, Any]:
+    """Call `run`, whose last argument is the input, so that the config's callbacks hear of it."""
+    if not options.config.get("callbacks"):
+        return run(graph, options, *rest)
+    with needs("langgraph"):
+        from covey.workflows.engine.callbacks import traced
+    return traced(graph, options, rest[-1], lambda *both: run(*both, *rest))
 
 
 async def drive_run(graph: Blueprint, options: RunOptions, journal: Journal, given: Any) -> Any:

@@ -272,7 +272,7 @@ class GraphServer(RunServer):
         options = self._options(journal.thread_id, decode(request.settings, RequestSettings))
         options.slot = slot
         given = None if begun else self._input(stored_input(request))
-        await session.drive_run(self.compiled.graph, options, journal, given)
+        await session.reported(session.drive_run, self.compiled.graph, options, journal, given)
 
     def pick(self, values: dict[str, Any]) -> Any:
         return self.compiled.graph.output.pick(values)
