@@ -46,7 +46,7 @@ def _freeze(pid: int) -> None:
 
 
 def _kill_launcher(pid: int) -> None:
-    _kill(psutil.Process(pid).ppid())
+    _kill(psutil.Process(psutil.Process(pid).ppid()).ppid())  # Its parent is a template.
 
 
 FAULTS = {"killed": _kill, "frozen": _freeze}

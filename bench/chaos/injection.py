@@ -48,11 +48,11 @@ class SupervisedProcess:
                 return
 
     def tree(self) -> list[psutil.Process]:
-        """The running process followed by its children, or nothing between restarts."""
+        """The running process followed by its descendants, or nothing between restarts."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self.child and self.child.running:
                 process = psutil.Process(self.child.pid)
-                return [process, *process.children()]
+                return [process, *process.children(recursive=True)]
         return []
 
 
@@ -103,7 +103,7 @@ class FaultInjector:
 
     async def _strike_process(self, fault: Fault, victim: psutil.Process) -> None:
         if fault.action == "kill":
-            pids = [process.pid for process in (victim, *victim.children())]
+            pids = [process.pid for process in (victim, *victim.children(recursive=True))]
             victim.kill()
             await self._hold(fault, pids)
             return

@@ -3,18 +3,23 @@
 import asyncio
 import contextlib
 import os
+import resource
 import secrets
 import signal
 import subprocess
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Protocol
 
 from covey.runtime.core.forks import close_in_forks
 
 _LONGEST_LINE = 64 * 1024
 _TAIL_LINES = 25
 _REAPED_WITHIN = 5.0
+_FILES_FOR_EACH, _SPARE_FILES = 6, 512
+UNKNOWN_STATUS = 256  # No process can exit with this.
 
 # Kills the processes that have the variable $1, where /proc shows them. It looks again for any
 # that they started meanwhile.
@@ -25,6 +30,23 @@ for round in 1 2 3; do
     for file in $marked; do file=${file#/proc/}; kill -KILL "${file%/environ}"; done
 done
 """
+
+
+class Process(Protocol):
+    """The part of `subprocess.Popen` that a Child needs."""
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def stdin(self) -> IO[bytes] | None: ...
+
+    @property
+    def stdout(self) -> IO[bytes] | None: ...
+
+    def wait(self) -> int: ...
+
+    def send_signal(self, sig: int) -> None: ...
 
 
 class ProcessGroup:
@@ -39,8 +61,9 @@ class ProcessGroup:
         on_line: Callable[[str], None],
         pass_fds: Sequence[int] = (),
         environment: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
     ) -> "Child":
-        group = _GuardedGroup()
+        group = GuardedGroup()
         try:
             process = subprocess.Popen(
                 command,
@@ -49,11 +72,19 @@ class ProcessGroup:
                 stderr=subprocess.STDOUT,
                 pass_fds=pass_fds,
                 env={**(os.environ if environment is None else environment), group.mark: "1"},
+                cwd=cwd,
                 process_group=group.id,
             )
         except BaseException:
             group.kill()
             raise
+        return self.adopt(process, group, on_line)
+
+    def adopt(
+        self, process: Process, group: "GuardedGroup", on_line: Callable[[str], None]
+    ) -> "Child":
+        """Take charge of a process that was started in `group`."""
+        _allow_open_files(_SPARE_FILES + _FILES_FOR_EACH * len(self._children))
         child = Child(process, group, on_line)
         self._children = [*(old for old in self._children if old.reaper.is_alive()), child]
         return child
@@ -65,7 +96,16 @@ class ProcessGroup:
             child.reaper.join(_REAPED_WITHIN)
 
 
-class _GuardedGroup:
+def _allow_open_files(count: int) -> None:
+    """The usual soft limit of 1,024 would not do for a few hundred children."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with contextlib.suppress(ValueError):
+            wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class GuardedGroup:
     """A process group, led by a shell that kills it when a pipe from this process closes.
 
     The kernel closes that pipe however this process ends, SIGKILL included. A group of its own
@@ -101,9 +141,10 @@ class Child:
     """A child process. Threads read its output and await its exit, so the loop never blocks."""
 
     def __init__(
-        self, process: subprocess.Popen[bytes], group: _GuardedGroup, on_line: Callable[[str], None]
+        self, process: Process, group: GuardedGroup, on_line: Callable[[str], None]
     ) -> None:
         self.pid, self._process, self._group = process.pid, process, group
+        self.mark = group.mark
         close_in_forks(process.stdin)
         self._loop = asyncio.get_running_loop()
         self._exited: asyncio.Future[int] = self._loop.create_future()
@@ -165,6 +206,8 @@ class Child:
 
 
 def describe_exit(status: int) -> str:
+    if status == UNKNOWN_STATUS:
+        return "it ended, and its template was not there to say how"
     if status >= 0:
         return f"it exited with status {status}"
     return f"it was killed by signal {-status} ({signal.strsignal(-status)})"

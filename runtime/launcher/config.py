@@ -35,6 +35,7 @@ S = TypeVar("S", bound=Struct)
 
 DEFAULT_CONCURRENCY = 64
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
+_SystemText = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 _RUN = re.compile(r"\w+(\.\w+)*:\w+")
 
 
@@ -62,6 +63,10 @@ class RoleConfig(Struct, kw_only=True):
         tenant_rate: How many of them may start: a table with `requests`, and `per` in seconds.
         weight: The weight of each replica's vote, or a list with one weight for each replica.
         options: The argument for the function that `run` names.
+        env: Environment variables, on top of the launcher's.
+        cwd: The working folder, from the fleet's folder. The default is the launcher's.
+        python: The interpreter: a path from the fleet's folder, or a name on PATH.
+        preload: Modules that are imported once, before the replicas are forked.
     """
 
     run: str
@@ -71,6 +76,10 @@ class RoleConfig(Struct, kw_only=True):
     tenant_rate: TenantRate | None = None
     weight: Weight | Annotated[list[Weight], Meta(min_length=1)] = 1.0
     options: dict[str, Any] = {}
+    env: dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], _SystemText] = {}
+    cwd: _SystemText = ""
+    python: _SystemText = ""
+    preload: list[str] = []
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -259,6 +268,11 @@ class FleetFile(SettingsFile):
             raise self.error((*place, "tenant_rate"), "Write { requests = 100, per = 60 }.")
         if isinstance(bounds := table.get("replicas"), dict):
             table["replicas"] = self.known(bounds, ReplicaRange, (*place, "replicas"))
+        for name, value in env.items() if isinstance(env := table.get("env"), dict) else ():
+            if not isinstance(value, str):
+                raise self.error((*place, "env", name), 'A variable is text. Put it in "quotes".')
+        if isinstance(module := table.get("preload"), str):
+            raise self.error((*place, "preload"), f'This is a list. Write ["{module}"].')
         config = self._convert(table, RoleConfig, place)
         most = config.bounds[1]
         if isinstance(config.weight, list) and 1 < len(config.weight) < most:

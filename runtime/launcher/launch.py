@@ -16,7 +16,7 @@ from covey.runtime.core.bridge import LoopThread
 from covey.runtime.core.services import first_of
 from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig, check_run
 from covey.runtime.launcher.launcher import Launcher
-from covey.runtime.launcher.loading import check_not_importing
+from covey.runtime.launcher.loading import LoadReport, check_not_importing
 from covey.runtime.launcher.replica import Say
 from covey.runtime.membership.joining import DEFAULT_FLEET
 from covey.runtime.membership.node import Node
@@ -92,8 +92,16 @@ async def up(
     if (topology := topology or config.topology) is not None:
         config.topology = topology_named(topology)
     config.name = config.name or os.environ.get("COVEY_FLEET") or DEFAULT_FLEET
-    launcher = Launcher(config, Path(folder or "."), say, file)
-    reports = await launcher.inspect()
+    url = url or os.environ.get("COVEY_URL") or config.url
+    with contextlib.closing(Launcher(config, Path(folder or "."), say, file)) as launcher:
+        _check_reports(await launcher.inspect(), config, file)
+        async with launcher.running(locate(url, None)[0] if url else None):
+            yield launcher
+
+
+def _check_reports(
+    reports: dict[str, LoadReport], config: FleetConfig, file: FleetFile | None
+) -> None:
     for role, report in reports.items():
         if report.problem and file:
             raise file.error(("agents", role, *report.place), report.problem)
@@ -105,9 +113,6 @@ async def up(
             problem = f"{role} has no handler {method!r}. {suggest(method, methods)}"
             place = ("schedules", name, "call")
             raise file.error(place, problem) if file else ConfigError(f"{name}: {problem}")
-    url = url or os.environ.get("COVEY_URL") or config.url
-    async with launcher.running(locate(url, None)[0] if url else None):
-        yield launcher
 
 
 @contextlib.asynccontextmanager
@@ -118,13 +123,13 @@ async def join(
     check_run(settings.run)
     access, name = locate(url, fleet)
     config = FleetConfig(name=name or "", agents={"": settings})
-    launcher = Launcher(config, Path.cwd())
-    report = (await launcher.inspect())[""]
-    if report.problem:
-        raise ConfigError(report.problem)
-    config.agents = {check_name(role or report.role, "role"): settings}
-    async with launcher.running(access, joining=True):
-        yield launcher
+    with contextlib.closing(Launcher(config, Path.cwd())) as launcher:
+        report = (await launcher.inspect())[""]
+        if report.problem:
+            raise ConfigError(report.problem)
+        config.agents = {check_name(role or report.role, "role"): settings}
+        async with launcher.running(access, joining=True):
+            yield launcher
 
 
 def topology_named(topology: str | Topology) -> Topology:

@@ -4,17 +4,14 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
-import anyio
-import msgspec
 import psutil
 from msgspec.structs import replace
 
-from covey.protocol import ConfigError, CoveyError, Member
+from covey.protocol import CoveyError, Member
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
 from covey.runtime.bus.connection import NoResponders
@@ -24,12 +21,14 @@ from covey.runtime.durable.scheduler import Scheduler
 from covey.runtime.durable.schedules import declare_file
 from covey.runtime.launcher.autoscaler import Autoscaler
 from covey.runtime.launcher.children import ProcessGroup
-from covey.runtime.launcher.config import FleetConfig, FleetFile, RoleConfig
-from covey.runtime.launcher.loading import LoadReport, Source
+from covey.runtime.launcher.config import FleetConfig, FleetFile
+from covey.runtime.launcher.inspection import inspect
+from covey.runtime.launcher.loading import LoadReport
 from covey.runtime.launcher.replica import ReplicaHost, Say
 from covey.runtime.launcher.replica_set import ReplicaSet
 from covey.runtime.launcher.scaling import Scaler
 from covey.runtime.launcher.server import PrivateServer
+from covey.runtime.launcher.templates import Templates
 from covey.runtime.membership import lifecycle
 from covey.runtime.membership.joining import DEFAULT_FLEET, keep_watch, open_node, outsider_id
 from covey.runtime.membership.node import Node
@@ -62,30 +61,17 @@ class Launcher:
         self.config, self.folder, self.say = config, folder.resolve(), say
         self.file = file.path.absolute() if file else None
         check_settings()
+        self.templates = Templates(self.folder)
         self.metrics_url = ""
         self.server: PrivateServer | None = None
 
-    def source(self, settings: RoleConfig) -> Source:
-        paths = [self.folder, *map(Path, sys.path), Path.cwd()]
-        return Source(settings.run, settings.options, [bytes(path.absolute()) for path in paths])
-
     async def inspect(self) -> dict[str, LoadReport]:
-        """Load each role's code in a process of its own, and say how that went."""
-        sources = msgspec.json.encode(list(map(self.source, self.config.agents.values())))
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            "from covey.runtime.launcher.loading import main; main()",
-        ]
-        done = await anyio.run_process(command, input=sources, check=False)
-        if not done.stdout:
-            said = done.stderr.decode(errors="replace")[-2000:]
-            raise ConfigError(
-                f"Importing the agents ended the process (status {done.returncode}). {said}"
-            )
-        reports = msgspec.json.decode(done.stdout, type=list[LoadReport])
-        return dict(zip(self.config.agents, reports, strict=True))
+        """Load each role's code in another process, and say how that went."""
+        return await inspect(self.templates, self.config.agents)
+
+    def close(self) -> None:
+        """End the templates that `inspect` started. `running` does so as well."""
+        self.templates.close()
 
     @contextlib.asynccontextmanager
     async def running(self, access: Access | None, *, joining: bool = False) -> AsyncIterator[None]:
@@ -95,6 +81,7 @@ class Launcher:
         """
         async with contextlib.AsyncExitStack() as exits:
             config, name, home = self.config, self.config.name, Home(self.folder)
+            exits.callback(self.close)
             if access is None:
                 exits.enter_context(home.held())
             group = exits.enter_context(contextlib.closing(ProcessGroup()))
@@ -119,7 +106,7 @@ class Launcher:
                 )
             loading = asyncio.Semaphore(LOADING_AT_ONCE)
             host = ReplicaHost(
-                self.node, group, self.say, self.source, config.drain_timeout, loading
+                self.node, group, self.say, self.templates, config.drain_timeout, loading
             )
             self.replicas = ReplicaSet(host)
             monitor = Monitor(

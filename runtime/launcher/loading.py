@@ -9,6 +9,7 @@ import importlib
 import inspect
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,11 @@ import msgspec
 from covey.protocol import ConfigError, CoveyError, suggest
 from covey.protocol.tracebacks import users_traceback
 from covey.runtime.launcher.options import BadOption, read_options
+from covey.runtime.launcher.preloading import (
+    extend_import_path,
+    preloaded_files,
+    shareable_libraries,
+)
 from covey.runtime.worker.agent import Agent
 
 _importing: list[str] = []
@@ -39,10 +45,13 @@ class LoadReport(msgspec.Struct):
     problem: str = ""
     place: tuple[str, ...] = ("run",)  # These keys lead from the role's table to the problem.
     methods: tuple[str, ...] = ()
+    # These two cover all that the process had loaded by then, for earlier sources as well.
+    files: tuple[bytes, ...] = ()
+    libraries: tuple[str, ...] = ()
 
 
 def load(source: Source) -> Agent:
-    sys.path[:] = dict.fromkeys([source.folder, *sys.path, *map(os.fsdecode, source.paths)])
+    extend_import_path(source.paths)
     module_name, _, attribute = source.run.partition(":")
     module = _import(module_name, Path(source.folder))
     if not hasattr(module, attribute):
@@ -107,39 +116,51 @@ def _options_for(factory: Any, options: dict[str, Any]) -> Any:
     return read_options(options, parameter.annotation)
 
 
-def code_version(source: Source) -> str:
-    """A digest of the agent's module, and of every other loaded from the fleet's folder."""
+def _is_own(file: str, source: Source) -> bool:
     folder = os.path.join(source.folder, "")  # noqa: PTH118
+    inside = file.startswith(folder) and "/covey/" not in file[len(folder) :]
+    return inside and "site-packages" not in file
+
+
+def _own_files(source: Source) -> list[str]:
+    """The agent's module, and every other that was loaded from the fleet's folder."""
     files = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
-    own = {
-        f
-        for f in files
-        if f.startswith(folder) and "site-packages" not in f and "/covey/" not in f[len(folder) :]
-    }
-    own.add(sys.modules[source.run.partition(":")[0]].__file__ or "")
+    own = {file for file in files if _is_own(file, source)}
+    own.add(getattr(sys.modules.get(source.run.partition(":")[0]), "__file__", None) or "")
+    return sorted(filter(os.path.isfile, own))
+
+
+def code_version(source: Source) -> str:
+    """A digest of the agent's own files."""
     digest = hashlib.sha256()
-    for file in sorted(filter(os.path.isfile, own)):
-        digest.update(Path(file).read_bytes())
+    for file in _own_files(source):
+        digest.update(preloaded_files.get(file) or Path(file).read_bytes())
     return digest.hexdigest()[:8]
 
 
 def _report(source: Source) -> LoadReport:
+    failed: list[str] = []
     try:
         agent = load(source)
-        return LoadReport(role=agent.role, methods=tuple(agent.offer()["methods"]))
+        report = LoadReport(role=agent.role, methods=tuple(agent.offer()["methods"]))
     except BadOption as error:
-        return LoadReport(problem=str(error), place=("options", *error.place))
+        report = LoadReport(problem=str(error), place=("options", *error.place))
     except CoveyError as error:
-        return LoadReport(problem=str(error))
+        report = LoadReport(problem=str(error))
     except BaseException as error:
         trace = users_traceback(error).rstrip()
-        return LoadReport(problem=f"Loading it failed. Mend this first:\n{trace}")
+        report = LoadReport(problem=f"Loading it failed. Mend this first:\n{trace}")
+        # A module that failed is not among those that are loaded.
+        failed = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        failed += [error.filename or ""] if isinstance(error, SyntaxError) else []
+    files = [*_own_files(source), *(file for file in failed if _is_own(file, source))]
+    report.files = tuple(map(os.fsencode, files))
+    report.libraries = tuple(shareable_libraries(files))
+    return report
 
 
-def main() -> None:
-    # The modules under test may print.
-    with os.fdopen(os.dup(1), "wb") as reports:
-        os.dup2(2, 1)
+def main(reports_fd: int) -> None:
+    with os.fdopen(reports_fd, "wb") as reports:
         sources = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Source])
-        reports.write(msgspec.json.encode([_report(source) for source in sources]))
+        reports.write(msgspec.json.encode([_report(source) for source in sources]) + b"\n")
     os._exit(0)

@@ -3,6 +3,7 @@
 The code is loaded in a process of its own, whose `main` joins the fleet as a client and only reads.
 """
 
+import asyncio
 import os
 import signal
 import sys
@@ -17,12 +18,14 @@ from covey.protocol.tracebacks import users_traceback
 from covey.runtime.bus.access import Access
 from covey.runtime.client.home import FleetAddress
 from covey.runtime.connecting import connect, own_fleet
-from covey.runtime.launcher.children import ProcessGroup, describe_exit
+from covey.runtime.launcher.children import describe_exit
+from covey.runtime.launcher.config import RoleConfig
 from covey.runtime.launcher.loading import Source, load
+from covey.runtime.launcher.replica import ReplicaHost
 from covey.runtime.worker.agent import Agent
 from covey.runtime.worker.misfits import Misfit, task_misfits
 
-_COMMAND = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
+_ENTRY = f"{__name__}:main"
 # This sets the findings apart from whatever the code prints.
 _FINDING = "covey-finding:"
 _MOST_PROBLEMS, _MOST_IDS, _LONGEST_PROBLEM = 20, 5, 300
@@ -36,7 +39,7 @@ class PreflightRequest(msgspec.Struct):
     load_within: float
 
 
-async def preflight(group: ProcessGroup, trial: PreflightRequest) -> list[str]:
+async def preflight(host: ReplicaHost, settings: RoleConfig, trial: PreflightRequest) -> list[str]:
     """A line for each reason that the code could not take some work. Raises LaunchError."""
     findings: list[str] = []
 
@@ -44,7 +47,12 @@ async def preflight(group: ProcessGroup, trial: PreflightRequest) -> list[str]:
         if finding := line.partition(_FINDING)[2]:
             findings.append(msgspec.json.decode(finding))
 
-    child = group.spawn(_COMMAND, heard)
+    late = LaunchError(f"The new code was not ready within {trial.load_within:g} s.")
+    try:
+        async with asyncio.timeout(trial.load_within):
+            child = await host.templates.fork(settings, _ENTRY, host.group, heard)
+    except TimeoutError:
+        raise late from None
     try:
         await child.feed(msgspec.json.encode(trial))
         status = await child.wait()
@@ -52,7 +60,7 @@ async def preflight(group: ProcessGroup, trial: PreflightRequest) -> list[str]:
         child.signal(signal.SIGKILL)
     said = await child.output_tail()
     if status == -signal.SIGALRM:
-        raise LaunchError(f"The new code was not ready within {trial.load_within:g} s.")
+        raise late
     if status:
         raise LaunchError(f"The new code could not be checked: {describe_exit(status)}.\n{said}")
     return findings

@@ -33,16 +33,15 @@ class Assignment(msgspec.Struct):
     access: Access
     fleet: str
     member: Member
-    ticks: int
     drain_timeout: float
 
 
-async def work(agent: Agent, assignment: Assignment) -> int:
+async def work(agent: Agent, assignment: Assignment, ticks: int) -> int:
     member = msgspec.structs.replace(
         assignment.member, code_version=code_version(assignment.source)
     )
     async with open_node(assignment.access, assignment.fleet, member.id, tracer=tracer_for) as node:
-        worker = Worker(agent, node, member, Vitals, ticks=assignment.ticks)
+        worker = Worker(agent, node, member, Vitals, ticks=ticks)
         failure = node.services.failure
         failure.add_done_callback(lambda _: _exit(1))
         async with worker.serving():
@@ -81,10 +80,10 @@ def _keep_signals_from_forks() -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=reset)
 
 
-def main() -> None:
+def main(ticks: int) -> None:
+    """`ticks` is a pipe to the launcher, for the heartbeat."""
     assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
     own_fleet.append(FleetAddress(assignment.access, assignment.fleet))
-    os.set_inheritable(assignment.ticks, False)
     _keep_signals_from_forks()
     status = 1
     try:
@@ -94,7 +93,7 @@ def main() -> None:
         gc.freeze()
         gc.set_threshold(10_000)
         loop = uvloop.new_event_loop()
-        working = loop.create_task(work(agent, assignment))
+        working = loop.create_task(work(agent, assignment, ticks))
         outlast_exits(lambda: working.done() or loop.run_until_complete(working))
         status = working.result()
     except BaseException as error:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,8 +17,8 @@ from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.services import backoff
 from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit
 from covey.runtime.launcher.config import RoleConfig
-from covey.runtime.launcher.loading import Source
 from covey.runtime.launcher.process import Assignment
+from covey.runtime.launcher.templates import TemplateFailed, Templates
 from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import STALL_LIMIT, vouches
 from covey.runtime.membership.heartbeat import TICK
@@ -28,14 +27,7 @@ from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
 from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP
 
-# -P keeps the working folder off the import path; -u lets log lines through as they are written.
-_COMMAND = [
-    sys.executable,
-    "-P",
-    "-u",
-    "-c",
-    "from covey.runtime.launcher.process import main; main()",
-]
+_ENTRY = "covey.runtime.launcher.process:main"
 # A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
 _STABLE_AFTER = 10.0
 # A stop waits this long for the exit to be recorded, which frees the id. If the bus is down for
@@ -52,7 +44,7 @@ class ReplicaHost:
     node: Node
     group: ProcessGroup
     say: Say
-    source: Callable[[RoleConfig], Source]
+    templates: Templates
     drain_timeout: float
     loading: asyncio.Semaphore  # It limits how many new processes import their code at once.
     claimed_ids: set[str] = field(default_factory=set)
@@ -139,7 +131,7 @@ class Replica:
                 break
             crashes = 1 if self._monotonic() - began > _STABLE_AFTER else crashes + 1
             pause = backoff(crashes, first=0.1, longest=15)
-            self._host.say(self.id, f"{cause}; restarting in {pause:g} s")
+            self._host.say(self.id or self.role, f"{cause}; restarting in {pause:g} s")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), pause)
                 # It was retired while it was down, so it now counts as stopped and not as dead.
@@ -154,20 +146,31 @@ class Replica:
         self._node.services.loop.add_reader(self._ticks, self._loading_permit.close)
         self._loading_permit.callback(self._node.services.loop.remove_reader, self._ticks)
         try:
-            child = self.child = host.group.spawn(
-                [*_COMMAND, self.role],
-                lambda line: host.say(self.id or self.role, line),
-                [child_end],
-            )
-            os.close(child_end)
+            try:
+                child = self.child = await host.templates.fork(
+                    self._settings,
+                    _ENTRY,
+                    host.group,
+                    lambda line: host.say(self.id or self.role, line),
+                    [child_end],
+                )
+            except TemplateFailed as error:
+                if not self._first_exit.done():
+                    self._first_exit.set_result(str(error))
+                return str(error)
+            finally:
+                os.close(child_end)
+            if self.retired:  # It was told to stop while it had no process to signal.
+                await child.stop(within=0)
+                await child.feed(b"")
+                return "it was stopped"
             member = await self._claim(child.pid)
             probes = await connection.subscribe(self._node.subjects.probe(self.id), self._probed)
             assignment = Assignment(
-                host.source(self._settings),
+                host.templates.source(self._settings),
                 connection.access,
                 self._node.subjects.fleet,
                 member,
-                child_end,
                 host.drain_timeout,
             )
             await child.feed(msgspec.json.encode(assignment))

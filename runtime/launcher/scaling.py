@@ -112,13 +112,17 @@ class Scaler:
     async def _check(self, request: ScalingRequest, report: Report) -> None:
         """Stop a roll whose code could not take the role's stored work, unless it is forced."""
         role, node = request.target, self._node
-        source = self._host.source(self._settings_on_disk(role))
+        settings, templates = self._settings_on_disk(role), self._host.templates
+        # Every roll begins with this check, so the roll forks from the template that it tried.
+        templates.renew(self._config.agents[role])
+        templates.renew(settings)
+        source = templates.source(settings)
         trial = PreflightRequest(
             source, node.connection.access, node.subjects.fleet, role, request.ready_within
         )
         report(f"checking the new code against the stored work of {role}")
         try:
-            findings = await preflight(self._host.group, trial)
+            findings = await preflight(self._host, settings, trial)
         except LaunchError as error:
             if not request.force:
                 raise _halted(role, 0, len(self._replicas.of_role(role)), error) from None

@@ -105,7 +105,7 @@ async def test_nothing_outlives_a_killed_launcher_and_the_next_reuses_its_ids(sh
         await fleet.call("probe-0", "spawn")
         os.kill(member(fleet, "probe-1").pid, signal.SIGSTOP)
         family = psutil.Process(up.pid).children(recursive=True)
-        assert len(family) == 7  # two agents and the server, a guard for each, and a grandchild
+        assert len(family) == 9  # two agents, their template, the server, four guards, a grandchild
         up.kill()
         await eventually(lambda: not any(is_running(process.pid) for process in family))
         await shell.start("up", "probes.toml")
