@@ -206,7 +206,7 @@ async def test_the_gateway_streams_a_hosted_graphs_tokens(start_fleet):
     async with start_fleet(host(talker, "talker")) as fleet, visiting(fleet) as http:
         events = await heard(http, "POST", "/v1/chat/talker", json={"text": "Hi", "thread": "t"})
         assert [e.json()["text"] for e in events if e.event == "token"] == ["one", " ", "two"]
-        assert events[-1].json()["reply"]["text"] == "one two"
+        assert [e.json()["reply"]["text"] for e in events if e.event == "reply"] == ["one two"]
         latest = (await http.get("/v1/threads/t/history?limit=1")).json()[0]
         assert [message["role"] for message in latest["values"]["messages"]] == [
             "user",
