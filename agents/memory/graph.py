@@ -61,7 +61,7 @@ def from_ticks(ticks: int) -> datetime:
     return _EPOCH + ticks * _TICK
 
 
-class Replaced(Struct, array_like=True, gc=False):
+class ReplacedFact(Struct, array_like=True, gc=False):
     """What an entity was until `until`."""
 
     until: int
@@ -76,7 +76,7 @@ class Tables:
     relations: dict[str, Relation] = field(default_factory=dict)
     # Relation and layer. Kind `k` is `types[k >> 1]`, walked backwards if `k` is odd.
     types: list[tuple[str, str]] = field(default_factory=list)
-    replaced: list[Replaced] = field(default_factory=list)
+    replaced: list[ReplacedFact] = field(default_factory=list)
     # By node.
     names: list[str] = field(default_factory=list)
     layers: list[str] = field(default_factory=list)
@@ -303,7 +303,7 @@ class FactGraph:
                 self._unsorted.add(tables.origins[half ^ 1])
                 self._raise_level(half ^ 1)
         if before is not None and before != self.entity(node):
-            tables.replaced.append(Replaced(tables.time, before))
+            tables.replaced.append(ReplacedFact(tables.time, before))
 
     def _declare(self, relation: Relation) -> int:
         tables = self.tables

@@ -10,7 +10,7 @@ from covey.bench.chaos.settings import Tampering
 from covey.consensus import records as decisions
 from covey.runtime import Store
 from covey.runtime.calls.caller import Caller
-from covey.runtime.durable.keyed import Rest, Turn
+from covey.runtime.durable.keyed import Rest, WorkTurn
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.storage import WorkStorage
 from covey.workflows import JetStreamSaver
@@ -64,7 +64,7 @@ def _skip_failover() -> None:
 
     take_turn = GraphServer.take_turn
 
-    async def unadopted(server: GraphServer, turn: Turn) -> Rest:
+    async def unadopted(server: GraphServer, turn: WorkTurn) -> Rest:
         return Rest() if turn.adopted else await take_turn(server, turn)
 
     patch.object(Caller, "_reassign", stranded).start()

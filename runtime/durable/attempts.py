@@ -20,7 +20,7 @@ from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob, Lease, WorkRecord
 from covey.runtime.durable.running import TaskJob
 from covey.runtime.durable.storage import WorkStorage, persistently
-from covey.runtime.durable.turns import Turn
+from covey.runtime.durable.turns import WorkTurn
 
 _CHECK_EVERY = 5.0
 
@@ -30,7 +30,7 @@ class Attempts:
         self._storage, self._node, self.executor, self._me = storage, storage.node, executor, me
         self.monotonic = self._node.services.clock.monotonic
         self._jobs: dict[TaskJob, None] = {}
-        self.turns: dict[str, Turn] = {}
+        self.turns: dict[str, WorkTurn] = {}
         self.held: Counter[str] = Counter()  # How many jobs each method has.
         self.concluded_at = -math.inf
         self._checks = Alarm(self._node.services, self._check_again)
@@ -62,7 +62,7 @@ class Attempts:
         jobs, news = list[TaskJob](), asyncio.Event()
         for id, record in records.items():
             if record.claim == claim and record.keyed:
-                jobs.append(turn := Turn(id, record, handler, news, self))
+                jobs.append(turn := WorkTurn(id, record, handler, news, self))
                 self.turns[id] = turn
             elif record.claim == claim:
                 jobs.append(TaskJob(id, record, handler, news, self.announce))
@@ -99,7 +99,7 @@ class Attempts:
             ended, jobs = [job for job in jobs if job.ended], [job for job in jobs if not job.ended]
             if (tap := self._node.links.tap) and (told := [_answer(j) for j in ended if j.outcome]):
                 tap(self._node.me, told[0].receiver, told)
-            conclude = self._conclude_turns if isinstance(ended[0], Turn) else self._conclude
+            conclude = self._conclude_turns if isinstance(ended[0], WorkTurn) else self._conclude
             records |= await persistently(conclude, ended)
             self.concluded_at = self.monotonic()
             self.held[ended[0].handler.name] -= len(ended)
@@ -107,7 +107,7 @@ class Attempts:
                 stored(len(ended))
             for job in ended:
                 del self._jobs[job]
-                if isinstance(job, Turn):
+                if isinstance(job, WorkTurn):
                     job.settled.set()
                     if self.turns.get(job.id) is job:
                         del self.turns[job.id]
@@ -156,7 +156,7 @@ class Attempts:
             if stored == planned[job.id]:
                 return True
 
-    async def _conclude_turns(self, ended: list[Turn]) -> Records:
+    async def _conclude_turns(self, ended: list[WorkTurn]) -> Records:
         """Input that comes meanwhile changes a record, and then its outcome is planned again."""
         records = Records()
         while ended:
@@ -211,7 +211,7 @@ class Attempts:
 
     def _check_again(self, now: float) -> None:
         """Whoever cancels a task tells its holder, but that message may be lost."""
-        if tasks := [job.id for job in self._jobs if not isinstance(job, Turn)]:
+        if tasks := [job.id for job in self._jobs if not isinstance(job, WorkTurn)]:
             checking = self._node.services.spawn(self._check(tasks))
             checking.add_done_callback(lambda _: self._checks.set(self.monotonic() + _CHECK_EVERY))
 

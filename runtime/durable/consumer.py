@@ -22,7 +22,7 @@ from covey.runtime.durable.pages import Records
 from covey.runtime.durable.queue import PULL_FOR, read_ticket
 from covey.runtime.durable.storage import WorkStorage, persistently
 from covey.runtime.durable.tickets import FIRST, Ticket
-from covey.runtime.durable.turns import Turn
+from covey.runtime.durable.turns import WorkTurn
 from covey.runtime.membership.view import View
 
 _REPULL_AFTER = 0.25
@@ -64,7 +64,7 @@ class QueueConsumer:
         self._first_until = 0.0
         self._now, self._is_open = self._node.services.clock.monotonic, self._attempts.is_open
         # For each key that is being leased here, how many inputs wait for that.
-        self._admitting: dict[str, tuple[asyncio.Future[Turn | None], list[None]]] = {}
+        self._admitting: dict[str, tuple[asyncio.Future[WorkTurn | None], list[None]]] = {}
         self._pull_due = False
         self._pulls = Alarm(self._node.services, lambda now: self._pull())
         self._node.commands.register("misfit", self._misfit)
@@ -79,10 +79,10 @@ class QueueConsumer:
         """Whether a turn is under way, or has only just ended."""
         return bool(self._attempts.turns) or self._now() < self._attempts.concluded_at + 0.1
 
-    def turn_of(self, id: str) -> Turn | None:
+    def turn_of(self, id: str) -> WorkTurn | None:
         return self._attempts.turns.get(id)
 
-    def admit(self, address: Address) -> asyncio.Future[Turn | None] | None:
+    def admit(self, address: Address) -> asyncio.Future[WorkTurn | None] | None:
         """Begin to lease keyed work with no ticket, if there is room and nothing is queued."""
         if address.id not in self._admitting:
             method, lane = address.method, self._lanes.get(address.method)

@@ -18,10 +18,10 @@ from covey.runtime.durable.queue import is_served
 from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.durable.storage import WorkStorage
-from covey.runtime.durable.turns import Turn
+from covey.runtime.durable.turns import WorkTurn
 from covey.runtime.storage.store import Entry
 
-__all__ = ["Address", "KeyedWork", "Listed", "Rest", "Turn"]
+__all__ = ["Address", "KeyedWork", "Listed", "Rest", "WorkTurn"]
 
 T = TypeVar("T")
 State = RestState | Literal["running"]
@@ -40,10 +40,10 @@ class Listed(Struct, frozen=True):
 class TurnHost(Protocol):
     """The worker in this process."""
 
-    def turn_of(self, id: str) -> Turn | None:
+    def turn_of(self, id: str) -> WorkTurn | None:
         """The turn that holds this work's lease here."""
 
-    def admit(self, address: Address) -> "asyncio.Future[Turn | None] | None":
+    def admit(self, address: Address) -> "asyncio.Future[WorkTurn | None] | None":
         """Begin to lease the work, if there is room. The turn then waits for its first input."""
 
 
@@ -245,7 +245,7 @@ class KeyedWork:
         """A crash leaves or brings back entries that are out of date, so the records decide."""
         return [entry for entry, _, _ in await self._keyed.verified(entries)]
 
-    def _turn_of(self, address: Address) -> Turn | None:
+    def _turn_of(self, address: Address) -> WorkTurn | None:
         return self._hosts[0].turn_of(address.id) if self._hosts else None
 
 

@@ -30,7 +30,7 @@ class TurnOwner(Protocol):
     async def amend(self, job: TaskJob, **changes: Any) -> bool: ...
 
 
-class Turn(TaskJob):
+class WorkTurn(TaskJob):
     __slots__ = (
         "_arrived",
         "_expected",
@@ -113,7 +113,7 @@ class Turn(TaskJob):
         self.closed = True
         super().end(outcome)
 
-    async def run(self, function: Callable[["Turn"], Awaitable[Rest]]) -> None:
+    async def run(self, function: Callable[["WorkTurn"], Awaitable[Rest]]) -> None:
         """Call the work's code until it has seen all input, or must let other work go first."""
         owner = self._owner
         until = owner.monotonic() + _TIME_SLICE

@@ -13,7 +13,7 @@ from covey.protocol.annotations import hints_of, layers_of, name_of, written_hin
 from covey.protocol.members import DELETE_ACTOR, REDUCER, TOPIC, TURN
 from covey.protocol.payloads import NULL
 from covey.runtime.core.job import current_job
-from covey.runtime.durable.keyed import Rest, Turn
+from covey.runtime.durable.keyed import Rest, WorkTurn
 from covey.runtime.durable.keyed_records import ACTORS
 from covey.runtime.worker.context import Context
 from covey.runtime.worker.misfits import MisfitFinder, actor_misfits
@@ -214,7 +214,7 @@ class Agent:
         self._add(Handler(check_name(name or name_of(function), "method"), function, passive=True))
         return function
 
-    def keyed(self, kind: str, function: Callable[[Turn, Context], Awaitable[Rest]]) -> None:
+    def keyed(self, kind: str, function: Callable[[WorkTurn, Context], Awaitable[Rest]]) -> None:
         """Serve a kind of keyed work. Served graphs are built on this.
 
         Args:
@@ -319,10 +319,10 @@ async def _delete_actor(ctx: Context) -> bool:
     return bool(ctx.actor)
 
 
-def actor_turns(role: str, take_turn: Callable[[Turn], Awaitable[Rest]]) -> Handler:
+def actor_turns(role: str, take_turn: Callable[[WorkTurn], Awaitable[Rest]]) -> Handler:
     """The queue leases actors to this handler. Their own handlers hold the slots."""
 
-    async def serve(turn: Turn, _: Context) -> Rest:
+    async def serve(turn: WorkTurn, _: Context) -> Rest:
         return await take_turn(turn)
 
     return _Turns(TURN + ACTORS + role, serve, passive=True)
@@ -337,7 +337,7 @@ class _Turns(Handler):
     def bind(self) -> Bind:
         async def run(ctx: Context | None) -> None:
             turn = current_job.get()
-            assert isinstance(turn, Turn)
+            assert isinstance(turn, WorkTurn)
             await turn.run(lambda turn: self.function(turn, ctx))
 
         return lambda _, ctx: functools.partial(run, ctx)

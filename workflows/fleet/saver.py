@@ -24,7 +24,7 @@ HOSTED = "hosted"
 _LOOK_AGAIN_AFTER = 600.0
 
 
-class Standing(NamedTuple):
+class ThreadStanding(NamedTuple):
     """A thread as keyed work. It is `open` if a served run is due, so that it needs a turn."""
 
     address: Address
@@ -33,7 +33,7 @@ class Standing(NamedTuple):
     open: bool
 
 
-def standing_of(thread_id: str, thread: Thread, *, changed: float) -> Standing:
+def standing_of(thread_id: str, thread: Thread, *, changed: float) -> ThreadStanding:
     """`changed` is the server's time at the thread's last entry."""
     status, head = thread.status, thread.head
     expires = thread.ttl is not None and status not in ("running", "waiting", "paused")
@@ -41,7 +41,7 @@ def standing_of(thread_id: str, thread: Thread, *, changed: float) -> Standing:
     alarm = changed + (thread.ttl or ROLE_TTL) if expires else thread.alarm(changed)
     is_open = head is not None and any(queued.request.role for queued in thread.queue.values())
     address = Address(KIND, thread_id, thread.role, thread.owner)
-    return Standing(address, "done" if status == "empty" else status, alarm, is_open)
+    return ThreadStanding(address, "done" if status == "empty" else status, alarm, is_open)
 
 
 def deleted(thread_id: str) -> UnknownThread:
@@ -148,7 +148,7 @@ class JetStreamSaver(Saver):
         async for address in self.fleet.work.due(KIND):
             yield address.key
 
-    async def standing(self, thread_id: str) -> Standing | None:
+    async def standing(self, thread_id: str) -> ThreadStanding | None:
         """What the record and index entry of `thread_id` should say. None if it is unknown."""
         journal = Journal(self, thread_id)
         await journal.refresh()
@@ -159,7 +159,7 @@ class JetStreamSaver(Saver):
     async def relist(self, thread_id: str, thread: Thread) -> None:
         work = self.fleet.work
         await work.open()
-        found: Standing | None = standing_of(thread_id, thread, changed=work.now())
+        found: ThreadStanding | None = standing_of(thread_id, thread, changed=work.now())
         if not thread.salt:
             await work.erase(Address(KIND, thread_id, ""))
             found = await self.standing(thread_id)  # A new run may have come meanwhile.

@@ -15,7 +15,7 @@ from covey.protocol.tracebacks import users_traceback
 from covey.runtime import Agent, Context, Fleet
 from covey.runtime.core.job import current_job
 from covey.runtime.core.services import log
-from covey.runtime.durable.keyed import Address, Rest, Turn
+from covey.runtime.durable.keyed import Address, Rest, WorkTurn
 from covey.runtime.durable.running import TaskJob
 from covey.workflows.control import START
 from covey.workflows.engine import session
@@ -78,7 +78,7 @@ class RunServer(ABC):
         """Check the request against the graph, and store it."""
 
     @abstractmethod
-    async def execute(self, turn: Turn, journal: Journal, slot: Slot) -> None:
+    async def execute(self, turn: WorkTurn, journal: Journal, slot: Slot) -> None:
         """Drive the journal's run until it ends or pauses, from wherever it stands."""
 
     @abstractmethod
@@ -132,7 +132,7 @@ class RunServer(ABC):
             return await self.runs.wait(run, self.pick)
         return result.result()
 
-    async def take_turn(self, turn: Turn) -> Rest:
+    async def take_turn(self, turn: WorkTurn) -> Rest:
         """Drive the thread's next run or, if it has none, see whether it has expired."""
         journal = Journal(self.saver, turn.address.key)
         journal.load_from_cache()
@@ -188,7 +188,7 @@ class RunServer(ABC):
         alarm = await retention.expire_if_idle(journal, ttl, now=self.fleet.work.now())
         return Rest(None) if alarm is None else replace(self._rest(journal), alarm=alarm)
 
-    async def _drive(self, turn: Turn, journal: Journal, head: QueuedRun) -> Rest:
+    async def _drive(self, turn: WorkTurn, journal: Journal, head: QueuedRun) -> Rest:
         """However the run ends, its thread says so; there is no caller here to tell."""
         journal.run, journal.driver = head.request.run, self.saver.new_token()
         journal.on_progress = turn.progressed
@@ -219,7 +219,7 @@ class RunServer(ABC):
             await turn.progressed()
         return self._rest(journal)
 
-    async def _advance(self, turn: Turn, journal: Journal, slot: Slot) -> None:
+    async def _advance(self, turn: WorkTurn, journal: Journal, slot: Slot) -> None:
         if turn.convicted:
             raise RunFailed(
                 "CrashLimit",
@@ -267,7 +267,7 @@ class GraphServer(RunServer):
         config.pop("fleet", None)
         return self.compiled.options(config, {"context": settings.context})
 
-    async def execute(self, turn: Turn, journal: Journal, slot: Slot) -> None:
+    async def execute(self, turn: WorkTurn, journal: Journal, slot: Slot) -> None:
         request, begun = journal.queued_run.request, journal.queued_run.begun
         options = self._options(journal.thread_id, decode(request.settings, RequestSettings))
         options.slot = slot
@@ -311,7 +311,7 @@ def serve(
                 await retention.expire(saver := server(ctx).saver, now=await saver.now())
             await asyncio.sleep(retention.LONGEST_SWEEP_GAP)
 
-    async def take_turn(turn: Turn, ctx: Context) -> Rest:
+    async def take_turn(turn: WorkTurn, ctx: Context) -> Rest:
         return await server(ctx).take_turn(turn)
 
     agent.keyed(KIND, take_turn)

@@ -25,7 +25,7 @@ from covey.protocol import (
     suggest,
 )
 from covey.runtime import Context, Fleet, Store
-from covey.runtime.durable.keyed import Rest, Turn
+from covey.runtime.durable.keyed import Rest, WorkTurn
 from covey.workflows.errors import (
     InvalidGraph,
     Superseded,
@@ -98,7 +98,7 @@ def _is_leaving(member: Member | None) -> bool:
     return member is not None and member.state in ("draining", "stopped")
 
 
-async def drive(programs: Mapping[str, Program], turn: Turn, ctx: Context) -> Rest:
+async def drive(programs: Mapping[str, Program], turn: WorkTurn, ctx: Context) -> Rest:
     fleet, job = ctx.fleet, turn.address.key
     store = await vertex_store(fleet)
     if not (entry := await store.get(f"{job}.call")):
@@ -130,7 +130,12 @@ def _split_input(data: bytes, count: int) -> list[tuple[bytes, bytes]]:
 
 class _VertexDriver:
     def __init__(
-        self, fleet: Fleet, store: Store, turn: Turn, call: JobCall, programs: Mapping[str, Program]
+        self,
+        fleet: Fleet,
+        store: Store,
+        turn: WorkTurn,
+        call: JobCall,
+        programs: Mapping[str, Program],
     ) -> None:
         self.fleet, self.store, self.turn, self.call = fleet, store, turn, call
         self.job, self.role, self.programs = turn.address.key, turn.address.role, programs

@@ -13,7 +13,7 @@ from covey.protocol import Conflict, CoveyError, key_token
 from covey.protocol.limits import MIB
 from covey.runtime import Agent, Context, Fleet, Store
 from covey.runtime.core.bridge import either_way
-from covey.runtime.durable.keyed import Address, Rest, Turn
+from covey.runtime.durable.keyed import Address, Rest, WorkTurn
 from covey.workflows.engine.runtime import get_runtime, in_run
 from covey.workflows.errors import (
     GraphMismatch,
@@ -47,7 +47,7 @@ def vertex_agent(role: str, *programs: Program) -> Agent:
     """Return an agent for `role`, whose replicas hold partitions for the Vertex `programs`."""
     agent, by_name = Agent(role), {program.__name__: program for program in programs}
 
-    async def run_job(turn: Turn, ctx: Context) -> Rest:
+    async def run_job(turn: WorkTurn, ctx: Context) -> Rest:
         return await drive(by_name, turn, ctx)
 
     agent.keyed(KIND, run_job)

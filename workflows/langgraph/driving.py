@@ -19,7 +19,7 @@ from covey.agents.chat.narration import Narrator, is_question, message_for
 from covey.protocol import BusError, StorageFull, decode, key_token
 from covey.protocol.tracebacks import message_of
 from covey.runtime.core.services import backoff
-from covey.runtime.durable.keyed import Turn
+from covey.runtime.durable.keyed import WorkTurn
 from covey.workflows.control import INTERRUPT, Command, Send
 from covey.workflows.engine import session
 from covey.workflows.errors import (
@@ -56,7 +56,7 @@ _GUARD = UserCodeGuard("A node")
 class _DrainWithTurn(RunControl):
     """LangGraph asks this between steps."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: WorkTurn) -> None:
         super().__init__()
         self._turn = turn
 
@@ -145,7 +145,9 @@ class _RunsCheckpointer(Checkpointer):
 
 
 class HostedRun:
-    def __init__(self, graph: AnyGraph, shared: Checkpointer, turn: Turn, journal: Journal) -> None:
+    def __init__(
+        self, graph: AnyGraph, shared: Checkpointer, turn: WorkTurn, journal: Journal
+    ) -> None:
         self._turn, self._journal, self._request = turn, journal, journal.queued_run.request
         self._settings: RequestSettings = decode(self._request.settings, RequestSettings)
         metadata = self._settings.config.get("metadata")

@@ -11,7 +11,7 @@ from langgraph.store.memory import InMemoryStore
 
 from covey.agents.chat.serving import Conversing
 from covey.runtime import Agent, Context, Fleet
-from covey.runtime.durable.keyed import Turn
+from covey.runtime.durable.keyed import WorkTurn
 from covey.workflows.engine.options import RunOptions, merged
 from covey.workflows.engine.slot import Slot
 from covey.workflows.errors import InvalidGraph
@@ -49,7 +49,7 @@ class HostServer(RunServer):
         RunOptions(merged(request.config, {"configurable": {}})).check()
         return await accept(self.saver, self.role, request, default_id, role_ttl=self.saver.ttl)
 
-    async def execute(self, turn: Turn, journal: Journal, slot: Slot) -> None:
+    async def execute(self, turn: WorkTurn, journal: Journal, slot: Slot) -> None:
         await HostedRun(self._graph, self._checkpointer, turn, journal).drive()
 
     def pick(self, values: dict[str, Any]) -> Any:

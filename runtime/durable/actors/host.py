@@ -26,7 +26,7 @@ from covey.runtime.durable.keyed_records import ACTORS, Address, Rest, blank, re
 from covey.runtime.durable.records import Lease, WorkRecord
 from covey.runtime.durable.running import TaskJob
 from covey.runtime.durable.storage import persistently
-from covey.runtime.durable.turns import Turn
+from covey.runtime.durable.turns import WorkTurn
 
 # An actor that has had no call or task for this long is evicted, as are the idlest of too many.
 IDLE_AFTER = 10.0
@@ -72,7 +72,7 @@ class ActorHost:
         else:
             self._enqueue(job, key)
 
-    async def take_turn(self, turn: Turn) -> Rest:
+    async def take_turn(self, turn: WorkTurn) -> Rest:
         """The queue has leased an actor: a timer is near, or its last holder was lost."""
         await persistently(self.open)
         actor = self._actor(turn.address.key)
