@@ -1,6 +1,5 @@
-"""The benchmarks of calls: `covey bench rpc`, `peers`, `interfaces`, `failover` and `footprint`."""
+"""The benchmarks of calls: `covey bench rpc`, `peers`, `interfaces`, `failover` and so on."""
 
-import statistics
 
 import click
 
@@ -8,6 +7,7 @@ from covey.bench.calls import failover as failovers
 from covey.bench.calls import footprint as footprints
 from covey.bench.calls import metering
 from covey.bench.calls import rpc as echoes
+from covey.bench.calls.cold_start import AgentKind, cold_start
 from covey.bench.calls.contenders import BARE, PEERS, installed
 from covey.bench.harness import environment
 from covey.cli.common import asynchronous, json_option, number_option, print_json, print_table
@@ -126,13 +126,11 @@ async def failover(rounds: int, as_json: bool) -> None:
 @json_option
 @asynchronous
 async def footprint(agents: tuple[int, ...], seconds: float, as_json: bool) -> None:
-    """Measure how soon `covey up` answers, and the CPU and memory of idle fleets."""
-    start = statistics.median([await footprints.seconds_to_answer(8) for _ in range(3)])
+    """Measure the CPU and memory of idle fleets, and count false deaths."""
     results = [await footprints.idle(count, seconds) for count in agents]
     if as_json:
-        print_json({"environment": environment(), "eight_answer_seconds": start, "idle": results})
+        print_json({"environment": environment(), "idle": results})
         return
-    click.echo(f"Eight agents answer {start:.2f} s after `covey up`.")
     print_table(
         ["AGENTS", "START s", "% OF A CORE", "% EACH", "MB EACH", "FALSE DEATHS"],
         [
@@ -175,4 +173,33 @@ def print_failovers(results: list[failovers.FailoverResult], patience: float) ->
     print_table(
         ["", "FAULT", "SECONDS UNTIL THE WORK RESTARTS"],
         [(r.name, r.fault, ", ".join(map(show, r.seconds))) for r in results],
+    )
+
+
+@click.command()
+@number_option("--plain", 100, "Plain agents in one fleet.", least=0, most=1000)
+@number_option("--models", 20, "Model agents in another.", least=0, most=1000)
+@number_option("--rounds", 3, "Starts of each fleet.")
+@json_option
+@asynchronous
+async def start(plain: int, models: int, rounds: int, as_json: bool) -> None:
+    """Measure how soon after `covey up` every agent has answered, and the memory of each."""
+    fleets: dict[AgentKind, int] = {"plain": plain, "model": models}
+    results = [await cold_start(kind, count, rounds) for kind, count in fleets.items() if count]
+    if as_json:
+        print_json({"environment": environment(), "starts": results})
+        return
+    print_table(
+        ["AGENTS", "START s", "BARE START s", "TIMES BARE", "CPU s", "MB EACH"],
+        [
+            (
+                f"{r.agents} {r.kind}",
+                f"{r.seconds:.2f}",
+                f"{r.bare_seconds:.2f}",
+                f"{r.seconds / r.bare_seconds:.1f}",
+                f"{r.cpu_seconds:.1f}",
+                f"{r.mb_each:.1f}",
+            )
+            for r in results
+        ],
     )

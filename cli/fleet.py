@@ -23,6 +23,7 @@ from covey.runtime.launcher import launch, starter
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY
 from covey.runtime.launcher.foreground import until_signalled
 from covey.runtime.launcher.launcher import Launcher
+from covey.runtime.launcher.reloading import with_reload
 from covey.topologies import mermaid, outline
 
 
@@ -43,10 +44,15 @@ def init(folder: Path) -> None:
 @url_option
 @topology_option
 @click.option("--console", is_flag=True, help="Also serve HTTP and the console, on loopback.")
+@click.option("--reload", is_flag=True, help="Roll each role whose code or settings change.")
 @asynchronous
-async def up(file: Path, url: str | None, topology: str | None, console: bool) -> None:
+async def up(
+    file: Path, url: str | None, topology: str | None, console: bool, reload: bool
+) -> None:
     """Run the fleet in FILE until Ctrl-C, on a private NATS server unless given a URL."""
-    running = launch.up(file, url=url, topology=topology)
+    running = launch.up(file, url=url, topology=topology, owns_terminal=True)
+    if reload:
+        running = with_reload(running)
     if console:
         from covey.cli.gateway import with_console
 

@@ -35,6 +35,7 @@ S = TypeVar("S", bound=Struct)
 
 DEFAULT_CONCURRENCY = 64
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
+_VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$")]
 _SystemText = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 _RUN = re.compile(r"\w+(\.\w+)*:\w+")
 
@@ -76,7 +77,7 @@ class RoleConfig(Struct, kw_only=True):
     tenant_rate: TenantRate | None = None
     weight: Weight | Annotated[list[Weight], Meta(min_length=1)] = 1.0
     options: dict[str, Any] = {}
-    env: dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], _SystemText] = {}
+    env: dict[_VariableName, _SystemText] = {}
     cwd: _SystemText = ""
     python: _SystemText = ""
     preload: list[str] = []
@@ -269,6 +270,8 @@ class FleetFile(SettingsFile):
         if isinstance(bounds := table.get("replicas"), dict):
             table["replicas"] = self.known(bounds, ReplicaRange, (*place, "replicas"))
         for name, value in env.items() if isinstance(env := table.get("env"), dict) else ():
+            if not name or "=" in name:
+                raise self.error((*place, "env"), f'{name!r} is no name. Write NAME = "value".')
             if not isinstance(value, str):
                 raise self.error((*place, "env", name), 'A variable is text. Put it in "quotes".')
         if isinstance(module := table.get("preload"), str):

@@ -76,6 +76,7 @@ async def up(
     topology: str | Topology | None = None,
     folder: str | os.PathLike[str] | None = None,
     say: Say = print_line,
+    owns_terminal: bool = False,
 ) -> AsyncIterator[Launcher]:
     """As `launch`, with no client, and on the caller's own event loop."""
     check_not_importing()
@@ -93,7 +94,8 @@ async def up(
         config.topology = topology_named(topology)
     config.name = config.name or os.environ.get("COVEY_FLEET") or DEFAULT_FLEET
     url = url or os.environ.get("COVEY_URL") or config.url
-    with contextlib.closing(Launcher(config, Path(folder or "."), say, file)) as launcher:
+    launcher = Launcher(config, Path(folder or "."), say, file, owns_terminal=owns_terminal)
+    with contextlib.closing(launcher):
         _check_reports(await launcher.inspect(), config, file)
         async with launcher.running(locate(url, None)[0] if url else None):
             yield launcher
@@ -123,7 +125,7 @@ async def join(
     check_run(settings.run)
     access, name = locate(url, fleet)
     config = FleetConfig(name=name or "", agents={"": settings})
-    with contextlib.closing(Launcher(config, Path.cwd())) as launcher:
+    with contextlib.closing(Launcher(config, Path.cwd(), owns_terminal=True)) as launcher:
         report = (await launcher.inspect())[""]
         if report.problem:
             raise ConfigError(report.problem)

@@ -22,6 +22,7 @@ from covey.runtime.durable.schedules import declare_file
 from covey.runtime.launcher.autoscaler import Autoscaler
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import FleetConfig, FleetFile
+from covey.runtime.launcher.debug_terminal import DebugTerminal
 from covey.runtime.launcher.inspection import inspect
 from covey.runtime.launcher.loading import LoadReport
 from covey.runtime.launcher.replica import ReplicaHost, Say
@@ -46,10 +47,14 @@ LOADING_AT_ONCE = max(8, os.cpu_count() or 1)
 
 
 class Launcher:
-    """`say` is called with the source and the text of each line of output, on any thread."""
+    """`say` is called with the source and the text of each line of output, on any thread.
+
+    A launcher that `owns_terminal` gives its standard input to replicas at a `breakpoint()`.
+    """
 
     node: Node
     replicas: ReplicaSet
+    scaler: Scaler
 
     def __init__(
         self,
@@ -57,10 +62,13 @@ class Launcher:
         folder: Path,
         say: Say = print_line,
         file: FleetFile | None = None,
+        *,
+        owns_terminal: bool = False,
     ) -> None:
         self.config, self.folder, self.say = config, folder.resolve(), say
         self.file = file.path.absolute() if file else None
         check_settings()
+        self._owns_terminal = owns_terminal
         self.templates = Templates(self.folder)
         self.metrics_url = ""
         self.server: PrivateServer | None = None
@@ -105,8 +113,12 @@ class Launcher:
                     fleet.tasks, config.schedules, config.agents, alone=bool(self.server)
                 )
             loading = asyncio.Semaphore(LOADING_AT_ONCE)
+            door = []
+            if self._owns_terminal:
+                terminal = exits.enter_context(contextlib.closing(DebugTerminal(self.say)))
+                door = [terminal.door.fileno()]
             host = ReplicaHost(
-                self.node, group, self.say, self.templates, config.drain_timeout, loading
+                self.node, group, self.say, self.templates, config.drain_timeout, loading, door
             )
             self.replicas = ReplicaSet(host)
             monitor = Monitor(
@@ -119,7 +131,7 @@ class Launcher:
             for role, settings in self.config.agents.items():
                 for _ in range(settings.bounds[0] or settings.on_demand):
                     self.replicas.add(role, settings)
-            scaler = Scaler(host, self.replicas, config, self.file)
+            scaler = self.scaler = Scaler(host, self.replicas, config, self.file)
             await scaler.start()
             self.node.services.start(self.replicas.kill_stalled)
             keep_watch(self.node)

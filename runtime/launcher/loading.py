@@ -45,6 +45,7 @@ class LoadReport(msgspec.Struct):
     problem: str = ""
     place: tuple[str, ...] = ("run",)  # These keys lead from the role's table to the problem.
     methods: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()  # The module that an import did not find.
     # These two cover all that the process had loaded by then, for earlier sources as well.
     files: tuple[bytes, ...] = ()
     libraries: tuple[str, ...] = ()
@@ -150,6 +151,8 @@ def _report(source: Source) -> LoadReport:
     except BaseException as error:
         trace = users_traceback(error).rstrip()
         report = LoadReport(problem=f"Loading it failed. Mend this first:\n{trace}")
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            report.missing = (error.name,)
         # A module that failed is not among those that are loaded.
         failed = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         failed += [error.filename or ""] if isinstance(error, SyntaxError) else []
@@ -160,6 +163,7 @@ def _report(source: Source) -> LoadReport:
 
 
 def main(reports_fd: int) -> None:
+    sys.breakpointhook = lambda *_, **__: None  # A trial has no terminal.
     with os.fdopen(reports_fd, "wb") as reports:
         sources = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Source])
         reports.write(msgspec.json.encode([_report(source) for source in sources]) + b"\n")

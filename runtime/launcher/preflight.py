@@ -101,6 +101,7 @@ async def _summarise(agent: Agent, trial: PreflightRequest) -> PreflightSummary:
 
 def main() -> None:
     trial, status = msgspec.json.decode(sys.stdin.buffer.read(), type=PreflightRequest), 0
+    sys.breakpointhook = lambda *_, **__: None  # A trial has no terminal.
     own_fleet.append(FleetAddress(trial.access, trial.fleet))
     try:
         signal.setitimer(signal.ITIMER_REAL, min(trial.load_within, 86_400))

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 import sys
 from functools import partial
 
@@ -80,11 +81,32 @@ def _keep_signals_from_forks() -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=reset)
 
 
-def main(ticks: int) -> None:
+def _debug_through(door: int | None, member: str) -> None:
+    """Make `breakpoint()` use the launcher's terminal, unless PYTHONBREAKPOINT says otherwise."""
+    if os.environ.get("PYTHONBREAKPOINT") or sys.breakpointhook is not sys.__breakpointhook__:
+        return
+    terminal = None if door is None else socket.socket(fileno=door)
+
+    def stop(*, header: str | None = None, **_: object) -> None:
+        if terminal is None:
+            log.warning("breakpoint() was skipped. For a debugger, run the fleet with `covey up`.")
+            return
+        from covey.runtime.launcher.remote_pdb import for_this_thread
+
+        pdb = for_this_thread(terminal, member)
+        if header:
+            pdb.message(header)
+        pdb.set_trace(sys._getframe(1))
+
+    sys.breakpointhook = stop
+
+
+def main(ticks: int, debugger_door: int | None = None) -> None:
     """`ticks` is a pipe to the launcher, for the heartbeat."""
     assignment = msgspec.json.decode(sys.stdin.buffer.read(), type=Assignment)
     own_fleet.append(FleetAddress(assignment.access, assignment.fleet))
     _keep_signals_from_forks()
+    _debug_through(debugger_door, assignment.member.id)
     status = 1
     try:
         agent = load(assignment.source)

@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,7 @@ class ReplicaHost:
     templates: Templates
     drain_timeout: float
     loading: asyncio.Semaphore  # It limits how many new processes import their code at once.
+    debugger_fds: Sequence[int] = ()  # The door of a DebugTerminal, if there is one.
     claimed_ids: set[str] = field(default_factory=set)
 
 
@@ -152,7 +153,7 @@ class Replica:
                     _ENTRY,
                     host.group,
                     lambda line: host.say(self.id or self.role, line),
-                    [child_end],
+                    [child_end, *host.debugger_fds],
                 )
             except TemplateFailed as error:
                 if not self._first_exit.done():

@@ -41,6 +41,22 @@ class Scaler:
     def is_changing(self, role: str) -> bool:
         return role in self._changing
 
+    async def roll(self, role: str) -> None:
+        """Once the role is free, restart this launcher's replicas of it as the disk has them."""
+        while self.is_changing(role):
+            await asyncio.sleep(_ANSWER_WITHIN)
+        request, before = ScalingRequest("", "restart", role), self._config.agents[role].replicas
+        self._changing.add(role)
+        try:
+            await self._check(request, lambda step: None)
+            await self._restart(request, lambda step: None)
+            if isinstance(count := self._config.agents[role].replicas, int) and count != before:
+                await self._scale(replace(request, replicas=count), lambda step: None)
+        except OSError as error:
+            raise LaunchError(str(error)) from None
+        finally:
+            self._changing.discard(role)
+
     def _send_roster(self, message: BusMessage) -> None:
         roles = {role: [r.id for r in self._replicas.of_role(role)] for role in self._config.agents}
         if message.reply:

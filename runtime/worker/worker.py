@@ -14,6 +14,7 @@ from covey.protocol import BusError, CoveyError, Envelope, LaunchError, Member
 from covey.protocol.guard import guarded
 from covey.protocol.payloads import NULL
 from covey.runtime.client.fleet import Fleet
+from covey.runtime.core.debugging import debugger
 from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
 from covey.runtime.durable.actors.host import ActorHost
@@ -258,14 +259,15 @@ class Worker:
             self.node.events.emit("rejoined", member=self.node.me)
 
     def _stuck(self, job: Job) -> None:
-        if not self.unfit.done():
+        excused = debugger.excuses(now=self.node.services.clock.monotonic())
+        if not self.unfit.done() and not excused:
             self.unfit.set_result(f"its handler {job.handler.name} ignored cancellation")
             self.node.events.emit("unfit", member=self.node.me, cause=self.unfit.result())
 
     def _watchdog(self, now: float) -> None:
         """The watchdog, on the heartbeat's thread: exit if the event loop stays blocked."""
         self._monitor.beat(now)
-        if not self._supervised:
+        if not self._supervised or debugger.excuses(now=now):
             return
         job = self.executor.blocker() if self.executor.running else None
         if job is None:  # A background hook or a stray task has no deadline.

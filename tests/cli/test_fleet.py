@@ -29,12 +29,12 @@ class Shell:
         command = [COVEY, *arguments]
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
 
-    async def start(self, *arguments):
+    async def start(self, *arguments, stdin=None):
         """A command that stays in the foreground, once it says that it is ready."""
         log = self.folder / f"{len(self.started)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [COVEY, *arguments], cwd=self.folder, stderr=output, env=ENVIRONMENT
+                [COVEY, *arguments], cwd=self.folder, stdin=stdin, stderr=output, env=ENVIRONMENT
             )
         self.started.append(process)
         process.output = log.read_text
