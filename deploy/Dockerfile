@@ -1,5 +1,5 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t covey:0.1.0 .
+#   docker build -f deploy/Dockerfile -t covey:0.2.0 .
 # APP is the folder with your fleet.toml and agents, and its requirements.txt if it has one.
 FROM python:3.11-slim-bookworm AS build
 ARG APP=deploy/app

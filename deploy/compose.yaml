@@ -36,7 +36,7 @@ services:
     ports: ["127.0.0.1:4224:4222"]
 
   agents: &agents
-    image: covey:0.1.0
+    image: covey:0.2.0
     build: {context: .., dockerfile: deploy/Dockerfile}
     command: [up, /app/fleet.toml]
     environment: &bus
@@ -56,7 +56,7 @@ services:
 
   gateway:
     <<: *agents
-    image: covey-gateway:0.1.0  # two services cannot build under one name
+    image: covey-gateway:0.2.0  # two services cannot build under one name
     command: [gateway, --host, 0.0.0.0, --port, "8420"]
     environment:
       <<: *bus

@@ -11,4 +11,4 @@ configMapGenerator:
 images:
   - name: covey
     newName: covey  # your registry's name for the image
-    newTag: 0.1.0
+    newTag: 0.2.0
