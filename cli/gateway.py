@@ -24,6 +24,7 @@ from covey.runtime.launcher.launcher import Launcher
 @click.option(
     "--synadia", multiple=True, metavar="ROLE", help="Offer a role to NATS agent tooling."
 )
+@click.option("--sign-out-url", default="", help="Where the console sends whoever signs out.")
 @number_option("--max-body", Settings.max_body, "Bytes in a request's body.")
 @number_option("--max-connections", Settings.max_connections, "Connections open at once.")
 @connected

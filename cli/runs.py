@@ -9,8 +9,11 @@ import msgspec
 from covey.cli.common import connected, json_option, number_option, print_json, print_table
 from covey.cli.fleet import read_payload
 from covey.protocol import decode, encode, suggest
+from covey.protocol.escaping import printable
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
+from covey.workflows.fleet.inspection import Inspection, inspect_thread
+from covey.workflows.log.journal import Journal
 
 thread_argument = click.argument("thread_id", metavar="THREAD")
 wait_option = click.option(
@@ -33,7 +36,8 @@ def _when(moment: float | str | None) -> str:
 
 
 def _echo(label: str, value: Any) -> None:
-    click.echo(f"{label:8}{value if isinstance(value, str) else encode(value).decode()}")
+    text = value if isinstance(value, str) else encode(value).decode()
+    click.echo(f"{label:8}{printable(text)}")
 
 
 def _echo_pauses(pauses: list[Interrupt]) -> None:
@@ -41,6 +45,24 @@ def _echo_pauses(pauses: list[Interrupt]) -> None:
         _echo("pause", f"{pause.id} {encode(pause.value).decode()}")
         if pause.choices:
             _echo("choices", pause.choices)
+
+
+def _echo_step(found: Inspection) -> None:
+    for task in found.failed:
+        _echo("failed", f"{task}: {task.error}")
+        if task.send:
+            _echo("sent", encode(task.argument).decode())
+        _echo_traceback(task.traceback)
+    _echo_traceback(found.traceback)
+    for task in found.finished:
+        _echo("done", f"{task}: {encode(task.result).decode()}")
+    if more := found.finished_count - len(found.finished):
+        _echo("done", f"and {more:,} more")
+
+
+def _echo_traceback(text: str) -> None:
+    for line in text.splitlines():
+        _echo("", line)
 
 
 async def _report(client: Runs, run: RunHandle, *, wait: bool, as_json: bool) -> None:
@@ -143,7 +165,7 @@ async def list_threads(
 async def show(
     fleet: Fleet, thread_id: str, steps: int, checkpoint: str | None, as_json: bool
 ) -> None:
-    """Show a thread's state, open pauses and latest steps."""
+    """Show a thread's state, open pauses and latest steps, and where and why it failed."""
     client = Runs(fleet)
     summary, state = await client.summary(thread_id), await client.state(thread_id, checkpoint)
     history = [
@@ -154,8 +176,11 @@ async def show(
         }
         async for past in client.history(thread_id, limit=steps)
     ]
+    thread = (await Journal.read(client.saver, thread_id)).thread
+    found = inspect_thread(thread, tracebacks=True)
     if as_json:
-        print_json({**msgspec.structs.asdict(summary), "values": state.values, "history": history})
+        parts = msgspec.structs.asdict(summary) | msgspec.structs.asdict(found)
+        print_json({**parts, "values": state.values, "history": history})
         return
     for label in ("role", "status", "driver", "error", "next", "runs", "signals"):
         if value := getattr(summary, label):
@@ -164,6 +189,7 @@ async def show(
         until = f" until {_when(wait.until)}" if wait.until else ""
         _echo("waits", f"{wait.node}: {wait.kind} {wait.name}".rstrip() + until)
     _echo_pauses(summary.interrupts)
+    _echo_step(found)
     _echo("state", encode(state.values).decode())
     click.echo()
     print_table(

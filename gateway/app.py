@@ -18,12 +18,25 @@ from covey.gateway.routes import (
     runs,
     schedules,
     tasks,
+    threads,
 )
 from covey.gateway.settings import Settings
 from covey.protocol.extras import needs
 from covey.runtime import Fleet
 
-_ROUTES = (calls, tasks, actors, schedules, chat, runs, decisions, members, openapi, console)
+_ROUTES = (
+    calls,
+    tasks,
+    actors,
+    schedules,
+    chat,
+    runs,
+    threads,
+    decisions,
+    members,
+    openapi,
+    console,
+)
 
 
 class Gateway:
@@ -57,7 +70,7 @@ class Gateway:
                 allow_methods=["*"],
                 allow_headers=["*"],
                 allow_credentials=True,
-                expose_headers=["location"],
+                expose_headers=["location", "next-cursor"],
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

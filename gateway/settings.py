@@ -19,6 +19,7 @@ class Settings:
         origins: Other sites whose pages may use the gateway, such as "https://app.example".
         a2a: The roles that are offered over A2A.
         synadia: The roles that are offered over the Synadia Agent Protocol.
+        sign_out_url: Where the console sends someone who signs out, if a cookie signs them in.
         max_body: The largest request body, in bytes.
         max_connections: How many connections may be open at once.
         patience: A client that takes twice this long to send a request, or reads nothing for as
@@ -33,6 +34,7 @@ class Settings:
     origins: Collection[str] = ()
     a2a: Collection[str] = ()
     synadia: Collection[str] = ()
+    sign_out_url: str = ""
     max_body: int = 16 * MIB
     max_connections: int = 4096
     patience: float = 30.0

@@ -93,6 +93,13 @@ class InvalidAnswer(WorkflowError):
             remedy = f"Pause {pauses[0]} still waits for its answer."
         super().__init__(f"{problem} {remedy}")
 
+    @classmethod
+    def restated(cls, message: str, pauses: Sequence[str]) -> "InvalidAnswer":
+        """The error that another process raised with `message`, given the open `pauses`."""
+        error = cls("", pauses)
+        error.args = (message,)
+        return error
+
 
 class UnknownThread(WorkflowError, LookupError):
     """There is no such thread, run or checkpoint."""

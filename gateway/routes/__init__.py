@@ -1,11 +1,15 @@
 """The HTTP interface. A function's name, docstring and types are its entry in /openapi.json."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar, cast
+from urllib.parse import quote
 
 from msgspec import Meta
+from starlette.responses import Response
 
 from covey.gateway.context import HttpRequest
-from covey.protocol import InvalidPayload, key_token
+from covey.protocol import InvalidPayload, encode, key_token
+
+T = TypeVar("T")
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Limit = Annotated[int, Meta(ge=1, le=1000)]
@@ -16,6 +20,12 @@ def own_prefix(request: HttpRequest) -> str:
     """What a principal's task ids and actors' keys begin with. An operator's have nothing."""
     owner = request.principal.owner
     return owner and f"~{key_token(owner)}~"
+
+
+def paged(items: list[T], cursor: str) -> list[T]:
+    """A page of a list. If there may be more, the header `Next-Cursor` leads to the next."""
+    headers = {"next-cursor": quote(cursor)} if cursor else {}
+    return cast(list[T], Response(encode(items), 200, headers, "application/json"))
 
 
 def last_event_id(request: HttpRequest, default: int) -> int:

@@ -11,17 +11,18 @@ from covey.agents.chat.client import CHAT
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Unavailable
-from covey.gateway.routes import Offset, last_event_id
+from covey.gateway.routes import Limit, Offset, last_event_id, paged
 from covey.gateway.sse import EventStream, frame
 from covey.protocol import Member
 from covey.protocol.members import Method
 from covey.runtime.observing.snapshot import Snapshot, Snapshots
+from covey.runtime.storage.events import Event
 
 endpoints = Endpoints()
 
 # These bound the seconds between two `picture` events. A change of membership sends one early.
 _LONGEST_INTERVAL, _SHORTEST_INTERVAL = 1.0, 0.2
-_RECENT_EVENTS = 50
+_RECENT_EVENTS, _MOST_KINDS = 50, 16
 
 
 class Role(Struct):
@@ -30,12 +31,18 @@ class Role(Struct):
 
 
 class Welcome(Struct):
-    """`roles` has only what the principal may use."""
+    """`roles` has only what the principal may use. `connected` is false while NATS is away.
+
+    A quiet stream has a comment every `keep_alive` seconds.
+    """
 
     fleet: str
     principal: str
     scopes: list[str]
     roles: dict[str, Role]
+    connected: bool
+    keep_alive: float
+    sign_out_url: str
 
 
 class News(Struct):
@@ -43,6 +50,11 @@ class News(Struct):
     time: float
     text: str
     details: dict[str, Any]
+    id: int
+
+    @classmethod
+    def of(cls, event: Event) -> "News":
+        return cls(event.kind, event.time, str(event), event.details, event.revision)
 
 
 class Picture(Struct):
@@ -73,7 +85,11 @@ async def welcome(request: HttpRequest) -> Welcome:
         methods = {name: method for name, method in offered.items() if principal.may(role, name)}
         if methods or principal.may(role, CHAT):
             roles[role] = Role(sum(member.state == "ready" for member in members), methods)
-    return Welcome(request.fleet.name, principal.name, sorted(principal.scopes), roles)
+    fleet, settings = request.fleet, request.gateway.settings
+    who = principal.name, sorted(principal.scopes)
+    return Welcome(
+        fleet.name, *who, roles, fleet.connected, settings.keep_alive, settings.sign_out_url
+    )
 
 
 @endpoints.add("GET /v1/members", "operators")
@@ -111,7 +127,32 @@ async def follow_fleet(request: HttpRequest, *, after: Offset | None = None) -> 
     async def frames() -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(events):
             async for event in events:
-                news = News(event.kind, event.time, str(event), event.details)
-                yield frame("event", news, event.revision)
+                yield frame("event", News.of(event), event.revision)
 
     return EventStream(frames())
+
+
+@endpoints.add("GET /v1/event-log", "operators")
+async def list_events(
+    request: HttpRequest, *, kinds: str = "", text: str = "", cursor: Offset = 0, limit: Limit = 50
+) -> list[News]:
+    """Past events that hold `text`, newest first. `kinds` lists up to 16, with commas."""
+
+    async def newest(kind: str) -> list[News]:
+        found: list[News] = []
+        events = request.fleet.event_log.backwards(kind, before=cursor)
+        async with contextlib.aclosing(events):
+            while len(found) < limit and (event := await anext(events, None)):
+                if text.casefold() in str(event).casefold():
+                    found.append(News.of(event))
+        return found
+
+    each = await asyncio.gather(*map(newest, set(kinds.split(",", _MOST_KINDS - 1))))
+    page = sorted((news for some in each for news in some), key=lambda news: -news.id)[:limit]
+    return paged(page, str(page[-1].id) if len(page) == limit else "")
+
+
+@endpoints.add("GET /v1/event-counts", "operators")
+async def count_events(request: HttpRequest) -> dict[str, int]:
+    """How many events of each kind are kept."""
+    return await request.fleet.event_log.counts()

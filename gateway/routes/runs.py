@@ -12,10 +12,9 @@ from covey.agents.chat import ChatEvent, chat_events
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Refusal
-from covey.gateway.routes import Limit, Offset, last_event_id
+from covey.gateway.routes import Limit, Offset, last_event_id, paged
 from covey.gateway.routes.tasks import own_tenant
 from covey.gateway.sse import EventStream, frame
-from covey.protocol import encode
 from covey.runtime.durable.records import Priority, Tenant
 from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
 from covey.workflows.fleet.runs import ThreadSummary
@@ -211,8 +210,7 @@ async def list_threads(
         cursor=cursor,
         limit=limit,
     )
-    headers = {"next-cursor": page.cursor} if page.cursor else {}
-    return Response(encode(page), 200, headers, "application/json")  # type: ignore[return-value]
+    return paged(page, page.cursor)
 
 
 @endpoints.add("GET /v1/threads/{thread}")

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import unquote
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
-from covey.gateway.routes import Limit, Seconds, own_prefix
+from covey.gateway.routes import Limit, Seconds, own_prefix, paged
 from covey.gateway.routes.calls import check_handler, own_key
 from covey.gateway.sse import EventStream, frame
+from covey.protocol import InvalidPayload
 from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.handles import Task
 from covey.runtime.durable.records import TaskOptions
@@ -43,6 +45,14 @@ class Submitted(Struct):
 
     id: str
     created: bool
+
+
+class TaskDetails(Struct):
+    """A `payload` is erased once its task is done or cancelled."""
+
+    status: TaskStatus
+    payload: Any
+    result: Any
 
 
 class Rescheduling(Struct, forbid_unknown_fields=True):
@@ -102,6 +112,15 @@ async def get_task(request: HttpRequest, id: str) -> TaskStatus:
     return _redacted(await (await _task(request, id)).status())
 
 
+@endpoints.add("GET /v1/tasks/{id}/details", "operators")
+async def task_details(request: HttpRequest, id: str) -> TaskDetails:
+    """A task's status with its tracebacks, its payload and its result."""
+    task = await _task(request, id)
+    status = await task.status()
+    result = await task.result() if status.state == "done" else None
+    return TaskDetails(status, await task.payload(), result)
+
+
 @endpoints.add("GET /v1/tasks/{id}/result")
 async def task_result(request: HttpRequest, id: str, *, timeout: Seconds = 600) -> Any:
     """Wait for a task's result. After a 504 the task carries on."""
@@ -142,10 +161,30 @@ async def reschedule_task(request: HttpRequest, id: str, body: Rescheduling) -> 
 
 @endpoints.add("GET /v1/tasks", "operators")
 async def list_tasks(
-    request: HttpRequest, *, role: str | None = None, state: str | None = None, limit: Limit = 100
+    request: HttpRequest,
+    *,
+    role: str | None = None,
+    method: str | None = None,
+    state: str | None = None,
+    prefix: str | None = None,
+    order: Literal["newest", "changed", "oldest"] = "newest",
+    cursor: str = "",
+    limit: Limit = 100,
 ) -> list[TaskStatus]:
-    """The newest tasks first. Dead letters have the state `failed`."""
-    return list(map(_redacted, await request.fleet.tasks.newest(limit, role=role, state=state)))
+    """Everyone's tasks. Dead letters have the state `failed`.
+
+    In the orders `changed` (latest change first) and `oldest`, the header `Next-Cursor` gives the
+    `cursor` of the next page.
+    """
+    tasks = request.fleet.tasks
+    filters: dict[str, Any] = {"role": role, "method": method, "state": state, "prefix": prefix}
+    if order == "newest":
+        if cursor:
+            raise InvalidPayload("The order `newest` has no pages. Give `changed` or `oldest`.")
+        return list(map(_redacted, await tasks.newest(limit, **filters)))
+    latest = order == "changed"
+    page, cursor = await tasks.page(cursor=unquote(cursor), limit=limit, latest=latest, **filters)
+    return paged(list(map(_redacted, page)), cursor)
 
 
 @endpoints.add("GET /v1/queues", "operators")

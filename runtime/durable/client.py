@@ -58,21 +58,25 @@ class Tasks:
                     yield self.status_of(id, record)
 
     async def page(
-        self, /, *, cursor: str = "", limit: int = 50, **filters: Any
+        self, /, *, cursor: str = "", limit: int = 50, latest: bool = False, **filters: Any
     ) -> tuple[builtins.list[TaskStatus], str]:
         """Up to `limit` matching tasks from `cursor` on, and the next page's cursor, if any.
 
-        A task that changes between two pages may be on both.
+        They come roughly oldest first or, with `latest`, latest change first. A task that changes
+        between two pages may be on both or, with `latest`, move to the first.
         """
         filter, (position, _, last) = Filter(**filters), cursor.partition("/")
         if filter.role is not None:
             self._check_role(filter.role)
         await self.storage.open()
         found: dict[str, TaskStatus] = {}
-        async with contextlib.aclosing(self._finder.candidates(filter, position)) as candidates:
+        find = self._finder.latest if latest else self._finder.candidates
+        async with contextlib.aclosing(find(filter, position)) as candidates:
             async for at, records in candidates:
-                for id, record in sorted(self._admitted(filter, records).items()):
-                    if at != position or id > last:
+                admitted = self._admitted(filter, records)
+                ids = sorted({*admitted, last}, key=lambda id: (len(id), id), reverse=latest)
+                for id in ids[ids.index(last) + 1 :] if at == position else ids:
+                    if record := admitted.get(id):
                         found[id] = self.status_of(id, record)
                     if len(found) >= limit:
                         return [*found.values()], f"{at}/{id}"

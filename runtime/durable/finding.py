@@ -25,6 +25,12 @@ _MOST_AT_ONCE = 64
 _Lead = tuple[str, str]
 
 
+def _revision_in(position: str) -> int:
+    if position and not _POSITION.fullmatch(position.partition(":")[0]):
+        raise ConfigError(f"{position!r:.80} is not a cursor. Give the one that a page came with.")
+    return int(position.partition(":")[0][1:] or 0)
+
+
 class TaskFinder:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage = storage
@@ -36,9 +42,7 @@ class TaskFinder:
 
         Pages whose keys are in `seen` are skipped, and the others are added to it.
         """
-        if start and not _POSITION.fullmatch(start.partition(":")[0]):
-            raise ConfigError(f"{start!r:.80} is not a cursor. Give the one that a page came with.")
-        source, after = start[:1], max(int(start.partition(":")[0][1:] or 0) - 1, 0)
+        source, after = start[:1], max(_revision_in(start) - 1, 0)
         table, seen = self._storage.table, set() if seen is None else seen
         if filter.role is None and filter.state is None:
             async with aclosing(table.scan(after=after)) as pages:
@@ -65,6 +69,21 @@ class TaskFinder:
                 for (position, _), records in zip(ahead, pages_read, strict=True):
                     yield position, records
                 ahead, width = [], min(2 * width, _MOST_AT_ONCE)
+
+    async def latest(
+        self, filter: Filter, start: str = ""
+    ) -> AsyncGenerator[tuple[str, Records], None]:
+        """As `candidates`, with the page that changed last first."""
+        storage, before = self._storage, _revision_in(start) + bool(start)
+        if filter.state in _FINISHED:
+            listed = storage.index.pages_before(filter.role, filter.state, before)
+            async with aclosing(listed):
+                async for revision, key in listed:
+                    yield f"i{revision}", await storage.table.tasks_on(key)
+        else:
+            async with aclosing(storage.table.backwards(before=before)) as pages:
+                async for page, records in pages:
+                    yield f"p{page.revision}", records
 
     async def _leads(self, filter: Filter, source: str, after: int) -> AsyncGenerator[_Lead, None]:
         storage, role = self._storage, filter.role or "*"

@@ -38,5 +38,15 @@ class FinishedIndex:
             async for entry in found:
                 yield entry.revision, entry.key.rpartition(".")[2]
 
+    async def pages_before(
+        self, role: str | None, state: str, before: int
+    ) -> AsyncGenerator[tuple[int, str], None]:
+        """As `pages`, latest first, from below the revision `before` unless that is 0."""
+        async with aclosing(
+            self.store.backwards(f"{role or '*'}.{state}.*", before=before)
+        ) as found:
+            async for entry in found:
+                yield entry.revision, entry.key.rpartition(".")[2]
+
     async def trim(self, *, finished_before: float) -> None:
         await self.store.trim(before=await self.store.revision_at(finished_before - 2 * _FRESH_FOR))

@@ -192,6 +192,13 @@ class KeyedWork:
             before, wanted = entries[-1].revision, min(2 * wanted, 1024)
         return list(found.values()), ""
 
+    async def tally(self, kind: str, state: str, *, role: str = "", owner: str = "") -> int:
+        """How much work is indexed in a state. After a crash it may count a few too many."""
+        await self.open()
+        return await self._keyed.store.count(
+            index_pattern(kind, role=role, state=state, owner=owner)
+        )
+
     async def due(self, kind: str, role: str = "") -> AsyncGenerator[Address, None]:
         """The work whose alarm is due, for a role that no replica serves. Each comes once."""
         await self.open()

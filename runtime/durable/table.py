@@ -49,8 +49,17 @@ class TaskTable(RecordTable):
         """The tasks on each page written since a revision. One that changes may come again."""
         async with contextlib.aclosing(self.store.scan("*", after=after)) as entries:
             async for entry in entries:
-                records = self._unexpired(decode_page(entry.value))
-                yield entry, {key: r for key, r in records.items() if not r.alias_of}
+                yield entry, self._tasks_in(entry)
+
+    async def backwards(self, *, before: int = 0) -> AsyncGenerator[tuple[Entry, Records], None]:
+        """The tasks on each page that was last written before a revision, latest first."""
+        async with contextlib.aclosing(self.store.backwards("*", before=before)) as entries:
+            async for entry in entries:
+                yield entry, self._tasks_in(entry)
+
+    def _tasks_in(self, entry: Entry) -> Records:
+        records = self._unexpired(decode_page(entry.value))
+        return {key: record for key, record in records.items() if not record.alias_of}
 
     async def walk(self, *, after: int = 0) -> AsyncGenerator[Entry, None]:
         """The pages past a revision, each asked of the leader: what erases must skip none."""

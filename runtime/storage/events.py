@@ -12,7 +12,7 @@ from covey.protocol import Subjects, check_name
 from covey.protocol.limits import MIB
 from covey.runtime.bus.connection import Connection
 from covey.runtime.storage.room import measure_room
-from covey.runtime.storage.store import Store
+from covey.runtime.storage.store import Entry, Store
 
 _MOST_BYTES = 32 * MIB
 # So that a flood of one kind, such as failures, does not push out the deaths.
@@ -64,6 +64,11 @@ class Event(msgspec.Struct, frozen=True):
         return template.format_map(self.details) + (f" ({', '.join(rest)})" if rest else "")
 
 
+def _event_in(entry: Entry) -> Event:
+    event = msgspec.json.decode(entry.value, type=Event)
+    return msgspec.structs.replace(event, time=entry.time, revision=entry.revision)
+
+
 class EventLog:
     def __init__(self, connection: Connection, subjects: Subjects, source: str) -> None:
         self._store = Store(connection, subjects, "events", format=1, history=True)
@@ -109,8 +114,18 @@ class EventLog:
             async for entry in entries:
                 if entry.time < since:
                     continue
-                event = msgspec.json.decode(entry.value, type=Event)
-                yield msgspec.structs.replace(event, time=entry.time, revision=entry.revision)
+                yield _event_in(entry)
+
+    async def backwards(self, kind: str = "", *, before: int = 0) -> AsyncGenerator[Event, None]:
+        """The events of one kind or all, newest first, from below the revision `before`."""
+        pattern = check_name(kind, "event") if kind else ">"
+        async with contextlib.aclosing(self._store.backwards(pattern, before=before)) as entries:
+            async for entry in entries:
+                yield _event_in(entry)
+
+    async def counts(self) -> dict[str, int]:
+        """How many events of each kind are kept."""
+        return await self._store.counts()
 
     async def _last_before(self, time: float, low: int) -> int:
         """The revision, `low` or above, after which events are no older than `time`."""

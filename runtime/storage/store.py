@@ -195,6 +195,19 @@ class Store:
                     entries.append(entry)
         return entries
 
+    async def backwards(
+        self, pattern: str = ">", *, before: int = 0
+    ) -> AsyncGenerator[Entry, None]:
+        """Every entry of `pattern` that is older than revision `before`, newest first."""
+        wanted = 16
+        while True:
+            entries = await self.newest(pattern, before=before, limit=wanted)
+            for entry in entries:
+                yield entry
+            if len(entries) < wanted:
+                return
+            before, wanted = entries[-1].revision, min(4 * wanted, 1024)
+
     async def count(self, pattern: str = ">") -> int:
         """How many entries match `pattern`. One just discarded by another process may count."""
         subject = self._values + check_pattern(pattern)
@@ -207,6 +220,11 @@ class Store:
         doubtful = [subject for subject in discarded if subject in counts]
         lasts = await asyncio.gather(*map(self._reader.last, doubtful))
         return sum(counts.values()) - sum(not last or TOMBSTONE in last.headers for last in lasts)
+
+    async def counts(self) -> dict[str, int]:
+        """How many entries each key has, in a store with history from which none is discarded."""
+        counts = await self._reader.subjects(self._values + ">")
+        return {subject.removeprefix(self._values): count for subject, count in counts.items()}
 
     async def revision_at(self, time: float) -> int:
         """The first revision written at or after a Unix time, or else the next to be written."""

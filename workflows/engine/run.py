@@ -35,6 +35,7 @@ from covey.workflows.graph.nodes import GraphNode
 from covey.workflows.graph.plan import Blueprint, Outcome, ParentCommand, Waiting, names_of
 from covey.workflows.graph.schema import ROOT, Schema, Values
 from covey.workflows.graph.state import RunState
+from covey.workflows.log.failures import note_failed_task
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import shown_updates
 from covey.workflows.log.records import Ended, Record, Source, StepRecord
@@ -315,6 +316,8 @@ class Run(RunScope):
                     runtime.attempt = attempt + 1
                     continue
                 if node.error_edge is None or self._cannot_store:
+                    if self.recorder:
+                        note_failed_task(self.recorder.journal, self.frame, index, error)
                     add_note(error, f"In node {node.name!r}, step {self.step + 1}.")
                     raise
                 recovery = Recovery(node.error_edge, NodeError(node.name, error))

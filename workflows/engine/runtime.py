@@ -23,6 +23,7 @@ from typing import (
     overload,
 )
 
+from covey.protocol.signatures import json_schema
 from covey.runtime.core.bridge import on, refuse_to_block, running_loop, within
 from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
@@ -196,6 +197,8 @@ class Runtime(Generic[Context]):
                 )
             listed = _QUESTION.encode(choices)
             record = Paused(self.run.frame, self.index, self.node, id, question, listed, place)
+            if response_schema is not None and choices is None:
+                record.schema = _QUESTION.encode(json_schema(response_schema))
         self.run.pause(self, Interrupt(detached(value), id, choices), record, deadline)
         raise unwind
 

@@ -31,6 +31,7 @@ from covey.workflows.errors import (
 )
 from covey.workflows.graph.plan import Blueprint, ParentCommand, names_of
 from covey.workflows.log import retention, turns
+from covey.workflows.log.failures import failure_of
 from covey.workflows.log.history import frame_at
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import (
@@ -155,7 +156,7 @@ async def holding(journal: Journal, driver: Driver) -> AsyncIterator[None]:
         # If a served run's driver is stopped or disconnected, a later turn adopts the run.
         if not (queued_run and queued_run.request.role and (stopped or _is_cut_off(journal))):
             cancelled = stopped or isinstance(error, RunCancelled)
-            failure = None if cancelled else StoredFailure.of(error)
+            failure = None if cancelled else failure_of(journal, error)
             ending: Ending = "cancelled" if cancelled else "failed"
             if isinstance(error, InvalidAnswer) and journal.thread.is_paused:
                 ending = "paused"  # only the answer failed

@@ -10,6 +10,7 @@ from covey.protocol import decode, encode
 from covey.runtime.durable.keyed import Address
 from covey.runtime.durable.records import Priority, Tenant
 from covey.workflows.engine import session
+from covey.workflows.fleet.answers import check_unanswered, pauses_named
 from covey.workflows.fleet.saver import KIND, JetStreamSaver
 from covey.workflows.log import turns
 from covey.workflows.log.journal import Journal
@@ -91,7 +92,8 @@ async def accept(
                 await saver.fleet.work.wake(address)
             return run
         turns.check_room(journal)
-        record = _record(journal, role, request, session.bind_answer(given, journal), role_ttl)
+        bound = await _bound(given, journal)
+        record = _record(journal, role, request, bound, role_ttl)
         if record.resumes:
             record.at = await saver.now()
         else:
@@ -100,7 +102,12 @@ async def accept(
         begun = await opening(journal) if opening and is_idle and not record.resumes else []
 
         async def store() -> None:
-            if not (begun and await journal.attempt(replace(record, input=b""), *begun)):
+            if pauses_named(bound):
+                # Compare-and-set decides between answers that reach two processes at once.
+                while not (journal.thread.knows(run.run_id) or await journal.attempt(record)):
+                    if not journal.thread.knows(run.run_id):
+                        await _bound(bound, journal)
+            elif not (begun and await journal.attempt(replace(record, input=b""), *begun)):
                 turns.check_access(journal, role, request.owner)
                 if not journal.thread.knows(run.run_id):
                     await turns.join_queue(journal, record)
@@ -108,6 +115,14 @@ async def accept(
 
         await saver.fleet.work.deliver(address, store)
     return run
+
+
+async def _bound(given: Any, journal: Journal) -> Any:
+    """The request with each answer bound to its pause, unless one of those has an answer."""
+    await check_unanswered(journal, given)
+    bound = session.bind_answer(given, journal)
+    await check_unanswered(journal, bound)
+    return bound
 
 
 async def resume_when_due(journal: Journal) -> None:

@@ -29,6 +29,7 @@ from covey.workflows.engine.session import PAUSE_ID
 from covey.workflows.errors import InvalidGraph, RunCancelled, RunFailed, UnknownThread
 from covey.workflows.fleet import events
 from covey.workflows.fleet.accepting import RunHandle, RunRequest, accept
+from covey.workflows.fleet.answers import queued_answers
 from covey.workflows.fleet.events import DEFAULT_KINDS, KINDS, Event
 from covey.workflows.fleet.saver import KIND, JetStreamSaver, deleted
 from covey.workflows.graph.drawing import Drawing
@@ -127,9 +128,10 @@ class Runs:
             )
         except RemoteError as error:
             if error.type_name == errors.InvalidAnswer.__name__:
-                pauses = (await self._read(request.thread_id)).thread.pauses
-                problem = error.message.partition(". ")[0]
-                raise errors.InvalidAnswer(f"{problem}.", [pause.id for pause in pauses]) from None
+                thread = (await self._read(request.thread_id)).thread
+                taken = queued_answers(thread)
+                ids = [pause.id for pause in thread.pauses if pause.id not in taken]
+                raise errors.InvalidAnswer.restated(error.message, ids) from None
             if error.type_name in ("BusError", "Unanswered", "NoResponders", "InDoubt"):
                 raise BusError(error.message) from None
             for kind in _REFUSALS:

@@ -12,7 +12,16 @@ from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.runtime.core.bridge import on, running_loop
 from covey.runtime.core.services import backoff
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
-from covey.workflows.log.records import FORMAT, Adopted, Ended, LogBatch, Record, pack, unpack
+from covey.workflows.log.records import (
+    FORMAT,
+    Adopted,
+    Ended,
+    LogBatch,
+    Record,
+    TaskFailure,
+    pack,
+    unpack,
+)
 from covey.workflows.log.storage import LogEntry, LogStorage
 from covey.workflows.log.thread import QueuedRun, Thread, snapshot_in
 
@@ -38,12 +47,19 @@ class Journal:
         # Once a write has failed, so do all later ones: nothing is stored after a gap.
         self.broken: Exception | None = None
         self.ended: Ended | None = None  # how the run ended, if the latest entry says so
+        self.failed_tasks: list[TaskFailure] = []
         self.on_progress: Callable[[], Awaitable[None]] | None = None
         # An adoption that is not stored yet, and the driver that it takes the run from.
         self._claim: tuple[Adopted, str] | None = None
         self._waiting: deque[tuple[Sequence[Record], asyncio.Future[None] | None]] = deque()
         self._flusher: asyncio.Task[None] | None = None
         self._forget()
+
+    @classmethod
+    async def read(cls, saver: LogStorage, thread_id: str) -> "Journal":
+        journal = cls(saver, thread_id)
+        await journal.refresh()
+        return journal
 
     def _forget(self) -> None:
         self.thread = Thread()

@@ -34,9 +34,21 @@ class Stored(Struct, array_like=True):
     """Stored by position. Later formats may add fields with defaults, at the end."""
 
 
+class TaskFailure(Stored):
+    """The task `index` of the step that the checkpoint `epoch` planned has raised."""
+
+    frame: str
+    epoch: int
+    index: int
+    error: str
+    traceback: str
+
+
 class StoredFailure(Stored):
     type_name: str
     message: str
+    tasks: list[TaskFailure] = field(default_factory=list)
+    traceback: str = ""  # It is kept only if no task failed.
 
     @classmethod
     def of(cls, error: BaseException) -> "StoredFailure":
@@ -162,6 +174,7 @@ class Paused(Stored, tag=9):
     choices: bytes = b"null"
     place: str = ""  # Which of its node's questions it is, by order. It is the `id` if empty.
     until: float | None = None  # When it times out, by the saver's clock.
+    schema: bytes = b"null"  # The answer's JSON Schema, unless there are `choices`.
 
 
 class Answered(Stored, tag=10):

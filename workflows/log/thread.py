@@ -8,6 +8,7 @@ import msgspec
 from msgspec import field
 
 from covey.protocol.splice import Splice, apply_changes
+from covey.workflows.errors import InvalidAnswer
 from covey.workflows.log.records import (
     TOP,
     Adopted,
@@ -33,6 +34,7 @@ from covey.workflows.log.records import (
     StoredFailure,
     StoredTask,
     Suspended,
+    TaskFailure,
     TimedOut,
     Waited,
     Woke,
@@ -226,6 +228,10 @@ class Thread(Stored):
             return "waiting" if self.suspended and not (self.woken or head.cancelled) else "running"
         return "paused" if self.is_paused else self.ending or "empty"
 
+    def is_unfinished(self, task: TaskFailure) -> bool:
+        frame = self.frames.get(task.frame)
+        return frame is not None and frame.epoch == task.epoch and task.index not in frame.results
+
     def knows(self, run: str) -> bool:
         return run in self.queue or run in self.finished
 
@@ -407,6 +413,13 @@ class Thread(Stored):
                 self._withdraw_waits()
             if queued_run.cancelled and ended.status != "done":
                 self._withdraw_pauses()
+        # Why a thread cannot go on matters more than why it stopped. A bad answer is neither.
+        elif (
+            queued_run.request.resumes
+            and ended.failure
+            and ended.failure.type_name != InvalidAnswer.__name__
+        ):
+            self.failure = ended.failure
 
     def _cancel(self, cancelled: Cancelled) -> None:
         for run, queued_run in self.queue.items():
