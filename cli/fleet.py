@@ -44,19 +44,20 @@ def init(folder: Path) -> None:
 @url_option
 @topology_option
 @click.option("--console", is_flag=True, help="Also serve HTTP and the console, on loopback.")
+@click.option("--port", type=click.IntRange(0, 65535), help="The console's. It implies --console.")
 @click.option("--reload", is_flag=True, help="Roll each role whose code or settings change.")
 @asynchronous
 async def up(
-    file: Path, url: str | None, topology: str | None, console: bool, reload: bool
+    file: Path, url: str | None, topology: str | None, console: bool, port: int | None, reload: bool
 ) -> None:
     """Run the fleet in FILE until Ctrl-C, on a private NATS server unless given a URL."""
     running = launch.up(file, url=url, topology=topology, owns_terminal=True)
     if reload:
         running = with_reload(running)
-    if console:
+    if console or port is not None:
         from covey.cli.gateway import with_console
 
-        running = with_console(running)
+        running = with_console(running, port)
     await until_signalled(running, _announce)
 
 

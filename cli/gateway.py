@@ -9,10 +9,13 @@ import click
 from covey.cli.common import connected, number_option
 from covey.gateway import Settings, serve
 from covey.gateway.access import load_authenticator
-from covey.gateway.server import serve_until_signalled
+from covey.gateway.server import new_token, serve_until_signalled
 from covey.gateway.settings import DEFAULT_PORT, LOOPBACK
 from covey.runtime import Fleet, connect
+from covey.runtime.client.home import Home
 from covey.runtime.launcher.launcher import Launcher
+
+_TOKEN_FILE = "console-token"
 
 
 @click.command()
@@ -48,14 +51,26 @@ async def gateway(
 
 @contextlib.asynccontextmanager
 async def with_console(
-    running: contextlib.AbstractAsyncContextManager[Launcher],
+    running: contextlib.AbstractAsyncContextManager[Launcher], port: int | None
 ) -> AsyncIterator[Launcher]:
     """For `covey up --console`."""
     async with running as launcher:
         node = launcher.node
         async with (
             connect(node.connection.access, fleet=node.subjects.fleet) as fleet,
-            serve(fleet) as serving,
+            serve(fleet, port=port, token=_lasting_token(Home(launcher.folder))) as serving,
         ):
             launcher.say("covey", f"console: {serving.link}")
             yield launcher
+
+
+def _lasting_token(home: Home) -> str:
+    """The token of the last start here, so that links and open tabs outlast a restart.
+
+    A fleet on a server of its own may have no `.covey/`, and then gets a new token each time.
+    """
+    if not home.path.is_dir():
+        return ""
+    if not (token := home.own_secret(_TOKEN_FILE)):
+        home.keep_secret(_TOKEN_FILE, token := new_token())
+    return token

@@ -53,6 +53,7 @@ async def serve(
     port: int | None = None,
     authenticate: Authenticator | None = None,
     settings: Settings | None = None,
+    token: str = "",
 ) -> AsyncIterator[Serving]:
     """Serve a fleet over HTTP for the length of an `async with` block.
 
@@ -63,6 +64,7 @@ async def serve(
         authenticate: Returns the principal of each request. Without it there is one operator, whose
             token is `COVEY_GATEWAY_TOKEN` or else a new one.
         settings: Limits, allowed origins and the roles to offer over other protocols.
+        token: The operator's token, in place of a new one.
 
     Yields:
         The gateway's URL, and the token if one was generated.
@@ -74,7 +76,7 @@ async def serve(
         UnknownMethod: A role to offer has no `ask` handler.
     """
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
-    fresh = "" if authenticate or given else secrets.token_urlsafe(24)
+    fresh = "" if authenticate or given else token or new_token()
     authenticate = authenticate or Tokens({given or fresh: Principal("operator", scopes={OPERATE})})
     gateway = Gateway(fleet, authenticate, settings)
     settings = gateway.settings
@@ -88,6 +90,10 @@ async def serve(
             yield Serving(url, fresh)
         finally:
             gateway.close()
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
 
 
 async def serve_until_signalled(

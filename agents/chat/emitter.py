@@ -104,7 +104,9 @@ class EventEmitter:
 
 
 def is_approval(question: Any) -> bool:
-    return isinstance(question, dict) and question.get("type") == _APPROVAL
+    """A user's own pause may have this `type` too, but it names no agent and no tool."""
+    is_typed = isinstance(question, dict) and question.get("type") == _APPROVAL
+    return is_typed and question.keys() == {"type", "agent", "tool", "arguments"}
 
 
 def pause(question: Any, timeout: float | None = None) -> Any:

@@ -22,7 +22,7 @@ from covey.agents.chat.protocol import (
 )
 from covey.protocol import InvalidPayload, decode
 from covey.runtime import Fleet
-from covey.workflows import Event, Runs
+from covey.workflows import Event, Runs, UnknownThread
 from covey.workflows.fleet.events import events
 from covey.workflows.log.thread import Thread
 
@@ -65,6 +65,17 @@ def _question_in(state: Thread) -> Ask:
     if "ask" not in state.top.values and state.head:
         return decode(decode(state.head.request.input, dict[str, Raw])["ask"], Ask)  # type: ignore[no-any-return]
     return decode(bytes(state.top.values["ask"]), Ask)  # type: ignore[no-any-return]
+
+
+async def first_question(fleet: Fleet, thread: str) -> str:
+    """What began a conversation, or nothing if no question has been taken in yet."""
+    found = events(Runs(fleet).saver, thread, after=0, kinds=["step"], run="", follow=False)
+    with contextlib.suppress(UnknownThread):
+        async with contextlib.aclosing(found):
+            async for event, state in found:
+                asked = (e for e in _entries(event, state, "", thread) if isinstance(e, Asked))
+                return next((question.text for question in asked), "")
+    return ""
 
 
 def _entries(event: Event, state: Thread, role: str, thread: str) -> Iterator[TranscriptEntry]:

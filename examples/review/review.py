@@ -1,11 +1,12 @@
 """Each contract arrives as a durable task, and is reviewed by one run of a workflow."""
 
 import operator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from covey.agents.memory import Answer, Change, Fact, Query
-from covey.consensus import confirm, decide
+from covey.consensus import AlreadyConfirmed, UnknownDecision, confirm, decide
 from covey.runtime import Agent, Context
 from covey.workflows import START, Runs, Runtime, StateGraph, interrupt
 
@@ -65,7 +66,9 @@ async def approve(case: Case, runtime: Runtime) -> dict:
     """Waits for a person, for as long as it takes. Their answer teaches the fleet whom to trust."""
     request = {"question": "Sign or refuse?", "concerns": case.concerns}
     verdict = interrupt(request, response_schema=Verdict)
-    await confirm(runtime.fleet, case.decision_id, verdict)
+    # A truth that was confirmed elsewhere cannot be unlearned, but this answer still decides.
+    with suppress(AlreadyConfirmed, UnknownDecision):
+        await confirm(runtime.fleet, case.decision_id, verdict)
     return {"verdict": verdict}
 
 

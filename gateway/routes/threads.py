@@ -5,9 +5,11 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from covey.agents.chat.transcripts import first_question
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import NotFound
+from covey.gateway.routes import Limit, paged
 from covey.gateway.routes.runs import owned_thread
 from covey.protocol import CoveyError
 from covey.workflows.fleet.answers import answer_to
@@ -15,11 +17,13 @@ from covey.workflows.fleet.inspection import Inspection, inspect_thread
 from covey.workflows.fleet.runs import ThreadSummary
 from covey.workflows.fleet.saver import KIND
 from covey.workflows.log.journal import Journal
+from covey.workflows.log.thread import Status
 
 endpoints = Endpoints()
 
 _STATUSES = ("running", "waiting", "paused", "failed", "done", "cancelled")
 _RESUMED_AT_ONCE, _MOST_REFUSALS = 64, 20
+_LONGEST_TITLE = 100
 
 
 class FailedThreads(Struct, forbid_unknown_fields=True):
@@ -35,6 +39,15 @@ class Resumed(Struct):
     resumed: int = 0
     refused: int = 0
     reasons: dict[str, str] = {}
+
+
+class Conversation(Struct):
+    """`title` is the start of the first question."""
+
+    thread_id: str
+    title: str
+    status: str
+    updated: float
 
 
 async def _journal(request: HttpRequest, thread: str) -> Journal:
@@ -66,6 +79,29 @@ async def count_threads(request: HttpRequest, *, role: str = "") -> dict[str, in
     work, owner = request.fleet.work, request.principal.owner
     counts = (work.tally(KIND, status, role=role, owner=owner) for status in _STATUSES)
     return dict(zip(_STATUSES, await asyncio.gather(*counts), strict=True))
+
+
+@endpoints.add("GET /v1/conversations")
+async def list_conversations(
+    request: HttpRequest,
+    *,
+    role: str,
+    status: Status | None = None,
+    prefix: str = "",
+    cursor: str = "",
+    limit: Limit = 50,
+) -> list[Conversation]:
+    """Your threads with a chat role, latest change first, paged as `/v1/threads` is."""
+    runs, owner = request.gateway.runs, request.principal.owner
+    page = await runs.threads(
+        role=role, owner=owner, status=status or "", prefix=prefix, cursor=cursor, limit=limit
+    )
+
+    async def titled(thread: ThreadSummary) -> Conversation:
+        title = await first_question(request.fleet, thread.thread_id)
+        return Conversation(thread.thread_id, title[:_LONGEST_TITLE], thread.status, thread.updated)
+
+    return paged(await asyncio.gather(*map(titled, page)), page.cursor)
 
 
 @endpoints.add("POST /v1/failed-threads/resume", "operators")

@@ -107,6 +107,17 @@ class Home:
             return None
         return address if address.owner == self._identity() else None
 
+    def keep_secret(self, name: str, secret: str) -> None:
+        self.write(name, f"{self._identity()} {secret}".encode())
+
+    def own_secret(self, name: str) -> str:
+        """What `keep_secret` kept, unless it came with a copy of the folder."""
+        try:
+            owner, _, secret = (self.path / name).read_text().partition(" ")
+        except (OSError, ValueError):
+            return ""
+        return secret if owner == self._identity() else ""
+
     def write(self, name: str, data: bytes) -> Path:
         """Write a file that only its owner can read. If that fails, the old file stays whole."""
         draft = self.path / f"{name}.new"

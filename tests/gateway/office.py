@@ -16,7 +16,7 @@ from covey.agents.chat import (
 )
 from covey.agents.chat.emitter import EventEmitter
 from covey.agents.chat.serving import ChatRole, ChatState
-from covey.workflows import END, START, StateGraph, get_stream_writer, interrupt
+from covey.workflows import END, START, Send, StateGraph, get_stream_writer, interrupt
 from tests.gateway.desk import signs
 
 MARKUP = '<img src=x onerror="document.title=1"><a href="/x"><b>bold</b></a>'
@@ -54,6 +54,51 @@ def orders():
         "draft", lambda state: "ship" if state["item"] == "tea" else "review", ["ship", "review"]
     )
     return builder.compile().as_agent("orders")
+
+
+class Papers(TypedDict, total=False):
+    pages: list[int]
+    page: int
+    log: Annotated[list[str], operator.add]
+
+
+def signing():
+    """Two questions are open at once."""
+
+    def signer(name):
+        async def sign(state: Papers):
+            return {"log": [f"{name}: {interrupt(f'Does {name} sign?', response_schema=bool)}"]}
+
+        return sign
+
+    builder = StateGraph(Papers)
+    for name in ("legal", "finance"):
+        builder.add_node(name, signer(name)).add_edge(START, name)
+    return builder.compile().as_agent("signing")
+
+
+def scanning():
+    """Each page is sent to a subgraph, whose second step fails on page 2."""
+
+    async def straighten(state: Papers):
+        return {}
+
+    async def recognise(state: Papers):
+        if state["page"] == 2 and not signs["mended"].is_set():
+            raise OSError("page 2 is torn")
+        return {"log": [f"read {state['page']}"]}
+
+    inner = StateGraph(Papers).add_sequence([straighten, recognise])
+    reader = inner.add_edge(START, "straighten").compile()
+
+    async def read(state: Papers):
+        return {"log": (await reader.ainvoke(state))["log"]}
+
+    builder = StateGraph(Papers).add_node(read)
+    builder.add_conditional_edges(
+        START, lambda state: [Send("read", {"page": page}) for page in state["pages"]], ["read"]
+    )
+    return builder.compile()
 
 
 def blocks(label):
