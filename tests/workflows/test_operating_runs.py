@@ -9,7 +9,7 @@ import pytest
 
 from covey.protocol import ConfigError
 from covey.runtime.observability.inspection import inspect
-from covey.workflows import RunFailed, Runs, interrupt
+from covey.workflows import InvalidAnswer, Runs, interrupt
 from tests.support import eventually
 from tests.workflows.graphs import chain
 
@@ -62,9 +62,9 @@ async def test_of_two_queued_answers_the_first_wins_and_the_second_is_told(start
         runs = Runs(fleet)
         await runs.wait(await runs.start("g", {}, thread_id="t"))
         await fleet.tasks.pause("g")
-        first, second = await runs.resume("t", "yes"), await runs.resume("t", "no")
+        first = await runs.resume("t", "yes. Go on")
+        with pytest.raises(InvalidAnswer, match=r'already answered with "yes\. Go on"'):
+            await runs.resume("t", "no")
         await fleet.tasks.resume("g")
-        assert (await runs.wait(first)).values["log"] == ["yes"]
-        with pytest.raises(RunFailed, match=r"InvalidAnswer.*already answered"):
-            await runs.wait(second)
+        assert (await runs.wait(first)).values["log"] == ["yes. Go on"]
         assert (await runs.summary("t")).status == "done"
