@@ -82,7 +82,7 @@ async def consultation(model: ChatRole | str, ask: Ask, fleet: Fleet | None) -> 
         if not (on_fleet := fleet or fleet_here()):
             raise ConfigError(f"{model!r} names a role, so this needs a fleet. Give one.")
         call = on_fleet.call(model, CONSULT, ask, returns=Reply)
-        return await on(on_fleet.loop, call)  # type: ignore[no-any-return]
+        return await on(on_fleet.loop, call)
 
     return await once("consult", Reply, answer)
 

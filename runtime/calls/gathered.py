@@ -1,10 +1,11 @@
 """What a gather returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
 from covey.protocol import CallTimeout, CoveyError, Failure, decode
 from covey.runtime.calls.scatter import Origin
+from covey.runtime.core.results import Result
 
 
 class MemberLost(CoveyError):
@@ -12,7 +13,7 @@ class MemberLost(CoveyError):
 
 
 @dataclass(frozen=True)
-class Gathered:
+class Gathered(Generic[Result]):
     """The outcome of a gather.
 
     Attributes:
@@ -22,8 +23,8 @@ class Gathered:
         missing: For each other member, the error that says why it gave no result.
     """
 
-    answers: dict[str, Any]
-    value: Any
+    answers: dict[str, Result]
+    value: Result
     contributors: tuple[str, ...]
     missing: dict[str, CoveyError]
 

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from covey.protocol import CoveyError, Member
+from covey.runtime.client import typed
 from covey.runtime.client.blocking_actors import BlockingActors
 from covey.runtime.client.blocking_tasks import (
     BlockingBatch,
@@ -16,6 +17,8 @@ from covey.runtime.client.blocking_tasks import (
     BlockingTasks,
 )
 from covey.runtime.client.fleet import Fleet, several
+from covey.runtime.client.targets import OMITTED, resolve
+from covey.runtime.client.typed import typed_as
 from covey.runtime.core.bridge import (
     Blocking,
     Chores,
@@ -55,17 +58,17 @@ class BlockingFleet(Blocking[Fleet]):
         """End what `open` began: leave the fleet, and drain it if it was launched here."""
         self._close()
 
-    call = blocks(Fleet.call)
+    call: typed.BlockingCalling = blocks(Fleet.call)  # type: ignore[assignment]
     broadcast = blocks(Fleet.broadcast)
-    gather = blocks(Fleet.gather)
+    gather: typed.BlockingGathering = blocks(Fleet.gather)  # type: ignore[assignment]
     scale = blocks(Fleet.scale)
     restart = blocks(Fleet.restart)
     skip = blocks(Fleet.skip)
     drain = blocks(Fleet.drain)
     describe = blocks(Fleet.describe)
-    stream = blocks(Fleet.stream)
+    stream: typed.BlockingStreaming = blocks(Fleet.stream)  # type: ignore[assignment]
     events = blocks(Fleet.events)
-    submit = blocks(Fleet.submit, BlockingTask)
+    submit: typed.BlockingSubmitting = blocks(Fleet.submit, BlockingTask)  # type: ignore[assignment]
     task = blocks(Fleet.task, BlockingTask)
 
     def emit(self, kind: str, /, **details: Any) -> None:
@@ -76,11 +79,12 @@ class BlockingFleet(Blocking[Fleet]):
 
         self.run(emit())
 
+    @typed_as(typed.BlockingMappingOver)
     def map(
         self,
-        target: str,
-        method: str,
-        payloads: Iterable[Any],
+        target: str | Callable[..., Any],
+        method: Any = OMITTED,
+        payloads: Any = None,
         *,
         returns: Any = Any,
         timeout: float | None = None,
@@ -91,8 +95,11 @@ class BlockingFleet(Blocking[Fleet]):
 
         `target`, `method`, `returns`, `timeout`, `limit` and `return_exceptions` are the same.
         """
-        chores = Chores()
-        source = payloads if isinstance(payloads, Sized) else read_by_waiter(iter(payloads), chores)
+        if callable(target):
+            target, method, payloads, returns = resolve(target, method, payloads, returns)
+        chores, source = Chores(), payloads
+        if not isinstance(payloads, Sized):
+            source = read_by_waiter(iter(several(payloads)), chores)
         results = self.fleet.map(
             target,
             method,

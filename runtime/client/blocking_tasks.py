@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from covey.runtime.core.bridge import Blocking, blocks
+from covey.runtime.core.bridge import Blocking, blocks, wait
+from covey.runtime.core.results import Result
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Batch, Task
 from covey.runtime.durable.schedules import Schedules
 
 
-class BlockingTask(Blocking[Task]):
+class BlockingTask(Blocking[Task[Result]]):
     """A `Task` whose methods return when they are done."""
 
     def __repr__(self) -> str:
@@ -23,7 +24,10 @@ class BlockingTask(Blocking[Task]):
     def created(self) -> bool:
         return self._twin.created
 
-    result = blocks(Task.result)
+    def result(self, timeout: float | None = None) -> Result:
+        """As `Task.result`: wait up to `timeout` seconds, and return what the handler returned."""
+        return wait(self._twin.result(timeout), self._loop)
+
     status = blocks(Task.status)
     payload = blocks(Task.payload)
     follow = blocks(Task.follow)

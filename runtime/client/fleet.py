@@ -24,6 +24,9 @@ from covey.runtime.calls.collectives import Collectives
 from covey.runtime.calls.gathered import Gathered
 from covey.runtime.calls.mapping import in_order
 from covey.runtime.calls.scatter import LocalResponder, Scatter
+from covey.runtime.client import typed
+from covey.runtime.client.targets import OMITTED, resolve
+from covey.runtime.client.typed import typed_as
 from covey.runtime.core.bridge import refuse_in_forks
 from covey.runtime.durable import handles, skipping
 from covey.runtime.durable.actors.client import Actors
@@ -46,6 +49,8 @@ T = TypeVar("T")
 
 def several(payloads: T) -> T:
     """One payload given in place of many would be taken apart into letters or keys."""
+    if payloads is None:
+        raise ConfigError("There are no payloads. Give a list of them, or any iterator.")
     if isinstance(payloads, str | bytes | Mapping):
         raise ConfigError(
             f"The payloads are one {type(payloads).__name__}. Give a list of them, or any iterator."
@@ -78,10 +83,11 @@ class Fleet:
             lambda failed: self.close(BusError(f"The fleet's client failed: {failed.result()}"))
         )
 
+    @typed_as(typed.Calling)
     async def call(
         self,
-        target: str,
-        method: str,
+        target: str | Callable[..., Any],
+        method: Any = OMITTED,
         payload: Any = None,
         *,
         returns: Any = Any,
@@ -92,8 +98,8 @@ class Fleet:
         """Run a handler on the least loaded replica, and return its result.
 
         Args:
-            target: A role, or one member's id.
-            method: The handler's name.
+            target: A role, one member's id, or a handler's function.
+            method: The handler's name. After a function, the payload goes here.
             payload: The handler's argument.
             returns: The type that a result is read as.
             timeout: Seconds. By default 600, or what is left of the calling handler's time.
@@ -107,6 +113,8 @@ class Fleet:
             RemoteError: The handler raised.
             CallTimeout: The time ran out.
         """
+        if callable(target):
+            target, method, payload, returns = resolve(target, method, payload, returns)
         read, data = decoder(returns), encode(payload, whole=True)
         call = self.caller.open(OpenCall, target, method, data, key, timeout, idempotency_key)
         try:
@@ -117,10 +125,11 @@ class Fleet:
         finally:
             del call  # or its error, this frame and the payload form a cycle, which lingers
 
+    @typed_as(typed.Streaming)
     async def stream(
         self,
-        target: str,
-        method: str,
+        target: str | Callable[..., Any],
+        method: Any = OMITTED,
         payload: Any = None,
         *,
         returns: Any = Any,
@@ -131,8 +140,8 @@ class Fleet:
         """Yield what a generator handler yields.
 
         Args:
-            target: A role, or one member's id.
-            method: The handler's name.
+            target: A role, one member's id, or a handler's function.
+            method: The handler's name. After a function, the payload goes here.
             payload: The handler's argument.
             returns: The type that a result is read as.
             timeout: Seconds for the whole stream.
@@ -142,6 +151,8 @@ class Fleet:
         Raises:
             StreamInterrupted: The replica was lost after its first chunk. See also `call`.
         """
+        if callable(target):
+            target, method, payload, returns = resolve(target, method, payload, returns)
         read, data = decoder(returns), encode(payload, whole=True)
         call = self.caller.open(StreamCall, target, method, data, key, timeout, idempotency_key)
         try:
@@ -155,11 +166,12 @@ class Fleet:
             self.caller.drop(call)
             del call
 
+    @typed_as(typed.MappingOver)
     async def map(
         self,
-        target: str,
-        method: str,
-        payloads: Iterable[Any] | AsyncIterable[Any],
+        target: str | Callable[..., Any],
+        method: Any = OMITTED,
+        payloads: Any = None,
         *,
         returns: Any = Any,
         timeout: float | None = None,
@@ -169,14 +181,16 @@ class Fleet:
         """Call once for each payload, and yield the results in order.
 
         Args:
-            target: A role, or one member's id.
-            method: The handler's name.
+            target: A role, one member's id, or a handler's function.
+            method: The handler's name. After a function, the payloads go here.
             payloads: They are read lazily.
             returns: The type that a result is read as.
             timeout: Seconds for each call, from when it is sent to a replica.
             limit: How many payloads are read ahead. By default twice what the replicas can take.
             return_exceptions: Yield a call's error in its place. Otherwise the first is raised.
         """
+        if callable(target):
+            target, method, payloads, returns = resolve(target, method, payloads, returns)
         if limit is not None and limit < 1:
             raise ConfigError(f"The limit is {limit}. Give 1 or more.")
         read, caller = decoder(returns), self.caller
@@ -211,10 +225,11 @@ class Fleet:
         """
         return await self._collectives.broadcast(topic, payload, timeout)
 
+    @typed_as(typed.Gathering)
     async def gather(
         self,
-        target: str,
-        method: str,
+        target: str | Callable[..., Any],
+        method: Any = OMITTED,
         payload: Any = None,
         *,
         reduce: str = "",
@@ -224,8 +239,8 @@ class Fleet:
         """Ask every replica. Those that fail or are lost are listed in the result, not raised.
 
         Args:
-            target: A role, or one member's id.
-            method: The handler's name.
+            target: A role, one member's id, or a handler's function.
+            method: The handler's name. After a function, the payload goes here.
             payload: The handler's argument.
             reduce: The name of a reducer, with which relays merge the answers on their way up.
             returns: The type that a result is read as.
@@ -236,6 +251,8 @@ class Fleet:
             UnknownMethod: The target has no such handler.
             InvalidPayload: A value cannot be sent, or does not fit its type.
         """
+        if callable(target):
+            target, method, payload, returns = resolve(target, method, payload, returns)
         return await self._collectives.gather(target, method, payload, reduce, returns, timeout)
 
     async def describe(self, target: str, *, timeout: float = 30.0) -> dict[str, Signature]:
@@ -265,10 +282,11 @@ class Fleet:
         except TimeoutError:
             raise CallTimeout(f"{target} had no replica ready in time. Start one.") from None
 
+    @typed_as(typed.Submitting)
     async def submit(
         self,
-        role: str,
-        method: str,
+        role: str | Callable[..., Any],
+        method: Any = OMITTED,
         payload: Any = None,
         *,
         id: str | None = None,
@@ -278,8 +296,8 @@ class Fleet:
         """Store a task, which then gets done whoever dies.
 
         Args:
-            role: The role that runs it.
-            method: The handler's name.
+            role: The role that runs it, or a handler's function.
+            method: The handler's name. After a function, the payload goes here.
             payload: The handler's argument.
             id: The same id and work give the same task. By default it is a new one.
             returns: The type that a result is read as.
@@ -289,6 +307,8 @@ class Fleet:
             TaskIdInUse: The id belongs to different work.
             StorageFull: Tasks have used up their budget.
         """
+        if callable(role):
+            role, method, payload, returns = resolve(role, method, payload, returns)
         self._node.services.check_loop()
         read = decoder(returns)
         return await handles.submit(

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from itertools import groupby
-from typing import Any
+from typing import Any, Generic
 
 from covey.protocol import CallTimeout, CoveyError, InvalidPayload, decode, encode
 from covey.protocol.limits import MAX_KEY, MIB
 from covey.protocol.payloads import Decode
+from covey.runtime.core.results import Result
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.pages import Records
@@ -22,7 +23,7 @@ _BATCHES_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
 _LONGEST_NUMBER = 20
 
 
-class Task:
+class Task(Generic[Result]):
     """A stored task. Dropping the handle, or giving up on its result, leaves the task as it is.
 
     `Fleet.submit` and `Fleet.task` make one.
@@ -46,7 +47,7 @@ class Task:
     def __repr__(self) -> str:
         return f"Task({self.id!r})"
 
-    async def result(self, timeout: float | None = None) -> Any:
+    async def result(self, timeout: float | None = None) -> Result:
         """Wait until the task has finished, and return what its handler returned.
 
         Args:
@@ -66,7 +67,7 @@ class Task:
                 raise CallTimeout(
                     f"The task {self.id!r} has not finished yet, and carries on. Wait again."
                 ) from None
-        return await _outcome(self._tasks, self.id, record, self._read)
+        return await _outcome(self._tasks, self.id, record, self._read)  # type: ignore[no-any-return]
 
     async def status(self) -> TaskStatus:
         """Read where the task stands now. Raises UnknownTask if it has expired."""

@@ -12,6 +12,7 @@ from covey.protocol import ConfigError, CoveyError, Method, check_name, decoder,
 from covey.protocol.annotations import hints_of, layers_of, name_of, written_hints
 from covey.protocol.members import DELETE_ACTOR, REDUCER, TOPIC, TURN
 from covey.protocol.payloads import NULL
+from covey.runtime.client import targets
 from covey.runtime.core.job import current_job
 from covey.runtime.durable.keyed import Rest, WorkTurn
 from covey.runtime.durable.keyed_records import ACTORS
@@ -200,6 +201,7 @@ class Agent:
                     read_only=read_only,
                 )
             )
+            targets.register(function, self.role, method, streams=self.handlers[method].streams)
             return function
 
         return register if function is None else register(function)

@@ -1,6 +1,7 @@
 """The blocking interfaces match the async ones, in their methods, their types and their errors."""
 
 import inspect
+import re
 import subprocess
 import sys
 import textwrap
@@ -41,10 +42,13 @@ def test_every_async_method_has_a_blocking_twin_with_its_parameters(original, tw
 
 
 TYPED = """
-from typing import assert_type
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any, assert_type
 
 from covey.consensus import Decision, get_decision
-from covey.runtime import TaskStatus, launch
+from covey.protocol import CoveyError
+from covey.runtime import Agent, BlockingFleet, Context, Fleet, TaskStatus, launch
 from covey.workflows import Event, RunResult, Runs
 
 with launch("fleet.toml") as fleet:
@@ -67,7 +71,60 @@ async def main() -> None:
             assert_type(event, Event)
         assert_type(await runs.wait(await runs.resume("order-1", True)), RunResult)
         assert_type(await get_decision(fleet, "id"), Decision)
+
+
+@dataclass
+class Item:
+    name: str
+
+
+shop, carts = Agent("shop"), Agent("carts", actor=list[Item])
+
+@shop.handler
+async def size(text: str) -> int: return len(text)
+@shop.handler(name="half")
+def halve(ctx: Context, number: float) -> float: return number / 2
+@shop.handler
+def name() -> str: return "shop"
+@shop.handler
+async def spell(word: str) -> AsyncIterator[str]: yield word
+@shop.handler
+def digits() -> Iterator[int]: yield 1
+@carts.handler
+async def add(item: Item, ctx: Context[list[Item]]) -> list[Item]: return [*ctx.actor, item]
+@carts.handler(read_only=True)
+async def count(ctx: Context[list[Item]]) -> int: return len(ctx.actor)
 """
+
+CALLS = """
+    assert_type(await fleet.call("shop", "size", "a", returns=int), int)
+    assert_type(await fleet.call("shop", "size", "a"), Any)
+    assert_type(await fleet.call(size, "a", timeout=1), int)
+    assert_type(await fleet.call(add, Item("a"), key="cart"), list[Item])
+    assert_type(await fleet.call(halve, 1), float)
+    assert_type(await fleet.call(count, key="cart"), int)
+    assert_type(await fleet.call(name), str)
+    assert_type([each async for each in fleet.stream(spell, "a")], list[str])
+    assert_type([each async for each in fleet.stream(digits)], list[int])
+    assert_type([each async for each in fleet.map(size, ["a"])], list[int])
+    assert_type([each async for each in fleet.map("shop", "size", ["a"], returns=int)], list[int])
+    async for outcome in fleet.map(size, ["a"], return_exceptions=True):
+        assert_type(outcome, int | CoveyError)
+    assert_type((await fleet.gather(size, "a")).answers, dict[str, int])
+    assert_type(await (await fleet.submit(add, Item("a"), key="cart")).result(), list[Item])
+    assert_type(await (await fleet.submit("shop", "size", "a", returns=int)).result(), int)
+    await fleet.call(size, 1)  # type: ignore[arg-type]
+    await fleet.call(size)  # type: ignore[type-var]
+    await fleet.call(add, "a", key="cart")  # type: ignore[arg-type]
+    await fleet.call(name, "a")  # type: ignore[arg-type]
+    await fleet.call(size, "a", timout=1)  # type: ignore[call-overload]
+    fleet.stream(spell, 1)  # type: ignore[arg-type]
+    fleet.map(size, [1])  # type: ignore[arg-type]
+    await fleet.gather(size, 1)  # type: ignore[arg-type]
+    await fleet.submit(size, 1)  # type: ignore[arg-type]
+"""
+TYPED += "async def awaiting(fleet: Fleet) -> None:" + CALLS
+TYPED += "def blocking(fleet: BlockingFleet) -> None:" + re.sub("await |async ", "", CALLS)
 
 
 def test_both_styles_keep_their_types(pytestconfig, tmp_path):

@@ -334,7 +334,7 @@ class Runs:
 
     async def graph(self, role: str) -> Drawing:
         """The nodes and edges of the graph that `role` serves."""
-        return await self.saver.fleet.call(role, "graph", returns=Drawing)  # type: ignore[no-any-return]
+        return await self.saver.fleet.call(role, "graph", returns=Drawing)
 
     async def cancel(self, thread_id: str, run_id: str = "") -> None:
         """Stop the run `run_id`, or every run and pause of `thread_id`. The state is kept."""
