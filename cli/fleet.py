@@ -24,19 +24,26 @@ from covey.runtime.launcher.config import DEFAULT_CONCURRENCY
 from covey.runtime.launcher.foreground import until_signalled
 from covey.runtime.launcher.launcher import Launcher
 from covey.runtime.launcher.reloading import with_reload
+from covey.runtime.launcher.starting_points import STARTING_POINTS
 from covey.topologies import mermaid, outline
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-def init(folder: Path) -> None:
-    """Write a working fleet.toml and agent into FOLDER.
+@click.option(
+    "--kind",
+    type=click.Choice(list(STARTING_POINTS)),
+    help="A plain agent (the default), an actor, a workflow with an approval, or a model agent.",
+)
+def init(folder: Path, kind: str | None) -> None:
+    """Write a working fleet.toml, an agent and its test into FOLDER.
 
-    If FOLDER has a langgraph.json, write the fleet.toml that serves its graphs.
+    If FOLDER has a langgraph.json, and no kind is given, write the fleet.toml that serves its
+    graphs.
     """
-    for path in starter.write(folder):
+    for path in starter.write(folder, kind):
         click.echo(f"wrote {path}")
-    click.echo(f"\n{starter.next_steps(folder)}")
+    click.echo(f"\n{starter.next_steps(folder, kind)}")
 
 
 @click.command()

@@ -9,39 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from covey.protocol import ConfigError, check_name
+from covey.runtime.launcher.starting_points import STARTING_POINTS
 
 LANGGRAPH_FILE = "langgraph.json"
-
-FIRST_CALL = """covey call reader count '{"text": "to be or not to be"}'"""
-
-_FILES = {
-    "fleet.toml": """\
-name = "starter"
-topology = "mesh"  # or "star", or "hierarchical"
-
-[agents.reader]
-run = "readers:reader"  # module:attribute
-replicas = 2            # one process each
-""",
-    "readers.py": """\
-from collections import Counter
-from dataclasses import dataclass
-
-from covey.runtime import Agent
-
-reader = Agent("reader")
-
-
-@dataclass
-class Doc:
-    text: str
-
-
-@reader.handler
-async def count(doc: Doc) -> dict[str, int]:
-    return Counter(doc.text.lower().split())
-""",
-}
 
 
 class GraphEntry(Struct):
@@ -97,9 +67,12 @@ def _project_in(folder: Path) -> LangGraphProject | None:
     return read_langgraph_file(path) if (path := folder / LANGGRAPH_FILE).exists() else None
 
 
-def write(folder: Path) -> list[Path]:
-    project = _project_in(folder)
-    files = {"fleet.toml": _fleet_file_for(project)} if project else _FILES
+def write(folder: Path, kind: str | None = None) -> list[Path]:
+    """With no `kind` of starting point, that is the folder's LangGraph project or a plain agent."""
+    project = None if kind else _project_in(folder)
+    files = STARTING_POINTS[kind or "agent"].files
+    if project:
+        files = {"fleet.toml": _fleet_file_for(project)}
     paths = [folder / name for name in files]
     if existing := [str(path) for path in paths if path.exists()]:
         remedy = "Move it away first." if project else "Choose an empty folder."
@@ -110,10 +83,13 @@ def write(folder: Path) -> list[Path]:
     return paths
 
 
-def next_steps(folder: Path) -> str:
-    project = _project_in(folder)
-    first = f"covey chat {next(iter(_roles_for(project)))}" if project else FIRST_CALL
-    steps = f"There, run `covey up`, and in another shell:\n  {first}"
-    if project and (project.auth or project.http):
+def next_steps(folder: Path, kind: str | None = None) -> str:
+    up = "There, run `covey up`, and in another shell:\n  "
+    if kind or not (project := _project_in(folder)):
+        others = "" if kind else "For an actor, a workflow or a model agent, give `--kind`.\n"
+        commands = "\n  ".join(STARTING_POINTS[kind or "agent"].commands)
+        return f"{others}`pytest` runs the test.\n{up}{commands}"
+    steps = f"{up}covey chat {next(iter(_roles_for(project)))}"
+    if project.auth or project.http:
         steps += f"\n\nThe `auth` and `http` of {LANGGRAPH_FILE} are not used. See `covey gateway`."
     return steps
