@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet --all-extras
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-browser chromium test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks bench-durable soak simulate
+.PHONY: demo test test-oldest test-browser test-node chromium test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks bench-durable soak simulate
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -38,6 +38,14 @@ chromium:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { \
 		root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 		$$root apt-get update -qq && $$root apt-get install -qq -y --no-install-recommends chromium; }
+
+NODE_CLIENT := .tools/nats-js/node_modules/@nats-io/transport-node
+
+test-node: $(NODE_CLIENT) | $(UV)
+	$(RUN) pytest -q -m node tests/runtime/test_ingress.py
+
+$(NODE_CLIENT):
+	npm install --silent --ignore-scripts --prefix .tools/nats-js @nats-io/transport-node@3.4.0
 
 test-long: chromium | $(UV)
 	$(RUN) pytest -q -m long

@@ -18,7 +18,10 @@ from covey.protocol.writing import Unfaithful
 VERSION = 1
 
 Kind = Literal["request", "response", "broadcast", "heartbeat"]
-Action = Literal["call", "stream", "gather", "poll", "repeat", "credit", "cancel"]
+# Only the ingress takes "submit" and "result".
+Action = Literal[
+    "call", "stream", "gather", "poll", "repeat", "credit", "cancel", "submit", "result"
+]
 Status = Literal["ok", "error", "chunk", "end", "started", "busy", "sent", "unknown"]
 # A call's place among its caller's calls to one actor: the caller's id, the call's number, and the
 # numbers of the open call that it follows (or 0) and of the oldest open call.

@@ -2,9 +2,9 @@
 
 import asyncio
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from covey.protocol import (
     CallTimeout,
@@ -14,6 +14,8 @@ from covey.protocol import (
     InvalidEnvelope,
     LimitExceeded,
     RemoteError,
+    decode,
+    decoder,
     encode,
     encode_envelopes,
 )
@@ -25,6 +27,8 @@ from covey.runtime.bus.framing import PART, frames
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.calls.call import seconds
 from covey.runtime.client.fleet import Fleet
+from covey.runtime.durable import handles
+from covey.runtime.durable.records import OptionsGiven, TaskOptions
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
 from covey.topologies import Mesh
@@ -32,6 +36,14 @@ from covey.topologies import Mesh
 MOST_OPEN_REQUESTS = 4096
 # A stream waits for a receipt after this much, so that a slow reader slows its producer.
 RECEIPT_EVERY = MIB
+
+_ACTIONS = ("call", "stream", "submit", "result")
+
+
+class _Submission(Struct):
+    """What a request to submit has beyond an envelope, so that no other envelope carries it."""
+
+    options: dict[str, Any] = {}
 
 
 class Ingress:
@@ -66,15 +78,17 @@ class Ingress:
                 self._node.stats.refused["malformed"] += 1
                 self._reply(message.reply, request, "error", encode(Failure.of(error)))
             else:
-                task = self._node.services.spawn(self._serve(request, message.reply))
+                task = self._node.services.spawn(self._serve(request, line, message.reply))
                 self.open_requests.add(task)
                 task.add_done_callback(self.open_requests.discard)
 
     def _check(self, request: Envelope) -> None:
         if request.version > VERSION:
             raise InvalidEnvelope(f"This fleet speaks version {VERSION}, not {request.version}.")
-        if request.type not in ("request", "broadcast") or request.action not in ("call", "stream"):
-            raise InvalidEnvelope("The door takes broadcasts, and requests to call or stream.")
+        if request.type not in ("request", "broadcast") or request.action not in _ACTIONS:
+            raise InvalidEnvelope(
+                f"The door takes broadcasts, and requests with an action of {', '.join(_ACTIONS)}."
+            )
         if len(self.open_requests) >= MOST_OPEN_REQUESTS:
             raise LimitExceeded(
                 "The number of open requests at this door",
@@ -83,7 +97,7 @@ class Ingress:
                 remedy="Wait for some answers first.",
             )
 
-    async def _serve(self, request: Envelope, inbox: str) -> None:
+    async def _serve(self, request: Envelope, line: bytes, inbox: str) -> None:
         fleet, timeout, sent, unreceipted = self._fleet, request.time_left, 0, 0
         arguments = request.receiver, request.method, request.payload
         if self._node.tracer:
@@ -97,6 +111,11 @@ class Ingress:
             elif request.action == "call":
                 result = await fleet.call(*arguments, returns=Raw, **options)
                 self._reply(inbox, request, "ok", result)
+            elif request.action == "submit":
+                self._reply(inbox, request, "ok", await self._submit(request, line))
+            elif request.action == "result":
+                task = await fleet.task(decode(request.payload, str), returns=Raw)
+                self._reply(inbox, request, "ok", await task.result(seconds(timeout)))
             else:
                 async with aclosing(fleet.stream(*arguments, returns=Raw, **options)) as chunks:
                     async for chunk in chunks:
@@ -111,6 +130,19 @@ class Ingress:
             self._reply(inbox, request, "error", encode(failure), sent)
         except CoveyError as error:
             self._reply(inbox, request, "error", encode(Failure.of(error)), sent)
+
+    async def _submit(self, request: Envelope, line: bytes) -> bytes:
+        options = {"key": request.key, **decode(line, _Submission).options}
+        task = await handles.submit(
+            self._fleet.tasks,
+            request.receiver,
+            request.method,
+            request.payload,
+            request.idempotency_key or None,
+            decoder(Raw),
+            TaskOptions.of(cast(OptionsGiven, options)),
+        )
+        return encode({"id": task.id, "created": task.created})
 
     async def _await_receipt(self, inbox: str, request: Envelope, sent: int) -> None:
         notice = self._response(request, "sent", b"null", sent)
