@@ -72,6 +72,7 @@ class BlockingTasks(Blocking[Tasks]):
     pause = blocks(Tasks.pause)
     resume = blocks(Tasks.resume)
     configure = blocks(Tasks.configure)
+    budgets = blocks(Tasks.budgets)
 
 
 class BlockingSchedules(Blocking[Schedules]):

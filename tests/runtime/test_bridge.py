@@ -18,7 +18,7 @@ TWINS = [
     (Fleet, BlockingFleet, {"store", "until", "changed", "workers"}),
     (Task, BlockingTask, set()),
     (Batch, BlockingBatch, set()),
-    (Tasks, BlockingTasks, {"misfit", "read", "reissue"}),
+    (Tasks, BlockingTasks, {"misfit", "read", "reindex", "reissue"}),
     (Runs, BlockingRuns, set()),
 ]
 
