@@ -25,7 +25,9 @@ fleet_option = click.option("--fleet", help="The fleet's name, if the server has
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 topology_option = click.option(
     "--topology",
-    type=click.Choice(["mesh", "star", "hierarchical"], case_sensitive=False),
+    type=click.Choice(
+        ["mesh", "star", "hierarchical", "chain", "random", "small-world"], case_sensitive=False
+    ),
     help="How the agents are connected.",
 )
 

@@ -20,12 +20,13 @@ from covey.runtime.durable.scheduler import Scheduler
 from covey.runtime.launcher.children import ProcessGroup
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY, FleetConfig, FleetFile
 from covey.runtime.launcher.embedded import embedded
-from covey.runtime.launcher.launch import launch, topology_named
+from covey.runtime.launcher.launch import launch
 from covey.runtime.launcher.server import PrivateServer
 from covey.runtime.membership.joining import open_node, outsider_id
 from covey.runtime.membership.view import FleetSpec
 from covey.runtime.worker.agent import Agent
 from covey.topologies import Topology
+from covey.topologies.shapes import topology_named
 
 
 class FleetStarter:

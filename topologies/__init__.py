@@ -2,14 +2,27 @@
 
 from covey.topologies.drawing import mermaid, outline
 from covey.topologies.routes import Routes
-from covey.topologies.shapes import KINDS, Custom, Hierarchical, Mesh, Star, Topology
+from covey.topologies.shapes import (
+    KINDS,
+    Chain,
+    Custom,
+    Hierarchical,
+    Mesh,
+    RandomGraph,
+    SmallWorld,
+    Star,
+    Topology,
+)
 
 __all__ = [
     "KINDS",
+    "Chain",
     "Custom",
     "Hierarchical",
     "Mesh",
+    "RandomGraph",
     "Routes",
+    "SmallWorld",
     "Star",
     "Topology",
     "mermaid",

@@ -3,12 +3,14 @@
 Wherever a topology names a member it may name a role, which stands for all its replicas.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import cycle, product
+import random
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import combinations, cycle, pairwise, product
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, json
 
+from covey.protocol import ConfigError, suggest
 from covey.protocol.names import natural_order
 from covey.topologies.routes import Direct, Graph, Routes, Tree
 
@@ -158,13 +160,112 @@ class Custom(_Relayed, frozen=True, kw_only=True, tag="custom"):
         return Graph(members, pairs)
 
 
-Topology = Mesh | Star | Hierarchical | Custom
+class _Generated(_Relayed, frozen=True, kw_only=True):
+    """A graph that is worked out from the members in order of name, with the hub first."""
+
+    def _arrange(self, present: _MemberIndex) -> Routes:
+        members = present.named(present.first(self.hub), *present.everyone)
+        return Graph(members, ((members[a], members[b]) for a, b in self._edges(len(members))))
+
+    def _edges(self, size: int) -> Iterable[tuple[int, int]]:
+        return pairwise(range(size))
+
+
+class Chain(_Generated, frozen=True, tag="chain"):
+    """Each member is linked to the next by name.
+
+    Args:
+        hub: The member or role at the end where clients enter.
+        relays_work: Whether members that relay also take work.
+    """
+
+
+# Every process works the graph out for itself. Of the generator's methods only `random` is
+# promised to give the same numbers in every version of Python, so these shapes use no other.
+class RandomGraph(_Generated, frozen=True, kw_only=True, tag="random"):
+    """A random tree, which keeps the members connected, with further edges drawn at random.
+
+    Args:
+        hub: The member or role through which clients enter.
+        relays_work: Whether members that relay also take work.
+        degree: The mean number of neighbours, as far as the number of members allows.
+        seed: The same seed and members give the same graph.
+    """
+
+    degree: Annotated[int, Meta(ge=2)] = 3
+    seed: int = 0
+
+    def _edges(self, size: int) -> Iterable[tuple[int, int]]:
+        draw = random.Random(self.seed).random
+        if self.degree >= size - 1:
+            return combinations(range(size), 2)
+        edges = {(int(draw() * member), member) for member in range(1, size)}
+        while len(edges) < size * self.degree // 2:
+            a, b = sorted((int(draw() * size), int(draw() * size)))
+            if a != b:
+                edges.add((a, b))
+        return sorted(edges)
+
+
+class SmallWorld(_Generated, frozen=True, kw_only=True, tag="small-world"):
+    """A Watts-Strogatz graph. The outer ring is never rewired, so the members stay connected.
+
+    Args:
+        hub: The member or role through which clients enter.
+        relays_work: Whether members that relay also take work.
+        degree: How many of the nearest members on the ring each is linked to. It is even.
+        rewire: The chance that an edge other than the ring's is moved to a random member.
+        seed: The same seed and members give the same graph.
+    """
+
+    degree: Annotated[int, Meta(ge=2, multiple_of=2)] = 4
+    rewire: Annotated[float, Meta(ge=0, le=1)] = 0.2
+    seed: int = 0
+
+    def _edges(self, size: int) -> Iterable[tuple[int, int]]:
+        draw = random.Random(self.seed).random
+        steps = range(1, min(self.degree, size) // 2 + 1)
+        lattice = [(step, a, (a + step) % size) for step in steps for a in range(size)]
+        edges = {frozenset((a, b)) for _, a, b in lattice}
+        for step, a, b in lattice:
+            if step > 1 and draw() < self.rewire:
+                old, new = frozenset((a, b)), frozenset((a, int(draw() * size)))
+                if len(new) == 2 and old in edges and new not in edges:
+                    edges ^= {old, new}
+        return sorted((min(edge), max(edge)) for edge in edges)
+
+
+Topology = Mesh | Star | Hierarchical | Chain | RandomGraph | SmallWorld | Custom
 """Any of the topologies that a fleet can choose."""
 
 KINDS: dict[str, type[Topology]] = {
     "mesh": Mesh,
     "star": Star,
     "hierarchical": Hierarchical,
+    "chain": Chain,
+    "random": RandomGraph,
+    "small-world": SmallWorld,
     "custom": Custom,
 }
 """The class of each topology, by its name in a fleet file."""
+
+
+def topology_named(topology: str | Topology) -> Topology:
+    if isinstance(topology, Topology):
+        return topology
+    name, plain = str(topology).lower(), [kind for kind in KINDS if kind != "custom"]
+    if name not in plain:
+        raise ConfigError(f"{topology!r} is not a topology. {suggest(name, plain)}")
+    return KINDS[name]()  # type: ignore[call-arg]
+
+
+def checked(topology: Topology, known: Collection[str]) -> Topology:
+    """Refuse what members could not read back, and names that are not `known`."""
+    try:
+        json.decode(json.encode(topology), type=Topology)
+    except (TypeError, ValidationError) as error:
+        raise ConfigError(f"The topology is not valid: {error}. Correct the value.") from None
+    for name in topology.names():
+        if name not in known:
+            raise ConfigError(f"{name!r} is neither a role nor a member. {suggest(name, known)}")
+    return topology

@@ -62,6 +62,7 @@ class BlockingFleet(Blocking[Fleet]):
     broadcast = blocks(Fleet.broadcast)
     gather: typed.BlockingGathering = blocks(Fleet.gather)  # type: ignore[assignment]
     scale = blocks(Fleet.scale)
+    set_topology = blocks(Fleet.set_topology)
     restart = blocks(Fleet.restart)
     skip = blocks(Fleet.skip)
     drain = blocks(Fleet.drain)

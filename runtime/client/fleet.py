@@ -39,10 +39,11 @@ from covey.runtime.membership.commands import Commands
 from covey.runtime.membership.demand import until_served
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.scaling import READY_WITHIN, Report, ScalingClient
-from covey.runtime.membership.view import View
+from covey.runtime.membership.view import FleetSpec, View
 from covey.runtime.storage.events import Event, EventLog
 from covey.runtime.storage.store import Store
 from covey.topologies import Routes, Topology
+from covey.topologies.shapes import checked, topology_named
 
 T = TypeVar("T")
 
@@ -473,6 +474,20 @@ class Fleet:
     def topology(self) -> Topology:
         """Which members may talk to each other directly."""
         return self.view.topology
+
+    async def set_topology(self, topology: str | Topology) -> None:
+        """Change the topology of the running fleet. Members follow as they hear of the change.
+
+        Args:
+            topology: A `Topology`, or the name of one, such as "star".
+
+        Raises:
+            ConfigError: There is no such topology, or it names an unknown role or member.
+        """
+        chosen = checked(topology_named(topology), {*self.view.roles, *self.view.members})
+        await self._node.registry.update_spec(
+            lambda spec: FleetSpec(chosen, (spec or FleetSpec()).roles)
+        )
 
     @property
     def routes(self) -> Routes:

@@ -68,6 +68,7 @@ class RoleConfig(Struct, kw_only=True):
         cwd: The working folder, from the fleet's folder. The default is the launcher's.
         python: The interpreter: a path from the fleet's folder, or a name on PATH.
         preload: Modules that are imported once, before the replicas are forked.
+        replica_options: Options for each replica in turn, which replace those in `options`.
     """
 
     run: str
@@ -81,6 +82,7 @@ class RoleConfig(Struct, kw_only=True):
     cwd: _SystemText = ""
     python: _SystemText = ""
     preload: list[str] = []
+    replica_options: list[dict[str, Any]] = []
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -92,6 +94,15 @@ class RoleConfig(Struct, kw_only=True):
     def on_demand(self) -> bool:
         """Whether the role may have no replica until work comes for it."""
         return isinstance(self.replicas, ReplicaRange) and not self.replicas.min
+
+    def options_of(self, member: str) -> dict[str, Any]:
+        """The options of the `member` with this id. The list repeats if there are more replicas."""
+        own = self.replica_options or [{}]
+        return self.options | own[int(member.rpartition("-")[2] or 0) % len(own)]
+
+    def for_member(self, member: str) -> "RoleConfig":
+        """These settings, with the options that the `member` with this id gets."""
+        return replace(self, options=self.options_of(member), replica_options=[])
 
     def weight_of(self, member: str) -> float:
         """The weight of the member with this id. A list repeats if there are more replicas."""

@@ -22,7 +22,8 @@ from covey.runtime.membership.joining import DEFAULT_FLEET
 from covey.runtime.membership.node import Node
 from covey.runtime.observability.logs import print_line
 from covey.runtime.worker.agent import Agent
-from covey.topologies import KINDS, Topology
+from covey.topologies import Topology
+from covey.topologies.shapes import topology_named
 
 
 def launch(
@@ -132,15 +133,6 @@ async def join(
         config.agents = {check_name(role or report.role, "role"): settings}
         async with launcher.running(access, joining=True):
             yield launcher
-
-
-def topology_named(topology: str | Topology) -> Topology:
-    if isinstance(topology, Topology):
-        return topology
-    name, plain = str(topology).lower(), [kind for kind in KINDS if kind != "custom"]
-    if name not in plain:
-        raise ConfigError(f"{topology!r} is not a topology. {suggest(name, plain)}")
-    return KINDS[name]()  # type: ignore[call-arg]
 
 
 @contextlib.asynccontextmanager

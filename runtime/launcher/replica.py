@@ -168,7 +168,7 @@ class Replica:
             member = await self._claim(child.pid)
             probes = await connection.subscribe(self._node.subjects.probe(self.id), self._probed)
             assignment = Assignment(
-                host.templates.source(self._settings),
+                host.templates.source(self._settings.for_member(member.id)),
                 connection.access,
                 self._node.subjects.fleet,
                 member,

@@ -75,7 +75,9 @@ class Templates:
         # Another interpreter has libraries of its own, and may be unable to load this one's.
         inherited = [] if settings.python else map(Path, sys.path)
         paths = [self._folder, *inherited, self._cwd(settings)]
-        return Source(settings.run, settings.options, [bytes(path.absolute()) for path in paths])
+        return Source(
+            settings.run, settings.options_of(""), [bytes(path.absolute()) for path in paths]
+        )
 
     def share(self, settings: RoleConfig, libraries: Iterable[str]) -> None:
         """Have the role's template import these before it next forks."""
