@@ -8,11 +8,13 @@ from typing import Any
 
 import click
 import uvloop
+from msgspec.structs import asdict
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from covey.bench.lab import results as records
 from covey.bench.lab import runner
 from covey.bench.lab.experiment import Experiment, design
+from covey.bench.lab.journal import Journal
 from covey.bench.lab.testbed import FLEET
 from covey.cli import terminal
 from covey.cli.common import json_option, print_json, print_table, printable
@@ -36,7 +38,8 @@ _RUN = click.Path(exists=True, path_type=Path)
 @click.option(
     "--topology",
     help="star, mesh, hierarchical (default: these three), "
-    "hierarchical:FAN_OUT, groups:COUNT, ring, or module:function.",
+    "hierarchical:FAN_OUT, groups:COUNT, ring, chain, random:DEGREE, small-world:DEGREE, "
+    "or module:function.",
 )
 @click.option("--size", help="Numbers of agents. Default: 4,8,16.")
 @click.option("--payload", help="Bytes in a message, such as 200 (default) or 10KB.")
@@ -63,7 +66,11 @@ _RUN = click.Path(exists=True, path_type=Path)
 @click.option("--claim", is_flag=True, help="Start from the sweep that tests a published claim.")
 @click.option("--url", help="Use this server, and the lab agents that have joined it.")
 @click.option("--fleet", default=FLEET, show_default=True, help="The fleet's name at --url.")
-@click.option("--out", type=click.Path(path_type=Path), help="Default: a new folder in lab-runs/.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    help="A new folder, or a run to resume. Default: in lab-runs/.",
+)
 @json_option
 def topology(
     file: Path | None,
@@ -85,20 +92,26 @@ def topology(
     experiment = design(CLAIM if claim else Experiment(), file, given)
     results = runner.prepare(experiment)
     out = out or Path("lab-runs", f"{datetime.now():%Y-%m-%d-%H%M%S}")
-    files.reserve(out)
-    try:
-        with _SampleProgress(len(experiment.trials()) * experiment.repeats) as progress:
-            uvloop.run(runner.run(results, url=url, fleet=fleet, progress=progress.tell))
-    finally:
-        if results.cells:
-            files.save(results, out)
-            click.echo(f"Saved {out / files.REPORT}, with JSON and CSV beside it.\n", err=True)
+    with Journal.open(out, asdict(experiment) | {"url": bool(url), "timeout": None}) as journal:
+        doing = "Resuming" if journal else "If this is interrupted, resume it"
+        click.echo(f"{doing} with --out {out}.", err=True)
+        try:
+            with SampleProgress(len(experiment.trials()) * experiment.repeats) as progress:
+                uvloop.run(
+                    runner.run(
+                        results, url=url, fleet=fleet, journal=journal, progress=progress.tell
+                    )
+                )
+        finally:
+            if results.cells:
+                files.save(results, out)
+                click.echo(f"Saved {out / files.REPORT}, with JSON and CSV beside it.\n", err=True)
     if as_json:
         print_json(files.document(results))
     else:
-        _show(tables.measurements(cells, results.cores) for cells in summary.grouped(results.cells))
+        show(tables.measurements(cells, results.cores) for cells in summary.grouped(results.cells))
         click.echo("\n".join(tables.NOTES) + "\n")
-        _show([tables.the_claim(results), tables.advice(results)])
+        show([tables.the_claim(results), tables.advice(results)])
     if failed := sum(bool(cell.problem) for cell in results.cells):
         raise click.ClickException(f"{failed} of {len(results.cells)} trials failed.")
 
@@ -117,7 +130,7 @@ def compare(a: Path, b: Path, as_json: bool) -> None:
     if differences:
         print_table(["setting", "A", "B"], differences, "What differs")
         click.echo()
-    _show([tables.comparison(changes)])
+    show([tables.comparison(changes)])
 
 
 @click.command()
@@ -142,7 +155,7 @@ def simulate(run: Path, sizes: tuple[int, ...], calibrate_up_to: int, as_json: b
     """Simulate larger fleets from a run of `covey bench topology`, and add them to its report."""
     sys.path.append(str(Path.cwd()))
     results = records.load(run)
-    with _SampleProgress(None) as progress:
+    with SampleProgress(None) as progress:
         results.estimates = calibration.estimate(
             results, calibrate_up_to=calibrate_up_to, sizes=sorted({*sizes}), progress=progress.tell
         )
@@ -150,10 +163,10 @@ def simulate(run: Path, sizes: tuple[int, ...], calibrate_up_to: int, as_json: b
     if as_json:
         print_json(results.estimates)
     else:
-        _show(tables.simulations(results.estimates))
+        show(tables.simulations(results.estimates))
 
 
-class _SampleProgress(Progress):
+class SampleProgress(Progress):
     """Redrawn only between samples, so that drawing disturbs no timing."""
 
     def __init__(self, total: int | None) -> None:
@@ -170,7 +183,7 @@ class _SampleProgress(Progress):
             click.echo(doing, err=True)
 
 
-def _show(found: Iterable[tables.TextTable | None]) -> None:
+def show(found: Iterable[tables.TextTable | None]) -> None:
     console = terminal.console()
     for table in filter(None, found):
         table = table.fitted(console.width) if console.is_terminal else table

@@ -53,6 +53,7 @@ BENCHMARKS: dict[str, tuple[str, str]] = {
     "tasks": ("bench_tasks:tasks", "Durable tasks, beside Taskiq."),
     "durable": ("bench_durable:durable", "Durable runs beside Restate, and at scale."),
     "topology": ("bench_topology:topology", "Which topology suits a workload."),
+    "debate": ("bench_debate:debate", "Accuracy against cost, by topology."),
     "compare": ("bench_topology:compare", "Two topology runs, side by side."),
     "simulate": ("bench_topology:simulate", "A topology run, at up to 10,000 agents."),
     "supervisor": ("bench_agents:supervisor", "What a hand-off costs, apart from the model."),

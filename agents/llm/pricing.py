@@ -8,7 +8,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
-from covey.agents.llm.options import Price
+from covey.agents.llm.options import Endpoint, Price
 
 
 def cost_of(response: ModelResponse, model: Model, price: Price | None) -> Decimal | None:
@@ -31,3 +31,16 @@ def is_priced(model: Model, price: Price | None) -> bool:
     usage = RequestUsage(input_tokens=1, output_tokens=1)
     sample = ModelResponse([], usage=usage, provider_name=model.system, provider_url=model.base_url)
     return cost_of(sample, model, price) is not None
+
+
+def estimate(endpoint: Endpoint, sent: int, received: int) -> float | None:
+    """What a request of so many tokens would cost, without connecting to the provider."""
+    if price := endpoint.price:
+        return (sent * price.input + received * price.output) / 1_000_000
+    provider, _, name = str(endpoint.model).partition(":")
+    if name and not endpoint.base_url:
+        usage = RequestUsage(input_tokens=sent, output_tokens=received)
+        sample = ModelResponse([], usage=usage, model_name=name, provider_name=provider)
+        with contextlib.suppress(LookupError, ValueError):
+            return float(sample.cost().total_price)
+    return None

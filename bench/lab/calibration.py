@@ -113,7 +113,7 @@ def _replay(cell: Cell, costs: Costs, cores: int) -> Simulation:
 
 def _forecast(trial: Trial, costs: Costs, cores: int) -> Estimate:
     members = numbered(trial.size)
-    topology = lay_out(trial.topology, members)
+    topology = lay_out(trial.topology, members, trial.seed)
     if isinstance(topology, Custom) and trial.size > MOST_AGENTS_IN_A_GRAPH:
         return Estimate(trial=trial, envelopes=None, simulated=None)
     routes = routes_of(topology, members)

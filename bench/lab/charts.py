@@ -18,12 +18,15 @@ from covey.topologies import Routes
 from covey.topologies.routes import Tree
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+PALETTE = ("#1f86c7", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
+# Whatever is drawn in this colour takes the colour of the page's text, in either theme.
+INK = "#010203"
 _MARKERS = "sox^v+D"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
-    "font.size": 9,
+    "font.size": 10,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
     "axes.spines.top": False,
@@ -31,7 +34,10 @@ _STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#8a919c",
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": "#e8eaee",
+    "grid.color": INK,
+    "grid.alpha": 0.12,
+    "legend.fontsize": 9,
+    "legend.columnspacing": 0.8,
     "legend.frameon": False,
 }
 
@@ -56,12 +62,13 @@ def measured(cells: Sequence[Cell], cores: int, colours: Colours) -> str:
             agents = [share for process, share in shares.items() if process != CLIENT]
             cpu.plot([name] * len(agents), agents, "o", color=colours[name], alpha=0.55, ms=5)
             if (server := figures[-1].server_cpu) is not None:
-                cpu.plot([name], [server], "_", color="black", ms=18)
+                cpu.plot([name], [server], "_", color=INK, ms=18)
         for panel in (cpu,) if len(sizes) > 1 else panels:
             panel.grid(visible=False, axis="x")
-        time.set_title("Time for a round (ms), with 95% intervals")
+            panel.tick_params(axis="x", labelrotation=45 * (len(series) > 3))
+        time.set_title("Time for a round (ms), 95% intervals")
         envelopes.set_title("Envelopes in a round")
-        cpu.set_title(f"CPU of {sizes[-1]} agents (●) and the server (—)")
+        cpu.set_title(f"CPU: {sizes[-1]} agents (●), server (—)")
         cpu.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         cpu.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         cpu.margins(x=0.2)
@@ -71,7 +78,7 @@ def measured(cells: Sequence[Cell], cores: int, colours: Colours) -> str:
             _logarithmic(envelopes, sizes)
             time.legend()
 
-    return _picture(draw)
+    return picture(draw)
 
 
 def simulated(estimates: Sequence[Estimate], colours: Colours) -> str:
@@ -86,7 +93,7 @@ def simulated(estimates: Sequence[Estimate], colours: Colours) -> str:
                 times = [1000 * (each.simulated or 0) for each in some]
                 panel.plot([e.trial.size for e in some], times, ".--", color=colour, label=name)
             for each in real:
-                face = "white" if each.calibrated else colour
+                face = "none" if each.calibrated else colour
                 here.plot(each.trial.size, 1000 * (each.measured or 0), "o", color=colour, mfc=face)
                 error.plot(each.trial.size, each.error or 0, "o", color=colour, mfc=face)
         sizes = sorted({each.trial.size for each in estimates if each.measured})
@@ -96,13 +103,13 @@ def simulated(estimates: Sequence[Estimate], colours: Colours) -> str:
             _logarithmic(beyond, larger)
         beyond.set_visible(bool(larger))
         here.legend()
-        here.set_title("Measured (●) and simulated (dashed), ms")
+        here.set_title("Measured (●), simulated (dashed), ms")
         error.axhspan(-AIM, AIM, color="#009e73", alpha=0.08, linewidth=0)
         error.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        error.set_title("Error: calibration (○) and held out (●)")
-        beyond.set_title("Simulated with a core for each agent, ms")
+        error.set_title("Error: calibration (○), held out (●)")
+        beyond.set_title("Simulated, a core for each agent, ms")
 
-    return _picture(draw)
+    return picture(draw)
 
 
 def positions(routes: Routes) -> dict[str, tuple[float, float]]:
@@ -146,7 +153,7 @@ def _plot(
         style: dict[str, Any] = {"color": colours[name], "mfc": "none", "ms": 7, "lw": 1.2}
         panel.errorbar(sizes, values, margins, marker=marker, label=name, **style)
     else:
-        panel.bar([name], values, 0.6, yerr=margins, color=colours[name], capsize=3)
+        panel.bar([name], values, 0.6, yerr=margins, color=colours[name], ecolor=INK, capsize=3)
 
 
 def _logarithmic(panel: Axes, sizes: Sequence[int], *, both: bool = True) -> None:
@@ -162,11 +169,15 @@ def _logarithmic(panel: Axes, sizes: Sequence[int], *, both: bool = True) -> Non
         panel.yaxis.set_minor_locator(NullLocator())
 
 
-def _picture(draw: Callable[[Sequence[Axes]], None]) -> str:
+def picture(draw: Callable[[Sequence[Axes]], None], count: int = 3, height: float = 3) -> str:
+    """Each panel is an image of its own, so that a narrow page stacks them and shrinks none."""
+    images = []
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(11.4, 2.9))
-        figure.subplots_adjust(left=0.055, right=0.98, bottom=0.16, top=0.9, wspace=0.24)
-        draw(figure.subplots(1, 3))
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type"]))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        figures = [Figure(figsize=(3.8, height), layout="constrained") for _ in range(count)]
+        draw([figure.subplots() for figure in figures])
+        for figure in figures:
+            if figure.axes[0].get_visible():
+                text, metadata = io.StringIO(), dict.fromkeys(["Date", "Creator", "Type"])
+                figure.savefig(text, format="svg", metadata=metadata, transparent=True)
+                images.append(text.getvalue()[text.getvalue().index("<svg") :])
+    return f'<div class="charts">{"".join(images).replace(INK, "currentColor")}</div>'

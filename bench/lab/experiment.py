@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,7 +17,9 @@ from covey.protocol import ConfigError, LimitExceeded
 from covey.protocol.limits import MIB
 from covey.runtime.launcher.config import SettingsFile
 
-MOST_AGENTS, MOST_TRIALS = 200, 2000
+S = TypeVar("S", bound=Struct)
+
+MOST_AGENTS, MOST_TRIALS, MOST_REPEATS = 200, 2000, 1000
 
 Milliseconds = Annotated[float, Meta(ge=0, le=60_000)]
 _END = rf"({CLIENT}|{ROLE}-\d+)"
@@ -43,7 +45,7 @@ class Experiment(Struct, kw_only=True):
     coalesce: bool = True
     documents: str = ""
     seed: int = 0
-    repeats: Annotated[int, Meta(ge=1, le=1000)] = 5
+    repeats: Annotated[int, Meta(ge=1, le=MOST_REPEATS)] = 5
     duration: Annotated[float, Meta(ge=0, le=60)] = 0.3
     timeout: Annotated[float, Meta(gt=0, le=600)] = 120
 
@@ -61,14 +63,14 @@ class Experiment(Struct, kw_only=True):
         return [t for size in self.size for trials in self.conditions(size) for t in trials]
 
     def described(self) -> dict[str, str]:
-        return {name: _text(getattr(self, name)) for name in self.__struct_fields__}
+        return {name: as_text(getattr(self, name)) for name in self.__struct_fields__}
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} = {_text(each)}" for key, each in value.items())
+        return ", ".join(f"{key} = {as_text(each)}" for key, each in value.items())
     if isinstance(value, list | tuple):
-        return ", ".join(map(_text, value))
+        return ", ".join(map(as_text, value))
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
@@ -76,44 +78,55 @@ _LISTS = (*CONDITION, "topology")
 
 
 def design(base: Experiment, file: Path | None, flags: Mapping[str, Any]) -> Experiment:
+    experiment = overridden(base, file, flags)
+    experiment.size = sorted(experiment.size)
+    check_count(math.prod(len(getattr(experiment, axis)) for axis in _LISTS))
+    return experiment
+
+
+def check_count(count: int) -> None:
+    if count > MOST_TRIALS:
+        raise LimitExceeded(
+            "The number of combinations", size=count, limit=MOST_TRIALS, remedy="Sweep fewer."
+        )
+
+
+def overridden(base: S, file: Path | None, flags: Mapping[str, Any]) -> S:
     """`base`, overridden by what the file sets, then by the flags."""
     if file:
         source = SettingsFile(file)
-        table = source.known(source.table, Experiment, ())
+        table = source.known(source.table, type(base), ())
         if not table:
             raise source.error((), 'It sets nothing. Add lines such as topology = "star,mesh".')
         if isinstance(folder := table.get("documents"), str):
             table["documents"] = str(file.parent / folder)
         base = _amended(base, table, lambda key, problem: source.error((key,), problem))
-    experiment = _amended(
+    return _amended(
         base, flags, lambda key, problem: ConfigError(f"--{key.replace('_', '-')}: {problem}")
     )
-    experiment.size = sorted(experiment.size)
-    if (count := math.prod(len(getattr(experiment, axis)) for axis in _LISTS)) > MOST_TRIALS:
-        raise LimitExceeded(
-            "The number of combinations", size=count, limit=MOST_TRIALS, remedy="Sweep fewer."
-        )
-    return experiment
 
 
-def _amended(
-    base: Experiment, changes: Mapping[str, Any], error: Callable[[str, str], ConfigError]
-) -> Experiment:
-    types = {field.name: field.type for field in msgspec.structs.fields(Experiment)}
+def _amended(base: S, changes: Mapping[str, Any], error: Callable[[str, str], ConfigError]) -> S:
+    types = {field.name: field.type for field in msgspec.structs.fields(base)}
     checked = {}
     for key, given in changes.items():
+        listed = get_origin(types[key]) is Sequence
         try:
             value = msgspec.convert(
-                _listed(key, given) if key in _LISTS else given, types[key], strict=False
+                _listed(key, given) if listed else given, types[key], strict=False
             )
         except (msgspec.ValidationError, ValueError) as problem:
             cause = str(problem).partition(" - at `")[0]
             raise error(key, f"{given!r:.80} will not do. {cause}. {_HINTS.get(key, '')}") from None
-        checked[key] = list(dict.fromkeys(value)) if key in _LISTS else value
+        # Voters are given by position, so a repeated one counts.
+        checked[key] = list(dict.fromkeys(value)) if listed and key != "voter" else value
     return msgspec.structs.replace(base, **checked)
 
 
 _HINTS = {
+    "behaviour": "Choose from misleading, random and silent.",
+    "place": "Choose from hub, leaf and random.",
+    "rounds": "Give numbers from 1 to 20, or settled.",
     "fault": "Choose from none, kill-hub, kill-leaf, freeze-hub and freeze-leaf.",
     "payload": "Give sizes such as 200 or 10KB.",
     "edge_latency_ms": f"Name an edge by its ends, as in {ROLE}-0:{ROLE}-1 or {CLIENT}:{ROLE}-0.",
@@ -137,6 +150,11 @@ def _listed(key: str, given: Any) -> list[Any]:
 def _value(key: str, text: str) -> Any:
     if key == "payload" and (size := re.fullmatch(r"([\d.]+) ?([km]i?b|b)", text.lower())):
         return round(float(size[1]) * _UNITS[size[2]])
+    if key == "rounds" and text.isdecimal():
+        return int(text)
     # The names of users' own modules keep their case.
-    plain = key == "fault" or re.sub(r":\d+$", "", text.lower()) in _BUILT_IN
+    plain = (
+        key in ("fault", "behaviour", "place", "rounds")
+        or re.sub(r":\d+$", "", text.lower()) in _BUILT_IN
+    )
     return text.lower() if plain else text

@@ -1,6 +1,7 @@
 """What a run leaves in its folder."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,9 @@ from covey.bench.lab.report import render
 from covey.bench.lab.results import FILE, Results
 from covey.bench.lab.summary import Summary, grouped, recommend, summarise
 from covey.bench.lab.trial import Trial
-from covey.protocol import ConfigError
 from covey.protocol.tables.files import write_csv
 
 REPORT = "report.html"
-
-
-def reserve(folder: Path) -> None:
-    """Make sure, before a run, that it can be saved and will overwrite no other."""
-    if (folder / FILE).exists():
-        raise ConfigError(f"{folder} holds the results of another run. Name a new folder (--out).")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / FILE).touch()
-        (folder / FILE).unlink()
-    except OSError as error:
-        raise ConfigError(f"{folder} cannot be written: {error.strerror}. Name another.") from None
 
 
 def document(results: Results) -> dict[str, Any]:
@@ -45,7 +33,7 @@ def save(results: Results, folder: Path) -> None:
     settings = [*Trial.__struct_fields__, *results.environment]
     sheets = {
         "summary.csv": (_summaries(results), [*Summary.__struct_fields__, "unit", "problem"]),
-        "samples.csv": (_rounds(results), ["repeat", "round", "seconds"]),
+        "samples.csv": (_rounds(results), ["repeat", "round", "seconds", "score"]),
     }
     for name, (rows, figures) in sheets.items():
         header = [*settings, *figures]
@@ -63,5 +51,6 @@ def _summaries(results: Results) -> Iterator[dict[str, Any]]:
 def _rounds(results: Results) -> Iterator[dict[str, Any]]:
     for cell in results.cells:
         for repeat, sample in enumerate(cell.samples):
-            for number, seconds in enumerate(sample.rounds):
-                yield asdict(cell.trial) | {"repeat": repeat, "round": number, "seconds": seconds}
+            for number, (seconds, score) in enumerate(zip_longest(sample.rounds, sample.scores)):
+                figures = {"repeat": repeat, "round": number, "seconds": seconds, "score": score}
+                yield asdict(cell.trial) | figures

@@ -1,7 +1,8 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
-from importlib.resources import files
 from itertools import cycle
+from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -14,6 +15,12 @@ from covey.bench.lab.trial import CONDITION
 # The axes that one row of charts holds fixed.
 _CHARTED = [axis for axis in CONDITION if axis != "size"]
 _CLEAREST_SIZE = 14
+
+
+def page(template: str, **values: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return pages.get_template(template).render(values)
 
 
 def render(results: Results) -> str:
@@ -39,9 +46,8 @@ def render(results: Results) -> str:
                 ],
             }
         )
-    source = files("covey.bench.lab").joinpath("report.html").read_text(encoding="utf-8")
-    templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    return templates.from_string(source).render(
+    return page(
+        "report.html",
         results=results,
         settings=experiment.described(),
         colours=colours,

@@ -7,13 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from covey.bench.lab.experiment import Experiment
+from covey.bench.lab.journal import RESULTS
 from covey.bench.lab.meter import MeterReading
 from covey.bench.lab.trial import Trial
 from covey.protocol import ConfigError
 from covey.topologies import Topology
 
 FORMAT = 1
-FILE = "results.json"
+FILE = RESULTS
 
 
 class Sample(Struct, kw_only=True):
@@ -23,6 +24,7 @@ class Sample(Struct, kw_only=True):
     processes: dict[str, MeterReading]
     server_cpu: float | None  # unknown for a server that the lab did not start
     recovery: float | None = None
+    scores: list[float] = []  # of each round, if the workload gives them
 
     @property
     def seconds(self) -> float:

@@ -1,6 +1,7 @@
 """Runs an experiment: every topology in turn on the same processes, again and again."""
 
 import asyncio
+import math
 import statistics
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from time import perf_counter
 from covey.bench.demo.analysis import find_documents
 from covey.bench.harness import environment, interleave
 from covey.bench.lab.experiment import Experiment
+from covey.bench.lab.journal import Journal, digest
 from covey.bench.lab.layouts import lay_out, routes_of
 from covey.bench.lab.meter import Meter, MeterReading
 from covey.bench.lab.plans import closed_form
@@ -59,27 +61,38 @@ async def run(
     *,
     url: str | None = None,
     fleet: str = FLEET,
+    journal: Journal | None = None,
     progress: Progress = lambda doing, done: None,
 ) -> None:
-    """Add a cell to `results` for each trial. Those finished are kept if this is interrupted."""
-    experiment = results.experiment
+    """Add a cell to `results` for each trial. Those finished are kept if this is interrupted.
+
+    A condition that `journal` has is not run again. Its topologies take turns, so it is kept whole.
+    """
+    experiment, journal = results.experiment, Journal() if journal is None else journal
     async with Testbed.open(url, fleet) as testbed:
         results.environment["nats-server"] = testbed.node.connection.server_version
         runner = _Runner(testbed, experiment, progress)
         for size in experiment.size:
-            progress(f"starting {size} agents", runner.done)
-            await testbed.grow(size, experiment.workload)
             for trials in experiment.conditions(size):
+                if kept := journal.get(digest(trials), list[Cell]):
+                    results.cells += kept
+                    runner.done += len(kept) * experiment.repeats
+                    continue
+                if len(testbed.members) != size:
+                    progress(f"starting {size} agents", runner.done)
+                    await testbed.grow(size, experiment.workload)
                 cells = {trial.topology: _cell(trial, testbed.members) for trial in trials}
                 for cell in cells.values():
                     await runner.sample(cell, warming=True)
                 contenders = {name: partial(runner.sample, cell) for name, cell in cells.items()}
                 await interleave(contenders, experiment.repeats, warm_up=False)
                 results.cells += cells.values()
+                if not any(cell.problem for cell in cells.values()):
+                    journal.put(digest(trials), list(cells.values()))
 
 
 def _cell(trial: Trial, members: list[str]) -> Cell:
-    workload, topology = find_workload(trial.workload), lay_out(trial.topology, members)
+    workload, topology = find_workload(trial.workload), lay_out(trial.topology, members, trial.seed)
     routes = routes_of(topology, members)
     plan = workload.plan(routes, trial)
     return Cell(
@@ -97,6 +110,7 @@ class _Runner:
         self._testbed, self._experiment, self._progress = testbed, experiment, progress
         self._fleet, self._meter = testbed.fleet, Meter(testbed.node, CLIENT)
         self._server_cpu: float | None = None
+        self._scores: list[float] = []
         self.done = 0
 
     async def sample(self, cell: Cell, *, warming: bool = False) -> None:
@@ -132,6 +146,7 @@ class _Runner:
         self._testbed.node.commands.register("think", shared_model)
         await self._testbed.brief(trial, cell.topology)
         self._server_cpu = self._testbed.server_cpu()
+        self._scores = []
         self._meter.begin(trial)
 
     async def _rounds(self, workload: Workload, trial: Trial, duration: float) -> list[float]:
@@ -144,7 +159,12 @@ class _Runner:
     async def _round(self, workload: Workload, trial: Trial) -> float:
         async with asyncio.timeout(self._experiment.timeout):
             began = perf_counter()
-            if not await workload.round(self._fleet, trial):
+            outcome = await workload.round(self._fleet, trial)
+            if isinstance(outcome, float):
+                if not math.isfinite(outcome):
+                    raise WrongAnswer(f"The round's score is {outcome}. Return a finite number.")
+                self._scores.append(float(outcome))
+            elif not outcome:
                 raise WrongAnswer("The round's answer failed the workload's check.")
             return perf_counter() - began
 
@@ -187,4 +207,4 @@ class _Runner:
         before, after = self._server_cpu, self._testbed.server_cpu()
         readings |= await self._testbed.command("read", returns=MeterReading, without=without)
         server = None if before is None or after is None else after - before
-        return Sample(rounds=rounds, processes=readings, server_cpu=server)
+        return Sample(rounds=rounds, processes=readings, server_cpu=server, scores=self._scores)

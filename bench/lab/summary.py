@@ -8,7 +8,15 @@ from statistics import fmean
 from msgspec import Struct
 
 from covey.bench.harness import percentile
-from covey.bench.lab.inference import Interval, geometric_mean, paired_ratio, unpaired_ratio
+from covey.bench.lab.experiment import MOST_REPEATS
+from covey.bench.lab.inference import (
+    Interval,
+    arithmetic_mean,
+    geometric_mean,
+    paired_ratio,
+    samples_to_settle,
+    unpaired_ratio,
+)
 from covey.bench.lab.results import Cell, Results, Sample
 from covey.bench.lab.trial import AXES, CLIENT, CONDITION, Trial
 from covey.protocol import ConfigError
@@ -44,6 +52,9 @@ class Summary(Struct, kw_only=True):
     recovery: float | None
     busy_processes: int
     oversubscribed: bool
+    score: float | None
+    score_low: float | None
+    score_high: float | None
 
 
 def walls(cell: Cell) -> list[float]:
@@ -85,6 +96,8 @@ def summarise(cell: Cell, cores: int) -> Summary:
             s.sent("envelopes") - s.sent("resent") == cell.closed_form * len(s.rounds)
             for s in samples
         )
+    scores = [fmean(sample.scores) for sample in samples if sample.scores]
+    score, score_low, score_high = arithmetic_mean(scores) if scores else (None, None, None)
     return Summary(
         wall=wall.value,
         wall_low=wall.low,
@@ -110,6 +123,9 @@ def summarise(cell: Cell, cores: int) -> Summary:
         recovery=fmean(recoveries) if recoveries else None,
         busy_processes=len(busy),
         oversubscribed=len(busy) > cores and sum(busy) >= _CROWDED_FROM * cores,
+        score=score,
+        score_low=score_low,
+        score_high=score_high,
     )
 
 
@@ -149,10 +165,23 @@ def recommend(rivals: Sequence[Cell]) -> str:
         for name, ratio in ratios.items()
         if name not in tied
     ]
+    close = [cell for cell in others if cell.trial.topology in tied]
+    more = "".join(_settling(cell, best, len(ranked)) for cell in close)
+    if any(sample.scores for sample in best.samples):
+        more += " This goes by time alone, so see the scores too."
     if not slower:
-        return f"The difference between {_listing(tied, 'and')} is within noise."
+        return f"The difference between {_listing(tied, 'and')} is within noise.{more}"
     noise = ", whose difference is within noise" * (len(tied) > 1)
-    return f"Use {_listing(tied, 'or')}{noise}: {_listing(slower, 'and')}."
+    return f"Use {_listing(tied, 'or')}{noise}: {_listing(slower, 'and')}.{more}"
+
+
+def _settling(cell: Cell, best: Cell, among: int) -> str:
+    logs = [math.log(a / b) for a, b in zip(walls(cell), walls(best), strict=True)]
+    needed = samples_to_settle(logs, math.comb(among, 2))
+    names = f"{best.trial.topology} from {cell.trial.topology}"
+    if needed is None or needed > MOST_REPEATS:
+        return f" Even {MOST_REPEATS:,} repeats would not tell {names}."
+    return f" About {needed} repeats would tell {names}."
 
 
 def _listing(words: Sequence[str], last: str) -> str:

@@ -52,17 +52,27 @@ def measurements(rivals: Sequence[Cell], cores: int) -> TextTable:
     header = ["topology", "time", f"{rivals[0].unit}/s", "p50", "p99", "envelopes", "closed form"]
     header += ["KB", "hops", "busiest CPU", "mean CPU", "server CPU"]
     header += ["busiest thinks"] * bool(trial.think_ms) + ["recovery"] * (trial.fault != "none")
-    rows = [_row(cell, summarise(cell, cores)) for cell in rivals if cell.samples]
+    finished = [(cell, summarise(cell, cores)) for cell in rivals if cell.samples]
+    scored = any(figures.score is not None for _, figures in finished)
+    header += ["score"] * scored
+    rows = [_row(cell, figures) + [_score(figures)] * scored for cell, figures in finished]
     failures = (f"{cell.trial.topology} failed. {cell.problem}" for cell in rivals if cell.problem)
     return TextTable(trial.describe(), header, rows, " ".join(failures))
 
 
+def _score(figures: Summary) -> str:
+    if figures.score is None:
+        return "-"
+    ends = f" ({figures.score_low:.3g} to {figures.score_high:.3g})"
+    return f"{figures.score:.3g}" + ends * (figures.score_high != math.inf)
+
+
 def _row(cell: Cell, figures: Summary) -> list[str]:
-    margin = figures.wall_high / figures.wall - 1
+    ends = f" ({duration(figures.wall_low)} to {duration(figures.wall_high)})"
     fit = {True: "matches", False: f"DIFFERS: {figures.closed_form}", None: "-"}
     row = [
         cell.trial.topology + " *" * figures.oversubscribed,
-        duration(figures.wall) + (f" ±{margin:.0%}" if math.isfinite(margin) else ""),
+        duration(figures.wall) + ends * math.isfinite(figures.wall_high),
         f"{figures.throughput:,.0f}" if figures.throughput >= 10 else f"{figures.throughput:.2g}",
         duration(figures.p50),
         duration(figures.p99),

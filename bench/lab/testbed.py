@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from covey.bench.harness import scratch_server, silent
 from covey.bench.lab.agent import BRIEFING, RUN, STORE, Briefing
@@ -17,7 +18,7 @@ from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, connect
 from covey.runtime.launcher.launch import up
 from covey.runtime.launcher.launcher import Launcher
 from covey.runtime.membership.joining import open_node, outsider_id
-from covey.runtime.membership.view import FleetSpec, View
+from covey.runtime.membership.view import View
 from covey.topologies import Topology
 
 FLEET = "lab"
@@ -52,19 +53,28 @@ class Testbed:
                     )
             yield cls(await exits.enter_async_context(connect(access, fleet=name)), process, exits)
 
-    async def grow(self, size: int, workloads: Sequence[str]) -> None:
+    async def enlarge(self, size: int, role: RoleConfig) -> None:
         """Start as many agents here as the fleet lacks."""
         if (present := len(self.fleet.view.alive)) > size:
             raise ConfigError(f"The fleet has {present} agents already. Give no size below that.")
         if present < size:
-            role = RoleConfig(run=RUN, replicas=size - present, options={"workloads": workloads})
+            agents = {ROLE: replace(role, replicas=size - present)}
             config = FleetConfig(
-                name=self.fleet.name, drain_timeout=0, metrics=False, agents={ROLE: role}
+                name=self.fleet.name, drain_timeout=0, metrics=False, agents=agents
             )
             more = up(config, url=self.node.connection.access, folder=Path.cwd(), say=silent)
             self._launchers.append(await self._exits.enter_async_context(more))
         await self._until_ready(size)
         self.members = [member.id for member in self.fleet.view.alive]
+
+    async def arrange(self, topology: Topology) -> None:
+        await self._until_ready(len(self.members))
+        if self.fleet.topology != topology:
+            await self.fleet.set_topology(topology)
+
+    async def grow(self, size: int, workloads: Sequence[str]) -> None:
+        """Enlarge the fleet with agents that run `workloads`."""
+        await self.enlarge(size, RoleConfig(run=RUN, options={"workloads": workloads}))
         for member, offered in (await self.command("workloads")).items():
             if lacking := set(workloads).difference(offered):
                 raise ConfigError(
@@ -75,9 +85,7 @@ class Testbed:
     async def brief(self, trial: Trial, topology: Topology) -> None:
         """Return once every agent is ready, routes by `topology`, and is counting from zero."""
         fleet = self.fleet
-        await self._until_ready(trial.size)
-        if fleet.topology != topology:
-            await self.node.registry.update_spec(lambda _: FleetSpec(topology, (ROLE,)))
+        await self.arrange(topology)
         briefing = Briefing(trial, fleet.id, fleet.view.sequence)
         await (await fleet.store(STORE)).put(BRIEFING, encode(briefing))
         await self.command("begin", briefing)

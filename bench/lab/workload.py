@@ -57,7 +57,7 @@ class Workload(ABC):
         """
 
     @abstractmethod
-    async def round(self, fleet: Fleet, trial: Trial) -> bool:
+    async def round(self, fleet: Fleet, trial: Trial) -> bool | float:
         """Do the work once. This runs in the client's process.
 
         Args:
@@ -65,7 +65,8 @@ class Workload(ABC):
             trial: The settings to run with.
 
         Returns:
-            Whether the answer was right.
+            Whether the answer was right, or a float, which is a score. False fails the trial,
+            and a score of 0.0 does not.
 
         Raises:
             CoveyError: A fault interrupted the round. The lab then runs it again.

@@ -40,7 +40,12 @@ def test_chance_alone_rarely_yields_a_recommendation_or_a_change():
 def test_the_advice_names_the_fastest_and_all_that_cannot_be_told_from_it():
     star, mesh, ring = cell("star", times(1)), cell("mesh", times(2)), cell("ring", times(1.001))
     assert recommend([mesh, star]).startswith("Use star: mesh takes 2.00x as long (1.9")
-    assert recommend([star, ring]) == "The difference between star and ring is within noise."
+    assert recommend([star, ring]).startswith(
+        "The difference between star and ring is within noise."
+    )
+    assert "About 9 repeats" in recommend(
+        [cell("star", [1, 1, 1]), cell("ring", [1.01, 1.11, 1.22])]
+    )
     assert recommend([star, mesh, ring]).startswith("Use star or ring, whose difference is within")
     assert "One repeat" in recommend([cell("star", [1]), cell("mesh", [9])])
     assert "nothing to choose" in recommend([star, cell("mesh", [])])
@@ -115,7 +120,8 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "=&lt;script&gt;$x$" in page
     assert not re.search(r'(src|href)="[^#]|url\([^#]|@import', page)
-    assert page.count("<svg") == 2 + 2  # a drawing of each topology, and two rows of charts
+    assert page.count("<svg") == 2 + 3 + 2  # a drawing of each topology, and the charts
+    assert "±" not in page and "#010203" not in page and "currentColor" in page
     assert "5 ms simulated thinking" in page and "4 are within 25%" in page
     assert re.findall("<h2.*>(.*)</h2>", page)[-1] == "Recommendation"
     assert f"'{name}" in (tmp_path / "summary.csv").read_text()

@@ -11,7 +11,9 @@ from covey.bench.lab import runner
 from covey.bench.lab.agent import RUN
 from covey.bench.lab.calibration import estimate
 from covey.bench.lab.experiment import Experiment
+from covey.bench.lab.layouts import lay_out
 from covey.bench.lab.summary import summarise
+from covey.bench.lab.trial import numbered
 from covey.bench.lab.workloads import WORKLOADS
 from covey.cli.main import main
 from covey.protocol import ConfigError
@@ -109,6 +111,27 @@ async def test_a_fleet_that_does_other_work_is_left_alone(start_fleet, covey_ser
         assert fleet.topology.kind == "star"
 
 
+def test_a_run_resumes_and_a_workload_may_return_a_score(tmp_path):
+    command = ["bench", "topology", "--workload", f"{PLUGGED}:Scored", "--topology", "mesh,chain"]
+    command += ["--size", "2", "--payload", "1,2", "--repeats", "2", "--duration", "0"]
+    command += ["--out", str(tmp_path), "--json"]
+    whole = json.loads(CliRunner().invoke(main, command).stdout)
+    assert [row["score"] for row in whole["summary"]] == [0.75, 0, 0.75, 0]
+    journal = tmp_path / "journal.jsonl"
+    journal.write_bytes(journal.read_bytes()[:-20])
+    resumed = json.loads(CliRunner().invoke(main, command).stdout)
+    assert resumed["cells"][:2] == whole["cells"][:2]
+    assert len(resumed["cells"]) == 4 and resumed["cells"][2:] != whole["cells"][2:]
+
+
+@pytest.mark.parametrize(
+    "name", ["random", "small-world", f"{PLUGGED}:shuffled", f"{PLUGGED}:seeded"]
+)
+def test_the_seed_reaches_the_topology(name):
+    first, again, other = (lay_out(name, numbered(9), seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
 def test_the_command_runs_a_file_of_plug_ins_and_reports_a_wrong_answer(tmp_path):
     file, out = tmp_path / "experiment.toml", tmp_path / "run"
     file.write_text(
@@ -128,7 +151,10 @@ def test_the_command_runs_a_file_of_plug_ins_and_reports_a_wrong_answer(tmp_path
     assert {(row["seed"], row["covey"]) for row in rows} == {("7", saved["environment"]["covey"])}
     assert len((out / "samples.csv").read_text().splitlines()) == 1 + 3 * 2
 
-    assert "holds the results of another run" in CliRunner().invoke(main, command).stderr
+    assert (
+        "another run, which differs in seed"
+        in CliRunner().invoke(main, [*command, "--seed", "1"]).stderr
+    )
     compared = CliRunner().invoke(main, ["bench", "compare", str(out), str(out), "--json"])
     assert [change["ratio"] for change in json.loads(compared.stdout)["changes"]] == [1, 1, 1]
     assert "has a plan" in CliRunner().invoke(main, ["bench", "simulate", str(out)]).stderr

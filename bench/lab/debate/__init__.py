@@ -1,0 +1,1 @@
+"""Debates among voters: accuracy against cost, by topology."""
