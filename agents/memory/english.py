@@ -79,8 +79,8 @@ founder found establish
 publish release issue launch come_out
 own owner possess proprietor
 fund finance sponsor donor back bankroll invest pay
-buy purchase acquire
-sell vendor supply supplier
+buy buyer purchase acquire
+sell seller vendor supply supplier
 win award prize medal honour honor ?earn victory
 cite citation reference refer quote bibliography
 depend dependency require need rely
@@ -129,7 +129,8 @@ def lemma(word: str) -> str:
 @lru_cache(4096)
 def stem(word: str) -> str:
     """What a verb and the nouns made from it share: "advised", "adviser" and "advisee"."""
-    return re.sub(r"(?<=...)(er|or|e)$|(?<=..[ac]t)ion$", "", lemma(word))
+    word = re.sub(r"(?<=..)ier$", "y", lemma(word))  # "supplier"
+    return re.sub(r"(?<=...)(er|or|e)$|(?<=..[ac]t)ion$", "", word)
 
 
 def is_past(word: str) -> bool:
@@ -156,6 +157,14 @@ for _number, _line in enumerate(_THESAURUS.strip().splitlines()):
                     NAMING.setdefault(lemma(_word), []).append((_number, _end, _group))
                 SENSES.setdefault(lemma(_word), []).append((_number, _end, _group))
                 SYNONYMS.setdefault(_word.replace("_", " "), []).append((_number, _end, _group))
+
+
+_VERBS_WITH_DOERS = {stem(word) for word in SYNONYMS if is_doer(word)}
+
+
+def is_action(word: str) -> bool:
+    """Whether `word` is a verb such as "owns", and not a plural such as "parents"."""
+    return word.endswith("s") and not is_doer(word) and stem(word) in _VERBS_WITH_DOERS
 
 
 def senses(word: str) -> list[Sense]:

@@ -44,6 +44,8 @@ class _Name:
         self.to_doer = ">"
         if self.preposition == "of" or (self.is_verb and self.preposition != "by"):
             self.to_doer = "<"
+        # The way to the one whom a synonym names: in "A owns B", the proprietor is A.
+        self.to_synonym = "<" if len(parts) == 1 and english.is_action(first) else self.to_doer
         self.is_plain = is_simple or self.preposition in ("by", "of")
         self.declared = {lemma(fold(p).replace(" ", "_")): "<" for p in relation.inverse}
         inverse = set(self.declared)
@@ -79,12 +81,12 @@ class _Name:
                 if line != other_line:
                     continue
                 if end != other_end:
-                    way = opposite(self.to_doer) * (is_noun or self.preposition == "by")
+                    way = opposite(self.to_synonym) * (is_noun or self.preposition == "by")
                     best = best or Likeness(CONVERSE, token, way)
                 elif group and other_group and group != other_group:
                     best = best or Likeness(0)  # A mother is no father.
                 elif ours != theirs:
-                    best = Likeness(SYNONYM, token, self.to_doer * is_noun)
+                    best = Likeness(SYNONYM, token, self.to_synonym * is_noun)
         if ours == theirs and not best:
             return Likeness(1, token, "", True)
         short, long = sorted((ours, theirs), key=len)

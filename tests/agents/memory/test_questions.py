@@ -203,3 +203,30 @@ async def test_recall_tells_a_model_the_same_and_replicas_share_lessons(start_fl
         assert names((await other.latest()).ask("Bob's haunt?")) == ["Inn"]
         await other.purge(Purge(["Pub"]))
         assert (await recall("Bob's haunt?"))["answers"] == []
+
+
+@pytest.mark.parametrize(
+    ("relation", "noun", "expected"),
+    [
+        ("supplies", "supplier", "Up"),
+        ("supplied", "supplier", "Up"),
+        ("supplied_by", "supplier", "Down"),
+        ("supplier", "supplier", "Down"),
+        ("carries", "carrier", "Up"),
+        ("supplies", "vendor", "Up"),
+        ("owns", "proprietor", "Up"),
+        ("manages", "boss", "Up"),
+        ("manages", "subordinate", "Down"),
+        ("teaches", "student", "Down"),
+        ("writes", "author", "Up"),
+        ("employs", "employer", "Up"),
+        ("employs", "employee", "Down"),
+        ("parents", "father", "Down"),
+        ("managers", "boss", "Down"),
+    ],
+)
+def test_a_noun_points_to_its_own_end_of_a_verb(relation, noun, expected):
+    memory = Memory()
+    memory.add(Fact("Up", relation, "Mid"), Fact("Mid", relation, "Down"))
+    for question in (f"Who is Mid's {noun}?", f"Who are the {noun}s of Mid?"):
+        assert names(memory.ask(question.replace("bosss", "bosses"))) == [expected]
