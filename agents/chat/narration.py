@@ -1,6 +1,7 @@
 """A graph whose state is a list of chat messages, told as chat events."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from typing import Any
 
 from covey.agents.chat.attachments import Attachment, load_attachment
@@ -19,6 +20,10 @@ from covey.workflows.messages import text_of
 
 # The other fields of an `Ask` steer a model, which such a graph chooses for itself.
 _UNDERSTOOD = frozenset(["text", "attachments", "thread", "chain", "token_budget", "cost_budget"])
+_UNFINISHED = (
+    "This call did not finish, and the user's next message withdrew it. If it was waiting for "
+    "approval, it got none. Otherwise its outcome is unknown."
+)
 
 
 def is_question(given: Any) -> bool:
@@ -38,6 +43,28 @@ async def message_for(question: dict[str, Any], fleet: Fleet, thread: str) -> di
         blocks.append(_block(file))
     content = [{"type": "text", "text": ask["text"]}, *blocks] if blocks else ask["text"]
     return {"role": "user", "content": content}
+
+
+def closing_results(stored: Sequence[Any], finished: Sequence[Any]) -> list[Any]:
+    """A result for each tool call that LangChain's `stored` messages leave open.
+
+    Providers refuse a conversation with an open call, so it would spoil the thread for good.
+    `finished` has the results that an unfinished step got, and those are kept.
+    """
+    answered = set[str | None]()
+    for message in reversed(stored):
+        if not (id := getattr(message, "tool_call_id", None)):
+            break
+        answered.add(id)
+    else:
+        return []
+    results = {getattr(each, "tool_call_id", None): each for each in finished}
+    unfinished = {"role": "tool", "content": _UNFINISHED, "status": "error"}
+    return [
+        results.get(call["id"]) or {**unfinished, "tool_call_id": call["id"], "name": call["name"]}
+        for call in getattr(message, "tool_calls", ())
+        if call["id"] not in answered
+    ]
 
 
 def _block(file: Attachment) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """LangGraph's own graphs, served as roles."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -162,6 +163,46 @@ async def test_create_agent_chats_with_its_middleware_and_tokens(start_fleet):
         assert [m["content"] for m in messages] == ["Count", "one two", "More", "three"]
         told = await transcript(fleet, "t")
         assert [e.text for e in told if hasattr(e, "text")] == ["Count", "one two", "More", "three"]
+
+
+@pytest.mark.parametrize("ending", ["pause", "failure"])
+async def test_new_text_closes_the_tool_calls_that_a_run_left_open(start_fleet, ending):
+    async def look() -> str:
+        """Looks."""
+        return "seen"
+
+    async def buy() -> str:
+        """Buys."""
+
+        async def look_is_stored():
+            return (await Checkpointer(fleet).aget_tuple(thread("t"))).pending_writes
+
+        await eventually(look_is_stored)
+        return str(1 / 0) if ending == "failure" else interrupt("Buy?")
+
+    calls = [{"name": name, "args": {}, "id": name} for name in ("look", "buy")]
+    model = Scripted(responses=[AIMessage("", tool_calls=calls), AIMessage("Fine.")])
+    async with start_fleet(host(create_agent(model, [look, buy]), "g")) as fleet:
+        with contextlib.suppress(RunFailed):
+            await collect(converse(fleet, "g", Ask("Buy it", "t")))
+        events = await collect(converse(fleet, "g", Ask("Never mind", "t")))
+        assert events[-1].reply.text == "Fine."
+        _, _, seen, bought, asked, _ = (await Runs(fleet).state("t")).values["messages"]
+    assert (seen["content"], asked["content"]) == ("seen", "Never mind")
+    assert (bought["tool_call_id"], bought["status"]) == ("buy", "error")
+
+
+@pytest.mark.parametrize("given", [None, {"log": ["new"]}, Command(update={"log": ["edit"]})])
+async def test_a_fork_descends_from_the_snapshot_whose_config_it_was_given(start_fleet, given):
+    graph = line(a=lambda _: {"log": ["a"]}, b=lambda _: {"log": ["b"]}).compile()
+    async with start_fleet(host(graph, "g")) as fleet:
+        runs = Runs(fleet)
+        await run(runs, "g", {"log": []})
+        before = await collect(runs.history("t"))
+        fork = await runs.wait(await runs.start("g", given, config=before[1].config))
+        after = (await collect(runs.history("t")))[: -len(before)]
+    assert fork.thread_id == "t"
+    assert [s.parent_config for s in after] == [s.config for s in [*after[1:], before[1]]]
 
 
 async def test_a_chat_can_answer_a_run_that_did_not_begin_as_one(start_fleet):

@@ -114,6 +114,9 @@ class Runs:
             ThreadTaken: The thread belongs to another owner or role.
             StorageFull: The fleet's budget for threads is used up.
         """
+        named = (options.get("config") or {}).get("configurable", {}).get("thread_id")
+        if named and not options.get("thread_id"):  # A snapshot's config names its thread.
+            options["thread_id"] = str(named)
         request, view = RunRequest(input, **options), self.saver.fleet.view
         if request.priority is not None or request.tenant is not None:
             TaskOptions.of({"priority": request.priority or 0, "tenant": request.tenant or ""})

@@ -15,7 +15,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from msgspec.structs import replace
 
-from covey.agents.chat.narration import Narrator, is_question, message_for
+from covey.agents.chat.narration import Narrator, closing_results, is_question, message_for
 from covey.protocol import BusError, StorageFull, decode, key_token
 from covey.protocol.tracebacks import message_of
 from covey.runtime.core.services import backoff
@@ -38,7 +38,7 @@ from covey.workflows.langgraph.chain_log import ChainLog, Fence, NewLink
 from covey.workflows.langgraph.checkpointer import Checkpointer
 from covey.workflows.langgraph.mirror import Mirror, mirrored_by
 from covey.workflows.langgraph.plain import plain_message, to_json
-from covey.workflows.log.history import frame_at
+from covey.workflows.log.history import frames
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import plain
 from covey.workflows.log.records import TOP, Answered, Began, Memo, Record, Replaced
@@ -174,13 +174,11 @@ class HostedRun:
         journal, adopted = self._journal, self._journal.queued_run.begun
         given, config = from_json(decode(self._request.input), lambda plain: plain), self._config()
         if is_asked := is_question(given) and "ask" not in self._graph.channels:
-            given = {
-                "messages": [
-                    await message_for(given, self._saver._threads.fleet, journal.thread_id)
-                ]
-            }
+            message = await message_for(given, self._saver._threads.fleet, journal.thread_id)
+            given = {"messages": [*await self._closing_results(), message]}
+        parent = 0
         if (wanted := config["configurable"].get("checkpoint_id")) is not None:
-            config["configurable"]["checkpoint_id"] = await self._checkpoint(str(wanted))
+            parent, config["configurable"]["checkpoint_id"] = await self._checkpoint(str(wanted))
         if not adopted:
             given = await self._begin(given, is_asked)
         if _CHATS in journal.thread.fields:
@@ -195,6 +193,8 @@ class HostedRun:
             given = await self._what_is_left(given, edited)
         if isinstance(given, Command) and given.resume:
             config["configurable"].pop("checkpoint_id", None)  # An answer goes to its pause.
+        if "checkpoint_id" in config["configurable"]:
+            self._mirror.fork_from(parent)
         await self._stream(_as_langgraphs(given), config)
         if self._interrupted:
             return await self._pause()
@@ -214,17 +214,28 @@ class HostedRun:
         config["metadata"] = {**config.get("metadata", {}), "run_id": self._journal.run}
         return config
 
-    async def _checkpoint(self, id: str) -> str:
-        """Takes an id from `Runs.history`, or one of LangGraph's."""
-        thread_id = self._journal.thread_id
-        if id.isdigit():
-            id = mirrored_by(await frame_at(self._journal.saver, thread_id, id))
+    async def _closing_results(self) -> list[Any]:
+        """Results for the tool calls that a paused, failed or cancelled run left open."""
+        if not self._journal.thread.top.checkpoint.next:
+            return []
+        # Only the latest state has the writes of an unfinished step, and new input drops them.
+        latest = await self._graph.aget_state(self._latest)
+        stored = await self._graph.aget_state(latest.config)
+        return closing_results(stored.values.get("messages", ()), latest.values.get("messages", ()))
+
+    async def _checkpoint(self, id: str) -> tuple[int, str]:
+        """Given a checkpoint's id in `Runs.history` or in LangGraph, gives both."""
+        thread_id, number = self._journal.thread_id, 0
+        async for frame, _ in frames(self._journal.saver, thread_id):
+            if id in (str(frame.checkpoint.id), mirrored_by(frame)):
+                number, id = frame.checkpoint.id, mirrored_by(frame)
+                break
         at: RunnableConfig = {"configurable": {"thread_id": thread_id, "checkpoint_id": id}}
         if not await self._saver.aget_tuple(at):
             raise UnknownThread(
                 f"Thread {thread_id!r} has no checkpoint {id!r}. Take one from its history."
             )
-        return id
+        return number, id
 
     async def _begin(self, given: Any, is_asked: bool) -> Any:
         journal, thread = self._journal, self._journal.thread

@@ -37,10 +37,14 @@ class Mirror:
         self._tasks: dict[str, tuple[int, str]] = {}
         self._began = perf_counter()
         self._changed: set[str] | None = None  # None stands for every channel.
+        self._parent = 0  # of the next step. Zero stands for the step before it.
 
     @property
     def _top(self) -> Frame:
         return self._journal.thread.top
+
+    def fork_from(self, checkpoint: int) -> None:
+        self._parent = checkpoint
 
     def note_changes(self, channels: Iterable[str]) -> None:
         if self._changed is not None:
@@ -78,6 +82,7 @@ class Mirror:
         self._tasks = {task: (index, name) for index, (task, name) in enumerate(tasks)}
         began, self._began = self._began, perf_counter()
         changes, amends = self._changes(values), mirrored_by(self._top) == id
+        parent, self._parent = self._parent, 0
         if amends and not changes and not held:
             return []
         source = metadata.get("source", "loop")
@@ -93,6 +98,7 @@ class Mirror:
                 self._began - began,
                 held,
                 amends,
+                parent,
                 metadata=self._metadata,
             )
         ]

@@ -36,6 +36,7 @@ def role(options: ProjectOptions) -> Agent:
     roots = _roots(folder, project.dependencies)
     sys.path += [str(root) for root in roots if str(root) not in sys.path]
     path, description = (entry, "") if isinstance(entry, str) else (entry.path, entry.description)
+    description = description or f"The {options.graph} agent."
     store = {key: value for key, value in project.store.items() if key in ("index", "ttl")}
     if ".py:" in (embed := store.get("index", {}).get("embed", "")):
         store["index"]["embed"] = _load(embed, folder, roots)
