@@ -13,6 +13,16 @@ TOOL_CALLS = Metric.counter("tool_calls", "Tool calls that models made.", "tool"
 HANDOFFS = Metric.counter("handoffs", "Work that supervisors gave out.", "worker")
 
 MEMORY_SIZE = Metric.gauge("memory_items", "Entities and edges held, past ones too.", "kind")
-MEMORY_EDGES = Metric.counter("memory_edges", "Edges that this replica changed.", "change")
-MEMORY_SEARCHES = Metric.counter("memory_searches", "Searches and recalls.", "outcome")
+MEMORY_EDGES = Metric.counter(
+    "memory_edges",
+    "Edges that this replica changed.",
+    "change",
+    values=("added", "ended", "purged"),
+)
+MEMORY_SEARCHES = Metric.counter(
+    "memory_searches",
+    "Searches and recalls.",
+    "outcome",
+    values=("found", "empty", "cut_short", "refused"),
+)
 MEMORY_REJECTED = Metric.counter("memory_rejected_facts", "Facts that `remember` refused.")

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from covey.consensus.decision import Decision
 from covey.runtime import Fleet, Metric
 
-DECISIONS = Metric.counter("decisions", "Decisions, by outcome.", "outcome")
+DECISIONS = Metric.counter(
+    "decisions", "Decisions, by outcome.", "outcome", values=("decided", "tie", "no_quorum")
+)
 ROUNDS = Metric.histogram("decision_rounds", "Rounds in a decision.", buckets=(1, 2, 3, 5, 10))
 ABSENCES = Metric.counter("voter_absences", "Votes that got no usable ballot from it.", "voter")
 CREDIBILITY = Metric.gauge(

@@ -10,4 +10,9 @@ REQUESTS = Metric.histogram(
 )
 STREAMS = Metric.gauge("gateway_streams", "Event streams that are open.", summed=True)
 CONNECTIONS = Metric.gauge("gateway_connections", "HTTP connections that are open.", summed=True)
-CUT_OFF = Metric.counter("gateway_cut_off", "Connections ended for passing a limit.", "limit")
+CUT_OFF = Metric.counter(
+    "gateway_cut_off",
+    "Connections ended for passing a limit.",
+    "limit",
+    values=("connections", "head", "malformed", "patience"),
+)

@@ -135,6 +135,11 @@ class Sender(WrapperModel):
     ) -> ModelResponse:
         name, stats = self.model_name, stats_here()
         on_wait = partial(self._listener.waiting, name)
+        # Prometheus sees a first failure only if its series was at zero before.
+        if self._fallback:
+            stats.add(metrics.FALLBACKS, name, by=0)
+        for failure in ("failed", "rate_limited"):
+            stats.add(metrics.REQUESTS, name, failure, by=0)
         for attempt in count(1):
             asked = monotonic()
             try:

@@ -4,7 +4,7 @@ import builtins
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 from operator import sub
@@ -15,7 +15,11 @@ from msgspec import Struct
 from covey.protocol import ConfigError, Envelope
 from covey.runtime.core.listeners import Listeners
 
-BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
+# The E12 series, from just under 1 ms to just over 10 minutes. No bound is more than 25% above the
+# one before, so no quantile is further than that from the truth.
+_E12 = (10, 12, 15, 18, 22, 27, 33, 39, 47, 56, 68, 82)
+BUCKETS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in _E12)[11:-1]
+_QUICKEST = BUCKETS[0]
 # A metric's series past this many are counted together, with OTHER for each label.
 MOST_SERIES, OTHER = 256, "other"
 _LONGEST_LABEL = 100
@@ -26,6 +30,10 @@ _RESERVED_LABELS = ("fleet", "le", "quantile", "job", "instance")
 Labels = tuple[str, ...]
 # One number for a counter or gauge. For a histogram: each bucket's count, the rest, and the sum.
 Numbers = list[float]
+
+# The series that each process reports before their first count, by the name of their counter.
+# Prometheus sees no increase in a series that begins at 1.
+FROM_ZERO: dict[str, tuple["Metric", list[Labels]]] = {}
 
 
 class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
@@ -45,18 +53,25 @@ class Metric(Struct, frozen=True, cache_hash=True, array_like=True):
     summed: bool = False
 
     @classmethod
-    def counter(cls, name: str, help: str, *labels: str) -> "Metric":
-        """Declare a number that only rises.
+    def counter(cls, name: str, help: str, *labels: str, values: Iterable[str] = ()) -> "Metric":
+        """Declare a number that only rises. With no labels, it is reported from zero.
 
         Args:
             name: In snake_case, without a suffix such as `_total`.
             help: What it measures.
             *labels: The names of its labels.
+            values: Known values of its one label, whose series are reported from zero.
 
         Raises:
-            ConfigError: A name is not valid.
+            ConfigError: A name is not valid, or `values` does not go with exactly one label.
         """
-        return cls("counter", name, help, labels)
+        metric = cls("counter", name, help, labels)
+        known: list[Labels] = [(value,) for value in values]
+        if known and (len(labels) != 1 or isinstance(values, str)):
+            raise ConfigError(f"For `values`, give {name} exactly one label and a list of strings.")
+        if known or not labels:
+            FROM_ZERO[name] = metric, known or [()]
+        return metric
 
     @classmethod
     def gauge(cls, name: str, help: str, *labels: str, summed: bool = False) -> "Metric":
@@ -217,7 +232,8 @@ class HandlerTiming:
     errors: int = 0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
+        # The handlers that would notice the cost of a search do not need one.
+        self.counts[0 if seconds <= _QUICKEST else bisect_left(BUCKETS, seconds)] += 1
         self.seconds += seconds
 
 

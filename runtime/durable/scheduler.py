@@ -60,6 +60,7 @@ class Scheduler:
         """A record and its alarm are two writes, so a writer that died may have left only one."""
         at_start = self._audited_at == -math.inf
         for name, record in (await self._storage.all()).items():
+            self._report(name, record, record)  # Its counters start at zero.
             if at_start or record.pending or record.is_due(now=self._storage.now()):
                 await self._tick(name)
                 await self._storage.set_alarm(name)

@@ -39,6 +39,7 @@ class WorkTurn(TaskJob):
         "address",
         "adopted",
         "closed",
+        "progressed_at",
         "rest",
         "settled",
     )
@@ -57,6 +58,7 @@ class WorkTurn(TaskJob):
         # Whether its last owner was lost, or handed it over.
         self.adopted = record.interrupted
         self.rest = Rest(more=True)
+        self.progressed_at = 0.0
         # Once it is closed, it will not look at its inbox again.
         self.closed, self.settled = False, asyncio.Event()
         self._expected, self._arrived = 0, asyncio.Event()
@@ -79,6 +81,7 @@ class WorkTurn(TaskJob):
 
     async def progressed(self) -> None:
         """Work has been stored, so earlier crashes are no longer held against this key."""
+        self.progressed_at = self._owner.monotonic()
         if self.record.crashes and await self._owner.amend(
             self, crashes=0, failures=0, begun=False
         ):

@@ -9,13 +9,20 @@ _EDGE = ("source", "target", "type")
 ENVELOPES = counter("envelopes", "Envelopes that crossed an edge.", *_EDGE)
 BYTES = counter("envelope_bytes", "Size of the envelopes that crossed an edge.", *_EDGE)
 RELAYED = counter("relayed_envelopes", "Envelopes passed on for others.")
-REFUSED = counter("refused_envelopes", "Envelopes that were dropped on arrival.", "reason")
+REFUSED = counter(
+    "refused_envelopes",
+    "Envelopes that were dropped on arrival.",
+    "reason",
+    values=("malformed", "misaddressed", "late", "looped"),
+)
 DURATION = histogram("handler_duration_seconds", "How long handlers ran.", "method")
 ERRORS = counter("handler_errors", "Work that raised, was invalid or ran out of time.", "method")
 RUNNING = gauge("work_running", "Handlers that are running.")
 QUEUED = gauge("work_queued", "Requests that wait for a slot.")
 SLOTS = gauge("work_slots", "How many handlers may run at once.")
+SLOTS_USED = gauge("work_slots_used", "Slots that are taken.")
 RUNNING_AGE = gauge("work_running_age_seconds", "Age of the longest running handler.")
+RUN_STALL = gauge("run_stall_seconds", "The longest that a running run has stored no progress.")
 LOOP_LAG = gauge("event_loop_lag_seconds", "The longest recent wait for the event loop.")
 CPU = counter("process_cpu_seconds", "CPU time, user and system.")
 MEMORY = gauge("process_resident_memory_bytes", "Resident memory.")
@@ -38,6 +45,8 @@ WANTED_REPLICAS = gauge("autoscale_replicas", "Replicas that this launcher aims 
 
 # Of the whole fleet. Every launcher reports the same, so take the `max` and not the `sum`.
 MEMBERS = gauge("members", "Members, by state.", "role", "state")
+CODE_VERSION = gauge("code_version", "1 for each version that a role runs.", "role", "version")
+TIMER_OVERDUE = gauge("timer_overdue_seconds", "How overdue the earliest stored timer is.", "role")
 DEMAND = gauge("autoscale_demand", "Slots that a role's work could use now.", "role")
 _QUEUE = ("role", "method")
 QUEUE_TASKS = gauge("queue_tasks", "Open tasks and dead letters, by state.", *_QUEUE, "state")

@@ -52,7 +52,9 @@ class Monitor:
         self._node, self._replicas, self._data_folder = node, replicas, data_folder
         self.fleet, self._monotonic = node.subjects.fleet, node.services.clock.monotonic
         self._aggregator = MetricsAggregator()
-        self._queues = Queues(Tasks(self._node), self._node.services)
+        self._tasks = Tasks(node)
+        self._queues = Queues(self._tasks, node.services)
+        self._versions: dict[str, set[str]] = {}
         self._view = self._node.registry.view
         self._died_at: dict[str, float] = {}
         self._disconnected_at = 0.0
@@ -75,10 +77,11 @@ class Monitor:
     async def collect(self) -> MetricTable:
         mine = {m.id: m for m in self._node.registry.view.alive if m.launcher == self._node.me}
         shared = Counters(MetricTable(MOST_SERIES))
-        found, _, _ = await asyncio.gather(
+        found, *_ = await asyncio.gather(
             readings.ask(self._node.command, mine),
             self._measure_storage(shared),
             self._count_queues(shared),
+            self._check_timers(shared),
         )
         for id, reading in found.items():
             self._aggregator.record(mine[id].role, id, reading)
@@ -127,11 +130,17 @@ class Monitor:
             states = Counter(member.state for member in members)
             for state in get_args(State):
                 counters.set(metrics.MEMBERS, role, state, to=states[state])
+            if versions := {member.code_version for member in members if member.state == "ready"}:
+                self._versions[role] = versions
+        # A role keeps its versions while it has no replica, so that waking is not a deployment.
+        for role, versions in self._versions.items():
+            for version in versions:
+                counters.set(metrics.CODE_VERSION, role, version, to=1)
         # Other launchers' dead members are reported too, since their launchers may be dead.
         for id in view.dead:
             counters.set(metrics.UP, view.members[id].role, id, to=0)
         for replica in self._replicas:
-            if member := view.members.get(replica.id):
+            if (member := view.members.get(replica.id)) and member.state != "stopped":
                 labels = member.role, member.id
                 serves = member.id in answered and member.state in ("ready", "draining")
                 counters.set(metrics.UP, *labels, to=serves)
@@ -149,6 +158,19 @@ class Monitor:
             counters.set(metrics.QUEUE_WORKERS, *labels, to=queue.workers)
             counters.set(metrics.QUEUE_TENANTS, *labels, to=queue.tenants)
             counters.set(metrics.QUEUE_PAUSED, queue.role, to=queue.paused)
+
+    async def _check_timers(self, counters: Counters) -> None:
+        """A timer's lateness is counted when it fires, which misses one that never does."""
+        store, roles = self._tasks.storage, list(self._node.registry.view.tasks.queues)
+        if not roles:
+            return
+        with contextlib.suppress(CoveyError, TimeoutError):
+            async with asyncio.timeout(readings.ANSWER_WITHIN):
+                await store.open()
+                found = await asyncio.gather(*map(store.queue.buckets, roles))
+            for role, buckets in zip(roles, found, strict=True):
+                overdue = (store.now() - bucket / 1000 for bucket in buckets)
+                counters.set(metrics.TIMER_OVERDUE, role, to=max([0, *overdue]))
 
     async def _measure_storage(self, counters: Counters) -> None:
         counters.set(metrics.BUS_UP, to=0)

@@ -10,8 +10,9 @@ import psutil
 from msgspec import Struct
 
 from covey.protocol import CoveyError, encode
-from covey.runtime.core.counters import Counters, Labels, Metric, MetricTable, Numbers
+from covey.runtime.core.counters import FROM_ZERO, Counters, Labels, Metric, MetricTable, Numbers
 from covey.runtime.core.services import log
+from covey.runtime.durable.metrics import DEAD_LETTERS, RETRIES, THROTTLED
 from covey.runtime.membership.node import Node
 from covey.runtime.observability import metrics
 
@@ -55,6 +56,10 @@ def read(node: Node) -> Reading:
     """This is safe on any thread, because it copies each dict that the event loop may change."""
     stats, me = node.stats, node.me
     counters = Counters(_declared(node))
+    member = node.registry.view.members.get(me)
+    for method in member.methods if member else ():
+        for counter in (metrics.ERRORS, THROTTLED, RETRIES, DEAD_LETTERS):
+            counters.add(counter, method, by=0)  # So that Prometheus sees the first increase.
     edges = [(me, peer, traffic) for peer, traffic in stats.sent.copy().items()]
     for source, target, traffic in [*edges, ("client", me, stats.from_clients)]:
         for kind, size in traffic.bytes_by_type.copy().items():
@@ -79,7 +84,11 @@ def _declared(node: Node) -> MetricTable:
             refresh()
         except Exception:
             log.exception("A gauge could not be read.")
-    return node.stats.table.copied(_MOST_EDGES)
+    counters = Counters(node.stats.table.copied(_MOST_EDGES))
+    for counter, known in FROM_ZERO.copy().values():
+        for labels in known:
+            counters.add(counter, *labels, by=0)
+    return counters.table
 
 
 async def ask(command: SendCommand, members: Iterable[str]) -> dict[str, Reading]:

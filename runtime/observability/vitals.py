@@ -9,6 +9,8 @@ from covey.protocol import Failure
 from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
 from covey.runtime.core.timers import Alarm
+from covey.runtime.durable.keyed_records import ACTORS
+from covey.runtime.durable.turns import Turn
 from covey.runtime.membership.node import Node
 from covey.runtime.observability import metrics, readings
 from covey.runtime.observability.inspection import Inspector
@@ -69,7 +71,16 @@ class Vitals:
         stats.set(metrics.RUNNING, to=len(running))
         stats.set(metrics.QUEUED, to=len(executor.queued))
         stats.set(metrics.SLOTS, to=executor.concurrency)
-        stats.set(metrics.RUNNING_AGE, to=now - min((j.began or now for j in running), default=now))
+        stats.set(metrics.SLOTS_USED, to=executor.used)
+        # A run may rightly last for hours, as may a loaded actor and a handler that only waits for
+        # a run. So runs are judged by their progress, and those others not at all.
+        began = [j.began or now for j in running if not (isinstance(j, Turn) or j.handler.passive)]
+        turns = [j for j in running if isinstance(j, Turn) and j.began]
+        moved = [
+            max(t.began, t.progressed_at) for t in turns if not t.address.kind.startswith(ACTORS)
+        ]
+        stats.set(metrics.RUNNING_AGE, to=now - min(began, default=now))
+        stats.set(metrics.RUN_STALL, to=now - min(moved, default=now))
 
 
 class FailureLog:

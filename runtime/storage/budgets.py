@@ -19,7 +19,7 @@ from covey.runtime.bus.connection import Connection
 
 # Each kind of data, and how to make it take less.
 KINDS = {
-    "tasks": "Let them finish and expire, cancel some, or shorten --keep",
+    "tasks": "Erase finished tasks sooner with `covey tasks configure --keep`",
     "threads": "Delete threads or let them expire",
     "actors": "Delete actors with `covey actors delete`",
     "votes": "Forget topics with `covey decisions forget`",

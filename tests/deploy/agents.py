@@ -1,12 +1,13 @@
 """The roles of the proof, beyond the reader."""
 
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
 from covey.agents import ModelAgent, Supervisor
 from covey.consensus import Question, voter
-from covey.runtime import Agent
+from covey.runtime import Agent, Context
 from covey.workflows import START, StateGraph
 
 judge = Agent("judge")
@@ -37,8 +38,33 @@ class Gate(TypedDict):
 
 
 async def wait(state: Gate):
+    if not state["until"]:
+        raise ValueError("there is nothing to wait for")
     while not Path(state["until"]).exists():
         await asyncio.sleep(0.05)
 
 
 flow = StateGraph(Gate).add_node("wait", wait).add_edge(START, "wait").compile().as_agent("flow")
+
+
+@dataclass
+class Bell:
+    rung: int = 0
+
+
+bell = Agent("bell", actor=Bell)
+
+
+@bell.handler
+async def wind(seconds: float, ctx: Context[Bell]):
+    ctx.set_timer("ring", after=seconds)
+
+
+@bell.handler
+async def ring(ctx: Context[Bell]):
+    ctx.actor.rung += 1
+
+
+@bell.handler
+async def occupy(seconds: float):
+    await asyncio.sleep(seconds)

@@ -1,5 +1,6 @@
 """Each deployment file passes its own checker, and they agree with each other."""
 
+import json
 import re
 import runpy
 import sys
@@ -13,6 +14,7 @@ from tests.deploy.tools import (
     SECRETS,
     alert_rules,
     compose_config,
+    dashboards,
     kubernetes_objects,
     panels,
     run,
@@ -66,14 +68,32 @@ def test_each_alert_links_to_its_runbook():
 
 
 @pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # older Grafanas cannot read that
-def test_the_dashboards_are_what_their_generator_writes():
+def test_the_dashboards_are_what_their_generator_writes(monkeypatch):
+    monkeypatch.syspath_prepend(DEPLOY / "grafana")
     files = runpy.run_path(DEPLOY / "grafana/dashboards.py")["files"]()
     assert files == {path: path.read_text() for path in (DEPLOY / "grafana/dashboards").iterdir()}
 
 
-def test_each_panel_has_a_unit_a_legend_and_the_fleet_variable():
+def test_each_panel_has_a_description_a_unit_a_legend_and_the_fleet_variable():
     for panel in panels().values():
         (target,) = panel["targets"]
+        assert panel["description"]
         assert panel["fieldConfig"]["defaults"]["unit"]
         assert target.get("legendFormat") or panel["type"] == "nodeGraph"
         assert 'fleet="$fleet"' in target["expr"]
+
+
+def test_a_panel_links_to_each_runbook_that_a_dashboard_can_show():
+    links = [link["url"] for panel in panels().values() for link in panel.get("links", ())]
+    expected = {name.lower() for name in alert_rules().keys() - {"CoveyLauncherDown"}}
+    assert {link.partition("/runbooks.md#")[2] for link in links} == expected
+
+
+def test_each_dashboard_leads_with_its_signals_and_declares_the_variables_that_it_uses():
+    for name, board in dashboards().items():
+        assert board["panels"][0]["title"] == "Errors, latency and saturation"
+        assert [each["name"] for each in board["annotations"]["list"]] == ["Deaths", "Deployments"]
+        declared = {variable["name"] for variable in board["templating"]["list"]}
+        assert set(re.findall(r"\$\{?([a-z]+)", json.dumps(board))) <= declared
+        # Clients count votes and HTTP requests, so a choice of role would blank these.
+        assert ("role" in declared) == (name not in ("consensus", "gateway"))

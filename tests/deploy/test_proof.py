@@ -25,8 +25,8 @@ from covey.consensus import confirm, decide
 from covey.protocol import RemoteError
 from covey.runtime import connect
 from covey.workflows import Runs
-from tests.agents.provider import Provider, call
-from tests.deploy.tools import DEPLOY, alert_rules, free_ports, panels, run
+from tests.agents.provider import Error, Provider, call
+from tests.deploy.tools import DEPLOY, alert_rules, dashboards, free_ports, panels, run
 from tests.gateway.visitors import visiting
 from tests.runtime.observability.scraping import get, scrape
 from tests.support import Journal, member, node_behind
@@ -45,6 +45,8 @@ frozen = {{ run = "{READER}" }}
 fragile = {{ run = "{READER}" }}
 slow = {{ run = "{READER}", concurrency = 1 }}
 absent = {{ run = "{READER}", replicas = 0 }}
+sleepy = {{ run = "{READER}", replicas = {{ min = 0, max = 1, cooldown = 1 }} }}
+bell = {{ run = "tests.deploy.agents:bell" }}
 judge = {{ run = "tests.deploy.agents:judge", replicas = 2 }}
 flow = {{ run = "tests.deploy.agents:flow" }}
 clerk = {{ run = "tests.deploy.agents:clerk", options = MODEL }}
@@ -58,11 +60,18 @@ FAULTS = {
     "CoveyCrashLoop": ("Deaths", {"member": "fragile-0"}, 0),
     "CoveyErrorRateHigh": ("Error rate", {"role": "reader", "method": "fail"}, 0.5),
     "CoveyWorkStuck": ("Age of running work", {"member": "reader-0"}, 5 * MINUTE),
+    "CoveyHandlerSlow": ("Handler time, p99", {"role": "bell", "method": "occupy"}, 3),
+    "CoveyRunsFailing": ("Runs that failed", {"role": "flow"}, 0.1),
+    "CoveyRunStuck": ("Time without progress", {"role": "flow"}, 10 * MINUTE),
+    "CoveyModelFailing": ("Model error rate", {"model": "scripted"}, 0.25),
+    "CoveyTimersLate": ("Lateness of timers, p90", {"role": "bell"}, MINUTE),
+    "CoveyBacklogOld": ("Age of the first in line", {"role": "absent"}, 10 * MINUTE),
     "CoveyHubSaturated": ("Event-loop lag of relays", {"member": "hub-0"}, 1),
     "CoveyQueueHasNoWorker": ("Queue depth", {"role": "absent"}, 0),
     "CoveyBacklogGrowing": ("Age of the first in line", {"role": "slow"}, 5 * MINUTE),
     "CoveyDeadLetters": ("Dead letters held", {}, 0),
     "CoveyQuorumFailing": ("Decisions by outcome", {"outcome": "no_quorum"}, 0),
+    "CoveyScheduleMissed": ("Missed ticks", {"schedule": "often"}, 0),
     "CoveyStorageNearlyFull": ("Storage used, of its limit", {"store": "tasks"}, 0.8),
     "CoveyBusUnreachable": ("Launchers without a bus", {}, 0),
 }
@@ -119,8 +128,10 @@ class Prometheus:
         return [float(v) for s in matching for _, v in s["values"] if math.isfinite(float(v))]
 
     async def panel(self, title, labels=None):
-        expression = panels()[title]["targets"][0]["expr"]
-        for name, value in {"$fleet": "proof", "$role": ".*", "$__rate_interval": "10s"}.items():
+        return await self.shown(panels()[title]["targets"][0]["expr"], labels)
+
+    async def shown(self, expression, labels=None, role=".*"):
+        for name, value in {"$fleet": "proof", "$role": role, "$__rate_interval": "10s"}.items():
             expression = expression.replace(name, value)
         return await self.history(expression, labels or {})
 
@@ -159,7 +170,7 @@ class Load:
         await asyncio.gather(*self._tasks)
 
 
-def healthy_load(fleet, http, load, folder):
+def healthy_load(fleet, http, load, until_faults, folder):
     async def echoes():
         await asyncio.gather(*(fleet.call("reader", "echo", n) for n in range(50)))
 
@@ -181,6 +192,10 @@ def healthy_load(fleet, http, load, folder):
         await fleet.call("memory", "remember", {"facts": facts})
         await fleet.call("memory", "recall", {"question": "What is in Book?"})
 
+    async def timer():
+        await fleet.call("bell", "wind", 0.1, key="kept time")
+        await fleet.call("bell", "occupy", 0.01, key="quick")
+
     async def visit():
         assert (await http.post("/v1/stream/hub/echo", json=1)).is_success
         with contextlib.suppress(httpx.TransportError):
@@ -189,6 +204,7 @@ def healthy_load(fleet, http, load, folder):
     for work in (echoes, task, vote, workflow, memory, visit):
         load.repeat(work)
     load.repeat(question, every=2)
+    until_faults.repeat(timer)
 
 
 def scripted_model(request):
@@ -198,7 +214,20 @@ def scripted_model(request):
     return "Seven." if request.results else call("look_up")
 
 
+def only_the_fallback(request):
+    return scripted_model(request) if request.body["model"] == "spare" else Error(404)
+
+
 async def inject_faults(fleet, load, journal, folder):
+    async def failed_run():
+        with pytest.raises(RemoteError):
+            await fleet.call("flow", "invoke", {"input": {"until": ""}})
+
+    async def slow_handler():
+        """It also keeps its actor's timer waiting."""
+        await fleet.call("bell", "wind", 0.5, key="kept time")
+        await fleet.call("bell", "occupy", 4.5, key="kept time")
+
     async def failure():
         with pytest.raises(RemoteError):
             await fleet.call("reader", "fail")
@@ -219,10 +248,12 @@ async def inject_faults(fleet, load, journal, folder):
 
     os.kill(member(fleet, "frozen-0").pid, signal.SIGSTOP)
     await fleet.submit("absent", "echo")
+    await fleet.submit("absent", "echo", delay=1)
+    await fleet.call("sleepy", "echo")
     await fleet.submit("reader", "hang")
     for _ in range(3):
         await fleet.submit("reader", "fail", retries=1, backoff=SCRAPE_EVERY)
-    for work in (failure, more_than_can_be_done, lost_vote, garbage):
+    for work in (failure, more_than_can_be_done, lost_vote, garbage, failed_run, slow_handler):
         load.repeat(work)
     load.repeat(block_the_hub, every=5)
 
@@ -230,6 +261,8 @@ async def inject_faults(fleet, load, journal, folder):
     interrupted = await Runs(fleet).start("flow", {"until": str(gate)})
     os.kill(member(fleet, "flow-0").pid, signal.SIGKILL)
     gate.touch()
+    await Runs(fleet).wait(interrupted)
+    await Runs(fleet).start("flow", {"until": str(folder / "never")})
     for death in range(3):  # each with a call in hand, which is reassigned
         starts, gate = Journal(folder / f"starts{death}"), folder / f"gate{death}"
         work = fleet.call("fragile", "work", {"journal": starts.path, "until": str(gate)})
@@ -237,14 +270,49 @@ async def inject_faults(fleet, load, journal, folder):
         os.kill((await starts.wait("start"))[0]["pid"], signal.SIGKILL)
         gate.touch()
         await reassigned
-    await Runs(fleet).wait(interrupted)
+
+
+async def miss_ticks(fleet, launcher, prometheus):
+    await fleet.schedules.set("often", "hub.echo", every=1)
+    await until(lambda: prometheus.total("covey_schedule_ticks_total"), "nothing ticked")
+    launcher.send_signal(signal.SIGSTOP)
+    await asyncio.sleep(2.5)
+    launcher.send_signal(signal.SIGCONT)
+    await prometheus.expect("CoveyScheduleMissed")
+    await until(lambda: prometheus.panel("Lateness of ticks, mean"), "no lateness was shown")
+    await fleet.schedules.delete("often")
+
+
+async def fill_and_free_storage(fleet, url, prometheus):
+    """It is freed by the runbook's first remedy."""
+    await (await fleet.submit("hub", "echo", "x" * 4_000_000)).result()
+    used = (await scrape(url))("storage_used_bytes", store="tasks")
+    await fleet.tasks.configure(max_bytes=int(used / 0.9))
+    await prometheus.expect("CoveyStorageNearlyFull")
+    await fleet.tasks.configure(keep=1)
+
+    async def freed():
+        return not await prometheus.total('ALERTS{store="tasks"}')
+
+    await until(freed, "a shorter `keep` freed nothing", within=30)
+
+
+async def check_what_was_not_at_fault(prometheus):
+    """A role slept, woke and slept again. An actor stayed loaded, and a caller waited for a run."""
+    asleep = await prometheus.history('covey_autoscale_replicas{role="sleepy"}', {})
+    assert (max(asleep), asleep[-1]) == (1, 0)
+    for innocent in ('role="sleepy"', 'alertname=~"Covey(Work|Run)Stuck", role="bell"'):
+        assert not await prometheus.history(f'ALERTS{{alertstate="firing", {innocent}}}', {})
+    for title in ("Members down", "Queues with no worker"):
+        assert not any(await prometheus.shown(panels()[title]["targets"][0]["expr"], role="sleepy"))
 
 
 @pytest.mark.timeout(400)
 async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tmp_path):
     async with scratch_server() as server, Provider() as provider:
         provider.script = scripted_model
-        model = f'{{ model = "scripted", base_url = "{provider.url}" }}'
+        where = f'base_url = "{provider.url}", price = {{ input = 1, output = 2 }}'
+        model = f'{{ model = "scripted", {where}, fallbacks = [{{ model = "spare", {where} }}] }}'
         (tmp_path / "fleet.toml").write_text(FLEET.replace("MODEL", model))
         launcher = spawn(
             [Path(sys.executable).with_name("covey"), "up", tmp_path],
@@ -260,27 +328,37 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
             return re.search(r"metrics at (http://(.*)/metrics)", launcher.output())
 
         url, target = (await until(announced, "the fleet did not start")).groups()
-        prometheus, load = Prometheus(spawn, tmp_path, target), Load()
+        prometheus, load, until_faults = Prometheus(spawn, tmp_path, target), Load(), Load()
         async with connect(server.access) as fleet, visiting(fleet) as http:
-            healthy_load(fleet, http, load, tmp_path)
+            healthy_load(fleet, http, load, until_faults, tmp_path)
             await until(lambda: prometheus.panel("Work done"), "nothing was scraped")
+
+            async def knows_what_is_usual():
+                usual = 'count_over_time(method:handler_seconds:mean{method="occupy"}[1d])'
+                return await prometheus.total(usual) >= 5
+
+            await until(knows_what_is_usual, "no handler's time was recorded")
             assert await prometheus.total('ALERTS{alertstate="firing", store!="(disk)"}') == 0
             for alert in FAULTS.keys() - {"CoveyHubSaturated"}:  # a busy machine makes any loop lag
                 assert await prometheus.shows(alert) == (False, False), alert
 
+            await until_faults.stop()
+            provider.script = only_the_fallback
             await inject_faults(fleet, load, journal, tmp_path)
-            await prometheus.expect(*list(FAULTS)[:-2])
+            await prometheus.expect(*list(FAULTS)[:-3])
             await load.stop()
-            used = (await scrape(url))("storage_used_bytes", store="tasks")
-            await fleet.tasks.configure(max_bytes=int(used / 0.9))
-            await prometheus.expect("CoveyStorageNearlyFull")
+            assert await prometheus.total('ALERTS{alertname="CoveyTimersLate", role="absent"}')
+            await check_what_was_not_at_fault(prometheus)
+            await miss_ticks(fleet, launcher, prometheus)
 
             done, handled = load.done, "covey_handler_duration_seconds_count"
             sent = {
                 f'{handled}{{role="reader", method="echo"}}': 50 * done["echoes"],
                 'covey_pages_read_total{language="en"}': done["task"],
                 'covey_handler_errors_total{method="fail"}': done["failure"] + 3 * 2,
-                "covey_model_tokens_total": 15 * len(provider.requests),
+                "covey_model_tokens_total": 15 * 4 * done["question"],
+                "covey_model_fallbacks_total": len(provider.requests) - 4 * done["question"],
+                'covey_workflow_runs_total{status="failed"}': done["failed_run"],
                 "covey_handoffs_total": done["question"],
                 'covey_memory_items{kind="edges"}': done["memory"],
                 "covey_memory_edges_total": done["memory"],
@@ -289,6 +367,7 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
                 'covey_gateway_request_duration_seconds_count{status="200"}': done["visit"],
                 "covey_task_retries_total": 3,
                 "covey_dead_letters_total": 3,
+                'min_over_time(covey_dead_letters_total{role="reader", method="fail"}[1d]) + 1': 1,
                 'covey_queue_tasks{role="slow"}': done["more_than_can_be_done"],
                 'covey_decisions_total{outcome="decided"}': done["vote"],
                 'covey_decisions_total{outcome="no_quorum"}': done["lost_vote"],
@@ -300,6 +379,7 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
             }
             assert {query: await prometheus.total(query) for query in sent} == sent
             run("promtool", "check", "metrics", input=(await scrape(url)).text)
+            await fill_and_free_storage(fleet, url, prometheus)
 
         server.child.signal(signal.SIGKILL)
         await prometheus.expect("CoveyBusUnreachable")
@@ -309,3 +389,5 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
 
     assert {*FAULTS, "CoveyLauncherDown"} == set(alert_rules())
     assert [title for title in panels() if not await prometheus.panel(title)] == []
+    for annotation in dashboards()["fleet"]["annotations"]["list"]:
+        assert await prometheus.shown(annotation["expr"]), annotation["name"]

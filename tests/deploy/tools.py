@@ -42,12 +42,16 @@ def free_ports(count):
 
 def alert_rules():
     (group,) = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
-    return {rule["alert"]: rule for rule in group["rules"]}
+    return {rule["alert"]: rule for rule in group["rules"] if "alert" in rule}
+
+
+def dashboards():
+    files = sorted((DEPLOY / "grafana/dashboards").glob("*.json"))
+    return {file.stem: json.loads(file.read_text()) for file in files}
 
 
 def panels():
     """Each panel, by its title."""
-    files = sorted((DEPLOY / "grafana/dashboards").glob("*.json"))
-    found = [panel for file in files for panel in json.loads(file.read_text())["panels"]]
+    found = [p for board in dashboards().values() for p in board["panels"] if p["type"] != "row"]
     assert len({panel["title"] for panel in found}) == len(found)
     return {panel["title"]: panel for panel in found}

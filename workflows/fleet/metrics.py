@@ -1,12 +1,14 @@
 """What workflows count, in the process that drives them."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from covey.runtime import Metric
 from covey.runtime.core.counters import Stats
 from covey.workflows.log.records import (
     Adopted,
     Ended,
+    Ending,
     Record,
     ResultRecord,
     Signalled,
@@ -15,10 +17,17 @@ from covey.workflows.log.records import (
     Waited,
 )
 
-RUNS = Metric.counter("workflow_runs", "Runs that ended, by how.", "status")
+RUNS = Metric.counter(
+    "workflow_runs", "Runs that ended, by how.", "status", values=get_args(Ending)
+)
 ADOPTIONS = Metric.counter("workflow_adoptions", "Runs taken over from a lost driver.")
 STEPS = Metric.counter("workflow_steps", "Checkpoints stored.")
-WAITS = Metric.counter("workflow_waits", "Waits begun: sleep, signal or retry.", "kind")
+WAITS = Metric.counter(
+    "workflow_waits",
+    "Waits begun: sleep, signal or retry.",
+    "kind",
+    values=("sleep", "signal", "retry"),
+)
 DEADLINES = Metric.counter("workflow_deadlines", "Waits and pauses that reached their deadline.")
 SIGNALS = Metric.counter("workflow_signals", "Signals stored.")
 NODE_SECONDS = Metric.histogram(

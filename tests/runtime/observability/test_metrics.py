@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from covey.protocol import CallTimeout, ConfigError, LaunchError, RemoteError, decode, encode
 from covey.runtime import Metric, connect
-from covey.runtime.core.counters import Counters
+from covey.runtime.core.counters import BUCKETS, Counters, HandlerTiming
 from covey.runtime.launcher.config import FleetFile
 from covey.runtime.observability.aggregator import MetricsAggregator
 from covey.runtime.observability.exposition import families
@@ -68,6 +68,29 @@ async def test_one_scrape_has_the_counts_of_what_was_really_sent(launched):
         assert seen("member_up") == seen("members", state="ready") == 2
         assert seen("bus_up", fleet=fleet.name) == 1
         assert seen("process_resident_memory_bytes", member="reader-0") > 10e6
+
+
+async def test_counters_are_at_zero_before_their_first_count(launched):
+    async with launched() as (launcher, _):
+        seen = await scrape(launcher.metrics_url)
+    for name in ("dead_letters", "task_retries", "handler_errors", "tenant_throttles"):
+        assert seen.values(f"{name}_total", member="reader-0", method="fail") == [0]
+    assert seen.values("refused_envelopes_total", member="reader-0", reason="late") == [0]
+    assert seen.values("actor_conflicts_total", member="reader-0") == [0]
+
+
+@pytest.mark.parametrize(("labels", "values"), [((), ["a"]), (("x", "y"), ["a"]), (("x",), "ab")])
+def test_known_values_need_one_label(labels, values):
+    with pytest.raises(ConfigError, match="exactly one label and a list"):
+        Metric.counter("misdeclared", "Wrong.", *labels, values=values)
+
+
+@given(st.floats(0.001, 600))
+def test_any_quantile_of_a_steady_handler_is_within_a_quarter_of_the_truth(seconds):
+    (timing := HandlerTiming()).observe(seconds)
+    bucket = timing.counts.index(1)
+    lowest, highest = BUCKETS[bucket - 1 : bucket + 1]
+    assert 0.75 * seconds <= lowest < seconds <= highest <= 1.25 * seconds
 
 
 async def test_counters_go_on_across_a_death_and_tell_of_it(launched, journal):
