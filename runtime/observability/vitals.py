@@ -10,7 +10,7 @@ from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
 from covey.runtime.core.timers import Alarm
 from covey.runtime.durable.keyed_records import ACTORS
-from covey.runtime.durable.turns import Turn
+from covey.runtime.durable.turns import WorkTurn
 from covey.runtime.membership.node import Node
 from covey.runtime.observability import metrics, readings
 from covey.runtime.observability.inspection import Inspector
@@ -74,8 +74,10 @@ class Vitals:
         stats.set(metrics.SLOTS_USED, to=executor.used)
         # A run may rightly last for hours, as may a loaded actor and a handler that only waits for
         # a run. So runs are judged by their progress, and those others not at all.
-        began = [j.began or now for j in running if not (isinstance(j, Turn) or j.handler.passive)]
-        turns = [j for j in running if isinstance(j, Turn) and j.began]
+        began = [
+            j.began or now for j in running if not (isinstance(j, WorkTurn) or j.handler.passive)
+        ]
+        turns = [j for j in running if isinstance(j, WorkTurn) and j.began]
         moved = [
             max(t.began, t.progressed_at) for t in turns if not t.address.kind.startswith(ACTORS)
         ]
