@@ -253,7 +253,7 @@ async def inject_faults(fleet, load, journal, folder):
     await fleet.submit("reader", "hang")
     for _ in range(3):
         await fleet.submit("reader", "fail", retries=1, backoff=SCRAPE_EVERY)
-    for work in (failure, more_than_can_be_done, lost_vote, garbage, failed_run, slow_handler):
+    for work in (failure, more_than_can_be_done, lost_vote, garbage, slow_handler):
         load.repeat(work)
     load.repeat(block_the_hub, every=5)
 
@@ -263,6 +263,7 @@ async def inject_faults(fleet, load, journal, folder):
     gate.touch()
     await Runs(fleet).wait(interrupted)
     await Runs(fleet).start("flow", {"until": str(folder / "never")})
+    load.repeat(failed_run)  # Only now, since a killed process loses its latest counts.
     for death in range(3):  # each with a call in hand, which is reassigned
         starts, gate = Journal(folder / f"starts{death}"), folder / f"gate{death}"
         work = fleet.call("fragile", "work", {"journal": starts.path, "until": str(gate)})
