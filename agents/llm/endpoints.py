@@ -32,6 +32,17 @@ _DEEPSEEK_NAME = re.compile(r"deepseek-(chat|reasoner|flash|v\d[\d.]*-(pro|flash
 _OPENAI_NAME = re.compile(r"(gpt-\d|chatgpt-|o\d)[^:]*")
 # These cache a prompt only when they are asked to.
 _CACHE_ON_REQUEST = ("anthropic", "bedrock", "openrouter")
+# What a provider's first request imports.
+_OPENAI_MODULES = (
+    "pydantic_ai.models.openai",
+    "pydantic_ai.providers.openai",
+    "openai.resources.chat.chat",
+)
+_MODULES = {
+    "anthropic": ("pydantic_ai.models.anthropic", "anthropic.resources.beta.messages.messages"),
+    "openai": (*_OPENAI_MODULES, "openai.resources.responses.responses"),
+    **dict.fromkeys(_DIALECTS, _OPENAI_MODULES),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,13 @@ def _provider_and_name(model: str) -> tuple[str, str]:
     except ImportError as error:
         raise ConfigError(str(error)) from None
     return provider.lower(), name
+
+
+def late_imports(options: ModelOptions) -> list[str]:
+    """The modules that the role's own model will need, found without importing any."""
+    kind = options.model.partition(":")[0].strip().lower() if isinstance(options.model, str) else ""
+    provider = _MODULES.get(kind, _OPENAI_MODULES if options.base_url else ())
+    return [*provider, "genai_prices.data", "covey.agents.llm.warm_up"]
 
 
 def _settings(endpoint: Endpoint, provider: str) -> ModelSettings:

@@ -19,7 +19,7 @@ from covey.agents import metrics
 from covey.agents.chat.emitter import EventEmitter, fleet_here, once, stats_here
 from covey.agents.chat.protocol import Ask, ModelUsed, Usage, combined
 from covey.agents.errors import ModelFailed, ModelRefused, Stopped
-from covey.agents.llm.endpoints import Targets
+from covey.agents.llm.endpoints import Targets, late_imports
 from covey.agents.llm.files import Files
 from covey.agents.llm.history import PromptHistory
 from covey.agents.llm.options import ModelOptions
@@ -58,6 +58,7 @@ class Models:
 
     def serve(self, agent: Agent) -> None:
         """Connect when the agent starts, so that a missing key or a wrong name fails early."""
+        agent.late_imports += late_imports(self.options)
 
         @agent.on_start
         async def connect(ctx: Context) -> None:

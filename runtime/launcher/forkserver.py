@@ -11,7 +11,6 @@ import ctypes
 import gc
 import importlib
 import os
-import pkgutil
 import select
 import signal
 import socket
@@ -28,10 +27,11 @@ from covey.runtime.launcher.preloading import Preload, import_libraries, preload
 
 NUMBER = struct.Struct("i")
 _MOST_FDS = 8
+_IMPORTED_LATE = ("anyio._backends._asyncio", "sniffio")  # Every agent comes to need these.
 
 
 class ForkRequest(msgspec.Struct):
-    entry: str  # This "module:function" is called with the descriptors that were passed on.
+    module: str  # Its `main` is called with the descriptors that were passed on.
     libraries: list[str]  # The template imports these first.
     group: int
     mark: str
@@ -120,7 +120,7 @@ def _run_child(request: ForkRequest, fds: list[int]) -> NoReturn:
             reseed()
             importlib.invalidate_caches()
             gc.enable()
-            pkgutil.resolve_name(request.entry)(*passed)
+            importlib.import_module(request.module).main(*passed)
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -130,6 +130,7 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
     importlib.import_module("covey.runtime.launcher.process")
+    import_libraries(_IMPORTED_LATE)
     try:
         preload(msgspec.json.decode(sys.stdin.buffer.read(), type=Preload))
     except ConfigError as error:

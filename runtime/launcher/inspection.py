@@ -13,7 +13,7 @@ from covey.runtime.launcher.config import RoleConfig
 from covey.runtime.launcher.loading import LoadReport
 from covey.runtime.launcher.templates import Recipe, TemplateFailed, Templates
 
-_ENTRY = "covey.runtime.launcher.loading:main"
+_LOADER = LoadReport.__module__
 
 
 async def inspect(templates: Templates, roles: Mapping[str, RoleConfig]) -> dict[str, LoadReport]:
@@ -21,6 +21,8 @@ async def inspect(templates: Templates, roles: Mapping[str, RoleConfig]) -> dict
     alike = defaultdict[Recipe, dict[str, RoleConfig]](dict)
     for role, settings in roles.items():
         alike[Recipe.of(settings)][role] = settings
+        if settings.run.startswith("covey.agents:"):  # This spares the trial its own import.
+            templates.share(settings, [settings.run])
     reports: dict[str, LoadReport] = {}
 
     async def try_together(some: dict[str, RoleConfig]) -> None:
@@ -40,7 +42,9 @@ async def _load(templates: Templates, roles: list[RoleConfig]) -> list[LoadRepor
     ours, theirs = socket.socketpair()
     with contextlib.closing(ProcessGroup()) as group, ours:
         with theirs:
-            child = await templates.fork(roles[0], _ENTRY, group, lambda _: None, [theirs.fileno()])
+            child = await templates.fork(
+                roles[0], _LOADER, group, lambda _: None, [theirs.fileno()]
+            )
         await child.feed(msgspec.json.encode(list(map(templates.source, roles))))
         ours.setblocking(False)
         written, loop = b"", asyncio.get_running_loop()

@@ -21,6 +21,7 @@ from covey.protocol.tracebacks import users_traceback
 from covey.runtime.launcher.options import BadOption, read_options
 from covey.runtime.launcher.preloading import (
     extend_import_path,
+    modules_since_fork,
     preloaded_files,
     shareable_libraries,
 )
@@ -125,8 +126,8 @@ def _is_own(file: str, source: Source) -> bool:
 
 def _own_files(source: Source) -> list[str]:
     """The agent's module, and every other that was loaded from the fleet's folder."""
-    files = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
-    own = {file for file in files if _is_own(file, source)}
+    files = {getattr(module, "__file__", None) or "" for module in modules_since_fork().values()}
+    own = {file for file in (*files, *preloaded_files) if _is_own(file, source)}
     own.add(getattr(sys.modules.get(source.run.partition(":")[0]), "__file__", None) or "")
     return sorted(filter(os.path.isfile, own))
 
@@ -143,7 +144,8 @@ def _report(source: Source) -> LoadReport:
     failed: list[str] = []
     try:
         agent = load(source)
-        report = LoadReport(role=agent.role, methods=tuple(agent.offer()["methods"]))
+        methods, late = tuple(agent.offer()["methods"]), tuple(agent.late_imports)
+        report = LoadReport(role=agent.role, methods=methods, libraries=late)
     except BadOption as error:
         report = LoadReport(problem=str(error), place=("options", *error.place))
     except CoveyError as error:
@@ -158,7 +160,7 @@ def _report(source: Source) -> LoadReport:
         failed += [error.filename or ""] if isinstance(error, SyntaxError) else []
     files = [*_own_files(source), *(file for file in failed if _is_own(file, source))]
     report.files = tuple(map(os.fsencode, files))
-    report.libraries = tuple(shareable_libraries(files))
+    report.libraries += tuple(shareable_libraries(files))
     return report
 
 

@@ -25,7 +25,6 @@ from covey.runtime.launcher.replica import ReplicaHost
 from covey.runtime.worker.agent import Agent
 from covey.runtime.worker.misfits import Misfit, task_misfits
 
-_ENTRY = f"{__name__}:main"
 # This sets the findings apart from whatever the code prints.
 _FINDING = "covey-finding:"
 _MOST_PROBLEMS, _MOST_IDS, _LONGEST_PROBLEM = 20, 5, 300
@@ -50,7 +49,7 @@ async def preflight(host: ReplicaHost, settings: RoleConfig, trial: PreflightReq
     late = LaunchError(f"The new code was not ready within {trial.load_within:g} s.")
     try:
         async with asyncio.timeout(trial.load_within):
-            child = await host.templates.fork(settings, _ENTRY, host.group, heard)
+            child = await host.templates.fork(settings, __name__, host.group, heard)
     except TimeoutError:
         raise late from None
     try:

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib
+import itertools
 import os
+import pkgutil
 import sys
 import threading
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 import msgspec
 import psutil
@@ -24,6 +27,7 @@ _SHAREABLE = (
     "covey.runtime.",
     "covey.workflows.",
     "anthropic.",
+    "genai_prices.",
     "httpcore.",
     "httpx.",
     "openai.",
@@ -34,6 +38,7 @@ _NOT_SHAREABLE = ("covey.workflows.langgraph.", "covey.runtime.testing.")
 
 # The text of the users' modules as they were preloaded, which the disk may no longer hold.
 preloaded_files: dict[str, bytes] = {}
+_last_shared_module = ""
 
 
 class Preload(msgspec.Struct):
@@ -52,7 +57,7 @@ def shareable_libraries(own_files: Iterable[str]) -> list[str]:
     own = set(own_files)
     return [
         name
-        for name, module in list(sys.modules.items())
+        for name, module in modules_since_fork().items()
         if f"{name}.".startswith(_SHAREABLE)
         and not f"{name}.".startswith(_NOT_SHAREABLE)
         and getattr(module, "__file__", None) not in own
@@ -60,11 +65,22 @@ def shareable_libraries(own_files: Iterable[str]) -> list[str]:
 
 
 def import_libraries(names: Iterable[str]) -> None:
+    """Import each "module" or "module:attribute", in a template that is about to fork."""
+    global _last_shared_module
     for name in names:
         if name not in sys.modules:
             # If it matters, the child meets the same error, and reports it.
             with contextlib.suppress(Exception):
-                importlib.import_module(name)
+                pkgutil.resolve_name(name if ":" in name else f"{name}:")
+    _last_shared_module = next(reversed(sys.modules))
+
+
+def modules_since_fork() -> dict[str, ModuleType]:
+    """Even looking at the others would copy their pages, since it counts a reference."""
+    while True:
+        with contextlib.suppress(RuntimeError, KeyError):  # Another thread may be importing.
+            names = list(itertools.takewhile(_last_shared_module.__ne__, reversed(sys.modules)))
+            return {name: sys.modules[name] for name in reversed(names)}
 
 
 def preload(request: Preload) -> None:

@@ -27,7 +27,6 @@ from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
 from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP
 
-_ENTRY = "covey.runtime.launcher.process:main"
 # A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
 _STABLE_AFTER = 10.0
 # A stop waits this long for the exit to be recorded, which frees the id. If the bus is down for
@@ -150,7 +149,7 @@ class Replica:
             try:
                 child = self.child = await host.templates.fork(
                     self._settings,
-                    _ENTRY,
+                    Assignment.__module__,
                     host.group,
                     lambda line: host.say(self.id or self.role, line),
                     [child_end, *host.debugger_fds],

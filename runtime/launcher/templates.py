@@ -91,12 +91,12 @@ class Templates:
     async def fork(
         self,
         settings: RoleConfig,
-        entry: str,
+        module: str,
         group: ProcessGroup,
         on_line: Callable[[str], None],
         pass_fds: Sequence[int] = (),
     ) -> Child:
-        """A child in `group` that calls `entry` with `pass_fds`. Raises TemplateFailed."""
+        """A child in `group` that runs `module.main(*pass_fds)`. Raises TemplateFailed."""
         recipe = Recipe.of(settings)
         while True:
             if recipe not in self._templates:
@@ -104,7 +104,7 @@ class Templates:
             template, guard = self._templates[recipe], GuardedGroup()
             try:
                 libraries = self._libraries.get(recipe, ())
-                process = await template.fork(entry, libraries, guard, pass_fds)
+                process = await template.fork(module, libraries, guard, pass_fds)
                 return group.adopt(process, guard, on_line)
             except BaseException as error:
                 guard.kill()
@@ -177,7 +177,7 @@ class _Template:
                 self._child.signal(signal.SIGKILL)
 
     async def fork(
-        self, entry: str, libraries: Iterable[str], guard: GuardedGroup, pass_fds: Sequence[int]
+        self, module: str, libraries: Iterable[str], guard: GuardedGroup, pass_fds: Sequence[int]
     ) -> "_Fork":
         """Raises ConnectionError if the template has died."""
         self._waiting += 1
@@ -187,7 +187,7 @@ class _Template:
                     self._preload = None
                     await self._child.feed(msgspec.json.encode(preload))
                 new = list(libraries)[self._libraries_sent :]
-                request = ForkRequest(entry, new, guard.id, guard.mark, self._child.mark)
+                request = ForkRequest(module, new, guard.id, guard.mark, self._child.mark)
                 process = await self._request(request, pass_fds)
                 self._libraries_sent += len(new)
                 self.has_forked = True

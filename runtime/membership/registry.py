@@ -21,6 +21,7 @@ from covey.runtime.storage.writes import InDoubt
 FORMAT = 2
 # Members of a large fleet poll less often, so that together they keep to the second figure.
 _POLL_EVERY, _MOST_POLLS_A_SECOND = 5.0, 10
+_NOTICE_WITHIN = 0.05
 
 
 class Stamp(msgspec.Struct, frozen=True):
@@ -67,7 +68,7 @@ class Registry:
         self._store = view_store(connection, subjects)
         self._waiters: list[asyncio.Future[View]] = []
         self._arrivals: list[tuple[_Record, int]] = []
-        self._stale = asyncio.Event()
+        self._stale, self._hinted, self._hint = asyncio.Event(), asyncio.Event(), 0
         self._fetching, self._one_fetch = True, asyncio.Lock()
 
     async def start(self, *, any_format: bool = False) -> None:
@@ -77,6 +78,7 @@ class Registry:
             raise _unmigrated(self._subjects.fleet, self.stamp)
         self._connection.on_reconnect(self._stale.set)
         self._connection.services.start(self._keep_fresh)
+        self._connection.services.start(self._follow_hints)
         self._connection.services.start(self._poll)
 
     async def refresh(self) -> None:
@@ -105,7 +107,8 @@ class Registry:
     def catch_up(self, sequence: int) -> None:
         """Someone has seen `sequence`; fetch the view if this one is behind."""
         if sequence > self.view.sequence and not self._fetching:
-            self._stale.set()
+            self._hint = max(self._hint, sequence)
+            self._hinted.set()
 
     async def update(
         self, member: str, change: Callable[[Member | None], Member | None]
@@ -146,8 +149,7 @@ class Registry:
     async def forget(self, member: Member) -> None:
         """Erase a record. A write must follow, since the last record carries the sequence."""
         await self._store.purge(member_key(member.id), before=self.view.revisions[member.id] + 1)
-        others = {id: other for id, other in self.view.members.items() if id != member.id}
-        self.view = dataclasses.replace(self.view, members=others)
+        self.view = self.view.without(member.id)
 
     async def see(self, revision: int | None) -> None:
         """Wait until the view holds the write with this revision."""
@@ -165,8 +167,24 @@ class Registry:
             self._arrivals.append((record, revision))
         elif revision == self.view.sequence + 1:
             self._adopt(self._with(self.view, record, revision))
-        else:
-            self.catch_up(revision)
+        elif revision > self.view.sequence:
+            self._stale.set()
+
+    async def _follow_hints(self) -> None:
+        """While a large fleet starts, a view is often behind only by notices that are on their way.
+
+        To fetch it then would slow every member down, and so put them further behind.
+        """
+        while True:
+            await self._hinted.wait()
+            reached = self.view.sequence
+            await asyncio.sleep(_NOTICE_WITHIN)
+            if self.view.sequence == reached < self._hint:
+                self._stale.set()
+            elif self.view.sequence < self._hint:
+                continue
+            self._hint = 0
+            self._hinted.clear()
 
     async def _keep_fresh(self) -> None:
         while True:

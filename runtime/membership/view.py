@@ -53,6 +53,8 @@ class View:
     revisions: Mapping[str, int] = field(default_factory=dict)
     sequence: int = 0
     tasks: TaskSettings = field(default_factory=TaskSettings)
+    # The members as they were one write ago, and whose record that write changed.
+    _step: tuple[Mapping[str, Member], str] | None = field(default=None, compare=False, repr=False)
 
     def with_record(self, record: Member | FleetSpec | TaskSettings, revision: int) -> "View":
         if isinstance(record, TaskSettings):
@@ -61,7 +63,12 @@ class View:
             return replace(self, spec=record, sequence=revision)
         members = {**self.members, record.id: record}
         revisions = {**self.revisions, record.id: revision}
-        return replace(self, members=members, revisions=revisions, sequence=revision)
+        step = self.members, record.id
+        return replace(self, members=members, revisions=revisions, sequence=revision, _step=step)
+
+    def without(self, member: str) -> "View":
+        others = {id: other for id, other in self.members.items() if id != member}
+        return replace(self, members=others, _step=None)
 
     @property
     def topology(self) -> Topology:
@@ -126,8 +133,14 @@ class View:
         return now is not None and now.alive and now.incarnation == member.incarnation
 
     def lost_since(self, earlier: "View") -> list[str]:
-        # Every node asks at every change, and nearly all records are the same objects as before.
-        changed = (m for id, m in earlier.members.items() if self.members.get(id) is not m)
+        # Every node asks several times at every change, so the usual cases search nothing.
+        before = earlier.members
+        if before is self.members:
+            return []
+        if self._step and self._step[0] is before:
+            changed = [before[id]] if (id := self._step[1]) in before else []
+        else:
+            changed = [m for id, m in before.items() if self.members.get(id) is not m]
         return [m.id for m in changed if m.alive and not self.holds(m)]
 
     def watched_by(self, watcher: str) -> list[Member]:

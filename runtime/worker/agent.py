@@ -150,6 +150,7 @@ class Agent:
         self.stops: list[Handler] = []
         self.backgrounds: list[Handler] = []
         self.misfit_finders: list[MisfitFinder] = []  # These are asked before a roll.
+        self.late_imports: list[str] = []  # It needs these later, so its template imports them.
         if actor is not None:
             self.misfit_finders.append(functools.partial(actor_misfits, actor, self.handlers))
             self._add(Handler(DELETE_ACTOR, _delete_actor, on_actor=True))

@@ -3,6 +3,7 @@
 import pytest
 
 from covey.bench.calls import failover, footprint, interfaces, rpc
+from covey.bench.calls.cold_start import cold_start
 from covey.bench.calls.contenders import BARE
 from covey.bench.harness import interleave
 
@@ -39,3 +40,10 @@ async def test_every_fault_is_recovered_from():
 @pytest.mark.timeout(300)
 async def test_two_hundred_agents_start_and_idle_with_no_false_death():
     assert (await footprint.idle(200, seconds=10)).false_deaths == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["plain", "model"])
+async def test_a_start_is_measured_until_every_agent_has_answered(kind):
+    result = await cold_start(kind, agents=2, rounds=1)
+    assert min(result.seconds, result.bare_seconds, result.cpu_seconds, result.mb_each) > 0

@@ -133,3 +133,22 @@ async def test_a_template_that_cannot_be_made_is_refused_at_its_line(
 def test_a_mistyped_setting_is_named(tmp_path, setting, problem):
     with pytest.raises(ConfigError, match=problem):
         FleetFile(write(tmp_path, setting)).read()
+
+
+MODEL = """
+import os, sys
+SHARED = sorted({"pydantic_ai", "openai.resources.chat.chat", "numpy"} & sys.modules.keys())
+import numpy
+from covey.agents import ModelAgent
+
+agent = ModelAgent("any", model="none", base_url="http://127.0.0.1:1/v1")
+agent.handler(lambda: SHARED, name="shared")
+"""
+
+
+@pytest.mark.long
+async def test_a_template_imports_the_model_libraries_unasked_and_no_others(start_fleet, tmp_path):
+    file = write(tmp_path, "")
+    (tmp_path / "mine.py").write_text(MODEL)
+    async with start_fleet(file) as fleet:
+        assert await fleet.call("a", "shared") == ["openai.resources.chat.chat", "pydantic_ai"]
