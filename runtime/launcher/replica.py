@@ -217,6 +217,8 @@ class Replica:
 
     async def _record_exit(self, cause: str, failed: Child | None = None) -> None:
         """Record the exit at once, unless the child has recorded its own."""
+        if not self.id:  # Its template failed before it had a process.
+            return
         event: lifecycle.LifeEvent = "retire" if self._leaving.is_set() else "die"
 
         def ended(record: Member | None) -> Member | None:

@@ -255,12 +255,13 @@ class _Fork:
         return status
 
     def _wait(self) -> int:
-        events, patience, has_template = select.poll(), None, True
+        events, has_template = select.poll(), True
+        patience: int | None = None  # In milliseconds. There is no limit while all is well.
         for source in (self.channel, self.sentinel):
             events.register(source, select.POLLIN)
         while True:
             # This is judged before the poll, so that a status which was already sent is not missed.
-            unreported = patience and not (has_template and can_run(self.template))
+            unreported = patience is not None and not (has_template and can_run(self.template))
             gone = unreported and not _exists(self.pid)
             ready = dict(events.poll(0 if gone else patience))
             if self.channel.fileno() in ready:

@@ -138,7 +138,8 @@ class View:
         if before is self.members:
             return []
         if self._step and self._step[0] is before:
-            changed = [before[id]] if (id := self._step[1]) in before else []
+            was = before.get(self._step[1])
+            changed = [was] if was else []
         else:
             changed = [m for id, m in before.items() if self.members.get(id) is not m]
         return [m.id for m in changed if m.alive and not self.holds(m)]
