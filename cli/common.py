@@ -12,6 +12,7 @@ from covey.cli import terminal
 from covey.protocol import ConfigError
 from covey.protocol.escaping import printable as printable
 from covey.protocol.escaping import printable_json
+from covey.protocol.writing import dump_foreign
 from covey.runtime import connect
 from covey.runtime.core.durations import parse_duration
 
@@ -83,7 +84,9 @@ def connected(command: AsyncCommand) -> Callable[..., None]:
 
 def print_json(value: Any, *, indent: int = -1) -> None:
     """Print JSON as UTF-8 in any locale, on one line unless `indent` is given."""
-    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+    text = msgspec.json.format(
+        msgspec.json.encode(value, enc_hook=dump_foreign), indent=indent
+    ).decode()
     click.echo(printable_json(text).encode())
 
 

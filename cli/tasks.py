@@ -19,6 +19,7 @@ from covey.cli.common import (
     print_table,
     printable,
 )
+from covey.protocol import encode
 from covey.runtime import Fleet, QueueStatus
 from covey.runtime.durable.status import STATES
 from covey.runtime.storage.budgets import KINDS
@@ -153,7 +154,7 @@ async def show(fleet: Fleet, id: str, as_json: bool) -> None:
         "submitted": _clock(status.submitted),
         "due": _clock(status.due) if status.state == "delayed" else "",
         "finished": _clock(status.finished),
-        name: "" if status.state == "cancelled" else msgspec.json.encode(value).decode(),
+        name: "" if status.state == "cancelled" else encode(value).decode(),
     }
     for label, fact in {"task": id, **facts}.items():
         if fact:

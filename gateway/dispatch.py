@@ -17,6 +17,7 @@ from covey.gateway.errors import ClientLeft, Failed, Forbidden, Problem, Refusal
 from covey.gateway.sse import EventStream
 from covey.protocol import LimitExceeded
 from covey.protocol.guard import Guard
+from covey.protocol.writing import dump_foreign
 
 Headers = dict[bytes, bytes]
 
@@ -24,7 +25,7 @@ _ANONYMOUS = Principal("nobody")
 _JSON = (b"content-type", b"application/json")
 _SAME_ORIGIN = (None, b"same-origin", b"none")
 _AUTHENTICATING = Guard("The authenticator")
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=dump_foreign).encode
 
 
 class RequestDispatcher:

@@ -159,6 +159,11 @@ def decode_envelopes(data: bytes) -> tuple[list[Envelope], list[InvalidEnvelope]
             return _decoder.decode_lines(data), []
         except _UNREADABLE:
             pass
+    if data.startswith(b"\0{"):
+        try:
+            return [_decode_large(data)], []
+        except InvalidEnvelope as error:
+            return [], [error]
     envelopes, refused = [], []
     for line in filter(bytes.strip, data.split(b"\n")):
         try:
@@ -166,6 +171,20 @@ def decode_envelopes(data: bytes) -> tuple[list[Envelope], list[InvalidEnvelope]
         except InvalidEnvelope as error:
             refused.append(error)
     return envelopes, refused
+
+
+def encode_head(envelope: Envelope) -> bytes:
+    """What precedes a large payload, which then follows as it is, so that nobody scans it."""
+    return b"\0" + encode_envelopes([msgspec.structs.replace(envelope, payload=Raw(b"null"))])
+
+
+def _decode_large(data: bytes) -> Envelope:
+    end = data.find(b"\n") + 1
+    if not end or end == len(data):
+        raise InvalidEnvelope("A message that begins with a zero byte needs a line and a payload.")
+    envelope = decode_envelope(data[1:end])
+    envelope.payload = Raw(memoryview(data)[end:])
+    return envelope
 
 
 def json_schema() -> dict[str, Any]:

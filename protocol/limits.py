@@ -4,6 +4,8 @@ MIB = 1 << 20
 
 MAX_PAYLOAD = 64 * MIB
 MAX_ENVELOPE = MAX_PAYLOAD + MIB
+# A payload longer than this travels beside its envelope, and a buffer beside its payload's JSON.
+LARGE = 32_000
 MAX_NESTING = 200
 MAX_NAME = 64
 MAX_KEY = 1024

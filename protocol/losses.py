@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from covey.protocol.aliases import keys_of, reshapes
+from covey.protocol.arrays import is_array_type
 from covey.protocol.marks import zone_of
 from covey.protocol.values import SCALARS, SEQUENCES, SETS, attributes_of, is_pydantic
 
@@ -72,6 +73,11 @@ def _equal(value: Any, back: Any, *, zones: bool) -> bool:
         # A zone whose offset depends on the date is lost unless it came back by name.
         varies = value.tzinfo is not None and value.tzinfo.utcoffset(None) is None
         return not (zones and varies) or (zone_of(value) or "") == zone_of(back)
+    if is_array_type(type(value)) or is_array_type(type(back)):
+        if not is_array_type(type(value)) or not is_array_type(type(back)):
+            return False
+        alike = (value.dtype, value.shape) == (back.dtype, back.shape)
+        return alike and value.tobytes() == back.tobytes()
     try:
         return bool(value == back)
     except (TypeError, ValueError, RecursionError):  # arrays compare item by item
@@ -120,6 +126,8 @@ def first_dropped(plain: Any, value: Any) -> str | None:
 
 
 def all_dropped(plain: Any, value: Any, path: str = "") -> Iterator[Dropped]:
+    if is_array_type(type(value)):
+        return
     if not isinstance(plain, dict | list):
         if type(plain) is int and type(value) is float and plain != value:
             yield Dropped(path)

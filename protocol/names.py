@@ -80,6 +80,10 @@ class Subjects:
         """The subject on which `sender` hands envelopes to its neighbour `receiver`."""
         return f"{self.prefix}.to.{receiver}.{sender}"
 
+    def role(self, role: str, sender: str) -> str:
+        """The subject on which `sender` hands one envelope to several neighbours of one `role`."""
+        return f"{self.prefix}.role.{role}.{sender}"
+
     def beat(self, member: str) -> str:
         """The subject on which `member` publishes its heartbeats."""
         return f"{self.prefix}.beat.{member}"

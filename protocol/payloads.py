@@ -1,6 +1,7 @@
 """Values to JSON and back: JSON values, dataclasses, msgspec structs and pydantic models."""
 
 import contextlib
+import dataclasses
 import math
 import re
 from collections import Counter
@@ -8,13 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from covey.protocol.arrays import ARRAY_MARK, load_arrays, without_marked_arrays
+from covey.protocol.buffers import has_buffers, inlined, load_buffers, takes_tokens, with_buffers
 from covey.protocol.errors import InvalidPayload, LimitExceeded
-from covey.protocol.limits import MAX_NESTING, MAX_PAYLOAD
+from covey.protocol.limits import LARGE, MAX_NESTING, MAX_PAYLOAD
 from covey.protocol.marks import (
     DEL,
     SURROGATE_MARK,
@@ -39,6 +43,7 @@ NULL = Raw(b"null")
 
 _SHORT = 2 * MAX_NESTING  # JSON of this length cannot be nested past the limit.
 _WORTH_WALKING, _FEW = 2048, 16
+_MOST_KINDS = 1024
 _NOTHING_TO_CHECK = frozenset({str, int, bool, type(None), bytes, Raw})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
@@ -112,7 +117,68 @@ def encode(value: Any, *, whole: bool = False) -> bytes:
     return data.replace(b"\n", b" ") if _NEWLINE in data else data
 
 
-def _check_long(value: Any, data: bytes) -> None:
+def encode_whole(value: Any) -> bytes:
+    return encode(value, whole=True)
+
+
+class _FieldGetters(dict[type, Callable[[Any], Any] | None]):
+    """For a dataclass or struct that has been flat so far, what lists the values of its fields."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Any] | None:
+        getter: Callable[[Any], Any] | None = None
+        if issubclass(kind, msgspec.Struct):
+            getter = msgspec.structs.astuple
+        elif dataclasses.is_dataclass(kind) and not is_pydantic(kind):
+            names = [field.name for field in dataclasses.fields(kind)]
+            # With one name, attrgetter would not give a tuple.
+            getter = attrgetter(*names, names[0]) if names else None
+        if len(self) > _MOST_KINDS:
+            self.clear()
+        return self.setdefault(kind, getter)
+
+
+_getters = _FieldGetters()
+_is_flat = frozenset({str, int, bool, type(None)}).issuperset
+# The types that have held long buffers. Only their values are searched before they are written.
+_with_buffers: set[type] = set()
+
+
+def encode_for_bus(value: Any) -> bytes:
+    """Like `encode_whole`, but long buffers go beside the JSON. Only a `decoder` reads that."""
+    kind = type(value)
+    if fields := _getters[kind]:
+        try:
+            # A record of text and integers has nothing that JSON could lose.
+            if not _is_flat(map(type, fields(value))):
+                _getters[kind] = None
+            elif len(data := _dump(value)) <= MAX_PAYLOAD:
+                return data
+        except (AttributeError, ValueError):
+            pass  # The general path mends it, or says what is wrong.
+    if kind in _with_buffers and (packed := _beside(value)):
+        return packed
+    try:
+        data = encode(value, whole=True)
+    except LimitExceeded:  # It may fit without base64.
+        if packed := _beside(value):
+            return packed
+        raise
+    return (_beside(value) or data) if len(data) > LARGE and kind not in _with_buffers else data
+
+
+def _beside(value: Any) -> bytes | None:
+    try:
+        packed = with_buffers(value, encode_whole)
+    except (TypeError, RecursionError):
+        return None  # `encode` says what is wrong.
+    if packed:
+        _check_size(packed)
+        if len(_with_buffers) < _MOST_KINDS:
+            _with_buffers.add(type(value))
+    return packed
+
+
+def _check_size(data: bytes) -> None:
     if len(data) > MAX_PAYLOAD:
         raise LimitExceeded(
             "The payload's size in bytes",
@@ -120,6 +186,10 @@ def _check_long(value: Any, data: bytes) -> None:
             limit=MAX_PAYLOAD,
             remedy="Send it in pieces, or send a reference to it.",
         )
+
+
+def _check_long(value: Any, data: bytes) -> None:
+    _check_size(data)
     if type(value) is not str and _too_deep(data):
         raise InvalidPayload(f"The payload is nested more than {MAX_NESTING} deep. Flatten it.")
 
@@ -259,16 +329,21 @@ def _decoder(kind: Any, *, first: bool) -> Decode:
     # Some parts of such a type are given their own types later, and must keep their zones.
     untyped = getattr(kind, "_typed_later", False)
 
+    open_ended = any(part in (Any, object, dict, list, tuple) for part in types_in(kind))
+    direct = takes_tokens(kind)
+
     def load_marked(data: bytes) -> Any:
         if kind is Raw and not first:  # It is for a reader outside covey, such as an HTTP client.
-            data = without_zones(data)
+            data = without_marked_arrays(without_zones(data))
         read = partial(load_surrogates, load) if SURROGATE_MARK in data else load
-        if zones and ZONE_MARK in data:
-            return load_zones(read, data, untyped=untyped)
-        return read(data)
+        zoned = zones and ZONE_MARK in data
+        value = load_zones(read, data, untyped=untyped) if zoned else read(data)
+        return load_arrays(value, data, untyped=open_ended) if ARRAY_MARK in data else value
 
     def decode(data: bytes | Raw) -> Any:
         try:
+            if len(data) > LARGE and has_buffers(data):
+                return load_buffers(load_marked, data) if direct else load_marked(inlined(data))
             # Concatenation is the quickest way to get the bytes of a Raw.
             return load_marked(b"" + data) if DEL in b"" + data else load(data)
         except (ValueError, OverflowError, msgspec.DecodeError, RecursionError) as error:

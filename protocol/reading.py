@@ -24,6 +24,7 @@ import msgspec
 from msgspec import UNSET, Raw
 
 from covey.protocol.aliases import is_one_way, readable
+from covey.protocol.arrays import is_array_type, read_array
 from covey.protocol.defaults import completing
 from covey.protocol.losses import first_dropped
 from covey.protocol.values import attributes_of, is_pydantic, is_record
@@ -55,6 +56,8 @@ def _load_foreign(kind: Any, plain: Any) -> Any:
     if is_pydantic(kind):
         return loader(kind)(_dump(plain))
     cls, parts = get_origin(kind) or kind, get_args(kind)
+    if is_array_type(cls):
+        return read_array(plain, kind)
     if cls is deque:
         return deque(_read(list[parts or Any], plain))  # type: ignore[misc]
     if cls in (Counter, OrderedDict, defaultdict):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from covey.protocol.arrays import buffer_of, is_array_type, marked_array, plain_array
 from covey.protocol.losses import first_loss, first_private_loss
 from covey.protocol.marks import hide_surrogates
 from covey.protocol.reading import loader
@@ -53,14 +54,16 @@ def simpler(value: Any) -> Any:
 
 
 def dump_foreign(value: Any) -> Any:
-    return Raw(_dump_model(value)) if is_pydantic(type(value)) else simpler(value)
+    if is_pydantic(type(value)):
+        return Raw(_dump_model(value))
+    return plain_array(value) if is_array_type(type(value)) else simpler(value)
 
 
 def dump_whole(value: Any) -> Any:
     """Like `dump_foreign`, but it refuses to leave a private attribute behind."""
     kind: Any = type(value)
     if not is_pydantic(kind):
-        return simpler(value)
+        return marked_array(value, buffer_of(value)) if is_array_type(kind) else simpler(value)
     data = _dump_model(value)
     if _traits(kind).may_hide:
         _check_private(value, data)

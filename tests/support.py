@@ -83,15 +83,26 @@ async def observed(fleet):
 
     async def note(message):
         *_, receiver, sender = message.subject.split(".")
-        seen.extend((sender, receiver, json.loads(line)) for line in message.data.splitlines())
+        if message.data.startswith(b"\0"):  # A large payload follows its envelope.
+            lines = [message.data[1:].partition(b"\n")[0]]
+        else:
+            lines = message.data.splitlines()
+        for envelope in map(json.loads, lines):
+            if ".role." not in message.subject:
+                seen.append((sender, receiver, envelope))
+                continue
+            for member in envelope["targets"]:
+                seen.append((sender, member, envelope | {"receiver": member, "targets": [member]}))
 
     client = await nats.connect(fleet.url)
-    subscription = await client.subscribe(f"covey.{fleet.name}.to.>", cb=note)
+    subjects = (f"covey.{fleet.name}.{kind}.>" for kind in ("role", "to"))
+    subscriptions = [await client.subscribe(subject, cb=note) for subject in subjects]
     await client.flush()
     await client.flush()
     try:
         yield seen
-        await subscription.drain()
+        for subscription in subscriptions:
+            await subscription.drain()
     finally:
         await client.close()
 

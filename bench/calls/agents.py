@@ -1,6 +1,7 @@
 """covey's side of the benchmarks."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 
 from covey.bench.calls.peers import perform
 from covey.runtime import Agent
@@ -18,6 +19,14 @@ def every_interface() -> Agent:
     @agent.on("news")
     async def echo(text: Words) -> Words:
         return text
+
+    @agent.handler
+    async def binary(data: bytes) -> bytes:
+        return data
+
+    @agent.handler
+    async def array(array: Any) -> Any:
+        return array
 
     @agent.handler
     def threaded(text: Words) -> Words:

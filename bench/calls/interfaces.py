@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import random
 import statistics
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 import nats
 from msgspec import Struct
@@ -75,7 +77,12 @@ def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
         Words("word " * 1_000_000),
         Model(text=TEXT),
     )
-    texts = [_SMALL] * _ITEMS
+    texts, data = [_SMALL] * _ITEMS, random.Random(0).randbytes(5_000_000)
+    binary = {"bytes": partial(call, "binary", data, returns=bytes)}
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        binary["array"] = partial(call, "array", numpy.frombuffer(data, "f4"), returns=Any)
     return {
         "100 KB calls, 8 in flight": both(
             8, partial(call, "echo", medium), partial(hand.call, "hand.echo", medium)
@@ -83,6 +90,10 @@ def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
         "5 MB calls, one at a time": both(
             1, partial(call, "echo", large), partial(hand.large, large)
         ),
+        **{
+            f"5 MB {name}, against raw bytes": both(1, ours, partial(hand.raw, data))
+            for name, ours in binary.items()
+        },
         "stream, chunks": both(
             1,
             lambda: _drain(fleet.stream("echo", "stream", _ITEMS, returns=Words)),

@@ -13,7 +13,7 @@ from covey.bench.consensus.readers import READERS, UNCITED, Puzzle, puzzles
 from covey.bench.consensus.replay import commonest, credit
 from covey.bench.harness import silent
 from covey.consensus import Decision, decide
-from covey.protocol import Subjects
+from covey.protocol import Subjects, decode_envelopes
 from covey.runtime import Fleet, FleetConfig, RoleConfig, launch
 
 _TIMED = 40
@@ -62,8 +62,13 @@ async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> RoundsResult:
         nonlocal envelopes
         envelopes += len(message.data.splitlines())
 
+    async def note_shared(message: Msg) -> None:
+        nonlocal envelopes
+        envelopes += len(decode_envelopes(message.data)[0][0].targets)
+
     observer = await nats.connect(fleet.url)
     await observer.subscribe(Subjects(fleet.name).hop("*", "*"), cb=note)
+    await observer.subscribe(Subjects(fleet.name).role("*", "*"), cb=note_shared)
     await observer.flush()
     await observer.flush()  # The first can overtake the subscription.
     marked = [(await ask(puzzle), puzzle.truth) for puzzle in quiz]

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import cast
+
+from msgspec import Raw
 
 from covey.protocol import InvalidEnvelope
 from covey.protocol.limits import MAX_ENVELOPE
@@ -22,6 +25,17 @@ def frames(lines: bytes, limit: int) -> Iterator[tuple[bytes, str]]:
             for index, cut in enumerate(cuts):
                 yield lines[cut : min(cut + limit, end)], f"{index}/{len(cuts)}"
         start = end
+
+
+def large_frames(head: bytes, payload: Raw, limit: int) -> list[tuple[bytes, str]]:
+    """The messages for a payload that follows its envelope. Parts of it are not copied."""
+    view = memoryview(payload)
+    if len(head) + len(view) <= limit:
+        return [(head + view, "")]
+    parts = [
+        whole[cut : cut + limit] for whole in (head, view) for cut in range(0, len(whole), limit)
+    ]
+    return [(cast(bytes, part), f"{index}/{len(parts)}") for index, part in enumerate(parts)]
 
 
 @dataclass

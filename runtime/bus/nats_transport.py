@@ -10,44 +10,105 @@ from typing import Any
 
 import nats.aio.subscription
 import nats.errors
+from msgspec import Struct
 from nats.aio.client import Client, Server
 from nats.aio.msg import Msg
 
 from covey.protocol import BusError
 from covey.runtime.bus.access import Access
+from covey.runtime.bus.parsing import MessageParser
 from covey.runtime.bus.transport import BusMessage, Subscription, Transport, TransportOwner
 from covey.runtime.core.services import log
 
 CONNECT_WITHIN = 5.0
 _RETRY_EVERY = 0.1
+_WORTH_COPYING = 16_000
+
+
+class _Message(Struct, gc=False):
+    subject: str
+    reply: str
+    data: bytes
+    headers: dict[str, str] | None
 
 
 class _DirectClient(Client):
-    """Skips nats-py's queues in both directions, each of which costs a turn of the loop."""
+    """Skips nats-py's queues and tasks in both directions, each of which costs a turn of the loop.
+
+    nats-py still connects, pings and reconnects, and serves the subscriptions of other libraries.
+    """
+
+    _write_due = False
+    _soon: Callable[[Callable[[], None]], object]
 
     def write_now(self) -> None:
         if self._pending and self._transport and self.is_connected:
-            # The reading side notices a broken connection, and senders resend.
-            with contextlib.suppress(OSError, RuntimeError):
+            try:
                 self._transport.writelines(self._pending)
-                self._pending, self._pending_data_size = [], 0
+            except (OSError, RuntimeError):
+                return  # The reading side notices a broken connection, and senders resend.
+            self._pending, self._pending_data_size = [], 0
 
-    def publish_plain_headers(
-        self, subject: str, data: bytes, reply: str, headers: dict[str, str]
-    ) -> bool:
-        """Add to a buffer that is already due to be written, without checking header by header."""
-        if not self._flush_queue or self._flush_queue.empty():
-            return False
-        lines = "\r\n".join(map(": ".join, headers.items()))
-        if not lines.count("\n") == lines.count("\r") == len(headers) - 1:
-            return False
-        if len(data) > self._max_payload:
-            return False
-        block = f"NATS/1.0\r\n{lines}\r\n\r\n".encode()
-        line = f"HPUB {subject} {reply} {len(block)} {len(block) + len(data)}\r\n".encode()
-        self._pending.append(command := b"".join((line, block, data, b"\r\n")))
-        self._pending_data_size += len(command)
-        return True
+    def send(
+        self,
+        subject: str,
+        data: bytes = b"",
+        reply: str = "",
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        if not self.is_connected:
+            return
+        size = len(data)
+        if not subject or size > self._max_payload:
+            raise nats.errors.MaxPayloadError if subject else nats.errors.BadSubjectError
+        if headers:
+            lines = "\r\n".join(map(": ".join, headers.items()))
+            if not lines.count("\n") == lines.count("\r") == len(headers) - 1:
+                lines = "\r\n".join(" ".join(f"{k}: {v}".splitlines()) for k, v in headers.items())
+            block = f"NATS/1.0\r\n{lines}\r\n\r\n".encode()
+            head = f"HPUB {subject} {reply} {len(block)} {len(block) + size}\r\n".encode() + block
+        else:
+            head = f"PUB {subject} {reply} {size}\r\n".encode()
+        if size > _WORTH_COPYING:
+            self._pending += head, data, b"\r\n"
+        else:
+            self._pending.append(b"".join((head, data, b"\r\n")))
+        self._pending_data_size += len(head) + size + 2
+        if not self._write_due:
+            self._write_due = True
+            self._soon(self._write_when_due)
+
+    def _write_when_due(self) -> None:
+        self._write_due = False
+        self.write_now()
+
+    async def _read_loop(self) -> None:
+        """Take messages from the socket's own callback, and leave nats-py the rest."""
+        if reader := getattr(self._transport, "_io_reader", None):  # A WebSocket has none.
+            self._pass_on = reader.feed_data
+            early = bytes(reader._buffer)
+            reader._buffer.clear()
+            reader._maybe_resume_transport()
+            reader.feed_data = MessageParser(self._arrived, self._pass_on).feed
+            reader.feed_data(early)
+        await super()._read_loop()
+
+    def _arrived(self, words: list[bytes], block: bytes, data: bytes) -> None:
+        subscription = self._subs.get(int(words[2]))
+        if direct := subscription and getattr(subscription._cb, "direct", None):
+            reply = words[3].decode(errors="replace") if len(words) > 3 else ""
+            headers = self._headers(block) if block else None
+            direct(_Message(words[1].decode(errors="replace"), reply, data, headers))
+        elif subscription:
+            sizes = b"%d %d" % (len(block), len(block) + len(data)) if block else b"%d" % len(data)
+            self._pass_on(b"%b %b\r\n%b%b\r\n" % (b" ".join(words), sizes, block, data))
+
+    def _headers(self, block: bytes) -> dict[str, str] | None:
+        first, _, lines = block.partition(b"\r\n")
+        headers = self._parse_header_lines(lines)
+        if status := first.decode(errors="replace").split(maxsplit=2)[1:]:
+            headers.update(zip(("Status", "Description"), status, strict=False))
+        return headers or None
 
     @staticmethod
     def _parse_header_lines(raw: bytes) -> dict[str, str]:
@@ -56,7 +117,7 @@ class _DirectClient(Client):
         return {name.strip(): value.strip() for name, colon, value in lines if colon}
 
     def _build_message(self, sid: int, *parts: Any) -> Msg | None:
-        """Call back as a message is parsed, and so in the order of arrival."""
+        """Over a WebSocket, call back as a message is parsed, and so in the order of arrival."""
         message: Msg = super()._build_message(sid, *parts)
         if direct := getattr(getattr(self._subs.get(sid), "_cb", None), "direct", None):
             direct(message)
@@ -86,7 +147,7 @@ class NatsTransport:
 
     def __init__(self, access: Access) -> None:
         self._access, self.client = access, _DirectClient()
-        self.flush = self.client.write_now
+        self.publish, self.flush = self.client.send, self.client.write_now
         self._tried = ""
         self._last_error: Exception | None = None
         self._opened = self._closing = False
@@ -109,7 +170,7 @@ class NatsTransport:
         return self.client._server_info
 
     async def connect(self, name: str, owner: TransportOwner) -> None:
-        self._owner = owner
+        self._owner, self.client._soon = owner, asyncio.get_running_loop().call_soon
         options, wanted = self._access.options(), owner.preferred_server()
         options["servers"].sort(key=lambda url: (not url.endswith(f"/{wanted}"), random.random()))
         try:
@@ -136,24 +197,6 @@ class NatsTransport:
                 + (_refusal(cause) or "Check the URL, and that the server is running.")
             ) from None
         self._opened = True
-
-    def publish(
-        self,
-        subject: str,
-        data: bytes = b"",
-        reply: str = "",
-        headers: dict[str, str] | None = None,
-    ) -> None:
-        if self.client.is_connected:
-            if headers and self.client.publish_plain_headers(subject, data, reply, headers):
-                return
-            # With pending_size=0 nats-py only appends to its buffer, so this never suspends,
-            # and so can neither reorder messages nor swallow a cancellation.
-            try:
-                self.client.publish(subject, data, reply, headers).send(None)
-            except StopIteration:
-                return
-            raise AssertionError("nats-py suspended in publish")
 
     async def subscribe(
         self, subject: str, callback: Callable[[BusMessage], None], queue: str = ""

@@ -32,7 +32,7 @@ from covey.protocol import (
 from covey.protocol.envelope import Action
 from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.members import DELETE_ACTOR
-from covey.protocol.payloads import NULL
+from covey.protocol.payloads import NULL, encode_for_bus
 from covey.runtime.calls import balance
 from covey.runtime.calls.balance import Peer
 from covey.runtime.calls.call import CallQueue, OpenCall, StreamCall, inherit, seconds
@@ -125,7 +125,7 @@ class Caller:
     ) -> OpenCall:
         """Start one call of a map. A map reads ahead, so the timeout starts when it is sent."""
         try:
-            data = encode(payload, whole=True)
+            data = encode_for_bus(payload)
         except CoveyError as error:
             request = Envelope(self._me, target, "request", NULL, 0, "", method)
             refused = OpenCall("", target, request, self._create_future(), 0, None)

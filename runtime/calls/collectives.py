@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec import Raw
 
-from covey.protocol import CallTimeout, Envelope, Member, check_name, decoder, encode
+from covey.protocol import CallTimeout, Envelope, Member, check_name, decoder
 from covey.protocol.limits import MIB
 from covey.protocol.members import REDUCER, TOPIC
+from covey.protocol.payloads import encode_for_bus
 from covey.runtime.calls.call import seconds
 from covey.runtime.calls.gathered import Gathered, absentees
 from covey.runtime.calls.partial_results import batches
@@ -88,7 +89,7 @@ class Collectives:
         return self._registry.view.workers(target, method)
 
     def _request(self, method: str, payload: Any) -> Envelope:
-        data = Raw(encode(payload, whole=True))
+        data = Raw(encode_for_bus(payload))
         return Envelope(
             self._node.me, "*", "request", data, self._clock.wall(), next(self._node.ids), method
         )

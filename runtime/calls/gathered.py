@@ -38,6 +38,8 @@ def absentees(origin: Origin) -> dict[str, CoveyError]:
     """Why each member that gave no answer did not, in the members' order."""
     failures = {p.members[0]: p.value for p in origin.results.pieces if p.failed}
     missing: dict[str, CoveyError] = {}
+    if not failures and not origin.results.missing:
+        return missing
     for id in (member.id for member in origin.members):
         if id in failures:
             missing[id] = decode(failures[id], Failure).error(id)

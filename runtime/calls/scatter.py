@@ -103,7 +103,7 @@ class Scatter:
         if tracer := self._node.tracer:
             tracer.begin(request)
         try:
-            self._send_request(origin, origin.awaited())
+            self._send_request(origin, origin.awaited(), _one_role(members))
             self._alarm.set(origin.due())
             self._finish_if_complete(origin)
             await origin.finished
@@ -179,22 +179,30 @@ class Scatter:
             self._send_request(collector, [self._node.me])
         self._finish_if_complete(collector)
 
-    def _send_request(self, collector: _Collector, targets: Iterable[str]) -> None:
+    def _send_request(self, collector: _Collector, targets: Iterable[str], role: str = "") -> None:
         time_left = collector.deadline - self._now()
         request = copy(collector.request)
         collector.request.resent = True
         request.time_left = round(time_left - min(_MARGIN, time_left * _MARGIN_SHARE), 3)
-        if self._forward(request, targets) and self._local:
+        if self._forward(request, targets, role) and self._local:
             self._local.serve(request, self.on_response)
 
     def _pass_cancel(self, cancel: Envelope, targets: Iterable[str]) -> None:
         if self._forward(cancel, targets) and self._local:
             self._local.cancel(cancel.correlation_id)
 
-    def _forward(self, request: Envelope, targets: Iterable[str]) -> bool:
-        """Send one copy down each edge that leads to a target. True if this node is a target."""
-        node = self._node
-        branches = node.registry.view.routes.branches(node.me, sorted(targets))
+    def _forward(self, request: Envelope, targets: Iterable[str], role: str = "") -> bool:
+        """Send one copy down each edge that leads to a target. True if this node is a target.
+
+        In a mesh, one publish crosses the edges to all the members of a `role`.
+        """
+        node, ordered = self._node, sorted(targets)
+        routes = node.registry.view.routes
+        if role and routes.entry is None:
+            others = [target for target in ordered if target != node.me]
+            if node.links.share(request, role, others):
+                return len(others) < len(ordered)
+        branches = routes.branches(node.me, ordered)
         mine = branches.pop(node.me, None)
         for hop, beyond in branches.items():
             branch = copy(request)
@@ -264,6 +272,11 @@ class Scatter:
                 self._finish(relay)
             else:
                 self._alarm.set(relay.deadline)
+
+
+def _one_role(members: list[Member]) -> str:
+    roles = {member.role for member in members}
+    return roles.pop() if len(roles) == 1 else ""
 
 
 def _merged(pieces: list[Piece], value: Raw) -> list[Piece]:

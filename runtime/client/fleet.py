@@ -14,8 +14,8 @@ from covey.protocol import (
     Envelope,
     Member,
     decoder,
-    encode,
 )
+from covey.protocol.payloads import encode_for_bus
 from covey.protocol.signatures import Signature
 from covey.runtime.bus.connection import Connection, Unanswered
 from covey.runtime.calls.call import OpenCall, StreamCall
@@ -116,7 +116,7 @@ class Fleet:
         """
         if callable(target):
             target, method, payload, returns = resolve(target, method, payload, returns)
-        read, data = decoder(returns), encode(payload, whole=True)
+        read, data = decoder(returns), encode_for_bus(payload)
         call = self.caller.open(OpenCall, target, method, data, key, timeout, idempotency_key)
         try:
             return read(await call.future)
@@ -154,7 +154,7 @@ class Fleet:
         """
         if callable(target):
             target, method, payload, returns = resolve(target, method, payload, returns)
-        read, data = decoder(returns), encode(payload, whole=True)
+        read, data = decoder(returns), encode_for_bus(payload)
         call = self.caller.open(StreamCall, target, method, data, key, timeout, idempotency_key)
         try:
             while call.chunks or not call.future.done():

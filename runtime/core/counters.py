@@ -214,6 +214,12 @@ class Traffic:
     def bytes(self) -> int:
         return self.bytes_by_type.total()
 
+    def add(self, type: str, envelopes: int, size: int) -> None:
+        """Count a message whose envelopes are of one type."""
+        self.messages += 1
+        self.envelopes_by_type[type] += envelopes
+        self.bytes_by_type[type] += size
+
     def count(self, envelopes: list[Envelope], lines: builtins.bytes) -> None:
         self.messages += 1
         if len(envelopes) == 1 or len({envelope.type for envelope in envelopes}) == 1:

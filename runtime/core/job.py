@@ -81,6 +81,7 @@ class Job:
         "thread",
         "turn",
     )
+    answers_on_bus = False
 
     def __init__(self, request: Envelope, handler: HandlerSpec, deadline: float) -> None:
         self.request, self.handler, self.deadline = request, handler, deadline

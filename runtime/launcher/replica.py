@@ -25,7 +25,7 @@ from covey.runtime.membership.heartbeat import TICK
 from covey.runtime.membership.joining import claim
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import View
-from covey.runtime.membership.watcher import NO_EXCUSE, SWEEP
+from covey.runtime.membership.watcher import NO_EXCUSE, STOPPED, SWEEP
 
 # A process that lived this long was healthy, so its restart is not delayed by earlier crashes.
 _STABLE_AFTER = 10.0
@@ -250,6 +250,10 @@ class Replica:
         """Tell a failure detector whether the silent child is only busy, as with a held GIL."""
         record = self._node.registry.view.members.get(self.id)
         if not probe.reply or not record or not self._is_my_child(record):
+            return
+        if probe.data == STOPPED:
+            if self.frozen():
+                self._node.connection.publish(probe.reply, STOPPED)
             return
         vouched = not self.frozen() and vouches(
             tick_age=self.tick_age(), sweeping=probe.data == SWEEP

@@ -3,6 +3,9 @@
 Worst case from the last beat to a verdict: SUSPECT_AFTER + PROBES * PROBE_EVERY, and one
 PROBE_EVERY more for a member whose watchers died with it. A shorter BEAT_EVERY costs CPU in
 every agent; fewer probes give a starved machine less time to answer.
+
+A process that its launcher sees stopped is not merely slow, so it needs less patience. Its worst
+case is LATE_AFTER + STOPPED_FOR.
 """
 
 from collections.abc import Iterable
@@ -11,6 +14,8 @@ from dataclasses import dataclass, field
 BEAT_EVERY = 0.5
 SUSPECT_AFTER = 1.0
 PROBES, PROBE_EVERY = 3, 0.13
+# When a launcher is asked whether a silent child is stopped, and how much later it is asked again.
+LATE_AFTER, STOPPED_FOR = 0.7, 0.2
 # A watcher that ran this much behind may have missed the answer, so it blames nobody.
 LATE = 0.15
 # After an outage, the others need a moment to reconnect.
@@ -26,13 +31,29 @@ STARVED_PATIENCE = 10.0
 class Detector:
     _due: dict[str, float] = field(default_factory=dict)
     _excused_until: float = 0.0
+    # For each member that has been heard, when its next beat is late.
+    _late: dict[str, float] = field(default_factory=dict)
 
     def watch(self, members: Iterable[str], *, now: float) -> None:
         self._due = {member: self._due.get(member, now + SUSPECT_AFTER) for member in members}
+        self._late = {member: at for member, at in self._late.items() if member in self._due}
 
     def heard(self, member: str, *, now: float) -> None:
         if member in self._due:
-            self._due[member] = now + SUSPECT_AFTER
+            self._due[member], self._late[member] = now + SUSPECT_AFTER, now + LATE_AFTER
+
+    def newly_late(self, *, now: float) -> list[str]:
+        """The members whose beat is late. Each is named once for each silence."""
+        late = [member for member, at in self._late.items() if at <= now]
+        for member in late:
+            del self._late[member]
+        return late
+
+    def next_lateness(self) -> float:
+        return min(self._late.values(), default=float("inf"))
+
+    def still_late(self, member: str, *, now: float) -> bool:
+        return member in self._due and member not in self._late and now >= self._excused_until
 
     def reconnected(self, *, now: float) -> None:
         self._excused_until = now + GRACE_AFTER_OUTAGE

@@ -11,7 +11,7 @@ from covey.protocol import BusError, Conflict, Member, Subjects, decode_envelope
 from covey.runtime.bus.connection import Connection, NoResponders
 from covey.runtime.bus.transport import BusMessage, Subscription
 from covey.runtime.membership import lifecycle
-from covey.runtime.membership.detector import BEAT_EVERY, PROBE_EVERY, PROBES, Detector
+from covey.runtime.membership.detector import BEAT_EVERY, PROBE_EVERY, PROBES, STOPPED_FOR, Detector
 from covey.runtime.membership.registry import Registry, member_key, view_store
 from covey.runtime.membership.view import View
 from covey.runtime.storage.events import EventLog
@@ -20,6 +20,8 @@ from covey.runtime.storage.events import EventLog
 SWEEP = b"sweep"
 # A launcher's answer for a child that is stopped, or that ticks and so could answer for itself.
 NO_EXCUSE = b"no excuse"
+# A probe that a launcher answers, with the same words, only for a child that is stopped.
+STOPPED = b"stopped"
 _SWEEP_EVERY = 2.0
 
 
@@ -54,10 +56,14 @@ class Watcher:
         if self._registry.view is not self._view:
             await self._follow(self._registry.view)
         while (now := self._now()) < end:
+            late = self._detector.newly_late(now=now)
             if self._connection.connected:
+                for id in sorted(late):
+                    self._connection.services.spawn(self._check_stopped(self._view.members[id]))
                 for suspect in sorted(set(self._detector.suspects(now=now)) - self._probing):
                     self._investigate(self._view.members[suspect], b"")
-            wake = max(self._detector.next_suspicion(), now + 0.02)
+            due = min(self._detector.next_suspicion(), self._detector.next_lateness())
+            wake = max(due, now + 0.02)
             await asyncio.sleep(min(wake, end) - now)
             if wake >= end:
                 return
@@ -79,6 +85,21 @@ class Watcher:
             self._detector.heard(beat.sender, now=self._now())
             if beat.seq > self._registry.view.sequence:
                 self._behind(beat.seq)
+
+    async def _check_stopped(self, member: Member) -> None:
+        """Silence proves nothing this early. Only its launcher's word, given twice, does."""
+        subject = self._subjects.probe(member.id)
+        for pause in (0, STOPPED_FOR):
+            await asyncio.sleep(pause)
+            try:
+                answer = await self._connection.request(subject, STOPPED, timeout=PROBE_EVERY)
+            except BusError:
+                return
+            if answer.data != STOPPED or not self._detector.still_late(member.id, now=self._now()):
+                return
+            if not pause:
+                self._events.emit("suspect", member=member.id)
+        await self._declare_dead(member)
 
     def _investigate(self, member: Member, question: bytes) -> None:
         self._probing.add(member.id)

@@ -11,8 +11,9 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from covey.protocol import CallTimeout, CoveyError, Failure, encode
+from covey.protocol import CallTimeout, CoveyError, Failure
 from covey.protocol.guard import failure_of, release
+from covey.protocol.payloads import encode_for_bus, encode_whole
 from covey.runtime.core.counters import Stats
 from covey.runtime.core.job import SUSPECT_CRASHES, Job, current_job, slots_needed
 from covey.runtime.core.services import Services
@@ -246,11 +247,10 @@ class Executor:
                     await (self._stream_plain if handler.threaded else self._stream)(job, call)
                 elif handler.threaded:
                     variables = contextvars.copy_context()
-                    result = encode(
-                        await self._threaded(job, call, self._threads, variables), whole=True
-                    )
+                    value = await self._threaded(job, call, self._threads, variables)
+                    result = _writer(job)(value)
                 else:
-                    result = encode(await call(), whole=True)
+                    result = _writer(job)(await call())
         except BaseException as error:  # Even sys.exit() fails only the job, not the agent.
             if type(error) is GeneratorExit and asyncio.current_task(self._loop) is not job.task:
                 raise  # The garbage collector is closing this coroutine.
@@ -304,7 +304,7 @@ class Executor:
     async def _stream(self, job: Job, call: Callable[[], Any]) -> None:
         async with aclosing(call()) as chunks:
             async for chunk in chunks:
-                await job.emit(encode(chunk, whole=True))
+                await job.emit(_writer(job)(chunk))
 
     async def _stream_plain(self, job: Job, call: Callable[[], Any]) -> None:
         """Every step runs on one thread and in one context, as it would in a `for` loop."""
@@ -316,7 +316,7 @@ class Executor:
             while (chunk := await self._threaded(job, take, thread, variables)) is not _END:
                 if job.cancelled_at:
                     return
-                await job.emit(encode(chunk, whole=True))
+                await job.emit(_writer(job)(chunk))
         finally:
             await self._threaded(job, chunks.close, thread, variables)
             spare.append(thread)
@@ -333,6 +333,13 @@ class Executor:
                 self._on_stuck(job)
             else:
                 self._alarm.set(_stuck_at(job))
+
+
+def _writer(job: Job) -> Callable[[Any], bytes]:
+    """A result that is stored, or merged with others, must be JSON alone."""
+    if job.answers_on_bus and not job.turn and not job.request.reduce:
+        return encode_for_bus
+    return encode_whole
 
 
 def _stuck_at(job: Job) -> float:

@@ -41,6 +41,7 @@ Reply = Callable[[Envelope], None]
 
 class CallJob(Job):
     __slots__ = ("reply", "responder")
+    answers_on_bus = True
     reply: Reply
     responder: "Responder"
 

@@ -124,6 +124,7 @@ class Worker:
             exits.push_async_callback(self._heartbeat.stop)
             exits.callback(self.executor.close)
             await self._heartbeat.start()
+            await self.node.links.join(self.member.role)
             for service in (self._orphans, self._deadlocks, self._ingress, self._consumer):
                 services.start(service.run)
             stop_rejoining = services.start(self._rejoin_when_declared_dead)

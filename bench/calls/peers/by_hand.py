@@ -44,6 +44,11 @@ async def serve(url: str) -> object:
             whole = _read(b"".join(parts.pop(message.reply)))
             await _publish_parts(connection, message.reply, json.encode(whole))
 
+    async def raw(message: Msg) -> None:
+        parts[message.reply].append(message.data)
+        if not message.data:
+            await _publish_parts(connection, message.reply, b"".join(parts.pop(message.reply)))
+
     async def model(message: Msg) -> None:
         await publish(
             message.reply, Model.model_validate_json(message.data).model_dump_json().encode()
@@ -63,7 +68,7 @@ async def serve(url: str) -> object:
             await publish(message.reply, json.encode(Words(str(number))))
         await publish(message.reply)
 
-    for handler in (echo, large, model, threaded, stream):
+    for handler in (echo, large, raw, model, threaded, stream):
         await connection.subscribe(f"hand.{handler.__name__}", "workers", handler)
     await connection.subscribe("hand.all", cb=echo)
     await connection.flush()
@@ -95,6 +100,12 @@ class ByHand:
             return _publish_parts(self._connection, "hand.large", json.encode(text), inbox)
 
         return _read(b"".join([part async for part in self._replies(send)]))
+
+    async def raw(self, data: bytes) -> bytes:
+        def send(inbox: str) -> Awaitable[None]:
+            return _publish_parts(self._connection, "hand.raw", data, inbox)
+
+        return b"".join([part async for part in self._replies(send)])
 
     async def stream(self, count: int) -> AsyncIterator[Words]:
         send = lambda inbox: self._connection.publish("hand.stream", b"%d" % count, inbox)  # noqa: E731
