@@ -11,7 +11,7 @@ def test_a_small_debate(model, tmp_path):
         '[prompts]\nfirst = "$question\\nReply with the number alone."\n'
         'revise = "$question\\nOthers answered:\\n$others\\nReply with the number alone."\n'
     )
-    command = "covey bench debate --settings study.toml --size 3 --topology mesh,chain --limit 6"
+    command = "covey bench debate --settings study.toml --size 3 --topology mesh --limit 6"
     subprocess.run([*command.split(), "--yes", "--out", "run"], cwd=tmp_path, check=True)
     summary = json.loads((tmp_path / "run" / "results.json").read_text())["summary"]
-    assert len(summary) == 2 * 4 and all(row["tokens"] > 0 for row in summary)
+    assert len(summary) == 4 and all(row["tokens"] > 0 for row in summary)

@@ -17,7 +17,8 @@ from covey.protocol import CoveyError
 from covey.protocol.tables.files import Row, TableError, judged, read_rows
 
 NUMBER = re.compile(r"\$?([+-]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)")
-_NUMERAL = re.compile(r"[+-]?\d[\d.,]*\d")
+_WITH_COMMA = re.compile(r"[+-]?(\d+(\.\d{3})*,\d+|\d{1,3}(,\d{3})+(\.\d+)?)")
+_OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _BUILT_IN = 60
 
 
@@ -94,7 +95,7 @@ def _options(row: Row) -> list[str]:
 def _answer(row: Row, column: str, options: Sequence[str]) -> str:
     if not (text := row.text(column).strip()):
         return ""
-    if not options and _NUMERAL.fullmatch(text) and "," in text and text.count(".") < 2:
+    if not options and _WITH_COMMA.fullmatch(text):
         text = format(Decimal(str(row.number(column))), "f")  # The comma may be a decimal one.
     try:
         return spelled(text, options)
@@ -111,11 +112,14 @@ def spelled(text: str, options: Sequence[str]) -> str:
 
 
 def _with_wrong_answers(problems: list[Problem]) -> list[Problem]:
-    answers = list(dict.fromkeys(problem.answer for problem in problems))
+    free = (problem.answer for problem in problems if not problem.question.options)
+    answers = [answer for answer in dict.fromkeys(free) if not NUMBER.fullmatch(answer)]
 
     def wrong(problem: Problem) -> str:
         if not problem.question.options and NUMBER.fullmatch(problem.answer):
             return str(Decimal(problem.answer) + 1)
+        if not problem.question.options and problem.answer in _OPPOSITES:
+            return _OPPOSITES[problem.answer]
         others = [a for a in problem.question.options or answers[:20] if a != problem.answer]
         return random.Random(problem.id).choice(others or [f"not {problem.answer}"])
 

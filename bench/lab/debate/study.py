@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from covey.bench.lab.debate.prompts import Prompts
 from covey.bench.lab.experiment import MOST_AGENTS, check_count, overridden
@@ -68,7 +69,8 @@ class Study(Struct, kw_only=True):
         def each() -> Iterator[Condition]:
             for values in product(*(getattr(self, axis) for axis in _AXES)):
                 # With nobody faulty, behaviour and place make no difference.
-                yield Condition(*values) if values[3] else Condition(*(*values[:4], "", ""))
+                condition = Condition(*values)
+                yield condition if condition.faulty else replace(condition, behaviour="", place="")
 
         return list(dict.fromkeys(each()))
 

@@ -47,10 +47,14 @@ def test_a_models_answer_is_read(text, problem, answer):
 
 def test_questions_are_read_as_people_save_them(tmp_path):
     file = tmp_path / "q.csv"
-    file.write_text("Question;Answer;Options\nCapital?;b;Rome | Paris\nHalf?;0,5;\n")
+    file.write_text(
+        "Question;Answer;Options\nCapital?;b;Rome | Paris\nHalf?;0,5;\nList?;1,2,3;\nSo?;Yes;\n"
+    )
     assert [(p.answer, p.wrong) for p in questions.load(file)] == [
         ("Paris", "Rome"),
         ("0.5", "1.5"),
+        ("1,2,3", "yes"),
+        ("yes", "no"),
     ]
     file.write_text("question,answer,options\nCapital?,Oslo,Rome|Paris\n")
     with pytest.raises(CoveyError, match="line 2: 'Oslo' is not an option"):
