@@ -7,7 +7,7 @@ from typing import Any
 import click
 import uvloop
 
-from covey.bench.lab.journal import Journal, digest
+from covey.bench.lab.journal import RunJournal, digest
 from covey.cli.bench_topology import SampleProgress, show
 from covey.cli.common import json_option, print_json
 from covey.protocol.extras import needs
@@ -78,7 +78,7 @@ def debate(
         return None
     identity = files.identity(record)
     out = out or Path("lab-runs", f"debate-{digest(identity)[:8]}")
-    with Journal.open(out, identity) as journal:
+    with RunJournal.open(out, identity) as journal:
         if journal:
             click.echo(f"Resuming: {len(journal):,} replies are kept in {out}.", err=True)
         if not yes and sys.stdin.isatty() and any("model" in voter for voter in voters):

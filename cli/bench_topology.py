@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from covey.bench.lab import results as records
 from covey.bench.lab import runner
 from covey.bench.lab.experiment import Experiment, design
-from covey.bench.lab.journal import Journal
+from covey.bench.lab.journal import RunJournal
 from covey.bench.lab.testbed import FLEET
 from covey.cli import terminal
 from covey.cli.common import json_option, print_json, print_table, printable
@@ -92,7 +92,7 @@ def topology(
     experiment = design(CLAIM if claim else Experiment(), file, given)
     results = runner.prepare(experiment)
     out = out or Path("lab-runs", f"{datetime.now():%Y-%m-%d-%H%M%S}")
-    with Journal.open(out, asdict(experiment) | {"url": bool(url), "timeout": None}) as journal:
+    with RunJournal.open(out, asdict(experiment) | {"url": bool(url), "timeout": None}) as journal:
         doing = "Resuming" if journal else "If this is interrupted, resume it"
         click.echo(f"{doing} with --out {out}.", err=True)
         try:

@@ -69,7 +69,7 @@ def measured(cells: Sequence[Cell], cores: int, colours: Colours) -> str:
         time.set_title("Time for a round (ms), 95% intervals")
         envelopes.set_title("Envelopes in a round")
         cpu.set_title(f"CPU: {sizes[-1]} agents (●), server (—)")
-        cpu.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        cpu.yaxis.set_major_formatter(PercentFormatter(1))
         cpu.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         cpu.margins(x=0.2)
         cpu.set_ylim(bottom=0)

@@ -19,7 +19,7 @@ FORMAT = 1
 FILE, RESULTS = "journal.jsonl", "results.json"
 
 
-class _Header(Struct):
+class _FirstLine(Struct):
     format: int
     settings: dict[str, Any]
 
@@ -28,7 +28,7 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:32]
 
 
-class Journal:
+class RunJournal:
     """Values by key. With no file, they are only kept in memory."""
 
     def __init__(self, file: BinaryIO | None = None) -> None:
@@ -55,7 +55,7 @@ class Journal:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, folder: Path, settings: dict[str, Any]) -> Iterator["Journal"]:
+    def open(cls, folder: Path, settings: dict[str, Any]) -> Iterator["RunJournal"]:
         """Hold the folder of the run with these `settings`. Another run's folder is refused."""
         path, settings = folder / FILE, msgspec.json.decode(msgspec.json.encode(settings))
         if (folder / RESULTS).exists() and not path.exists():
@@ -80,12 +80,12 @@ class Journal:
                 file.truncate(file.tell() - len(torn))
             else:
                 file.truncate(0)
-                journal._append(_Header(FORMAT, settings), sync=True)
+                journal._append(_FirstLine(FORMAT, settings), sync=True)
             yield journal
 
     def _read(self, lines: list[bytes], settings: dict[str, Any], folder: Path) -> None:
         try:
-            header = msgspec.json.decode(lines[0], type=_Header)
+            header = msgspec.json.decode(lines[0], type=_FirstLine)
             if header.format > FORMAT:
                 raise ConfigError(f"{folder / FILE} has a format that is too new. Upgrade covey.")
             self._entries = dict(msgspec.json.decode(n, type=tuple[str, Raw]) for n in lines[1:])

@@ -12,7 +12,7 @@ from time import perf_counter
 from covey.bench.demo.analysis import find_documents
 from covey.bench.harness import environment, interleave
 from covey.bench.lab.experiment import Experiment
-from covey.bench.lab.journal import Journal, digest
+from covey.bench.lab.journal import RunJournal, digest
 from covey.bench.lab.layouts import lay_out, routes_of
 from covey.bench.lab.meter import Meter, MeterReading
 from covey.bench.lab.plans import closed_form
@@ -61,14 +61,14 @@ async def run(
     *,
     url: str | None = None,
     fleet: str = FLEET,
-    journal: Journal | None = None,
+    journal: RunJournal | None = None,
     progress: Progress = lambda doing, done: None,
 ) -> None:
     """Add a cell to `results` for each trial. Those finished are kept if this is interrupted.
 
     A condition that `journal` has is not run again. Its topologies take turns, so it is kept whole.
     """
-    experiment, journal = results.experiment, Journal() if journal is None else journal
+    experiment, journal = results.experiment, RunJournal() if journal is None else journal
     async with Testbed.open(url, fleet) as testbed:
         results.environment["nats-server"] = testbed.node.connection.server_version
         runner = _Runner(testbed, experiment, progress)

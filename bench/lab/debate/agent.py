@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from covey.bench.lab.debate.questions import Problem
+from covey.bench.lab.debate.questions import Exercise
 from covey.bench.lab.trial import ROLE
 from covey.consensus import Review, Vote
 from covey.consensus.voters import VOTE
@@ -21,10 +21,10 @@ SCRIPT = "script"
 _LISTENS = 0.7
 
 
-class Cue(Struct):
+class ScriptCue(Struct):
     """Only a scripted voter is sent this, since it holds the true answer."""
 
-    problem: Problem
+    problem: Exercise
     review: Review | None
     seed: int
 
@@ -44,13 +44,13 @@ def build(options: dict[str, Any]) -> Agent:
     agent = Agent(ROLE)
 
     @agent.handler(name=SCRIPT)
-    async def script(cue: Cue) -> Vote:
+    async def script(cue: ScriptCue) -> Vote:
         return scripted(options["scripted"], cue)
 
     return agent
 
 
-def scripted(skill: float, cue: Cue) -> Vote:
+def scripted(skill: float, cue: ScriptCue) -> Vote:
     """Be right with the chance `skill`. Later, mostly follow the commonest answer in sight."""
     draw, problem = random.Random(cue.seed), cue.problem
     if not cue.review:

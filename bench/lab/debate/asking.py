@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from covey.agents.chat.client import CONSULT
 from covey.agents.chat.protocol import Ask, Reply, Sampling
-from covey.bench.lab.debate.agent import SCRIPT, Cue
+from covey.bench.lab.debate.agent import SCRIPT, ScriptCue
 from covey.bench.lab.debate.prompts import read_answer
-from covey.bench.lab.debate.questions import Problem, normalise
+from covey.bench.lab.debate.questions import Exercise, normalise
 from covey.bench.lab.debate.study import Study
-from covey.bench.lab.journal import Journal, digest
+from covey.bench.lab.journal import RunJournal, digest
 from covey.consensus import Review, SpoiledBallot
 from covey.consensus.ballots import Answers, usage_in
 from covey.consensus.voters import REVISE, VOTE
@@ -30,7 +30,7 @@ class Request(Struct, frozen=True):
     """Equal requests get the same reply, so conditions share their first round."""
 
     member: str
-    problem: Problem
+    problem: Exercise
     review: Review | None = None
     misleading: bool = False
     sample: int = 0
@@ -48,7 +48,7 @@ class Said(Struct, frozen=True):
 
 
 class Asker(ABC):
-    def __init__(self, study: Study, journal: Journal) -> None:
+    def __init__(self, study: Study, journal: RunJournal) -> None:
         self._study, self._journal, self._voters = study, journal, study.voters()
         self.spent = Usage()  # by this process, apart from what the journal already had
 
@@ -83,7 +83,7 @@ class Asker(ABC):
 
 
 class FleetAsker(Asker):
-    def __init__(self, study: Study, journal: Journal, fleet: Fleet) -> None:
+    def __init__(self, study: Study, journal: RunJournal, fleet: Fleet) -> None:
         super().__init__(study, journal)
         self._fleet = fleet
 
@@ -97,7 +97,7 @@ class FleetAsker(Asker):
             usage = sum(reply.usage.values(), Usage())
             return Said(choice, reply.text, usage, perf_counter() - began, prompt)
         if "scripted" in voter:
-            vote = await self._call(request, SCRIPT, Cue(problem, review, seed))
+            vote = await self._call(request, SCRIPT, ScriptCue(problem, review, seed))
             usage = Usage(1, _tokens(prompt), _tokens(vote["reason"]))
             return Said(vote["choice"], vote["reason"], usage, perf_counter() - began)
         if review and not self._fleet.view.members[request.member].offers(REVISE):

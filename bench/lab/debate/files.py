@@ -131,12 +131,16 @@ def _draw(
     for each in found:
         name, (value, low, high) = each.condition.topology, each.accuracy
         spent = 1000 * (each.cost or 0) if priced else each.tokens
+        # Hollow markers of different sizes show through each other where points coincide.
+        style: dict[str, Any] = {"mfc": "none", "ms": 5 + 3 * (list(colours).index(name) % 4)}
         if each.method == "debate":
             margins = [[value - low], [high - value]]
-            panel.errorbar(spent, value, margins, marker="o", color=colours[name], label=name, lw=1)
+            panel.errorbar(
+                spent, value, margins, marker="o", color=colours[name], label=name, lw=1, **style
+            )
         else:
             colour = charts.INK if each.method == "single" else colours[name]
-            panel.plot(spent, value, _MARKERS[each.method], color=colour, mfc="none", ms=7)
+            panel.plot(spent, value, _MARKERS[each.method], color=colour, **style)
     for method in findings.BASELINES:
         panel.plot([], _MARKERS[method], color=charts.INK, mfc="none", label=METHODS[method])
     panel.set_title("Accuracy against cost")

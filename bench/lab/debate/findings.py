@@ -17,7 +17,7 @@ from covey.protocol.usage import Usage
 BASELINES = [method for method in METHODS if method != "debate"]
 
 
-class Finding(Struct, frozen=True):
+class MethodSummary(Struct, frozen=True):
     """One method in one condition. Figures are means for a question."""
 
     condition: Condition
@@ -36,11 +36,11 @@ def marks(debates: Sequence[Debate], method: str = "debate") -> list[bool]:
     return [debate.verdicts[method].correct for debate in debates]
 
 
-def findings(debates: Sequence[Debate]) -> Iterator[Finding]:
+def findings(debates: Sequence[Debate]) -> Iterator[MethodSummary]:
     for method in METHODS:
         verdicts, right = [debate.verdicts[method] for debate in debates], marks(debates, method)
         usage = sum((verdict.usage for verdict in verdicts), Usage())
-        yield Finding(
+        yield MethodSummary(
             debates[0].condition,
             method,
             proportion(right),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from covey.bench.lab.debate.asking import Asker, Request, Said
-from covey.bench.lab.debate.questions import Problem
+from covey.bench.lab.debate.questions import Exercise
 from covey.bench.lab.debate.study import Condition, Study
 from covey.consensus import Review
 from covey.consensus.ballots import Ballot
@@ -35,7 +35,7 @@ class Verdict(Struct, frozen=True):
     seconds: float
 
 
-class Speech(Struct, frozen=True):
+class Statement(Struct, frozen=True):
     voter: str
     heard: list[str]
     said: Said
@@ -43,10 +43,10 @@ class Speech(Struct, frozen=True):
 
 class Debate(Struct, frozen=True):
     condition: Condition
-    problem: Problem
+    problem: Exercise
     faulty: list[str]
     verdicts: dict[str, Verdict]  # by method
-    transcript: list[list[Speech]]  # by round
+    transcript: list[list[Statement]]  # by round
     samples: list[str | None]
 
 
@@ -55,7 +55,7 @@ async def hold(
     condition: Condition,
     routes: Routes,
     members: Sequence[str],
-    problem: Problem,
+    problem: Exercise,
     asker: Asker,
     *,
     may_settle: bool = True,
@@ -68,7 +68,7 @@ async def hold(
         zip(honest, await asker.ask_all([Request(m, problem) for m in honest]), strict=True)
     )
     first |= await _faulty_replies(condition, faulty, problem, asker, seed)
-    transcript = [[Speech(member, [], first[member]) for member in members]]
+    transcript = [[Statement(member, [], first[member]) for member in members]]
     ballots = _ballots(transcript[0])
     until_settled = condition.rounds == "settled"
     last = study.most_rounds if isinstance(condition.rounds, str) else condition.rounds
@@ -83,7 +83,7 @@ async def hold(
         transcript.append(speeches)
         ballots |= _ballots(speeches)
 
-    def verdict(choices: Iterable[str | None], rounds: list[list[Speech]]) -> Verdict:
+    def verdict(choices: Iterable[str | None], rounds: list[list[Statement]]) -> Verdict:
         answer, tied = plurality(choices, seed)
         speeches = [speech for held in rounds for speech in held]
         return Verdict(
@@ -117,7 +117,7 @@ def plurality(choices: Iterable[str | None], seed: str) -> tuple[str | None, boo
     return winner, len(leaders) > 1
 
 
-def _ballots(speeches: Iterable[Speech]) -> dict[str, Ballot]:
+def _ballots(speeches: Iterable[Statement]) -> dict[str, Ballot]:
     return {
         s.voter: Ballot(s.voter, s.said.choice, s.voter, s.said.confidence, s.said.text)
         for s in speeches
@@ -130,9 +130,9 @@ async def _later_round(
     routes: Routes,
     honest: Sequence[str],
     ballots: dict[str, Ballot],
-    problem: Problem,
+    problem: Exercise,
     asker: Asker,
-) -> list[Speech]:
+) -> list[Statement]:
     requests, hearing = [], []
     for voter in honest:
         heard = [name for name in sorted(routes.neighbours(voter)) if name in ballots]
@@ -146,11 +146,11 @@ async def _later_round(
             requests.append(Request(voter, problem, review))
             hearing.append(heard)
     replies = await asker.ask_all(requests)
-    return list(map(Speech, (request.member for request in requests), hearing, replies))
+    return list(map(Statement, (request.member for request in requests), hearing, replies))
 
 
 async def _faulty_replies(
-    condition: Condition, faulty: Sequence[str], problem: Problem, asker: Asker, seed: str
+    condition: Condition, faulty: Sequence[str], problem: Exercise, asker: Asker, seed: str
 ) -> dict[str, Said]:
     """Faulty voters speak once, and never move."""
     if condition.behaviour == "misleading":
@@ -164,12 +164,12 @@ async def _faulty_replies(
 
 
 async def _sample(
-    member: str, problem: Problem, asker: Asker, tokens: int, calls: int
-) -> list[Speech]:
+    member: str, problem: Exercise, asker: Asker, tokens: int, calls: int
+) -> list[Statement]:
     """Ask again until `tokens` are used. A voter that reports none is asked `calls` times."""
-    drawn, used = list[Speech](), 0
+    drawn, used = list[Statement](), 0
     while len(drawn) < MOST_SAMPLES and (used < tokens if used else len(drawn) < calls):
         said = await asker.ask(Request(member, problem, sample=len(drawn)))
-        drawn.append(Speech(member, [], said))
+        drawn.append(Statement(member, [], said))
         used += said.usage.tokens
     return drawn

@@ -5,7 +5,7 @@ from string import Template
 
 from msgspec import Struct
 
-from covey.bench.lab.debate.questions import NUMBER, Problem, normalise, spelled
+from covey.bench.lab.debate.questions import NUMBER, Exercise, normalise, spelled
 from covey.consensus import Ballot, Review, SpoiledBallot
 from covey.protocol import encode
 
@@ -32,18 +32,18 @@ class Prompts(Struct, frozen=True, forbid_unknown_fields=True):
                     "Write $$ for a dollar sign"
                 )
 
-    def honest(self, problem: Problem, review: Review | None) -> str:
+    def honest(self, problem: Exercise, review: Review | None) -> str:
         if not review:
             return Template(self.first).substitute(question=_posed(problem))
         others = "\n".join(map(_quoted, review.neighbours))
         values = {"question": _posed(problem), "own": _quoted(review.own), "others": others}
         return Template(self.revise).substitute(values)
 
-    def misleading(self, problem: Problem) -> str:
+    def misleading(self, problem: Exercise) -> str:
         return Template(self.mislead).substitute(question=_posed(problem), wrong=problem.wrong)
 
 
-def _posed(problem: Problem) -> str:
+def _posed(problem: Exercise) -> str:
     question = problem.question
     options = f"Options: {encode(question.options).decode()}" if question.options else ""
     return "\n".join(filter(None, [question.context, question.text, options]))
@@ -53,7 +53,7 @@ def _quoted(ballot: Ballot) -> str:
     return encode({"answer": ballot.choice, "reasoning": ballot.reason}).decode()
 
 
-def read_answer(text: str, problem: Problem) -> str | None:
+def read_answer(text: str, problem: Exercise) -> str | None:
     """What follows the last "Answer:" or "answer is", or else the last line."""
     if not (lines := _ANSWER.findall(text) or text.strip().splitlines()):
         return None

@@ -22,7 +22,7 @@ _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _BUILT_IN = 60
 
 
-class Problem(Struct, frozen=True):
+class Exercise(Struct, frozen=True):
     """A question with its true `answer`, and the `wrong` one that misleading voters argue for."""
 
     id: str
@@ -40,10 +40,10 @@ def normalise(answer: str) -> str:
     return text
 
 
-def load(path: Path) -> list[Problem]:
+def load(path: Path) -> list[Exercise]:
     optional = ["id", "options", "choices", "context", "wrong"]
     rows = judged(read_rows(path, ["question", "answer"], optional), ["answer", "wrong"])
-    problems: dict[str, Problem] = {}
+    problems: dict[str, Exercise] = {}
     for number, row in enumerate(rows, 1):
         problem = _problem(row, row.text("id").strip() or str(number))
         if problems.setdefault(problem.id, problem) is not problem:
@@ -53,7 +53,7 @@ def load(path: Path) -> list[Problem]:
     return _with_wrong_answers(list(problems.values()))
 
 
-def built_in(seed: int) -> list[Problem]:
+def built_in(seed: int) -> list[Exercise]:
     """Sums with four options each."""
     draw, problems = random.Random(seed), []
     for number in range(1, _BUILT_IN + 1):
@@ -61,11 +61,11 @@ def built_in(seed: int) -> list[Problem]:
         options = [str(a + b + miss) for miss in (0, *draw.sample([-10, -2, -1, 1, 2, 10], 3))]
         draw.shuffle(options)
         question = Question(f"What is {a} + {b}?", tuple(options))
-        problems.append(Problem(str(number), question, str(a + b)))
+        problems.append(Exercise(str(number), question, str(a + b)))
     return _with_wrong_answers(problems)
 
 
-def _problem(row: Row, id: str) -> Problem:
+def _problem(row: Row, id: str) -> Exercise:
     for column in ("question", "answer"):
         if not row.text(column).strip():
             raise row.error(f"the {column} is empty. Fill it in, or delete the row.")
@@ -78,7 +78,7 @@ def _problem(row: Row, id: str) -> Problem:
     answer, wrong = (_answer(row, column, options) for column in ("answer", "wrong"))
     if answer == wrong:
         raise row.error("the wrong answer is the right one. Change it, or leave it empty.")
-    return Problem(id, question, answer, wrong)
+    return Exercise(id, question, answer, wrong)
 
 
 def _options(row: Row) -> list[str]:
@@ -111,11 +111,11 @@ def spelled(text: str, options: Sequence[str]) -> str:
     return Answers(options, normalise).spell(text)
 
 
-def _with_wrong_answers(problems: list[Problem]) -> list[Problem]:
+def _with_wrong_answers(problems: list[Exercise]) -> list[Exercise]:
     free = (problem.answer for problem in problems if not problem.question.options)
     answers = [answer for answer in dict.fromkeys(free) if not NUMBER.fullmatch(answer)]
 
-    def wrong(problem: Problem) -> str:
+    def wrong(problem: Exercise) -> str:
         if not problem.question.options and NUMBER.fullmatch(problem.answer):
             return str(Decimal(problem.answer) + 1)
         if not problem.question.options and problem.answer in _OPPOSITES:

@@ -11,9 +11,9 @@ from covey.bench.harness import environment
 from covey.bench.lab.debate.agent import RUN
 from covey.bench.lab.debate.asking import Asker, FleetAsker, Rehearsal
 from covey.bench.lab.debate.holding import Debate, hold
-from covey.bench.lab.debate.questions import Problem
+from covey.bench.lab.debate.questions import Exercise
 from covey.bench.lab.debate.study import Condition, Study
-from covey.bench.lab.journal import Journal
+from covey.bench.lab.journal import RunJournal
 from covey.bench.lab.layouts import lay_out, routes_of
 from covey.bench.lab.runner import Progress
 from covey.bench.lab.testbed import FLEET, Testbed
@@ -30,12 +30,12 @@ class Proceedings(Struct, kw_only=True):
     started: str
     environment: dict[str, str]
     study: Study
-    problems: list[Problem]
+    problems: list[Exercise]
     debates: dict[Condition, list[Debate]] = {}
     spent: Usage = Usage()
 
 
-def prepare(study: Study, problems: list[Problem]) -> Proceedings:
+def prepare(study: Study, problems: list[Exercise]) -> Proceedings:
     if study.limit and study.limit < len(problems):
         kept = random.Random(study.seed).sample(range(len(problems)), study.limit)
         problems = [problems[index] for index in sorted(kept)]
@@ -47,7 +47,7 @@ async def estimate(record: Proceedings) -> Usage:
     """What the whole study will use, from a rehearsal of a few questions that asks nobody."""
     study, problems = record.study, record.problems
     some = problems[:: max(len(problems) // _REHEARSED, 1)]
-    asker = Rehearsal(study, Journal())
+    asker = Rehearsal(study, RunJournal())
     for condition in study.conditions():
         members = numbered(condition.size)
         routes = routes_of(lay_out(condition.topology, members, study.seed), members)
@@ -60,7 +60,7 @@ async def estimate(record: Proceedings) -> Usage:
 
 
 async def run(
-    record: Proceedings, journal: Journal, progress: Progress = lambda doing, done: None
+    record: Proceedings, journal: RunJournal, progress: Progress = lambda doing, done: None
 ) -> None:
     """Add each condition's debates to `record`. Replies that `journal` has are not asked again."""
     study = record.study
@@ -90,7 +90,7 @@ async def _debates(
     study, routes, held = record.study, testbed.fleet.routes, dict[str, Debate]()
     failures: list[Exception] = []
 
-    async def work(waiting: Iterator[Problem]) -> None:
+    async def work(waiting: Iterator[Exercise]) -> None:
         # After a failure no question is begun, but those under way finish: they are paid for.
         while not failures and (problem := next(waiting, None)):
             progress(f"{condition.topology}, {condition.setting}", _done(record) + len(held))

@@ -8,14 +8,14 @@ import pytest
 from click.testing import CliRunner
 
 from covey.bench.lab.debate import questions, runner
-from covey.bench.lab.debate.agent import Cue, scripted
+from covey.bench.lab.debate.agent import ScriptCue, scripted
 from covey.bench.lab.debate.asking import Asker, Said
 from covey.bench.lab.debate.holding import hold
 from covey.bench.lab.debate.prompts import read_answer
-from covey.bench.lab.debate.questions import Problem
+from covey.bench.lab.debate.questions import Exercise
 from covey.bench.lab.debate.study import Condition, Study, design
 from covey.bench.lab.inference import paired_difference, proportion
-from covey.bench.lab.journal import Journal
+from covey.bench.lab.journal import RunJournal
 from covey.bench.lab.layouts import lay_out, routes_of
 from covey.bench.lab.trial import numbered
 from covey.cli.main import main
@@ -23,8 +23,8 @@ from covey.consensus import Question
 from covey.protocol import CoveyError
 from covey.protocol.usage import Usage
 
-CITY = Problem("1", Question("Capital?", ("Paris", "Rome", "Oslo")), "Paris", "Rome")
-SUM = Problem("2", Question("Total?"), "1200", "1201")
+CITY = Exercise("1", Question("Capital?", ("Paris", "Rome", "Oslo")), "Paris", "Rome")
+SUM = Exercise("2", Question("Total?"), "1200", "1201")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_bad_settings_are_refused(flags, message):
 
 class Perfect(Asker):
     async def _reply(self, voter, request, prompt, seed):
-        vote = scripted(1, Cue(request.problem, request.review, seed))
+        vote = scripted(1, ScriptCue(request.problem, request.review, seed))
         return Said(vote.choice, usage=Usage(1, 30 if request.review else 10))
 
 
@@ -86,7 +86,7 @@ async def debate(topology, rounds, faulty=0, behaviour="", place=""):
     study, members = Study(), numbered(4)
     routes = routes_of(lay_out(topology, members), members)
     condition = Condition(4, topology, rounds, faulty, behaviour, place)
-    return await hold(study, condition, routes, members, CITY, Perfect(study, Journal()))
+    return await hold(study, condition, routes, members, CITY, Perfect(study, RunJournal()))
 
 
 async def test_rounds_follow_the_topology_and_baselines_get_their_budgets():
