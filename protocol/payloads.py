@@ -43,7 +43,7 @@ NULL = Raw(b"null")
 
 _SHORT = 2 * MAX_NESTING  # JSON of this length cannot be nested past the limit.
 _WORTH_WALKING, _FEW = 2048, 16
-_MOST_KINDS = 1024
+_MOST_KINDS, _FEW_KEYS = 1024, 8
 _NOTHING_TO_CHECK = frozenset({str, int, bool, type(None), bytes, Raw})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
@@ -138,7 +138,7 @@ class _FieldGetters(dict[type, Callable[[Any], Any] | None]):
 
 
 _getters = _FieldGetters()
-_is_flat = frozenset({str, int, bool, type(None)}).issuperset
+_FLAT = frozenset({str, int, bool, type(None)})
 # The types that have held long buffers. Only their values are searched before they are written.
 _with_buffers: set[type] = set()
 
@@ -146,15 +146,25 @@ _with_buffers: set[type] = set()
 def encode_for_bus(value: Any) -> bytes:
     """Like `encode_whole`, but long buffers go beside the JSON. Only a `decoder` reads that."""
     kind = type(value)
-    if fields := _getters[kind]:
-        try:
-            # A record of text and integers has nothing that JSON could lose.
-            if not _is_flat(map(type, fields(value))):
-                _getters[kind] = None
-            elif len(data := _dump(value)) <= MAX_PAYLOAD:
-                return data
-        except (AttributeError, ValueError):
-            pass  # The general path mends it, or says what is wrong.
+    # Text and integers, alone or in one record or dict, have nothing that JSON could lose.
+    try:
+        flat = True
+        if fields := _getters[kind]:
+            for part in fields(value):
+                if type(part) not in _FLAT:
+                    flat, _getters[kind] = False, None
+                    break
+        elif kind is dict and len(value) <= _FEW_KEYS:
+            for key, part in value.items():
+                if type(key) is not str or type(part) not in _FLAT:
+                    flat = False
+                    break
+        else:
+            flat = kind in _FLAT
+        if flat and len(data := _dump(value)) <= MAX_PAYLOAD:
+            return data
+    except (AttributeError, ValueError):
+        pass  # The general path mends it, or says what is wrong.
     if kind in _with_buffers and (packed := _beside(value)):
         return packed
     try:

@@ -95,6 +95,9 @@ def test_a_record_that_was_flat_is_still_checked():
     assert encode_for_bus(Scan("a", None)) == encode(Scan("a", None))
     with pytest.raises(InvalidPayload, match="nan"):
         encode_for_bus(Scan("a", float("nan")))
+    with pytest.raises(InvalidPayload, match="keys"):
+        encode_for_bus({1: "a", "1": "b"})
+    assert decode(encode_for_bus({"a": "\ud800"})) == {"a": "\ud800"}
 
 
 class Grids(TypedDict):

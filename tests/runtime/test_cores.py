@@ -49,6 +49,18 @@ def test_a_watcher_that_was_late_or_disconnected_blames_nobody():
     assert detector.suspects(now=20 + GRACE_AFTER_OUTAGE) == ["a"]
 
 
+def test_a_late_beat_is_reported_once_and_a_beat_takes_it_back():
+    detector = Detector()
+    detector.watch(["a"], now=0)
+    detector.heard("a", now=0)
+    assert not detector.newly_late(now=BEAT_EVERY)
+    late = detector.next_lateness()
+    assert detector.newly_late(now=late) == ["a"] and not detector.newly_late(now=late)
+    assert detector.still_late("a", now=late) and not detector.suspects(now=late)
+    detector.heard("a", now=late)
+    assert not detector.still_late("a", now=late)
+
+
 def test_a_launcher_vouches_for_a_stalled_child_but_not_one_that_is_cut_off():
     assert vouches(tick_age=SUSPECT_AFTER, sweeping=False)
     assert not vouches(tick_age=BEAT_EVERY, sweeping=False)
