@@ -57,7 +57,6 @@ class LimitedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         while data and not self._discarding:
             piece, data = data[: self._room], data[self._room :]
             self._room -= len(piece)
@@ -89,6 +88,10 @@ class LimitedConnection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._room = MAX_HEAD
         super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        # uvicorn would set a timer after each response. `_check_progress` closes idle connections.
+        self.flow.resume_reading()
 
     def resume_writing(self) -> None:
         self._stuck_at = None
@@ -134,8 +137,16 @@ class LimitedConnection(HttpToolsProtocol):
 
     def _check_progress(self) -> None:
         before, self._stuck_at = self._stuck_at, self._waiting_for()
-        if before and before == self._stuck_at:
+        if not before or before != self._stuck_at:
+            self._timer = self.loop.call_later(self.settings.patience, self._check_progress)
+        elif self._is_idle():
+            self.transport.close()
+        else:
             self.stats.add(metrics.CUT_OFF, "patience")
             self.transport.abort()
-        else:
-            self._timer = self.loop.call_later(self.settings.patience, self._check_progress)
+
+    def _is_idle(self) -> bool:
+        answered = self.cycle and self.cycle.response_complete and not self.cycle.more_body
+        return (
+            bool(answered) and self._room == MAX_HEAD and not self.transport.get_write_buffer_size()
+        )

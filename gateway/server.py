@@ -140,7 +140,6 @@ async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIter
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=max(int(settings.patience), 1),
     )
     server = _Server(config)
     connections = server.server_state.connections

@@ -242,14 +242,15 @@ class Responder:
         return response
 
     def finish(self, job: CallJob, status: Status, data: bytes, chunks: int = 0) -> None:
-        if self.jobs.get(job.request.correlation_id) is not job:
+        request, answers = job.request, self._answers
+        if self.jobs.get(id := request.correlation_id) is not job:
             return  # It was cancelled while its turn was being committed.
-        response = self.response(job.request, status, Raw(data))
+        del self.jobs[id]
+        response = self.response(request, status, Raw(data))
         response.seq = chunks
-        del self.jobs[response.correlation_id]
-        if not self._answers.young:
+        if not answers.young:
             self._cache_expiry.set(self._now() + KEEP_FOR)
-        self._answers.keep(response.correlation_id, response, len(data))
+        answers.keep(id, response, len(data))
         job.reply(response)
 
     def _is_busy(self, request: Envelope, load: int) -> bool:

@@ -103,6 +103,9 @@ async def test_a_client_that_never_finishes_its_request_is_cut_off(fleet):
             async with connection(http, sent) as reader:
                 with contextlib.suppress(ConnectionError):
                     assert await reader.read() == b""
+        # One that was answered and then stays idle is closed too, but is not counted.
+        async with connection(http, head("GET /healthz")) as reader:
+            assert (await reader.read()).startswith(b"HTTP/1.1 200")
     assert fleet.stats.table[metrics.CUT_OFF]["patience",] == [3]
 
 
