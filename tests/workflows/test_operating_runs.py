@@ -9,7 +9,7 @@ import pytest
 
 from covey.protocol import ConfigError
 from covey.runtime.observability.inspection import inspect
-from covey.workflows import InvalidAnswer, Runs, interrupt
+from covey.workflows import Dag, InvalidAnswer, Runs, interrupt
 from tests.support import eventually
 from tests.workflows.graphs import chain
 
@@ -49,6 +49,21 @@ async def test_an_input_keeps_its_zone_whether_or_not_it_is_queued(start_fleet):
         for run in both:
             values = (await runs.wait(run)).values
             assert (values["zone"], values["note"]) == ("Europe/Berlin", at.isoformat())
+
+
+async def test_a_dag_s_input_keeps_its_zone(start_fleet):
+    def zone(at: datetime, note) -> list[str]:
+        return [str(at.tzinfo), note]
+
+    at = datetime(2030, 1, 1, 9, tzinfo=ZoneInfo("Europe/Berlin"))
+    async with start_fleet(Dag().add_task("zone", zone).compile().as_agent("g")) as fleet:
+        runs = Runs(fleet)
+        await fleet.tasks.pause("g")
+        both = [await runs.start("g", {"at": at, "note": at}, thread_id="t") for _ in range(2)]
+        await fleet.tasks.resume("g")
+        for run in both:
+            outputs = (await runs.wait(run)).values["outputs"]
+            assert outputs == {"zone": ["Europe/Berlin", at.isoformat()]}
 
 
 async def test_a_misspelt_status_is_refused(start_fleet):

@@ -243,7 +243,9 @@ class _Ends(Schema):
             field.codec = field.update_codec = _ByKey(f"The DAG's {field.name}", codec_of)
 
     def convert(self, plain: Any) -> Any:
-        return decode(encode(plain))  # it gains its types as it is checkpointed
+        if not isinstance(plain, dict):
+            return plain
+        return {name: self._plan.input_codec(name).convert(value) for name, value in plain.items()}
 
     def receive(self, given: Any) -> Any:
         if not isinstance(given, dict):
