@@ -156,3 +156,12 @@ async def test_a_supervisors_stream_tags_its_workers_tool_calls_and_blocks(start
     assert {
         (kind, "lead", "", 1) for kind in ("handoff", "updates", "token", "reply", "end")
     } <= tags
+
+
+async def test_a_run_has_its_priority_and_a_tenant_of_its_principal_s_own(fleet, http):
+    await fleet.tasks.pause("orders")
+    body = {"role": "orders", "input": {"item": "ink"}, "priority": 7, "tenant": "acme"}
+    url_of(await http.post("/v1/runs", json=body))
+    (ticket,) = [each async for _, _, each in fleet.tasks.storage.queue.stored("*.orders.>")]
+    assert (ticket.priority, ticket.tenant) == (7, "~ada~acme")
+    assert (await http.post("/v1/runs", json=body | {"priority": 1001})).status_code in (400, 422)
