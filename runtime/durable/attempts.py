@@ -15,6 +15,7 @@ from covey.runtime.core.job import SUSPECT_CRASHES, HandlerSpec, JobRunner
 from covey.runtime.core.timers import Alarm
 from covey.runtime.durable import records as changes
 from covey.runtime.durable.keyed_records import rested
+from covey.runtime.durable.keyed_storage import FREE_UNLESS_HELD
 from covey.runtime.durable.metrics import DEAD_LETTERS, RETRIES
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob, Lease, WorkRecord
@@ -36,6 +37,7 @@ class Attempts:
         self._checks = Alarm(self._node.services, self._check_again)
         self.stopping = False
         self._node.commands.register("check_leases", self._check)
+        self._node.commands.register(FREE_UNLESS_HELD, storage.keyed.free_unless_held)
 
     @property
     def unstored(self) -> int:
@@ -89,9 +91,9 @@ class Attempts:
         await asyncio.gather(*(load(job) for job in jobs if isinstance(job.record.payload, Blob)))
 
     async def see_through(
-        self, jobs: list[TaskJob], stored: Callable[[int], object] | None = None
+        self, jobs: list[TaskJob], stored: Callable[[list[TaskJob]], object] | None = None
     ) -> Records:
-        """Store the outcomes of one claim's jobs, and tell `stored` how many each write held."""
+        """Store the outcomes of one claim's jobs, and tell `stored` of those in each write."""
         records, news = Records(), jobs[0].news
         while jobs:
             await news.wait()
@@ -104,7 +106,7 @@ class Attempts:
             self.concluded_at = self.monotonic()
             self.held[ended[0].handler.name] -= len(ended)
             if stored:
-                stored(len(ended))
+                stored(ended)
             for job in ended:
                 del self._jobs[job]
                 if isinstance(job, WorkTurn):

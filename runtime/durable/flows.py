@@ -8,14 +8,16 @@ import asyncio
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from covey.protocol import Member
 from covey.protocol.members import TURN
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.job import HandlerSpec
+from covey.runtime.core.services import backoff
 from covey.runtime.durable.attempts import Attempts
 from covey.runtime.durable.fairness import FairQueue, Flow
 from covey.runtime.durable.metrics import THROTTLED
@@ -184,11 +186,14 @@ class Flows:
         for filed, records in seen:
             self._judge(flow, filed, records | claimed)
         if jobs:
+            held = dict(zip(jobs, reservations, strict=False))
+            for job in held:
+                job.uncounted = partial(self._uncounted, flow, held, job)
             await self._attempts.start(jobs)
             reading.granted -= len(jobs)
             self.reserved -= len(jobs)
             tickets = [filed for filed, _ in seen]
-            self._host.track(self._see_through(flow, tickets, jobs, reservations[: len(jobs)]))
+            self._host.track(self._see_through(flow, tickets, jobs, held))
         await self._limits.release(flow.tenant, reservations[len(jobs) :], used=False)
 
     async def _find(
@@ -233,19 +238,43 @@ class Flows:
             reading.after, reading.unread = found[0], True
             reading.front[found[0]] = _Filed(*found)
 
-    async def _see_through(
-        self, flow: Flow, tickets: list[_Filed], jobs: list[TaskJob], reservations: list[str]
-    ) -> None:
-        async def release(ids: list[str]) -> None:
-            await self._limits.release(flow.tenant, ids, used=True)
-            self._releases += 1
-            for lane in (flow.method + FIRST, flow.method):
-                self._let_go(flow._replace(lane=lane))
+    @contextlib.asynccontextmanager
+    async def _uncounted(
+        self, flow: Flow, held: dict[TaskJob, str], job: TaskJob
+    ) -> AsyncIterator[None]:
+        """Give back a job's reservation, and wait for another if the block ends well."""
+        if job in held:
+            self._host.track(self._release(flow, [held.pop(job)], used=False))
+        yield
+        # It is shielded, since a reservation that nobody knew of would never be given back.
+        await asyncio.shield(self._services.spawn(self._reserve_again(flow, held, job)))
 
-        def stored(count: int) -> None:
-            if ids := reservations[:count]:
-                del reservations[:count]
-                self._host.track(release(ids))
+    async def _reserve_again(self, flow: Flow, held: dict[TaskJob, str], job: TaskJob) -> None:
+        tries = 0
+        while not job.ended:
+            taken, _ = await self._limits.reserve(flow.tenant, 1)
+            if job.ended:
+                await self._release(flow, taken, used=False)
+            elif taken:
+                held[job] = taken[0]
+                return
+            else:
+                await asyncio.sleep(backoff(tries := tries + 1, first=0.005, longest=_TRY_EVERY))
+
+    async def _release(self, flow: Flow, reservations: list[str], *, used: bool) -> None:
+        await self._limits.release(flow.tenant, reservations, used=used)
+        self._releases += 1
+        for lane in (flow.method + FIRST, flow.method):
+            self._let_go(flow._replace(lane=lane))
+
+    async def _see_through(
+        self, flow: Flow, tickets: list[_Filed], jobs: list[TaskJob], held: dict[TaskJob, str]
+    ) -> None:
+        """`held` has the reservation of each job that counts toward its tenant's caps."""
+
+        def stored(ended: list[TaskJob]) -> None:
+            if reservations := [held.pop(job) for job in ended if job in held]:
+                self._host.track(self._release(flow, reservations, used=True))
 
         await self._attempts.see_through(jobs, stored)
         self._host.pull_soon()

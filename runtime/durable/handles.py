@@ -16,7 +16,7 @@ from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import TaskOptions, WorkRecord, place
 from covey.runtime.durable.status import TaskStatus
-from covey.runtime.durable.submitting import SubmitBatch, check_id
+from covey.runtime.durable.submitting import SubmitBatch, check_id, check_keyed
 
 # How far bulk submission runs ahead of the server, and `results` ahead of its reader.
 _BATCHES_AHEAD, _BYTES_AHEAD, _PAGES_AHEAD = 16, 32 * MIB, 16
@@ -216,6 +216,7 @@ async def submit(
     read: Decode,
     options: TaskOptions,
 ) -> Task:
+    check_keyed(tasks.storage.node.registry.view, role, method, options.key)
     named = id is not None and bool(check_id(id))
     id, batch = tasks.submitter.add(role, method, encode(payload, whole=True), options, id, named)
     if error := (await asyncio.shield(batch.stored)).get(id):
@@ -233,6 +234,7 @@ async def submit_many(
     read: Decode,
     options: TaskOptions,
 ) -> Batch:
+    check_keyed(tasks.storage.node.registry.view, role, method, options.key)
     named = prefix is not None or id_of is not None
     prefix = tasks.storage.node.services.system.token(8) if prefix is None else check_id(prefix)
     batches: deque[SubmitBatch] = deque()

@@ -116,7 +116,12 @@ class KeyedWork:
             return changes.woken(old or changes.blank(address, now=now), address, now=now)
 
         old = await self._keyed.update(address.id, change)
-        if old and old.claim and old.claim.is_lost(view, now=now):
+        if not old:
+            return
+        if old.claim and not old.claim.is_lost(view, now=now):
+            self._node.services.spawn(self._keyed.check_holder(address.id, old.claim))
+        # A queued record that a crash of the server has brought back has no ticket.
+        elif old.claim or change(old) == old:
             await self._storage.queue.post({address.id: old}, now=now)
 
     async def wake_later(self, address: Address) -> None:

@@ -6,17 +6,18 @@ filtering. The entries of leased work name their holders, and are how it is foun
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.protocol import key_token
+from covey.protocol import BusError, key_token
+from covey.runtime.core.services import backoff
 from covey.runtime.durable.keyed_records import index_pattern, index_stem, needs_alarm_ticket
 from covey.runtime.durable.pages import Records, RecordTable, decode_page
 from covey.runtime.durable.queue import Queue
-from covey.runtime.durable.records import Lease, WorkRecord
+from covey.runtime.durable.records import Lease, WorkRecord, released
 from covey.runtime.membership.node import Node
 from covey.runtime.storage.store import Entry
 
@@ -25,6 +26,7 @@ _ABANDON_AFTER = 120.0
 _REPOST_AFTER = 1.0
 _MOVES_WITHIN = 5.0
 READ_AT_ONCE = 1024
+FREE_UNLESS_HELD = "free_unless_held"
 
 
 class IndexValue(Struct, array_like=True, gc=False):
@@ -46,6 +48,8 @@ class KeyedStorage:
         self._node, self._queue, self._now = node, queue, now
         self.store = node.stores.get("keyed", format=1, history=False)
         self.table = RecordTable(node, self.store, record_key, lambda r: r.state == "erased")
+        # The id and token of each lease that this process has, or is taking.
+        self._held: set[tuple[str, str]] = set()
 
     async def write(self, planned: Records, before: Records) -> Records:
         """Replace each record that is still as it was `before`. Returns what the ids then have.
@@ -56,6 +60,8 @@ class KeyedStorage:
         waiting, alarms, entries, began = Records(), Records(), [], self._now()
         for id, record in planned.items():
             old = before.get(id)
+            if record.claim and not (old and old.claim == record.claim):
+                self._held.add((id, record.claim.token))
             if record.state == "queued" and (not old or record.turn != old.turn):
                 waiting[id] = record
             if needs_alarm_ticket(record, old, now=began):
@@ -76,6 +82,7 @@ class KeyedStorage:
             known = {record.listed, before[id].listed if id in before else ""}
             for key in sorted(known - {current, ""}):
                 self.store.discard(key)
+            self._forget_ended(id, records.get(id), record, before.get(id))
         if (waiting or alarms) and self._now() - began > _REPOST_AFTER:
             await self._queue.post_together(waiting, alarms, now=self._now())
         return records
@@ -92,6 +99,40 @@ class KeyedStorage:
                 break
             before = stored
         return before.get(id)
+
+    async def check_holder(self, id: str, lease: Lease) -> None:
+        """Have a live member free a `lease` that it no longer has.
+
+        A crash of the server can bring back an earlier record of a key that was erased, and only
+        the member that it names can tell.
+        """
+        question, tries = (id, lease.token), 0
+        while not lease.is_lost(self._node.registry.view, now=self._now()):
+            try:
+                if lease.member == self._node.me:
+                    await self.free_unless_held(question)
+                else:
+                    await self._node.command(lease.member, FREE_UNLESS_HELD, question)
+                return
+            except BusError:
+                await asyncio.sleep(backoff(tries := tries + 1, first=0.1, longest=5))
+        # Recovery goes by the index, which may have no entry for such a record.
+        with suppress(BusError):
+            records = await self.table.read([id])
+            if id in records and records[id].claim == lease:
+                await self._queue.post(records, now=self._now())
+
+    async def free_unless_held(self, question: Sequence[str]) -> None:
+        """Queue the work with this id and lease token, unless this process has that lease."""
+        id, token = question
+
+        def free(old: WorkRecord | None) -> WorkRecord | None:
+            if old and old.claim and old.claim.token == token:
+                return released(old, begun=False, now=self._now())
+            return None
+
+        if (id, token) not in self._held:
+            await self.update(id, free)
 
     async def verified(
         self, entries: Sequence[Entry], *, moving: bool = False
@@ -167,6 +208,11 @@ class KeyedStorage:
             }
             await self._queue.post(orphans, now=now)
             done.update(keys)
+
+    def _forget_ended(self, id: str, stored: WorkRecord | None, *seen: WorkRecord | None) -> None:
+        for record in seen:
+            if record and record.claim and not (stored and stored.claim == record.claim):
+                self._held.discard((id, record.claim.token))
 
     def _listed(self, id: str, record: WorkRecord, old: WorkRecord | None) -> WorkRecord:
         """An entry's name is never used twice, so erasing the old one cannot hit a new one."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 
 from msgspec import Raw
 
@@ -16,7 +17,7 @@ from covey.runtime.durable.records import WorkRecord
 class TaskJob(Job):
     """Its `outcome` is a result, a failure, or None if it was dropped."""
 
-    __slots__ = ("_announce", "ended", "id", "loaded", "news", "outcome", "record")
+    __slots__ = ("_announce", "ended", "id", "loaded", "news", "outcome", "record", "uncounted")
 
     def __init__(
         self,
@@ -38,6 +39,8 @@ class TaskJob(Job):
         self.id, self.record, self.news, self._announce = id, record, news, announce
         self.outcome: bytes | Failure | None = None
         self.loaded = self.ended = False
+        # If its tenant is capped, the job does not count toward the cap inside this block.
+        self.uncounted: Callable[[], AbstractAsyncContextManager[None]] | None = None
 
     @property
     def time_limit(self) -> float:

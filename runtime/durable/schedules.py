@@ -14,6 +14,7 @@ from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.handles import Task
 from covey.runtime.durable.schedule_records import ScheduleRecord, ScheduleStatus
 from covey.runtime.durable.schedule_storage import ScheduleStorage
+from covey.runtime.durable.submitting import check_keyed
 from covey.runtime.durable.timetable import ScheduleConfig, ScheduleSpec
 
 MOST_SCHEDULES = 1000
@@ -56,7 +57,7 @@ class Schedules:
             cron: Five fields: minute, hour, day of the month, month and day of the week.
             zone: The time zone of `cron`, such as "Europe/Berlin". The default is UTC.
             every: In place of `cron`, an interval: seconds, a timedelta, or text such as "10m".
-            key: The key of its tasks, as for `Fleet.submit`.
+            key: The actor that its tasks go to.
             overlap: While the last task is unfinished, "skip" a tick (the default) or "allow" it.
             catch_up: Which ticks to start after an outage: the "latest", "all" or "none".
 
@@ -78,6 +79,7 @@ class Schedules:
         )
         spec = ScheduleSpec.of(config)
         self._node.registry.view.workers(spec.role, spec.method)
+        check_keyed(self._node.registry.view, spec.role, spec.method, key)
         await _declare(self._tasks, name, spec, ())
         return await self.get(name)
 
@@ -154,5 +156,4 @@ async def _declare(tasks: Tasks, name: str, spec: ScheduleSpec, roles: tuple[str
 
 
 async def submit_for(spec: ScheduleSpec, id: str, submit: Submit) -> Task:
-    keyed = {} if spec.key is None else {"key": spec.key}
-    return await submit(spec.role, spec.method, Raw(spec.payload), id=id, **keyed)
+    return await submit(spec.role, spec.method, Raw(spec.payload), id=id, key=spec.key)

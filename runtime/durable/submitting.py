@@ -66,6 +66,16 @@ def check_target(view: View, role: str, method: str, options: TaskOptions) -> No
         raise needs_key(role, method)
 
 
+def check_keyed(view: View, role: str, method: str, key: str | None) -> None:
+    """Refuse a key that would do nothing. Work that was already accepted is not checked again."""
+    workers = view.workers(role, method) if key is not None else ()
+    if workers and not any(member.methods[method].actor for member in workers):
+        raise ConfigError(
+            f"{role} has no actors, so any replica may take its tasks. Leave out `key`, use "
+            f"`call` to reach one replica by key, or start it with `Agent({role!r}, actor=...)`."
+        )
+
+
 class Submitter:
     def __init__(self, storage: WorkStorage) -> None:
         self._storage, self._services = storage, storage.node.services

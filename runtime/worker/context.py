@@ -12,7 +12,7 @@ from covey.runtime.core.job import Job
 from covey.runtime.durable.actors.books import OutboxTask
 from covey.runtime.durable.actors.turn import ActorTurn
 from covey.runtime.durable.records import OptionsGiven, TaskOptions
-from covey.runtime.durable.submitting import check_target
+from covey.runtime.durable.submitting import check_keyed, check_target
 
 if TYPE_CHECKING:  # A bare `Context` stays valid. Python has defaults only from 3.13.
     import typing_extensions
@@ -136,6 +136,7 @@ class Context(Generic[State]):
         """
         turn, checked = self._turn("send", writes=True), TaskOptions.of(options)
         check_target(self.fleet.view, role, method, checked)
+        check_keyed(self.fleet.view, role, method, checked.key)
         turn.send(OutboxTask(role, method, encode(payload, whole=True), checked))
 
     def delete_actor(self) -> None:

@@ -34,6 +34,8 @@ _MOST_LOADED, _MOST_BYTES = MOST_PASSIVE, 128 << 20
 _LOOK_EVERY = 0.5
 # After handing an actor over, a replica leaves the other this long to take it.
 _GIVE_WAY = 0.02
+# After this many tries at a lease, its holder is asked whether it really has it.
+_DOUBT_EVERY = 16
 # A task that waits this long for the one before it goes back to its queue, to free its share.
 _LONGEST_WAIT_IN_LINE = 30.0
 
@@ -146,13 +148,20 @@ class ActorHost:
         """A task follows the one that its process submitted before it, unless that is retried."""
         before, until = job.record.after, self._around.tasks.watcher.until
         try:
-            async with asyncio.timeout(_LONGEST_WAIT_IN_LINE):
+            async with asyncio.timeout(_LONGEST_WAIT_IN_LINE), contextlib.AsyncExitStack() as exits:
+                # The earlier task may need this one's place under its tenant's cap.
+                if job.uncounted and await self._must_wait(before):
+                    await exits.enter_async_context(job.uncounted())
                 while before and (record := (await until([before], _has_had_turn)).get(before)):
                     before = record.after if record.state == "cancelled" else ""
         except (TimeoutError, BusError):
             job.give_back()
         else:
             self._enqueue(job, key)
+
+    async def _must_wait(self, before: str) -> bool:
+        record = (await self._storage.table.read([before])).get(before)
+        return bool(record and (record.state == "cancelled" or not _has_had_turn(record)))
 
     @contextlib.contextmanager
     def _using(self, actor: LoadedActor) -> Iterator[None]:
@@ -224,6 +233,8 @@ class ActorHost:
             if record.claim and record.claim.member != me.id:
                 actor.holder = record.claim.member
                 self._spawn(self._ask_for(actor.holder, actor.key))
+            if record.claim and tries and not tries % _DOUBT_EVERY:
+                self._spawn(keyed.check_holder(id, record.claim))
             await asyncio.sleep(backoff(tries := tries + 1, first=0.002, longest=0.03))
             before = await persistently(keyed.table.read, [id])
         return None

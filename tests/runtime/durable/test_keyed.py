@@ -7,6 +7,9 @@ import pytest
 
 from covey.runtime import Agent
 from covey.runtime.durable.keyed import Address, Rest
+from covey.runtime.durable.keyed_records import queued
+from covey.runtime.durable.keyed_storage import record_key
+from covey.runtime.durable.pages import encode_page
 from tests.support import eventually
 
 
@@ -193,3 +196,20 @@ async def test_index_entries_that_a_crash_brings_back_are_not_counted(start_flee
             await store.put(entry.key + "x", entry.value)
         (queue,) = await fleet.tasks.queues()
         assert (queue.queued, queue.running, queue.oldest_age) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("state", ["queued", "running"])
+async def test_a_record_that_a_server_crash_brings_back_strands_no_input(start_fleet, mail, state):
+    """The crash is simulated, by writing an erased key's earlier record again."""
+    turns = []
+    mail.rest = lambda turn: turns.append(turn) or Rest(None)
+    async with start_fleet(mail.agent) as fleet:
+        await mail.send(fleet, "k", 1)
+        await eventually(lambda: turns and turns[-1].settled.is_set())
+        old = turns[-1].record
+        old = old if state == "running" else queued(old)
+        await fleet.tasks.storage.keyed.store.put(
+            record_key("mail/k"), encode_page({"mail/k": old})
+        )
+        await mail.send(fleet, "k", 2)
+        await eventually(lambda: mail.read["k"] == [1, 2])
