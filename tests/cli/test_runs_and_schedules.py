@@ -50,7 +50,8 @@ def covey(fleet):
 
 
 def start(covey, name, options=""):
-    line = f"runs start orders '{json.dumps({'name': name})}' --thread {name} --json --no-wait {options}"
+    order = json.dumps({"name": name})
+    line = f"runs start orders '{order}' --thread {name} --json --no-wait {options}"
     return RunHandle(name, json.loads(covey(line))["run_id"])
 
 
