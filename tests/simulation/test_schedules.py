@@ -23,7 +23,7 @@ class Scheduled(Scenario):
         await super()._found()
         async with self._node("founder") as node:
             status = await Fleet(node).schedules.set(
-                "often", f"{ROLE}.tick", every=EVERY / 1000, catch_up="all"
+                "often", f"{ROLE}.tick", every=EVERY / 1000, catch_up="all", key="clock"
             )
             self._first = round(status.next * 1000)
         agent = self.work.agent
