@@ -67,7 +67,7 @@ async def measure(*, rounds: int, seconds: float, streams: int) -> list[Figure]:
 @contextlib.asynccontextmanager
 async def _set_up() -> AsyncIterator[_Setup]:
     roles = {r: RoleConfig(run=f"{_SERVED}:{r}", concurrency=256) for r in ("mirror", "speaker")}
-    config, token = FleetConfig(agents=roles, metrics=False), secrets.token_hex(16)
+    config, token = FleetConfig(agents=roles, metrics=False, drain_timeout=0), secrets.token_hex(16)
     async with scratch_server() as server, launch(config, url=server.access, say=silent) as fleet:
         environment = {"COVEY_URL": fleet.url, "COVEY_FLEET": fleet.name, TOKEN_VARIABLE: token}
         pipe = asyncio.subprocess.PIPE
