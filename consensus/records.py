@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import aclosing
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -95,8 +96,31 @@ async def list_decisions(
         topic: If given, only decisions on this topic are listed.
         limit: The most to return.
     """
-    store, pattern = await _decisions(fleet), f"{key_token(topic)}.*" if topic else ">"
+    store, pattern = await _decisions(fleet), _pattern(topic)
     return [_decision(entry) for entry in await store.newest(pattern, limit=limit)]
+
+
+async def page_decisions(
+    fleet: Fleet, *, topic: str, text: str, before: int, limit: int
+) -> tuple[list[Decision], int]:
+    """The latest decisions whose id or question holds `text`, and the next page's `before` or 0."""
+    store, found = await _decisions(fleet), list[Decision]()
+    async with aclosing(store.backwards(_pattern(topic), before=before)) as entries:
+        async for entry in entries:
+            decision = _decision(entry)
+            if text.casefold() in f"{decision.id} {decision.question.text}".casefold():
+                found.append(decision)
+            if len(found) == limit:
+                return found, entry.revision
+    return found, 0
+
+
+async def count_decisions(fleet: Fleet, topic: str) -> int:
+    return await (await _decisions(fleet)).count(_pattern(topic))
+
+
+def _pattern(topic: str | None) -> str:
+    return f"{key_token(topic)}.*" if topic else ">"
 
 
 @either_way

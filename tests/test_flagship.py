@@ -13,11 +13,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from covey.workflows import Runs
 from tests.cli.test_fleet import COVEY, shell  # noqa: F401
-from tests.gateway.test_console import OFFLINE, press, save
+from tests.gateway.browsing import browser_page, confirm, press, save
 from tests.runtime.observability.scraping import scrape
 from tests.support import eventually, member, replaced
 
@@ -42,8 +42,8 @@ class Service:
         for file in (self.folder / "fleet.toml", self.folder / "prometheus.yml"):
             file.write_text(file.read_text().replace("9464", str(self.port)))
 
-    async def start(self):
-        self.launcher = await self.shell.start(*shlex.split(UP)[1:])
+    async def start(self, *options):
+        self.launcher = await self.shell.start(*shlex.split(UP)[1:], *options)
         [self.link] = re.findall(r"console: (\S+)", self.launcher.output())
 
     def type(self, *lines):
@@ -85,7 +85,9 @@ async def test_a_refusal_is_remembered_and_learned_from_across_a_kill_and_a_rest
 
     service.launcher.terminate()
     assert service.launcher.wait() == 0
-    await service.start()
+    token, port = service.link.partition("#")[2], free_port()
+    await service.start("--port", str(port))
+    assert service.link == f"http://127.0.0.1:{port}/#{token}"
     async with service.shell.connect() as fleet:
         os.kill((memory := member(fleet, "memory-0")).pid, signal.SIGKILL)
         await replaced(fleet, memory)
@@ -105,14 +107,13 @@ async def test_a_refusal_is_remembered_and_learned_from_across_a_kill_and_a_rest
 
 @pytest.mark.browser
 async def test_the_console_shows_the_vote_and_takes_the_answer(service):
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = await browser.new_page()
+    async with browser_page() as page:
         await page.goto(service.link)
         await page.get_by_role("link", name="decisions").click()
         await page.get_by_role("link", name="hosting").click()
         await expect(page.get_by_text(CLAUSE).first).to_be_visible()
+        await confirm(page, "refuse")  # The answer to the pause will differ from this.
+        await expect(page.get_by_text("confirmed as true")).to_be_visible()
         await page.get_by_role("link", name="runs").click()
         await page.get_by_role("link", name=re.compile("hosting.*paused")).click()
         await expect(page.locator(".pause")).to_contain_text(CLAUSE)

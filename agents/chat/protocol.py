@@ -192,12 +192,16 @@ class ToolCalled(_Event, frozen=True, tag="tool_call"):
 
 
 class ToolReturned(_Event, frozen=True, tag="tool_result"):
-    """The call `id` of the tool `name` gave `result`, which is the error's text if it `failed`."""
+    """The call `id` of the tool `name` gave `result`, which is the error's text if it `failed`.
+
+    A call that was `refused` was never made, because it was not approved. It counts as failed too.
+    """
 
     id: str
     name: str
     result: Any
     failed: bool
+    refused: bool = False
 
 
 class BlockShown(_Event, frozen=True, tag="block"):

@@ -115,7 +115,7 @@ class ToolRunner(WrapperToolset[Any]):
         done = result.outcome == "done"
         stats_here().add(metrics.TOOL_CALLS, name, result.outcome)
         shown = decode(result.content.encode()) if done else result.content
-        emitter.emit(ToolReturned, id, name, shown, not done)
+        emitter.emit(ToolReturned, id, name, shown, not done, result.outcome == "denied")
         if not self.toolbox.is_role(name):  # A role has already streamed its blocks.
             for number, block in enumerate(result.blocks):
                 emitter.emit(BlockShown, f"{id}-{number}", block)

@@ -1,19 +1,27 @@
 // Tables and charts from a model. The gateway has checked their shape; their text stays text.
 
-import { clip, html, note, plural, problem, show, table } from "./dom.js";
-import { COLOURS } from "./fleet.js";
+import { html, patch } from "./dom.js";
+import { clip, plural } from "./format.js";
+import { asText, isNumber } from "./json.js";
+import { COLOURS, note, problem, table } from "./parts.js";
 
 const MOST_ROWS = 1000;
 let plotly;
 
 export function block(data) {
-  const body = data.type === "table" ? tabulated(data) : charted(data);
+  const drawn = (element, isNew) => isNew && plot(element, data);
+  const body =
+    data.type === "table"
+      ? tabulated(data)
+      : html("div", { class: "chart", "data-kind": data.kind, drawn });
   return html("figure", {}, data.title && html("figcaption", {}, data.title), body);
 }
 
 function tabulated({ columns, rows }) {
-  const numeric = (at) => rows.every((row) => row[at] === null || typeof row[at] === "number");
-  const cells = rows.slice(0, MOST_ROWS).map((row) => row.map((cell) => String(cell ?? "")));
+  const numeric = (at) => rows.every((row) => row[at] === null || isNumber(row[at]));
+  const cells = rows
+    .slice(0, MOST_ROWS)
+    .map((row, at) => [at, ...row.map((cell) => asText(cell ?? ""))]);
   return [
     table(
       columns.map((name, at) => (numeric(at) ? ">" : " ") + name),
@@ -38,8 +46,8 @@ function shortened(labels, most) {
   });
 }
 
-function charted({ kind, labels, series }) {
-  const element = html("div", { class: "chart", "data-kind": kind });
+function plot(element, { kind, labels, series }) {
+  const numbers = (values) => JSON.parse(JSON.stringify(values));
   const traces = series.map(({ name, values }) => ({
     name: literal(clip(name, 40)),
     hovertext: labels.map(literal),
@@ -47,7 +55,7 @@ function charted({ kind, labels, series }) {
       ? {
           type: "pie",
           labels: shortened(labels, 40),
-          values,
+          values: numbers(values),
           hole: 0.5,
           sort: false,
           hoverinfo: "text+value",
@@ -55,7 +63,7 @@ function charted({ kind, labels, series }) {
       : {
           type: kind === "line" ? "scatter" : "bar",
           x: shortened(labels, 20),
-          y: values,
+          y: numbers(values),
           hoverinfo: "text+y+name",
         }),
   }));
@@ -73,14 +81,20 @@ function charted({ kind, labels, series }) {
   };
   // It is large, so it is fetched only for the first chart.
   plotly ??= new Promise((onload, onerror) =>
-    document.head.append(html("script", { src: "console/plotly.js", onload, onerror })),
+    document.head.append(
+      Object.assign(document.createElement("script"), {
+        src: "console/plotly.js",
+        onload,
+        onerror,
+      }),
+    ),
   );
   plotly
     .then(() =>
       window.Plotly.newPlot(element, traces, layout, { displayModeBar: false, responsive: true }),
     )
-    .catch(() =>
-      show(element, problem(new Error("The chart could not be drawn. Reload the page."))),
-    );
-  return element;
+    .catch(() => {
+      plotly = null;
+      patch(element, problem("The chart could not be drawn. Reload the page."));
+    });
 }

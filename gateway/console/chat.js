@@ -1,201 +1,197 @@
-// A conversation with a role. Its thread is in the address, so a reload brings it back.
+// Conversations with a role. The role and the thread are in the address, so neither ever changes
+// unasked, and a reload brings them back.
 
-import { follow, get, path, post } from "./api.js";
-import { block } from "./blocks.js";
-import {
-  badge,
-  button,
-  card,
-  choice,
-  clip,
-  code,
-  form,
-  go,
-  html,
-  note,
-  problem,
-  route,
-  show,
-} from "./dom.js";
-import { inWords, pauseForm } from "./pauses.js";
+import { action, perform } from "./actions.js";
+import { address, here, within, withQuery } from "./address.js";
+import { passingConversation, storedConversation } from "./conversation.js";
+import { html } from "./dom.js";
+import { duration, moment, randomId } from "./format.js";
+import { chips, PAGE, pagedList, withPane } from "./list.js";
+import { kept, remembered, watched } from "./live.js";
+import { badge, bound, button, card, choice, form, loaded, note, problem, row } from "./parts.js";
+import { spent, turnOf } from "./transcript.js";
+import { totalOf } from "./turns.js";
 
-export async function chat(root, { signal, roles, at: [asked, known] }) {
-  const able = Object.keys(roles).filter(
-    (name) => roles[name].methods.ask || roles[name].methods.chat,
-  );
-  if (!able.length) {
-    return show(
-      root,
-      card(
+const MOST_ATTACHED = 10 * 2 ** 20; // bytes
+const SLOW_AFTER = 3; // seconds
+
+export const chatRoles = ({ roles }) => Object.keys(roles).filter((name) => roles[name].chats);
+
+export function chat(welcome) {
+  const [role, open] = here().at;
+  const able = chatRoles(welcome);
+  if (!role) {
+    if (!able.length)
+      return card(
         "Chat",
         note("No role here can chat. Add a model agent, a supervisor, or an ask handler."),
-      ),
-    );
+      );
+    return loaded(watched("v1/supervisors"), (supervisors) => {
+      location.replace(
+        address(["chat", supervisors.find((name) => able.includes(name)) ?? able[0]]),
+      );
+    });
   }
-  const role = able.includes(asked) ? asked : able[0];
-  const thread = known || `chat-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
-  const threadUrl = path`v1/threads/${thread}`;
+  const known = welcome.roles[role];
+  const heading = [
+    choice("Role", able, role, (other) => location.assign(address(["chat", other]))),
+    html(
+      "a",
+      { href: within(role, `chat-${kept(`next chat after ${open}`, randomId)}`) },
+      "New chat",
+    ),
+  ];
+  const list = card(
+    heading,
+    known?.keeps_threads ? conversations(role, open) : note(`${role} keeps no conversations.`),
+  );
+  const thread = open || `chat-${kept(`new chat ${role}`, randomId)}`;
+  const pane = () => conversation(role, thread, welcome);
+  return withPane(list, open, pane, {
+    otherwise: !open && pane(),
+    back: within(role),
+    key: thread,
+  });
+}
 
-  const log = html("div", { class: "log", "data-hint": `Ask ${role} something.` });
-  const text = html("textarea", {
+function conversations(role, open) {
+  const { status, q: prefix, cursor } = here().query;
+  return pagedList({
+    url: withQuery("v1/conversations", { role, status, prefix, cursor, limit: PAGE }),
+    every: 4000,
+    search: "Start of an id",
+    counts: chips("status", watched(withQuery("v1/thread-counts", { role }), { every: 4000 }).data),
+    describe: ({ thread_id: id, title, status, updated }) => ({
+      id,
+      href: within(role, id),
+      title: title || id,
+      state: status !== "done" && badge(status),
+      detail: `${moment(updated)} · ${id}`,
+    }),
+    open,
+    empty: "There are no conversations yet.",
+  });
+}
+
+function conversation(role, thread, { roles, keep_alive: keepAlive }) {
+  const known = roles[role];
+  const source = known?.keeps_threads === false ? passingConversation : storedConversation;
+  const talk = source(role, thread, 2 * keepAlive + 1);
+  const { turns, open, retry } = talk;
+  const ending = [
+    talk.isBusy && progress(talk.live, role, known?.ready),
+    retry && row(action("Retry", thread, retry)),
+  ];
+  const drawn = turns.map((turn, at) =>
+    turnOf(turn, `${thread} ${at}`, { thread, ...(at === turns.length - 1 && { open, ending }) }),
+  );
+  const inAll = turns.length > 1 && spent(totalOf(turns.map(({ usage }) => usage)));
+
+  // The log follows its end, unless the user has scrolled away from there.
+  const scroll = kept(`scroll ${thread}`, () => ({ isAtEnd: true, top: 0 }));
+  function followEnd(log) {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    scroll.isAtEnd = isAtEnd || (scroll.isAtEnd && log.scrollTop >= scroll.top);
+    if (scroll.isAtEnd) log.scrollTop = log.scrollHeight;
+    scroll.top = log.scrollTop;
+  }
+  return html(
+    "section",
+    { class: "card talk" },
+    html(
+      "div",
+      { class: "log", role: "log", "aria-label": "Conversation", tabindex: 0, drawn: followEnd },
+      drawn,
+      !turns.length && (talk.isBusy ? ending : note(`Ask ${role} something.`)),
+    ),
+    problem(talk.error?.status && talk.error.message),
+    !known?.ready && problem(`${role} has no replica that is ready.`),
+    composer(role, thread, talk, () => (scroll.isAtEnd = true)),
+    html("small", { class: "cost" }, inAll && `In all: ${inAll}`),
+  );
+}
+
+// What the answer is waiting for, and for how long.
+function progress(live, role, isReady) {
+  const { type, model, reason, seconds, fallback } = live?.latest ?? {};
+  const quiet = live ? (Date.now() - live.heard) / 1000 : 0;
+  const reasons = {
+    wait: () =>
+      `Waiting for the rate limit of ${model}${seconds ? `, about ${duration(seconds)}` : ""}.`,
+    retry: () =>
+      `${model} failed: ${reason} ${fallback ? `Asking ${fallback}.` : `Trying again in ${duration(seconds)}.`}`,
+    tool_call: () => `Waiting for ${live.latest.name}.`,
+    handoff: () => `Waiting for ${live.latest.to}.`,
+  };
+  const what = isReady ? (reasons[type]?.() ?? "Working…") : `Waiting for a replica of ${role}.`;
+  const silence = quiet > SLOW_AFTER && ` Nothing has come for ${duration(Math.floor(quiet))}.`;
+  return html("p", { class: "note waiting" }, what, html("span", { "aria-hidden": true }, silence));
+}
+
+function composer(role, thread, talk, onSend) {
+  const draft = remembered(`draft ${role} ${here().at[1] ?? ""}`, { files: [] });
+  function onsubmit(event) {
+    event.preventDefault();
+    const text = draft.text?.trim();
+    if (!text || talk.isBusy) return;
+    talk.ask({ text, attachments: draft.files });
+    Object.assign(draft, { text: "", files: [] });
+    if (!here().at[1]) location.replace(within(role, thread));
+    onSend();
+  }
+  function onkeydown(event) {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
+  const attach = ({ target }) =>
+    perform("attaching", async () => {
+      const files = [...target.files];
+      target.value = "";
+      const size =
+        files.reduce((sum, file) => sum + file.size, 0) +
+        draft.files.reduce((sum, { data }) => sum + 0.75 * data.length, 0);
+      if (size > MOST_ATTACHED)
+        throw new Error("A question takes 10 MiB of attachments. Choose smaller files.");
+      draft.files = [...draft.files, ...(await Promise.all(files.map(attachmentOf)))];
+    });
+  const detach = (file) =>
+    button(
+      `Remove ${file.name}`,
+      () => (draft.files = draft.files.filter((other) => other !== file)),
+    );
+  const field = {
     rows: 1,
     placeholder: `Message ${role}`,
     "aria-label": "Message",
-  });
-  const send = html("button", { class: "primary" }, "Send");
-  const stop = button("Stop", () => post(`${threadUrl}/cancel`));
-  const composer = form({ class: "row" }, submit, text, send, stop);
-  text.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    submit();
-  });
-  const heading = [
-    choice("Role", able, role, (other) => go("chat", other)),
-    button("New chat", () => go("chat", role)),
-  ];
-  show(root, card(heading, log, composer));
-  setBusy(false);
-  text.focus();
-
-  function setBusy(busy) {
-    send.disabled = busy;
-    stop.hidden = !(busy && roles[role].methods.start);
-  }
-
-  function begin(question) {
-    const turn = new Turn((id, answer) =>
-      hear(path`v1/chat/${role}`, begin(inWords(answer)), { thread, answers: { [id]: answer } }),
-    );
-    log.querySelectorAll(".pause").forEach((pause) => pause.remove());
-    log.append(question && html("div", { class: "said" }, question), turn.element);
-    log.scrollTop = log.scrollHeight;
-    return turn;
-  }
-
-  async function hear(url, turn, body) {
-    function handle(name, data) {
-      const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 80;
-      turn.apply(name, data);
-      if (atEnd) log.scrollTop = log.scrollHeight;
-    }
-    setBusy(true);
-    await follow(url, signal, handle, body).catch((error) => turn.fail(error));
-    setBusy(false);
-  }
-
-  function submit() {
-    const question = text.value.trim();
-    if (!question || send.disabled) return;
-    text.value = "";
-    if (roles[role].methods.start) history.replaceState(null, "", route("chat", role, thread));
-    hear(path`v1/chat/${role}`, begin(question), { text: question, thread });
-  }
-
-  if (!known) return;
-  const [summary, { values }] = await Promise.all([
-    get(threadUrl, signal),
-    get(`${threadUrl}/state`, signal),
-  ]);
-  for (const { text: question, reply } of values.turns ?? []) begin(question).reply(reply);
-  const pending = () => begin(values.ask?.text ?? "");
-  if (summary.runs.length) await hear(threadUrl + path`/runs/${summary.runs[0]}/events`, pending());
-  else if (summary.interrupts.length) pending().ask(summary.interrupts);
+    onkeydown,
+    ...bound(draft, "text"),
+  };
+  return form(
+    { onsubmit },
+    draft.files.length > 0 && row(draft.files.map(detach)),
+    row(
+      html("textarea", {
+        ...field,
+        drawn: (element, isNew) => isNew && element.focus({ preventScroll: true }),
+      }),
+      html(
+        "label",
+        { class: "upload" },
+        "Attach",
+        html("input", { type: "file", multiple: true, onchange: attach }),
+      ),
+      talk.stop && action("Stop", thread, talk.stop),
+      html("button", { class: "primary", disabled: talk.isBusy }, "Send"),
+    ),
+  );
 }
 
-// One answer as it forms. An event that is repeated after a failover replaces its earlier self.
-class Turn {
-  #trace = html("div", { class: "trace" });
-  #text = html("p", { class: "text" });
-  #blocks = html("div");
-  #ending = html("div", { class: "waiting" });
-  #shown = new Map();
-  #messages = new Map();
-  #answer;
-  element = html("div", { class: "turn" }, this.#trace, this.#text, this.#blocks, this.#ending);
-
-  constructor(answer) {
-    this.#answer = answer;
-  }
-
-  apply(name, event) {
-    const { id, agent, parent } = event;
-    const key = `${agent} ${id}`;
-    if (name === "token") this.#write(key, event);
-    else if (name === "handoff")
-      this.#step(`handoff ${key}`, event, `asks ${event.to}: ${event.task}`, event.task);
-    else if (name === "tool_call")
-      this.#step(`call ${key}`, event, `calls ${event.name}`, event.arguments);
-    else if (name === "tool_result")
-      this.#step(
-        `result ${key}`,
-        event,
-        `${event.failed ? "has an error" : "hears"} from ${event.name}`,
-        event.result,
-      );
-    else if (name === "block") this.#block(event.block);
-    else if (name === "reply" && !parent) this.reply(event.reply);
-    else if (name === "end") this.#end(event.data);
-  }
-
-  reply({ text, blocks, output, status, reason }) {
-    this.#text.textContent = text;
-    blocks.forEach((data) => this.#block(data));
-    this.#finish(
-      output != null && code(output),
-      status === "stopped" && note(`It stopped early: ${reason}`),
-    );
-  }
-
-  ask(pauses) {
-    this.#finish(
-      pauses.map((pause) => pauseForm(pause, (answer) => this.#answer(pause.id, answer))),
-    );
-  }
-
-  fail(error) {
-    this.#finish(problem(error));
-  }
-
-  #end({ status, error, interrupts }) {
-    if (error) this.fail(new Error(`${error.type}: ${error.message}`));
-    else if (status === "paused") this.ask(interrupts);
-    else if (status === "cancelled") this.#finish(note("Stopped."));
-    this.#ending.className = "";
-  }
-
-  #finish(...shown) {
-    show(this.#ending, shown).className = "";
-  }
-
-  #write(key, event) {
-    const letters = this.#messages.get(key) ?? []; // `at` counts code points, as Python does
-    letters.length = Math.min(letters.length, event.at);
-    for (const letter of event.text) letters.push(letter);
-    this.#messages.set(key, letters);
-    const text = letters.join("");
-    if (event.parent) this.#step(`text ${key}`, event, `says: ${text}`, text);
-    else this.#text.textContent = text;
-  }
-
-  #step(key, { agent, parent, attempt }, summary, detail) {
-    if (!this.#shown.has(key))
-      this.#shown.set(key, this.#trace.appendChild(html("details", { class: parent && "nested" })));
-    const title = [
-      html("b", {}, agent),
-      ` ${clip(summary, 200)}`,
-      attempt > 1 && badge("suspect", `attempt ${attempt}`),
-    ];
-    show(
-      this.#shown.get(key),
-      html("summary", {}, title),
-      typeof detail === "string" ? html("pre", {}, detail) : code(detail),
-    );
-  }
-
-  // A block comes when it is made, and again in the reply.
-  #block(data) {
-    const key = JSON.stringify(data);
-    if (!this.#shown.has(key)) this.#shown.set(key, this.#blocks.appendChild(block(data)));
-  }
-}
+const attachmentOf = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () =>
+      resolve({ name: file.name, data: reader.result.split("base64,")[1] ?? "" });
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    reader.readAsDataURL(file);
+  });

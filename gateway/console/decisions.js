@@ -1,46 +1,55 @@
 // Votes, round by round.
 
-import { get, path, watch } from "./api.js";
-import {
-  badge,
-  card,
-  html,
-  listItem,
-  moment,
-  note,
-  percent,
-  route,
-  show,
-  table,
-  total,
-} from "./dom.js";
+import { action } from "./actions.js";
+import { here, withQuery } from "./address.js";
+import { path, post } from "./api.js";
+import { html } from "./dom.js";
+import { figure, moment, percent, plural } from "./format.js";
+import { filter, PAGE, pagedList, paneHead, withPane } from "./list.js";
+import { remembered, watched } from "./live.js";
+import { badge, bound, card, facts, form, loaded, note, row, table, total } from "./parts.js";
+import { spent } from "./transcript.js";
 
-export function decisions(root, { signal, at: [open] }) {
-  const [list, detail] = [html("div"), html("div", { class: "detail" })];
-  show(root, card("Decisions", list), detail);
-
-  async function load() {
-    const latest = await get("v1/decisions?limit=50", signal);
-    return [latest, open ? await get(path`v1/decisions/${open}`, signal) : latest[0]];
-  }
-
-  watch(signal, load, ([latest, shown]) => {
-    const item = ({ id, question, outcome, answer, time }) =>
-      listItem(
-        route("decisions", id),
-        id === shown.id,
-        question.text,
-        badge(outcome),
-        `${answer ?? "no answer"} · ${moment(time)}`,
-      );
-    show(list, latest.length ? latest.map(item) : note("No vote has been held yet."));
-    show(detail, shown && [verdict(shown), shown.rounds.map((_, index) => round(shown, index))]);
+export function decisions() {
+  const { at, query } = here();
+  const { topic, q: text, cursor } = query;
+  const count = watched(withQuery("v1/decision-count", { topic }), { every: 5000 }).data;
+  const list = pagedList({
+    url: withQuery("v1/decisions", { topic, text, cursor, limit: PAGE }),
+    search: "An id, or words",
+    filters: filter(
+      "topic",
+      "Topic",
+      watched("v1/topics", { every: 10_000 }).data?.toReversed() ?? [],
+    ),
+    counts: note(count === undefined ? "Counting…" : plural(count, "decision")),
+    describe: ({ id, question, outcome, answer, time }) => ({
+      id,
+      title: question.text,
+      state: badge(outcome),
+      detail: [answer ?? "no answer", question.topic, id, moment(time)].filter(Boolean).join(" · "),
+    }),
+    open: at[0],
+    empty: "No vote has been held yet.",
   });
+  const pane = (id) =>
+    loaded(watched(path`v1/decisions/${id}`), (decision) => [
+      verdict(decision),
+      decision.rounds.map((_, index) => round(decision, index)),
+      credibility(topicOf(decision)),
+    ]);
+  return withPane(card("Decisions", list), at[0], pane);
 }
 
-function verdict({ question, outcome, ending, answer, support, certainty, truth, unasked }) {
-  return card(
-    html("span", {}, question.text, badge(outcome)),
+const topicOf = ({ question }) => question.topic ?? "general";
+
+function verdict(decision) {
+  const { id, time, question, outcome, ending, answer, support, certainty, truth, unasked, usage } =
+    decision;
+  return paneHead(
+    question.text,
+    badge(outcome),
+    null,
     html(
       "div",
       { class: "totals" },
@@ -50,8 +59,36 @@ function verdict({ question, outcome, ending, answer, support, certainty, truth,
       total(ending, "how it ended"),
       truth !== null && total(truth, "confirmed as true"),
     ),
+    facts(
+      ["Id", id],
+      ["Topic", topicOf(decision)],
+      ["Decided", moment(time)],
+      ["Used", spent({ tokens: usage.input_tokens + usage.output_tokens, cost: usage.cost })],
+    ),
     unasked.length > 0 &&
       note(`Not asked, since they could not have changed it: ${unasked.join(", ")}`),
+    truth === null && truthForm(decision),
+  );
+}
+
+function truthForm({ id, question: { options } }) {
+  const draft = remembered(`truth ${id}`);
+  function confirming(label, truth, type) {
+    const run = async () =>
+      `Confirmed: ${(await post(path`v1/decisions/${id}/confirm`, { truth })).truth}.`;
+    const confirm = `Is "${truth}" the true answer? Credibility is learned from it, and that cannot be undone.`;
+    return action(label, `decision ${id}`, run, { confirm, type });
+  }
+  if (options)
+    return row(
+      "The true answer:",
+      options.map((option) => confirming(option, option)),
+    );
+  const field = { "aria-label": "The true answer", placeholder: "The true answer", required: true };
+  return form(
+    { class: "row" },
+    html("input", { ...field, ...bound(draft, "text") }),
+    confirming("Confirm", draft.text, "submit"),
   );
 }
 
@@ -66,22 +103,26 @@ function round({ rounds, weights, answer }, index) {
     ),
     html("span", {}, percent(share)),
   ];
-  const row = ({ voter, choice, reason, author }) => {
+  // A voter who misses a later round still has its earlier ballot counted.
+  function voterRow(voter) {
+    const { choice, confidence, reason, author } = ballots[voter] ?? {};
     const before = rounds[index - 1]?.ballots[voter]?.choice ?? choice;
-    const source = reason && author !== voter && html("small", {}, ` (from ${author})`);
+    const isAbsent = Object.hasOwn(missed, voter);
     return [
       voter,
+      voter,
       percent(weights[voter]),
-      [choice, before !== choice && badge("changed", `was ${before}`)],
-      [reason, source],
+      [
+        choice,
+        before !== choice && badge("changed", `was ${before}`),
+        isAbsent && badge("failed", choice ? "absent, vote stands" : "absent"),
+      ],
+      confidence != null && percent(confidence),
+      isAbsent
+        ? missed[voter]
+        : [reason, reason && author !== voter && html("small", {}, ` (from ${author})`)],
     ];
-  };
-  const absent = Object.entries(missed).map(([voter, why]) => [
-    voter,
-    percent(weights[voter]),
-    badge("failed", "absent"),
-    why,
-  ]);
+  }
   return card(
     `Round ${index + 1}`,
     html(
@@ -92,8 +133,26 @@ function round({ rounds, weights, answer }, index) {
         .map(bar),
     ),
     table(
-      ["Voter", ">Weight", "Choice", "Reason"],
-      [...Object.values(ballots).map(row), ...absent],
+      ["Voter", ">Weight", "Choice", ">Confidence", "Reason"],
+      Object.keys({ ...ballots, ...missed }).map(voterRow),
+    ),
+  );
+}
+
+function credibility(topic) {
+  const standing = ({ voter, weight, accuracy, evidence }) => [
+    voter,
+    voter,
+    percent(weight),
+    percent(accuracy),
+    figure(evidence),
+  ];
+  return card(
+    `Credibility on ${topic}, now`,
+    loaded(watched(path`v1/topics/${topic}/credibility`, { every: 5000 }), (standings) =>
+      standings.length
+        ? table(["Voter", ">Weight", ">Accuracy", ">Evidence"], standings.map(standing))
+        : note("Nothing has been learned yet."),
     ),
   );
 }

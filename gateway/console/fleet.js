@@ -1,81 +1,98 @@
 // The fleet: its topology, its members, and what has happened to them.
 
-import { follow } from "./api.js";
-import { badge, card, clock, figure, html, note, plural, show, table, total } from "./dom.js";
+import { address, withQuery } from "./address.js";
+import { html } from "./dom.js";
+import { condensed } from "./events.js";
+import { figure, moment, plural } from "./format.js";
+import { kept, streamed, watched } from "./live.js";
+import {
+  badge,
+  card,
+  COLOURS,
+  link,
+  loaded,
+  note,
+  scrolling,
+  table,
+  toned,
+  total,
+} from "./parts.js";
 import { Topology } from "./topology.js";
 
-export const COLOURS = [
-  "#4f6bed",
-  "#0e9f8e",
-  "#9a5bd6",
-  "#2b9bd8",
-  "#d1569f",
-  "#6f9a2c",
-  "#64748b",
-  "#8a6d4b",
-];
 // Seconds that a suspicion or a death stays drawn. A launcher may replace the dead much sooner.
 const LINGER = 3;
-const MOST_NEWS = 100;
+// A picture comes each second, so after this many the last one says nothing about the present.
+const STALE_AFTER = 4;
+const MEMBER_EVENTS = "suspect,dead,stopped,unfit,rejoined,recovered,reassigned,reconnected,scaled";
 
-export async function fleet(root, { signal }) {
-  const [totals, legend] = [html("div", { class: "totals" }), html("div", { class: "legend" })];
-  const [roster, news] = [html("div", { class: "roster" }), html("ol", { class: "news" })];
-  const topology = new Topology(signal);
-  const verdicts = new Map();
-  let picture;
-  show(
-    root,
-    card("", totals, topology.element, legend),
-    card("Members", roster),
-    card("Events", news),
+export function fleet({ keep_alive: keepAlive, trouble }) {
+  const live = kept("fleet", (signal) => ({ topology: new Topology(signal), verdicts: new Map() }));
+  const news = watched(withQuery("v1/event-log", { kinds: MEMBER_EVENTS, limit: 50 }));
+  streamed("v1/pictures", STALE_AFTER, (_, picture) =>
+    Object.assign(live, { picture, heard: performance.now() }),
   );
+  streamed("v1/events", 2 * keepAlive + 1, (_, { kind, time, details }) => {
+    if (kind === "suspect" || kind === "dead") live.verdicts.set(details.member, { kind, time });
+  });
+  if (!live.picture) return card("Fleet", note("Loading…"));
 
-  function draw() {
-    const { snapshot, links } = picture;
-    const roles = [...new Set(snapshot.members.map(({ role }) => role))];
-    const colourOf = (role) => COLOURS[roles.indexOf(role) % COLOURS.length];
-    const members = snapshot.members.map((member) => {
-      const verdict = verdicts.get(member.id);
-      const recent = verdict && snapshot.time - verdict.time < LINGER ? verdict.kind : "";
-      return described(member, recent, colourOf(member.role));
+  const { snapshot, links } = live.picture;
+  const isStale =
+    trouble || !snapshot.connected || performance.now() - live.heard > 1000 * STALE_AFTER;
+  const roles = [...new Set(snapshot.members.map(({ role }) => role))];
+  const colourOf = (role) => COLOURS[roles.indexOf(role) % COLOURS.length];
+  const members = snapshot.members.map((member) => {
+    if (isStale)
+      return {
+        id: member.id,
+        state: "unknown",
+        colour: "var(--edge)",
+        summary: `${member.id} cannot be heard`,
+      };
+    const verdict = live.verdicts.get(member.id);
+    const recent = verdict && snapshot.time - verdict.time < LINGER ? verdict.kind : "";
+    return described(member, recent, colourOf(member.role));
+  });
+  const drawn = (element) =>
+    live.topology.update(element, {
+      members,
+      hub: snapshot.hub,
+      links,
+      edges: snapshot.edges,
+      isStale,
     });
-    topology.update({ members, hub: snapshot.hub, links, edges: snapshot.edges });
-    show(totals, totalsOf(snapshot, members));
-    show(
-      legend,
-      roles.map((role) => html("span", {}, dot(colourOf(role)), role)),
-      KEY,
-    );
-    show(roster, members.length ? rosterOf(members) : note("No agent has joined yet."));
-  }
-
-  function onPicture(_, latest) {
-    picture = latest;
-    draw();
-  }
-
-  function onNews(_, { kind, time, text, details }) {
-    news.prepend(
-      html("li", { "data-state": kind }, html("time", {}, clock(time)), html("span", {}, text)),
-    );
-    news.children[MOST_NEWS]?.remove();
-    if (kind !== "suspect" && kind !== "dead") return;
-    verdicts.set(details.member, { kind, time });
-    if (picture) draw();
-  }
-
-  await Promise.all([
-    follow("v1/pictures", signal, onPicture),
-    follow("v1/events", signal, onNews),
-  ]);
+  return [
+    card(
+      "",
+      html(
+        "div",
+        { class: "totals" },
+        isStale ? total("No news", `since ${moment(snapshot.time)}`) : totalsOf(snapshot, members),
+      ),
+      html("div", { class: "topology", drawn }),
+      html(
+        "div",
+        { class: "legend" },
+        roles.map((role) => html("span", {}, dot(colourOf(role)), role)),
+        html(
+          "small",
+          {},
+          "Numbers are running work, rings are slots in use, and dots are traffic.",
+        ),
+      ),
+    ),
+    card(
+      "Members",
+      members.length
+        ? html("div", { class: "roster" }, rosterOf(members))
+        : note("No agent has joined yet."),
+    ),
+    card(
+      ["What happened to members", link(address(["events"]), "All events")],
+      loaded(news, newsOf),
+    ),
+  ];
 }
-
-const KEY = html(
-  "small",
-  {},
-  "Numbers are running work, rings are slots in use, and dots are traffic.",
-);
 
 const dot = (colour) => html("i", { class: "dot", style: `background: ${colour}` });
 
@@ -103,7 +120,6 @@ function totalsOf(snapshot, members) {
     total(sum("running"), "running"),
     total(sum("handled"), "handled a second"),
     total(sum("errors"), "errors a second"),
-    !snapshot.connected && badge("failed", "NATS is unreachable"),
   ];
 }
 
@@ -111,11 +127,26 @@ function rosterOf(members) {
   const troubled = (member) => Number(member.state !== "ready");
   const rows = members
     .toSorted((a, b) => troubled(b) - troubled(a))
-    .map((member) => [
-      html("span", { title: member.summary }, dot(member.colour), member.id),
-      badge(member.state),
-      member.running,
-      figure(member.handled),
+    .map(({ id, summary, colour, state, running, handled }) => [
+      id,
+      html("span", { title: summary }, dot(colour), id),
+      badge(state),
+      running,
+      handled !== undefined && figure(handled),
     ]);
   return table(["Member", "State", ">Running", ">Per second"], rows);
+}
+
+function newsOf(events) {
+  const item = ({ id, kind, time, text, times }) =>
+    html(
+      "li",
+      { key: id, ...toned(kind) },
+      html("time", {}, moment(time)),
+      text,
+      times > 1 && ` (${times} times)`,
+    );
+  return events.length
+    ? scrolling(html("ol", { class: "news" }, condensed(events).map(item)))
+    : note("Nothing has gone wrong.");
 }

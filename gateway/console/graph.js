@@ -1,17 +1,19 @@
 // A small directed graph, drawn left to right.
 
-import { clip, html, note, svg } from "./dom.js";
+import { html, svg } from "./dom.js";
+import { clip, shortName } from "./format.js";
 import { columns } from "./layout.js";
+import { note, scrolling, toned } from "./parts.js";
 
 const MOST_NODES = 300;
 const [HEIGHT, ROW, LETTER, MARGIN] = [32, 50, 7.2, 44];
 
 // Edges have { source, target, label, conditional, reversed }: a reversed one points at its source.
-export function graph(nodes, edges, { nameOf = (node) => node, stateOf = () => "", onPick } = {}) {
+export function graph(nodes, edges, { nameOf = (node) => node, stateOf = () => "", linkOf } = {}) {
   if (nodes.length > MOST_NODES)
     return note(`The graph has ${nodes.length} nodes, too many to draw.`);
   const laid = columns(nodes, edges);
-  const textOf = (node) => clip(nameOf(node), 26);
+  const textOf = (node) => shortName(nameOf(node), 26);
   const gap = Math.max(44, ...edges.map(({ label }) => 36 + 6 * clip(label ?? "", 18).length));
   const height = ROW * (Math.max(...laid.map((column) => column.length)) - 1) + HEIGHT + 2 * MARGIN;
   const boxes = new Map();
@@ -25,13 +27,9 @@ export function graph(nodes, edges, { nameOf = (node) => node, stateOf = () => "
 
   const drawn = [...boxes].map(([node, { x, y, width }]) =>
     svg(
-      "g",
-      {
-        class: onPick ? "node pickable" : "node",
-        "data-state": stateOf(node),
-        onclick: () => onPick?.(node),
-      },
-      svg("title", {}, nameOf(node)),
+      linkOf ? "a" : "g",
+      { key: node, class: "node", ...toned(stateOf(node)), href: linkOf?.(node) },
+      svg("title", {}, nameOf(node), stateOf(node) && !linkOf && `: ${stateOf(node)}`),
       svg("rect", { x, y: y - HEIGHT / 2, width, height: HEIGHT, rx: 8 }),
       svg("text", { x: x + width / 2, y }, textOf(node)),
     ),
@@ -54,8 +52,8 @@ export function graph(nodes, edges, { nameOf = (node) => node, stateOf = () => "
   );
   return html(
     "div",
-    { class: "graph scroll" },
-    svg("svg", { width: x - gap + 2, height }, head, lines, drawn),
+    { class: "graph" },
+    scrolling(svg("svg", { width: x - gap + 2, height }, head, lines, drawn)),
   );
 }
 

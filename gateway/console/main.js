@@ -1,79 +1,87 @@
-// Signs in, and shows the view that the address names.
+// The page's frame, around the view that the address names.
 
-import { get } from "./api.js";
-import { chat } from "./chat.js";
+import { confirmation, outcomes } from "./actions.js";
+import { actors } from "./actors.js";
+import { address, here } from "./address.js";
+import { chat, chatRoles } from "./chat.js";
 import { decisions } from "./decisions.js";
-import { card, form, html, note, problem, route, show } from "./dom.js";
+import { html } from "./dom.js";
+import { events } from "./events.js";
 import { fleet } from "./fleet.js";
-import { memory } from "./memory.js";
+import { start } from "./live.js";
+import { memory, memoryRoles } from "./memory.js";
+import { button, card, note } from "./parts.js";
 import { runs } from "./runs.js";
+import { schedules } from "./schedules.js";
+import { session, signOut } from "./session.js";
 import { tasks } from "./tasks.js";
 
-// A view takes the element to fill, and { signal, roles, at }: `at` is the rest of the address.
-const VIEWS = { fleet, tasks, runs, decisions, chat, memory };
-const FOR_EVERYONE = { chat, runs };
+// A view describes its part of the page, given what GET /v1/fleet said.
+const VIEWS = { fleet, tasks, runs, actors, schedules, decisions, chat, memory, events };
 
-const main = document.querySelector("main");
-let leaving = new AbortController();
-
-function leave() {
-  leaving.abort();
-  leaving = new AbortController();
-  document.querySelector("#trouble").textContent = "";
-  return leaving.signal;
+function viewsFor(welcome) {
+  if (welcome.operates) return Object.keys(VIEWS);
+  const mayUse = {
+    chat: chatRoles(welcome).length,
+    runs: Object.values(welcome.roles).some(({ methods }) => methods.start),
+    actors: welcome.actors.length,
+    memory: memoryRoles(welcome).length,
+  };
+  return Object.keys(mayUse).filter((name) => mayUse[name]);
 }
 
-async function open() {
-  const signal = leave();
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) {
-    sessionStorage.token = token;
-    history.replaceState(null, "", location.pathname);
-  }
-  try {
-    const welcome = await get("v1/fleet", signal);
-    const views = welcome.scopes.includes("operate") ? VIEWS : FOR_EVERYONE;
-    const [asked, ...at] = location.hash.slice(2).split("/").map(decodeURIComponent);
-    const name = Object.hasOwn(views, asked) ? asked : Object.keys(views)[0];
-    const link = (view) => html("a", { href: route(view), "aria-current": view === name }, view);
-    show(document.querySelector("nav"), Object.keys(views).map(link));
-    show(document.querySelector("#fleet-name"), welcome.fleet);
-    document.title = `${welcome.fleet} · covey`;
-    main.className = name;
-    await views[name](main, { signal, roles: welcome.roles, at });
-  } catch (error) {
-    if (!signal.aborted) show(main, card("This cannot be shown", problem(error)));
-  }
-}
-
-function askForToken() {
-  leave();
-  const token = html("input", {
-    type: "password",
-    "aria-label": "Token",
-    required: true,
-    autofocus: true,
-  });
-  function signIn() {
-    sessionStorage.token = token.value.trim();
-    open();
-  }
-  const advice = "Open the link that the gateway printed when it started, or paste a token here.";
-  main.className = "sign-in";
-  show(
-    main,
-    card(
-      sessionStorage.token ? "That token is not accepted" : "This fleet needs a token",
-      note(advice),
-      form({ class: "row" }, signIn, token, html("button", { class: "primary" }, "Sign in")),
+function nothingToUse({ principal, roles }) {
+  const handlers = Object.entries(roles).flatMap(([role, { methods }]) =>
+    Object.keys(methods).map((method) => `${role}.${method}`),
+  );
+  return card(
+    `The console has nothing for ${principal} at present`,
+    note(
+      handlers.length
+        ? `Over HTTP you may call ${handlers.join(", ")}.`
+        : "Ask an operator for a role.",
     ),
   );
 }
 
-// A browser gives a site six connections, so a hidden tab lets go of the fleet's streams.
-document.addEventListener("visibilitychange", () => {
-  if (main.className === "fleet") (document.hidden ? leave : open)();
-});
-addEventListener("unauthenticated", askForToken);
-addEventListener("hashchange", open);
-open();
+function account(welcome) {
+  const canSignOut = sessionStorage.token || welcome.sign_out_url;
+  return html(
+    "div",
+    { class: "account" },
+    html("span", { title: "Signed in" }, welcome.principal),
+    canSignOut && button("Sign out", () => signOut(welcome)),
+  );
+}
+
+function page() {
+  const { form, welcome: said, trouble } = session();
+  const welcome = said && { ...said, operates: said.scopes.includes("operate") };
+  const names = welcome ? viewsFor(welcome) : [];
+  const name = names.includes(here().view) ? here().view : names[0];
+  if (name && name !== here().view) history.replaceState(null, "", address([name]));
+  const title = [name, welcome?.fleet, "covey"].filter(Boolean).join(" · ");
+  if (document.title !== title) document.title = title;
+  const tab = (view) =>
+    html("a", { href: address([view]), "aria-current": view === name && "page" }, view);
+  return [
+    html(
+      "header",
+      {},
+      html("img", { src: "console/icon.svg", alt: "", width: 24, height: 24 }),
+      html("h1", {}, "covey ", html("small", {}, welcome?.fleet)),
+      html("nav", {}, names.map(tab)),
+      welcome && account(welcome),
+      html("div", { id: "trouble", role: "alert" }, trouble),
+    ),
+    html(
+      "main",
+      { key: name, class: `${form ? "sign-in" : (name ?? "")}${trouble ? " stale" : ""}` },
+      form ?? (name ? VIEWS[name]({ ...welcome, trouble }) : welcome && nothingToUse(welcome)),
+    ),
+    outcomes(),
+    confirmation(),
+  ];
+}
+
+start(page);

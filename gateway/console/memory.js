@@ -1,97 +1,144 @@
 // Graph memory: ask it a question, or start from an entity, and see the paths that answer.
 
+import { address, here, varied } from "./address.js";
 import { path, post } from "./api.js";
-import {
-  card,
-  choice,
-  figure,
-  form,
-  go,
-  html,
-  moment,
-  note,
-  plural,
-  problem,
-  show,
-  table,
-} from "./dom.js";
+import { html } from "./dom.js";
+import { figure, moment, percent, plural } from "./format.js";
 import { graph } from "./graph.js";
+import { remembered, watched } from "./live.js";
+import { bound, card, choice, folded, form, link, loaded, note, row, table } from "./parts.js";
 
 const PRUNED = { relation: "relation type", hops: "hops", threshold: "score", layer: "layer" };
+const DEFAULTS = { by: "question", q: "", hops: "3", layer: "knowledge" };
+const SELDOM = 600_000; // A search is costly, so it is not repeated while it is read.
 
-export async function memory(
-  root,
-  { roles, at: [asked, mode = "question", text = "", hops = "3", layer = "knowledge"] },
-) {
-  const able = Object.keys(roles).filter(
-    (name) => roles[name].methods.recall && roles[name].methods.search,
-  );
-  if (!able.length) {
-    return show(
-      root,
-      card(
-        "Memory",
-        note('No role here is a graph memory. Add one with run = "covey.agents.memory:role".'),
-      ),
+export const memoryRoles = ({ roles }) =>
+  Object.keys(roles).filter((name) => roles[name].methods.recall && roles[name].methods.search);
+
+function called(role, method, body = null) {
+  const load = () => post(path`v1/call/${role}/${method}?timeout=20`, body);
+  return watched(JSON.stringify([role, method, body]), { load, every: SELDOM });
+}
+
+const searching = (changes) => varied({ start: "", offset: "", ...changes });
+
+export function memory(welcome) {
+  const able = memoryRoles(welcome);
+  const [role = able[0]] = here().at;
+  if (!role)
+    return card(
+      "Memory",
+      note('No role here is a graph memory. Add one with run = "covey.agents.memory:role".'),
     );
+  const asked = { ...DEFAULTS, ...here().query };
+  const stats = called(role, "stats").data;
+  const draft = remembered(`memory ${asked.q}`, { text: asked.q });
+  function search(changes) {
+    location.assign(searching({ q: draft.text.trim(), ...changes }));
+    draft.text = asked.q;
+    found?.look();
   }
-  const role = able.includes(asked) ? asked : able[0];
-  const call = (method, body) => post(path`v1/call/${role}/${method}?timeout=20`, body);
-  const now = { role, mode, text, hops, layer };
-  const search = (changes) =>
-    go("memory", ...Object.values({ ...now, text: input.value, ...changes }));
-  const input = html("input", {
-    value: text,
-    "aria-label": "Search",
-    placeholder:
-      mode === "entity" ? "A name or an alias" : "A question that names a person or thing",
-  });
-  const stats = await call("stats", null);
-  const pick = (label, field, options) =>
+  const pick = (label, name, options) =>
     html(
       "label",
       {},
       label,
-      choice(label, options, now[field], (value) => search({ [field]: value })),
+      choice(label, options, asked[name], (value) => search({ [name]: value })),
     );
-  const results = html("div", { class: "detail" });
-  show(
-    root,
+  const onsubmit = (event) => {
+    event.preventDefault();
+    search();
+  };
+  const placeholder =
+    asked.by === "entity" ? "A name or an alias" : "A question that names a person or thing";
+  const found = asked.q ? called(role, "search", queryOf(asked)) : null;
+  return [
     card(
-      ["Memory", able.length > 1 && pick("Role", "role", able)],
+      [
+        "Memory",
+        able.length > 1 &&
+          choice("Role", able, role, (other) => location.assign(address(["memory", other]))),
+      ],
       note(
-        `${figure(stats.entities)} ${stats.entities === 1 ? "entity" : "entities"} and ${plural(stats.facts, "fact")}. Relations: ${stats.relations.slice(0, 30).join(", ") || "none"}.`,
+        stats
+          ? `${figure(stats.entities)} ${stats.entities === 1 ? "entity" : "entities"} and ${plural(stats.facts, "fact")}. Relations: ${stats.relations.slice(0, 30).join(", ") || "none"}.`
+          : "…",
       ),
       form(
-        { class: "row" },
-        search,
-        choice("Search by", ["question", "entity"], mode, (value) => search({ mode: value })),
-        input,
+        { class: "row", onsubmit },
+        pick("By", "by", ["question", "entity"]),
+        html("input", { "aria-label": "Search", placeholder, ...bound(draft, "text") }),
         pick("Hops", "hops", ["1", "2", "3", "4", "5"]),
-        pick("Layer", "layer", [...new Set(["knowledge", ...stats.layers]), "*"]),
+        pick("Layer", "layer", [...new Set(["knowledge", ...(stats?.layers ?? [])]), "*"]),
         html("button", { class: "primary" }, "Search"),
       ),
     ),
-    results,
+    found &&
+      (found.data
+        ? results(role, found.data, welcome)
+        : card("", loaded(found), suggestions(found.error, asked))),
+  ];
+}
+
+const queryOf = ({ by, q, start, hops, layer, offset }) => ({
+  start,
+  [by === "entity" ? "start" : "question"]: q,
+  hops: Number(hops),
+  layers: [layer],
+  offset: Number(offset ?? 0),
+  explain: true,
+});
+
+// A handler's error crosses the bus as text, in which the names that come close are quoted.
+function suggestions(error, { by }) {
+  const [, quoted = ""] = /(?:Did you mean|may mean) (.*)/s.exec(error?.message ?? "") ?? [];
+  const names = [...quoted.matchAll(/(['"])((?:\\.|(?!\1).)*)\1/g)].map(([, , name]) =>
+    name.replace(/\\(.)/g, "$1"),
   );
-  if (!text) return input.focus();
-  const query = {
-    [mode === "entity" ? "start" : "question"]: text,
-    hops: Number(hops),
-    layers: [layer],
-    explain: true,
-  };
-  try {
-    const answer = await call("search", query);
-    const versions = await call("history", { subject: answer.start });
-    show(
-      results,
-      paths(answer, (entity) => search({ mode: "entity", text: entity })),
-      versions.length > 0 && past(answer.start, versions),
-    );
-  } catch (error) {
-    show(results, card("", problem(error)));
-  }
+  return (
+    names.length > 0 &&
+    row(
+      "Start from:",
+      names.map((name) => link(searching({ [by === "entity" ? "q" : "start"]: name }), name)),
+    )
+  );
+}
+
+const entityAddress = (entity) => searching({ by: "entity", q: entity });
+
+function results(role, answer, { roles }) {
+  const { start, paths, pruned, reading, confidence, others, next_offset: next } = answer;
+  const versions = roles[role]?.methods.history && called(role, "history", { subject: start }).data;
+  const left = Object.entries(pruned)
+    .filter(([, { count }]) => count)
+    .map(([rule, { count }]) => `${figure(count)} by ${PRUNED[rule]}`);
+  const sure = (confidence) => confidence !== null && ` (${percent(confidence)} likely)`;
+  return [
+    card(
+      `From ${start}`,
+      reading &&
+        html("p", { class: "reading" }, "Read as: ", html("b", {}, reading), sure(confidence)),
+      paths.length
+        ? [drawing(start, paths), pathTable(paths)]
+        : note(answer.note || "No path was found."),
+      !answer.complete && note("The search reached its work limit, so there may be more."),
+      left.length > 0 && note(`Steps pruned: ${left.join(", ")}.`),
+      html(
+        "div",
+        { class: "pager" },
+        here().query.offset && link(varied({ offset: "" }), "First"),
+        next && link(varied({ offset: next }), "Next"),
+      ),
+    ),
+    others.length > 0 &&
+      card(
+        "Other ways to read the question",
+        others.map((other) =>
+          folded([other.reading, sure(other.confidence)], pathTable(other.paths)),
+        ),
+      ),
+    versions?.length > 0 && past(start, versions),
+  ];
 }
 
 const stated = ({ subject, relation, object }) => [
@@ -100,7 +147,7 @@ const stated = ({ subject, relation, object }) => [
   object,
 ];
 
-function paths({ start, paths, pruned }, onPick) {
+function drawing(start, paths) {
   const steps = new Map();
   for (const { edges } of paths) {
     let source = start;
@@ -115,30 +162,22 @@ function paths({ start, paths, pruned }, onPick) {
   const nodes = [...new Set([start, ...[...steps.values()].map(({ target }) => target)])];
   const stateOf = (node) =>
     node === start ? "next" : paths.some(({ entity }) => entity === node) ? "ran" : "";
-  const because = (edge) =>
-    html(
-      "div",
-      {},
-      stated(edge),
-      edge.passages
-        .filter(({ text }) => text)
-        .slice(-1)
-        .map(({ text }) => html("q", {}, text)),
-    );
-  const left = Object.entries(pruned)
-    .filter(([, { count }]) => count)
-    .map(([rule, { count }]) => `${figure(count)} by ${PRUNED[rule]}`);
-  return card(
-    `From ${start}`,
-    paths.length
-      ? graph(nodes, [...steps.values()], { stateOf, onPick })
-      : note("No path was found."),
-    paths.length > 0 &&
-      table(
-        ["Answer", ">Score", "Because"],
-        paths.map((p) => [html("b", {}, p.entity), p.score.toFixed(2), p.edges.map(because)]),
-      ),
-    left.length > 0 && note(`Steps pruned: ${left.join(", ")}.`),
+  return graph(nodes, [...steps.values()], { stateOf, linkOf: entityAddress });
+}
+
+function pathTable(paths) {
+  function because(edge) {
+    const passage = edge.passages.findLast(({ text }) => text);
+    return html("div", {}, stated(edge), passage && html("q", {}, passage.text));
+  }
+  return table(
+    ["Answer", ">Score", "Because"],
+    paths.map(({ entity, score, edges }, at) => [
+      at,
+      html("b", {}, entity),
+      score.toFixed(2),
+      edges.map(because),
+    ]),
   );
 }
 
@@ -147,7 +186,8 @@ function past(entity, versions) {
   const rows = versions
     .slice(-100)
     .reverse()
-    .map((edge) => [
+    .map((edge, at) => [
+      at,
       html(edge.until ? "s" : "span", {}, stated(edge)),
       when(edge.since),
       when(edge.until),

@@ -1,79 +1,132 @@
-// Queues, dead letters and the latest tasks.
+// Queues and tasks.
 
-import { get, path, post, watch } from "./api.js";
-import { badge, button, card, choice, figure, html, moment, note, show, table } from "./dom.js";
+import { action } from "./actions.js";
+import { address, here, withQuery } from "./address.js";
+import { path, post } from "./api.js";
+import { duration, figure, moment, plural } from "./format.js";
+import { chips, filter, PAGE, pagedList, paneHead, withPane } from "./list.js";
+import { watched } from "./live.js";
+import { badge, card, facts, link, loaded, note, problem, table } from "./parts.js";
+import { traceback, withJson } from "./values.js";
 
-const SHOWN = 50;
-const STATES = ["all", "queued", "delayed", "running", "done", "cancelled"];
+// Open tasks are listed in the order that they will be taken.
+const OPEN = ["queued", "delayed", "running"];
+// These queues hold the turns of other work, each of which has a view of its own.
+const NOT_TASKS = ["runs", "actors", "vertices"];
 
-export function tasks(root, { signal }) {
-  const [queues, dead, latest] = ["queues", "dead-letters", "latest"].map((id) =>
-    html("div", { id }),
+const handlerOf = ({ role, method }) => `${role}.${method}`;
+
+export function tasks() {
+  const { at, query } = here();
+  const { role, state, q: prefix, cursor } = query;
+  const queues = watched("v1/queues");
+  const all = queues.data ?? [];
+  const own = all.filter(
+    (queue) => !NOT_TASKS.includes(queue.method) && (!role || queue.role === role),
   );
-  let state = "all";
-  const filter = choice("State", STATES, state, (chosen) => {
-    state = chosen;
-    refresh();
+  const count = (name) => [name, queues.data && own.reduce((sum, queue) => sum + queue[name], 0)];
+  const order = OPEN.includes(state) ? "oldest" : "changed";
+  const list = pagedList({
+    url: withQuery("v1/tasks", { role, state, prefix, order, cursor, limit: PAGE }),
+    search: "Start of an id",
+    filters: filter("role", "Role", [...new Set(all.map((queue) => queue.role))]),
+    counts: chips("state", {
+      ...Object.fromEntries([...OPEN, "failed"].map(count)),
+      done: null,
+      cancelled: null,
+    }),
+    describe: (task) => ({
+      id: task.id,
+      title: task.id,
+      state: badge(task.state),
+      detail: `${handlerOf(task)} · ${(task.state !== "done" && task.error) || moment(task.submitted)}`,
+    }),
+    open: at[0],
+    empty: "No task has been submitted. Try covey submit.",
   });
-  show(
-    root,
-    card("Queues", queues),
-    card("Dead letters", dead),
-    card(["Latest tasks", filter], latest),
-  );
+  return withPane(card("Tasks", list), at[0], task, {
+    otherwise: card("Queues", loaded(queues, queueTable)),
+  });
+}
 
-  const act = (label, url) => button(label, () => post(url).then(refresh));
-  const list = (state) =>
-    get(`v1/tasks?limit=${SHOWN}${state === "all" ? "" : `&state=${state}`}`, signal);
-  const handler = ({ role, method }) => `${role}.${method}`;
-  const fill = (element, headings, rows, none) =>
-    show(element, rows.length ? table(headings, rows) : note(none));
-
-  const queueRow = (queue) => [
-    [handler(queue), queue.paused && badge("paused")],
-    ...[queue.workers, queue.queued, queue.delayed, queue.running, queue.failed].map(figure),
-    queue.queued ? `${figure(queue.oldest_age)} s` : "",
-    queue.failed > 0 && act("Retry all", path`v1/queues/${queue.role}/${queue.method}/retry`),
-  ];
-  const deadRow = (task) => [
-    task.id,
-    handler(task),
-    html("span", { class: "problem" }, task.error),
-    task.attempts,
-    moment(task.finished),
-    act("Retry", path`v1/tasks/${task.id}/retry`),
-  ];
-  const taskRow = (task) => [
-    task.id,
-    handler(task),
-    badge(task.state),
-    task.member,
-    task.attempts,
-    moment(task.submitted),
-    !task.finished && act("Cancel", path`v1/tasks/${task.id}/cancel`),
-  ];
-
-  async function load() {
-    const counted = await get("v1/queues", signal);
-    const anyDead = counted.some((queue) => queue.failed);
-    return [counted, anyDead ? await list("failed") : [], counted.length ? await list(state) : []];
+function queueTable(queues) {
+  function retryAll({ role, method, failed }) {
+    const url = path`v1/queues/${role}/${method}/retry`;
+    const run = async () => `Queued ${plural((await post(url)).tasks, "task")} again.`;
+    const confirm = `Run every dead letter of ${role}.${method} again? There are ${figure(failed)} now.`;
+    return action("Retry all", url, run, { confirm });
   }
+  const queueRow = (queue) => [
+    handlerOf(queue),
+    [handlerOf(queue), queue.paused && badge("paused")],
+    ...[queue.workers, queue.queued, queue.delayed, queue.running].map(figure),
+    queue.queued > 0 && duration(queue.oldest_age),
+    queue.failed > 0 && [
+      link(address(["tasks"], { role: queue.role, state: "failed" }), figure(queue.failed)),
+      retryAll(queue),
+    ],
+  ];
+  const counts = [">Workers", ">Queued", ">Delayed", ">Running", ">Longest wait", ">Dead letters"];
+  return queues.length
+    ? table(["Handler", ...counts], queues.map(queueRow))
+    : note("There are none.");
+}
 
-  const refresh = watch(signal, load, ([counted, failed, recent]) => {
-    const counts = [">Workers", ">Queued", ">Delayed", ">Running", ">Dead letters", ">Longest wait"];
-    fill(
-      queues,
-      ["Handler", ...counts, ">"],
-      counted.map(queueRow),
-      "No task has been submitted. Try covey submit.",
-    );
-    fill(
-      dead,
-      ["Task", "Handler", "Last error", ">Attempts", ">Failed at", ">"],
-      failed.map(deadRow),
-      "There are none.",
-    );
-    const headings = ["Task", "Handler", "State", "Member", ">Attempts", ">Submitted", ">"];
-    fill(latest, headings, recent.map(taskRow), "There are none.");
-  });
+function task(id) {
+  const url = path`v1/tasks/${id}`;
+  const change = (verb, done, otherwise) => async () => {
+    if (!(await post(`${url}/${verb}`)).tasks) throw new Error(`${id} ${otherwise}`);
+    return `${id} ${done}`;
+  };
+  const cancel = change(
+    "cancel",
+    "is cancelled.",
+    "had already finished, so it was not cancelled.",
+  );
+  const retry = change("retry", "is queued again.", "is no longer a dead letter.");
+  return loaded(watched(`${url}/details`), ({ status, payload, result }) => [
+    paneHead(
+      id,
+      badge(status.state),
+      [
+        status.state === "failed" && action("Retry", url, retry),
+        !status.finished &&
+          action("Cancel task", url, cancel, {
+            confirm: `Cancel the task ${id}? This cannot be undone.`,
+          }),
+      ],
+      facts(
+        ["Handler", handlerOf(status)],
+        ["Member", status.member],
+        ["Tenant", status.tenant],
+        ["Priority", status.priority || ""],
+        ["Submitted", moment(status.submitted)],
+        ["Due", status.state === "delayed" && moment(status.due)],
+        ["Finished", status.finished && moment(status.finished)],
+        ["Attempts", status.attempts],
+      ),
+    ),
+    status.state === "done" && card("Result", withJson(result)),
+    card(
+      "Payload",
+      ["done", "cancelled"].includes(status.state)
+        ? note(`A payload is erased once its task is ${status.state}.`)
+        : withJson(payload),
+    ),
+    status.history.length > 0 &&
+      card("Attempts, latest first", status.history.map(attempt).reverse()),
+  ]);
+}
+
+function attempt({ member, started, ended, failure, crashed }, index, all) {
+  return [
+    note(
+      `${moment(started)} on ${member}, for ${duration(ended - started)}`,
+      crashed && badge("failed", "crashed"),
+    ),
+    failure && [
+      problem(`${failure.type}: ${failure.message}`),
+      traceback(failure.traceback, index === all.length - 1),
+    ],
+  ];
 }

@@ -1,7 +1,9 @@
 // The fleet drawn live. Members are SVG, over a canvas for edges and another for their traffic.
 
-import { clip, html, svg } from "./dom.js";
+import { html, patch, svg } from "./dom.js";
+import { shortName } from "./format.js";
 import { rings } from "./layout.js";
+import { toned } from "./parts.js";
 
 export const CLIENT = "client";
 const MOST_LABELLED = 44;
@@ -9,30 +11,28 @@ const MOST_EDGES = 400; // the busiest
 const CROSSING = 1600; // milliseconds for a dot to cross an edge
 
 export class Topology {
-  #edges = html("canvas");
-  #traffic = html("canvas", { class: "traffic" });
-  #drawing = svg("svg", { role: "img", "aria-label": "The fleet's members and their traffic" });
+  #element;
+  #edges;
+  #traffic;
   #nodes = new Map();
   #parents = new Map();
-  #picture = { members: [], links: [], lines: [], flows: [] };
+  #picture;
   #painted = 0;
   #moved = false;
-  element = html("div", { class: "topology" }, this.#edges, this.#traffic, this.#drawing);
 
   constructor(signal) {
-    const resized = new ResizeObserver(() => this.#arrange());
-    resized.observe(this.element);
     const frame = (now) => {
-      if (signal.aborted) return resized.disconnect();
-      this.#paint(now);
+      if (signal.aborted) return;
+      if (this.#element) this.#paint(now);
       requestAnimationFrame(frame);
     };
     requestAnimationFrame(frame);
   }
 
   // Each member has { id, state, colour, running, slots, summary }.
-  update({ members, hub, links, edges }) {
-    const flows = edges.filter((edge) => edge.envelopes.per_second > 0);
+  update(element, { members, hub, links, edges, isStale }) {
+    this.#element = element;
+    const flows = isStale ? [] : edges.filter((edge) => edge.envelopes.per_second > 0);
     flows.sort((a, b) => b.envelopes.per_second - a.envelopes.per_second);
     const outside = { id: CLIENT, state: "outside", summary: "Clients, gateways among them" };
     const entry = hub ? [[CLIENT, hub]] : [];
@@ -49,8 +49,7 @@ export class Topology {
 
   #arrange() {
     const { members, root, links } = this.#picture;
-    const { clientWidth: width, clientHeight: height } = this.element;
-    if (!members.length || !width) return;
+    const { clientWidth: width, clientHeight: height } = this.#element;
     this.#moved = true;
     const spots = rings(
       root,
@@ -60,37 +59,28 @@ export class Topology {
     );
     const radius = Math.max(3, Math.min(21, (0.5 * (width + height)) / members.length));
     const margin = members.length > MOST_LABELLED ? 24 : 64;
-    this.#drawing.classList.toggle("crowded", members.length > MOST_LABELLED);
-    for (const [id, node] of this.#nodes) {
-      if (!spots.has(id)) this.#nodes.delete(id) && node.group.remove();
-    }
-    for (const member of members) {
+    for (const id of this.#nodes.keys()) if (!spots.has(id)) this.#nodes.delete(id);
+    const group = (member) => {
       const { x, y } = spots.get(member.id);
       const goal = {
         x: width / 2 + x * (width / 2 - margin),
         y: height / 2 + y * (height / 2 - margin),
       };
-      const node = this.#nodes.get(member.id) ?? this.#add(member.id, goal);
-      node.goal = goal;
-      dress(node, member, member.id === root ? 24 : radius);
-    }
-  }
-
-  #add(id, { x, y }) {
-    const parts = {
-      title: svg("title"),
-      load: svg("circle", { class: "load", pathLength: 1 }),
-      body: svg("circle", { class: "body" }),
-      count: svg("text", { class: "count" }),
-      label: svg("text", { class: "label" }, id === CLIENT ? "clients" : clip(id, 20)),
+      if (!this.#nodes.has(member.id)) this.#nodes.set(member.id, { ...goal });
+      const node = Object.assign(this.#nodes.get(member.id), { goal });
+      return marker(member, node, member.id === root ? 24 : radius);
     };
-    const group = svg(
-      "g",
-      { "data-member": id, transform: `translate(${x} ${y})` },
-      Object.values(parts),
+    const drawing = {
+      role: "img",
+      "aria-label": "The fleet's members and their traffic",
+      class: members.length > MOST_LABELLED && "crowded",
+    };
+    patch(
+      this.#element,
+      html("canvas", { drawn: (canvas) => (this.#edges = canvas) }),
+      html("canvas", { class: "traffic", drawn: (canvas) => (this.#traffic = canvas) }),
+      svg("svg", drawing, members.map(group)),
     );
-    this.#drawing.append(group);
-    return this.#nodes.set(id, { group, x, y, ...parts }).get(id);
   }
 
   #paint(now) {
@@ -104,7 +94,7 @@ export class Topology {
       node.y += ease * down;
       node.group.setAttribute("transform", `translate(${node.x} ${node.y})`);
     }
-    const colours = getComputedStyle(this.element);
+    const colours = getComputedStyle(this.#element);
     const flows = this.#picture.flows
       .map(({ source, target, envelopes }) => ({
         from: this.#nodes.get(source),
@@ -147,16 +137,30 @@ const mostUsed = (edges) =>
     .slice(0, MOST_EDGES)
     .map(({ source, target }) => [source, target]);
 
-function dress({ group, title, load, body, count, label }, member, radius) {
-  group.dataset.state = member.state;
-  group.style.color = member.colour ?? "";
-  title.textContent = member.summary;
-  body.setAttribute("r", radius);
-  load.setAttribute("r", radius * 1.22);
-  load.style.strokeDasharray = `${member.running ? Math.max(member.running / member.slots, 0.04) : 0} 1`;
-  count.textContent =
-    radius < 10 ? "" : ({ dead: "✕", suspect: "?" }[member.state] ?? (member.running || ""));
-  label.setAttribute("y", radius + 20);
+function marker({ id, state, colour, summary, running, slots }, node, radius) {
+  const load = running ? Math.max(running / slots, 0.04) : 0;
+  const count = { dead: "✕", suspect: "?" }[state] ?? (running || "");
+  return svg(
+    "g",
+    {
+      key: id,
+      "data-member": id,
+      ...toned(state),
+      style: colour && `color: ${colour}`,
+      transform: `translate(${node.x} ${node.y})`,
+      drawn: (group) => (node.group = group),
+    },
+    svg("title", {}, summary),
+    svg("circle", {
+      class: "load",
+      r: radius * 1.22,
+      pathLength: 1,
+      "stroke-dasharray": `${load} 1`,
+    }),
+    svg("circle", { class: "body", r: radius }),
+    svg("text", { class: "count" }, radius >= 10 && count),
+    svg("text", { class: "label", y: radius + 20 }, id === CLIENT ? "clients" : shortName(id, 20)),
+  );
 }
 
 function line(pen, from, to, width) {
@@ -175,7 +179,13 @@ function dots(pen, { from, to, weight }, now) {
   for (let dot = 0; dot < count; dot++) {
     const along = (phase + dot / count) % 1;
     pen.beginPath();
-    pen.arc(from.x + along * (to.x - from.x), from.y + along * (to.y - from.y), 2.2, 0, 2 * Math.PI);
+    pen.arc(
+      from.x + along * (to.x - from.x),
+      from.y + along * (to.y - from.y),
+      2.2,
+      0,
+      2 * Math.PI,
+    );
     pen.fill();
   }
 }

@@ -42,6 +42,15 @@ async def list_actors(
     return ActorPage([replace(actor, key=actor.key.removeprefix(own)) for actor in page], cursor)
 
 
+@endpoints.add("GET /v1/actor-counts/{role}")
+async def count_actors(request: HttpRequest, role: str) -> int:
+    """How many actors a role has. Each is read, so this takes longer than a page."""
+    count = 0
+    async for _ in request.fleet.actors.list(role, prefix=_own(request, role)):
+        count += 1
+    return count
+
+
 @endpoints.add("GET /v1/actors/{role}/{key}")
 async def get_actor(request: HttpRequest, role: str, key: str) -> ActorSnapshot:
     """An actor's committed state, and its timers."""

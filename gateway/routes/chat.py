@@ -1,8 +1,10 @@
 """Chat with a supervisor, a model agent, or any role that has an `ask` handler."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator
+from itertools import compress
 from typing import Any
 
 from starlette.responses import Response
@@ -23,9 +25,12 @@ from covey.gateway.endpoints import Endpoints
 from covey.gateway.routes.calls import idempotency_key
 from covey.gateway.routes.runs import RunEvent, owned_thread, run_stream
 from covey.gateway.sse import EventStream, frame
+from covey.protocol import CoveyError
 from covey.workflows import UnknownThread
 
 endpoints = Endpoints()
+
+_DRAWN_WITHIN = 3.0
 
 
 @endpoints.add("POST /v1/ask/{role}")
@@ -70,3 +75,25 @@ async def thread_attachment(request: HttpRequest, thread: str, id: str) -> Any:
         raise UnknownThread(f"The thread has no attachment {id!r:.80}. Its transcript lists them.")
     headers = {"content-disposition": "attachment", "x-content-type-options": "nosniff"}
     return Response(found.data, 200, headers, found.media_type)
+
+
+@endpoints.add("GET /v1/supervisors")
+async def list_supervisors(request: HttpRequest) -> list[str]:
+    """The chat roles that you may use, that have a ready replica, and that lead other roles."""
+    roles = request.fleet.view.roles
+
+    async def leads(role: str) -> bool:
+        # A supervisor's graph has a node for each of its workers.
+        with contextlib.suppress(CoveyError, TimeoutError):
+            async with asyncio.timeout(_DRAWN_WITHIN):
+                nodes = (await request.gateway.runs.graph(role)).nodes
+                return "supervisor" in nodes and any(node in roles for node in nodes)
+        return False
+
+    able = [
+        role
+        for role, members in roles.items()
+        if request.principal.may(role, CHAT)
+        and any(m.state == "ready" and {CHAT, "graph"} <= m.methods.keys() for m in members)
+    ]
+    return list(compress(able, await asyncio.gather(*map(leads, able))))

@@ -7,11 +7,12 @@ from covey import consensus
 from covey.consensus import Decision
 from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.driver import ROUND_TIMEOUT
+from covey.consensus.records import Standing, count_decisions, page_decisions
 from covey.consensus.tally import Rules
 from covey.consensus.voters import VOTE
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
-from covey.gateway.routes import Limit, Seconds
+from covey.gateway.routes import Limit, Offset, Seconds, paged
 from covey.gateway.routes.calls import check_handler
 
 endpoints = Endpoints()
@@ -48,10 +49,31 @@ async def decide(request: HttpRequest, body: Poll) -> Decision:
 
 @endpoints.add("GET /v1/decisions", "operators")
 async def list_decisions(
-    request: HttpRequest, *, topic: str | None = None, limit: Limit = 20
+    request: HttpRequest, *, topic: str = "", text: str = "", cursor: Offset = 0, limit: Limit = 20
 ) -> list[Decision]:
-    """The latest decisions."""
-    return await consensus.list_decisions(request.fleet, topic=topic, limit=limit)
+    """The latest decisions whose id or question holds `text`. `Next-Cursor` leads to more."""
+    page, before = await page_decisions(
+        request.fleet, topic=topic, text=text, before=cursor, limit=limit
+    )
+    return paged(page, str(before or ""))
+
+
+@endpoints.add("GET /v1/decision-count", "operators")
+async def decision_count(request: HttpRequest, *, topic: str = "") -> int:
+    """How many decisions are kept, on one topic or on all."""
+    return await count_decisions(request.fleet, topic)
+
+
+@endpoints.add("GET /v1/topics", "operators")
+async def list_topics(request: HttpRequest) -> list[str]:
+    """The topics on which credibility has been learned, least recently used first."""
+    return await consensus.list_topics(request.fleet)
+
+
+@endpoints.add("GET /v1/topics/{topic}/credibility", "operators")
+async def topic_credibility(request: HttpRequest, topic: str) -> list[Standing]:
+    """What has been learned of each voter on a topic, most credible first."""
+    return await consensus.standings(request.fleet, topic)
 
 
 @endpoints.add("GET /v1/decisions/{id}", "operators")

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from covey.agents.chat.client import CHAT
+from covey.agents.chat.client import ASK, CHAT
 from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Unavailable
@@ -26,20 +26,25 @@ _RECENT_EVENTS, _MOST_KINDS = 50, 16
 
 
 class Role(Struct):
+    """Whether it `chats` and `keeps_threads` is unknown, so null, while it has no replica."""
+
     ready: int
     methods: dict[str, Method]
+    chats: bool | None
+    keeps_threads: bool | None
 
 
 class Welcome(Struct):
-    """`roles` has only what the principal may use. `connected` is false while NATS is away.
+    """`roles` and `actors` have only what the principal may use.
 
-    A quiet stream has a comment every `keep_alive` seconds.
+    `connected` is false while NATS is away. A quiet stream has a comment every `keep_alive` s.
     """
 
     fleet: str
     principal: str
     scopes: list[str]
     roles: dict[str, Role]
+    actors: list[str]
     connected: bool
     keep_alive: float
     sign_out_url: str
@@ -84,11 +89,14 @@ async def welcome(request: HttpRequest) -> Welcome:
         offered = {name: method for member in members for name, method in member.methods.items()}
         methods = {name: method for name, method in offered.items() if principal.may(role, name)}
         if methods or principal.may(role, CHAT):
-            roles[role] = Role(sum(member.state == "ready" for member in members), methods)
+            chats = principal.may(role, CHAT) and (ASK in offered or CHAT in offered)
+            kind = (chats, CHAT in offered and "start" in offered) if offered else (None, None)
+            roles[role] = Role(sum(member.state == "ready" for member in members), methods, *kind)
     fleet, settings = request.fleet, request.gateway.settings
+    actors = [role for role in fleet.actors.roles() if principal.may(role, "actors")]
     who = principal.name, sorted(principal.scopes)
     return Welcome(
-        fleet.name, *who, roles, fleet.connected, settings.keep_alive, settings.sign_out_url
+        fleet.name, *who, roles, actors, fleet.connected, settings.keep_alive, settings.sign_out_url
     )
 
 

@@ -1,25 +1,32 @@
 """A workflow and a chat role, for the gateway's tests."""
 
 import operator
-from typing import Annotated, TypedDict
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypedDict
 
 from covey.agents.chat import (
     BlockShown,
     Chart,
     HandedOff,
     Reply,
+    Report,
+    Reported,
     Series,
     Table,
     TextWritten,
     ToolCalled,
+    ToolReturned,
     Turn,
+    Usage,
+    Waiting,
 )
 from covey.agents.chat.emitter import EventEmitter
 from covey.agents.chat.serving import ChatRole, ChatState
-from covey.workflows import END, START, Send, StateGraph, get_stream_writer, interrupt
+from covey.workflows import END, START, Send, StateGraph, get_stream_writer, interrupt, wait_for
 from tests.gateway.desk import signs
 
 MARKUP = '<img src=x onerror="document.title=1"><a href="/x"><b>bold</b></a>'
+USAGE = {"assistant": Usage(1, 100, 20, 0.0125)}
 
 
 class Order(TypedDict, total=False):
@@ -60,6 +67,26 @@ class Papers(TypedDict, total=False):
     pages: list[int]
     page: int
     log: Annotated[list[str], operator.add]
+
+
+@dataclass
+class Delivery:
+    account: int
+    speed: Literal["post", "courier"]
+    labels: list[str]
+    note: str | None = None
+
+
+def forms():
+    """It asks two things in turn, then for a form, and then waits for a signal."""
+
+    async def ask(state: Papers):
+        first = interrupt({"type": "approval", "about": "First?"}, response_schema=bool)
+        second = interrupt("Second?", response_schema=bool)
+        delivery = interrupt("Where to?", response_schema=Delivery)
+        return {"log": [repr((first, second, delivery, wait_for("paid")))]}
+
+    return StateGraph(Papers).add_node(ask).add_edge(START, "ask").compile().as_agent("forms")
 
 
 def signing():
@@ -120,9 +147,12 @@ async def converse(state: ChatState):
         text += " approved" if approval.approved else f" refused ({approval.note})"
     if "report" in text:
         worker, shown = EventEmitter("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
+        emitter.emit(TextWritten, "first", 0, "Let me look.")
         emitter.emit(HandedOff, "h", "analyst", ask.text)
         worker.emit(ToolCalled, "c", "sales", {"about": ask.text})
         worker.emit(TextWritten, "w", 0, "Sales are up.")
+        worker.emit(ToolReturned, "c", "sales", "A person refused this call.", True, True)
+        emitter.emit(Reported, "h", Report("analyst", ask.text, problem="its model is down"))
         for number, block in enumerate(shown):
             worker.emit(BlockShown, str(number), block)
     at = 0
@@ -131,9 +161,12 @@ async def converse(state: ChatState):
         at += len(piece)
         if word == "wait":
             await signs["go on"].wait()
-        if word == "crash":
+        if word == "limited":
+            emitter.emit(Waiting, "m", "slow-model", 30.0)
+            await signs["go on"].wait()
+        if word == "crash" and not signs["mended"].is_set():
             raise RuntimeError("the model is down")
-    return {"turns": [Turn(ask.text, Reply(text, shown, thread=ask.thread))]}
+    return {"turns": [Turn(ask.text, Reply(text, shown, usage=USAGE, thread=ask.thread))]}
 
 
 def assistant():

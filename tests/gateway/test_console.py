@@ -1,67 +1,37 @@
-"""The console in headless Chromium. With SCREENSHOTS=FOLDER, each view is saved there."""
+"""Each view of the console, in headless Chromium. With SCREENSHOTS=FOLDER, they are saved there."""
 
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
-from pathlib import Path
+from dataclasses import dataclass
+from datetime import date
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from covey.agents import memory
 from covey.agents.memory.service import Options
-from covey.consensus import decide
-from covey.gateway import Settings, serve
-from covey.runtime import FleetConfig, RoleConfig
+from covey.consensus import Review, decide, get_decision, voter
+from covey.runtime import Agent, Context, FleetConfig, RoleConfig
 from covey.workflows import Runs
-from tests.consensus.voters import DAYS, FORGERY, PROOF, QUESTION, make_judge, script
+from tests.consensus.voters import (
+    DAYS,
+    FORGERY,
+    PROOF,
+    QUESTION,
+    follow_script,
+    revise_or_die,
+    script,
+)
+from tests.gateway import desk, office
+from tests.gateway.browsing import audit, confirm, console, go, press, save
 from tests.gateway.office import MARKUP
-from tests.gateway.visitors import token, tokens
 from tests.support import member
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
 
 DESK = "tests.gateway.desk:desk"
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@contextlib.asynccontextmanager
-async def console(fleet, view, **options):
-    """A page that must log no error, reach no other site, and make no element of MARKUP."""
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert chromium, "Install Chromium, or name it in CHROMIUM."
-    async with serve(fleet, port=0, **options) as serving, async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page, faults = await browser.new_page(viewport={"width": 1280, "height": 760}), []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        page.on("request", lambda r: r.url.startswith(serving.url) or faults.append(r.url))
-        await page.goto(serving.link)
-        if view:
-            await page.get_by_role("link", name=view).click()
-        yield page
-        assert not faults
-        assert not await page.locator("main img, main svg a, main a[href='/x']").count()
-        await browser.close()
-
-
-async def save(page, name):
-    if folder := os.environ.get("SCREENSHOTS"):
-        await page.screenshot(path=Path(folder) / f"{name}.png")
-
-
-def press(page, label):
-    return page.get_by_role("button", name=label, exact=True).click()
 
 
 @contextlib.asynccontextmanager
@@ -87,7 +57,7 @@ async def test_agents_turn_suspect_and_dead_and_work_moves_while_the_page_is_ope
     async with (
         start_fleet(FleetConfig(agents=agents), topology="hierarchical", name="docs") as fleet,
         traffic(fleet, "planner", *["reader"] * 5, "writer", "writer", callers=4),
-        console(fleet, "fleet") as page,
+        console(fleet) as page,
     ):
 
         def drawn(id, state):
@@ -129,7 +99,7 @@ async def test_a_hundred_agents_are_drawn(start_fleet):
     async with (
         start_fleet(FleetConfig(agents={"desk": RoleConfig(run=DESK, replicas=100)})) as fleet,
         traffic(fleet, "desk", callers=100),
-        console(fleet, "fleet") as page,
+        console(fleet) as page,
     ):
         await expect(page.locator('.topology [data-state="ready"]')).to_have_count(100)
         await expect(page.locator(".roster tbody td:last-child").last).not_to_have_text("0")
@@ -138,97 +108,150 @@ async def test_a_hundred_agents_are_drawn(start_fleet):
         await save(page, "hundred")
 
 
-async def test_a_dead_letter_is_shown_and_retried(fleet, signs):
-    await fleet.submit_many("desk", "echo", range(4), prefix="page")
-    await fleet.submit("desk", "echo", id="reminder", delay=600)
+async def test_deaths_are_dated_and_outlast_dead_letters_and_labels_keep_their_numbers(start_fleet):
+    async with start_fleet(Agent("a-role-whose-name-is-very-long"), replicas=2) as fleet:
+        for _ in range(2):
+            fleet.emit("dead", member="reader-7", cause="it was killed")
+        for number in range(120):
+            fleet.emit("dead_letter", task=f"t-{number}", error=MARKUP)
+        async with console(fleet) as page:
+            await expect(page.locator(".news li")).to_contain_text(["it was killed (2 times)"])
+            await expect(page.locator(".news time")).to_contain_text(str(date.today().year))
+            await expect(page.locator(".label").last).to_have_text("a-role-whose-…long-1")
+            await audit(page, "members")
+            await page.get_by_role("link", name="All events").click()
+            await page.get_by_role("link", name="dead_letter 120").click()
+            await page.get_by_role("searchbox").fill("t-3 ")
+            await expect(page.locator(".item")).to_have_count(1)
+            await page.locator(".item").click()
+            await expect(page.locator(".pane")).to_contain_text(MARKUP)
+            await audit(page, "events")
+
+
+async def test_a_task_is_found_understood_and_retried_by_keyboard(fleet, signs):
     task = await fleet.submit("desk", "fail", MARKUP, id=MARKUP, retries=0)
-    async with console(fleet, "tasks") as page:
-        await expect(page.locator("#dead-letters")).to_contain_text(f"ValueError: {MARKUP}")
-        await save(page, "tasks")
+    batch = await fleet.submit_many("desk", "echo", range(2**53, 2**53 + 60), prefix="page")
+    assert len([result async for result in batch.results()]) == 60
+    async with console(fleet, "tasks?state=done") as page:
+        seen = set()
+        for count in (25, 25, 10):
+            await expect(page.locator(".item")).to_have_count(count)
+            seen |= set(titles := await page.locator(".item b").all_text_contents())
+            if count == 25:
+                await page.get_by_role("link", name="Next").click()
+                await expect(page.locator(".item b").first).not_to_have_text(titles[0])
+        assert len(seen) == 60
+        await audit(page, "queues")
+        await page.get_by_role("searchbox").fill("page-59")
+        await expect(page.locator(".item")).to_have_count(1)
+        await page.locator(".item").click()
+        await page.reload()
+        await expect(page.locator(".pane .value")).to_have_text(str(2**53 + 59))
+
+        await go(page, "tasks")
+        await page.get_by_role("link", name="failed 1").press("Enter")
+        await expect(page.locator(".item b")).to_have_text([MARKUP])
+        await page.keyboard.press("Tab")
+        await page.keyboard.press("Tab")
+        await page.keyboard.press("Tab")
+        await page.keyboard.press("Enter")
+        await expect(page.locator(".pane pre")).to_contain_text("in fail")
+        await expect(page.locator(".pane .value")).to_have_text(MARKUP)
+        await audit(page, "task")
         signs["mended"].set()
-        await press(page, "Retry")
-        await expect(page.locator("#dead-letters")).to_have_text("There are none.")
+        for key in ("Tab", "Tab", "Enter"):
+            await page.keyboard.press(key)
+        await expect(page.locator(".outcome")).to_contain_text("is queued again")
         assert await task.result() == "mended"
 
 
-async def test_a_run_shows_its_graph_and_steps_and_its_pause_is_answered(fleet):
-    runs = Runs(fleet)
-    await runs.wait(await runs.start("orders", {"item": "tea"}, thread_id="order-1"))
-    await runs.start("orders", {"item": MARKUP}, thread_id=MARKUP, owner="ada")
-    async with console(fleet, "runs") as page:
-        await expect(page.locator(".pause p")).to_have_text(f"Ship {MARKUP}?")
-        await expect(page.locator('.node[data-state="next"] text')).to_have_text("review")
-        await save(page, "runs")
-        await page.get_by_label("Status").select_option("done")
-        await expect(page.locator("a.item b")).to_have_text(["order-1"])
-        await page.get_by_label("Answer", exact=True).fill("false")
-        await expect(page.get_by_label("as JSON")).to_be_checked()
-        await page.get_by_label("Answer", exact=True).fill("by sea")
-        await press(page, "Answer")
-        await expect(page.locator(".state")).to_contain_text('"shipped"')
-        await page.get_by_role("button", name="review step").click()
-        await expect(page.locator(".state")).to_contain_text("reviewed: by sea")
-        await expect(page.locator(".state")).not_to_contain_text("shipped")
+async def test_a_failed_run_marks_where_it_failed_and_is_resumed_in_bulk(start_fleet, signs):
+    async with start_fleet(office.scanning().as_agent("scanning")) as fleet:
+        runs = Runs(fleet)
+        for thread in ("scan-1", "scan-2"):
+            await runs.start("scanning", {"pages": [1, 2, 3]}, thread_id=thread)
+        async with console(fleet, "runs/scan-1?status=failed") as page:
+            places = ["read, Send 2, step 1", "read › recognise, step 2"]  # noqa: RUF001
+            await expect(page.locator(".failure h3")).to_have_text(places)
+            await expect(page.locator(".failure pre").last).to_be_visible()
+            await expect(page.locator('.node[data-state="failed"] text')).to_have_text("read")
+            await expect(page.get_by_text("read, Send 3, step 1")).to_be_visible()
+            await expect(page.locator(".rows .item")).to_have_count(2)
+            await audit(page, "failed-run")
+            signs["mended"].set()
+            await confirm(page, "Resume all")
+            await expect(page.locator(".outcome")).to_contain_text("Resumed 2 threads.")
+            await expect(page.locator(".state li")).to_have_count(6)
+            await page.get_by_role("link", name="step 0").click()
+            await expect(page.locator(".state")).not_to_contain_text("read 2")
 
 
-async def test_a_decision_is_shown_round_by_round(start_fleet):
-    lines = script(PROOF, PROOF, FORGERY, {"choice": "Friday", "reason": MARKUP}, "raise")
-    async with start_fleet(make_judge(), replicas=5) as fleet:
-        await decide(fleet, "judge", QUESTION, DAYS, context=lines)
-        async with console(fleet, "decisions") as page:
+async def test_a_decision_is_shown_round_by_round_and_takes_the_truth(start_fleet):
+    judge = Agent("judge")
+
+    async def revise(review: Review, ctx: Context):
+        if ctx.member.id == "judge-0":
+            raise RuntimeError("it has gone home")
+        return await revise_or_die(review, ctx)
+
+    voter(judge, revise=revise)(follow_script)
+    sure = PROOF | {"confidence": 0.85}
+    lines = script(sure, PROOF, FORGERY, {"choice": "Friday", "reason": MARKUP}, "raise")
+    async with start_fleet(judge, replicas=5) as fleet:
+        decision = await decide(fleet, "judge", QUESTION, DAYS, context=lines, topic="ferries")
+        async with console(fleet, f"decisions?q={decision.id[:8]}") as page:
+            await page.locator(".item", has_text="ferries").click()
             first, second = (page.locator(".card", has_text=f"Round {n}") for n in (1, 2))
-            await expect(first).to_contain_text(MARKUP)
-            await expect(first).to_contain_text("the model is down")
+            for text in (MARKUP, "the model is down", "85%"):
+                await expect(first).to_contain_text(text)
             await expect(second).to_contain_text("was Friday")
-            await save(page, "decisions")
+            await expect(second.locator("tr", has_text="it has gone home")).to_have_count(1)
+            await expect(second.get_by_role("cell", name="judge-0", exact=True)).to_have_count(1)
+            await audit(page, "decisions")
+            await confirm(page, "Tuesday")
+            await expect(page.locator(".card", has_text="Credibility")).to_contain_text("judge-1")
+            await expect(page.get_by_text("confirmed as true")).to_be_visible()
+            assert (await get_decision(fleet, decision.id)).truth == "Tuesday"
 
 
-async def test_chat_streams_draws_blocks_asks_for_approval_and_survives_a_reload(fleet, signs):
-    async def say(text):
-        await expect(page.get_by_role("button", name="Send")).to_be_enabled()
-        await page.get_by_label("Message").fill(text)
-        await page.keyboard.press("Enter")
-
-    async with console(fleet, "", authenticate=tokens, settings=Settings(keep_alive=0.1)) as page:
-        await page.get_by_label("Token").fill(token("ada"))
-        await press(page, "Sign in")
-        await expect(page.locator("nav a")).to_have_text(["chat", "runs"])
-        await page.get_by_label("Role").select_option("assistant")
-        reply = page.locator(".text").last
-
-        await say("🙂 please wait for it")
-        await expect(reply).to_have_text("Turn 1: 🙂 please wait")
-        await page.reload()
-        await expect(reply).to_have_text("Turn 1: 🙂 please wait")
-        signs["go on"].set()
-        await expect(reply).to_have_text("Turn 1: 🙂 please wait for it")
-
-        await say("refund")
-        await page.get_by_label("Note").fill("too much")
-        await save(page, "approval")
-        await press(page, "Refuse")
-        await expect(reply).to_have_text("Turn 2: refund refused (too much)")
-
-        await say(f"report {MARKUP}")
-        await expect(reply).to_have_text(f"Turn 3: report {MARKUP}")
-        await expect(page.locator(".trace .nested").first).to_contain_text("analyst calls sales")
-        await expect(page.locator("figure td").first).to_have_text(MARKUP)
-        for kind, mark, count in [
-            ("bar", ".point", 6),
-            ("line", ".point", 3),
-            ("pie", ".slice", 3),
-        ]:
-            chart = page.locator(f'[data-kind="{kind}"]')
-            await expect(chart.locator(f".trace {mark}")).to_have_count(count)
-            await expect(chart.locator(".legendtext").first).to_contain_text(MARKUP[:20])
-        await page.set_viewport_size({"width": 1280, "height": 1500})
-        await save(page, "chat")
-
-        await say("crash")
-        await expect(page.locator(".log .problem")).to_have_text("RuntimeError: the model is down")
+@dataclass
+class Tally:
+    count: int = 0
 
 
-async def test_memory_is_searched_and_its_paths_are_drawn(start_fleet):
+async def test_actors_and_schedules_are_found_and_operated(start_fleet):
+    counter = Agent("counter", actor=Tally)
+
+    @counter.handler
+    async def bump(ctx: Context[Tally]) -> None:
+        ctx.actor.count += 41
+        ctx.set_timer("bump", after=3600)
+
+    async with start_fleet(counter, desk.desk) as fleet:
+        for key in ("a/1", "b/2"):
+            await fleet.call("counter", "bump", key=key)
+        await fleet.schedules.set("daily", "desk.echo", "hi", cron="@daily")
+        async with console(fleet, "actors") as page:
+            await expect(page.get_by_text("2 actors")).to_be_visible()
+            await page.get_by_role("searchbox").fill("b/")
+            await expect(page.locator(".item")).to_have_count(1)
+            await page.locator(".item").click()
+            await expect(page.locator(".pane")).to_contain_text("Timer bump")
+            await expect(page.locator(".pane .value dd")).to_have_text("41")
+            await audit(page, "actors")
+            await confirm(page, "Delete")
+            await expect(page.locator(".outcome")).to_contain_text("b/2 is deleted")
+            assert [actor.key async for actor in fleet.actors.list("counter")] == ["a/1"]
+
+            await go(page, "schedules/daily")
+            await press(page, "Pause")
+            await expect(page.get_by_role("link", name="paused 1")).to_be_visible()
+            await audit(page, "schedules")
+            await confirm(page, "Run now")
+            await expect(page.locator(".outcome")).to_contain_text("Submitted the task")
+
+
+async def test_memory_shows_its_reading_and_paths_and_suggests_names(start_fleet):
     facts = [
         memory.Fact("Ada", "adviser", "Babbage", passage="Babbage advised Ada."),
         memory.Fact("Babbage", "colleague", "Herschel"),
@@ -239,10 +262,15 @@ async def test_memory_is_searched_and_its_paths_are_drawn(start_fleet):
     async with start_fleet(memory.role(Options())) as fleet:
         await fleet.call("memory", "write", memory.Change(facts))
         async with console(fleet, "memory") as page:
-            question = "What did the colleagues of Ada's adviser write?"
-            await page.get_by_label("Search", exact=True).fill(question)
+            search = page.get_by_label("Search", exact=True)
+            await search.fill("What did the colleagues of Ada's adviser write?")
             await page.keyboard.press("Enter")
-            await expect(page.locator("td b", has_text=MARKUP)).to_be_visible()
-            await save(page, "memory")
-            await page.locator(".node", has_text="Herschel").click()
+            await expect(page.locator("td b", has_text=MARKUP).first).to_be_visible()
+            await expect(page.locator(".reading")).to_contain_text("colleague")
+            await audit(page, "memory")
+            await page.locator(".node", has_text="Herschel").press("Enter")
             await expect(page.get_by_role("heading", name="From Herschel")).to_be_visible()
+            await search.fill("Somervile")
+            await search.press("Enter")
+            await page.get_by_role("link", name="Somerville").click()
+            await expect(page.get_by_role("heading", name="From Somerville")).to_be_visible()
