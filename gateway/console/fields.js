@@ -111,9 +111,10 @@ function typed(schema, label, draft, required) {
   function read() {
     if (!draft.text) return undefined;
     const value = isText ? draft.text : fromJson(label, draft.text);
-    if (isNumber(value) && value < minimum)
+    const size = isNumber(value) ? Number(draft.text) : NaN;
+    if (size < minimum)
       throw new Error(`${label} must be at least ${minimum}.`);
-    if (isNumber(value) && value > maximum) throw new Error(`${label} must be at most ${maximum}.`);
+    if (size > maximum) throw new Error(`${label} must be at most ${maximum}.`);
     return value;
   }
   return { field: labelled(label, input, hintOf(schema, required)), read };

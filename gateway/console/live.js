@@ -77,7 +77,8 @@ export const watched = (url, { load = get, every = 1500 } = {}) =>
         const began = performance.now();
         if (!document.hidden || !started) await look();
         const took = performance.now() - began;
-        await sleep(state.error ? 1000 : Math.max(every, 5 * took)); // Slow lists load less often.
+        const isPassing = state.error && (state.error.status ?? 503) === 503;
+        await sleep(isPassing ? 1000 : Math.max(every, 5 * took)); // Slow lists load less often.
       }
     })();
     return state;

@@ -81,7 +81,8 @@ function signInForm() {
   const typed = remembered("sign-in");
   function onsubmit(event) {
     event.preventDefault();
-    signIn(tokenIn(typed.text ?? "") ?? (typed.text ?? "").trim());
+    const text = typed.text.trim();
+    signIn(tokenIn(text) ?? text);
   }
   const field = {
     type: "password",

@@ -16,6 +16,7 @@ from covey.gateway import serve
 expect.set_options(timeout=20_000)
 
 WIDE, NARROW = {"width": 1280, "height": 760}, {"width": 390, "height": 800}
+_CHECK = "axe.run({ resultTypes: ['violations'] }).then(({ violations }) => violations)"
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -97,6 +98,8 @@ async def audit(page, name):
     """The view passes axe in both themes, one of them at 390 px, and nothing sticks out there."""
     overflowing = """() => [...document.querySelectorAll("html, main, .pane, .listing, .card")]
         .filter((box) => box.scrollWidth > box.clientWidth + 1).map((box) => box.className)"""
+    if not await page.evaluate("'axe' in window"):
+        await page.evaluate(Axe().axe_script)
     await page.mouse.move(0, 0)
     for theme, size in [("dark", NARROW), ("light", WIDE)]:
         await page.emulate_media(color_scheme=theme)
@@ -104,8 +107,8 @@ async def audit(page, name):
         await expect(page.locator("[aria-disabled], [aria-busy]")).to_have_count(0)
         await page.wait_for_function(f"() => !({overflowing})().length")
         await save(page, name if size is WIDE else f"{name}-narrow")
-        found = (await Axe().run(page)).response["violations"]
-        assert not [(fault["id"], [node["html"] for node in fault["nodes"]]) for fault in found]
+        found = await page.evaluate(_CHECK)
+        assert not found, [(fault["id"], fault["nodes"][0]["html"]) for fault in found]
 
 
 class Proxy:
@@ -135,10 +138,12 @@ class Proxy:
             try:
                 back, onward = await asyncio.open_connection("127.0.0.1", self.port)
             except OSError:
-                return writer.write(b"HTTP/1.0 502 Bad Gateway\r\n\r\n<h1>Bad Gateway</h1>")
+                writer.write(b"HTTP/1.0 502 Bad Gateway\r\n\r\n<h1>Bad Gateway</h1>")
+                return
             with contextlib.closing(onward):
                 if not is_ours:
-                    return writer.write(b"HTTP/1.0 404 Not Found\r\n\r\n")
+                    writer.write(b"HTTP/1.0 404 Not Found\r\n\r\n")
+                    return
                 onward.write(head.replace(b"Connection: keep-alive", b"Connection: close"))
                 asking = asyncio.create_task(self._copy(reader, onward))
                 self._tasks.add(asking)

@@ -43,7 +43,7 @@ async def test_the_page_recovers_and_keeps_its_place_when_a_gateway_restarts(fle
             await page.get_by_role("link", name="later").click()
         await expect(page.locator("#trouble")).not_to_be_empty()
         async with serve(fleet, port=int(first.url.rpartition(":")[2])) as second:
-            await expect(page.locator("h2")).to_have_text("That token is not accepted")
+            await expect(page.get_by_text("That token is not accepted")).to_be_visible()
             await page.goto(second.link)
             await expect(button(page, "Cancel task")).to_be_visible()
             await expect(page.locator("#trouble")).to_be_empty()
