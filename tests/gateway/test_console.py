@@ -72,7 +72,6 @@ async def test_agents_turn_suspect_and_dead_and_work_moves_while_the_page_is_ope
         os.kill(member(fleet, "writer-2").pid, signal.SIGKILL)
         await expect(drawn("writer-2", "dead")).to_be_visible()
         await expect(page.locator('.news [data-state="reassigned"]').first).to_be_visible()
-        await page.evaluate("new Promise((done) => setTimeout(done, 1500))")  # nodes glide
         await save(page, "fleet")
         await expect(drawn("writer-2", "ready")).to_be_visible()
 
