@@ -112,8 +112,7 @@ function typed(schema, label, draft, required) {
     if (!draft.text) return undefined;
     const value = isText ? draft.text : fromJson(label, draft.text);
     const size = isNumber(value) ? Number(draft.text) : NaN;
-    if (size < minimum)
-      throw new Error(`${label} must be at least ${minimum}.`);
+    if (size < minimum) throw new Error(`${label} must be at least ${minimum}.`);
     if (size > maximum) throw new Error(`${label} must be at most ${maximum}.`);
     return value;
   }

@@ -8,7 +8,7 @@ from msgspec import Struct
 from covey.protocol import decode
 from covey.workflows.fleet.answers import queued_answers
 from covey.workflows.log.plain import plain, shown_updates, stored_names
-from covey.workflows.log.records import Sent
+from covey.workflows.log.records import Paused, Sent
 from covey.workflows.log.thread import Frame, Thread, path_of
 
 _MOST_FINISHED = 100
@@ -62,12 +62,7 @@ class Inspection(Struct):
 
 def inspect_thread(thread: Thread, *, tracebacks: bool) -> Inspection:
     taken = queued_answers(thread)
-    pauses = [
-        OpenPause(
-            p.id, p.node, *map(decode, (p.value, p.choices, p.schema)), p.until, p.id in taken
-        )
-        for p in thread.pauses
-    ]
+    pauses = [_open_pause(pause, pause.id in taken) for pause in thread.pauses]
     failure = None if thread.head else thread.failure
     failed, finished = [], list[StepTask]()
     # An edit of the state may have replaced the step that failed.
@@ -84,6 +79,11 @@ def inspect_thread(thread: Thread, *, tracebacks: bool) -> Inspection:
     count = sum(len(frame.results) for frame in thread.frames.values())
     traceback = failure.traceback if failure and tracebacks else ""
     return Inspection(pauses, failed, finished, count, traceback)
+
+
+def _open_pause(pause: Paused, answered: bool) -> OpenPause:
+    value, choices, schema = map(decode, (pause.value, pause.choices, pause.schema))
+    return OpenPause(pause.id, pause.node, value, choices, schema, pause.until, answered)
 
 
 def _tasks(name: str, frame: Frame, indexes: list[int]) -> list[StepTask]:
