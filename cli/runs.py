@@ -12,7 +12,7 @@ from covey.protocol import decode, encode, suggest
 from covey.protocol.escaping import printable
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
-from covey.workflows.fleet.inspection import Inspection, inspect_thread
+from covey.workflows.fleet.inspection import ThreadInspection, inspect_thread
 from covey.workflows.log.journal import Journal
 
 thread_argument = click.argument("thread_id", metavar="THREAD")
@@ -47,7 +47,7 @@ def _echo_pauses(pauses: list[Interrupt]) -> None:
             _echo("choices", pause.choices)
 
 
-def _echo_step(found: Inspection) -> None:
+def _echo_step(found: ThreadInspection) -> None:
     for task in found.failed:
         _echo("failed", f"{task}: {task.error}")
         if task.send:

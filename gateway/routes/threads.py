@@ -13,7 +13,7 @@ from covey.gateway.routes import Limit, paged
 from covey.gateway.routes.runs import owned_thread
 from covey.protocol import CoveyError
 from covey.workflows.fleet.answers import answer_to
-from covey.workflows.fleet.inspection import Inspection, inspect_thread
+from covey.workflows.fleet.inspection import ThreadInspection, inspect_thread
 from covey.workflows.fleet.runs import ThreadSummary
 from covey.workflows.fleet.saver import KIND
 from covey.workflows.log.journal import Journal
@@ -56,7 +56,7 @@ async def _journal(request: HttpRequest, thread: str) -> Journal:
 
 
 @endpoints.add("GET /v1/threads/{thread}/inspection")
-async def thread_inspection(request: HttpRequest, thread: str) -> Inspection:
+async def thread_inspection(request: HttpRequest, thread: str) -> ThreadInspection:
     """Open pauses with their schemas, and the tasks of the current step that failed or finished.
 
     Only operators are given tracebacks.

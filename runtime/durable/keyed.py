@@ -28,6 +28,7 @@ State = RestState | Literal["running"]
 
 # Only the oldest entries are checked against their records, so that counting stays cheap.
 _COUNTED_EXACTLY = 2000
+_TALLIED_EXACTLY = 200
 _WAKE_LATER = 5.0
 
 
@@ -198,11 +199,12 @@ class KeyedWork:
         return list(found.values()), ""
 
     async def tally(self, kind: str, state: str, *, role: str = "", owner: str = "") -> int:
-        """How much work is indexed in a state. After a crash it may count a few too many."""
+        """How much work is in a state. Past 200, some that has just left it may count too."""
         await self.open()
-        return await self._keyed.store.count(
-            index_pattern(kind, role=role, state=state, owner=owner)
-        )
+        store, pattern = self._keyed.store, index_pattern(kind, role=role, state=state, owner=owner)
+        newest = await store.newest(pattern, limit=_TALLIED_EXACTLY)
+        older = await store.count(pattern) - len(newest) if len(newest) == _TALLIED_EXACTLY else 0
+        return len({id for _, id, _ in await self._keyed.verified(newest)}) + max(older, 0)
 
     async def due(self, kind: str, role: str = "") -> AsyncGenerator[Address, None]:
         """The work whose alarm is due, for a role that no replica serves. Each comes once."""

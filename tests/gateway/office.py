@@ -145,9 +145,10 @@ async def converse(state: ChatState):
     if "refund" in text:
         approval = emitter.seek_approval("refund", {"amount": 40}, None)
         text += " approved" if approval.approved else f" refused ({approval.note})"
+    if "look" in text:
+        emitter.emit(TextWritten, "first", 0, "Let me look.")
     if "report" in text:
         worker, shown = EventEmitter("analyst", ("assistant",)), blocks(ask.text.partition(" ")[2])
-        emitter.emit(TextWritten, "first", 0, "Let me look.")
         emitter.emit(HandedOff, "h", "analyst", ask.text)
         worker.emit(ToolCalled, "c", "sales", {"about": ask.text})
         worker.emit(TextWritten, "w", 0, "Sales are up.")

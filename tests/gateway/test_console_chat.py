@@ -50,7 +50,7 @@ async def test_a_reload_loses_nothing_that_was_said_or_done(fleet, signs):
 
         await say(page, f"report {MARKUP}")
         await expect(reply).to_have_text(f"Turn 2: report {MARKUP}")
-        await say(page, "crash")
+        await say(page, "look and crash")
         await expect(log).to_contain_text("It failed: the model is down")
         await page.reload()
         for text in [
@@ -69,6 +69,8 @@ async def test_a_reload_loses_nothing_that_was_said_or_done(fleet, signs):
             chart = page.locator(f'[data-kind="{kind}"]')
             await expect(chart.locator(".trace :is(.point, .slice)")).to_have_count(count)
             await expect(chart.locator(".legendtext").first).to_contain_text(MARKUP[:20])
+        counts = ["running 0", "waiting 0", "paused 0", "failed 1", "done 0", "cancelled 0"]
+        await expect(page.locator(".chips a")).to_have_text(["all", *counts])
         await audit(page, "chat")
 
         signs["mended"].set()

@@ -111,7 +111,9 @@ async def test_a_principal_reaches_only_what_it_is_allowed(http):
     ]:
         assert refusal(await http.post(url, json=body, headers=guest)) == (403, "Forbidden")
     roles = (await http.get("/v1/fleet", headers=guest)).json()["roles"]
-    assert roles == {"desk": {"ready": 1, "methods": {"add": {}}}}
+    assert roles == {
+        "desk": {"ready": 1, "methods": {"add": {}}, "chats": False, "keeps_threads": False}
+    }
     keys = [
         (await http.post("/v1/call/desk/key", headers={"idempotency-key": "1", **bearer(n)})).json()
         for n in ("ada", "ada", "bob")

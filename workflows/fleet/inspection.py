@@ -47,7 +47,7 @@ class StepTask(Struct):
         return f"{' > '.join([*self.path, self.node])}{send}, step {self.step}"
 
 
-class Inspection(Struct):
+class ThreadInspection(Struct):
     """`finished` has the first 100 of the `finished_count` tasks that a resume will not repeat.
 
     `traceback` is that of a failure outside any node.
@@ -60,7 +60,7 @@ class Inspection(Struct):
     traceback: str
 
 
-def inspect_thread(thread: Thread, *, tracebacks: bool) -> Inspection:
+def inspect_thread(thread: Thread, *, tracebacks: bool) -> ThreadInspection:
     taken = queued_answers(thread)
     pauses = [_open_pause(pause, pause.id in taken) for pause in thread.pauses]
     failure = None if thread.head else thread.failure
@@ -78,7 +78,7 @@ def inspect_thread(thread: Thread, *, tracebacks: bool) -> Inspection:
             finished.append(task)
     count = sum(len(frame.results) for frame in thread.frames.values())
     traceback = failure.traceback if failure and tracebacks else ""
-    return Inspection(pauses, failed, finished, count, traceback)
+    return ThreadInspection(pauses, failed, finished, count, traceback)
 
 
 def _open_pause(pause: Paused, answered: bool) -> OpenPause:
