@@ -284,7 +284,7 @@ class Flows:
 
     def _judge(self, flow: Flow, filed: _Filed, records: Records) -> None:
         now, view = self._storage.now(), self._node.registry.view
-        wait = filed.ticket.next_look(records, view, age=now - filed.time, now=now)
+        wait = filed.ticket.next_look(records, view, age=self._storage.age_of(filed.time), now=now)
         self._look_in(wait, flow, filed)
         if wait is None:
             self._services.spawn(persistently(self._storage.queue.discard, filed.sequence))

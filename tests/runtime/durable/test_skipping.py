@@ -32,3 +32,18 @@ async def test_a_skip_runs_the_tasks_that_fell_due_and_no_others(start_fleet, co
         async with connect(covey_server, fleet=fleet.name) as other:
             with pytest.raises(ConfigError, match="Only a test"):
                 await other.skip(1)
+
+
+async def test_a_tenants_new_ticket_is_not_taken_for_an_abandoned_one(start_fleet):
+    agent = Agent("desk")
+
+    @agent.handler
+    async def echo(number: int) -> int:
+        return number
+
+    async with start_fleet(agent) as fleet:
+        await fleet.skip(timedelta(days=1))
+        # A ticket is stored before its record, and a worker often reads it in between.
+        for number in range(40):
+            task = await fleet.submit(echo, number, tenant="acme")
+            assert await task.result(timeout=10) == number
