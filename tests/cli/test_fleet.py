@@ -14,6 +14,7 @@ import pytest
 
 from covey.runtime import connect
 from covey.runtime.client.home import Home
+from covey.runtime.launcher.starting_points import STARTING_POINTS
 from tests.probe import Work
 from tests.support import eventually, is_running, member
 
@@ -140,3 +141,14 @@ def test_the_demo_analyses_a_folder_through_a_kill_and_a_freeze(shell):
     assert documents["2.txt"][0] == "topicxx" and "picture.png" not in documents
     for news in ("reader-0 is dead", "reader-1 is dead: its heartbeats stopped", "is the same"):
         assert news in done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", STARTING_POINTS)
+async def test_the_commands_that_init_suggests_work(shell, kind):
+    commands = shell.run("init", "--kind", kind).stdout.partition("shell:\n")[2].splitlines()
+    assert commands
+    await shell.start("up")
+    for command in commands:
+        done = shell.run(*shlex.split(command)[1:])
+        assert done.returncode == 0, done.stderr

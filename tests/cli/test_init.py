@@ -1,10 +1,8 @@
-"""Each starting point passes its own test, and answers the commands that `init` suggests."""
+"""Each starting point passes its own test."""
 
-import shlex
 import subprocess
 import sys
 
-import pytest
 from click.testing import CliRunner
 
 from covey.cli.fleet import init
@@ -17,14 +15,3 @@ def test_each_starting_point_passes_its_test(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "4 passed" in done.stdout and not done.returncode, done.stdout + done.stderr
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("kind", STARTING_POINTS)
-async def test_the_suggested_commands_work(shell, kind):
-    commands = shell.run("init", "--kind", kind).stdout.partition("shell:\n")[2].splitlines()
-    assert commands
-    await shell.start("up")
-    for command in commands:
-        done = shell.run(*shlex.split(command)[1:])
-        assert done.returncode == 0, done.stderr
