@@ -1,6 +1,5 @@
 """The benchmarks of calls: `covey bench rpc`, `peers`, `interfaces`, `failover` and so on."""
 
-
 import click
 
 from covey.bench.calls import failover as failovers

@@ -135,7 +135,10 @@ async def search(fleet: Fleet, role: str, as_json: bool, **options: Any) -> None
         click.echo()
         print_table(
             ["PRUNED BY", "STEPS", "SUCH AS"],
-            [(why, cut.count, *(cut.examples or [""])[:1]) for why, cut in answer.pruned.items()],
+            [
+                (why, cut.count, str(cut.examples[0]) if cut.examples else "")
+                for why, cut in answer.pruned.items()
+            ],
         )
 
 
