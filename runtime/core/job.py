@@ -63,6 +63,9 @@ class KeyHold(Protocol):
     @property
     def ended(self) -> Callable[["Job", bytes | Failure | None], None]: ...
 
+    def holds_up(self, method: str) -> bool:
+        """Whether a call of `method` on the same key must wait for this job."""
+
 
 class Job:
     """Subclasses say where the outcome goes: to a caller, or to a task's record."""

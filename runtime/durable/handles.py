@@ -7,9 +7,10 @@ from contextlib import aclosing, suppress
 from itertools import groupby
 from typing import Any, Generic
 
-from covey.protocol import CallTimeout, CoveyError, InvalidPayload, decode, encode
+from covey.protocol import CallTimeout, CoveyError, Deadlock, InvalidPayload, decode, encode
 from covey.protocol.limits import MAX_KEY, MIB
 from covey.protocol.payloads import Decode
+from covey.runtime.core.job import current_job
 from covey.runtime.core.results import Result
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.errors import UnknownTask
@@ -55,6 +56,7 @@ class Task(Generic[Result]):
 
         Raises:
             CallTimeout: The task has not finished yet.
+            Deadlock: An actor's turn awaits a task that needs the key which that turn holds.
             RemoteError: It is a dead letter. This, or another error, is what a call would raise.
             TaskCancelled: It was cancelled.
             UnknownTask: It has expired.
@@ -62,7 +64,7 @@ class Task(Generic[Result]):
         record = self._tasks.storage.table.done(self._key)
         if record is None:
             try:
-                record = await asyncio.wait_for(self._until(_is_finished), timeout)
+                record = await asyncio.wait_for(self._until(_awaiting(self._tasks)), timeout)
             except TimeoutError:
                 raise CallTimeout(
                     f"The task {self.id!r} has not finished yet, and carries on. Wait again."
@@ -158,13 +160,13 @@ class Batch:
 
     async def runs(self, *, return_exceptions: bool = False) -> AsyncGenerator[list[Any], None]:
         """As `results`, with its `return_exceptions`, in lists of those that arrive together."""
-        until, count = self._tasks.watcher.until, 0
+        until, ends_wait, count = self._tasks.watcher.until, _awaiting(self._tasks), 0
         pages = (list(on) for _, on in groupby(map(self._key, self._ids), lambda k: place(k)[0]))
         ahead: deque[tuple[list[str], asyncio.Future[Records]]] = deque()
         try:
             while True:
                 while len(ahead) < _PAGES_AHEAD and (keys := next(pages, None)):
-                    ahead.append((keys, until(keys, _is_finished)))
+                    ahead.append((keys, until(keys, ends_wait)))
                 if not ahead:
                     return
                 keys, first_finished = ahead.popleft()
@@ -179,7 +181,7 @@ class Batch:
                 else:
                     run += self._at_hand(keys[1:], records)
                 if rest := keys[len(run) :]:
-                    ahead.appendleft((rest, until(rest, _is_finished)))
+                    ahead.appendleft((rest, until(rest, ends_wait)))
                 count += len(run)
                 yield run
         finally:
@@ -291,11 +293,31 @@ async def submit_many(
 
 
 async def _outcome(tasks: Tasks, id: str, record: WorkRecord | None, read: Decode) -> Any:
+    if record and not record.finished:
+        raise Deadlock(
+            f"The task {id!r} needs {record.role}[{record.options.key!r}], which the turn that "
+            "awaits it holds. Do not wait for it, or use a handler that is `read_only`."
+        )
     if record and record.state != "done":
         raise record.error(id)
     if not record or (result := await tasks.storage.load(record.result)) is None:
         raise UnknownTask(id)
     return read(result)
+
+
+def _awaiting(tasks: Tasks) -> Callable[[WorkRecord], bool]:
+    """A wait ends when its task has finished, or if the task needs the key that is held here."""
+    if not (job := current_job.get()) or not job.turn:
+        return _is_finished
+    node, turn = tasks.storage.node, job.turn
+    member = node.registry.view.members.get(node.me)
+    own = member and member.role, job.request.key
+
+    def ends_wait(record: WorkRecord) -> bool:
+        is_own = not job.done and (record.role, record.options.key) == own
+        return _is_finished(record) or (is_own and turn.holds_up(record.method))
+
+    return ends_wait
 
 
 def _is_finished(record: WorkRecord) -> bool:

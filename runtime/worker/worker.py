@@ -97,6 +97,8 @@ class Worker:
         self._supervised = ticks is not None
         if self._supervised:
             node.services.loop.set_task_factory(subtasks.create_task)
+        elif not node.services.loop.get_task_factory():
+            node.services.loop.set_task_factory(subtasks.create_embedded_task)
         self._writing = asyncio.Lock()
         self._background: list[asyncio.Task[None]] = []
         self._refuse_requests = node.links.deliver_to(self._deliver)

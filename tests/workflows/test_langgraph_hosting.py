@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -253,6 +254,14 @@ async def test_the_gateway_streams_a_hosted_graphs_tokens(start_fleet):
             "user",
             "assistant",
         ]
+
+
+async def test_an_exit_in_a_node_fails_only_its_run_in_an_embedded_fleet(start_fleet):
+    graph = line(a=lambda state: sys.exit(2) if state["log"] else {"log": ["a"]}).compile()
+    async with start_fleet(host(graph, "g")) as fleet:
+        assert (await run(Runs(fleet), "g", {"log": []})).values == {"log": ["a"]}
+        with pytest.raises(RunFailed, match="SystemExit"):
+            await run(Runs(fleet), "g", {"log": []})
 
 
 def test_only_a_compiled_langgraph_graph_is_hosted():

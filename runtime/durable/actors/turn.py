@@ -66,6 +66,10 @@ class ActorTurn:
         self.sends: list[OutboxTask] | None = None
         self.deleted = False
 
+    def holds_up(self, method: str) -> bool:
+        handler = self.handlers.get(method)
+        return bool(self.writable and handler and handler.on_actor and not handler.read_only)
+
     def set_timer(
         self,
         name: str,

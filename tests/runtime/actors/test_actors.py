@@ -67,6 +67,14 @@ class Desk:
                 await ctx.fleet.call("support", "ask", keys[1:], key=keys[0])
 
         @support.handler
+        async def await_task(what: tuple[str, str | None, str, bool], ctx: Context[Case]):
+            method, text, key, many = what
+            if many:
+                batch = await ctx.fleet.submit_many("support", method, [text], key=key)
+                return [result async for result in batch.results()]
+            return await (await ctx.fleet.submit("support", method, text, key=key)).result()
+
+        @support.handler
         async def spell(text: str, ctx: Context[Case]):
             for letter in text:
                 ctx.actor.messages.append(letter)
@@ -180,6 +188,18 @@ async def test_a_cycle_of_keys_is_a_deadlock(fleet):
     assert "Deadlock" in str(own) and "support['a'] -> support['a']" in str(own)
     assert "Deadlock" in str(ring)
     assert sorted("Deadlock" in str(outcome) for outcome in crossed) == [False, True]
+
+
+async def test_awaiting_a_task_on_the_turns_own_key_is_a_deadlock(fleet):
+    def await_task(*what):
+        return fleet.call("support", "await_task", what, key="k")
+
+    assert await await_task("read", None, "k", False) == []
+    assert await await_task("say", "free", "other", False) == 1
+    for many in (False, True):
+        with pytest.raises(RemoteError, match=r"Deadlock.*support\['k'\]"):
+            await await_task("say", "later", "k", many)
+    await has(fleet, ["later", "later"])
 
 
 async def test_actors_are_listed_read_and_deleted(fleet):
