@@ -18,7 +18,8 @@ RUNNABLE = [page for page in PAGES if "```python\n" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_a_pages_examples_run(page, tmp_path):
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     for number, (language, title, text) in enumerate(BLOCK.findall(page.read_text())):
         if title or language == "python":
             file = tmp_path / (title or f"example_{number}.py")

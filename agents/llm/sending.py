@@ -45,7 +45,7 @@ from covey.agents.llm.options import ModelOptions
 from covey.agents.llm.pricing import cost_of
 from covey.agents.llm.rate_limiter import ProviderPaused
 from covey.agents.secrets import explain
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 
 FILTERED = "A content filter stopped it."
 # Seconds. However long a provider asks for, it is tried again after this.

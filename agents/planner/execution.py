@@ -14,7 +14,8 @@ from covey.agents.planner.graph import Plan, Step
 from covey.agents.planner.tools import RoleHandler, Tool
 from covey.agents.secrets import explain
 from covey.agents.tooling import run_tool
-from covey.protocol import CoveyError, decode, encode
+from covey.protocol import CoveyError, encode
+from covey.protocol.payloads import stored_decoder
 from covey.protocol.signatures import StandIn
 from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
@@ -46,7 +47,8 @@ def _is_foreign(kind: Any) -> bool:
 def as_type(value: Any, given: Any, wanted: Any) -> Any:
     """A value of a class that is not imported here is plain JSON, until a known type is wanted."""
     if _is_foreign(given) and not _is_foreign(wanted):
-        return decode(encode(value), wanted)
+        # Its own fields are left out on purpose here, so a subclass is not refused.
+        return stored_decoder(wanted)(encode(value))
     return value
 
 

@@ -6,10 +6,13 @@ from typing import Any
 
 from covey.protocol import BusError
 from covey.runtime.bus import jetstream
-from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.connection import Connection, NoResponders
+from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.durations import backoff
 
 _CHUNK = 256 * 1024
 _SILENCE = 15.0
+_ROUTE_ATTEMPTS = 12
 # The server indexes a stream before it answers the last chunk.
 _LOAD_WITHIN = 600.0
 
@@ -25,7 +28,7 @@ async def upload(
     subject = begun["deliver_subject"]
     while piece:
         for start in range(0, len(piece), size):
-            reply = await connection.request(subject, piece[start : start + size], timeout=_SILENCE)
+            reply = await _send(connection, subject, piece[start : start + size])
             if refusal := reply.data.decode(errors="replace"):
                 raise BusError(f"The server refused {stream}: {refusal}.")
         piece = await asyncio.to_thread(next, snapshot, b"")
@@ -38,6 +41,16 @@ async def upload(
             f"The server loaded only {found['messages']:,} of the {state['messages']:,} records "
             f"of {stream}. See its log, or use another backup."
         )
+
+
+async def _send(connection: Connection, subject: str, chunk: bytes) -> BusMessage:
+    """On a cluster, the subject may be given out before our server has a route to it."""
+    for attempt in range(1, _ROUTE_ATTEMPTS):
+        try:
+            return await connection.request(subject, chunk, timeout=_SILENCE)
+        except NoResponders:
+            await asyncio.sleep(backoff(attempt, first=0.01, longest=0.5))
+    return await connection.request(subject, chunk, timeout=_SILENCE)
 
 
 def _drops_messages(config: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from covey.runtime.bus.quotas import (
     more_bytes,
 )
 from covey.runtime.bus.transport import BusMessage
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 
 PATIENCE = 30.0
 SECOND = 10**9

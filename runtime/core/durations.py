@@ -25,3 +25,8 @@ def parse_duration(value: object) -> float:
     ):
         raise ConfigError(f"{value!r} is not a duration. Write 90s, 15m, 2h, 7d or 1h30m.")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def backoff(failures: int, *, first: float, longest: float) -> float:
+    """The pause after the given number of failures in a row, doubling from `first`."""
+    return min(first * 2.0 ** min(failures - 1, 64), longest)

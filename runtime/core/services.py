@@ -155,8 +155,3 @@ class Services:
 
 async def first_of(*futures: asyncio.Future[Any]) -> None:
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-
-
-def backoff(failures: int, *, first: float, longest: float) -> float:
-    """The pause after the given number of failures in a row, doubling from `first`."""
-    return min(first * 2.0 ** min(failures - 1, 64), longest)

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Protocol
 from covey.protocol import Member
 from covey.protocol.members import TURN
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.durations import backoff
 from covey.runtime.core.job import HandlerSpec
-from covey.runtime.core.services import backoff
 from covey.runtime.durable.attempts import Attempts
 from covey.runtime.durable.fairness import FairQueue, Flow
 from covey.runtime.durable.metrics import THROTTLED

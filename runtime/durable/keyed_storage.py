@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.protocol import BusError, key_token
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.runtime.durable.keyed_records import index_pattern, index_stem, needs_alarm_ticket
 from covey.runtime.durable.pages import Records, RecordTable, decode_page
 from covey.runtime.durable.queue import Queue

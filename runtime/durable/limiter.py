@@ -11,7 +11,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from covey.protocol import BusError, decode, encode
-from covey.runtime.core.services import Services, backoff, log
+from covey.runtime.core.durations import backoff
+from covey.runtime.core.services import Services, log
 from covey.runtime.durable.leases import Holder, Leases
 from covey.runtime.durable.rate_window import RateLimit, RateWindow, Reservation
 from covey.runtime.storage.store import Entry, Store

@@ -29,8 +29,8 @@ from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.marks import without_zones
 from covey.protocol.members import TURN
 from covey.runtime.calls.ordering import check_key
+from covey.runtime.core.durations import backoff
 from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES
-from covey.runtime.core.services import backoff
 from covey.runtime.durable.errors import TaskCancelled
 from covey.runtime.durable.leases import Holder
 from covey.runtime.membership.view import View

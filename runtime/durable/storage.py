@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from covey.protocol import BusError
 from covey.protocol.members import TURN
 from covey.runtime.bus import jetstream
-from covey.runtime.core.services import backoff, log
+from covey.runtime.core.durations import backoff
+from covey.runtime.core.services import log
 from covey.runtime.durable.clock import ServerClock
 from covey.runtime.durable.index import FinishedIndex
 from covey.runtime.durable.keyed_storage import KeyedStorage

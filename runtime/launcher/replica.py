@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from covey.protocol import BusError, LaunchError, Member
 from covey.runtime.bus.transport import BusMessage
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit
 from covey.runtime.launcher.config import RoleConfig
 from covey.runtime.launcher.process import Assignment

@@ -16,7 +16,7 @@ import anyio
 from covey.protocol import LaunchError
 from covey.runtime.bus.access import Access
 from covey.runtime.client.home import Home
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.runtime.launcher import disk
 from covey.runtime.launcher.binary import find_server
 from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit

@@ -18,7 +18,7 @@ from covey.runtime.storage.writes import Repeater, Write
 _SMALLEST_BATCH, _SMALLEST_REPLICATED_BATCH = 10, 32
 _LARGEST_BATCH, _BATCH_BYTES = 1000, 4 << 20
 # An idle server gets this many at once, so that it works while the process prepares the rest.
-_HEAD_START = 32
+_HEAD_START = 64
 # The longest that a write waits behind a slow group, or a lazy one waits for company.
 _LONGEST_WAIT = 0.05
 _TIMEOUT = 2.0

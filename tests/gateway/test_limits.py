@@ -126,7 +126,13 @@ async def test_a_reader_that_stops_reading_stalls_nobody_and_is_cut_off(fleet, s
 async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):
     url = await start(http, item="tea", ticks=2) + "/events"
     node, streams = node_behind(fleet), fleet.stats.table[metrics.STREAMS]
-    subscriptions = len(nats_client(node.connection.transport)._subs)
+
+    def subscriptions():
+        """All but the one for erasures, which a store keeps from its first watch on."""
+        subjects = [s.subject for s in nats_client(node.connection.transport)._subs.values()]
+        return {subject for subject in subjects if "~erased" not in subject}
+
+    before = subscriptions()
     async with contextlib.AsyncExitStack() as stack:
         for sent in [head(f"GET {url}")] * 20 + [head("POST /v1/stream/desk/flood")]:
             await (await stack.enter_async_context(connection(http, sent))).readuntil(b"event: ")
@@ -140,10 +146,7 @@ async def test_readers_that_vanish_leave_nothing_behind(fleet, http, signs):
 
     await eventually(lambda: streams[()] == [0] and signs["flood ended"].is_set())
     await eventually(has_no_consumer)
-    assert (
-        len(nats_client(node.connection.transport)._subs) == subscriptions
-        and not fleet.caller.calls
-    )
+    await eventually(lambda: subscriptions() == before and not fleet.caller.calls)
     signs["halfway"].set()
     assert (await http.get(url.removesuffix("/events"))).json()["status"] == "done"
 

@@ -218,7 +218,7 @@ class Process(asyncio.AbstractEventLoop):
             self.world.crashes.append((self.name, context["exception"]))
 
     def get_task_factory(self):
-        return None
+        return _Task
 
     def get_debug(self):
         return False

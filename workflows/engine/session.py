@@ -13,7 +13,7 @@ import msgspec
 from covey.protocol import BusError, CoveyError, LimitExceeded
 from covey.protocol.extras import needs
 from covey.runtime.core.bridge import background_loop, on, running_loop
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.workflows.codec import Codec
 from covey.workflows.control import START, Command
 from covey.workflows.engine import waits

@@ -20,7 +20,7 @@ from covey.protocol import (
 )
 from covey.runtime import BlockingFleet, Fleet
 from covey.runtime.core.bridge import Blocking, blocks
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.runtime.durable.records import TaskOptions
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from covey.agents.chat.narration import Narrator, closing_results, is_question, message_for
 from covey.protocol import BusError, StorageFull, decode, key_token
 from covey.protocol.tracebacks import message_of
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.runtime.durable.keyed import WorkTurn
 from covey.workflows.control import INTERRUPT, Command, Send
 from covey.workflows.engine import session

@@ -10,7 +10,7 @@ from msgspec import Raw
 from covey.protocol import Conflict, LimitExceeded, StorageFull
 from covey.protocol.limits import MAX_PAYLOAD, MIB
 from covey.runtime.core.bridge import on, running_loop
-from covey.runtime.core.services import backoff
+from covey.runtime.core.durations import backoff
 from covey.workflows.errors import RunCancelled, Superseded, WorkflowError
 from covey.workflows.log.records import (
     FORMAT,

@@ -13,8 +13,8 @@ from typing import Any
 from covey.protocol import BusError, CoveyError, Failure
 from covey.protocol.guard import failure_of
 from covey.runtime.calls.ordering import needs_key
+from covey.runtime.core.durations import backoff
 from covey.runtime.core.job import MOST_PASSIVE, Job
-from covey.runtime.core.services import backoff
 from covey.runtime.core.timers import Alarm
 from covey.runtime.durable import records
 from covey.runtime.durable.actors import metrics
