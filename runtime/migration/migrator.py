@@ -82,9 +82,9 @@ async def _refuse_survivors(node: Node, members: list[Member]) -> None:
         raise Conflict("Another launcher migrated the fleet, so these may be its members.")
     more = f" and {len(alive) - _NAMED} more" if len(alive) > _NAMED else ""
     raise LaunchError(
-        f"The fleet {node.subjects.fleet!r} is still run by an earlier covey: "
+        f"The fleet {node.subjects.fleet!r} is still used by an earlier covey: "
         f"{', '.join(alive[:_NAMED])}{more}. Its data must be migrated, and the two cannot share "
-        "it. Stop every launcher of the earlier covey, then start this one again."
+        "it. Stop every launcher, gateway and client of the earlier covey, then start this again."
     )
 
 

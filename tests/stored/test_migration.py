@@ -124,6 +124,7 @@ async def test_a_restore_migrates(file, old, saved_by):
     [
         (BUSY.control("trips-0", "ping"), "trips-0"),
         (BUSY.control("launchers", "roster"), "launcher"),
+        (BUSY.changed("view", ">"), "client"),
     ],
 )
 async def test_it_refuses_and_changes_nothing_while_an_old_process_lives(file, old, subject, named):
