@@ -24,6 +24,8 @@ from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit
 _ANY_PORT = -1
 # After logging one of these, the server refuses writes until it is restarted.
 _WRITE_FAILED = re.compile(r"\[ERR\].*(critical write error|will be DISABLED)", re.IGNORECASE)
+# The last is logged once for each stream that an upgrade lets have expiring messages.
+_HARMLESS = re.compile(r"\[INF\]|Plaintext passwords|TTL state is outdated")
 _DISK_CHECK_EVERY = 1.0
 
 
@@ -139,7 +141,7 @@ class PrivateServer:
     def _log(self, line: str) -> None:
         if _WRITE_FAILED.search(line):
             self._write_failed = True
-        if "[INF]" not in line and "Plaintext passwords" not in line:
+        if not _HARMLESS.search(line):
             self._say(line)
 
 
