@@ -31,7 +31,7 @@ async def results(batch):
 
 async def test_higher_priority_goes_first_without_starving_the_rest(start_fleet):
     async with start_fleet(clerk := Clerk(), concurrency=1) as fleet:
-        await fleet.submit("clerk", "hold")
+        await fleet.submit("clerk", "hold", priority=5)
         await eventually(lambda: clerk.runs)
         batches = [
             await fleet.submit_many("clerk", "echo", range(40), prefix=name, priority=priority)
