@@ -72,10 +72,10 @@ class Attempts:
                     self._node.stats.add(RETRIES, record.method)
             elif record == planned[id]:
                 self._report_dead_letter(id, record)
-        what = handler.name.removeprefix(TURN) if handler.name.startswith(TURN) else "tasks"
-        lost = (chosen[job.id].claim for job in jobs)
-        for member, count in Counter(claim.member for claim in lost if claim).items():
-            self._node.events.emit("reassigned", member=member, **{what: count})
+        if lost := [lease.member for job in jobs if (lease := chosen[job.id].claim)]:
+            what = handler.name.removeprefix(TURN) if handler.name.startswith(TURN) else "tasks"
+            for member, count in Counter(lost).items():
+                self._node.events.emit("reassigned", member=member, **{what: count})
         self._jobs |= dict.fromkeys(jobs)
         self.held[handler.name] += len(jobs)
         self._checks.set(self.monotonic() + _CHECK_EVERY)
@@ -88,7 +88,8 @@ class Attempts:
         for job in jobs:
             if isinstance(job.record.payload, bytes):
                 self._start(job, job.record.payload)
-        await asyncio.gather(*(load(job) for job in jobs if isinstance(job.record.payload, Blob)))
+        if large := [job for job in jobs if isinstance(job.record.payload, Blob)]:
+            await asyncio.gather(*map(load, large))
 
     async def see_through(
         self, jobs: list[TaskJob], stored: Callable[[list[TaskJob]], object] | None = None
@@ -110,7 +111,7 @@ class Attempts:
             for job in ended:
                 del self._jobs[job]
                 if isinstance(job, WorkTurn):
-                    job.settled.set()
+                    job.settled.set_result(None)
                     if self.turns.get(job.id) is job:
                         del self.turns[job.id]
         return records

@@ -82,7 +82,7 @@ class QueueConsumer:
     def turn_of(self, id: str) -> WorkTurn | None:
         return self._attempts.turns.get(id)
 
-    def admit(self, address: Address) -> asyncio.Future[WorkTurn | None] | None:
+    def admit(self, address: Address, is_new: bool) -> asyncio.Future[WorkTurn | None] | None:
         """Begin to lease keyed work with no ticket, if there is room and nothing is queued."""
         if address.id not in self._admitting:
             method, lane = address.method, self._lanes.get(address.method)
@@ -93,15 +93,15 @@ class QueueConsumer:
                 return None
             self._reserved += 1
             self._admitting[address.id] = self._node.services.loop.create_future(), []
-            self.track(self._lease(address))
+            self.track(self._lease(address, is_new))
         leased, inputs = self._admitting[address.id]
         inputs.append(None)
         return leased
 
-    async def _lease(self, address: Address) -> None:
+    async def _lease(self, address: Address, is_new: bool) -> None:
         id, turn = address.id, None
         try:
-            before = await persistently(self._storage.keyed.table.guess, id)
+            before = {} if is_new else await persistently(self._storage.keyed.table.guess, id)
             record = before.get(id) or blank(address, now=self._storage.now())
             is_plain = not (record.options.priority or record.options.tenant)
             if record.finished and record.role == address.role and is_plain:

@@ -44,7 +44,7 @@ class TurnHost(Protocol):
     def turn_of(self, id: str) -> WorkTurn | None:
         """The turn that holds this work's lease here."""
 
-    def admit(self, address: Address) -> "asyncio.Future[WorkTurn | None] | None":
+    def admit(self, address: Address, is_new: bool) -> "asyncio.Future[WorkTurn | None] | None":
         """Begin to lease the work, if there is room. The turn then waits for its first input."""
 
 
@@ -66,26 +66,31 @@ class KeyedWork:
         if is_served(role):
             await self._storage.open_queue(role, Address(kind, "", role).method)
 
-    async def deliver(self, address: Address, store: Callable[[], Awaitable[T]]) -> T:
+    async def deliver(
+        self, address: Address, store: Callable[[], Awaitable[T]], *, is_new: bool = False
+    ) -> T:
         """Call `store`, which puts an input in the key's inbox, and see that a turn follows.
 
         Once this returns, the input is accepted. It carries on if its caller is cancelled.
+        `is_new` is a hint that the key has no record, which saves a read when it is right.
         """
-        delivery = self._node.services.loop.create_task(self._deliver(address, store))
+        delivery = self._node.services.loop.create_task(self._deliver(address, store, is_new))
         try:
             return await asyncio.shield(delivery)
         except asyncio.CancelledError:
             self._node.services.spawn(_outlast(delivery))
             raise
 
-    async def _deliver(self, address: Address, store: Callable[[], Awaitable[T]]) -> T:
+    async def _deliver(
+        self, address: Address, store: Callable[[], Awaitable[T]], is_new: bool
+    ) -> T:
         await self.open(address.kind, address.role)
         turn = self._turn_of(address)
         while turn and turn.closed:
-            await turn.settled.wait()
+            await asyncio.shield(turn.settled)
             turn = self._turn_of(address)
         # The lease and the input are written side by side, since neither depends on the other.
-        leasing = self._hosts[0].admit(address) if self._hosts and not turn else None
+        leasing = self._hosts[0].admit(address, is_new) if self._hosts and not turn else None
         if turn:
             turn.expect_input()
         try:
@@ -139,10 +144,12 @@ class KeyedWork:
         with contextlib.suppress(CoveyError):
             await self.wake(address)
 
-    async def settled(self, address: Address) -> None:
-        """If this replica holds the work, wait until the outcome of its turn is stored."""
+    def when_settled(self, address: Address, listener: Callable[[], object]) -> None:
+        """Call `listener` once this replica holds no turn of the work, which may be at once."""
         if turn := self._turn_of(address):
-            await turn.settled.wait()
+            turn.settled.add_done_callback(lambda _: listener())
+        else:
+            listener()
 
     async def note(self, address: Address, state: State, alarm: float | None = None) -> None:
         """List work that is driven outside the queue. Work with a turn to come is left alone."""

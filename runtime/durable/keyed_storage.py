@@ -5,7 +5,7 @@ filtering. The entries of leased work name their holders, and are how it is foun
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -76,7 +76,14 @@ class KeyedStorage:
             return planned[id] if old == before.get(id) else None
 
         listing = [self._list(id, planned[id]) for id in entries]
-        records: Records = (await asyncio.gather(*listing, self.table.change(planned, change)))[-1]  # type: ignore[assignment]
+        # The table writes on the loop's next turn, so these share its sync and yet go before it.
+        listed = listing[0] if len(listing) == 1 else asyncio.gather(*listing)
+        changing = asyncio.ensure_future(self.table.change(planned, change))
+        try:
+            await listed
+            records = await changing
+        finally:
+            changing.cancel()
         for id, record in planned.items():
             current = records[id].listed if id in records else ""
             known = {record.listed, before[id].listed if id in before else ""}
@@ -226,5 +233,5 @@ class KeyedStorage:
             return record
         return replace(record, listed=stem + next(self._node.ids))
 
-    async def _list(self, id: str, record: WorkRecord) -> None:
-        await self.store.put(record.listed, _encode(IndexValue(id, record.claim)))
+    def _list(self, id: str, record: WorkRecord) -> Awaitable[int]:
+        return self.store.put(record.listed, _encode(IndexValue(id, record.claim)))

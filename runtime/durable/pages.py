@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -69,17 +69,13 @@ class RecordTable:
             return self._unexpired(page.records)
         return await self.read([id])
 
-    async def change(self, ids: Iterable[str], change: Change | None) -> Records:
+    def change(self, ids: Iterable[str], change: Change | None) -> Awaitable[Records]:
         """Change each page atomically. Returns the records that these ids then have."""
         pages = defaultdict(list)
         for id in ids:
             pages[self._page_of(id)].append(id)
         edits = [self._ask(key, on_it, change) for key, on_it in pages.items()]
-        if len(edits) == 1:
-            return await edits[0]
-        return {
-            id: record for found in await asyncio.gather(*edits) for id, record in found.items()
-        }
+        return edits[0] if len(edits) == 1 else _merged(edits)
 
     async def page(self, key: str) -> Records:
         """All that a page holds, expired or not."""
@@ -160,6 +156,10 @@ class RecordTable:
     def _unexpired(self, records: Records) -> Records:
         expired = self._expired
         return {id: r for id, r in records.items() if not r.finished or not expired(r)}
+
+
+async def _merged(edits: list[asyncio.Future[Records]]) -> Records:
+    return {id: record for found in await asyncio.gather(*edits) for id, record in found.items()}
 
 
 def _fail(edits: list[_Edit], error: CoveyError) -> None:

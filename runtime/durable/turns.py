@@ -60,7 +60,9 @@ class WorkTurn(TaskJob):
         self.rest = Rest(more=True)
         self.progressed_at = 0.0
         # Once it is closed, it will not look at its inbox again.
-        self.closed, self.settled = False, asyncio.Event()
+        self.closed = False
+        # This is resolved when the turn's outcome has been stored.
+        self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._expected, self._arrived = 0, asyncio.Event()
         self._retaking: asyncio.Lock | None = None
 

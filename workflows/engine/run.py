@@ -167,10 +167,13 @@ class Run(RunScope):
         """End the step and store its checkpoint. Returns whether any field was written."""
         step = self.end_step(source, ran, duration, amends=amends)
         if step and (recorder := self.recorder):
-            if self._may_end and not self.tasks:
-                await self.commit(*alongside, step, Ended(recorder.journal.run, "done"))
-            else:
+            if self.parent or not self.slot:
                 await self.commit(*alongside, step)
+            elif self._may_end and not self.tasks:
+                ended = Ended(recorder.journal.run, "done")
+                await recorder.journal.commit(*alongside, step, ended, by_driver=True)
+            else:
+                await recorder.journal.commit(*alongside, step, by_driver=True)
             self.epoch, self.forked_from = recorder.stored.epoch, 0
         else:
             self.epoch += 1

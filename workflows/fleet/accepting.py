@@ -113,7 +113,7 @@ async def accept(
                     await turns.join_queue(journal, record)
             journal.save_to_cache()
 
-        await saver.fleet.work.deliver(address, store)
+        await saver.fleet.work.deliver(address, store, is_new=is_new and not thread.salt)
     return run
 
 

@@ -71,7 +71,7 @@ class RunServer(ABC):
         self.saver = JetStreamSaver(fleet, ttl=ttl)
         self.runs = Runs(self.saver)
         # Callers of `invoke`, who are answered without a read if their run ends in this replica.
-        self._callers: dict[RunHandle, asyncio.Future[RunResult]] = {}
+        self._callers: dict[RunHandle, asyncio.Future[RunResult | None]] = {}
 
     @abstractmethod
     async def start(self, request: RunRequest, default_id: str) -> RunHandle:
@@ -114,23 +114,21 @@ class RunServer(ABC):
 
     async def invoke(self, request: RunRequest, default_id: str) -> RunResult:
         run = handle_of(request, default_id)
-        result: asyncio.Future[RunResult] = self.fleet.loop.create_future()
+        result: asyncio.Future[RunResult | None] = self.fleet.loop.create_future()
         self._callers[run] = result
-        settled = None
+
+        def not_here() -> None:
+            if not result.done():
+                result.set_result(None)
+
         try:
             await self.start(request, default_id)
-            address = Address(KIND, run.thread_id, self.role)
-            settled = asyncio.ensure_future(self.fleet.work.settled(address))
-            settled.add_done_callback(lambda _: result.cancel())
-            await asyncio.wait([result])
+            self.fleet.work.when_settled(Address(KIND, run.thread_id, self.role), not_here)
+            found = await result
         finally:
-            if settled:
-                settled.cancel()
             if self._callers.get(run) is result:
                 del self._callers[run]
-        if result.cancelled():
-            return await self.runs.wait(run, self.pick)
-        return result.result()
+        return found or await self.runs.wait(run, self.pick)
 
     async def take_turn(self, turn: WorkTurn) -> Rest:
         """Drive the thread's next run or, if it has none, see whether it has expired."""

@@ -53,6 +53,7 @@ class Journal:
         self._claim: tuple[Adopted, str] | None = None
         self._waiting: deque[tuple[Sequence[Record], asyncio.Future[None] | None]] = deque()
         self._flusher: asyncio.Task[None] | None = None
+        self._committing = False  # Whether a caller is making an append itself.
         self._forget()
 
     @classmethod
@@ -188,18 +189,35 @@ class Journal:
                 return
         raise Superseded(self.thread_id)
 
-    async def commit(self, *records: Record) -> None:
-        """Store a run's work. Concurrent commits share one append (group commit)."""
+    async def commit(self, *records: Record, by_driver: bool = False) -> None:
+        """Store a run's work. Concurrent commits share one append (group commit).
+
+        `by_driver` says that no node is running, so a cancellation would end the whole run. Then
+        nothing can build on an append that is left in doubt, and it needs no task of its own.
+        """
         if self.broken:
             raise self.broken
-        if self.saver.loop:
-            await on(self.saver.loop, self._group_commit(records))
-        else:
+        if not (loop := self.saver.loop):
             try:
                 await self.write(records)
             except WorkflowError as error:
                 self.broken = error
                 raise
+        elif by_driver and not self._flusher and running_loop() is loop:
+            self._committing = True
+            try:
+                await self._write_when_there_is_room(records)
+            except Exception as error:
+                self.broken = error
+                raise
+            finally:
+                self._committing = False
+                if self._waiting:
+                    self._flusher = asyncio.create_task(self._flush())
+            if self.on_progress:
+                await self.on_progress()
+        else:
+            await on(loop, self._group_commit(records))
         if not self.ended and self.queued_run.cancelled:
             self.broken = RunCancelled(self.thread_id)
             raise self.broken
@@ -226,7 +244,8 @@ class Journal:
     def _enqueue(self, records: Sequence[Record], stored: asyncio.Future[None] | None) -> None:
         self._waiting.append((records, stored))
         # Appends have a task of their own, so cancelling a node never leaves one in doubt.
-        self._flusher = self._flusher or asyncio.create_task(self._flush())
+        if not (self._flusher or self._committing):
+            self._flusher = asyncio.create_task(self._flush())
 
     async def _flush(self) -> None:
         while self._waiting:

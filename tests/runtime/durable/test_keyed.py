@@ -205,7 +205,7 @@ async def test_a_record_that_a_server_crash_brings_back_strands_no_input(start_f
     mail.rest = lambda turn: turns.append(turn) or Rest(None)
     async with start_fleet(mail.agent) as fleet:
         await mail.send(fleet, "k", 1)
-        await eventually(lambda: turns and turns[-1].settled.is_set())
+        await eventually(lambda: turns and turns[-1].settled.done())
         old = turns[-1].record
         old = old if state == "running" else queued(old)
         await fleet.tasks.storage.keyed.store.put(
