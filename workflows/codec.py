@@ -25,6 +25,9 @@ class Codec:
 
     def __init__(self, label: str, *kinds: Any) -> None:
         self.label, self._kinds = label, kinds or (Any,)
+        # Values of these types are sure to come back as they are, so they need no proof.
+        first = self._kinds[0]
+        self._exact = {kind for kind in (str, int, bool) if first is kind or first is Any}
 
     @cached_property
     def _decoders(self) -> list[tuple[Any, Callable[[Any], Any], bool]]:
@@ -40,7 +43,7 @@ class Codec:
 
     def encode(self, value: Any) -> bytes:
         try:
-            return with_zones(value, encode(value))
+            return encode(value) if type(value) in self._exact else with_zones(value, encode(value))
         except (InvalidPayload, LimitExceeded) as error:
             raise InvalidValue(f"{self.label} cannot be stored. {error}") from None
 
@@ -73,6 +76,8 @@ class Codec:
     def dump(self, value: Any) -> tuple[bytes, Any]:
         """The JSON, and the value to go on with: the one a resumed run would see."""
         data = self.encode(value)
+        if type(value) in self._exact:
+            return data, value
         back = self.load(data)
         if _same_builtins(value, back):
             return data, value
