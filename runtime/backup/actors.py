@@ -15,8 +15,15 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.durable.actors import outbox
-from covey.runtime.durable.actors.books import read_books
-from covey.runtime.durable.actors.storage import BACKUPS, FORMAT, STORE, address_for, backing_up
+from covey.runtime.durable.actors.books import OrphanAnswer, read_books, write_books
+from covey.runtime.durable.actors.storage import (
+    BACKUPS,
+    FORMAT,
+    STORE,
+    address_for,
+    backing_up,
+    head_key,
+)
 from covey.runtime.durable.keyed_records import ACTORS, address_of
 from covey.runtime.durable.pages import decode_page
 from covey.runtime.migration.steps import AT_ONCE
@@ -52,6 +59,7 @@ async def resume(fleet: Fleet, manifest: Manifest) -> None:
     since = await records.revision_at(min(manifest.time, *ends) - _SLACK)
 
     async def mend(role: str, key: str) -> None:
+        await _keep_orphans(fleet, role, key)
         # Sends go first, or their receivers would forget that they have had some of them.
         await outbox.deliver(fleet.tasks, read_books((await storage.read(role, key)).books).outbox)
         await fleet.work.wake(address_for(role, key))
@@ -65,3 +73,19 @@ async def resume(fleet: Fleet, manifest: Manifest) -> None:
         ]
         for start in range(0, len(keys), AT_ONCE):
             await asyncio.gather(*(mend(role, key) for key in keys[start : start + AT_ONCE]))
+
+
+async def _keep_orphans(fleet: Fleet, role: str, key: str) -> None:
+    """A task that came after the tasks were copied may have had its turn in the copy of its actor.
+
+    A schedule, a thread or a client may then submit its id again, which must not give a second.
+    """
+    storage, keep = fleet.actors.storage, fleet.view.tasks.keep
+    stored = await storage.read(role, key)
+    books = read_books(stored.books)
+    found = await outbox.records_of(fleet.tasks, books.tasks)
+    if orphans := [id for id, record in found.items() if not record and books.tasks[id].submitted]:
+        for id in orphans:
+            answer = books.tasks.pop(id)
+            books.orphans[id] = OrphanAnswer(answer.submitted + keep, answer.result)
+        await storage.write(role, head_key(role, key), stored, stored.state, write_books(books))

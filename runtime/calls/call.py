@@ -94,6 +94,8 @@ class OpenCall(Struct, eq=False):
     offers: int = 0
     received: int = 0
     lost_on: tuple[str, ...] = ()
+    # The versions of its role's code that could not load its actor.
+    unfit: tuple[str, ...] = ()
     # If set, the call's timeout starts only when it leaves its queue, and lasts this long.
     allowance: float = 0.0
 

@@ -18,6 +18,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from covey.protocol import (
+    ActorMismatch,
     BusError,
     CoveyError,
     Envelope,
@@ -182,7 +183,7 @@ class Caller:
             if response.seq == call.received + 1 and isinstance(call, StreamCall):
                 call.arrived(response.payload)
         elif status == "error" and response.seq == call.received:
-            self._on_error(call, response)
+            self._on_error(call, peer, response)
         elif status == "started":
             call.advance("start")
         elif status == "busy":
@@ -240,7 +241,7 @@ class Caller:
             )
         if call.key is not None and queue.peers:
             # One queue for all of a replica's keyed calls keeps them in order across methods.
-            peers = queue.peers
+            peers = (call.unfit and _fit_for(call, queue.peers)) or queue.peers
             peer = peers[0] if len(peers) == 1 else balance.pinned_peer(peers, call.key)
             queue = self._pinned.get(peer) or self._pinned.setdefault(peer, CallQueue([peer]))
         first = first or (call.parent is not None and call.key is None)
@@ -349,13 +350,32 @@ class Caller:
         except CoveyError as error:
             self._fail(call, error)
 
-    def _on_error(self, call: OpenCall, response: Envelope) -> None:
-        self._close_call(call)
+    def _on_error(self, call: OpenCall, peer: Peer, response: Envelope) -> None:
         try:
             error = decode(response.payload, Failure).error(response.sender)
         except InvalidPayload as unreadable:
             error = unreadable
+        if peer.actors and isinstance(error, ActorMismatch) and self._try_other_code(call, peer):
+            return
+        self._close_call(call)
         self._fail(call, call.timed_out() if self._now() >= call.deadline else error)
+
+    def _try_other_code(self, call: OpenCall, peer: Peer) -> bool:
+        """In a roll, the old code cannot load an actor that the new code has given a field."""
+        call.unfit += (peer.member.code_version,)
+        replicas = self._node.registry.view.roles.get(call.target, ())
+        if not any(
+            replica.state == "ready"
+            and replica.code_version not in call.unfit
+            and replica.offers(call.request.method)
+            for replica in replicas
+        ):
+            return False
+        if call.advance("busy") != "unplaced":
+            return False
+        self._detach(call)
+        self._place_again(call, first=False)
+        return True
 
     def _on_busy(self, call: OpenCall, peer: Peer, load: int) -> None:
         if call.request.resent and call.at_most_once(peer):
@@ -447,6 +467,10 @@ class Caller:
         notice = Envelope(self._me, member.id, "request", payload, self._wall(), id)
         notice.action, notice.incarnation, notice.seq = action, member.incarnation, seq
         self._send(notice)
+
+
+def _fit_for(call: OpenCall, peers: list[Peer]) -> list[Peer]:
+    return [peer for peer in peers if peer.member.code_version not in call.unfit]
 
 
 def _checked_key(key: str) -> str:

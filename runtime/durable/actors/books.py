@@ -48,6 +48,13 @@ class TaskAnswer(Struct, array_like=True, gc=False):
     result: bytes
 
 
+class OrphanAnswer(Struct, array_like=True, gc=False):
+    """The answer to a task that a restored backup lacks, in case its id is submitted again."""
+
+    expires: float  # When the task's record would have.
+    result: bytes
+
+
 class Books(Struct, array_like=True, gc=False):
     """Times are by the server's clock."""
 
@@ -55,6 +62,8 @@ class Books(Struct, array_like=True, gc=False):
     outbox: dict[str, OutboxTask] = {}  # By the id that each task is to have.
     tasks: dict[str, TaskAnswer] = {}
     sessions: dict[str, CallerSession] = {}
+    writer: str = ""  # The version of the code that wrote the state.
+    orphans: dict[str, OrphanAnswer] = {}
 
     def judge(self, place: Place) -> Verdict:
         """A call is early if one that its caller made before it has not had its turn."""
@@ -86,8 +95,17 @@ class Books(Struct, array_like=True, gc=False):
             )
         return decode(answer[1:], Failure) if answer.startswith(_FAILED) else answer
 
+    def answer_to_task(self, id: str, submitted: float, *, now: float) -> bytes | None:
+        """None unless the task has had its turn."""
+        if (orphan := self.orphans.pop(id, None)) and now < orphan.expires:
+            self.tasks[id] = TaskAnswer(submitted, orphan.result)
+        answer = self.tasks.get(id)
+        return answer.result if answer and answer.submitted == submitted else None
+
     def forget_callers(self, *, now: float) -> bool:
-        """Drop the sessions that have expired. True if there were any."""
+        """Drop the sessions and orphans that have expired. True if any session had."""
+        if self.orphans:
+            self.orphans = {id: each for id, each in self.orphans.items() if now < each.expires}
         expired = [caller for caller, session in self.sessions.items() if session.expires <= now]
         for caller in expired:
             del self.sessions[caller]

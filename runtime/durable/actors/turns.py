@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from covey.protocol import Envelope, Failure, InvalidPayload, encode, key_token
+from covey.protocol import ActorMismatch, Envelope, Failure, InvalidPayload, encode, key_token
 from covey.protocol.guard import failure_of
 from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.members import DELETE_ACTOR
@@ -144,8 +144,8 @@ class TurnQueue:
         else:
             assert isinstance(job, TaskJob)
             id, submitted = _identity(job)
-            if (answer := self.books.tasks.get(id)) and answer.submitted == submitted:
-                self._answer(job, answer.result)
+            if (answer := self.books.answer_to_task(id, submitted, now=around.now())) is not None:
+                self._answer(job, answer)
             elif id.startswith(TIMER) and self._timer_of(id) is None:
                 self._answer(job, b"null")
             else:
@@ -177,10 +177,22 @@ class TurnQueue:
                 value = around.codec.load(self.key, self.state)
             except Exception as error:  # A model's own validators may raise anything.
                 job.done = True
-                self._ended(job, failure_of(error, raised=False))
+                self._cannot_load(job, failure_of(error, raised=False))
                 return
         job.turn = ActorTurn(value, around.handlers, self._ended, True)
         around.executor.submit(job)
+
+    def _cannot_load(self, job: Job, failure: Failure) -> None:
+        """In a roll, the job is left to the code that wrote the state, and keeps its place."""
+        is_misfit = failure.type == ActorMismatch.__name__ and not isinstance(job, TimerJob)
+        if not (is_misfit and self._around.runs_elsewhere(self.books.writer)):
+            self._ended(job, failure)
+            return
+        self.current = None
+        if isinstance(job, TaskJob):
+            job.give_back()
+        else:
+            job.fail(failure)  # Its caller tries a replica with other code.
 
     def _ended(self, job: Job, outcome: Outcome | None) -> None:
         """With no outcome the job was cancelled, and has changed nothing."""
@@ -222,6 +234,7 @@ class TurnQueue:
             except Exception as error:
                 problem = f"The actor's state cannot be stored, so nothing changed. {error}"
                 return Failure(InvalidPayload.__name__, problem)
+            books.writer = around.code_version
             if books.timers or turn.timers:
                 self._change_timers(job, turn)
         for send in turn.sends or ():

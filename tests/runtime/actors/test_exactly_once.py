@@ -123,6 +123,29 @@ async def test_a_backup_never_parts_a_turn_from_its_sends(
             assert len(await state(restored, "source")) > 3 and await is_copied(restored)
 
 
+async def test_a_task_that_is_submitted_again_after_a_restore_gets_no_second_turn(
+    start_fleet, covey_server, tmp_path, monkeypatch
+):
+    async def submit(fleet, number):
+        return await (await fleet.submit("notes", "add", number, key="k", id=f"n{number}")).result()
+
+    async def add_then_submit(copy, stream):
+        await add(copy, stream)
+        counts.append(await submit(fleet, len(counts)))
+
+    add = StreamCopy.add
+    monkeypatch.setattr(StreamCopy, "add", add_then_submit)
+    async with start_fleet(notes()) as fleet:
+        counts = [await submit(fleet, 0)]
+        await backup(tmp_path / "fleet.zip", covey_server, fleet=fleet.name)
+    async with scratch_server(sync=False) as server:
+        await restore(tmp_path / "fleet.zip", server.access)
+        async with FleetStarter(server.access)(notes(), name=fleet.name) as restored:
+            numbers = list(range(len(counts)))
+            assert [await submit(restored, number) for number in numbers] == counts
+            assert (await restored.actors.get("notes", "k")).state == numbers
+
+
 def test_the_command_lists_shows_and_deletes(start_fleet):
     def covey(*words):
         return CliRunner().invoke(main, [*words, "--url", fleet.url, "--fleet", fleet.name])

@@ -1,11 +1,14 @@
-"""Actors together with tenants' caps, plain roles and a crash of the server."""
+"""Actors together with tenants' caps, plain roles, a roll and a crash of the server."""
 
 import asyncio
+import itertools
 
 import pytest
+from msgspec.structs import replace
 
 from covey.protocol import ConfigError
 from covey.runtime import Agent, Context, RoleConfig
+from covey.runtime.calls.balance import pinned
 from covey.runtime.durable.actors import host
 from covey.runtime.durable.actors.storage import address_for
 from covey.runtime.durable.keyed_storage import record_key
@@ -72,3 +75,50 @@ async def test_a_lease_that_a_server_crash_brings_back_blocks_no_call(start_flee
         await eventually(at_rest)
         await keyed.store.put(record_key(id), encode_page(leased))
         assert await fleet.call("notes", "add", "b", key="k", timeout=5) == ["a", "b"]
+
+
+TALLY = """
+from dataclasses import dataclass, field
+from covey.runtime import Agent
+
+@dataclass
+class Tally:
+    numbers: list[int] = field(default_factory=list)
+    {field}
+
+tally = Agent("tally", actor=Tally)
+
+@tally.handler
+async def add(number: int, ctx) -> None:
+    ctx.actor.numbers.append(number)
+    ctx.set_timer("ring", after=0)
+
+@tally.handler
+async def ring(ctx) -> None:
+    pass
+
+@tally.handler(read_only=True)
+async def numbers(ctx) -> list[int]:
+    return ctx.actor.numbers
+"""
+
+
+async def test_old_replicas_leave_an_actor_that_gained_a_field_to_the_new(start_fleet, tmp_path):
+    def running(module, field):
+        (tmp_path / f"{module}.py").write_text(TALLY.format(field=field))
+        path = tmp_path / f"{module}.toml"
+        path.write_text(f'metrics = false\n[agents.tally]\nrun = "{module}:tally"\n')
+        return path
+
+    async with start_fleet(running("wider", "visits: int = 0")) as fleet:
+        [new] = fleet.members("tally")
+        ids = [replace(new, id=f"tally-{n}") for n in range(2)]
+        key = next(k for k in map(str, itertools.count()) if pinned(ids, k).id != new.id)
+        await fleet.call("tally", "add", 0, key=key)
+        async with start_fleet(running("narrower", ""), name=fleet.name):
+            await fleet.until(lambda view: len(view.workers("tally", "add")) == 2)
+            assert pinned(fleet.members("tally"), key).code_version != new.code_version
+            await asyncio.gather(*(fleet.call("tally", "add", n, key=key) for n in range(1, 6)))
+            for number in range(6, 10):
+                await (await fleet.submit("tally", "add", number, key=key, retries=0)).result()
+            assert await fleet.call("tally", "numbers", key=key) == list(range(10))
