@@ -36,6 +36,8 @@ _GROUP_BYTES = MIB // 2
 _PART_BYTES = 16 * MIB
 # NATS frees a stream's file only when all of it is trimmed, and a file holds up to 8 MB.
 _PADDING_BYTES = 9 * MIB
+# The allocator keeps the memory of large buffers once they are freed, so padding goes in pieces.
+_PADDING_PIECE = MIB // 4
 # If a purge has not cleared the files in this many seconds, another replica finishes it.
 PURGE_GRACE = 10.0
 
@@ -182,7 +184,8 @@ class SharedMemory:
     async def save(self, *, scrub: bool = False) -> None:
         """Take a snapshot and trim the log behind it. `scrub` leaves no old bytes in its files."""
         if scrub or await self._is_purge_unfinished():
-            await self._store.put("padding", bytes(_PADDING_BYTES))
+            for _ in range(_PADDING_BYTES // _PADDING_PIECE):
+                await self._store.put("padding", bytes(_PADDING_PIECE))
         async with self._writing:
             while not (mark := await self._append()):
                 await self.latest()

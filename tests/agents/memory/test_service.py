@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,19 @@ async def test_a_purge_reaches_other_replicas_and_the_servers_files(tmp_path):
             assert [edge.object for edge in (await replica.latest()).history(Match("Ada"))] == [
                 "tea"
             ]
+
+
+async def test_a_purge_needs_no_large_buffer(start_fleet):
+    async with start_fleet() as fleet:
+        memory = await SharedMemory.open(fleet)
+        await memory.write(Change([Fact("Zebulon", "has", "Quinsy")]))
+        tracemalloc.start()
+        try:
+            await memory.purge(Purge(["Zebulon"]))
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < log._PADDING_BYTES / 2
 
 
 @pytest.mark.parametrize("lost_at", ["put", "trim"])
