@@ -196,7 +196,7 @@ class Replica:
     async def _claim(self, pid: int) -> Member:
         host, settings = self._host, self._settings
         draft = Member(
-            id="",
+            id=self.id,
             role=self.role,
             state="starting",
             incarnation="",

@@ -78,12 +78,13 @@ def keep_watch(node: Node) -> None:
 
 
 async def claim(registry: Registry, draft: Member, taken: set[str]) -> Member:
-    """Record `draft` as starting, under the lowest id of its role that is free. Adds to `taken`.
+    """Record `draft` as starting, under its own id or else the lowest free one. Adds to `taken`.
 
-    Reusing ids keeps them stable across restarts.
+    A restart goes back to its own id, since a lower one may belong to a process that was only
+    given up for dead, and would have to exit.
     """
-    for index in itertools.count():
-        id = member_id(draft.role, index)
+    lowest_first = (member_id(draft.role, index) for index in itertools.count())
+    for id in itertools.chain(filter(None, [draft.id]), lowest_first):
         if id in taken or not lifecycle.allows(registry.view.members.get(id), "claim"):
             continue
         taken.add(id)

@@ -41,6 +41,18 @@ async def test_work_moves_off_a_lost_agent_which_then_returns(
         assert await fleet.call(victim.id, "who") == victim.id
 
 
+async def test_a_restart_leaves_alone_the_id_of_another_launchers_frozen_agent(start_fleet):
+    async with start_fleet(probes(1)) as fleet, start_fleet(probes(2), name=fleet.name):
+        await fleet.until(lambda view: len(view.routes.members) == 3)
+        frozen, killed = member(fleet, "probe-0"), member(fleet, "probe-2")
+        os.kill(frozen.pid, signal.SIGSTOP)
+        await fleet.until(lambda view: not view.holds(frozen))
+        os.kill(killed.pid, signal.SIGKILL)
+        await replaced(fleet, killed)
+        os.kill(frozen.pid, signal.SIGCONT)
+        assert (await replaced(fleet, frozen)).pid == frozen.pid
+
+
 @FAULTS
 async def test_losing_the_hub_reruns_nothing_that_ran_elsewhere(
     start_fleet, journal, held, release, fault
