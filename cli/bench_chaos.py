@@ -119,7 +119,9 @@ def _show(outcome: ChaosOutcome) -> None:
         figures = [f"{f(times):.2f}" if times else "-" for f in (min, statistics.median, max)]
         rows.append((name, len(all_times), len(times), *figures))
     print_table(["FAULT", "STRUCK", "HELD UP WORK", "RECOVERY: BEST s", "MEDIAN", "WORST"], rows)
-    click.echo(f"{sum(map(len, outcome.recoveries.values()))} faults\n")
+    faults = sum(map(len, outcome.recoveries.values()))
+    click.echo(f"{faults} faults. {outcome.rolls_finished} rolls ran to their end.")
+    click.echo(f"Tasks stalled for at most {outcome.longest_stall:.1f} s.\n")
     print_table(
         ["WORK", "GIVEN", "RAN TWICE OR MORE", "ERRORS"],
         [

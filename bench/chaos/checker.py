@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from covey.bench.chaos.plan import Fault
 from covey.bench.chaos.record import Note, kind_of
-from covey.bench.chaos.settings import CHUNKS, STEPS
+from covey.bench.chaos.settings import CHUNKS, HOPS, STEPS, THREADS
 
 LOST = "lost"
 TWO_RESULTS = "has two results"
@@ -136,7 +136,7 @@ def _judge_work(
     in_time = {note.value for note in work.outcomes if note.time < expires}
     if in_time - results - _FAIR_ERRORS.get(kind, set()):
         yield LOST if work.accepted else FAILED
-    if stored and kind not in ("call", "stream") and (told or work.accepted):
+    if stored and kind not in ("call", "stream", "job") and (told or work.accepted):
         if kept := stored.results.get(name):
             results.add(kept)
         else:
@@ -145,7 +145,7 @@ def _judge_work(
         yield TWO_RESULTS
     for result in results:
         yield from _judge_result(kind, result.split(), work)
-    if kind == "task" and told and (winner := work.finishes.get(told[0].value)):
+    if kind in ("task", "schedule") and told and (winner := work.finishes.get(told[0].value)):
         # An earlier attempt may start late: its worker froze between its claim and its first line.
         later = (start for start in work.starts if start.time > told[0].time)
         if any(start.attempt >= winner.attempt for start in later):
@@ -156,6 +156,10 @@ def _judge_result(kind: str, values: list[str], work: History) -> Iterator[str]:
     if kind == "fact":  # the edges that its write added, and that a read then found
         yield from (LOST if count == "0" else WRONG for count in values if count != "1")
         return
+    if kind == "job":  # how many messages each vertex received
+        if values != [str(HOPS)] * HOPS:
+            yield WRONG
+        return
     if kind == "vote":
         answer, *values = values
         if answer != "-" and not any(f":{answer}:" in ballot for ballot in values):
@@ -165,7 +169,9 @@ def _judge_result(kind: str, values: list[str], work: History) -> Iterator[str]:
     labels = [*map(_label, values)]
     if kind == "stream" and labels != [*map(str, range(CHUNKS))]:
         yield WRONG
-    if kind == "run":
+    if kind == "turn" and len(values) > 1:
+        yield WRONG
+    if kind in THREADS:
         if sorted(labels) != sorted(STEPS):
             yield WRONG
         if work.seen - set(values):  # a step's value was stored, and later replaced
@@ -174,6 +180,22 @@ def _judge_result(kind: str, values: list[str], work: History) -> Iterator[str]:
 
 def _label(value: str) -> str:
     return value.rpartition(":")[0]
+
+
+def longest_stall(works: Mapping[str, History]) -> float:
+    """The most seconds for which tasks were waiting and no client collected a result."""
+    changes = []
+    for name, work in works.items():
+        if work.given and work.outcomes and kind_of(name) == "task":
+            changes += [(work.given.time, 1), (work.outcomes[0].time, -1)]
+    longest, waiting, since = 0.0, 0, 0.0
+    for time, change in sorted(changes):
+        if change < 0:
+            longest = max(longest, time - since)
+        if change < 0 or not waiting:
+            since = time
+        waiting += change
+    return longest
 
 
 def recoveries(works: Mapping[str, History], strikes: Sequence[Strike]) -> list[float | None]:

@@ -20,7 +20,7 @@ _GROWING = "events"
 
 
 class Trend(Struct, frozen=True):
-    """A gauge's medians in each third of a run. The first third is for warming up."""
+    """A gauge's medians in each third of a run, after its warm-up."""
 
     unit: str
     of: str
@@ -28,8 +28,8 @@ class Trend(Struct, frozen=True):
 
     @property
     def is_flat(self) -> bool:
-        (*before, after), (amount, share) = self.thirds, _SLACK[self.unit]
-        return self.of == _GROWING or after <= max(before) * (1 + share) + amount
+        (first, _, last), (amount, share) = self.thirds, _SLACK[self.unit]
+        return self.of == _GROWING or last <= first * (1 + share) + amount
 
 
 class Gauges:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from covey.bench.chaos.checker import Strike
 from covey.bench.chaos.plan import Fault
 from covey.bench.chaos.settings import ProcessSettings
 from covey.bench.cluster import Cluster
-from covey.protocol import Subjects
+from covey.protocol import CoveyError, Subjects
 from covey.runtime import Fleet
 from covey.runtime.launcher.children import Child, ProcessGroup
 from covey.runtime.launcher.server import PrivateServer
@@ -63,9 +64,13 @@ class FaultInjector:
         fleet: Fleet,
         launchers: Sequence[SupervisedProcess],
         clients: Sequence[SupervisedProcess],
-        report: Callable[[Strike], None],
+        rolled: Sequence[str],
+        log: Callable[[str], None],
+        report: Callable[[Fault], None],
     ) -> None:
-        self._bus, self._fleet, self._report = bus, fleet, report
+        self._bus, self._fleet, self._log, self._report = bus, fleet, log, report
+        self._rolled = itertools.cycle(rolled)
+        self.rolls_finished = 0
         self._launchers, self._clients = launchers, clients
         self._frozen: set[int] = set()
         self._one_node = asyncio.Lock()  # A cluster of three has no quorum with two nodes away.
@@ -73,6 +78,9 @@ class FaultInjector:
 
     async def strike(self, fault: Fault) -> None:
         """Return once the fault is over. If there is no victim just now, wait a while for one."""
+        if fault.action == "roll":
+            await self._roll(fault, next(self._rolled))
+            return
         if fault.on_bus:
             async with self._one_node:
                 await self._strike_bus(fault)
@@ -83,6 +91,17 @@ class FaultInjector:
                     await self._strike_process(fault, victims[fault.pick % len(victims)])
                     return
             await asyncio.sleep(0.05)
+
+    async def _roll(self, fault: Fault, role: str) -> None:
+        """Do as `covey restart` does. A roll rightly halts if one of its new replicas is killed."""
+        self._note(fault, ())
+        try:
+            await self._fleet.restart(role)
+        except CoveyError as error:
+            self._log(f"ROLL of {role} halted: {error!r}")
+        else:
+            self._log(f"ROLL of {role} finished")
+            self.rolls_finished += 1
 
     def _victims(self, fault: Fault) -> list[psutil.Process]:
         owners = self._clients if fault.victim == "client" else self._launchers
@@ -150,8 +169,9 @@ class FaultInjector:
         await asyncio.sleep(fault.lasts)
 
     def _note(self, fault: Fault, pids: Sequence[int]) -> None:
-        self.strikes.append(strike := Strike(fault, monotonic(), tuple(pids)))
-        self._report(strike)
+        self.strikes.append(Strike(fault, monotonic(), tuple(pids)))
+        self._log(f"FAULT {fault.name} {tuple(pids)} for {fault.lasts:.1f} s")
+        self._report(fault)
 
 
 def _in_the_middle_of(kind: str, agents_record: Path) -> set[int]:

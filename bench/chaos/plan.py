@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-Action = Literal["kill", "freeze", "partition"]
-Victim = Literal["agent", "hub", "launcher", "client", "server", "leader"]
+Action = Literal["kill", "freeze", "partition", "roll"]
+Victim = Literal["agent", "hub", "launcher", "client", "server", "leader", "role"]
 
 _ACTIONS: tuple[Action, ...] = ("kill", "freeze")
 _VICTIMS: tuple[Victim, ...] = ("agent", "hub", "launcher", "client")
@@ -22,6 +22,7 @@ _LASTS = {
     ("kill", "leader"): (2.0, 8.0),
     ("partition", "leader"): (3.0, 13.0),
 }
+_FAULTS_A_ROLL = 12
 _FREEZE = (0.8, 3.0)
 _TO_FINISH_ELSEWHERE = 2.0
 
@@ -58,7 +59,7 @@ def aimed_freezes(count: int, seconds: float) -> list[Fault]:
 
 
 def schedule(seed: int, count: int, seconds: float, *, cluster: bool) -> list[Fault]:
-    """Faults of processes overlap with each other, and with those of the bus."""
+    """Faults of processes overlap with each other, with rolls, and with faults of the bus."""
     chance = random.Random(f"{seed} {cluster}")
 
     def spread(kinds: list[tuple[Action, Victim]]) -> list[Fault]:
@@ -78,6 +79,7 @@ def schedule(seed: int, count: int, seconds: float, *, cluster: bool) -> list[Fa
     room = int(seconds / (_CLUSTER_EVERY if cluster else _BUS_EVERY))
     times = max(min(room, count // len(_EACH)), len(on_bus))
     on_bus = (on_bus * times)[: min(times, count)]
-    others = (_EACH + _MORE * count)[: count - len(on_bus)]
+    rolls: list[tuple[Action, Victim]] = [("roll", "role")] * (count // _FAULTS_A_ROLL)
+    others = (_EACH + _MORE * count)[: count - len(on_bus) - len(rolls)]
     chance.shuffle(others)
-    return sorted(spread(on_bus) + spread(others), key=lambda fault: fault.at)
+    return sorted(spread(on_bus) + spread(rolls) + spread(others), key=lambda fault: fault.at)

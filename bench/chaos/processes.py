@@ -5,7 +5,7 @@ import sys
 import msgspec
 import uvloop
 
-from covey.bench.chaos.settings import FLEET, REPLICAS, ProcessSettings
+from covey.bench.chaos.settings import FLEET, WORKER, WORKERS, ProcessSettings
 from covey.runtime import FleetConfig, RoleConfig, connect
 from covey.runtime.launcher.foreground import until_signalled
 from covey.runtime.launcher.launch import up
@@ -26,8 +26,12 @@ async def _launcher(settings: ProcessSettings) -> None:
         "tampering": msgspec.to_builtins(settings.tampering),
     }
     roles = {
-        role: RoleConfig(run=f"covey.bench.chaos.roles:{role}", replicas=count, options=options)
-        for role, count in REPLICAS.items()
+        role: RoleConfig(
+            run=f"covey.bench.chaos.roles:{role}",
+            replicas=WORKERS if role == WORKER else 1,
+            options=options,
+        )
+        for role in settings.roles
     }
     config = FleetConfig(name=FLEET, agents=roles)
     running = up(config, url=settings.access, topology="star", folder=settings.folder)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
@@ -13,6 +14,7 @@ import msgspec
 # workflow's state. Each run of a handler returns a value that no other does, so a result shows
 # which run it came from.
 Kind = Literal["started", "finished", "saw", "accepted", "asked", "result", "error"]
+_WORD_END = re.compile(r"\W")
 
 
 class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -25,8 +27,8 @@ class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def kind_of(work: str) -> str:
-    """Whether a name is a task's, or a call's, stream's, run's, turn's, vote's or fact's."""
-    return work.partition("-")[0]
+    """A name begins with its kind of work, such as "task", "run" or "schedule"."""
+    return _WORD_END.split(work, 1)[0]
 
 
 class ChaosRecord:

@@ -11,9 +11,10 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,7 +24,20 @@ from covey.bench.chaos import checker, record
 from covey.bench.chaos.gauges import Gauges, Trend
 from covey.bench.chaos.injection import FaultInjector, SupervisedProcess
 from covey.bench.chaos.plan import Fault, aimed_freezes, schedule
-from covey.bench.chaos.settings import FLEET, MEMORY, REPLICAS, ProcessSettings, Tampering
+from covey.bench.chaos.settings import (
+    DAG,
+    FLEET,
+    HOSTED,
+    MEMORY,
+    ROLES,
+    SCHEDULE,
+    THREADS,
+    TICK_EVERY,
+    WORKER,
+    WORKERS,
+    ProcessSettings,
+    Tampering,
+)
 from covey.bench.chaos.stored import read_back
 from covey.bench.cluster import Cluster, scratch_cluster
 from covey.bench.harness import scratch_server
@@ -39,6 +53,10 @@ _START_WITHIN = 60.0
 # Clients need about this long to start.
 _LEAD_IN = 1.0
 _SAMPLES_A_KEEP = 30
+# A soak is judged only after this many lifetimes of finished work, when its stores have filled.
+_WARM_UP = 3
+# A roll replaces every process of its role, so a soak rolls one role and watches the others.
+_ROLLED_IN_A_SOAK = DAG
 
 
 class Scenario(Struct, frozen=True, kw_only=True, rename={"tampering": "terms"}):
@@ -47,6 +65,7 @@ class Scenario(Struct, frozen=True, kw_only=True, rename={"tampering": "terms"})
     faults: int
     seconds: float
     seed: int = 1
+    roles: tuple[str, ...] = tuple(r for r in ROLES if r != HOSTED or find_spec("langgraph"))
     aimed: int = 0  # Further freezes, each of an agent that is in the middle of some work.
     tampering: Tampering = Tampering()  # If this sets `keep`, the run is a soak.
     patience: float = PATIENCE  # After this long without progress, a client counts as hung.
@@ -57,6 +76,8 @@ class ChaosOutcome(Struct, rename={"scenario": "act"}):
     verdict: checker.ChaosVerdict
     # For each kind of fault, each strike's seconds to recovery, or None if it held up no work.
     recoveries: dict[str, list[float | None]]
+    rolls_finished: int  # Other faults halted the rest.
+    longest_stall: float
     trends: list[Trend]
 
     @property
@@ -83,10 +104,6 @@ async def run_scenario(
         def log(line: str) -> None:
             output.write(f"{monotonic():.3f} {line}\n")
 
-        def struck(strike: checker.Strike) -> None:
-            log(f"FAULT {strike.fault.name} {strike.pids} for {strike.fault.lasts:.1f} s")
-            report(strike.fault)
-
         bus: PrivateServer | Cluster = await (
             exits.enter_async_context(scratch_cluster())
             if scenario.cluster
@@ -96,24 +113,35 @@ async def run_scenario(
         fleet, gauges = Fleet(node), Gauges(node)
         with contextlib.closing(ProcessGroup()) as group:
             settings = ProcessSettings(
-                "", bus.access, str(folder), scenario.tampering, scenario.cluster
+                "", bus.access, str(folder), scenario.tampering, scenario.cluster, scenario.roles
             )
-            supervise = partial(SupervisedProcess, group=group, log=log)
-            strikes = await _drive(scenario, bus, fleet, settings, supervise, gauges, struck)
-            threads = {note.work for note in _notes(folder) if record.kind_of(note.work) == "run"}
+            injector = await _drive(scenario, bus, fleet, settings, group, gauges, log, report)
+            # In a thread, because a cluster's routes pass through this loop.
+            threads = await asyncio.to_thread(_threads, folder)
             stored = None if scenario.tampering.keep else await read_back(fleet, threads)
         works = checker.histories(_notes(folder))
-    recoveries = defaultdict(list)
+    strikes, recoveries = injector.strikes, defaultdict(list)
     for strike, seconds in zip(strikes, checker.recoveries(works, strikes), strict=True):
         recoveries[strike.fault.name].append(seconds)
     verdict = checker.judge(
         works, stored, strikes, scenario.tasks, scenario.tampering.keep or math.inf
     )
-    return ChaosOutcome(scenario, verdict, dict(sorted(recoveries.items())), gauges.trends())
+    return ChaosOutcome(
+        scenario,
+        verdict,
+        dict(sorted(recoveries.items())),
+        injector.rolls_finished,
+        checker.longest_stall(works),
+        gauges.trends(),
+    )
 
 
 def _notes(folder: Path) -> Iterator[record.Note]:
     return itertools.chain.from_iterable(map(record.read, folder.glob("*.record")))
+
+
+def _threads(folder: Path) -> set[str]:
+    return {note.work for note in _notes(folder) if note.work.startswith(tuple(THREADS))}
 
 
 async def _drive(
@@ -121,23 +149,35 @@ async def _drive(
     bus: PrivateServer | Cluster,
     fleet: Fleet,
     settings: ProcessSettings,
-    supervise: Callable[[ProcessSettings], SupervisedProcess],
+    processes: ProcessGroup,
     gauges: Gauges,
-    report: Callable[[checker.Strike], None],
-) -> list[checker.Strike]:
+    log: Callable[[str], None],
+    report: Callable[[Fault], None],
+) -> FaultInjector:
+    def supervise(name: str, **changes: Any) -> SupervisedProcess:
+        return SupervisedProcess(replace(settings, name=name, **changes), processes, log)
+
     async with asyncio.TaskGroup() as group:
-        launchers = [supervise(replace(settings, name=f"launcher{n}")) for n in range(_LAUNCHERS)]
+        launchers = [supervise(f"launcher{n}") for n in range(_LAUNCHERS)]
         serving = [group.create_task(launcher.run()) for launcher in launchers]
-        await _all_ready(fleet)
+        await _all_ready(fleet, _LAUNCHERS * (WORKERS + len(scenario.roles) - 1))
         # The task streams must exist before a fault can be aimed at their leader.
         await fleet.tasks.storage.open()
+        ticks = await fleet.schedules.set(
+            SCHEDULE, f"{WORKER}.tick", every=TICK_EVERY, catch_up="all"
+        )
         settings = replace(settings, began=monotonic() + _LEAD_IN, seconds=scenario.seconds)
         shares = (len(range(n, scenario.tasks, _CLIENTS)) for n in range(_CLIENTS))
         clients = [
-            supervise(replace(settings, name=f"client{n}", tasks=s)) for n, s in enumerate(shares)
+            supervise(f"client{n}", tasks=share, first_tick=0 if n else ticks.next)
+            for n, share in enumerate(shares)
         ]
         asking = [group.create_task(client.run()) for client in clients]
-        injector = FaultInjector(bus, fleet, launchers, clients, report)
+        # Workers have the most kinds of work, so every other roll is of them.
+        rolled = [role for other in scenario.roles[1:] for role in (WORKER, other)]
+        if scenario.tampering.keep:
+            rolled = [_ROLLED_IN_A_SOAK]
+        injector = FaultInjector(bus, fleet, launchers, clients, rolled, log, report)
         soaking = []
         if scenario.tampering.keep:
             launchers[0].spared = clients[0].spared = True
@@ -155,7 +195,7 @@ async def _drive(
         await _done_or_stuck(asking, Path(settings.folder), scenario.patience)
         for task in (*serving, *asking):
             task.cancel()
-    return injector.strikes
+    return injector
 
 
 async def _done_or_stuck(clients: list[asyncio.Task[None]], folder: Path, patience: float) -> None:
@@ -166,12 +206,10 @@ async def _done_or_stuck(clients: list[asyncio.Task[None]], folder: Path, patien
             written, grew_at = size, monotonic()
 
 
-async def _all_ready(fleet: Fleet) -> None:
+async def _all_ready(fleet: Fleet, agents: int) -> None:
     try:
         async with asyncio.timeout(_START_WITHIN):
-            await fleet.until(
-                lambda v: len(v.routes.members) == _LAUNCHERS * sum(REPLICAS.values())
-            )
+            await fleet.until(lambda v: len(v.routes.members) == agents)
     except TimeoutError:
         raise LaunchError("The agents did not start. Run with --keep to see why.") from None
 
@@ -191,7 +229,9 @@ async def _soak(fleet: Fleet, spared: list[SupervisedProcess], gauges: Gauges, k
     async def sample() -> None:
         processes = {process.settings.name: process.tree()[0] for process in spared}
         children = {child.pid: child for process in spared for child in process.tree()}
-        processes |= {m.id: children[m.pid] for m in fleet.members() if m.pid in children}
+        members = (m for m in fleet.members() if m.role != _ROLLED_IN_A_SOAK)
+        processes |= {m.id: children[m.pid] for m in members if m.pid in children}
+        await asyncio.sleep(keep * _WARM_UP)
         while True:
             await gauges.sample(processes)
             await asyncio.sleep(keep / _SAMPLES_A_KEEP)

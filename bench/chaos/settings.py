@@ -6,12 +6,18 @@ from msgspec import Struct
 
 from covey.runtime import Access
 
-FLEET, WORKER, MEMORY = "chaos", "worker", "memory"
-# Each launcher starts this many replicas of each role.
-REPLICAS = {WORKER: 3, MEMORY: 1}
-# The nodes of the workflow. The second and third run side by side, and the fourth pauses.
+FLEET = "chaos"
+WORKER, MEMORY, DAG, VERTICES, HOSTED = ROLES = "worker", "memory", "dag", "vertices", "hosted"
+# Each launcher starts this many workers, and one replica of each other role.
+WORKERS = 3
+# The role that serves each kind of thread: a state graph's, a DAG's and a LangGraph graph's.
+THREADS = {"run": WORKER, "dag": DAG, "hosted": HOSTED}
+# The nodes of all three. The second and third run side by side, and the fourth pauses.
 STEPS = ("draft", "check", "price", "approve", "file")
 CHUNKS = 5
+# A vertex program passes a message this many times around a ring of this many vertices.
+HOPS = 8
+SCHEDULE, TICK_EVERY = "beat", 0.5
 TOPIC, CHOICES = "chaos", ("red", "green", "blue")
 
 
@@ -28,7 +34,9 @@ class ProcessSettings(Struct):
     folder: str
     tampering: Tampering
     cluster: bool
+    roles: tuple[str, ...]
     tasks: int = 0
+    first_tick: float = 0.0  # The client that is given this collects the schedule's tasks.
     began: float = 0.0
     seconds: float = 0.0
 

@@ -8,7 +8,7 @@ from covey.agents.memory import SharedMemory
 from covey.agents.memory.files import export_rows
 from covey.bench.chaos.accounts import read_accounts
 from covey.bench.chaos.checker import StoredResults
-from covey.bench.chaos.client import summary
+from covey.bench.chaos.client import summary, trail
 from covey.bench.chaos.settings import MEMORY, TOPIC, WORKER
 from covey.consensus import list_decisions, records
 from covey.protocol import decode
@@ -32,7 +32,7 @@ async def read_back(fleet: Fleet, threads: Iterable[str]) -> StoredResults:
         # A thread that cannot be read has no result, which the checker reports as a loss.
         with contextlib.suppress(Exception):
             if (await runs.summary(thread)).status == "done":
-                results[thread] = " ".join((await runs.state(thread)).values["trail"])
+                results[thread] = trail((await runs.state(thread)).values)
     for decision in await list_decisions(fleet, limit=_ALL):
         results[decision.question.text] = summary(decision)
     # A new replica knows only what is in JetStream.

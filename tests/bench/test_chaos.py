@@ -20,10 +20,12 @@ from covey.bench.chaos.gauges import FILES, KILOBYTES, MEGABYTES, Trend
 from covey.bench.chaos.plan import Fault, schedule
 from covey.bench.chaos.record import Note, kind_of
 from covey.bench.chaos.run import Scenario, run_scenario
-from covey.bench.chaos.settings import Tampering
+from covey.bench.chaos.settings import DAG, MEMORY, VERTICES, WORKER, Tampering
 from covey.bench.chaos.tampering import BREAKS, tamper
 
-SHORT = Scenario(tasks=2000, faults=9, seconds=4)
+# LangGraph takes seconds to import, and so does a roll to finish, so only the long tests have them.
+SHORT = Scenario(tasks=1000, faults=9, seconds=3, roles=(WORKER, MEMORY, DAG, VERTICES))
+KINDS = {"task", "schedule", "run", "dag", "job", "turn", "call", "stream", "vote", "fact"}
 ON_PROCESSES = {
     f"{action} {victim}"
     for action in ("kill", "freeze")
@@ -33,16 +35,8 @@ ON_PROCESSES = {
 
 async def test_no_fault_on_one_server_breaks_a_guarantee():
     outcome = await run_scenario(SHORT)
-    assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 2000
-    assert outcome.verdict.tallies.keys() == {
-        "task",
-        "call",
-        "stream",
-        "run",
-        "turn",
-        "vote",
-        "fact",
-    }
+    assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 1000
+    assert outcome.verdict.tallies.keys() == KINDS
     assert outcome.recoveries.keys() >= {"kill server", "kill launcher", "freeze launcher"}
 
 
@@ -50,7 +44,9 @@ async def test_no_fault_on_one_server_breaks_a_guarantee():
 async def test_no_fault_on_a_cluster_breaks_a_guarantee():
     outcome = await run_scenario(Scenario(cluster=True, tasks=5000, faults=20, seconds=30))
     assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 5000
-    assert outcome.recoveries.keys() == ON_PROCESSES | {"kill leader", "partition leader"}
+    assert outcome.verdict.tallies.keys() == KINDS | {"hosted"}
+    on_bus = {"kill leader", "partition leader"}
+    assert outcome.recoveries.keys() == ON_PROCESSES | on_bus | {"roll role"}
 
 
 @pytest.mark.parametrize("tampering", [*(Tampering((name,)) for name in BREAKS), Tampering(keep=5)])
@@ -73,10 +69,12 @@ def test_tampering_replaces_names_that_the_runtime_still_has(tampering, monkeypa
 
 
 async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
-    scenario = Scenario(tasks=200, faults=0, seconds=0.1, tampering=Tampering(broken=("storing",)))
+    scenario = Scenario(
+        tasks=200, faults=0, seconds=0.1, roles=(WORKER, MEMORY), tampering=Tampering(("storing",))
+    )
     lost = (await run_scenario(scenario)).verdict.violations[LOST]
     assert {"task-client0b0-99", "task-client1b0-99"} == {n for n in lost if kind_of(n) == "task"}
-    assert kinds(lost) == {"task", "vote", "fact", "credibility,"}
+    assert kinds(lost) == {"task", "vote", "fact", "credibility"}
 
 
 @pytest.mark.long
@@ -93,7 +91,12 @@ async def test_the_checker_fails_a_runtime_that_mishandles_a_lost_agent(
     broken, faults, violation, victims
 ):
     scenario = Scenario(
-        tasks=10_000, seconds=50, tampering=Tampering((broken,)), patience=15, **faults
+        tasks=10_000,
+        seconds=50,
+        roles=(WORKER, MEMORY),
+        tampering=Tampering((broken,)),
+        patience=15,
+        **faults,
     )
     assert kinds((await run_scenario(scenario)).verdict.violations[violation]) >= victims
 
@@ -112,14 +115,15 @@ async def test_a_soak_erases_finished_work_and_watches_the_processes_that_it_spa
 @pytest.mark.parametrize(
     ("unit", "thirds", "is_flat"),
     [
-        (MEGABYTES, (40, 50, 51), True),
+        (MEGABYTES, (50, 53, 51), True),
+        (MEGABYTES, (40, 50, 50), False),
         (MEGABYTES, (50, 52, 54), False),
         (FILES, (20, 22, 24), False),
-        (KILOBYTES, (100, 1000, 1100), True),
+        (KILOBYTES, (1000, 900, 1100), True),
         (KILOBYTES, (100, 300, 500), False),
     ],
 )
-def test_a_gauge_may_rise_only_while_warming_up(unit, thirds, is_flat):
+def test_a_gauge_must_end_where_it_was_in_the_first_third(unit, thirds, is_flat):
     assert Trend(unit, "any", thirds).is_flat == is_flat
 
 
@@ -188,6 +192,13 @@ BALLOTS = "a-0:red:1 a-1:blue:2"
         ("run", TRAIL, TRAIL[:-7], TRAIL[:-7], {WRONG}),
         ("run", TRAIL[:-7], TRAIL, TRAIL, {MADE_UP}),
         ("run", f"{TRAIL} draft:6", f"draft:6{TRAIL[7:]}", f"draft:6{TRAIL[7:]}", {TWO_RESULTS}),
+        ("dag", TRAIL, TRAIL[:-7], TRAIL[:-7], {WRONG}),
+        ("hosted", TRAIL, TRAIL, "", {LOST}),
+        ("schedule:beat", "1 2", "1", "2", {TWO_RESULTS}),
+        ("turn", "1", "1", "1", set()),
+        ("turn", "1", "1 1 1 1 1", "1 1 1 1 1", {WRONG}),
+        ("job", "", "8 8 8 8 8 8 8 8", "", set()),
+        ("job", "", "8 8 8 9 8 8 8 8", "", {WRONG}),
         ("vote", BALLOTS, f"red {BALLOTS}", f"red {BALLOTS}", set()),
         ("vote", BALLOTS, f"red {BALLOTS}", f"blue {BALLOTS}", {TWO_RESULTS}),
         ("vote", BALLOTS, f"green {BALLOTS}", f"green {BALLOTS}", {WRONG}),
@@ -227,10 +238,17 @@ def test_recovery_lasts_until_the_last_interrupted_run_starts_elsewhere():
     assert checker.recoveries(checker.histories(notes), strikes) == [2.5, None, 3]
 
 
+def test_a_stall_counts_only_while_tasks_are_waiting():
+    spans = {"task-a": (0, 2), "task-b": (1, 7), "task-c": (50, 53), "call-d": (7, 49)}
+    notes = [Note("accepted", name, began) for name, (began, _) in spans.items()]
+    notes += [Note("result", name, ended) for name, (_, ended) in spans.items()]
+    assert checker.longest_stall(checker.histories(notes)) == 5
+
+
 @given(st.integers(), st.integers(20, 200), st.booleans())
 def test_a_seed_fixes_a_plan_that_has_every_kind_of_fault(seed, count, cluster):
     faults = schedule(seed, count, 60, cluster=cluster)
     assert faults == schedule(seed, count, 60, cluster=cluster)
     assert len(faults) == count and all(0 < fault.at < 60 for fault in faults)
     on_bus = {"kill leader", "partition leader"} if cluster else {"kill server"}
-    assert {fault.name for fault in faults} == ON_PROCESSES | on_bus
+    assert {fault.name for fault in faults} == ON_PROCESSES | on_bus | {"roll role"}
