@@ -249,7 +249,6 @@ async def inject_faults(fleet, load, journal, folder):
     os.kill(member(fleet, "frozen-0").pid, signal.SIGSTOP)
     await fleet.submit("absent", "echo")
     await fleet.submit("absent", "echo", delay=1)
-    await fleet.call("sleepy", "echo")
     await fleet.submit("reader", "hang")
     for _ in range(3):
         await fleet.submit("reader", "fail", retries=1, backoff=SCRAPE_EVERY)
@@ -298,6 +297,16 @@ async def fill_and_free_storage(fleet, url, prometheus):
     await until(freed, "a shorter `keep` freed nothing", within=30)
 
 
+async def wake_the_sleeper(fleet, prometheus):
+    """One call would leave it awake for less than the time between two scrapes."""
+
+    async def seen_awake():
+        await fleet.call("sleepy", "echo")
+        return await prometheus.total('covey_member_up{role="sleepy"}')
+
+    await until(seen_awake, "the role did not wake")
+
+
 async def check_what_was_not_at_fault(prometheus):
     """A role slept, woke and slept again. An actor stayed loaded, and a caller waited for a run."""
     asleep = await prometheus.history('covey_autoscale_replicas{role="sleepy"}', {})
@@ -343,6 +352,7 @@ async def test_each_fault_moves_its_panel_and_fires_its_alert(spawn, journal, tm
             for alert in FAULTS.keys() - {"CoveyHubSaturated"}:  # a busy machine makes any loop lag
                 assert await prometheus.shows(alert) == (False, False), alert
 
+            await wake_the_sleeper(fleet, prometheus)
             await until_faults.stop()
             provider.script = only_the_fallback
             await inject_faults(fleet, load, journal, tmp_path)
