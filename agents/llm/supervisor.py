@@ -33,6 +33,7 @@ from covey.consensus.ballots import loosely
 from covey.protocol import CallTimeout, ConfigError, CoveyError, check_name, suggest
 from covey.runtime import Fleet
 from covey.runtime.core.bridge import on
+from covey.runtime.membership.demand import sleeping_roles
 from covey.workflows import END, START, Command, StateGraph, get_runtime
 
 # The briefing gets this share of the context. The rest is for instructions and the worker list.
@@ -163,10 +164,10 @@ class Supervisor(ChatRole):
         return Route(worker, task)
 
     async def _roster(self, fleet: Fleet, workers: list[str]) -> dict[str, str]:
-        """Each worker that has a replica alive, and what it does."""
-        roster = {}
+        """Each worker that has a replica alive or is asleep, and what it does."""
+        roster, asleep = {}, await sleeping_roles(fleet.command, fleet.view)
         for worker in workers:
-            members = [member for member in fleet.view.roles.get(worker, ()) if member.alive]
+            members = [m for m in fleet.view.roles.get(worker, ()) if m.alive or worker in asleep]
             if any(member.offers(ASK) or member.state == "starting" for member in members):
                 with contextlib.suppress(CallTimeout):
                     roster[worker] = self._about[worker] or await self._describe(fleet, worker)

@@ -38,6 +38,13 @@ async def ask_demand(command: Callable[..., Awaitable[Any]]) -> list[RoleDemand]
     return []
 
 
+async def sleeping_roles(command: Callable[..., Awaitable[Any]], view: View) -> set[str]:
+    """The roles that autoscaling has taken to zero, and that work would wake."""
+    idle = {role for role, some in view.roles.items() if all(m.state == "stopped" for m in some)}
+    scaled = await ask_demand(command) if idle else []
+    return {each.role for each in scaled if each.role in idle and not each.min and each.max}
+
+
 def report_waiting(node: Node, caller: str, roles: dict[str, int]) -> None:
     """A report replaces the last one from the same `caller`."""
     if roles and node.connection.connected:

@@ -5,7 +5,7 @@ import pytest
 from covey.agents import Approval, Ask, ModelAgent, Reply, Supervisor, Table, converse
 from covey.agents.chat import BlockShown, HandedOff, TextWritten, ToolCalled, Usage
 from covey.protocol import ConfigError
-from covey.runtime import Agent
+from covey.runtime import Agent, FleetConfig, ReplicaRange, RoleConfig
 from covey.workflows import RunCancelled, Runs
 from tests.agents.provider import call
 from tests.agents.talking import answer, ask, listen, of
@@ -74,6 +74,16 @@ async def test_the_roster_follows_who_is_alive(start_fleet, provider):
         async with start_fleet(worker("late"), name=fleet.name):
             assert (await ask(fleet, "lead", "Go.")).text == "No need."
         assert (await ask(fleet, "lead", "Go.")).status == "stopped"
+
+
+async def test_a_worker_that_is_asleep_is_offered_and_woken(start_fleet, provider):
+    provider.script = [to("desk", "Shout."), to("finish")]
+    role = RoleConfig(run="tests.gateway.desk:desk", replicas=ReplicaRange(max=1, cooldown=0.2))
+    lead = Supervisor("lead", workers="desk", **provider.options)
+    async with start_fleet(FleetConfig(agents={"desk": role})) as fleet:
+        async with start_fleet(lead, name=fleet.name):
+            await eventually(lambda: not fleet.members("desk"))
+            assert "SHOUT." in (await ask(fleet, "lead", "Go.")).text
 
 
 async def test_a_bad_choice_is_retried_with_the_names_listed(start_fleet, provider):
