@@ -58,12 +58,16 @@ class Unavailable(Refusal):
     status = 503
 
 
-class Problem(Struct, frozen=True):
-    """An error. If a handler or a node raised it, `type` is the name of that exception."""
+class Problem(Struct, frozen=True, omit_defaults=True):
+    """An error. If a handler or a node raised it, `type` is the name of that exception.
+
+    `suggestions` are names that the caller may have meant.
+    """
 
     type: str
     message: str
     status: int
+    suggestions: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, error: Exception) -> "Problem":
@@ -72,7 +76,9 @@ class Problem(Struct, frozen=True):
             return cls("InternalError", "The gateway failed. Its log has the cause.", 500)
         if isinstance(error, protocol.RemoteError | workflows.RunFailed):
             too_large = error.type_name == protocol.LimitExceeded.__name__  # a retry would not help
-            return cls(error.type_name, error.message, 413 if too_large else 502)
+            return cls(
+                error.type_name, error.message, 413 if too_large else 502, (*error.suggestions,)
+            )
         return cls(type(error).__name__, str(error), _status_of(error))
 
 

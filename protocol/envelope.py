@@ -77,6 +77,7 @@ class Failure(Struct, omit_defaults=True):
     type: str
     message: str
     traceback: str = ""
+    suggestions: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, error: BaseException, *, raised: bool = False) -> "Failure":
@@ -94,6 +95,7 @@ class Failure(Struct, omit_defaults=True):
             type(error).__name__,
             _printable(str(described)[:_LONGEST_TEXT]),
             _printable(trace[-_LONGEST_TEXT:]),
+            tuple(map(_printable, error.suggestions)) if isinstance(error, CoveyError) else (),
         )
 
     def error(self, member: str) -> CoveyError:
@@ -110,7 +112,11 @@ class Failure(Struct, omit_defaults=True):
             if kind.__name__ == self.type and not self.traceback:
                 return kind(self.message)
         return RemoteError(
-            member=member, type_name=self.type, message=self.message, traceback=self.traceback
+            member=member,
+            type_name=self.type,
+            message=self.message,
+            traceback=self.traceback,
+            suggestions=self.suggestions,
         )
 
 

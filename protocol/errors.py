@@ -22,7 +22,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 class CoveyError(Exception):
-    """The base of every covey error."""
+    """The base of every covey error.
+
+    Attributes:
+        suggestions: Names that the caller may have meant. Most errors have none.
+    """
+
+    suggestions: Sequence[str] = ()
 
 
 class ConfigError(CoveyError):
@@ -124,10 +130,19 @@ class RemoteError(CoveyError):
         type_name: The name of the original exception's class.
         message: The original exception's message.
         traceback: The original traceback as text, which may be empty.
+        suggestions: The original's, if it was a covey error.
     """
 
-    def __init__(self, *, member: str, type_name: str, message: str, traceback: str = "") -> None:
-        self.member, self.type_name = member, type_name
+    def __init__(
+        self,
+        *,
+        member: str,
+        type_name: str,
+        message: str,
+        traceback: str = "",
+        suggestions: Sequence[str] = (),
+    ) -> None:
+        self.member, self.type_name, self.suggestions = member, type_name, suggestions
         self.message, self.traceback = message, traceback
         super().__init__(f"{member} raised {type_name}: {message}")
         if traceback:

@@ -29,7 +29,8 @@ class AmbiguousEntity(CoveyError):
     """The alias `mention` may mean any of `candidates`, and the context does not say which."""
 
     def __init__(self, mention: str, candidates: Sequence[str]) -> None:
-        self.mention, self.candidates = mention, candidates
+        self.mention = mention
+        self.candidates = self.suggestions = candidates
         super().__init__(
             f"{mention!r} may mean {' or '.join(map(repr, candidates))}, and the context does not "
             "say which. Use one of those names, or give more context."

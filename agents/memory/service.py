@@ -203,12 +203,8 @@ async def recall(request: Recall, ctx: Context) -> Recollection:
     )
     try:
         answer = await search(query, ctx)
-    except UnknownEntity as error:
+    except (UnknownEntity, AmbiguousEntity, InvalidQuery) as error:
         return Recollection([], str(error), suggestions=[*error.suggestions])
-    except AmbiguousEntity as error:
-        return Recollection([], str(error), suggestions=[*error.candidates])
-    except InvalidQuery as error:
-        return Recollection([], str(error))
     return Recollection(
         [*map(_recalled, answer.paths)],
         _advice(answer),

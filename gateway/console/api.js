@@ -6,9 +6,9 @@ import { parse } from "./json.js";
 const [READ_WITHIN, ACT_WITHIN, RETRY_AFTER] = [30_000, 300_000, 1000];
 
 export class Refused extends Error {
-  constructor({ type, message, status }) {
+  constructor({ type, message, status, suggestions }) {
     super(status === 502 ? `${type}: ${message}` : message);
-    Object.assign(this, { type, status });
+    Object.assign(this, { type, status, suggestions });
   }
 }
 

@@ -89,12 +89,8 @@ const queryOf = ({ by, q, start, hops, layer, offset }) => ({
   explain: true,
 });
 
-// A handler's error crosses the bus as text, in which the names that come close are quoted.
 function suggestions(error, { by }) {
-  const [, quoted = ""] = /(?:Did you mean|may mean) (.*)/s.exec(error?.message ?? "") ?? [];
-  const names = [...quoted.matchAll(/(['"])((?:\\.|(?!\1).)*)\1/g)].map(([, , name]) =>
-    name.replace(/\\(.)/g, "$1"),
-  );
+  const names = error?.suggestions ?? [];
   return (
     names.length > 0 &&
     row(

@@ -126,7 +126,9 @@ class Ingress:
                             unreceipted = 0
                 self._reply(inbox, request, "end", b"null", sent)
         except RemoteError as error:
-            failure = Failure(error.type_name, error.message, error.traceback)
+            failure = Failure(
+                error.type_name, error.message, error.traceback, (*error.suggestions,)
+            )
             self._reply(inbox, request, "error", encode(failure), sent)
         except CoveyError as error:
             self._reply(inbox, request, "error", encode(Failure.of(error)), sent)

@@ -6,13 +6,15 @@ import re
 
 import pytest
 
+from covey.agents import memory
+from covey.agents.memory.service import Options
 from covey.cli.runs import show
 from covey.gateway.routes.markdown import MarkdownElement, parse
 from covey.protocol import RemoteError, decode, encode
 from covey.workflows import Command, InvalidAnswer, RunFailed, Runs
 from covey.workflows.fleet.accepting import RunRequest, accept
 from tests.gateway import desk, office
-from tests.gateway.visitors import bearer, refusal
+from tests.gateway.visitors import bearer, refusal, visiting
 from tests.support import eventually
 
 OPERATOR = bearer("operator")
@@ -136,6 +138,14 @@ async def test_tasks_and_events_are_paged_and_filtered(fleet, http):
     events = await walk(http, "/v1/event-log?kinds=rare,noise&limit=7")
     assert [event["details"]["number"] for event in events] == [*range(39, -1, -1)]
     assert len(await walk(http, "/v1/event-log?text=RARE")) == 1
+
+
+async def test_names_that_come_close_are_a_field_of_the_error(start_fleet):
+    name = """Ada "Did you mean 'x'" O'Neil"""
+    async with start_fleet(memory.role(Options())) as fleet, visiting(fleet) as http:
+        await fleet.call("memory", "write", memory.Change([memory.Fact(name, "in", "Rome")]))
+        response = await http.post("/v1/call/memory/search", json={"start": name + "l"})
+        assert response.json()["error"]["suggestions"] == [name]
 
 
 @pytest.mark.parametrize(
