@@ -22,7 +22,7 @@ export function actors({ actors: roles }) {
     const { actors: items, cursor } = await get(url, signal);
     return { items, cursor };
   }
-  const count = watched(path`v1/actor-counts/${role}`, { every: 30_000 }).data;
+  const count = watched(path`v1/actor-counts/${role}`, { every: 5000 }).data;
   const list = pagedList({
     url: withQuery(path`v1/actors/${role}`, { prefix: query.q, cursor: query.cursor, limit: PAGE }),
     load,

@@ -44,11 +44,8 @@ async def list_actors(
 
 @endpoints.add("GET /v1/actor-counts/{role}")
 async def count_actors(request: HttpRequest, role: str) -> int:
-    """How many actors a role has. Each is read, so this takes longer than a page."""
-    count = 0
-    async for _ in request.fleet.actors.list(role, prefix=_own(request, role)):
-        count += 1
-    return count
+    """How many of a role's actors are yours; for an operator, how many it has."""
+    return await request.fleet.actors.count(role, prefix=_own(request, role))
 
 
 @endpoints.add("GET /v1/actors/{role}/{key}")

@@ -17,7 +17,7 @@ from covey.protocol import InvalidPayload
 from covey.runtime.durable.errors import UnknownTask
 from covey.runtime.durable.handles import Task
 from covey.runtime.durable.records import TaskOptions
-from covey.runtime.durable.status import QueueStatus, TaskStatus
+from covey.runtime.durable.status import QueueStatus, State, TaskStatus
 
 endpoints = Endpoints()
 
@@ -185,6 +185,12 @@ async def list_tasks(
     latest = order == "changed"
     page, cursor = await tasks.page(cursor=unquote(cursor), limit=limit, latest=latest, **filters)
     return paged(list(map(_redacted, page)), cursor)
+
+
+@endpoints.add("GET /v1/task-counts", "operators")
+async def count_tasks(request: HttpRequest, *, role: str | None = None) -> dict[State, int]:
+    """How many tasks are kept in each state."""
+    return await request.fleet.tasks.counts(role)
 
 
 @endpoints.add("GET /v1/queues", "operators")

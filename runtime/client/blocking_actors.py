@@ -9,5 +9,6 @@ class BlockingActors(Blocking[Actors]):
 
     list = blocks(Actors.list)
     page = blocks(Actors.page)
+    count = blocks(Actors.count)
     get = blocks(Actors.get)
     delete = blocks(Actors.delete)

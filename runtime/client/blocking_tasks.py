@@ -66,6 +66,7 @@ class BlockingTasks(Blocking[Tasks]):
     page = blocks(Tasks.page)
     newest = blocks(Tasks.newest)
     queues = blocks(Tasks.queues)
+    counts = blocks(Tasks.counts)
     retry = blocks(Tasks.retry)
     cancel = blocks(Tasks.cancel)
     reschedule = blocks(Tasks.reschedule)

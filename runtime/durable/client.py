@@ -25,7 +25,17 @@ from covey.runtime.durable.keyed import KeyedWork
 from covey.runtime.durable.keyed_records import ACTORS
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import LONGEST_WAIT, TaskOptions, WorkRecord
-from covey.runtime.durable.status import Filter, QueueCounter, QueueStatus, TaskStatus, status_of
+from covey.runtime.durable.status import (
+    SETTLED,
+    STATES,
+    Filter,
+    QueueCounter,
+    QueueStatus,
+    SettledCounter,
+    State,
+    TaskStatus,
+    status_of,
+)
 from covey.runtime.durable.storage import SHORTEST_KEEP, WorkStorage
 from covey.runtime.durable.submitting import Submitter, check_id
 from covey.runtime.durable.watching import RecordWatcher
@@ -47,7 +57,7 @@ class Tasks:
         self.storage = WorkStorage(node)
         self.submitter, self.watcher = Submitter(self.storage), RecordWatcher(self.storage)
         self.work, self._finder = KeyedWork(self.storage), TaskFinder(self.storage)
-        self._counter = QueueCounter()
+        self._counter, self._settled = QueueCounter(), SettledCounter()
         self._counting = asyncio.Lock()
 
     async def list(self, /, **filters: Any) -> AsyncGenerator[TaskStatus, None]:
@@ -103,10 +113,7 @@ class Tasks:
         """Every queue's depth. The first call reads all tasks; later ones, only what changed."""
         if not self.storage.settings.queues:
             return []
-        await self.storage.open()
-        async with self._counting:
-            async for page, records in self.storage.table.scan(after=self._counter.revision):
-                self._counter.note(page.key, page.revision, [*records.values()])
+        await self._count_changes(self._counter)
         queues = self._counter.queues(self._node.registry.view, now=self.storage.now())
         roles = dict.fromkeys(queue.role for queue in queues)
         flows = {role: await self.storage.queue.flows(role) for role in roles}
@@ -119,6 +126,22 @@ class Tasks:
                 if queue.method == ACTORS + queue.role:  # A loaded actor is mostly idle.
                     queue.method, queue.loaded, queue.running = "actors", queue.running, 0
         return queues
+
+    async def counts(self, role: str | None = None) -> dict[State, int]:
+        """How many tasks a `role`, or the fleet, has in each state. It reads as `queues` does."""
+        if role is not None:
+            self._check_role(role)
+        if self.storage.settings.queues:
+            await self._count_changes(self._counter, self._settled)
+        view, now = self._node.registry.view, self.storage.now()
+        queues = [q for q in self._counter.queues(view, now=now) if role in (None, q.role)]
+        settled = self._settled.counts(expired_before=now - view.tasks.keep)
+        return {
+            state: sum(n for (of, its), n in settled.items() if its == state and role in (None, of))
+            if state in SETTLED
+            else sum(getattr(queue, state) for queue in queues)
+            for state in STATES
+        }
 
     async def retry(self, /, *, dry_run: bool = False, **filters: Any) -> int:
         """Queue the matching dead letters again, and return how many."""
@@ -259,6 +282,15 @@ class Tasks:
 
     def status_of(self, key: str, record: WorkRecord) -> TaskStatus:
         return status_of(key, record, self._node.registry.view, now=self.storage.now())
+
+    async def _count_changes(self, *counters: QueueCounter | SettledCounter) -> None:
+        await self.storage.open()
+        async with self._counting:
+            after = min(counter.revision for counter in counters)
+            async for page, records in self.storage.table.scan(after=after):
+                for counter in counters:
+                    if page.revision > counter.revision:
+                        counter.note(page.key, page.revision, [*records.values()])
 
     async def _requeue(self, records: Records) -> int:
         now = self.storage.now()

@@ -206,11 +206,13 @@ class KeyedWork:
         return list(found.values()), ""
 
     async def tally(self, kind: str, state: str, *, role: str = "", owner: str = "") -> int:
-        """How much work is in a state. Past 200, some that has just left it may count too."""
+        """How much work is in a state. The latest 200 entries are checked against records."""
         await self.open()
         store, pattern = self._keyed.store, index_pattern(kind, role=role, state=state, owner=owner)
         newest = await store.newest(pattern, limit=_TALLIED_EXACTLY)
-        older = await store.count(pattern) - len(newest) if len(newest) == _TALLIED_EXACTLY else 0
+        older = 0
+        if len(newest) == _TALLIED_EXACTLY:
+            older = await store.count_live(pattern, now=self._storage.unskipped()) - len(newest)
         return len({id for _, id, _ in await self._keyed.verified(newest)}) + max(older, 0)
 
     async def due(self, kind: str, role: str = "") -> AsyncGenerator[Address, None]:

@@ -1,6 +1,8 @@
 """What users are shown of tasks and queues."""
 
-from collections import Counter
+from array import array
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, cast, get_args
@@ -13,6 +15,7 @@ from covey.runtime.membership.view import View
 
 State = Literal["queued", "delayed", "running", "done", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
+SETTLED: tuple[State, ...] = ("done", "cancelled")
 
 
 class TaskStatus(Struct, frozen=True):
@@ -125,7 +128,7 @@ class QueueCounter:
         alike = Counter(
             (r.role, r.method, r.state, r.due or r.submitted, r.claim, r.finished)
             for r in records
-            if r.state not in ("done", "cancelled")
+            if r.state not in SETTLED
         )
         self.revision = revision
         self._pages.pop(page, None)
@@ -158,3 +161,35 @@ class QueueCounter:
                     if state == "queued":
                         queue.oldest_age = max(queue.oldest_age, now - record.due)
         return list(queues.values())
+
+
+@dataclass
+class SettledCounter:
+    """Counts done and cancelled tasks, as `QueueCounter` does the rest.
+
+    It holds a number for each task that is kept, so only a process that is asked fills one.
+    """
+
+    revision: int = 0
+    # For each role and state, by page: when its tasks finished, in order.
+    _finished: dict[tuple[str, str], dict[str, "array[float]"]] = field(default_factory=dict)
+
+    def note(self, page: str, revision: int, records: list[WorkRecord]) -> None:
+        self.revision = revision
+        for pages in self._finished.values():
+            pages.pop(page, None)
+        alike = defaultdict[tuple[str, str], list[float]](list)
+        for record in records:
+            if record.state in SETTLED:
+                alike[record.role, record.state].append(record.finished)
+        for kind, times in alike.items():
+            self._finished.setdefault(kind, {})[page] = array("d", sorted(times))
+
+    def counts(self, *, expired_before: float) -> dict[tuple[str, str], int]:
+        """How many each role has in each state."""
+        for pages in self._finished.values():
+            for page in [page for page, times in pages.items() if times[0] < expired_before]:
+                del pages[page][: bisect_left(pages[page], expired_before)]
+                if not pages[page]:
+                    del pages[page]
+        return {kind: sum(map(len, pages.values())) for kind, pages in self._finished.items()}

@@ -20,7 +20,7 @@ from covey.runtime.storage.writes import DEDUPLICATED_ID, EXPECT, TTL, Write
 # Long enough for a watch that lost the notice to find the tombstone.
 _LIFETIME = 3
 # The server expires tombstones a little late.
-_GONE_AFTER = _LIFETIME + 3
+GONE_AFTER = _LIFETIME + 3
 
 
 class Discards:
@@ -91,6 +91,6 @@ class Discards:
             del self.pending[key]
 
     def _forget_expired(self) -> None:
-        old = self._connection.now() - _GONE_AFTER
+        old = self._connection.now() - GONE_AFTER
         while self._recent and next(iter(self._recent.values())) < old:
             self._recent.popitem(last=False)

@@ -16,7 +16,7 @@ from covey.protocol.limits import MAX_ENVELOPE
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection, Unanswered
 from covey.runtime.bus.direct import StoredMessage
-from covey.runtime.storage.discards import Discards
+from covey.runtime.storage.discards import GONE_AFTER, Discards
 from covey.runtime.storage.entries import (
     FORMAT,
     PARTS,
@@ -220,6 +220,17 @@ class Store:
         doubtful = [subject for subject in discarded if subject in counts]
         lasts = await asyncio.gather(*map(self._reader.last, doubtful))
         return sum(counts.values()) - sum(not last or TOMBSTONE in last.headers for last in lasts)
+
+    async def count_live(self, pattern: str, *, now: float) -> int:
+        """As `count`, less what others discarded. It reads the last few seconds' entries."""
+        subject = self._values + check_pattern(pattern)
+        settled = await self.revision_at(now - GONE_AFTER) - 1
+        total, later = await asyncio.gather(
+            self._reader.pending(subject), self._reader.pending(subject, after=settled)
+        )
+        if total is None or later is None:
+            return await self.count(pattern)
+        return total - later + sum([1 async for _ in self.scan(pattern, after=settled)])
 
     async def counts(self) -> dict[str, int]:
         """How many entries each key has, in a store with history from which none is discarded."""

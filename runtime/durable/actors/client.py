@@ -1,5 +1,6 @@
 """`fleet.actors`: where actors are listed, read and deleted, whether or not a replica is up."""
 
+import asyncio
 import builtins
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -101,6 +102,22 @@ class Actors:
                     return [*found.values()], str(last)
                 found[actor.key], last = actor, revision
         return [*found.values()], ""
+
+    async def count(self, role: str, *, prefix: str = "") -> int:
+        """How many actors a `role` has. Only those in use are read, or all with a `prefix`."""
+        if prefix:
+            return sum([1 async for _ in self.list(role, prefix=prefix)])
+        await self._open(role)
+        # An actor comes to rest as "done" only if it has a state. One in use may have none.
+        kind, cursor, in_use = ACTORS + role, "", set[str]()
+        resting = await self._work.tally(kind, "done")
+        while True:
+            page, cursor = await self._work.page(kind, state="running", cursor=cursor, limit=1024)
+            names = (head_key(role, each.address.key) for each in page)
+            heads = await asyncio.gather(*map(self.storage.store.get, names))
+            in_use |= {head.key for head in heads if head and read_head(head.value).size}
+            if not cursor:
+                return resting + len(in_use)
 
     async def get(self, role: str, key: str, *, returns: Any = Any) -> ActorSnapshot:
         """Read an actor. Every turn that has been answered is included.
