@@ -44,13 +44,15 @@ export async function perform(subject, run) {
 }
 
 // `subject` names what is acted on. Its buttons are never reused for another subject or label, and
-// all wait while one runs. With `confirm`, the user is first asked that question.
-export function action(label, subject, run, { confirm, style, type = "button" } = {}) {
+// all wait while one runs. With `confirm`, the user is first asked that question, and says yes
+// with the button `agree`.
+export function action(label, subject, run, options = {}) {
+  const { confirm, agree = label, style, type = "button" } = options;
   function onclick(event) {
     if (type === "submit" && !event.currentTarget.form.reportValidity()) return;
     event.preventDefault();
     if (state().busy.has(subject)) return;
-    if (confirm) state().asking = { confirm, label, go: () => perform(subject, run) };
+    if (confirm) state().asking = { confirm, label: agree, go: () => perform(subject, run) };
     else perform(subject, run);
   }
   const busy = state().busy.has(subject);

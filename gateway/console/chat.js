@@ -105,7 +105,9 @@ function conversation(role, thread, { roles, keep_alive: keepAlive }) {
       !turns.length && (talk.isBusy ? ending : note(`Ask ${role} something.`)),
     ),
     problem(talk.error?.status && talk.error.message),
-    !known?.ready && problem(`${role} has no replica that is ready.`),
+    known?.asleep
+      ? note(`${role} is asleep. A question wakes it.`)
+      : !known?.ready && !talk.isBusy && problem(`${role} has no replica that is ready.`),
     composer(role, thread, talk, () => (scroll.isAtEnd = true)),
     html("small", { class: "cost" }, inAll && `In all: ${inAll}`),
   );

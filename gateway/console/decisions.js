@@ -77,7 +77,7 @@ function truthForm({ id, question: { options } }) {
     const run = async () =>
       `Confirmed: ${(await post(path`v1/decisions/${id}/confirm`, { truth })).truth}.`;
     const confirm = `Is "${truth}" the true answer? Credibility is learned from it, and that cannot be undone.`;
-    return action(label, `decision ${id}`, run, { confirm, type });
+    return action(label, `decision ${id}`, run, { confirm, agree: "Confirm", type });
   }
   if (options)
     return row(

@@ -71,7 +71,8 @@ export function fieldsOf(root, label, draft) {
 }
 
 function hintOf({ description, default: usual }, required) {
-  const optional = usual == null ? "Optional." : `Left empty, it is ${inWords(usual) || "empty"}.`;
+  const fallback = usual == null ? "" : inWords(usual);
+  const optional = fallback ? `Left empty, it is ${fallback}.` : "Optional.";
   return [description, !required && optional].filter(Boolean).join(" ");
 }
 

@@ -25,7 +25,7 @@ const LINGER = 3;
 const STALE_AFTER = 4;
 const MEMBER_EVENTS = "suspect,dead,stopped,unfit,rejoined,recovered,reassigned,reconnected,scaled";
 
-export function fleet({ keep_alive: keepAlive, trouble }) {
+export function fleet({ keep_alive: keepAlive, trouble, roles: known }) {
   const live = kept("fleet", (signal) => ({ topology: new Topology(signal), verdicts: new Map() }));
   const news = watched(withQuery("v1/event-log", { kinds: MEMBER_EVENTS, limit: 50 }));
   streamed("v1/pictures", STALE_AFTER, (_, picture) =>
@@ -53,6 +53,14 @@ export function fleet({ keep_alive: keepAlive, trouble }) {
     const recent = verdict && snapshot.time - verdict.time < LINGER ? verdict.kind : "";
     return described(member, recent, colourOf(member.role));
   });
+  const sleepers = Object.keys(known)
+    .filter((role) => known[role].asleep && !roles.includes(role))
+    .map((id) => ({
+      id,
+      state: isStale ? "unknown" : "asleep",
+      colour: "var(--edge)",
+      summary: `${id} has no replica until work comes for it`,
+    }));
   const drawn = (element) =>
     live.topology.update(element, {
       members,
@@ -83,8 +91,8 @@ export function fleet({ keep_alive: keepAlive, trouble }) {
     ),
     card(
       "Members",
-      members.length
-        ? html("div", { class: "roster" }, rosterOf(members))
+      members.length + sleepers.length
+        ? html("div", { class: "roster" }, rosterOf([...members, ...sleepers]))
         : note("No agent has joined yet."),
     ),
     card(
@@ -124,7 +132,7 @@ function totalsOf(snapshot, members) {
 }
 
 function rosterOf(members) {
-  const troubled = (member) => Number(member.state !== "ready");
+  const troubled = (member) => Number(!["ready", "asleep"].includes(member.state));
   const rows = members
     .toSorted((a, b) => troubled(b) - troubled(a))
     .map(({ id, summary, colour, state, running, handled }) => [

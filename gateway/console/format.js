@@ -17,12 +17,13 @@ export const percent = (share) => `${Math.round(100 * share)}%`;
 
 export const dollars = (cost) => `$${cost.toFixed(cost && cost < 0.1 ? 4 : 2)}`;
 
-const moments = new Intl.DateTimeFormat([], {
-  dateStyle: "medium",
-  timeStyle: "medium",
-  hourCycle: "h23",
-});
-export const moment = (time) => moments.format(1000 * time);
+function timesIn(timeStyle) {
+  const style = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle, hourCycle: "h23" });
+  return (time) => style.format(1000 * time);
+}
+export const moment = timesIn("medium");
+// For a time that is shown beside one in another zone.
+export const zonedMoment = timesIn("long");
 
 export function duration(seconds) {
   if (seconds < 1) return `${figure(1000 * seconds)} ms`;

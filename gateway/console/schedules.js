@@ -3,7 +3,7 @@
 import { action } from "./actions.js";
 import { address, here } from "./address.js";
 import { get, path, post } from "./api.js";
-import { figure, moment } from "./format.js";
+import { figure, zonedMoment } from "./format.js";
 import { chips, PAGE, pagedList, paneHead, withPane } from "./list.js";
 import { watched } from "./live.js";
 import { badge, card, facts, link, loaded, problem } from "./parts.js";
@@ -55,15 +55,15 @@ function schedule(status) {
       paused
         ? action("Resume", url, change("resume", "resumed"))
         : action("Pause", url, change("pause", "paused")),
-      action("Run now", url, trigger, { confirm: `Call ${status.call} now, besides its ticks?` }),
+      action("Run now", url, trigger, { confirm: `Run ${name} now, besides its ticks? It calls ${status.call}.` }),
     ],
     problem(status.error),
     facts(
       ["Calls", status.call],
       ["When", status.when],
       ["Key", status.key],
-      ["Next tick", next && moment(next)],
-      ["Last tick", last && moment(last)],
+      ["Next tick", next && zonedMoment(next)],
+      ["Last tick", last && zonedMoment(last)],
       ["Last task", task && link(address(["tasks", task]), task)],
       ["Started", figure(status.started)],
       ["Skipped", `${figure(status.skipped)} (overlap: ${status.overlap})`],

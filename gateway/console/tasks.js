@@ -11,30 +11,21 @@ import { traceback, withJson } from "./values.js";
 
 // Open tasks are listed in the order that they will be taken.
 const OPEN = ["queued", "delayed", "running"];
-// These queues hold the turns of other work, each of which has a view of its own.
-const NOT_TASKS = ["runs", "actors", "vertices"];
+const UNCOUNTED = Object.fromEntries([...OPEN, "done", "failed", "cancelled"].map((state) => [state]));
 
 const handlerOf = ({ role, method }) => `${role}.${method}`;
 
-export function tasks() {
+export function tasks({ roles }) {
   const { at, query } = here();
   const { role, state, q: prefix, cursor } = query;
   const queues = watched("v1/queues");
   const all = queues.data ?? [];
-  const own = all.filter(
-    (queue) => !NOT_TASKS.includes(queue.method) && (!role || queue.role === role),
-  );
-  const count = (name) => [name, queues.data && own.reduce((sum, queue) => sum + queue[name], 0)];
   const order = OPEN.includes(state) ? "oldest" : "changed";
   const list = pagedList({
     url: withQuery("v1/tasks", { role, state, prefix, order, cursor, limit: PAGE }),
     search: "Start of an id",
     filters: filter("role", "Role", [...new Set(all.map((queue) => queue.role))]),
-    counts: chips("state", {
-      ...Object.fromEntries([...OPEN, "failed"].map(count)),
-      done: null,
-      cancelled: null,
-    }),
+    counts: chips("state", watched(withQuery("v1/task-counts", { role })).data ?? UNCOUNTED),
     describe: (task) => ({
       id: task.id,
       title: task.id,
@@ -45,11 +36,11 @@ export function tasks() {
     empty: "No task has been submitted. Try covey submit.",
   });
   return withPane(card("Tasks", list), at[0], task, {
-    otherwise: card("Queues", loaded(queues, queueTable)),
+    otherwise: card("Queues", loaded(queues, (found) => queueTable(found, roles))),
   });
 }
 
-function queueTable(queues) {
+function queueTable(queues, roles) {
   function retryAll({ role, method, failed }) {
     const url = path`v1/queues/${role}/${method}/retry`;
     const run = async () => `Queued ${plural((await post(url)).tasks, "task")} again.`;
@@ -58,7 +49,7 @@ function queueTable(queues) {
   }
   const queueRow = (queue) => [
     handlerOf(queue),
-    [handlerOf(queue), queue.paused && badge("paused")],
+    [handlerOf(queue), queue.paused && badge("paused"), roles[queue.role]?.asleep && badge("asleep")],
     ...[queue.workers, queue.queued, queue.delayed, queue.running].map(figure),
     queue.queued > 0 && duration(queue.oldest_age),
     queue.failed > 0 && [

@@ -15,6 +15,7 @@ from covey.gateway.routes import Limit, Offset, last_event_id, paged
 from covey.gateway.sse import EventStream, frame
 from covey.protocol import Member
 from covey.protocol.members import Method
+from covey.runtime.membership.demand import sleeping_roles
 from covey.runtime.observing.snapshot import Snapshot, Snapshots
 from covey.runtime.storage.events import Event
 
@@ -26,9 +27,13 @@ _RECENT_EVENTS, _MOST_KINDS = 50, 16
 
 
 class Role(Struct):
-    """Whether it `chats` and `keeps_threads` is unknown, so null, while it has no replica."""
+    """Whether it `chats` and `keeps_threads` is unknown, so null, while it has no replica.
+
+    One that is `asleep` was taken to zero replicas by autoscaling, and work wakes it.
+    """
 
     ready: int
+    asleep: bool
     methods: dict[str, Method]
     chats: bool | None
     keeps_threads: bool | None
@@ -84,15 +89,17 @@ async def ready(request: HttpRequest) -> None:
 @endpoints.add("GET /v1/fleet")
 async def welcome(request: HttpRequest) -> Welcome:
     """Who you are, and the roles and handlers that you may use."""
-    principal, roles = request.principal, {}
-    for role, members in request.fleet.view.roles.items():
+    fleet, settings = request.fleet, request.gateway.settings
+    principal, roles, view = request.principal, {}, fleet.view
+    asleep = await sleeping_roles(fleet.command, view)
+    for role, members in view.roles.items():
         offered = {name: method for member in members for name, method in member.methods.items()}
         methods = {name: method for name, method in offered.items() if principal.may(role, name)}
         if methods or principal.may(role, CHAT):
             chats = principal.may(role, CHAT) and (ASK in offered or CHAT in offered)
             kind = (chats, CHAT in offered and "start" in offered) if offered else (None, None)
-            roles[role] = Role(sum(member.state == "ready" for member in members), methods, *kind)
-    fleet, settings = request.fleet, request.gateway.settings
+            ready = sum(member.state == "ready" for member in members)
+            roles[role] = Role(ready, role in asleep, methods, *kind)
     actors = [role for role in fleet.actors.roles() if principal.may(role, "actors")]
     who = principal.name, sorted(principal.scopes)
     return Welcome(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from dataclasses import dataclass
 from datetime import date
@@ -140,6 +141,7 @@ async def test_a_task_is_found_understood_and_retried_by_keyboard(fleet, signs):
                 await page.get_by_role("link", name="Next").click()
                 await expect(page.locator(".item b").first).not_to_have_text(titles[0])
         assert len(seen) == 60
+        await expect(page.get_by_role("link", name="done 60")).to_be_visible()
         await audit(page, "queues")
         await page.get_by_role("searchbox").fill("page-59")
         await expect(page.locator(".item")).to_have_count(1)
@@ -150,8 +152,7 @@ async def test_a_task_is_found_understood_and_retried_by_keyboard(fleet, signs):
         await go(page, "tasks")
         await page.get_by_role("link", name="failed 1").press("Enter")
         await expect(page.locator(".item b")).to_have_text([MARKUP])
-        await page.keyboard.press("Tab")
-        await page.keyboard.press("Tab")
+        await page.keyboard.press("Tab")  # past the count of those cancelled
         await page.keyboard.press("Tab")
         await page.keyboard.press("Enter")
         await expect(page.locator(".pane pre")).to_contain_text("in fail")
@@ -207,7 +208,8 @@ async def test_a_decision_is_shown_round_by_round_and_takes_the_truth(start_flee
             await expect(second.locator("tr", has_text="it has gone home")).to_have_count(1)
             await expect(second.get_by_role("cell", name="judge-0", exact=True)).to_have_count(1)
             await audit(page, "decisions")
-            await confirm(page, "Tuesday")
+            await press(page, "Tuesday")
+            await press(page.get_by_role("dialog"), "Confirm")
             await expect(page.locator(".card", has_text="Credibility")).to_contain_text("judge-1")
             await expect(page.get_by_text("confirmed as true")).to_be_visible()
             assert (await get_decision(fleet, decision.id)).truth == "Tuesday"
@@ -243,6 +245,7 @@ async def test_actors_and_schedules_are_found_and_operated(start_fleet):
             assert [actor.key async for actor in fleet.actors.list("counter")] == ["a/1"]
 
             await go(page, "schedules/daily")
+            await expect(page.locator(".pane dl")).to_contain_text(re.compile("UTC|GMT|[A-Z]T"))
             await press(page, "Pause")
             await expect(page.get_by_role("link", name="paused 1")).to_be_visible()
             await audit(page, "schedules")

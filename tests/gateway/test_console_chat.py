@@ -5,9 +5,11 @@ from playwright.async_api import expect
 
 from covey.agents import Supervisor
 from covey.agents.chat import transcript
+from covey.runtime import FleetConfig, ReplicaRange, RoleConfig
 from tests.gateway import desk, office
 from tests.gateway.browsing import audit, button, console, go, press
 from tests.gateway.office import MARKUP
+from tests.support import eventually
 
 pytestmark = pytest.mark.browser
 
@@ -125,3 +127,17 @@ async def test_chat_opens_on_the_supervisor_and_never_turns_to_another_role(star
             await expect(button(page, "Retry")).to_be_visible()
             await expect(page.get_by_label("Role")).to_have_value("restarting")
             await expect(page.locator(".text")).to_have_count(0)
+
+
+async def test_a_role_that_is_asleep_shows_no_fault_and_a_question_wakes_it(start_fleet):
+    role = RoleConfig(run="tests.gateway.desk:desk", replicas=ReplicaRange(max=1, cooldown=0.2))
+    async with start_fleet(FleetConfig(agents={"desk": role})) as fleet:
+        await eventually(lambda: not fleet.members())
+        async with console(fleet) as page:
+            await expect(page.locator(".roster .badge")).to_have_text("asleep")
+            assert not await page.locator('[data-tone="bad"], [data-tone="warn"]').count()
+            await go(page, "chat")
+            await expect(page.get_by_text("desk is asleep")).to_be_visible()
+            assert not await page.locator(".problem").count()
+            await say(page, "hello")
+            await expect(page.locator(".text")).to_have_text("HELLO")
