@@ -112,7 +112,7 @@ async def test_the_console_shows_the_vote_and_takes_the_answer(service):
         await page.get_by_role("link", name="decisions").click()
         await page.get_by_role("link", name="hosting").click()
         await expect(page.get_by_text(CLAUSE).first).to_be_visible()
-        await confirm(page, "refuse")  # The answer to the pause will differ from this.
+        await confirm(page, "refuse", "Confirm")  # The answer to the pause will differ.
         await expect(page.get_by_text("confirmed as true")).to_be_visible()
         await page.get_by_role("link", name="runs").click()
         await page.get_by_role("link", name=re.compile("hosting.*paused")).click()

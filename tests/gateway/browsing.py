@@ -89,9 +89,9 @@ def press(scope, label):
     return button(scope, label).click()
 
 
-async def confirm(page, label):
+async def confirm(page, label, agree=None):
     await press(page, label)
-    await press(page.get_by_role("dialog"), label)
+    await press(page.get_by_role("dialog"), agree or label)
 
 
 async def audit(page, name):

@@ -208,8 +208,7 @@ async def test_a_decision_is_shown_round_by_round_and_takes_the_truth(start_flee
             await expect(second.locator("tr", has_text="it has gone home")).to_have_count(1)
             await expect(second.get_by_role("cell", name="judge-0", exact=True)).to_have_count(1)
             await audit(page, "decisions")
-            await press(page, "Tuesday")
-            await press(page.get_by_role("dialog"), "Confirm")
+            await confirm(page, "Tuesday", "Confirm")
             await expect(page.locator(".card", has_text="Credibility")).to_contain_text("judge-1")
             await expect(page.get_by_text("confirmed as true")).to_be_visible()
             assert (await get_decision(fleet, decision.id)).truth == "Tuesday"
