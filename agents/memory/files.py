@@ -94,7 +94,7 @@ def export_rows(graph: FactGraph, at: datetime | None = None) -> Iterator[list[d
             declared.append(_row(entity, "entity"))
     facts = (
         _row(Fact(e.subject, e.relation, e.object, e.weight, p.text, p.source, e.layer))
-        for e in map(graph.whole_edge, edges.tolist())
+        for e in (graph.whole_edge(edge, view.time) for edge in edges.tolist())
         for p in e.passages or [Passage()]
     )
     return _batches(chain(declared, facts))

@@ -91,6 +91,8 @@ class Tables:
     since: Ints = field(default_factory=lambda: array("q"))
     until: Ints = field(default_factory=lambda: array("q"))
     passages: list[tuple[Passage, ...]] = field(default_factory=list)
+    # When each of an edge's last passages came, for those that came after the edge.
+    restated: dict[int, list[int]] = field(default_factory=dict)
     # By folded question.
     lessons: dict[str, Lesson] = field(default_factory=dict)
 
@@ -162,8 +164,12 @@ class FactGraph:
             tables.layers[node],
         )
 
-    def edge(self, edge: int, passages: int = MAX_PASSAGES) -> Edge:
+    def edge(self, edge: int, passages: int = MAX_PASSAGES, at: int = FOREVER) -> Edge:
+        """An edge with the newest of the passages that it had `at` a time."""
         tables = self.tables
+        end = len(tables.passages[edge])
+        if times := tables.restated.get(edge):
+            end -= len(times) - bisect_right(times, at)
         relation, layer = tables.types[tables.kinds[2 * edge] >> 1]
         until = tables.until[edge]
         return Edge(
@@ -172,14 +178,14 @@ class FactGraph:
             tables.names[tables.origins[2 * edge + 1]],
             tables.weights[edge],
             layer,
-            tables.passages[edge][-passages:],
+            tables.passages[edge][max(end - passages, 0) : end],
             from_ticks(tables.since[edge]),
             None if until == FOREVER else from_ticks(until),
         )
 
-    def whole_edge(self, edge: int) -> Edge:
-        """An edge with all its passages."""
-        return self.edge(edge, len(self.tables.passages[edge]))
+    def whole_edge(self, edge: int, at: int = FOREVER) -> Edge:
+        """An edge with all the passages that it had `at` a time."""
+        return self.edge(edge, len(self.tables.passages[edge]), at)
 
     def matching(self, match: Match) -> list[int]:
         """Every edge that ever matched, oldest first."""
@@ -375,6 +381,8 @@ class FactGraph:
             passages = (*passages, Passage(fact.passage, fact.source))
         if same and tables.weights[same[0]] == fact.weight:
             tables.passages[same[0]] = passages
+            if is_new and tables.since[same[0]] < tables.time:
+                tables.restated.setdefault(same[0], []).append(tables.time)
             if is_new and same[0] in self._passage_sets:
                 self._passage_sets[same[0]].add(passages[-1])
             return 0

@@ -92,8 +92,9 @@ class Walk:
 
     def path(self, trail: Trail) -> Path:
         score, nodes, halves = trail
-        graph = self._view.graph
-        return Path(graph.tables.names[nodes[-1]], score, [graph.edge(h >> 1) for h in halves])
+        graph, at = self._view.graph, self._view.time
+        edges = [graph.edge(half >> 1, at=at) for half in halves]
+        return Path(graph.tables.names[nodes[-1]], score, edges)
 
     def trails(self) -> Iterator[Trail]:
         view, allowed, graph = self._view, self._allowed, self._view.graph

@@ -22,7 +22,7 @@ from covey.agents.memory.facts import (
 from covey.agents.memory.graph import FactGraph, Tables
 from covey.protocol import CoveyError
 
-# Format 2 adds lessons, and takes straight and curly apostrophes for the same.
+# Format 2 adds lessons and passages' times, and takes straight and curly apostrophes for the same.
 FORMAT = 2
 
 
@@ -120,6 +120,12 @@ def _only(
     kinds = np.asarray(tables.kinds).reshape(-1, 2)
     types = np.bincount(kinds[edges, 0] >> 1, minlength=len(tables.types)) > 0
     node_numbers, type_numbers = nodes.cumsum() - 1, types.cumsum() - 1
+    edge_numbers = edges.cumsum() - 1
+
+    def kept_times(edge: int, times: list[int]) -> list[int]:
+        late = tables.passages[edge][len(tables.passages[edge]) - len(times) :]
+        return [time for time, p in zip(times, late, strict=True) if p.text not in texts]
+
     return FactGraph(
         replace(
             tables,
@@ -142,6 +148,11 @@ def _only(
                 passages and tuple(passage for passage in passages if passage.text not in texts)
                 for passages in compress(tables.passages, edges)
             ],
+            restated={
+                int(edge_numbers[e]): kept_times(e, times)
+                for e, times in tables.restated.items()
+                if edges[e]
+            },
         )
     )
 

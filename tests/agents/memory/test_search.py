@@ -252,3 +252,20 @@ def test_a_purge_leaves_no_trace_in_shared_passages_or_history():
 def test_bad_input_is_refused_with_its_cause(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_past_moment_shows_no_later_passage_even_after_a_purge_and_a_dump():
+    memory = Memory()
+    memory.add(Fact("Eve", "knows", "Bob", passage="secret"))
+    times = [
+        memory.add(Fact("Ada", "knows", "Bob", passage=text)).time
+        for text in ("first", "secret", "third")
+    ]
+
+    def passages(memory):
+        found = (memory.search("Ada", hops=1, at=at).paths[0].edges[0] for at in times)
+        return [[passage.text for passage in edge.passages] for edge in found]
+
+    assert passages(memory) == [["first"], ["first", "secret"], ["first", "secret", "third"]]
+    memory.purge(Purge(entities=["Eve"]))
+    assert passages(Memory.load(memory.dump())) == [["first"], ["first"], ["first", "third"]]
