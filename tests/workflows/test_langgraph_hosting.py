@@ -243,6 +243,26 @@ async def test_parallel_pauses_are_answered_one_at_a_time_and_input_waits_behind
         assert (await runs.wait(behind)).values == {"log": ["a", "b", "next"]}
 
 
+async def test_a_thread_whose_node_is_gone_stops_a_roll_and_keeps_its_pause(start_fleet):
+    def ask(_):
+        return {"log": [interrupt("Pay?")]}
+
+    graph = line(ask=ask).compile()
+    async with start_fleet(host(graph, "g")) as fleet:
+        runs = Runs(fleet)
+        paused = await run(runs, "g", {"log": []})
+        for name, expected in {"ask": [], "renamed": ["t"]}.items():
+            [find] = host(line(**{name: ask}).compile(), "g").misfit_finders
+            assert [misfit.id async for misfit in find(fleet, "g")] == expected
+
+        node = graph.nodes.pop("ask")  # The role now runs a graph that lacks it.
+        with pytest.raises(RunFailed, match=r"GraphMismatch.*no node 'ask'"):
+            await answer(runs, "yes")
+        assert list((await runs.state("t")).interrupts) == paused.interrupts
+        graph.nodes["ask"] = node
+        assert (await answer(runs, "yes")).values == {"log": ["yes"]}
+
+
 async def test_the_gateway_streams_a_hosted_graphs_tokens(start_fleet):
     talker = create_agent(GenericFakeChatModel(messages=iter(["one two"])))
     async with start_fleet(host(talker, "talker")) as fleet, visiting(fleet) as http:

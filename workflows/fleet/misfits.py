@@ -1,7 +1,7 @@
 """Finds the unfinished threads that a graph could not go on with."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from covey.protocol import CoveyError
@@ -43,7 +43,16 @@ async def _loses_nothing(graph: Blueprint, fleet: Fleet, role: str) -> bool:
 
 async def _misfits(graph: Blueprint, fleet: Fleet, role: str) -> AsyncIterator[Misfit]:
     """Each thread is loaded as it would be to resume it, but no node runs."""
-    if not await has_store(fleet, "threads") or await _loses_nothing(graph, fleet, role):
+    if not await _loses_nothing(graph, fleet, role):
+        async for misfit in thread_misfits(partial(_load, graph, name=TOP), fleet, role):
+            yield misfit
+
+
+async def thread_misfits(
+    check: Callable[[Journal], None], fleet: Fleet, role: str
+) -> AsyncIterator[Misfit]:
+    """The role's unfinished threads for which `check` raises GraphMismatch."""
+    if not await has_store(fleet, "threads"):
         return
     saver = JetStreamSaver(fleet)
 
@@ -51,7 +60,7 @@ async def _misfits(graph: Blueprint, fleet: Fleet, role: str) -> AsyncIterator[M
         journal = Journal(saver, thread_id)
         await journal.refresh()
         try:
-            _load(graph, journal, TOP)
+            check(journal)
         except GraphMismatch as mismatch:
             return mismatch.problem
         return ""

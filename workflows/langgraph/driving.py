@@ -40,7 +40,7 @@ from covey.workflows.langgraph.mirror import Mirror, mirrored_by
 from covey.workflows.langgraph.plain import plain_message, to_json
 from covey.workflows.log.history import frames
 from covey.workflows.log.journal import Journal
-from covey.workflows.log.plain import plain
+from covey.workflows.log.plain import plain, stored_names
 from covey.workflows.log.records import TOP, Answered, Began, Memo, Record, Replaced
 from covey.workflows.remote import from_json
 
@@ -51,6 +51,13 @@ _NO_TASK = "00000000-0000-0000-0000-000000000000"  # the writer of a Command's u
 # Among a thread's fields, this says that it is being talked to, and so gives chat events.
 _CHATS = "__chat__"
 _GUARD = UserCodeGuard("A node")
+
+
+def check_due_nodes(graph: AnyGraph, journal: Journal) -> None:
+    """LangGraph would skip a node that is gone, and report the run as done."""
+    for name in stored_names(journal.thread.top.checkpoint.next):
+        if name not in graph.nodes:
+            raise GraphMismatch(journal.thread_id, f"it has no node {name!r}, which is due to run.")
 
 
 class _DrainWithTurn(RunControl):
@@ -179,12 +186,15 @@ class HostedRun:
         parent = 0
         if (wanted := config["configurable"].get("checkpoint_id")) is not None:
             parent, config["configurable"]["checkpoint_id"] = await self._checkpoint(str(wanted))
+        elif not session.is_input(given):
+            check_due_nodes(self._graph, journal)
         if not adopted:
             given = await self._begin(given, is_asked)
         if _CHATS in journal.thread.fields:
             self._narrator = Narrator(journal.thread.role, journal.queued_run.adoptions + 1)
         advanced, edited = await self._saver.progress()
         if advanced:
+            check_due_nodes(self._graph, journal)
             given = None
             config["configurable"].pop("checkpoint_id", None)
             if await self._stands_at_breakpoint():

@@ -16,11 +16,12 @@ from covey.workflows.engine.options import RunOptions, merged
 from covey.workflows.engine.slot import Slot
 from covey.workflows.errors import InvalidGraph
 from covey.workflows.fleet.accepting import RunHandle, RunRequest, accept
+from covey.workflows.fleet.misfits import thread_misfits
 from covey.workflows.fleet.serving import RunServer, serve
 from covey.workflows.graph.drawing import Drawing, DrawnEdge
 from covey.workflows.graph.schema import ROOT
 from covey.workflows.langgraph.checkpointer import Checkpointer
-from covey.workflows.langgraph.driving import AnyGraph, HostedRun
+from covey.workflows.langgraph.driving import AnyGraph, HostedRun, check_due_nodes
 from covey.workflows.langgraph.store import Store
 from covey.workflows.log.journal import Journal
 
@@ -97,6 +98,7 @@ def host(
             "Run it yourself with `Checkpointer(fleet, serde=...)`, or drop the serializer."
         )
     agent = serve(role, partial(HostServer, graph, ttl=ttl), partial(_draw, graph))
+    agent.misfit_finders.append(partial(thread_misfits, partial(check_due_nodes, graph)))
 
     @agent.on_start
     async def share_store(ctx: Context) -> None:
