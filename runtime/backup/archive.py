@@ -128,11 +128,11 @@ async def _upload(connection: Connection, archive: zipfile.ZipFile, manifest: Ma
         config, state = quotas.fit(config, holding=stream.state["bytes"]), stream.state
         with archive.open(stream.name) as file:
             if manifest.format == 1:
-                pieces: Iterator[bytes] = iter(partial(file.read, MIB), b"")
+                await loading.upload(connection, config, state, iter(partial(file.read, MIB), b""))
             else:
                 messages = records.read_messages(file)
                 pieces = snapshot.encode(config, messages, last_sequence=state["last_seq"])
-            await loading.upload(connection, config, state, pieces)
+                await loading.upload(connection, config, state, pieces, snapshot.FILLER)
 
 
 @contextlib.contextmanager

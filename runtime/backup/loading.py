@@ -12,16 +12,22 @@ from covey.runtime.core.durations import backoff
 
 _CHUNK = 256 * 1024
 _SILENCE = 15.0
+# The server gives up after five seconds of silence.
+_KEEP_ALIVE_EVERY = 1.0
 _ROUTE_ATTEMPTS = 12
 # The server indexes a stream before it answers the last chunk.
 _LOAD_WITHIN = 600.0
 
 
 async def upload(
-    connection: Connection, config: dict[str, Any], state: dict[str, Any], snapshot: Iterator[bytes]
+    connection: Connection,
+    config: dict[str, Any],
+    state: dict[str, Any],
+    snapshot: Iterator[bytes],
+    filler: bytes = b"",
 ) -> None:
+    """`filler` is what may come between any two pieces. It is sent while one is slow to make."""
     stream, size = config["name"], min(_CHUNK, connection.max_message)
-    # The server gives up after a few seconds of silence, and the first piece takes the longest.
     piece = await asyncio.to_thread(next, snapshot, b"")
     request = {"config": config, "state": state}
     begun = await jetstream.api(connection, f"STREAM.RESTORE.{stream}", request)
@@ -31,7 +37,10 @@ async def upload(
             reply = await _send(connection, subject, piece[start : start + size])
             if refusal := reply.data.decode(errors="replace"):
                 raise BusError(f"The server refused {stream}: {refusal}.")
-        piece = await asyncio.to_thread(next, snapshot, b"")
+        making = asyncio.get_running_loop().run_in_executor(None, next, snapshot, b"")
+        while filler and not (await asyncio.wait([making], timeout=_KEEP_ALIVE_EVERY))[0]:
+            await _send(connection, subject, filler)
+        piece = await making
     loaded = jetstream.parse_reply((await connection.request(subject, timeout=_LOAD_WITHIN)).data)
     found = loaded["state"]
     if found["last_seq"] < state["last_seq"] or (

@@ -23,6 +23,8 @@ _BLOCK_BYTES = 7 * MIB
 _BLOCK_SPAN = 32_768
 _HAS_HEADERS, _ERASED = 1 << 31, 1 << 63
 _RECORD_OVERHEAD = 30
+# Snappy's stream identifier, which a reader skips wherever it comes between frames.
+FILLER = b"\xff\x06\x00\x00sNaPpY"
 
 
 def encode(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import random
+import time
 import tracemalloc
 from base64 import b64decode
 
@@ -81,6 +82,18 @@ async def test_a_vast_gap_costs_nothing():
         await loading.upload(connection, config, {"messages": 13, "last_seq": 10**13}, pieces)
         last, _, _, found = await dump(connection, "gap")
     assert (last, [one["seq"] for one in found]) == (10**13, [one.sequence for one in messages])
+
+
+async def test_a_restore_outlasts_a_block_that_is_slow_to_encode():
+    def messages():
+        time.sleep(6)  # The server waits for five seconds.
+        yield SavedMessage("slow.key", 1, 10**18, {}, b"x")
+
+    config = {"name": "slow", "subjects": ["slow.>"], "storage": "file"}
+    pieces, state = snapshot.encode(config, messages(), last_sequence=1), {"messages": 1}
+    async with scratch_server() as server, Connection.opened(server.access, "test") as connection:
+        await loading.upload(connection, config, state | {"last_seq": 1}, pieces, snapshot.FILLER)
+        assert [one["seq"] for one in (await dump(connection, "slow"))[3]] == [1]
 
 
 async def test_a_message_expires_when_it_would_have(start_fleet, tmp_path):
