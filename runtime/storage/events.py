@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncGenerator
 from string import Formatter
 from typing import Any
@@ -18,6 +19,7 @@ _MOST_BYTES = 32 * MIB
 # So that a flood of one kind, such as failures, does not push out the deaths.
 _MOST_OF_A_KIND = 10_000
 _LONGEST_DETAIL = 2000
+_MOST_HELD = 1000
 
 _SENTENCES = {
     "suspect": "{member} has gone silent",
@@ -74,6 +76,8 @@ class EventLog:
         self._store = Store(connection, subjects, "events", format=1, history=True)
         self._connection = connection
         self._subjects, self._source, self._services = subjects, source, connection.services
+        self._held: deque[tuple[str, bytes]] = deque(maxlen=_MOST_HELD)
+        connection.on_reconnect(self._post_held)
 
     async def ensure(self) -> None:
         await self._store.ensure(max_bytes=_MOST_BYTES, max_msgs_per_subject=_MOST_OF_A_KIND)
@@ -88,15 +92,23 @@ class EventLog:
         return self._subjects.stored(self._store.name, f"value.{kind}")
 
     def emit(self, kind: str, /, **details: Any) -> None:
-        """Record an event, unless the bus is down. Nothing may depend on one arriving."""
+        """Record an event, now or when the bus is back. Nothing may depend on one arriving."""
         brief = {k: v[:_LONGEST_DETAIL] if isinstance(v, str) else v for k, v in details.items()}
         event = Event(check_name(kind, "event"), self._source, brief)
         data, services = msgspec.json.encode(event), self._services
         services.check_process()
         if asyncio._get_running_loop() is services.loop:
-            self._store.post(kind, data)
+            self._post(kind, data)
         elif not services.loop.is_closed():  # A plain `def` handler emits from its thread.
-            services.loop.call_soon_threadsafe(self._store.post, kind, data)
+            services.loop.call_soon_threadsafe(self._post, kind, data)
+
+    def _post(self, kind: str, data: bytes) -> None:
+        self._held.append((kind, data))
+        self._post_held()
+
+    def _post_held(self) -> None:
+        while self._held and self._connection.connected:
+            self._store.post(*self._held.popleft())
 
     async def latest(self) -> int:
         """The revision of the newest event."""

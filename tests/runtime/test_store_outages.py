@@ -8,6 +8,7 @@ import pytest
 
 from covey.runtime.launcher.server import private_server
 from covey.runtime.testing import FleetStarter
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -43,6 +44,20 @@ async def test_nothing_that_a_user_erased_comes_back(killable):
     assert (await stores[1].ensure())["state"]["messages"] == 0
     await kill()
     assert [await keys(store) for store in stores] == before
+
+
+async def test_an_event_during_an_outage_is_stored_after_it(tmp_path):
+    async with private_server(tmp_path) as server, FleetStarter(server.access)() as fleet:
+        server.child.signal(signal.SIGKILL)
+        await server.child.wait()
+        await eventually(lambda: not fleet.connection.connected)
+        fleet.emit("deployed")
+        await server.restart()
+
+        async def is_stored():
+            return "deployed" in [event.kind async for event in fleet.events()]
+
+        await eventually(is_stored)
 
 
 async def test_writes_under_way_are_stored_once_and_followed_in_order(killable):
