@@ -38,11 +38,18 @@ def test_the_reference_of_commands_is_current_and_explains_each_option():
     assert re.findall(r"^\| `--.*` \| (?:\[.*\])? \|$", written, re.MULTILINE) == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in [*PAGES, ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]:
+    for page in [*PAGES, *ROOT.glob("C*.md"), *ROOT.glob("examples/*/README.md")]:
         prose = BLOCK.sub("", page.read_text())
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"
 
 
 def test_the_files_that_the_architecture_names_exist():
