@@ -9,12 +9,20 @@ from pkgutil import resolve_name
 from starlette.requests import HTTPConnection
 
 from covey.gateway.errors import Forbidden
-from covey.protocol import ConfigError
+from covey.protocol import ConfigError, key_token
 
 OPERATE = "operate"
 """The scope of an operator, who may use every role, thread, task and route."""
 
+TENANTS = "tenants"
+"""The scope of a principal that serves several tenants, and may say whose work is whose."""
+
 SHORTEST_TOKEN = 16
+
+
+def prefix_of(owner: str) -> str:
+    """What an owner's task ids, actors' keys and tenants begin with. An operator's have nothing."""
+    return owner and f"~{key_token(owner)}~"
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Principal:
         name: A name that no other principal has. It marks the threads and tasks that this one owns.
         allow: The roles and "role.method" names that it may use, or "*" for all of them.
         scopes: `OPERATE` opens every role, everyone's threads and tasks, and the operator routes.
+            `TENANTS` lets it name tenants of its own. Otherwise it is one tenant.
 
     Raises:
         ConfigError: The name is empty, or `allow` or `scopes` is a single string.
@@ -59,6 +68,20 @@ class Principal:
         """Raise `Forbidden` unless it may use the handler `method` of `role`."""
         if not self.may(role, method):
             raise Forbidden(f"{self.name} may not use {role}.{method}. Ask an operator for it.")
+
+    def tenant(self, named: str | None = None) -> str:
+        """Return the tenant of its work, which for an operator is only what it has `named`.
+
+        Raises:
+            Forbidden: It named one without the scope `TENANTS`, which would escape its caps.
+        """
+        prefix = prefix_of(self.owner)
+        name = (named or "").removeprefix(prefix)
+        if name and not (self.operates or TENANTS in self.scopes):
+            raise Forbidden(
+                f"{self.name} is one tenant. Leave out `tenant`, or ask for the scope {TENANTS!r}."
+            )
+        return prefix + name
 
     def check_operates(self, action: str) -> None:
         """Raise `Forbidden`, with a message that names `action`, unless it is an operator."""

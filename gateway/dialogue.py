@@ -9,6 +9,7 @@ import msgspec
 from covey.agents.chat import Approval, Ask, ChatEvent, Replied, Reply, converse
 from covey.agents.chat.client import asking, follow, keeps_threads
 from covey.agents.chat.emitter import is_approval
+from covey.gateway.access import prefix_of
 from covey.runtime import Fleet
 from covey.workflows import Interrupt, RunHandle, Runs
 
@@ -18,7 +19,7 @@ _YES = frozenset({"y", "yes", "ok", "okay", "true", "approve", "approved", "allo
 async def start(fleet: Fleet, role: str, ask: Ask, owner: str, key: str = "") -> RunHandle:
     """Start a run that answers `ask`, on a role that keeps threads."""
     async with asking(fleet, ask, key) as fields:
-        return await Runs(fleet).start(role, **fields, owner=owner)
+        return await Runs(fleet).start(role, **fields, owner=owner, tenant=prefix_of(owner) or None)
 
 
 async def talk(

@@ -6,8 +6,9 @@ from urllib.parse import quote
 from msgspec import Meta
 from starlette.responses import Response
 
+from covey.gateway.access import prefix_of
 from covey.gateway.context import HttpRequest
-from covey.protocol import InvalidPayload, encode, key_token
+from covey.protocol import InvalidPayload, encode
 
 T = TypeVar("T")
 
@@ -17,9 +18,7 @@ Offset = Annotated[int, Meta(ge=0, le=10**18)]
 
 
 def own_prefix(request: HttpRequest) -> str:
-    """What a principal's task ids and actors' keys begin with. An operator's have nothing."""
-    owner = request.principal.owner
-    return owner and f"~{key_token(owner)}~"
+    return prefix_of(request.principal.owner)
 
 
 def paged(items: list[T], cursor: str) -> list[T]:

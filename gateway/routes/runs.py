@@ -13,7 +13,6 @@ from covey.gateway.context import HttpRequest
 from covey.gateway.endpoints import Endpoints
 from covey.gateway.errors import Refusal
 from covey.gateway.routes import Limit, Offset, last_event_id, paged
-from covey.gateway.routes.tasks import own_tenant
 from covey.gateway.sse import EventStream, frame
 from covey.runtime.durable.records import Priority, Tenant
 from covey.workflows import Event, RunHandle, RunResult, StateSnapshot, UnknownThread
@@ -129,7 +128,7 @@ async def start_run(request: HttpRequest, body: Start) -> RunHandle:
         context=body.context,
         replace_pause=body.replace_pause,
         priority=body.priority,
-        tenant=body.tenant and own_tenant(request, body.tenant),
+        tenant=request.principal.tenant(body.tenant) or body.tenant,
         owner=request.principal.owner,
     )
 

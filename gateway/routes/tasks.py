@@ -67,11 +67,6 @@ class Changed(Struct):
     tasks: int
 
 
-def own_tenant(request: HttpRequest, tenant: str) -> str:
-    """A principal's tenants are its own, so that it cannot use up another's caps."""
-    return own_prefix(request) + tenant.removeprefix(own_prefix(request))
-
-
 async def _task(request: HttpRequest, id: str) -> Task:
     if not id.startswith(own_prefix(request)):
         raise UnknownTask(id)
@@ -101,7 +96,7 @@ async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
         delay=body.delay,
         priority=body.priority,
         key=own_key(request, body.role, body.key),
-        tenant=body.tenant and own_tenant(request, body.tenant),
+        tenant=request.principal.tenant(body.tenant),
     )
     return Submitted(task.id, task.created)
 

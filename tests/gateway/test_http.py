@@ -112,7 +112,13 @@ async def test_a_principal_reaches_only_what_it_is_allowed(http):
         assert refusal(await http.post(url, json=body, headers=guest)) == (403, "Forbidden")
     roles = (await http.get("/v1/fleet", headers=guest)).json()["roles"]
     assert roles == {
-        "desk": {"ready": 1, "methods": {"add": {}}, "chats": False, "keeps_threads": False}
+        "desk": {
+            "ready": 1,
+            "asleep": False,
+            "methods": {"add": {}},
+            "chats": False,
+            "keeps_threads": False,
+        }
     }
     keys = [
         (await http.post("/v1/call/desk/key", headers={"idempotency-key": "1", **bearer(n)})).json()
@@ -153,6 +159,21 @@ async def test_a_task_has_a_tenant_of_its_principal_and_is_rescheduled(http):
     assert refusal(await http.post(f"{url}/reschedule", json={"delay": -1})) == (422, "ConfigError")
     assert (await http.post(f"{url}/reschedule", json={"delay": 0})).json() == {"tasks": 1}
     assert (await http.get(f"{url}/result")).json() == 7
+
+
+async def test_a_principal_cannot_escape_its_caps_by_naming_no_tenant_or_another(http):
+    async def tenant_of(name, **named):
+        work, headers = {"role": "desk", "method": "echo", **named}, bearer(name)
+        answer = await http.post("/v1/tasks", json=work, headers=headers)
+        if answer.is_error:
+            return refusal(answer)
+        return (await http.get(f"/v1/tasks/{answer.json()['id']}", headers=headers)).json()[
+            "tenant"
+        ]
+
+    assert [await tenant_of(name) for name in ("bob", "ada", "operator")] == ["~bob~", "~ada~", ""]
+    assert await tenant_of("bob", tenant="") == "~bob~"
+    assert await tenant_of("bob", tenant="other") == (403, "Forbidden")
 
 
 async def test_a_dead_letter_is_listed_without_its_traceback_and_retried(http, signs):

@@ -158,6 +158,19 @@ async def test_a_supervisors_stream_tags_its_workers_tool_calls_and_blocks(start
     } <= tags
 
 
+async def test_a_run_or_a_chat_that_names_no_tenant_is_its_principal_s(fleet, http):
+    for role in ("orders", "assistant"):
+        await fleet.tasks.pause(role)
+    body = {"role": "orders", "input": {"item": "ink"}}
+    url_of(await http.post("/v1/runs", json=body, headers=BOB))
+    async with http.stream("POST", "/v1/chat/assistant", json={"text": "a"}, headers=BOB):
+        for role in ("orders", "assistant"):
+            tickets = fleet.tasks.storage.queue.stored(f"*.{role}.>")
+            assert [ticket.tenant async for _, _, ticket in tickets] == ["~bob~"]
+    named = await http.post("/v1/runs", json=body | {"tenant": "other"}, headers=BOB)
+    assert refusal(named) == (403, "Forbidden")
+
+
 async def test_a_run_has_its_priority_and_a_tenant_of_its_principal_s_own(fleet, http):
     await fleet.tasks.pause("orders")
     body = {"role": "orders", "input": {"item": "ink"}, "priority": 7, "tenant": "acme"}

@@ -5,11 +5,11 @@ import contextlib
 import httpx
 from httpx_sse import aconnect_sse
 
-from covey.gateway import OPERATE, Principal, Settings, Tokens, serve
+from covey.gateway import OPERATE, TENANTS, Principal, Settings, Tokens, serve
 
 PRINCIPALS = [
     Principal("operator", scopes=[OPERATE]),
-    Principal("ada", allow=["*"]),
+    Principal("ada", allow=["*"], scopes=[TENANTS]),
     Principal("bob", allow=["*"]),
     Principal("guest", allow=["desk.add"]),
 ]
