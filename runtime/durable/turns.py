@@ -11,7 +11,7 @@ from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.running import TaskJob
 
 # Work with ever more input goes to the back of its queue after this long, to let other work run.
-_TIME_SLICE = 1.0
+TIME_SLICE = 1.0
 
 
 class TurnOwner(Protocol):
@@ -121,7 +121,7 @@ class WorkTurn(TaskJob):
     async def run(self, function: Callable[["WorkTurn"], Awaitable[Rest]]) -> None:
         """Call the work's code until it has seen all input, or must let other work go first."""
         owner = self._owner
-        until = owner.monotonic() + _TIME_SLICE
+        until = owner.monotonic() + TIME_SLICE
         await self._until_input()
         while owner.is_open() and owner.monotonic() < until:
             self._arrived.clear()

@@ -20,6 +20,7 @@ from covey.workflows import (
     InMemorySaver,
     InvalidAnswer,
     InvalidUpdateError,
+    Runs,
     Send,
     StateGraph,
     Vertex,
@@ -182,3 +183,34 @@ async def test_a_vertex_value_that_a_rollback_would_change_is_refused(start_flee
         assert await run() == {0: {"a": 1}}
         with pytest.raises(RemoteError, match=r"InvalidValue: A vertex holds Plain\(stock=3\)"):
             await run(parameters=True)
+
+
+APPROVALS = """
+from typing import TypedDict
+from covey.workflows import START, StateGraph, interrupt
+
+class Order(TypedDict, total=False):
+    answer: str
+
+def {node}(order):
+    return dict(answer=interrupt("?"))
+
+orders = StateGraph(Order).add_node({node}).add_edge(START, "{node}").compile().as_agent("orders")
+"""
+
+
+async def test_in_a_roll_a_thread_is_left_to_the_code_that_fits_it(start_fleet, tmp_path):
+    def running(node):
+        (tmp_path / f"{node}.py").write_text(APPROVALS.format(node=node))
+        path = tmp_path / f"{node}.toml"
+        path.write_text(f'metrics = false\n[agents.orders]\nrun = "{node}:orders"\n')
+        return path
+
+    async with start_fleet(running("newer")) as fleet:
+        runs, threads = Runs(fleet), "abcd"
+        for id in threads:
+            await runs.wait(await runs.start("orders", {}, thread_id=id))
+        async with start_fleet(running("older"), name=fleet.name):
+            await fleet.until(lambda view: len(view.workers("orders", "start")) == 2)
+            for run in [await runs.resume(id, id) for id in threads]:
+                assert (await runs.wait(run)).values == {"answer": run.thread_id}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, Protocol
@@ -17,11 +18,19 @@ from covey.runtime.core.job import current_job
 from covey.runtime.core.services import log
 from covey.runtime.durable.keyed import Address, Rest, WorkTurn
 from covey.runtime.durable.running import TaskJob
+from covey.runtime.durable.turns import TIME_SLICE
 from covey.workflows.control import START
 from covey.workflows.engine import session
 from covey.workflows.engine.options import RunOptions, merged
 from covey.workflows.engine.slot import Slot
-from covey.workflows.errors import HandOver, InvalidAnswer, RunCancelled, RunFailed, Superseded
+from covey.workflows.errors import (
+    GraphMismatch,
+    HandOver,
+    InvalidAnswer,
+    RunCancelled,
+    RunFailed,
+    Superseded,
+)
 from covey.workflows.fleet.accepting import (
     RequestSettings,
     RunHandle,
@@ -45,6 +54,8 @@ from covey.workflows.remote import from_json
 
 # A turn that waits for a direct run looks up this often, in seconds, in case a drain has begun.
 _LOOK_UP_EVERY = 5.0
+# A replica leaves a run to other code this many times. After that, probably no code fits it.
+_MOST_TIMES_LEFT = 30
 
 
 class ServableGraph(Protocol):
@@ -70,6 +81,7 @@ class RunServer(ABC):
         self.fleet, self.role = fleet, role
         self.saver = JetStreamSaver(fleet, ttl=ttl)
         self.runs = Runs(self.saver)
+        self._left = Counter[RunHandle]()
         # Callers of `invoke`, who are answered without a read if their run ends in this replica.
         self._callers: dict[RunHandle, asyncio.Future[RunResult | None]] = {}
 
@@ -224,7 +236,24 @@ class RunServer(ABC):
                 "This step killed its process again and again, the last time with no other work "
                 "beside it. Look in the replicas' logs for the cause, then resume the thread.",
             )
-        await self.execute(turn, journal, slot)
+        try:
+            await self.execute(turn, journal, slot)
+        except GraphMismatch:
+            if not self._may_leave_to_other_code(RunHandle(journal.thread_id, journal.run)):
+                raise
+            async with turn.waiting():
+                await asyncio.sleep(TIME_SLICE)  # The turn then goes back to its queue.
+            raise HandOver from None
+
+    def _may_leave_to_other_code(self, run: RunHandle) -> bool:
+        """In a roll, the old graph cannot take a thread that has the new one's nodes or fields."""
+        replicas = self.fleet.members(self.role)
+        versions = {each.code_version for each in replicas if each.state in ("ready", "draining")}
+        self._left[run] += 1
+        if len(versions) > 1 and self._left[run] <= _MOST_TIMES_LEFT:
+            return True
+        del self._left[run]
+        return False
 
     def _answer_caller(self, journal: Journal) -> None:
         run = RunHandle(journal.thread_id, journal.run)
