@@ -20,6 +20,8 @@ from covey.workflows.messages import text_of
 
 # The other fields of an `Ask` steer a model, which such a graph chooses for itself.
 _UNDERSTOOD = frozenset(["text", "attachments", "thread", "chain", "token_budget", "cost_budget"])
+_ROLES = {"human": "user", "ai": "assistant"}
+_SPEAKERS = ("system", *_ROLES, *_ROLES.values())
 _UNFINISHED = (
     "This call did not finish, and the user's next message withdrew it. If it was waiting for "
     "approval, it got none. Otherwise its outcome is unknown."
@@ -81,6 +83,25 @@ def _text(message: dict[str, Any]) -> str:
     return text_of(message.get("content") or "")
 
 
+def _as_dict(message: Any, role: str) -> dict[str, Any]:
+    """Without `add_messages`, it may be a pair, or text whose `role` is assumed."""
+    if isinstance(message, list | tuple) and len(message) == 2:
+        message = {"role": message[0], "content": message[1]}
+    elif not isinstance(message, dict):
+        message = {"role": role, "content": str(message)}
+    role = str(message.get("role") or message.get("type"))
+    return {**message, "role": _ROLES.get(role, role)}
+
+
+def messages_in(update: Any, role: str) -> list[dict[str, Any]]:
+    """The messages of an input or of a node's updates. Bare text is taken to be by `role`."""
+    if isinstance(update, list):
+        return [message for each in update for message in messages_in(each, role)]
+    found = update.get("messages") or [] if isinstance(update, dict) else []
+    is_one = not isinstance(found, list) or (len(found) == 2 and found[0] in _SPEAKERS)
+    return [_as_dict(message, role) for message in ([found] if is_one else found)]
+
+
 class Narrator:
     """Takes messages as JSON values, with a `role` and LangChain's other fields."""
 
@@ -112,16 +133,26 @@ class Narrator:
                 events.append(ToolCalled(id, call["name"], call["args"], **self._from))
         return events
 
+    def retold(self, update: Any, offset: int) -> list[ChatEvent]:
+        """The events of a stored update, in a run that told none as it went."""
+        events: list[ChatEvent] = []
+        for index, message in enumerate(messages_in(update, "assistant")):
+            if message["role"] == "user":  # A subgraph gives back the whole conversation.
+                events.clear()
+                continue
+            whole = {"content": "", **message, "id": message.get("id") or f"{offset}-{index}"}
+            self._written.clear()
+            self._calls.clear()
+            events += [*self.heard(whole), *self.wrote(whole)]
+        return events
+
     def reply(self, state: dict[str, Any], thread: str) -> list[ChatEvent]:
         """The last events. The answer is what the assistant last said since the user spoke."""
         said: list[dict[str, Any]] = []
-        for message in reversed(state.get("messages") or ()):
-            if not isinstance(message, dict):  # Without `add_messages`, it may be text or a pair.
-                role, content = ("assistant", message) if isinstance(message, str) else message
-                message = {"role": role, "content": content}
-            if message.get("role") in ("user", "human"):
+        for message in reversed(messages_in(state, "assistant")):
+            if message["role"] == "user":
                 break
-            if message.get("role") in ("assistant", "ai"):
+            if message["role"] == "assistant":
                 said.append(message)
         counts = [message["usage_metadata"] for message in said if "usage_metadata" in message]
         used = [Usage(1, count["input_tokens"], count["output_tokens"]) for count in counts]

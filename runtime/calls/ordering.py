@@ -19,7 +19,7 @@ def check_key(key: str) -> str:
 
 
 def needs_key(role: str, method: str) -> ConfigError:
-    return ConfigError(f"{role}.{method} belongs to an actor. Say which one with `key=`.")
+    return ConfigError(f"{role}.{method} belongs to an actor. Say which one with `key=`, or --key.")
 
 
 class CallOrder:

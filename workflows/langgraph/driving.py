@@ -33,6 +33,7 @@ from covey.workflows.errors import (
 from covey.workflows.faults import UserCodeGuard
 from covey.workflows.fleet.accepting import RequestSettings
 from covey.workflows.fleet.saver import HOSTED
+from covey.workflows.langgraph.approvals import fitted
 from covey.workflows.langgraph.chain import TaskWrite
 from covey.workflows.langgraph.chain_log import ChainLog, Fence, NewLink
 from covey.workflows.langgraph.checkpointer import Checkpointer
@@ -203,6 +204,7 @@ class HostedRun:
             given = await self._what_is_left(given, edited)
         if isinstance(given, Command) and given.resume:
             config["configurable"].pop("checkpoint_id", None)  # An answer goes to its pause.
+            given = self._with_fitted_answers(given)
         if "checkpoint_id" in config["configurable"]:
             self._mirror.fork_from(parent)
         await self._stream(_as_langgraphs(given), config)
@@ -258,6 +260,7 @@ class HostedRun:
         if is_input and thread.is_paused:
             records.append(Replaced([pause.id for pause in thread.pauses]))
         elif not is_input:
+            given = self._with_fitted_answers(given)
             answers = (given.resume or {}).items()
             records += [Answered(TOP, id, to_json(answer)) for id, answer in answers]
         if not thread.checkpoints:
@@ -265,6 +268,15 @@ class HostedRun:
             await log.put(f"{key_token(journal.thread_id)}.{HOSTED}", b"")
         await journal.commit(*records)
         return given
+
+    def _with_fitted_answers(self, command: Command[Any]) -> Command[Any]:
+        top = self._journal.thread.top
+        asked = top.answered | top.pauses
+        answers = {
+            id: fitted(id, decode(asked[id].value), answer) if id in asked else answer
+            for id, answer in (command.resume or {}).items()
+        }
+        return replace(command, resume=answers or None)
 
     async def _stands_at_breakpoint(self) -> bool:
         """Going on from a checkpoint lifts its breakpoint, which this run has no right to do."""
