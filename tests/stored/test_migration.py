@@ -1,4 +1,4 @@
-"""A fleet that covey 0.1 left at work is migrated, whatever happens meanwhile."""
+"""A fleet that a release left at work goes on, whatever happens while it is migrated."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from covey.bench.cluster import scratch_cluster
 from covey.cli.main import main
 from covey.protocol import ConfigError, LaunchError, Subjects
 from covey.runtime import connect, launch
-from covey.runtime.backup import archive, backup
+from covey.runtime.backup import archive, backup, restore
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
 from covey.runtime.launcher.server import private_server
@@ -98,6 +98,17 @@ async def test_a_launch_migrates_with_progress_and_shuts_the_earlier_release_out
     assert sum(line.startswith("step ") for line in said) == len(steps.STEPS[2])
     with pytest.raises(NewerFormat):
         await read_view_as_0_1_does(old)
+
+
+@pytest.mark.parametrize("form", ["store", "backup"])
+async def test_a_fleet_that_0_2_left_at_work_goes_on(file, form):
+    if form == "store":
+        shutil.unpack_archive(HERE / "0.2.busy.store.zip", file.parent)
+    else:
+        async with private_server(file.parent) as server:
+            await restore(HERE / "0.2.busy.backup.zip", server.access)
+    async with launch(file) as fleet:
+        await goes_on(fleet, file.parent)
 
 
 async def test_a_new_fleet_shuts_the_earlier_release_out_too(file):

@@ -1,7 +1,6 @@
 """Saves the store of a fleet that is killed at work, and a backup from just before that.
 
-Run `python tests/stored/write_busy.py NAME` whenever a stored format gets a new version. Never
-replace the files of an earlier release.
+Run `python -m tests.stored.write_busy NAME` whenever `write.py` is run, and in the same way.
 """
 
 import asyncio
@@ -59,7 +58,7 @@ async def main(name):
         await backup(HERE / f"{name}.busy.backup.zip", fleet.url, fleet=fleet.name)
         # Every write is synced and nothing is moving, so this is what a power cut would leave.
         shutil.make_archive(str(HERE / f"{name}.busy.store"), "zip", folder, ".covey/jetstream")
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # The server may still be writing there.
         os._exit(0)  # No process outlives its launcher.
 
 
