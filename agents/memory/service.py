@@ -33,7 +33,7 @@ from covey.agents.memory.files import export_rows
 from covey.agents.memory.graph import GraphView
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
-from covey.agents.memory.query import MAX_LIMIT, Answer, Interpretation, Path, Query
+from covey.agents.memory.query import MAX_HOPS, MAX_LIMIT, Answer, Interpretation, Path, Query
 from covey.agents.memory.recording import Work, fleet_change, with_origin
 from covey.runtime import Agent, Context
 from covey.runtime.core.counters import Stats
@@ -92,7 +92,8 @@ class Recall(Struct, omit_defaults=True, forbid_unknown_fields=True):
         Sequence[str],
         Meta(
             description="The relation of each step, if the question was misread. "
-            '">wrote" goes from subject to object, and "<wrote" back.'
+            '">wrote" goes from subject to object, and "<wrote" back.',
+            max_length=MAX_HOPS,  # Or a small model lists steps until it runs out of tokens.
         ),
     ] = ()
     offset: Annotated[int, Meta(description="How many answers to skip.")] = 0

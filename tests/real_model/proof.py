@@ -46,7 +46,7 @@ async def test_a_model_finds_facts_for_memory_and_another_recalls_them(start_fle
 
     assert (found.facts or found.rejected) and stored["facts"] == len(set(found.facts))
     assert of(ToolCalled, events)[0].name == "memory_recall"
-    assert "answers" in of(ToolReturned, events)[0].result
+    assert "Paris" in str(of(ToolReturned, events)[0].result["answers"])
 
 
 async def test_a_supervisor_routes_to_a_live_worker_and_ends(start_fleet, model):
