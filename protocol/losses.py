@@ -16,10 +16,16 @@ from covey.protocol.values import SCALARS, SEQUENCES, SETS, attributes_of, is_py
 Loss = tuple[str, Any, Any]  # the path to a part, what it was, and what it becomes
 
 
-def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None) -> Loss | None:
+def first_loss(
+    value: Any,
+    back: Any,
+    plain: Callable[[Any], Any] | None = None,
+    is_written: Callable[[Any], bool] = lambda _: False,
+) -> Loss | None:
     """The first part of `value` that `back` fails to keep. Gaining a type is no loss.
 
     Losing a type is none either if `plain` is given, which makes a value's plain JSON form.
+    Then a subclass may come back as its base, if it adds no field or all its fields `is_written`.
     """
     kind = type(value)
     pairs: Iterable[tuple[Any, Any, Any]]
@@ -39,8 +45,8 @@ def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None)
     elif not plain and kind in (dict, list, str, int):
         return None
     elif (had := attributes_of(value)) is not None and (has := attributes_of(back)) is not None:
-        # A subclass that adds no field may arrive as its base.
-        as_base = plain and isinstance(value, type(back)) and had.keys() <= has.keys()
+        as_base = plain and isinstance(value, type(back))
+        as_base = as_base and (had.keys() <= has.keys() or is_written(value))
         if not _same_class(kind, type(back)) and not as_base:
             return "", value, back
         pairs = ((name, had.get(name), part) for name, part in has.items())
@@ -49,7 +55,7 @@ def first_loss(value: Any, back: Any, plain: Callable[[Any], Any] | None = None)
     else:
         return "", value, back
     for step, was, becomes in pairs:
-        if lost := first_loss(was, becomes, plain):
+        if lost := first_loss(was, becomes, plain, is_written):
             return f".{step}{lost[0]}", lost[1], lost[2]
     return None
 

@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from covey.protocol.arrays import buffer_of, is_array_type, marked_array, plain_array
-from covey.protocol.losses import first_loss, first_private_loss
+from covey.protocol.losses import Loss, first_loss, first_private_loss
 from covey.protocol.marks import hide_surrogates
 from covey.protocol.reading import loader
 from covey.protocol.values import SEQUENCES, SETS, attributes_of, is_pydantic, parts_in
@@ -136,6 +137,19 @@ def _plain(value: Any) -> Any:
     return sys.modules["pydantic_core"].to_jsonable_python(value, fallback=simpler)
 
 
+def _is_cut_down(loss: Loss) -> bool:
+    _, was, becomes = loss
+    is_subclass = type(was) is not type(becomes) and isinstance(was, type(becomes))
+    return is_subclass and bool(attributes_of(was))
+
+
+def _is_among(data: bytes) -> Callable[[Any], bool]:
+    """A test of whether some object in `data` has all the keys of a record."""
+    parts = parts_in(msgspec.json.decode(data))
+    shapes = {frozenset(part) for part in parts if type(part) is dict}
+    return lambda record: type(plain := _plain(record)) is dict and frozenset(plain) in shapes
+
+
 def _dump_model(value: Any) -> bytes:
     kind: Any = type(value)
     faithful, nested, holds_json, _ = _traits(kind)
@@ -152,13 +166,20 @@ def _dump_model(value: Any) -> bytes:
     if faithful:
         return data
     try:
-        back = loader(kind)(data)
+        lost = first_loss(value, loader(kind)(data), _plain)
     except ValueError as error:
         raise Unfaithful(f"{kind.__name__} cannot read its own JSON: {error}") from None
-    if lost := first_loss(value, back, _plain):
+    if lost and _is_cut_down(lost):
+        # Pydantic writes a field as its declared class. Like any other record, a subclass is sent
+        # whole instead, and a receiver whose type would cut it down refuses it.
+        with suppress(ValueError):
+            options = {"by_alias": True, "round_trip": holds_json, "fallback": simpler}
+            data = write(value, serialize_as_any=True, **options)
+            lost = first_loss(value, loader(kind)(data), _plain, _is_among(data))
+    if lost:
         # The values are left out of the message, since they may be secret.
         path, was, becomes = lost
-        if type(was) is not type(becomes) and isinstance(was, type(becomes)) and attributes_of(was):
+        if _is_cut_down(lost):
             base, subclass = type(becomes).__name__, type(was).__name__
             raise Unfaithful(
                 f"{kind.__name__}{path} holds a {subclass}, but would keep only the fields of "

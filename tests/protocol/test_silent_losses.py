@@ -1,23 +1,27 @@
 """What JSON would lose without a word arrives in a call or task, or is refused."""
 
+import contextlib
 import enum
 import json
+import re
 import threading
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
-from pydantic import BaseModel, PrivateAttr, create_model
+from pydantic import BaseModel, PlainSerializer, PrivateAttr, SecretStr, create_model
 
 from covey.protocol import InvalidPayload, decode, encode
 from covey.runtime import Agent
 from covey.runtime.durable.records import digest
+from covey.workflows.codec import Codec
+from covey.workflows.errors import InvalidValue
 
 NINE = datetime(2027, 3, 27, 9, tzinfo=ZoneInfo("Europe/Berlin"))
 
@@ -88,8 +92,29 @@ FIRM = Firm(name="a", vat="1")
     ],
 )
 def test_a_model_does_not_leave_a_subclass_field_behind(value):
-    with pytest.raises(InvalidPayload, match=r"declared `(Party \| Firm|Card \| Gold)`"):
-        encode(value)
+    data = encode(value, whole=True)
+    assert re.search(rb'"vat":"1"|"limit":0', data)
+    with pytest.raises(InvalidPayload, match=r"Declare `(Party \| Firm|Card \| Gold)`"):
+        decode(data, type(value))
+    with pytest.raises(InvalidValue, match="would be lost"):
+        Codec("The field", type(value)).dump(value)
+
+
+def test_a_subclass_that_cannot_be_sent_whole_is_refused():
+    class Base(BaseModel):
+        name: str = "a"
+
+    class Login(Base):
+        password: SecretStr
+
+    class Wide(Base):
+        width: int = 1
+
+    with pytest.raises(InvalidPayload, match=r"Login\.password"):
+        encode(create_model("Holder", it=Base)(it=Login(password="tulip")))
+    narrowed = Annotated[Base, PlainSerializer(lambda it: {"name": it.name})]
+    with contextlib.suppress(InvalidPayload):
+        assert b"width" in encode(create_model("Narrow", it=narrowed)(it=Wide()))
 
 
 @pytest.mark.parametrize(
