@@ -136,5 +136,9 @@ async def test_prometheus_answers_the_readmes_queries(service):
             return None
         return {"".join(one["metric"].values()): float(one["value"][1]) for one in series}
 
-    expected = [{"done": 1, "paused": 1}, {"decided": 2}, {"": 0}]
+    expected = [
+        {"done": 1, "paused": 1, "failed": 0, "cancelled": 0},
+        {"decided": 2, "tie": 0, "no_quorum": 0},
+        {"": 0},
+    ]
     await eventually(lambda: list(map(values, QUERIES)) == expected, within=60)
