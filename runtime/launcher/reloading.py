@@ -17,6 +17,10 @@ from covey.runtime.launcher.launcher import Launcher
 from covey.runtime.membership.scaling import READY_WITHIN
 
 _LOOK_EVERY = 0.25
+_NOT_RELOADED = (
+    "A new or removed role, or a change outside [agents], is not reloaded. "
+    "To apply it, stop with Ctrl-C and run `covey up` again."
+)
 
 Stamp = tuple[int, int, int] | None
 
@@ -148,7 +152,7 @@ class FleetFileWatcher:
             else:
                 outline = replace(config, agents={}), set(config.agents)
                 if (first := first or outline) != outline:
-                    self._say("covey", "only roles' settings reload; for the rest, start again")
+                    self._say("covey", _NOT_RELOADED)
             await files.changed()
 
 

@@ -43,6 +43,8 @@ async def test_reload_rolls_the_role_that_changed_and_outlasts_broken_code(shell
         assert await save("new.py", "GREETING = 'c'", "reloaded greeter") == "c"
         assert await save("fleet.toml", FLEET + "env = ", "not valid TOML") == "c"
         assert await save("fleet.toml", FLEET + "env = {END = '!'}", "reloaded greeter") == "c!"
+        more = FLEET + "env = {END = '!'}\n[agents.new]\nrun = 'greeter:agent'"
+        assert await save("fleet.toml", more, "A new or removed role") == "c!"
         assert member(fleet, "other-0").incarnation == other.incarnation
 
 
