@@ -29,9 +29,12 @@ function fromJson(label, text) {
   }
 }
 
-// As text, "false" would be true to Python. The box follows what is typed, until it is touched.
+// As text, "false" would be true to Python, and "40" no number.
+const MEANT_AS_JSON = /^\s*((true|false|-?(0|[1-9]\d*)(\.\d+)?)\s*$|[[{])/;
+
+// The box follows what is typed, until it is touched.
 export function anyValue(label, draft) {
-  const isJson = () => draft.isJson ?? /^\s*((true|false)\s*$|[[{])/.test(draft.text ?? "");
+  const isJson = () => draft.isJson ?? MEANT_AS_JSON.test(draft.text ?? "");
   const box = {
     type: "checkbox",
     checked: isJson(),

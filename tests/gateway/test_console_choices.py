@@ -97,10 +97,12 @@ async def test_each_question_is_answered_once_and_a_form_outlasts_updates(fleet)
         await page.keyboard.press("Enter")
 
         await expect(asking).to_contain_text("ask waits for the signal paid")
-        await page.get_by_label("Value").fill(f"[{LARGE}]")
+        for text, is_json in [("[1]", True), ("007", False), ("3 days", False), (LARGE, True)]:
+            await page.get_by_label("Value").fill(str(text))
+            await expect(page.get_by_label("as JSON")).to_be_checked(checked=is_json)
         await press(page, "Send signal")
         delivery = office.Delivery(LARGE, "courier", ["fragile"])
-        await expect(page.locator(".state li")).to_have_text(repr((True, False, delivery, [LARGE])))
+        await expect(page.locator(".state li")).to_have_text(repr((True, False, delivery, LARGE)))
 
 
 async def test_a_second_tab_whose_answer_loses_is_refused_and_shown_the_winner(fleet):
