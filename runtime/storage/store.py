@@ -222,13 +222,14 @@ class Store:
         return sum(counts.values()) - sum(not last or TOMBSTONE in last.headers for last in lasts)
 
     async def count_live(self, pattern: str, *, now: float) -> int:
-        """As `count`, less what others discarded. It reads the last few seconds' entries."""
+        """As `count` of `pattern`, less what others discarded. `now` is the server's time."""
         subject = self._values + check_pattern(pattern)
+        # Older tombstones have expired, so only what is newer need be read.
         settled = await self.revision_at(now - GONE_AFTER) - 1
         total, later = await asyncio.gather(
             self._reader.pending(subject), self._reader.pending(subject, after=settled)
         )
-        if total is None or later is None:
+        if total is None or later is None or self._discards.lasting:
             return await self.count(pattern)
         return total - later + sum([1 async for _ in self.scan(pattern, after=settled)])
 
