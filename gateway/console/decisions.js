@@ -23,11 +23,18 @@ export function decisions() {
       watched("v1/topics", { every: 10_000 }).data?.toReversed() ?? [],
     ),
     counts: note(count === undefined ? "Counting…" : plural(count, "decision")),
-    describe: ({ id, question, outcome, answer, time }) => ({
+    describe: ({ id, question, outcome, answer, support, time }) => ({
       id,
       title: question.text,
       state: badge(outcome),
-      detail: [answer ?? "no answer", question.topic, id, moment(time)].filter(Boolean).join(" · "),
+      detail: [
+        answer ? `${answer} (${percent(support)})` : "no answer",
+        question.topic,
+        id,
+        moment(time),
+      ]
+        .filter(Boolean)
+        .join(" · "),
     }),
     open: at[0],
     empty: "No vote has been held yet.",
@@ -43,6 +50,15 @@ export function decisions() {
 
 const topicOf = ({ question }) => question.topic ?? "general";
 
+// How sure the answer's voters said they were at the end, if any of them said.
+function confidenceIn({ rounds, answer }) {
+  const said = Object.values(rounds.at(-1)?.ballots ?? {})
+    .filter(({ choice, confidence }) => choice === answer && confidence != null)
+    .map(({ confidence }) => confidence);
+  const mean = said.reduce((sum, one) => sum + one, 0) / said.length;
+  return said.length > 0 && total(percent(mean), "its voters' mean confidence");
+}
+
 function verdict(decision) {
   const { id, time, question, outcome, ending, answer, support, certainty, truth, unasked, usage } =
     decision;
@@ -56,6 +72,7 @@ function verdict(decision) {
       total(answer ?? "none", "answer"),
       total(percent(support), "behind it at the end"),
       total(percent(certainty), "before hearing others"),
+      confidenceIn(decision),
       total(ending, "how it ended"),
       truth !== null && total(truth, "confirmed as true"),
     ),

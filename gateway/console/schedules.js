@@ -55,7 +55,9 @@ function schedule(status) {
       paused
         ? action("Resume", url, change("resume", "resumed"))
         : action("Pause", url, change("pause", "paused")),
-      action("Run now", url, trigger, { confirm: `Run ${name} now, besides its ticks? It calls ${status.call}.` }),
+      action("Run now", url, trigger, {
+        confirm: `Run ${name} now, besides its ticks? It calls ${status.call}.`,
+      }),
     ],
     problem(status.error),
     facts(

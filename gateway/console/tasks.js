@@ -11,7 +11,9 @@ import { traceback, withJson } from "./values.js";
 
 // Open tasks are listed in the order that they will be taken.
 const OPEN = ["queued", "delayed", "running"];
-const UNCOUNTED = Object.fromEntries([...OPEN, "done", "failed", "cancelled"].map((state) => [state]));
+const UNCOUNTED = Object.fromEntries(
+  [...OPEN, "done", "failed", "cancelled"].map((state) => [state]),
+);
 
 const handlerOf = ({ role, method }) => `${role}.${method}`;
 
@@ -36,7 +38,10 @@ export function tasks({ roles }) {
     empty: "No task has been submitted. Try covey submit.",
   });
   return withPane(card("Tasks", list), at[0], task, {
-    otherwise: card("Queues", loaded(queues, (found) => queueTable(found, roles))),
+    otherwise: card(
+      "Queues",
+      loaded(queues, (found) => queueTable(found, roles)),
+    ),
   });
 }
 
@@ -49,7 +54,11 @@ function queueTable(queues, roles) {
   }
   const queueRow = (queue) => [
     handlerOf(queue),
-    [handlerOf(queue), queue.paused && badge("paused"), roles[queue.role]?.asleep && badge("asleep")],
+    [
+      handlerOf(queue),
+      queue.paused && badge("paused"),
+      roles[queue.role]?.asleep && badge("asleep"),
+    ],
     ...[queue.workers, queue.queued, queue.delayed, queue.running].map(figure),
     queue.queued > 0 && duration(queue.oldest_age),
     queue.failed > 0 && [

@@ -204,6 +204,7 @@ async def test_a_decision_is_shown_round_by_round_and_takes_the_truth(start_flee
             first, second = (page.locator(".card", has_text=f"Round {n}") for n in (1, 2))
             for text in (MARKUP, "the model is down", "85%"):
                 await expect(first).to_contain_text(text)
+            await expect(page.locator(".totals")).to_contain_text("85%its voters' mean confidence")
             await expect(second).to_contain_text("was Friday")
             await expect(second.locator("tr", has_text="it has gone home")).to_have_count(1)
             await expect(second.get_by_role("cell", name="judge-0", exact=True)).to_have_count(1)
