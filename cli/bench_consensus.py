@@ -1,20 +1,15 @@
 """`covey bench consensus` and `covey bench rounds`."""
 
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from covey.bench.consensus import files, items, replay
 from covey.bench.consensus.crowds import CROWDS
-from covey.cli.common import (
-    asynchronous,
-    json_option,
-    number_option,
-    print_json,
-    print_table,
-    topology_option,
-)
+from covey.bench.consensus.rounds import measure
+from covey.cli.benchmarking import Tables, benchmark
+from covey.cli.common import number_option, topology_option
 
 
 @click.command()
@@ -30,20 +25,19 @@ from covey.cli.common import (
     "--panels", 0, "Replace each set with this many panels of three, and of five.", least=0
 )
 @click.option("--copies", is_flag=True, help="Add four copies of each set's worst voter.")
-@json_option
-def consensus(
+@benchmark()
+async def consensus(
     folder: Path | None,
     truth_share: float,
     thrifty: bool,
     crowds: bool,
     panels: int,
     copies: bool,
-    as_json: bool,
-) -> None:
+) -> Tables:
     """Replay recorded or simulated votes, and compare covey's accuracy with majority voting's.
 
     FOLDER has a subfolder for each set, with votes.csv (item, voter, answer) and truth.csv (item,
-    answer).
+    answer). The figures are percentages.
     """
     if not folder and not crowds:
         raise click.UsageError("Give a FOLDER of recorded votes, or --crowds for simulated ones.")
@@ -55,15 +49,8 @@ def consensus(
     if copies:
         sets = {name: items.with_copies(each) for name, each in sets.items()}
     scores = replay.measure(sets, truth_share=truth_share, thrifty=thrifty)
-    if as_json:
-        print_json({"sets": scores})
-        return
-    rows = [*scores.items(), ("mean", replay.mean(scores.values()))]
-    print_table(
-        ["SET", "MAJORITY %", "COVEY %", "VOTES USED %"],
-        [(name, *(f"{figure:.1f}" for figure in astuple(score))) for name, score in rows],
-    )
-    click.echo(f"Least gain on majority: {min(s.gain for s in scores.values()):+.1f} points")
+    scores["mean"] = replay.mean(scores.values())
+    yield "sets", [{"set": name, **asdict(s), "gain": s.gain} for name, s in scores.items()]
 
 
 @click.command()
@@ -74,32 +61,8 @@ def consensus(
 )
 @number_option("--questions", 200, "Questions to put to the voters.")
 @topology_option
-@json_option
-@asynchronous
-async def rounds(
-    document: Path | None, questions: int, topology: str | None, as_json: bool
-) -> None:
+@benchmark()
+async def rounds(document: Path | None, questions: int, topology: str | None) -> Tables:
     """Measure what exchanging evidence adds to a vote of nine live voters."""
-    from covey.bench.consensus.rounds import measure  # the replay needs no bus
-
-    results = [
-        result
-        for shape in ([topology] if topology else ["mesh", "star", "hierarchical"])
-        for result in await measure(shape, questions, document)
-    ]
-    if as_json:
-        print_json({"results": results})
-        return
-    print_table(
-        [
-            "TOPOLOGY",
-            "REASONS",
-            "MAJORITY %",
-            "COVEY %",
-            "ROUNDS",
-            "CONVERGED %",
-            "MESSAGES",
-            "MS/ROUND",
-        ],
-        [(r.topology, r.reasons, *(f"{n:.1f}" for n in astuple(r)[2:])) for r in results],
-    )
+    shapes = [topology] if topology else ["mesh", "star", "hierarchical"]
+    yield "results", [row for shape in shapes for row in await measure(shape, questions, document)]

@@ -3,22 +3,27 @@
 import asyncio
 import contextlib
 import json
-import statistics
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any, Literal
 
 import anyio
-import psutil
-from msgspec import Struct
 
 from covey.bench.calls.contenders import ECHO
 from covey.bench.calls.peers import TEXT, PeerWork
+from covey.bench.harness import (
+    Row,
+    cpu_seconds,
+    family,
+    proportional_mb,
+    ratio,
+    scratch_folder,
+    spawn_covey,
+)
 from covey.protocol import ConfigError
 from covey.runtime import connect
 from covey.runtime.client.home import Home
@@ -26,24 +31,25 @@ from covey.runtime.launcher.children import ProcessGroup
 
 AgentKind = Literal["plain", "model"]
 
-_COVEY = [sys.executable, "-P", "-c", "from covey.cli.main import main; main()"]
 _BARE = {"plain": "import nats", "model": "import pydantic_ai.models.openai"}
 
 
-class ColdStart(Struct):
-    kind: AgentKind
-    agents: int
-    seconds: float
-    bare_seconds: float  # One start of Python that imports the main library, and nothing more.
-    cpu_seconds: float
-    mb_each: float  # The proportional memory of the launcher and all that it keeps, per agent.
+async def cold_start(kind: AgentKind, agents: int, rounds: int) -> Row:
+    """The medians of rounds in which the fleet's start takes turns with a bare one of Python.
 
-
-async def cold_start(kind: AgentKind, agents: int, rounds: int) -> ColdStart:
-    """The medians of several rounds, in which bare starts and the fleet's take turns."""
+    Memory is the proportional memory of the launcher and all that it keeps, for each agent.
+    """
     rows = [(await _bare_start(kind), *await _start(kind, agents)) for _ in range(rounds)]
-    bare, seconds, cpu, memory = map(statistics.median, zip(*rows, strict=True))
-    return ColdStart(kind, agents, seconds, bare, cpu, memory / agents / 1e6)
+    bare, seconds, cpu, memory = zip(*rows, strict=True)
+    return {
+        "kind": kind,
+        "agents": agents,
+        "seconds": median(seconds),
+        "bare_seconds": median(bare),
+        "times_bare": ratio(seconds, bare),
+        "cpu_seconds": median(cpu),
+        "mb_each": median(memory) / agents,
+    }
 
 
 async def _bare_start(kind: AgentKind) -> float:
@@ -53,9 +59,9 @@ async def _bare_start(kind: AgentKind) -> float:
     return perf_counter() - began
 
 
-async def _start(kind: AgentKind, agents: int) -> tuple[float, float, int]:
+async def _start(kind: AgentKind, agents: int) -> tuple[float, float, float]:
     with (
-        tempfile.TemporaryDirectory() as folder,
+        scratch_folder() as folder,
         contextlib.closing(ProcessGroup()) as group,
         _instant_model() as url,
     ):
@@ -64,10 +70,10 @@ async def _start(kind: AgentKind, agents: int) -> tuple[float, float, int]:
             options = f'options = {{ model = "instant", base_url = "{url}" }}'
             role = f'run = "covey.agents:model_role"\n{options}'
         method, payload = ("ask", "Hello") if kind == "model" else ("echo", PeerWork(TEXT))
-        file = Path(folder, "fleet.toml")
+        file = folder / "fleet.toml"
         file.write_text(f"metrics = false\n[agents.echo]\n{role}\nreplicas = {agents}\n")
-        began, child = perf_counter(), group.spawn([*_COVEY, "up", str(file)], lambda line: None)
-        while not (address := Home.running(Path(folder))):
+        began, child = perf_counter(), spawn_covey(group, "up", str(file))
+        while not (address := Home.running(folder)):
             if not child.running:
                 raise ConfigError(f"`covey up` failed:\n{await child.output_tail()}")
             await asyncio.sleep(0.02)
@@ -75,24 +81,9 @@ async def _start(kind: AgentKind, agents: int) -> tuple[float, float, int]:
             await fleet.until(lambda view: len(view.routes.members) == agents)
             await asyncio.gather(*(fleet.call(m.id, method, payload) for m in fleet.members()))
             took = perf_counter() - began
-        cpu, memory = _cost_of_family(psutil.Process(child.pid))
+        cpu, memory = cpu_seconds(family(child.pid)), proportional_mb(family(child.pid))
         await child.stop(within=60)
     return took, cpu, memory
-
-
-def _cost_of_family(launcher: psutil.Process) -> tuple[float, int]:
-    cpu, memory = 0.0, 0
-    for process in (launcher, *launcher.children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            cpu += sum(process.cpu_times()[:4])
-            memory += proportional_memory(process)
-    return cpu, memory
-
-
-def proportional_memory(process: psutil.Process) -> int:
-    """Its own pages, and its share of those that it shares (PSS). Only Linux counts the latter."""
-    memory = process.memory_full_info()
-    return int(getattr(memory, "pss", memory.uss))
 
 
 class _InstantCompletions(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""Starts the echo service on covey or on a peer, and loads it."""
+"""Starts the echo service on covey or on a peer."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,14 @@ import importlib
 import importlib.util
 import shutil
 import sys
-import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
 from covey.bench.calls.peers import Call, PeerWork
-from covey.bench.harness import free_ports, silent
+from covey.bench.harness import free_ports, scratch_fleet
 from covey.protocol import LaunchError
-from covey.runtime import Access, Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime import Access, Fleet, RoleConfig
 from covey.runtime.core.services import first_of
 from covey.runtime.launcher.children import ProcessGroup
 from covey.topologies import Star, Topology
@@ -35,8 +34,8 @@ ECHO = "covey.bench.calls.agents:echo"
 @dataclass
 class EchoServer:
     call: Call
-    pids: list[int]
-    start_seconds: float
+    pids: Sequence[int] = ()
+    start_seconds: float = 0.0
 
 
 def installed() -> list[str]:
@@ -44,20 +43,14 @@ def installed() -> list[str]:
     return [name for name in found if name != "Temporal" or shutil.which("temporal")]
 
 
-@contextlib.asynccontextmanager
-async def echo_fleet(
+def echo_fleet(
     access: Access | None, replicas: int, topology: Topology | None = None, run: str = ECHO
-) -> AsyncIterator[Fleet]:
+) -> contextlib.AbstractAsyncContextManager[Fleet]:
     """Start the service with default settings. A star gets a separate hub to relay every call."""
-    agents = {"echo": RoleConfig(run=run, replicas=replicas)}
+    roles = {"echo": RoleConfig(run=run, replicas=replicas)}
     if isinstance(topology, Star) and topology.hub == "hub":
-        agents["hub"] = RoleConfig(run="covey.runtime:relay")
-    with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
-        config = FleetConfig(
-            name=folder.rpartition("/")[2], agents=agents, topology=topology, drain_timeout=0
-        )
-        async with launch(config, url=access, folder=folder, say=silent) as fleet:
-            yield fleet
+        roles["hub"] = RoleConfig(run="covey.runtime:relay")
+    return scratch_fleet(roles, access, topology=topology)
 
 
 @contextlib.asynccontextmanager
@@ -105,27 +98,3 @@ async def start_peer(group: ProcessGroup, function: str, url: str) -> int:
     if not ready.done():
         raise LaunchError(f"{function} did not start:\n{await child.output_tail()}")
     return child.pid
-
-
-async def rate(operation: Callable[[], Awaitable[object]], in_flight: int, seconds: float) -> float:
-    """Operations a second, with `in_flight` going on at any time."""
-    began, done = perf_counter(), 0
-
-    async def repeat() -> None:
-        nonlocal done
-        while perf_counter() - began < seconds or not done:
-            await operation()
-            done += 1
-
-    await asyncio.gather(*(repeat() for _ in range(in_flight)))
-    return done / (perf_counter() - began)
-
-
-async def latencies(operation: Callable[[], Awaitable[object]], seconds: float) -> list[float]:
-    """The seconds that each took, one at a time."""
-    samples: list[float] = []
-    end = perf_counter() + seconds
-    while (began := perf_counter()) < end or not samples:
-        await operation()
-        samples.append(perf_counter() - began)
-    return samples

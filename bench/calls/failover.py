@@ -6,7 +6,6 @@ import itertools
 import os
 import random
 import signal
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,26 +14,16 @@ from pathlib import Path
 from time import monotonic
 
 import psutil
-from msgspec import Struct
 
 from covey.bench.calls.contenders import ECHO, EchoServer, echo_fleet, on_covey, on_peer
 from covey.bench.calls.peers import PeerWork
-from covey.bench.harness import scratch_server
+from covey.bench.harness import Row, scratch_server, spawn_covey
 from covey.runtime import Access, Fleet
 from covey.runtime.calls.balance import pinned
 from covey.runtime.launcher.children import ProcessGroup
 from covey.topologies import Hierarchical, Star, Topology
 
-PATIENCE = 10.0
-
 Starter = Callable[[Access], AbstractAsyncContextManager[EchoServer]]
-Fault = Callable[[int], None]
-
-
-class FailoverResult(Struct):
-    name: str
-    fault: str
-    seconds: list[float | None]  # None means that the work did not restart in time.
 
 
 def _kill(pid: int) -> None:
@@ -49,42 +38,46 @@ def _kill_launcher(pid: int) -> None:
     _kill(psutil.Process(psutil.Process(pid).ppid()).ppid())  # Its parent is a template.
 
 
-FAULTS = {"killed": _kill, "frozen": _freeze}
+_FAULTS = {"killed": _kill, "frozen": _freeze, "launcher killed": _kill_launcher}
+WORKER_FAULTS = ("killed", "frozen")
 
 
-async def of_covey(rounds: int) -> list[FailoverResult]:
-    cases: list[tuple[str, str, Starter, Fault]] = [
-        (name, fault, partial(_aimed, topology, victim), strike)
+async def of_covey(rounds: int) -> list[Row]:
+    cases: list[tuple[str, Starter, str]] = [
+        (name, partial(_aimed, topology, victim), fault)
         for name, topology, victim in (
-            ("covey, a worker", None, "echo-0"),
-            ("covey, a star's hub", Star(), "echo-0"),
-            ("covey, a relay", Hierarchical(fan_out=1), "echo-1"),
+            ("a worker", None, "echo-0"),
+            ("a star's hub", Star(), "echo-0"),
+            ("a relay", Hierarchical(fan_out=1), "echo-1"),
         )
-        for fault, strike in FAULTS.items()
+        for fault in WORKER_FAULTS
     ]
-    cases.append(("covey, four agents", "launcher killed", _on_another_launcher, _kill_launcher))
-    return [
-        FailoverResult(
-            name, fault, [await recovery(start, strike, PATIENCE) for _ in range(rounds)]
-        )
-        for name, fault, start, strike in cases
-    ]
+    cases.append(("four agents", _on_another_launcher, "launcher killed"))
+    return [await recoveries(*case, rounds) for case in cases]
 
 
-async def of_peers(peers: Sequence[str], patience: float) -> list[FailoverResult]:
+async def of_peers(peers: Sequence[str], patience: float) -> list[Row]:
     """Measure all the peers at once, each on its own server, since they mostly wait."""
-    starters: dict[str, Starter] = {name: partial(on_peer, name, workers=2) for name in peers}
-    cases = [(name, fault) for name in peers for fault in FAULTS]
-    times = await asyncio.gather(*(recovery(starters[n], FAULTS[f], patience) for n, f in cases))
-    results = [FailoverResult(*case, [seconds]) for case, seconds in zip(cases, times, strict=True)]
-    ours = [
-        FailoverResult("covey", f, [await recovery(partial(on_covey, workers=2), strike, patience)])
-        for f, strike in FAULTS.items()
-    ]
-    return ours + results
+    theirs = await asyncio.gather(
+        *(
+            recoveries(name, partial(on_peer, name, workers=2), fault, 1, patience)
+            for name in peers
+            for fault in WORKER_FAULTS
+        )
+    )
+    start = partial(on_covey, workers=2)
+    return [await recoveries("covey", start, f, 1, patience) for f in WORKER_FAULTS] + theirs
 
 
-async def recovery(start: Starter, strike: Fault, patience: float) -> float | None:
+async def recoveries(
+    name: str, start: Starter, fault: str, rounds: int, patience: float = 10.0
+) -> Row:
+    samples = [await _recovery(start, _FAULTS[fault], patience) for _ in range(rounds)]
+    shown = [f"not in {patience:g}" if seconds is None else seconds for seconds in samples]
+    return {"name": name, "fault": fault, "seconds_until_restart": shown}
+
+
+async def _recovery(start: Starter, strike: Callable[[int], None], patience: float) -> float | None:
     async with scratch_server() as server, start(server.access) as service:
         with tempfile.NamedTemporaryFile() as file:
             journal = Path(file.name)
@@ -92,9 +85,7 @@ async def recovery(start: Starter, strike: Fault, patience: float) -> float | No
             try:
                 if not (first := await _entry(journal, 0, 30)):
                     return None
-                await asyncio.sleep(
-                    0.5 + random.random() / 2
-                )  # Strike at a random point between heartbeats.
+                await asyncio.sleep(random.uniform(0.5, 1))  # to any point between heartbeats
                 struck = monotonic()
                 strike(first[0])
                 second = await _entry(journal, 1, patience)
@@ -119,7 +110,7 @@ async def _entry(journal: Path, index: int, patience: float) -> tuple[int, float
 def _pinned_to(fleet: Fleet, victim: str) -> EchoServer:
     members = fleet.members("echo")
     key = next(key for key in map(str, itertools.count()) if pinned(members, key).id == victim)
-    return EchoServer(lambda work: fleet.call("echo", "echo", work, key=key), [], 0)
+    return EchoServer(lambda work: fleet.call("echo", "echo", work, key=key))
 
 
 @contextlib.asynccontextmanager
@@ -135,9 +126,7 @@ async def _on_another_launcher(access: Access) -> AsyncIterator[EchoServer]:
     """The work runs on an agent whose watchers die with it."""
     async with echo_fleet(access, 1) as fleet:
         with contextlib.closing(ProcessGroup()) as group:
-            covey = [sys.executable, "-P", "-c", "from covey.cli.main import main; main()"]
             joining = ["run", ECHO, "--replicas", "4", "--fleet", fleet.name]
-            environment = {**os.environ, "COVEY_URL": access.secret_url}
-            group.spawn([*covey, *joining], lambda line: None, environment=environment)
+            spawn_covey(group, *joining, access=access)
             await fleet.until(lambda view: len(view.routes.members) == 5)
             yield _pinned_to(fleet, "echo-4")

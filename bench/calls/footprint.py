@@ -1,43 +1,27 @@
 """What an idle fleet costs."""
 
 import asyncio
-import os
-import statistics
-from time import perf_counter
 
-import psutil
-from msgspec import Struct
+from psutil import Process
 
-from covey.bench.calls.cold_start import proportional_memory
 from covey.bench.calls.contenders import echo_fleet
 from covey.bench.calls.peers import TEXT, PeerWork
+from covey.bench.harness import Row, proportional_mb, share_of_a_core
 
 
-class Idle(Struct):
-    agents: int
-    start_seconds: float
-    core_percent: float  # the agents and their launcher, without the server
-    core_percent_per_agent: float
-    agent_mb: float  # proportional memory
-    false_deaths: int
-
-
-async def idle(agents: int, seconds: float) -> Idle:
-    began = perf_counter()
+async def idle(agents: int, seconds: float) -> Row:
+    """The share of a core counts the agents and their launcher, which is this process."""
     async with echo_fleet(None, agents) as fleet:
-        started = perf_counter() - began
         await fleet.gather("echo", "echo", PeerWork(TEXT))
-        pids = [member.pid for member in fleet.members()]
+        replicas = [Process(member.pid) for member in fleet.members()]
         await asyncio.sleep(2)
-        before, began = (_cpu_seconds(pids), _cpu_seconds([os.getpid()])), perf_counter()
-        await asyncio.sleep(seconds)
-        percent = 100 / (perf_counter() - began)
-        launcher = (_cpu_seconds([os.getpid()]) - before[1]) * percent
-        theirs = (_cpu_seconds(pids) - before[0]) * percent
-        memory = statistics.median(map(proportional_memory, map(psutil.Process, pids))) / 1e6
-        deaths = sum([event.kind == "dead" async for event in fleet.events()])
-    return Idle(agents, started, theirs + launcher, theirs / agents, memory, deaths)
-
-
-def _cpu_seconds(pids: list[int]) -> float:
-    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+        theirs, launcher = await asyncio.gather(
+            share_of_a_core(replicas, seconds), share_of_a_core([Process()], seconds)
+        )
+        return {
+            "agents": agents,
+            "percent_of_a_core": 100 * (theirs + launcher),
+            "percent_each": 100 * theirs / agents,
+            "mb_each": await asyncio.to_thread(proportional_mb, replicas) / agents,
+            "false_deaths": sum([event.kind == "dead" async for event in fleet.events()]),
+        }

@@ -3,49 +3,37 @@
 import asyncio
 import contextlib
 import random
-import statistics
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 import nats
-from msgspec import Struct
+import numpy
 
-from covey.bench.calls.contenders import echo_fleet, rate, start_peer
+from covey.bench.calls.contenders import echo_fleet, start_peer
 from covey.bench.calls.peers import TEXT
 from covey.bench.calls.peers.by_hand import ByHand, Model, Words
-from covey.bench.harness import interleave, ratio, scratch_server
+from covey.bench.harness import Operation, Row, Sampler, compare, rate, scratch_server
 from covey.runtime import Access, Fleet, connect
 from covey.runtime.core.bridge import LoopThread
 from covey.runtime.launcher.children import ProcessGroup
 
-Sample = Callable[[], Awaitable[float]]
-Cases = dict[str, tuple[Sample, Sample]]
+Cases = dict[str, tuple[Sampler, Sampler]]
 
 _MEMBERS, _ITEMS = 8, 5000
 _SMALL = Words(TEXT)
 
 
-class InterfaceResult(Struct):
-    name: str
-    covey_per_second: float
-    by_hand_per_second: float
-    ratio: float
-
-
-async def measure(*, rounds: int, seconds: float, only: str = "") -> list[InterfaceResult]:
-    results = []
+async def measure(*, rounds: int, seconds: float, only: str = "") -> list[Row]:
+    rows: list[Row] = []
     for members, cases in ((1, _pair_cases), (_MEMBERS, _group_cases)):
         async with scratch_server() as server, _both(server.access, members) as (fleet, hand):
             for name, (ours, theirs) in cases(fleet, hand, seconds).items():
                 if only in name:
-                    got = await interleave({"ours": ours, "theirs": theirs}, rounds)
-                    medians = map(statistics.median, got.values())
-                    results.append(
-                        InterfaceResult(name, next(medians), next(medians), ratio(*got.values()))
-                    )
-    return results
+                    rates = await compare({"covey": ours, "by_hand": theirs}, rounds)
+                    rows.append({"per_second": name, **rates})
+    return rows
 
 
 @contextlib.asynccontextmanager
@@ -60,11 +48,11 @@ async def _both(access: Access, members: int) -> AsyncIterator[tuple[Fleet, ByHa
 def _rates(
     seconds: float,
     in_flight: int,
-    ours: Callable[[], Awaitable[object]],
-    theirs: Callable[[], Awaitable[object]],
+    ours: Operation,
+    theirs: Operation,
     items: int = 1,
-) -> tuple[Sample, Sample]:
-    async def sample(operation: Callable[[], Awaitable[object]]) -> float:
+) -> tuple[Sampler, Sampler]:
+    async def sample(operation: Operation) -> float:
         return items * await rate(operation, in_flight, seconds)
 
     return partial(sample, ours), partial(sample, theirs)
@@ -72,17 +60,12 @@ def _rates(
 
 def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
     both, call = partial(_rates, seconds), partial(fleet.call, "echo", returns=Words)
-    medium, large, model = (
-        Words("word " * 20_000),
-        Words("word " * 1_000_000),
-        Model(text=TEXT),
-    )
+    medium, large, model = Words("word " * 20_000), Words("word " * 1_000_000), Model(text=TEXT)
     texts, data = [_SMALL] * _ITEMS, random.Random(0).randbytes(5_000_000)
-    binary = {"bytes": partial(call, "binary", data, returns=bytes)}
-    with contextlib.suppress(ImportError):
-        import numpy
-
-        binary["array"] = partial(call, "array", numpy.frombuffer(data, "f4"), returns=Any)
+    binary = {
+        "bytes": partial(call, "binary", data, returns=bytes),
+        "array": partial(call, "array", numpy.frombuffer(data, "f4"), returns=Any),
+    }
     return {
         "100 KB calls, 8 in flight": both(
             8, partial(call, "echo", medium), partial(hand.call, "hand.echo", medium)
@@ -121,7 +104,7 @@ def _pair_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
 
 def _group_cases(fleet: Fleet, hand: ByHand, seconds: float) -> Cases:
     theirs = partial(hand.gather, _SMALL, _MEMBERS)
-    ours: dict[str, Callable[[], Awaitable[object]]] = {
+    ours: dict[str, Operation] = {
         "gather": partial(fleet.gather, "echo", "echo", _SMALL, returns=Words),
         "acknowledged broadcast": partial(fleet.broadcast, "news", _SMALL),
     }

@@ -1,7 +1,5 @@
 """What later rounds add to a vote, measured on live fleets of nine reader processes."""
 
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
 from time import perf_counter
@@ -11,35 +9,22 @@ from nats.aio.msg import Msg
 
 from covey.bench.consensus.readers import READERS, UNCITED, Puzzle, puzzles
 from covey.bench.consensus.replay import commonest, credit
-from covey.bench.harness import silent
+from covey.bench.harness import Row, scratch_fleet, scratch_folder
 from covey.consensus import Decision, decide
 from covey.protocol import Subjects, decode_envelopes
-from covey.runtime import Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime import Fleet, RoleConfig
+from covey.topologies.shapes import topology_named
 
 _TIMED = 40
 
 
-@dataclass(frozen=True)
-class RoundsResult:
-    topology: str
-    reasons: str
-    majority: float  # percent right, by a plain count of the first round
-    covey: float
-    rounds: float
-    converged: float  # percent that ended before the round limit forced them to
-    messages: float  # a decision's envelopes, counted at every hop
-    ms_per_round: float  # the median, with loading and storing included
-
-
-async def measure(
-    topology: str, questions: int, document: Path | None = None
-) -> list[RoundsResult]:
+async def measure(topology: str, questions: int, document: Path | None = None) -> list[Row]:
     """With cited reasons, then without. The default document is Python's language reference."""
-    with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
+    with scratch_folder() as folder:
         if document is None:
             from pydoc_data.topics import topics
 
-            document = Path(folder, "reference.txt")
+            document = folder / "reference.txt"
             document.write_text("\n".join(topics.values()), encoding="utf-8")
         quiz = puzzles(document, questions)
         readers = RoleConfig(
@@ -47,12 +32,13 @@ async def measure(
             replicas=READERS,
             options={"document": str(document.resolve())},
         )
-        config = FleetConfig(name="rounds", agents={"reader": readers})
-        async with launch(config, folder=folder, topology=topology, say=silent) as fleet:
-            return [await _sit(fleet, quiz, topic) for topic in ("cited", UNCITED)]
+        async with scratch_fleet({"reader": readers}, topology=topology_named(topology)) as fleet:
+            return [await _hold_quiz(fleet, quiz, topic) for topic in ("cited", UNCITED)]
 
 
-async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> RoundsResult:
+async def _hold_quiz(fleet: Fleet, quiz: list[Puzzle], topic: str) -> Row:
+    """`majority` counts the first round. It, `covey` and `converged` are percentages."""
+
     async def ask(puzzle: Puzzle) -> Decision:
         return await decide(fleet, "reader", puzzle.question, puzzle.options, topic=topic)
 
@@ -80,16 +66,17 @@ async def _sit(fleet: Fleet, quiz: list[Puzzle], topic: str) -> RoundsResult:
         began = perf_counter()
         rounds = len((await ask(puzzle)).rounds)
         times.append((perf_counter() - began) / rounds)
-    return RoundsResult(
-        topology=fleet.topology.kind,
-        reasons=topic,
-        majority=100 * fmean(credit(commonest(d.rounds[0].choices), truth) for d, truth in marked),
-        covey=100 * fmean(credit(_leaders(d), truth) for d, truth in marked),
-        rounds=fmean(len(d.rounds) for d, _ in marked),
-        converged=100 * fmean(d.ending != "round limit" for d, _ in marked),
-        messages=envelopes / len(quiz),
-        ms_per_round=1000 * median(times),
-    )
+    first_rounds = [credit(commonest(d.rounds[0].choices), truth) for d, truth in marked]
+    return {
+        "topology": fleet.topology.kind,
+        "reasons": topic,
+        "majority": 100 * fmean(first_rounds),
+        "covey": 100 * fmean(credit(_leaders(d), truth) for d, truth in marked),
+        "rounds": fmean(len(d.rounds) for d, _ in marked),
+        "converged": 100 * fmean(d.ending != "round limit" for d, _ in marked),
+        "messages": envelopes / len(quiz),
+        "ms_per_round": 1000 * median(times),
+    }
 
 
 def _leaders(decision: Decision) -> list[str]:

@@ -6,9 +6,16 @@ from time import perf_counter
 
 import psutil
 
-from covey.bench.durable.roles import serving
-from covey.bench.durable.scale import ScaleFigure, many, share_of_a_core, until_quiet
-from covey.bench.harness import scratch_server
+from covey.bench.durable.roles import one_each
+from covey.bench.harness import (
+    Row,
+    figure,
+    idle_share,
+    many,
+    percentile,
+    resident_mb,
+    scratch_fleet,
+)
 from covey.runtime import Fleet
 from covey.runtime.durable.actors.host import IDLE_AFTER
 
@@ -17,23 +24,23 @@ _TIMERS_A_SECOND = 100
 _A_WEEK = 7 * 86_400.0
 
 
-async def failover(rounds: int) -> list[ScaleFigure]:
+async def failover(rounds: int) -> list[Row]:
     """From the kill of one of two replicas until every key has answered again."""
     samples = []
     for _ in range(rounds):
-        async with scratch_server() as server, serving(server.access, "counter") as fleet:
+        async with scratch_fleet(one_each("counter")) as fleet:
             await fleet.scale("counter", 2)
             await _add_to_every_key(fleet, expect=1)
             psutil.Process(fleet.members("counter")[0].pid).kill()
             began = perf_counter()
             await _add_to_every_key(fleet, expect=2)
             samples.append(perf_counter() - began)
-    return [ScaleFigure(f"until {_KEYS} keys answer after a kill", statistics.median(samples), "s")]
+    return [figure(f"until {_KEYS} keys answer after a kill", statistics.median(samples), "s")]
 
 
-async def lateness(count: int) -> list[ScaleFigure]:
+async def lateness(count: int) -> list[Row]:
     """Each timer is on an actor of its own, which has been evicted by the time it is due."""
-    async with scratch_server() as server, serving(server.access, "counter") as fleet:
+    async with scratch_fleet(one_each("counter")) as fleet:
         first = perf_counter() + IDLE_AFTER + 3 + count / 500
 
         async def remind(number: int) -> None:
@@ -43,30 +50,27 @@ async def lateness(count: int) -> list[ScaleFigure]:
         await many(count, remind)
         await asyncio.sleep(first + count / _TIMERS_A_SECOND - perf_counter())
         async with asyncio.timeout(60):
-            while len(late := sorted(await fleet.call("counter", "rung", key=""))) < count:
+            while len(late := await fleet.call("counter", "rung", key="")) < count:
                 await asyncio.sleep(0.5)
     return [
-        ScaleFigure(f"lateness of {count:,} timers, {name}", late[int(share * count)] * 1000, "ms")
+        figure(f"lateness of {count:,} timers, {name}", percentile(late, share) * 1000, "ms")
         for name, share in (("least", 0), ("p50", 0.5), ("p99", 0.99))
     ]
 
 
-async def idle(count: int, seconds: float) -> list[ScaleFigure]:
+async def idle(count: int, seconds: float) -> list[Row]:
     """Memory is what the replica holds beyond a new one's, once it has evicted every actor."""
-    async with scratch_server() as server, serving(server.access, "counter") as fleet:
-        replica = psutil.Process(fleet.members("counter")[0].pid)
-        before = replica.memory_info().rss
+    async with scratch_fleet(one_each("counter")) as fleet:
+        replica = fleet.members("counter")[0].pid
+        before = resident_mb(replica)
         await many(count, lambda n: fleet.call("counter", "remind", _A_WEEK, key=f"key{n}"))
         while any(queue.loaded for queue in await fleet.tasks.queues()):
             await asyncio.sleep(2)
-        # This process is the launcher and the client, and it started the server and the replica.
-        everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        await until_quiet(everyone)
-        share = await share_of_a_core(everyone, seconds)
-        grown = replica.memory_info().rss - before
+        share = await idle_share(seconds)
+        grown = resident_mb(replica) - before
     return [
-        ScaleFigure(f"idle fleet with {count:,} actors and timers", share * 100, "% of a core"),
-        ScaleFigure("growth of the replica that made them", grown / 1e6, "MB"),
+        figure(f"idle fleet with {count:,} actors and timers", share * 100, "% of a core"),
+        figure("growth of the replica that made them", grown, "MB"),
     ]
 
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import socket
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from covey.bench.harness import free_ports
+from covey.bench.harness import free_ports, scratch_folder, silent
 from covey.protocol import LaunchError
 from covey.runtime.launcher.children import Child, ProcessGroup
 
@@ -44,11 +43,11 @@ async def restate_server(binary: Path) -> AsyncIterator[Ingress]:
 
     node, ingress, admin, worker = free_ports(4)
     async with contextlib.AsyncExitStack() as exits:
-        folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="covey-bench-"))
+        folder = exits.enter_context(scratch_folder())
         group = exits.enter_context(contextlib.closing(ProcessGroup()))
         settings = {
             "RESTATE_DISABLE_TELEMETRY": "true",
-            "RESTATE_BASE_DIR": folder,
+            "RESTATE_BASE_DIR": str(folder),
             "RESTATE_BIND_IP": "127.0.0.1",
             "RESTATE_BIND_PORT": str(node),
             "RESTATE_INGRESS__BIND_ADDRESS": f"127.0.0.1:{ingress}",
@@ -57,8 +56,8 @@ async def restate_server(binary: Path) -> AsyncIterator[Ingress]:
         }
         granian = f"-P -m granian --interface asgi --http 2 --loop uvloop --port {worker}".split()
         children = [
-            group.spawn([str(binary.absolute())], _ignore, environment={**os.environ, **settings}),
-            group.spawn([sys.executable, *granian, f"{__package__}.on_restate:app"], _ignore),
+            group.spawn([str(binary.absolute())], silent, environment={**os.environ, **settings}),
+            group.spawn([sys.executable, *granian, f"{__package__}.on_restate:app"], silent),
         ]
         for child in children:
             await child.feed(b"")
@@ -94,7 +93,3 @@ async def _until_it_works(
                 await asyncio.sleep(0.2)
     said = "\n".join([await child.output_tail() for child in children])
     raise LaunchError(f"Restate did not start. It and its worker said:\n{said}")
-
-
-def _ignore(line: str) -> None:
-    pass

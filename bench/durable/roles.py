@@ -1,17 +1,13 @@
 """What covey runs in these benchmarks. `on_restate` has the same work for Restate."""
 
 import asyncio
-import contextlib
 import os
-import tempfile
 import time
-from collections.abc import AsyncIterator
 from typing import Any, TypedDict
 
 from msgspec import Struct
 
-from covey.bench.harness import silent
-from covey.runtime import Access, Agent, Context, Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime import Agent, Context, RoleConfig
 from covey.workflows import START, StateGraph, interrupt
 
 STEPS = 10
@@ -26,14 +22,9 @@ class TallyState(TypedDict):
     tally: str  # A file that grows by a byte each time the node starts.
 
 
-@contextlib.asynccontextmanager
-async def serving(access: Access, *roles: str, **settings: Any) -> AsyncIterator[Fleet]:
-    """Launch one replica of each role, which is named after its function in this module."""
-    agents = {role: RoleConfig(run=f"{__name__}:{role}", **settings) for role in roles}
-    with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
-        config = FleetConfig(agents=agents, drain_timeout=0)
-        async with launch(config, url=access, folder=folder, say=silent) as fleet:
-            yield fleet
+def one_each(*roles: str, **settings: Any) -> dict[str, RoleConfig]:
+    """One replica of each role, which is named after its function in this module."""
+    return {role: RoleConfig(run=f"{__name__}:{role}", **settings) for role in roles}
 
 
 def steps() -> Agent:

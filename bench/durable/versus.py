@@ -2,23 +2,17 @@
 
 import asyncio
 import contextlib
-import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from pathlib import Path
 
-from msgspec import Struct
-
-from covey.bench.calls.contenders import rate
 from covey.bench.cluster import scratch_cluster
 from covey.bench.durable.restate_server import Ingress, restate_server
-from covey.bench.durable.roles import STEPS, serving
-from covey.bench.harness import interleave, ratio, scratch_server
+from covey.bench.durable.roles import STEPS, one_each
+from covey.bench.harness import Operation, Row, compare, rate, scratch_fleet
 from covey.runtime import Fleet
-
-Operation = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -27,18 +21,9 @@ class DurableCase:
 
     name: str
     in_flight: int
-    role: str
     on_covey: Callable[[Fleet], Awaitable[None]]
     on_restate: Callable[[Ingress], Awaitable[None]]
     warm_up: int = 0  # How many operations each system does first, so that every key exists.
-
-
-class RateComparison(Struct):
-    case: str
-    in_flight: int
-    rate: float
-    baseline: float | None = None  # The rate that it is compared with.
-    ratio: float | None = None
 
 
 async def _run_on_covey(fleet: Fleet) -> None:
@@ -60,71 +45,52 @@ def _counters(name: str, keys: int, in_flight: int) -> DurableCase:
     async def on_restate(ingress: Ingress) -> None:
         assert await ingress(f"counter/{next(theirs)}/add", 1) > 0
 
-    return DurableCase(name, in_flight, "counter", on_covey, on_restate, warm_up=keys)
+    return DurableCase(name, in_flight, on_covey, on_restate, warm_up=keys)
 
 
 CASES = (
     _counters("turns over 1,000 keys", 1000, 256),
     _counters("turns on one key", 1, 64),
     _counters("turns on one key", 1, 1),
-    DurableCase("runs of ten steps", 128, "steps", _run_on_covey, _run_on_restate),
-    DurableCase("runs of ten steps", 1, "steps", _run_on_covey, _run_on_restate),
+    DurableCase("runs of ten steps", 128, _run_on_covey, _run_on_restate),
+    DurableCase("runs of ten steps", 1, _run_on_covey, _run_on_restate),
 )
-_ROLES = sorted({case.role for case in CASES})
+_ROLES = one_each("counter", "steps")
 
 
-async def beside_restate(
-    binary: Path | None, *, rounds: int, seconds: float
-) -> list[RateComparison]:
+async def beside_restate(binary: Path | None, *, rounds: int, seconds: float) -> list[Row]:
     """With no `binary`, covey is measured alone."""
     async with contextlib.AsyncExitStack() as exits:
         ingress = await exits.enter_async_context(restate_server(binary)) if binary else None
-        server = await exits.enter_async_context(scratch_server())
-        fleet = await exits.enter_async_context(serving(server.access, *_ROLES))
-        return [
-            await _compare(
-                case,
-                partial(case.on_covey, fleet),
-                partial(case.on_restate, ingress) if ingress else None,
-                rounds,
-                seconds,
-            )
-            for case in CASES
-        ]
+        fleet = await exits.enter_async_context(scratch_fleet(_ROLES))
+        rows = []
+        for case in CASES:
+            sides: dict[str, Operation] = {"covey": partial(case.on_covey, fleet)}
+            if ingress:
+                sides["restate"] = partial(case.on_restate, ingress)
+            rows.append(await _compare(case, sides, rounds, seconds))
+        return rows
 
 
-async def three_servers_beside_one(*, rounds: int, seconds: float) -> list[RateComparison]:
+async def three_servers_beside_one(*, rounds: int, seconds: float) -> list[Row]:
     """The three share this machine's cores and its disk."""
     async with (
         scratch_cluster(cuttable=False) as cluster,
-        scratch_server() as server,
-        serving(cluster.access, *_ROLES) as on_three,
-        serving(server.access, *_ROLES) as on_one,
+        scratch_fleet(_ROLES, cluster.access) as on_three,
+        scratch_fleet(_ROLES) as on_one,
     ):
-        return [
-            await _compare(
-                case,
-                partial(case.on_covey, on_three),
-                partial(case.on_covey, on_one),
-                rounds,
-                seconds,
-            )
-            for case in CASES
-        ]
+        fleets = {"three_servers": on_three, "one_server": on_one}
+        rows = []
+        for case in CASES:
+            sides = {name: partial(case.on_covey, fleet) for name, fleet in fleets.items()}
+            rows.append(await _compare(case, sides, rounds, seconds))
+        return rows
 
 
 async def _compare(
-    case: DurableCase, ours: Operation, baseline: Operation | None, rounds: int, seconds: float
-) -> RateComparison:
-    operations = {"ours": ours, "baseline": baseline}
-    for operation in filter(None, operations.values()):
+    case: DurableCase, sides: Mapping[str, Operation], rounds: int, seconds: float
+) -> Row:
+    for operation in sides.values():
         await asyncio.gather(*(operation() for _ in range(case.warm_up)))
-    samples = await interleave(
-        {name: partial(rate, op, case.in_flight, seconds) for name, op in operations.items() if op},
-        rounds,
-    )
-    found = RateComparison(case.name, case.in_flight, statistics.median(samples["ours"]))
-    if baseline:
-        found.baseline = statistics.median(samples["baseline"])
-        found.ratio = ratio(samples["ours"], samples["baseline"])
-    return found
+    samplers = {name: partial(rate, sides[name], case.in_flight, seconds) for name in sides}
+    return {"per_second": case.name, "in_flight": case.in_flight, **await compare(samplers, rounds)}

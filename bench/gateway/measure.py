@@ -11,15 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
-import psutil
-from msgspec import Struct
-
 from covey.bench.gateway.clients import HttpTarget, StreamReader, requests_per_second
-from covey.bench.harness import interleave, percentile, ratio, scratch_server, silent
+from covey.bench.harness import (
+    Row,
+    figure,
+    interleave,
+    percentile,
+    ratio,
+    resident_mb,
+    scratch_fleet,
+)
 from covey.gateway.server import TOKEN_VARIABLE, raise_file_limit
 from covey.protocol import encode
-from covey.protocol.limits import MIB
-from covey.runtime import Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime import Fleet, RoleConfig
 from covey.workflows import RunHandle, Runs
 
 _SERVED = "covey.bench.gateway.served"
@@ -29,22 +33,16 @@ _TOKENS, _TOKEN_EVERY = 50, 0.01
 _CROWD_TOKEN_EVERY = 2.0
 
 
-class Figure(Struct):
-    name: str
-    value: float
-    unit: str
-
-
 @dataclass
 class _Setup:
     fleet: Fleet
     gateway: HttpTarget
     plain: HttpTarget
-    process: psutil.Process
+    pid: int
 
     @property
     def megabytes(self) -> float:
-        return self.process.memory_info().rss / MIB
+        return resident_mb(self.pid)
 
     async def speak(self, tokens: int, pause: float) -> RunHandle:
         return await Runs(self.fleet).start("speaker", {"tokens": tokens, "pause": pause})
@@ -54,7 +52,7 @@ class _Setup:
         reader.write(self.gateway.request("GET", path))
 
 
-async def measure(*, rounds: int, seconds: float, streams: int) -> list[Figure]:
+async def measure(*, rounds: int, seconds: float, streams: int) -> list[Row]:
     raise_file_limit(streams)
     async with _set_up() as setup:
         return [
@@ -67,8 +65,8 @@ async def measure(*, rounds: int, seconds: float, streams: int) -> list[Figure]:
 @contextlib.asynccontextmanager
 async def _set_up() -> AsyncIterator[_Setup]:
     roles = {r: RoleConfig(run=f"{_SERVED}:{r}", concurrency=256) for r in ("mirror", "speaker")}
-    config, token = FleetConfig(agents=roles, metrics=False, drain_timeout=0), secrets.token_hex(16)
-    async with scratch_server() as server, launch(config, url=server.access, say=silent) as fleet:
+    token = secrets.token_hex(16)
+    async with scratch_fleet(roles, metrics=False) as fleet:
         environment = {"COVEY_URL": fleet.url, "COVEY_FLEET": fleet.name, TOKEN_VARIABLE: token}
         pipe = asyncio.subprocess.PIPE
         host = await asyncio.create_subprocess_exec(
@@ -77,18 +75,13 @@ async def _set_up() -> AsyncIterator[_Setup]:
         assert host.stdin and host.stdout
         try:
             gateway, plain = (await host.stdout.readline()).decode().split()
-            yield _Setup(
-                fleet,
-                HttpTarget(gateway, token),
-                HttpTarget(plain, token),
-                psutil.Process(host.pid),
-            )
+            yield _Setup(fleet, HttpTarget(gateway, token), HttpTarget(plain, token), host.pid)
         finally:
             host.stdin.close()
             await host.wait()
 
 
-async def _calls(setup: _Setup, rounds: int, seconds: float) -> list[Figure]:
+async def _calls(setup: _Setup, rounds: int, seconds: float) -> list[Row]:
     gateway, call = setup.gateway, "/v1/call/mirror/echo"
     requests = {
         "a 200-byte call": (gateway, gateway.request("POST", call, encode("x" * 200))),
@@ -102,13 +95,13 @@ async def _calls(setup: _Setup, rounds: int, seconds: float) -> list[Figure]:
     }
     rates = await interleave(contenders, rounds)
     small, *empties, _ = rates
-    return [Figure(name, statistics.median(rate), "a second") for name, rate in rates.items()] + [
-        Figure(f"{small} / {empty}", 100 * ratio(rates[small], rates[empty]), "%")
+    return [figure(name, statistics.median(rate), "a second") for name, rate in rates.items()] + [
+        figure(f"{small} / {empty}", 100 * ratio(rates[small], rates[empty]), "%")
         for empty in empties
     ]
 
 
-async def _tokens(setup: _Setup, rounds: int, company: str) -> list[Figure]:
+async def _tokens(setup: _Setup, rounds: int, company: str) -> list[Row]:
     """From a node's write, through the synced store, to a reader. The first may have waited."""
 
     async def directly() -> list[float]:
@@ -125,15 +118,15 @@ async def _tokens(setup: _Setup, rounds: int, company: str) -> list[Figure]:
     found = await interleave({"direct": directly, "http": over_http}, rounds, warm_up=False)
     direct, http = ([1000 * delay for run in runs for delay in run] for runs in found.values())
     return [
-        Figure(f"a token's median delay over HTTP, {company}", percentile(http, 0.5), "ms"),
+        figure(f"a token's median delay over HTTP, {company}", percentile(http, 0.5), "ms"),
         *(
-            Figure(f"  added to its {name}", percentile(http, at) - percentile(direct, at), "ms")
+            figure(f"  added to its {name}", percentile(http, at) - percentile(direct, at), "ms")
             for name, at in (("median", 0.5), ("99th percentile", 0.99))
         ),
     ]
 
 
-async def _streams(setup: _Setup, rounds: int, count: int) -> list[Figure]:
+async def _streams(setup: _Setup, rounds: int, count: int) -> list[Row]:
     """Each stream follows a run of its own, and all stay open while single tokens are timed."""
     readers, before = [StreamReader() for _ in range(count)], setup.megabytes
     async with contextlib.AsyncExitStack() as connections:
@@ -154,7 +147,7 @@ async def _streams(setup: _Setup, rounds: int, count: int) -> list[Figure]:
         tokens = sum(len(reader.delays) for reader in readers)
     return [
         *latency,
-        Figure("the gateway's memory, before the streams", before, "MB"),
-        Figure(f"  with {count:,} open", opened, "MB"),
-        Figure(f"  after their {tokens:,} tokens", later, "MB"),
+        figure("the gateway's memory, before the streams", before, "MB"),
+        figure(f"  with {count:,} open", opened, "MB"),
+        figure(f"  after their {tokens:,} tokens", later, "MB"),
     ]

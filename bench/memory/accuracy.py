@@ -1,17 +1,17 @@
 """Hits@1: how often the first answer to a question is right. No answer is a miss."""
 
 from pathlib import Path
-from statistics import mean
-from typing import Any
+from statistics import fmean
 
 from covey.agents.memory import ConfirmedQuestion, Memory, SentenceModel
 from covey.agents.memory.facts import fold
 from covey.agents.memory.files import read_changes, read_confirmations
+from covey.bench.harness import Row
 from covey.protocol import CoveyError
 from covey.protocol.tables.files import read_rows
 
 
-def measure(folder: Path) -> list[dict[str, Any]]:
+def measure(folder: Path) -> list[Row]:
     """Score `test.jsonl` on `facts.csv`, before and after learning from `confirmed.jsonl`."""
     labels = [row.text("set") or "all" for row in read_rows(folder / "test.jsonl")]
     tests = [test for _, test in read_confirmations(folder / "test.jsonl")]
@@ -21,11 +21,11 @@ def measure(folder: Path) -> list[dict[str, Any]]:
         by_spelling.write(change)
     with_model = Memory(SentenceModel(), by_spelling.graph)
 
-    def score(method: str, memory: Memory) -> dict[str, Any]:
+    def score(method: str, memory: Memory) -> Row:
         hits: dict[str, list[bool]] = {}
         for label, test in zip(labels, tests, strict=True):
             hits.setdefault(label, []).append(_is_hit(memory, test))
-        return {"method": method} | {label: round(mean(each), 2) for label, each in hits.items()}
+        return {"method": method} | {label: fmean(each) for label, each in hits.items()}
 
     rows, learned = [score("by spelling", by_spelling), score("with the model", with_model)], 0
     for _, each in confirmed:

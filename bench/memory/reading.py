@@ -2,17 +2,16 @@
 
 import random
 from time import perf_counter
-from typing import Any
 
 from covey.agents.memory import Memory, Relation, SentenceModel
-from covey.bench.harness import percentile
+from covey.bench.harness import Row, quantiles_ms
 from covey.bench.memory.speed import generated
 
 _NOUNS = """adviser employer spouse parent owner founder supplier neighbour sponsor rival landlord
     doctor publisher successor lawyer banker coach editor tenant agent"""
 
 
-def measure(edges: int, count: int) -> list[dict[str, Any]]:
+def measure(edges: int, count: int) -> list[Row]:
     """Questions follow random walks of one to three steps from the ends of random edges."""
     sample, memory, rng = generated(edges), Memory(), random.Random(6)
     for change in sample.changes():
@@ -39,6 +38,5 @@ def measure(edges: int, count: int) -> list[dict[str, Any]]:
             began = perf_counter()
             each.ask(question)
             seconds.append(perf_counter() - began)
-        p50, p99 = (round(1000 * percentile(seconds, share), 2) for share in (0.5, 0.99))
-        rows.append({"method": method, "questions": count, "p50_ms": p50, "p99_ms": p99})
+        rows.append({"method": method, "questions": count, **quantiles_ms(seconds, 50, 99)})
     return rows

@@ -3,21 +3,16 @@
 import contextlib
 import math
 import random
-import re
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush, nlargest
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from covey.agents.memory import Change, Entity, Fact, Memory, Query
-from covey.bench.harness import percentile
+from covey.bench.harness import Row, quantiles_ms, scratch_folder
 from covey.protocol import CoveyError
 from covey.protocol.tables.files import write_csv
 
@@ -31,7 +26,6 @@ _SPARE = 60  # steps that may lead back onto the path
 _BATCH = 5_000
 # A peer that needs longer than this for one kind of query is timed on the queries it got through.
 _PEER_SECONDS = 3.0
-_DEPENDENCIES = {"Pre-Depends": 1.0, "Depends": 0.9, "Recommends": 0.6, "Suggests": 0.3}
 
 
 @dataclass
@@ -68,26 +62,7 @@ def generated(edges: int) -> SearchSample:
     )
 
 
-def packages() -> SearchSample:
-    """The dependencies in this system's package index."""
-    index = ""
-    if shutil.which("apt-cache"):
-        index = subprocess.run(["apt-cache", "dumpavail"], capture_output=True, text=True).stdout
-    edges, package = {}, ""
-    for line in index.splitlines():
-        field, _, value = line.partition(": ")
-        if field == "Package":
-            package = value
-        elif field in _DEPENDENCIES:
-            for other in re.findall(r"(?:^|[,|] )([^\s,:]+)", value):
-                edges[package, field.lower().replace("-", "_"), other] = _DEPENDENCIES[field]
-    if not edges:
-        raise CoveyError("There is no apt package index here. Run `apt-get update`, or skip this.")
-    names = dict.fromkeys((name for edge in edges for name in edge[::2]), 1.0)
-    return SearchSample(names, [(*edge, weight) for edge, weight in edges.items()])
-
-
-def compare(sample: SearchSample, count: int) -> list[dict[str, Any]]:
+def compare(sample: SearchSample, count: int) -> list[Row]:
     memory = Memory()
     for change in sample.changes():
         memory.write(change)
@@ -103,13 +78,11 @@ def compare(sample: SearchSample, count: int) -> list[dict[str, Any]]:
                 ours = times["covey"][: len(seconds)]
                 rows.append(
                     {
-                        "edges": len(sample.edges),
                         "query": kind,
                         "engine": name,
                         "queries": len(seconds),
-                        "p50_ms": round(1000 * percentile(seconds, 0.5), 2),
-                        "p99_ms": round(1000 * percentile(seconds, 0.99), 2),
-                        "total_time_vs_covey": round(sum(seconds) / sum(ours), 1),
+                        **quantiles_ms(seconds, 50, 99),
+                        "total_time_vs_covey": sum(seconds) / sum(ours),
                     }
                 )
     return rows
@@ -214,12 +187,12 @@ def _ladybug(sample: SearchSample) -> Iterator[Onward]:
         for s, r, o, w in sample.edges
         for side, a, b in ((">", s, o), ("<", o, s))
     )
-    with tempfile.TemporaryDirectory() as folder, ladybug.Database(":memory:") as database:
+    with scratch_folder() as folder, ladybug.Database(":memory:") as database:
         connection = ladybug.Connection(database)
         connection.execute("CREATE NODE TABLE N(id INT64 PRIMARY KEY)")
         connection.execute("CREATE REL TABLE E(FROM N TO N, kind STRING, gain DOUBLE, far INT64)")
         for table, header, rows in (("N", "i", zip(numbers.values())), ("E", "abkgf", halves)):
-            with (path := Path(folder, f"{table}.csv")).open("w", newline="") as file:
+            with (path := folder / f"{table}.csv").open("w", newline="") as file:
                 write_csv(file, header, rows)
             connection.execute(f"COPY {table} FROM '{path}' (header=true)")
 

@@ -1,18 +1,16 @@
-"""Tasks under strain: a long backlog, many delayed ones, and a worker that dies."""
+"""Tasks under strain: a long backlog, many delayed ones, a busy tenant, a worker that dies."""
 
 import contextlib
 import itertools
-import statistics
+import os
 from collections.abc import AsyncIterator, Sequence
 from time import perf_counter
+from typing import Any
 
-import psutil
-from msgspec import Struct
-
-from covey.bench.calls import failover
-from covey.bench.calls.contenders import EchoServer, echo_fleet, latencies
+from covey.bench.calls.contenders import EchoServer, echo_fleet
+from covey.bench.calls.failover import WORKER_FAULTS, recoveries
 from covey.bench.calls.peers import TEXT, PeerWork
-from covey.bench.harness import scratch_server
+from covey.bench.harness import Row, latencies, quantiles_ms, resident_mb
 from covey.bench.tasks.throughput import WORKERS
 from covey.runtime import Access, Fleet
 
@@ -20,38 +18,20 @@ _WORK = PeerWork(TEXT)
 _SAMPLE_EVERY = 1000
 
 
-class Backlog(Struct):
-    """Memory is the most that was resident, in MB, at any sample."""
-
-    tasks: int
-    submitted_a_second: float
-    drained_a_second: float
-    client: float
-    agent: float
-
-
-class Delays(Struct):
-    """The median seconds from submitting one task to its result."""
-
-    delayed: int
-    alone: float
-    beside_delayed: float
-
-
-async def backlogs(sizes: Sequence[int]) -> list[Backlog]:
-    async with scratch_server() as server, echo_fleet(server.access, WORKERS) as fleet:
+async def backlogs(sizes: Sequence[int]) -> list[Row]:
+    """Memory is the most that was resident at any sample."""
+    async with echo_fleet(None, WORKERS) as fleet:
         return [await _backlog(fleet, size) for size in sizes]
 
 
-async def _backlog(fleet: Fleet, size: int) -> Backlog:
-    pids = [member.pid for member in fleet.members()]
-    peaks = dict.fromkeys([psutil.Process(), *map(psutil.Process, pids)], 0.0)
+async def _backlog(fleet: Fleet, size: int) -> Row:
+    peaks = dict.fromkeys([os.getpid(), *(member.pid for member in fleet.members())], 0.0)
     steps = itertools.count()
 
     def step() -> PeerWork:
         if next(steps) % _SAMPLE_EVERY == 0:
-            for process, peak in peaks.items():
-                peaks[process] = max(peak, process.memory_info().rss / 1e6)
+            for pid, peak in peaks.items():
+                peaks[pid] = max(peak, resident_mb(pid))
         return _WORK
 
     await fleet.tasks.pause("echo")
@@ -62,36 +42,48 @@ async def _backlog(fleet: Fleet, size: int) -> Backlog:
     async for result in batch.results():
         assert result == step()
     client, *agents = peaks.values()
-    rates = size / (submitted - began), size / (perf_counter() - submitted)
-    return Backlog(size, *rates, client, max(agents))
+    return {
+        "backlog": size,
+        "submitted_per_second": size / (submitted - began),
+        "drained_per_second": size / (perf_counter() - submitted),
+        "client_mb": client,
+        "agent_mb": max(agents),
+    }
 
 
-async def delays(count: int, seconds: float) -> Delays:
-    async with scratch_server() as server, echo_fleet(server.access, WORKERS) as fleet:
-
-        async def latency() -> float:
-            return statistics.median(await latencies(lambda: _run(fleet, _WORK), seconds))
-
-        alone = await latency()
+async def delays(count: int, seconds: float) -> list[Row]:
+    """From submitting one task to its result, alone and beside many that are not yet due."""
+    async with echo_fleet(None, WORKERS) as fleet:
+        alone = await _one_task(fleet, "nothing", seconds)
         await fleet.submit_many("echo", "echo", itertools.repeat(_WORK, count), delay=3600)
-        return Delays(count, alone, await latency())
+        return [alone, await _one_task(fleet, f"{count:,} delayed tasks", seconds)]
 
 
-async def failovers(rounds: int) -> list[failover.FailoverResult]:
-    results = []
-    for fault, strike in failover.FAULTS.items():
-        seconds = [
-            await failover.recovery(_service, strike, failover.PATIENCE) for _ in range(rounds)
-        ]
-        results.append(failover.FailoverResult("covey, a task", fault, seconds))
-    return results
+async def tenants(count: int, seconds: float) -> list[Row]:
+    """The same, beside another tenant's backlog, which the workers are draining."""
+    async with echo_fleet(None, WORKERS) as fleet:
+        alone = await _one_task(fleet, "nothing", seconds, tenant="small")
+        await fleet.tasks.pause("echo")
+        await fleet.submit_many("echo", "echo", itertools.repeat(_WORK, count), tenant="large")
+        await fleet.tasks.resume("echo")
+        company = f"another tenant's backlog of {count:,}"
+        return [alone, await _one_task(fleet, company, seconds, tenant="small")]
 
 
-async def _run(fleet: Fleet, work: PeerWork) -> object:
-    return await (await fleet.submit("echo", "echo", work)).result()
+async def _one_task(fleet: Fleet, company: str, seconds: float, **options: Any) -> Row:
+    samples = await latencies(lambda: _run(fleet, _WORK, **options), seconds)
+    return {"one_task_beside": company, "samples": len(samples), **quantiles_ms(samples, 50, 99)}
+
+
+async def failovers(rounds: int) -> list[Row]:
+    return [await recoveries("a task", _service, fault, rounds) for fault in WORKER_FAULTS]
+
+
+async def _run(fleet: Fleet, work: PeerWork, **options: Any) -> object:
+    return await (await fleet.submit("echo", "echo", work, **options)).result()
 
 
 @contextlib.asynccontextmanager
 async def _service(access: Access) -> AsyncIterator[EchoServer]:
     async with echo_fleet(access, WORKERS) as fleet:
-        yield EchoServer(lambda work: _run(fleet, work), [], 0)
+        yield EchoServer(lambda work: _run(fleet, work))

@@ -5,38 +5,37 @@ import contextlib
 import importlib
 import shutil
 import statistics
-import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from time import perf_counter
 from typing import Any
-
-from msgspec import Struct
 
 from covey.bench.calls.contenders import echo_fleet, start_peer
 from covey.bench.calls.peers import TEXT, PeerWork
-from covey.bench.harness import interleave, ratio, scratch_server
+from covey.bench.harness import (
+    Row,
+    interleave,
+    many,
+    ratio,
+    scratch_folder,
+    scratch_server,
+    silent,
+    timed,
+)
 from covey.protocol import LaunchError
 from covey.runtime import Fleet
 from covey.runtime.launcher.children import ProcessGroup
 
 WORKERS = 2
-ON_NATS, ON_REDIS = "Taskiq, results in NATS", "Taskiq, results in Redis"
+ON_NATS, ON_REDIS = "Taskiq on NATS", "Taskiq with Redis"
+_NUMBERED = "submit"
 _AT_ONCE = 250
 _WORK = PeerWork(TEXT)
 
 # A function that submits a given number of tasks and waits for their results.
 Contender = Callable[[int], Awaitable[None]]
-
-
-class ThroughputResult(Struct):
-    name: str
-    synced: bool
-    rate: float
-    ratios: dict[str, float]  # to each peer
 
 
 def peers() -> list[str]:
@@ -46,15 +45,20 @@ def peers() -> list[str]:
     return [ON_NATS, ON_REDIS] if has_redis else [ON_NATS]
 
 
-async def measure(*, synced: bool, rounds: int, seconds: float) -> list[ThroughputResult]:
+async def measure(*, rounds: int, seconds: float) -> list[Row]:
+    """On a server that syncs each write, and on one that does not."""
+    return [row for synced in (True, False) for row in await _measure(synced, rounds, seconds)]
+
+
+async def _measure(synced: bool, rounds: int, seconds: float) -> list[Row]:
     async with contextlib.AsyncExitStack() as stack:
         server = await stack.enter_async_context(scratch_server(sync=synced))
         fleet = await stack.enter_async_context(echo_fleet(server.access, WORKERS))
         submit = partial(fleet.submit, "echo", "echo", _WORK, returns=PeerWork)
         contenders: dict[str, Contender] = {
-            "covey, submit_many": partial(_in_bulk, fleet),
-            "covey, submit": partial(_one_by_one, submit, _result),
-            "covey, submit with random ids": partial(
+            "submit_many": partial(_in_bulk, fleet),
+            _NUMBERED: partial(_one_by_one, submit, _result),
+            "submit with random ids": partial(
                 _one_by_one, lambda: submit(id=str(uuid.uuid4())), _result
             ),
         }
@@ -68,18 +72,16 @@ async def measure(*, synced: bool, rounds: int, seconds: float) -> list[Throughp
             rounds,
             warm_up=False,
         )
+    baselines = [_NUMBERED, *peers()]
     return [
-        ThroughputResult(
-            name, synced, statistics.median(rates), {p: ratio(rates, samples[p]) for p in peers()}
-        )
+        {"name": name, "synced": "yes" if synced else "no", "per_second": statistics.median(rates)}
+        | {f"vs_{baseline}": ratio(rates, samples[baseline]) for baseline in baselines}
         for name, rates in samples.items()
     ]
 
 
 async def _rate(run: Contender, count: int) -> float:
-    began = perf_counter()
-    await run(count)
-    return count / (perf_counter() - began)
+    return count / await timed(partial(run, count))
 
 
 async def _in_bulk(fleet: Fleet, count: int) -> None:
@@ -96,19 +98,8 @@ async def _one_by_one(
     submit: Callable[[], Awaitable[Any]], collect: Callable[[Any], Awaitable[None]], count: int
 ) -> None:
     """Everything is submitted before anything is awaited, which spares Taskiq most of its polls."""
-    tasks: list[Any] = []
-    numbers, unread = iter(range(count)), iter(tasks)
-
-    async def submitting() -> None:
-        for _ in numbers:
-            tasks.append(await submit())
-
-    async def collecting() -> None:
-        for task in unread:
-            await collect(task)
-
-    for step in (submitting, collecting):
-        await asyncio.gather(*(step() for _ in range(_AT_ONCE)))
+    tasks = await many(count, lambda _: submit(), _AT_ONCE)
+    await many(count, lambda number: collect(tasks[number]), _AT_ONCE)
 
 
 @contextlib.asynccontextmanager
@@ -116,8 +107,8 @@ async def _taskiq(url: str, *, redis: bool) -> AsyncIterator[Contender]:
     async def collect(task: Any) -> None:
         assert not (await task.wait_result(check_interval=0.05)).is_err
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(ProcessGroup()) as group:
-        addresses = f"{url} {await _start_redis(group, Path(folder))}" if redis else url
+    with scratch_folder() as folder, contextlib.closing(ProcessGroup()) as group:
+        addresses = f"{url} {await _start_redis(group, folder)}" if redis else url
         for _ in range(WORKERS):
             await start_peer(group, "on_taskiq:serve", addresses)
         on_taskiq = importlib.import_module("covey.bench.calls.peers.on_taskiq")
@@ -132,7 +123,7 @@ async def _start_redis(group: ProcessGroup, folder: Path) -> str:
     """At its quickest: on a Unix socket, and saving nothing."""
     socket = folder / "redis"
     options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", str(folder)]
-    child = group.spawn([shutil.which("redis-server") or "", *options], lambda line: None)
+    child = group.spawn([shutil.which("redis-server") or "", *options], silent)
     await child.feed(b"")
     while not socket.exists():
         if not child.running:

@@ -8,20 +8,12 @@ import sys
 from itertools import pairwise
 from time import perf_counter
 
-from msgspec import Struct
-
 from covey import workflows
+from covey.bench.harness import Row, figure, scratch_fleet
 from covey.bench.workflows import graphs
-from covey.bench.workflows.versus import synced_fleet
 from covey.workflows.log.savers import Saver
 
 _WINDOW = 100  # steps
-
-
-class GrowthFigure(Struct):
-    name: str
-    value: float
-    unit: str
 
 
 async def _append(saver: Saver, steps: int) -> list[float]:
@@ -33,22 +25,22 @@ async def _append(saver: Saver, steps: int) -> list[float]:
     return [later - earlier for earlier, later in pairwise(moments)]
 
 
-async def _long_runs(steps: int) -> list[GrowthFigure]:
-    async with synced_fleet() as fleet:
+async def _long_runs(steps: int) -> list[Row]:
+    async with scratch_fleet({}) as fleet:
         synced = workflows.JetStreamSaver(fleet)
         await _append(synced, 1000)
         stored = sum([len(entry.value) async for entry in synced.read("1000", 0)])
-        figures = [GrowthFigure("Stored by 1,000 steps that each append 1 KB", stored / 1e6, "MB")]
+        figures = [figure("Stored by 1,000 steps that each append 1 KB", stored / 1e6, "MB")]
         for name, saver in (("memory", workflows.InMemorySaver()), ("synced", synced)):
             seconds = await _append(saver, steps + _WINDOW)
             for at in (10, steps):
                 median = statistics.median(seconds[at : at + _WINDOW])
-                figures.append(GrowthFigure(f"Step {at:,}, {name}", median * 1e6, "µs"))
-            figures.append(GrowthFigure(f"Mean step, {name}", statistics.mean(seconds) * 1e6, "µs"))
+                figures.append(figure(f"Step {at:,}, {name}", median * 1e6, "µs"))
+            figures.append(figure(f"Mean step, {name}", statistics.mean(seconds) * 1e6, "µs"))
         return figures
 
 
-async def _dag(size: int) -> list[GrowthFigure]:
+async def _dag(size: int) -> list[Row]:
     """Each task follows two earlier ones. Tasks and edges are added in random order."""
 
     async def nothing() -> None:
@@ -65,20 +57,20 @@ async def _dag(size: int) -> list[GrowthFigure]:
     compiled, built = dag.compile(), perf_counter()
     await compiled.ainvoke({})
     return [
-        GrowthFigure(f"Build a DAG of {size:,} tasks", built - began, "s"),
-        GrowthFigure(f"Run a DAG of {size:,} tasks", perf_counter() - built, "s"),
+        figure(f"Build a DAG of {size:,} tasks", built - began, "s"),
+        figure(f"Run a DAG of {size:,} tasks", perf_counter() - built, "s"),
     ]
 
 
-def _import(module: str) -> GrowthFigure:
+def _import(module: str) -> Row:
     program = (
         f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
     )
     samples = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(3)]
-    return GrowthFigure(f"import {module}", statistics.median(samples), "s")
+    return figure(f"import {module}", statistics.median(samples), "s")
 
 
-async def measure(*, steps: int, tasks: int) -> list[GrowthFigure]:
+async def measure(*, steps: int, tasks: int) -> list[Row]:
     return [
         *await _long_runs(steps),
         *await _dag(tasks // 10),

@@ -4,32 +4,17 @@ import asyncio
 import contextlib
 import secrets
 import statistics
-import tempfile
 from collections.abc import AsyncIterator
 from functools import partial
-from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
 
-from msgspec import Struct
-
-from covey.bench.harness import interleave, ratio
+from covey.bench.harness import Row, interleave, ratio, scratch_fleet, scratch_folder
 from covey.bench.workflows import graphs
-from covey.bench.workflows.versus import synced_fleet
 from covey.protocol.extras import needs
 from covey.runtime import Fleet
 
 _CONNECTIONS = 16
-
-
-class SaverFigures(Struct):
-    """`ratio` is covey's rate to this saver's. `cpu` is this process's, in microseconds a step."""
-
-    saver: str
-    steps_per_second: float
-    ratio: float
-    cpu: float
-    stored_bytes: int
 
 
 @contextlib.asynccontextmanager
@@ -69,7 +54,7 @@ async def _opened(name: str, fleet: Fleet, postgres: str) -> AsyncIterator[tuple
         return (await fleet.budgets.report())["threads"][0]
 
     async def on_disk() -> int:
-        return sum(file.stat().st_size for file in Path(folder).iterdir())
+        return sum(file.stat().st_size for file in folder.iterdir())
 
     if name == "covey":
         yield Checkpointer(fleet), on_the_fleet
@@ -77,10 +62,9 @@ async def _opened(name: str, fleet: Fleet, postgres: str) -> AsyncIterator[tuple
         async with _postgres(postgres) as opened:
             yield opened
     else:
-        with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
-            async with graphs.langgraph().AsyncSqliteSaver.from_conn_string(
-                f"{folder}/db"
-            ) as saver:
+        with scratch_folder() as folder:
+            sqlite = graphs.langgraph().AsyncSqliteSaver
+            async with sqlite.from_conn_string(str(folder / "db")) as saver:
                 await saver.setup()
                 yield saver, on_disk
 
@@ -92,7 +76,7 @@ async def _run(graph: Any, given: Any) -> None:
 
 async def measure(
     *, rounds: int, threads: int, steps: int, appends: int, postgres: str = ""
-) -> list[SaverFigures]:
+) -> list[Row]:
     library = graphs.langgraph()
     names = ["covey", "SQLite", *(["Postgres"] if postgres else [])]
     cpu: dict[str, list[float]] = {name: [] for name in names}
@@ -111,15 +95,15 @@ async def measure(
             await _run(graphs.appender(library, appends, lambda: None).compile(saver), {})
             return int(await size() - before)
 
-    async with synced_fleet() as fleet:
+    async with scratch_fleet({}) as fleet:
         rates = await interleave({name: partial(rate, name) for name in names}, rounds)
         return [
-            SaverFigures(
-                name,
-                statistics.median(rates[name]),
-                ratio(rates["covey"], rates[name]),
-                statistics.median(cpu[name]),
-                await stored(name),
-            )
+            {
+                "saver": name,
+                "steps_per_second": statistics.median(rates[name]),
+                "covey_vs_it": ratio(rates["covey"], rates[name]),
+                "client_cpu_us_a_step": statistics.median(cpu[name]),
+                "stored_mb": await stored(name) / 1e6,
+            }
             for name in names
         ]

@@ -4,20 +4,15 @@ import asyncio
 import contextlib
 import gc
 import secrets
-import statistics
-import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from msgspec import Struct
-
 from covey import workflows
-from covey.bench.harness import interleave, ratio, scratch_server
+from covey.bench.harness import Row, compare, scratch_fleet, scratch_folder
 from covey.bench.workflows import graphs
 from covey.runtime import Fleet
-from covey.runtime.membership.joining import open_node, outsider_id
 
 WIDTH = 1000
 # Sized so that each sample takes a few tenths of a second.
@@ -32,27 +27,6 @@ INTERFACES = {
     "stream": ("stream", False),
     "astream": ("astream", True),
 }
-
-
-class Comparison(Struct):
-    """Supersteps, or Sends, per second. `ratio` is to LangGraph through the same interface."""
-
-    case: str
-    checkpoints: str
-    interface: str
-    covey: float
-    langgraph: float
-    ratio: float
-
-
-@contextlib.asynccontextmanager
-async def synced_fleet() -> AsyncIterator[Fleet]:
-    """A fleet with no agents, on a server that syncs each write, as covey's own does."""
-    async with (
-        scratch_server() as server,
-        open_node(server.access, "bench", outsider_id("client")) as node,
-    ):
-        yield Fleet(node)
 
 
 async def _seconds(graph: Any, method: str, given: Any, **options: Any) -> float:
@@ -73,7 +47,7 @@ async def _seconds(graph: Any, method: str, given: Any, **options: Any) -> float
 
 
 async def _rate(
-    side: str, case: str, checkpoints: str, interface: str, fleet: Fleet, folder: str
+    side: str, case: str, checkpoints: str, interface: str, fleet: Fleet, folder: Path
 ) -> float:
     library: Any = workflows if side == "covey" else graphs.langgraph()
     method, asynchronous = INTERFACES[interface]
@@ -95,11 +69,8 @@ async def _rate(
         given: dict[str, Any] = {"count": 0}
         builder = graphs.loop(library, count, asynchronous)
         if case == "fan-out":
-            count, given, builder = (
-                WIDTH,
-                {"items": []},
-                graphs.fan_out(library, WIDTH, asynchronous),
-            )
+            count, given = WIDTH, {"items": []}
+            builder = graphs.fan_out(library, WIDTH, asynchronous)
         return count / await _seconds(builder.compile(saver), method, given, **options)
 
 
@@ -113,17 +84,17 @@ def _cases() -> list[tuple[str, str, str]]:
     ]
 
 
-async def measure(*, rounds: int, only: str = "") -> list[Comparison]:
+async def measure(*, rounds: int, only: str = "") -> list[Row]:
+    """Supersteps, or Sends, a second. The ratio is to LangGraph through the same interface."""
     graphs.langgraph()
-    results: list[Comparison] = []
-    async with synced_fleet() as fleet:
-        with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
+    rows: list[Row] = []
+    async with scratch_fleet({}) as fleet:
+        with scratch_folder() as folder:
             for case in _cases():
                 if only in " ".join(case):
-                    sides: dict[str, Callable[[], Awaitable[float]]] = {
-                        side: partial(_rate, side, *case, fleet, folder) for side in _STEPS
-                    }
-                    ours, theirs = (await interleave(sides, rounds, warm_up=not results)).values()
-                    medians = map(statistics.median, (ours, theirs))
-                    results.append(Comparison(*case, *medians, ratio(ours, theirs)))  # type: ignore[call-arg]
-    return results
+                    sides = {side: partial(_rate, side, *case, fleet, folder) for side in _STEPS}
+                    labels = dict(
+                        zip(("per_second", "checkpoints", "interface"), case, strict=True)
+                    )
+                    rows.append({**labels, **await compare(sides, rounds, warm_up=not rows)})
+    return rows

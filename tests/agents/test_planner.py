@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from covey.agents import ModelAgent
 from covey.agents.planner import GoalUnreached, NoPlan, Planner, Split, Tool, search
 from covey.agents.planner.graph import ToolGraph
-from covey.bench.agents import random_tools
 from covey.protocol import ConfigError
 from covey.runtime import Agent
 from covey.workflows import START, Command, InMemorySaver, StateGraph
@@ -97,6 +96,17 @@ def test_plans_whose_branches_share_steps_equal_brute_force():
     kinds = [type(f"T{number}", (), {}) for number in range(6)]
     for seed in range(40):
         check(random_tools(random.Random(seed), 9, kinds, (1, 2, 2, 3), 3), kinds[:1], kinds[-1])
+
+
+def random_tools(chance, count, kinds, inputs, reach):
+    """Each takes a number of inputs drawn from `inputs`, from the `reach` kinds before its own."""
+    tools = []
+    for number in range(count):
+        gives = chance.randrange(1, len(kinds))
+        pool = kinds[max(gives - reach, 0) : gives]
+        takes = {kind.__name__: kind for kind in chance.choices(pool, k=chance.choice(inputs))}
+        tools.append(Tool(f"tool{number}", takes, kinds[gives], chance.randint(1, 10), print))
+    return tools
 
 
 def shared_or_not():

@@ -21,8 +21,19 @@ def test_restate_is_not_started_where_there_is_more_than_loopback(tmp_path, monk
 @pytest.mark.timeout(300)
 def test_the_benchmark_reports_every_part():
     sizes = "--rounds 1 --seconds 0.1 --running 50 --waiters 50 --paused 200 --idle 0.5 --json"
+    sizes += " --actors 200 --timers 100"
     result = CliRunner().invoke(main, ["bench", "durable", *sizes.split()], catch_exceptions=False)
     report = json.loads(result.output)
-    assert [(c["in_flight"], c["baseline"]) for c in report["speed"]] == [(128, None), (1, None)]
+    assert [case["in_flight"] for case in report["speed"] if case["covey"]] == [256, 64, 1, 128, 1]
     assert all(case["ratio"] > 0 for case in report["cluster"])
-    assert [len(report[part]) for part in ("adoption", "waiters", "paused")] == [1, 2, 7]
+    parts = ("adoption", "waiters", "paused", "failover", "timers", "actors")
+    assert [len(report[part]) for part in parts] == [1, 2, 7, 1, 3, 2]
+
+
+@pytest.mark.long
+def test_tasks_are_timed_in_every_part():
+    options = "bench tasks --rounds 1 --seconds 0.05 --tasks 1000 --json"
+    report = json.loads(CliRunner().invoke(main, options, catch_exceptions=False).stdout)
+    parts = ("backlog", "delayed", "tenants", "failover")
+    assert [len(report[part]) for part in parts] == [2, 2, 2, 2]
+    assert all(row["vs_submit"] > 0 for row in report["throughput"])

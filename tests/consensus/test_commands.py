@@ -58,9 +58,10 @@ def recorded(tmp_path):
 
 def test_the_replay_scores_each_item_before_learning_from_it(recorded):
     def replayed(*options):
-        return covey("bench", "consensus", recorded.parent, "--json", *options)["sets"]["quiz"]
+        return covey("bench", "consensus", recorded.parent, "--json", *options)["sets"][0]
 
-    assert replayed("--truth-share", 0) == {"majority": 50, "covey": 50, "votes_used": 100}
+    even = {"majority": 50, "covey": 50, "votes_used": 100, "gain": 0}
+    assert replayed("--truth-share", 0) == {"set": "quiz", **even}
     assert 85 < replayed("--truth-share", 1)["covey"] < 100
     assert replayed("--truth-share", 1, "--thrifty")["votes_used"] < 90
     assert "mean" in covey("bench", "consensus", recorded)
@@ -82,7 +83,7 @@ def test_spellings_of_one_voter_or_number_are_one_and_are_named(tmp_path, caplog
 def test_crowds_panels_and_copies_are_replayed(recorded, monkeypatch):
     monkeypatch.setattr(bench_consensus, "CROWDS", {"tiny": Crowd([Group(3, 0.7)])})
     scores = covey("bench", "consensus", "--crowds", "--panels", 1, "--copies", "--json")["sets"]
-    assert list(scores) == ["simulated: tiny: v0 + v1 + v2"]
+    assert [score["set"] for score in scores] == ["simulated: tiny: v0 + v1 + v2", "mean"]
     assert "or --crowds" in covey("bench", "consensus", fails=True)
     assert "share 100 items" in covey("bench", "consensus", recorded, "--panels", 1, fails=True)
 

@@ -20,4 +20,4 @@ def test_the_checkpointers_are_compared():
     options = ["--rounds", "1", "--threads", "2", "--steps", "2", "--appends", "80", "--json"]
     report = json.loads(CliRunner().invoke(main, ["bench", "checkpointers", *options]).output)
     ours, sqlite = report["savers"]
-    assert 80_000 < ours["stored_bytes"] < sqlite["stored_bytes"]
+    assert 0.08 < ours["stored_mb"] < sqlite["stored_mb"]

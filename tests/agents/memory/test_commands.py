@@ -134,4 +134,4 @@ def test_questions_are_scored_and_timed_and_a_replica_restarts(tmp_path):
     result = json.loads(covey("bench", "memory", "accuracy", "reading", "replica", *options).output)
     assert [row["one"] for row in result["accuracy"]] == [0, 0, 1]
     assert [row["questions"] for row in result["reading"]] == [5, 5]
-    assert result["replica"][0] == {"figure": "edges", "value": 20_000}
+    assert result["replica"][0]["name"] == "importing 20,000 edges"

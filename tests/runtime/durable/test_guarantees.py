@@ -9,12 +9,12 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from covey.bench.harness import private_server
 from covey.bench.proxy import Proxy
 from covey.protocol import CrashLimit, OutcomeUnknown, StorageFull
 from covey.protocol.limits import MIB
 from covey.runtime import launch
 from covey.runtime.durable import expiry, tickets
+from covey.runtime.launcher.server import private_server
 from covey.runtime.testing import FleetStarter
 from tests.probe import Work, probe
 from tests.support import FAULTS, eventually, incarnations, member, probes, replaced

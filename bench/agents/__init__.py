@@ -1,0 +1,1 @@
+"""What model agents and supervisors cost, apart from the model."""
