@@ -98,6 +98,9 @@ class Tasks:
         if filter.role is not None:
             self._check_role(filter.role)
         await self.storage.open()
+        if filter.prefix and (named := await table.with_prefix(filter.prefix)) is not None:
+            found = [task for _, some in named for task in self._admitted(filter, some).items()]
+            return [self.status_of(*task) for task in sorted(found, key=_age, reverse=True)[:limit]]
         async for after in table.store.reaching_back("*"):
             best, read = Records(), 0
             async for _, records in table.scan(after=after):

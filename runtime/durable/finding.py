@@ -1,7 +1,7 @@
 """Finds the tasks that may match a filter, reading little else.
 
-Open tasks are found by their tickets, and finished ones by the index. With no role or state to go
-by, every page is read.
+Open tasks are found by their tickets, and finished ones by the index. A rare prefix is found by
+the names of pages. With none of these to go by, every page is read.
 """
 
 import asyncio
@@ -44,7 +44,12 @@ class TaskFinder:
         """
         source, after = start[:1], max(_revision_in(start) - 1, 0)
         table, seen = self._storage.table, set() if seen is None else seen
-        if filter.role is None and filter.state is None:
+        if (named := await self._named(filter, start)) is not None:
+            for revision, records in named:
+                if revision > after:
+                    yield f"p{revision}", records
+            return
+        if source == "p" or (filter.role is None and filter.state is None):
             async with aclosing(table.scan(after=after)) as pages:
                 async for page, records in pages:
                     if page.key not in seen:
@@ -75,7 +80,11 @@ class TaskFinder:
     ) -> AsyncGenerator[tuple[str, Records], None]:
         """As `candidates`, with the page that changed last first."""
         storage, before = self._storage, _revision_in(start) + bool(start)
-        if filter.state in _FINISHED:
+        if (named := await self._named(filter, start)) is not None:
+            for revision, records in reversed(named):
+                if revision < before or not before:
+                    yield f"p{revision}", records
+        elif filter.state in _FINISHED and not start.startswith("p"):
             listed = storage.index.pages_before(filter.role, filter.state, before)
             async with aclosing(listed):
                 async for revision, key in listed:
@@ -84,6 +93,11 @@ class TaskFinder:
             async with aclosing(storage.table.backwards(before=before)) as pages:
                 async for page, records in pages:
                     yield f"p{page.revision}", records
+
+    async def _named(self, filter: Filter, start: str) -> list[tuple[int, Records]] | None:
+        if filter.prefix and start[:1] in ("", "p"):
+            return await self._storage.table.with_prefix(filter.prefix)
+        return None
 
     async def _leads(self, filter: Filter, source: str, after: int) -> AsyncGenerator[_Lead, None]:
         storage, role = self._storage, filter.role or "*"

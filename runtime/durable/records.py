@@ -301,6 +301,18 @@ def place(id: str) -> tuple[str, int]:
     return f"{stem}{page}", position
 
 
+def may_hold(page: str, prefix: str) -> bool:
+    """Whether the page with this name has a place for an id that begins with `prefix`."""
+    stem = prefix.rstrip("0123456789")
+    if not page.startswith(stem):
+        return False
+    number, digits = page[len(stem) :], prefix[len(stem) :].lstrip("0")
+    if page.startswith(prefix) or not (number.isascii() and number.isdigit()):
+        return page.startswith(prefix)
+    first = int(number) * PAGE
+    return any(str(n).startswith(digits) for n in range(first, first + PAGE))
+
+
 def digest(payload: bytes) -> bytes:
     """The same for equal payloads, whatever the order of their keys."""
     payload = without_zones(payload)  # as 0.1 stored it

@@ -8,13 +8,14 @@ from collections.abc import AsyncGenerator, Callable
 from covey.protocol import Conflict, key_token
 from covey.runtime.bus import jetstream
 from covey.runtime.durable.pages import Page, Records, RecordTable, decode_page, encode_page
-from covey.runtime.durable.records import WorkRecord, place
+from covey.runtime.durable.records import WorkRecord, may_hold, place
 from covey.runtime.membership.node import Node
 from covey.runtime.storage.store import Entry
 
 FLOOR = "trimmed.before"
 # More requests at once would only wait at the server, and time out there.
 _AT_ONCE = 128
+_MOST_BY_NAME, _SAMPLE = 256, 64
 EMPTY_PAGE = encode_page({})
 
 
@@ -56,6 +57,33 @@ class TaskTable(RecordTable):
         async with contextlib.aclosing(self.store.backwards("*", before=before)) as entries:
             async for entry in entries:
                 yield entry, self._tasks_in(entry)
+
+    async def with_prefix(self, prefix: str) -> list[tuple[int, Records]] | None:
+        """The revision and the tasks of each page that may have such ids, oldest first.
+
+        They are picked by name, so no other page is read. None if there are too many for that.
+        """
+        # A prefix that is common among the newest pages is found sooner by a scan.
+        sample = await self.store.newest("*", limit=_SAMPLE)
+        if sum(may_hold(entry.key, prefix) for entry in sample) > _SAMPLE * 3 // 4:
+            return None
+        keys = [k for k in await self.store.counts() if k.startswith("=") or may_hold(k, prefix)]
+        if len(keys) > _MOST_BY_NAME:
+            return None
+        entries = await self._entries(keys)
+        homes = {
+            page_key(record.alias_of)
+            for entry in entries
+            for id, record in decode_page(entry.value).items()
+            if record.alias_of and id.startswith(prefix)
+        }
+        entries += await self._entries(sorted(homes.difference(keys)))
+        entries.sort(key=lambda entry: entry.revision)
+        return [(entry.revision, self._tasks_in(entry)) for entry in entries]
+
+    async def _entries(self, keys: list[str]) -> list[Entry]:
+        found = await asyncio.gather(*(self.store.get(key) for key in keys if key != FLOOR))
+        return [entry for entry in found if entry]
 
     def _tasks_in(self, entry: Entry) -> Records:
         records = self._unexpired(decode_page(entry.value))

@@ -234,7 +234,7 @@ class Store:
         return total - later + sum([1 async for _ in self.scan(pattern, after=settled)])
 
     async def counts(self) -> dict[str, int]:
-        """How many entries each key has, in a store with history from which none is discarded."""
+        """How many entries each key has, in a store from which none is discarded."""
         counts = await self._reader.subjects(self._values + ">")
         return {subject.removeprefix(self._values): count for subject, count in counts.items()}
 

@@ -3,10 +3,14 @@
 import asyncio
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from covey.protocol import ConfigError
 from covey.runtime import Agent, Context, connect
 from covey.runtime.durable.pages import RecordTable
+from covey.runtime.durable.records import may_hold, place
+from covey.runtime.durable.table import TaskTable
 from tests.support import eventually
 
 
@@ -78,3 +82,32 @@ async def test_a_clients_lease_is_lost_when_it_leaves(fleet, covey_server):
         assert await fleet.leases.is_held(holder)
     await fleet.leases.until_lost(holder)
     assert not await fleet.leases.is_held(holder)
+
+
+@given(st.text("ab-019", min_size=1, max_size=24), st.integers(1, 24))
+def test_a_page_may_hold_every_prefix_of_its_ids(id, length):
+    assert may_hold(place(id)[0], id[:length])
+
+
+async def test_a_rare_prefix_is_listed_without_reading_the_other_tasks(fleet, monkeypatch):
+    await fleet.tasks.pause("w")
+    await fleet.submit_many("w", "work", range(9000), prefix="row")
+    names = [f"{name}-{n}x" for name in ("ada", "bob") for n in range(20)]
+    await fleet.submit_many("w", "work", range(40), id=names.__getitem__)
+    await fleet.submit("w", "work", 1, id="ada@example.org")
+    monkeypatch.delattr(TaskTable, "scan")
+    monkeypatch.delattr(TaskTable, "backwards")
+    for prefix, ids in {
+        "row-777": ["row-777", *(f"row-777{n}" for n in range(10))],
+        "ada": [*names[:20], "ada@example.org"],
+        "nobody": [],
+    }.items():
+        assert sorted([task.id async for task in fleet.tasks.list(prefix=prefix)]) == sorted(ids)
+        for latest in (False, True):
+            found, cursor = await fleet.tasks.page(prefix=prefix, limit=7, latest=latest)
+            while cursor:
+                more, cursor = await fleet.tasks.page(
+                    prefix=prefix, limit=7, latest=latest, cursor=cursor, role="w"
+                )
+                found += more
+            assert sorted(task.id for task in found) == sorted(ids)
