@@ -23,6 +23,8 @@ from covey.runtime.storage.store import Entry
 
 # An entry is written just before its record. After this long, its writer is taken to have died.
 _ABANDON_AFTER = 120.0
+# This key names the run of the server whose leftovers were last cleared away.
+_TIDIED = "tidied"
 _REPOST_AFTER = 1.0
 _MOVES_WITHIN = 5.0
 READ_AT_ONCE = 1024
@@ -171,6 +173,38 @@ class KeyedStorage:
                     yield {id: record for _, id, record in await self.verified(batch)}
                     batch = []
         yield {id: record for _, id, record in await self.verified(batch)}
+
+    async def tidy(self) -> None:
+        """Once for each start of the server, clear away what its crash may have brought back.
+
+        That is index entries which had been replaced, and leased records of work that was erased.
+        """
+        server = self._node.connection.server_info.get("server_id", "").encode()
+        if (tidied := await self.store.get(_TIDIED)) and tidied.value == server:
+            return
+        if tidied:
+            old, batch = self._now() - self._node.registry.view.tasks.skipped, list[Entry]()
+            await asyncio.sleep(_ABANDON_AFTER)
+            async with aclosing(self.store.scan("index.>")) as entries:
+                async for entry in entries:
+                    if entry.time > old:
+                        break
+                    batch.append(entry)
+                    if len(batch) >= READ_AT_ONCE:
+                        await self._tidy(batch)
+                        batch = []
+            await self._tidy(batch)
+        await self.store.put(_TIDIED, server)
+
+    async def _tidy(self, entries: Sequence[Entry]) -> None:
+        ids = [read_index_value(entry.value).id for entry in entries]
+        records = await self.table.read(dict.fromkeys(ids))
+        for entry, id in zip(entries, ids, strict=True):
+            if not (record := records.get(id)) or record.listed != entry.key:
+                # Unlike a tombstone, this holds through the next crash.
+                await self.store.delete(entry.key, entry.revision, size=len(entry.value))
+            elif record.claim:
+                await self.check_holder(id, record.claim)
 
     async def reissue(self) -> None:
         """Restore each record's index entry, and the tickets of open work and of alarms."""

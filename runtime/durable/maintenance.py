@@ -4,11 +4,13 @@ Each is safe to do twice. The second replica does them a little later, in case t
 """
 
 import asyncio
+import contextlib
 import math
 from collections import defaultdict
 
 import anyio
 
+from covey.protocol import BusError
 from covey.protocol.members import TURN
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.durable.audit import Auditor
@@ -22,6 +24,7 @@ _MAINTAINERS, _STAND_BY = 2, 1.0
 _RECALL_PAUSES = (0.0, 0.05, 0.15, 1.0)
 _RELIST_EVERY, _AUDIT_EVERY = 30.0, 5.0
 _SWEEP_EVERY = (1.0, 600.0)
+_TIDY_EVERY = 10.0
 
 
 class Maintenance:
@@ -43,7 +46,13 @@ class Maintenance:
             )
             self._catch_up()
             async with anyio.create_task_group() as group:
-                for duty in (self._recall, self._empty_bucket, self._sweep, self._audit):
+                for duty in (
+                    self._recall,
+                    self._empty_bucket,
+                    self._sweep,
+                    self._tidy,
+                    self._audit,
+                ):
                     group.start_soon(duty)
                 await registry.until(lambda view: self._rank() >= _MAINTAINERS)
                 group.cancel_scope.cancel()
@@ -130,6 +139,15 @@ class Maintenance:
             if self._is_sweeper():
                 pause = await persistently(sweeper.sweep) - self._storage.now()
             await within(min(max(pause, soonest), latest), self._configured)
+
+    async def _tidy(self) -> None:
+        while True:
+            queues = self._storage.settings.queues.values()
+            if self._is_sweeper() and any(m.startswith(TURN) for some in queues for m in some):
+                await persistently(self._storage.open_keyed)
+                with contextlib.suppress(BusError):
+                    await self._storage.keyed.tidy()
+            await asyncio.sleep(_TIDY_EVERY)
 
     async def _audit(self) -> None:
         auditor = Auditor(self._storage, self._role)

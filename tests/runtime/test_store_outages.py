@@ -6,7 +6,11 @@ import signal
 
 import pytest
 
+from covey.runtime.bus import jetstream
+from covey.runtime.durable import keyed_storage
+from covey.runtime.durable.keyed_records import Address
 from covey.runtime.launcher.server import private_server
+from covey.runtime.storage import discards
 from covey.runtime.testing import FleetStarter
 from tests.support import eventually
 
@@ -44,6 +48,35 @@ async def test_nothing_that_a_user_erased_comes_back(killable):
     assert (await stores[1].ensure())["state"]["messages"] == 0
     await kill()
     assert [await keys(store) for store in stores] == before
+
+
+async def test_index_entries_that_a_crash_brings_back_are_erased_for_good(killable, monkeypatch):
+    monkeypatch.setattr(discards, "_LIFETIME", 1)
+    monkeypatch.setattr(keyed_storage, "_ABANDON_AFTER", 0)
+    (fleet, kill), states = killable, ("paused", "failed", "done")
+    keyed, everything = fleet.tasks.storage.keyed, {"subjects_filter": ">"}
+
+    async def entries():
+        info = await jetstream.api(
+            fleet.connection, f"STREAM.INFO.{keyed.store.stream}", everything
+        )
+        return sum(".index." in subject for subject in info["state"]["subjects"])
+
+    async def tombstones_have_expired():
+        return await entries() == 1
+
+    await fleet.work.open()
+    await keyed.tidy()
+    for state in states:
+        await fleet.work.note(Address("runs", "thread", ""), state, None)
+    await keyed.store.count("index.>")  # This waits for the tombstones to be written.
+    await eventually(tombstones_have_expired)
+    await kill()
+    assert await entries() == len(states)
+    await keyed.tidy()
+    assert await entries() == 1
+    await kill()
+    assert await entries() == 1 and await fleet.work.tally("runs", "done") == 1
 
 
 async def test_an_event_during_an_outage_is_stored_after_it(tmp_path):
