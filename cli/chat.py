@@ -140,7 +140,14 @@ class _Terminal:
             except EOFError:
                 again = f"covey chat {self._role} --thread {self.thread}"
                 raise click.ClickException(f"The run waits for an answer. Run: {again}") from None
-            reply = self._follow(Ask(thread=self.thread, answers=answers))
+            try:
+                reply = self._follow(Ask(thread=self.thread, answers=answers))
+            except CoveyError as error:
+                still_open = self.open_pauses()
+                if answers.keys().isdisjoint(pause.id for pause in still_open):
+                    raise
+                click.echo(f"Error: {error}", err=True)
+                reply = Reply(pauses=still_open)
         return reply
 
     def _follow(self, ask: Ask) -> Reply:

@@ -8,6 +8,7 @@ from covey.agents import Chart, ModelAgent, Reply, Series, Supervisor, Table
 from covey.cli.main import main
 from covey.runtime import Agent
 from tests.agents.provider import Error, Provider, call
+from tests.workflows.test_langgraph_approvals import support
 
 artist = Agent("artist")
 
@@ -81,3 +82,10 @@ async def test_files_are_attached_and_the_transcript_names_them(chat, tmp_path):
     assert all(chat.requests[-1].text.count(f"inside {name}") == 1 for name in ("a", "b c"))
     story = await chat("clerk", "--thread", "t", "--transcript")
     assert story.stdout == "> Read. [a.txt] [b c.txt]\nRead.\n> Thanks.\nWelcome.\n"
+
+
+async def test_a_refused_answer_is_asked_for_again(start_fleet):
+    async with start_fleet(support()) as fleet:
+        command = ["chat", "g", "Refund 7", "--url", fleet.url, "--fleet", fleet.name]
+        done = await asyncio.to_thread(CliRunner().invoke, main, command, "perhaps\nyes\n")
+    assert done.exit_code == 0 and "does not fit" in done.stderr and "Done." in done.stdout
