@@ -1,6 +1,6 @@
 # uv manages the environment. Where it is missing, it is installed under .tools/.
 UV := $(shell command -v uv || echo .tools/bin/uv)
-RUN := $(UV) run --quiet --all-extras
+RUN := $(UV) run --quiet
 
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -89,6 +90,7 @@ async def test_an_export_stays_text_and_keeps_namesakes_apart(memory, tmp_path):
     assert [str(path) for path in copy.search("=1+1").paths] == ["Apple +is =1+1"]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ladybug has no wheel for this Python.")
 def test_the_benchmarks_peers_agree_with_covey():
     result = covey("bench", "memory", "generated", "--edges", 1000, "--queries", 5, "--json")
     rows = json.loads(result.output)["generated"]

@@ -1,5 +1,7 @@
 """Questions, entity linking and extraction."""
 
+import sys
+
 import pytest
 
 from covey.agents.memory import (
@@ -33,6 +35,8 @@ APPLES = [
 
 @pytest.fixture(scope="module")
 def model():
+    if sys.version_info >= (3, 15):
+        pytest.skip("onnxruntime has no wheel for this Python.")
     return SentenceModel()
 
 
