@@ -10,7 +10,7 @@ from covey.bench.chaos.settings import Tampering
 from covey.consensus import records as decisions
 from covey.runtime import Store
 from covey.runtime.calls.caller import Caller
-from covey.runtime.durable import keyed_storage
+from covey.runtime.durable import keyed_storage, pages
 from covey.runtime.durable.keyed import Rest, WorkTurn
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.storage import WorkStorage
@@ -83,9 +83,10 @@ def tamper(tampering: Tampering) -> None:
     for name in tampering.broken:
         BREAKS[name]()
     if tampering.keep:
-        # These are capped by count, and would take hours to fill at a soak's pace.
+        # These are capped, and would take hours to fill at a soak's pace.
         patch.object(decisions, "KEPT", 200).start()
         patch.object(memory_log, "RECEIPTS", 200).start()
+        patch.object(pages, "_CACHE_BYTES", pages._CACHE_BYTES // 10).start()
         # What a crash brings back is otherwise kept for longer than a soak keeps finished work.
         patch.object(keyed_storage, "_ABANDON_AFTER", 15.0).start()
         patch.object(recent, "_BUDGET", recent._BUDGET // 100).start()
