@@ -6,6 +6,7 @@ from covey.bench.calls import failover as failovers
 from covey.bench.calls import rpc as echoes
 from covey.bench.calls.cold_start import AgentKind, cold_start
 from covey.bench.calls.contenders import BARE, PEERS, installed
+from covey.bench.calls.cut_off import across_links
 from covey.bench.calls.footprint import idle
 from covey.cli.benchmarking import Tables, benchmark, rounds_option, seconds_option
 from covey.cli.common import number_option
@@ -55,10 +56,18 @@ async def interfaces(rounds: int, seconds: float, only: str) -> Tables:
 
 @click.command()
 @rounds_option(3)
+@click.option(
+    "--cut-off",
+    is_flag=True,
+    help="Instead, cut an agent off across links with delay and loss. Needs Linux.",
+)
 @benchmark()
-async def failover(rounds: int) -> Tables:
+async def failover(rounds: int, cut_off: bool) -> Tables:
     """Time how soon work restarts after its agent, hub, relay or launcher is lost."""
-    yield "failover", await failovers.of_covey(rounds)
+    if cut_off:
+        yield "cut off", await across_links(rounds)
+    else:
+        yield "failover", await failovers.of_covey(rounds)
 
 
 @click.command()

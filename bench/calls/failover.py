@@ -72,12 +72,12 @@ async def of_peers(peers: Sequence[str], patience: float) -> list[Row]:
 async def recoveries(
     name: str, start: Starter, fault: str, rounds: int, patience: float = 10.0
 ) -> Row:
-    samples = [await _recovery(start, _FAULTS[fault], patience) for _ in range(rounds)]
+    samples = [await recovery(start, _FAULTS[fault], patience) for _ in range(rounds)]
     shown = [f"not in {patience:g}" if seconds is None else seconds for seconds in samples]
     return {"name": name, "fault": fault, "seconds_until_restart": shown}
 
 
-async def _recovery(start: Starter, strike: Callable[[int], None], patience: float) -> float | None:
+async def recovery(start: Starter, strike: Callable[[int], None], patience: float) -> float | None:
     async with scratch_server() as server, start(server.access) as service:
         with tempfile.NamedTemporaryFile() as file:
             journal = Path(file.name)
@@ -107,7 +107,7 @@ async def _entry(journal: Path, index: int, patience: float) -> tuple[int, float
     return int(pid), float(time)
 
 
-def _pinned_to(fleet: Fleet, victim: str) -> EchoServer:
+def pinned_to(fleet: Fleet, victim: str) -> EchoServer:
     members = fleet.members("echo")
     key = next(key for key in map(str, itertools.count()) if pinned(members, key).id == victim)
     return EchoServer(lambda work: fleet.call("echo", "echo", work, key=key))
@@ -118,7 +118,7 @@ async def _aimed(
     topology: Topology | None, victim: str, access: Access
 ) -> AsyncIterator[EchoServer]:
     async with echo_fleet(access, 3, topology) as fleet:
-        yield _pinned_to(fleet, victim)
+        yield pinned_to(fleet, victim)
 
 
 @contextlib.asynccontextmanager
@@ -129,4 +129,4 @@ async def _on_another_launcher(access: Access) -> AsyncIterator[EchoServer]:
             joining = ["run", ECHO, "--replicas", "4", "--fleet", fleet.name]
             spawn_covey(group, *joining, access=access)
             await fleet.until(lambda view: len(view.routes.members) == 5)
-            yield _pinned_to(fleet, "echo-4")
+            yield pinned_to(fleet, "echo-4")

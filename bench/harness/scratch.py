@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,18 @@ async def scratch_fleet(
         yield await exits.enter_async_context(launch(config, url=access, folder=folder, say=silent))
 
 
-def spawn_covey(group: ProcessGroup, *arguments: str, access: Access | None = None) -> Child:
-    """Run a `covey` command. It reaches the server of `access`, and never that of COVEY_URL."""
+def spawn_covey(
+    group: ProcessGroup, *arguments: str, access: Access | None = None, under: Sequence[str] = ()
+) -> Child:
+    """Run a `covey` command. It reaches the server of `access`, and never that of COVEY_URL.
+
+    `under` is a command that runs it.
+    """
     variables = {name: value for name, value in os.environ.items() if name != "COVEY_URL"}
     if access:
         variables["COVEY_URL"] = access.secret_url
     covey = [sys.executable, "-P", "-c", "from covey.cli.main import main; main()"]
-    return group.spawn([*covey, *arguments], silent, environment=variables)
+    return group.spawn([*under, *covey, *arguments], silent, environment=variables)
 
 
 def free_ports(count: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from covey.bench.calls import failover, footprint, interfaces, rpc
+from covey.bench.calls import cut_off, failover, footprint, interfaces, rpc
 from covey.bench.calls.cold_start import cold_start
 from covey.bench.calls.contenders import BARE
 
@@ -23,6 +23,14 @@ async def test_every_interface_is_timed():
 async def test_every_fault_is_recovered_from():
     rows = await failover.of_covey(rounds=1)
     assert [type(row["seconds_until_restart"][0]) for row in rows] == [float] * 7
+
+
+@pytest.mark.long
+async def test_work_moves_off_an_agent_that_is_cut_off():
+    if not cut_off.is_possible():
+        pytest.skip("needs network namespaces")
+    (row,) = await cut_off.across_links(1, [(20, 0)], hold=0)
+    assert [type(seconds) for seconds in row["seconds_until_restart"]] == [float]
 
 
 @pytest.mark.long
