@@ -176,11 +176,12 @@ async def test_cancelled_tasks_free_their_room_though_no_worker_ever_comes(
 ):
     monkeypatch.setattr(expiry, "_SETTLED_AFTER", 0)
     async with start_fleet(clerk, replicas=0) as fleet:
-        await fleet.tasks.configure(keep=1, max_bytes=30_000)
+        await fleet.tasks.configure(max_bytes=30_000)
         wanted = await fleet.submit("clerk", "hold")
         with pytest.raises(StorageFull):
             for _ in range(200):
                 await (await fleet.submit("clerk", "echo")).cancel()
+        await fleet.tasks.configure(keep=1)
 
         async def one_ticket_is_left():
             with contextlib.suppress(StorageFull):  # a client that finds no room sweeps
