@@ -28,17 +28,16 @@ const MEMBER_EVENTS = "suspect,dead,stopped,unfit,rejoined,recovered,reassigned,
 export function fleet({ keep_alive: keepAlive, trouble, roles: known }) {
   const live = kept("fleet", (signal) => ({ topology: new Topology(signal), verdicts: new Map() }));
   const news = watched(withQuery("v1/event-log", { kinds: MEMBER_EVENTS, limit: 50 }));
-  streamed("v1/pictures", STALE_AFTER, (_, picture) =>
-    Object.assign(live, { picture, heard: performance.now() }),
-  );
-  streamed("v1/events", 2 * keepAlive + 1, (_, { kind, time, details }) => {
-    if (kind === "suspect" || kind === "dead") live.verdicts.set(details.member, { kind, time });
+  streamed("v1/pictures", STALE_AFTER, (_, picture) => {
+    // What happened before the page began to watch, or while it was away, is not drawn as news.
+    if (!live.picture || age(live.heard) > STALE_AFTER) live.since = picture.snapshot.time - LINGER;
+    Object.assign(live, { picture, heard: performance.now() });
   });
+  streamed("v1/events", 2 * keepAlive + 1, (_, event) => noteVerdict(live.verdicts, event));
   if (!live.picture) return card("Fleet", note("Loading…"));
 
   const { snapshot, links } = live.picture;
-  const isStale =
-    trouble || !snapshot.connected || performance.now() - live.heard > 1000 * STALE_AFTER;
+  const isStale = trouble || !snapshot.connected || age(live.heard) > STALE_AFTER;
   const roles = [...new Set(snapshot.members.map(({ role }) => role))];
   const colourOf = (role) => COLOURS[roles.indexOf(role) % COLOURS.length];
   const members = snapshot.members.map((member) => {
@@ -50,7 +49,7 @@ export function fleet({ keep_alive: keepAlive, trouble, roles: known }) {
         summary: `${member.id} cannot be heard`,
       };
     const verdict = live.verdicts.get(member.id);
-    const recent = verdict && snapshot.time - verdict.time < LINGER ? verdict.kind : "";
+    const recent = verdict?.time > live.since && age(verdict.heard) < LINGER ? verdict.kind : "";
     return described(member, recent, colourOf(member.role));
   });
   const sleepers = Object.keys(known)
@@ -100,6 +99,16 @@ export function fleet({ keep_alive: keepAlive, trouble, roles: known }) {
       loaded(news, newsOf),
     ),
   ];
+}
+
+const age = (heard) => (performance.now() - heard) / 1000;
+
+// A stream that opens again repeats events, and a slow watcher may suspect one who has just died.
+function noteVerdict(verdicts, { id, kind, time, details: { member } }) {
+  const last = verdicts.get(member);
+  const isMoot = kind === "suspect" && last?.kind === "dead" && time - last.time < LINGER;
+  if (["suspect", "dead"].includes(kind) && !isMoot && id > (last?.id ?? 0))
+    verdicts.set(member, { id, kind, time, heard: performance.now() });
 }
 
 const dot = (colour) => html("i", { class: "dot", style: `background: ${colour}` });

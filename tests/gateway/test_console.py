@@ -33,6 +33,15 @@ from tests.support import member
 pytestmark = pytest.mark.browser
 
 DESK = "tests.gateway.desk:desk"
+# A death is drawn for seconds only, so a test that looked now and then could miss it.
+RECORD_STATES = """() => new MutationObserver((changes) => changes.forEach(({ target }) =>
+    (window.seen ??= []).push(`${target.dataset.member} ${target.dataset.state}`)
+)).observe(document.body, { subtree: true, attributeFilter: ["data-state"] })"""
+
+
+async def was_drawn(page, state):
+    await page.wait_for_function("(state) => window.seen?.includes(state)", arg=state)
+    return await page.evaluate("window.seen")
 
 
 @contextlib.asynccontextmanager
@@ -70,20 +79,27 @@ async def test_agents_turn_suspect_and_dead_and_work_moves_while_the_page_is_ope
         await page.evaluate("new Promise((done) => setTimeout(done, 200))")
         assert await page.evaluate("document.querySelector('.traffic').toDataURL()") not in frames
 
+        await page.evaluate(RECORD_STATES)
         os.kill(member(fleet, "writer-2").pid, signal.SIGKILL)
-        await expect(drawn("writer-2", "dead")).to_be_visible()
+        await was_drawn(page, "writer-2 dead")
         await expect(page.locator('.news [data-state="reassigned"]').first).to_be_visible()
         await save(page, "fleet")
         await expect(drawn("writer-2", "ready")).to_be_visible()
 
-        watch = """() => new MutationObserver((changes) => changes.forEach(({ target }) =>
-            (window.seen ??= []).push(`${target.dataset.member} ${target.dataset.state}`)
-        )).observe(document.body, { subtree: true, attributeFilter: ["data-state"] })"""
-        await page.evaluate(watch)
         os.kill(member(fleet, "writer-3").pid, signal.SIGSTOP)
-        await expect(drawn("writer-3", "dead")).to_be_visible()
-        seen = await page.evaluate("window.seen")
+        seen = await was_drawn(page, "writer-3 dead")
         assert seen.index("writer-3 suspect") < seen.index("writer-3 dead")
+
+
+async def test_a_late_suspicion_does_not_hide_a_death(start_fleet):
+    async with start_fleet(desk.desk) as fleet, console(fleet) as page:
+        await expect(page.locator('.topology [data-state="ready"]')).to_have_count(1)
+        await page.evaluate(RECORD_STATES)
+        fleet.emit("dead", member="desk-0", cause="it was killed")
+        fleet.emit("suspect", member="desk-0")
+        await was_drawn(page, "desk-0 dead")
+        await expect(page.locator('.topology [data-state="ready"]')).to_have_count(1)
+        assert "desk-0 suspect" not in await page.evaluate("window.seen")
 
 
 @pytest.mark.long
