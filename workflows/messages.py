@@ -10,8 +10,9 @@ from covey.workflows.errors import InvalidUpdateError
 REMOVE_ALL_MESSAGES = "__remove_all__"
 """As the id of a `RemoveMessage`, it removes every earlier message."""
 
-_ROLES = {"human": "user", "ai": "assistant"}
-_TYPE_GUARD = {role: kind for kind, role in _ROLES.items()}
+# LangChain's types of message, and the roles that chat interfaces call them.
+CHAT_ROLES = {"human": "user", "ai": "assistant"}
+_TYPES = {role: kind for kind, role in CHAT_ROLES.items()}
 
 
 def text_of(content: Any) -> str:
@@ -31,7 +32,7 @@ class Message(dict[str, Any]):
         if key in self:
             return self[key]
         if key == "type":
-            return _TYPE_GUARD.get(self["role"], self["role"])
+            return _TYPES.get(self["role"], self["role"])
         if key == "text":
             return text_of(self.get("content") or "")
         if key in ("tool_calls", "invalid_tool_calls"):
@@ -87,7 +88,7 @@ def to_message(given: Any) -> Message:
                 'or a dict with "role" and "content".'
             )
     role = message.get("role") or message.pop("type")
-    message["role"] = _ROLES.get(role, role)
+    message["role"] = CHAT_ROLES.get(role, role)
     if message.get("id") is None:
         message["id"] = os.urandom(16).hex()
     return message

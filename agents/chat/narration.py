@@ -16,12 +16,11 @@ from covey.agents.chat.protocol import (
 )
 from covey.protocol import ConfigError
 from covey.runtime import Fleet
-from covey.workflows.messages import text_of
+from covey.workflows.messages import CHAT_ROLES, text_of
 
 # The other fields of an `Ask` steer a model, which such a graph chooses for itself.
 _UNDERSTOOD = frozenset(["text", "attachments", "thread", "chain", "token_budget", "cost_budget"])
-_ROLES = {"human": "user", "ai": "assistant"}
-_SPEAKERS = ("system", *_ROLES, *_ROLES.values())
+_SPEAKERS = ("system", *CHAT_ROLES, *CHAT_ROLES.values())
 _UNFINISHED = (
     "This call did not finish, and the user's next message withdrew it. If it was waiting for "
     "approval, it got none. Otherwise its outcome is unknown."
@@ -90,7 +89,7 @@ def _as_dict(message: Any, role: str) -> dict[str, Any]:
     elif not isinstance(message, dict):
         message = {"role": role, "content": str(message)}
     role = str(message.get("role") or message.get("type"))
-    return {**message, "role": _ROLES.get(role, role)}
+    return {**message, "role": CHAT_ROLES.get(role, role)}
 
 
 def messages_in(update: Any, role: str) -> list[dict[str, Any]]:

@@ -64,6 +64,11 @@ def closed() -> BusError:
     return BusError("This fleet is closed. Use it inside its `with` block.")
 
 
+def server_time(info: dict[str, Any]) -> float:
+    """When the server gave a stream's description, in Unix time by its own clock."""
+    return datetime.fromisoformat(info["ts"]).timestamp()
+
+
 def delivery_of(message: BusMessage) -> DeliveryInfo:
     """Where a consumer's message stands, which its reply subject says.
 
@@ -269,6 +274,17 @@ async def purge(connection: Connection, stream: str, subject: str, before: int |
         return 0
     request = {"filter": subject, "seq": before or 0}
     return int((await api(connection, f"STREAM.PURGE.{stream}", request))["purged"])
+
+
+async def count_by_subject(connection: Connection, stream: str, pattern: str) -> dict[str, int]:
+    """How many messages the stream's leader holds on each subject that matches."""
+    found: dict[str, int] = {}
+    while True:
+        query = {"subjects_filter": pattern, "offset": len(found)}
+        info, before = await api(connection, f"STREAM.INFO.{stream}", query), len(found)
+        found |= info["state"].get("subjects") or {}
+        if len(found) == before or len(found) >= info["total"]:
+            return found
 
 
 async def create_consumer(

@@ -6,11 +6,11 @@ import math
 import random
 import secrets
 from collections.abc import Callable
-from datetime import datetime
 from time import monotonic
 from typing import NamedTuple
 
 from covey.protocol import BusError, decode, encode
+from covey.runtime.bus.jetstream import server_time
 from covey.runtime.core.durations import backoff
 from covey.runtime.core.services import Services, log
 from covey.runtime.durable.leases import Holder, Leases
@@ -157,7 +157,7 @@ class Limiter:
             return
         store = self._shared.store
         if (before := self._monotonic()) > self._compared_at + _COMPARE_CLOCKS_EVERY:
-            stamp = datetime.fromisoformat((await store.ensure())["ts"]).timestamp()
+            stamp = server_time(await store.ensure())
             self._compared_at = self._monotonic()
             self._least_ahead, self._most_ahead = stamp - self._compared_at, stamp - before
 

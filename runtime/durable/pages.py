@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from covey.protocol import BusError, Conflict, CoveyError
+from covey.protocol import Conflict, CoveyError
 from covey.protocol.limits import MIB
+from covey.runtime.bus.jetstream import closed
 from covey.runtime.durable.records import WorkRecord
 from covey.runtime.membership.node import Node
 from covey.runtime.storage.store import Store
@@ -38,10 +39,6 @@ class _Edit:
     ids: list[str]
     change: Change | None
     done: asyncio.Future[Records]
-
-
-def closed() -> BusError:
-    return BusError("This fleet is closed. Use it inside its `with` block.")
 
 
 class RecordTable:

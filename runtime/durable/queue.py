@@ -8,7 +8,7 @@ import asyncio
 import math
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -19,7 +19,7 @@ from covey.runtime.bus import jetstream
 from covey.runtime.bus.jetstream import SECOND
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.durable.fairness import Flow
-from covey.runtime.durable.pages import Records, closed
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import PAGE, WorkRecord
 from covey.runtime.durable.tickets import ALARM, Ticket, bucket_for
 from covey.runtime.membership.node import Node
@@ -143,7 +143,7 @@ class Queue:
 
             def abandon(_: object) -> None:
                 if not done.done():
-                    done.set_result(closed())
+                    done.set_result(jetstream.closed())
 
             posting = self._node.services.spawn(post())
             posting.add_done_callback(abandon)
@@ -204,9 +204,8 @@ class Queue:
         return self._subjects.changed("queue", f"later.{role}.*")
 
     async def buckets(self, role: str) -> set[int]:
-        request = {"subjects_filter": self._subject(f"later.{role}.*")}
-        info = await jetstream.api(self._connection, f"STREAM.INFO.{self.stream}", request)
-        return {int(subject.rpartition(".")[2]) for subject in info["state"].get("subjects", ())}
+        subjects = await self._subjects_in_use(f"later.{role}.*")
+        return {int(subject.rpartition(".")[2]) for subject in subjects}
 
     def flowed(self, role: str) -> str:
         """Where the server says that a ticket was put in a flow."""
@@ -214,14 +213,7 @@ class Queue:
 
     async def flows(self, role: str) -> list[Flow]:
         """Those that have tickets, other than the plain ones."""
-        subjects: list[str] = []
-        while True:
-            pattern = self._subject(f"later.{role}.*.*.*")
-            request = {"subjects_filter": pattern, "offset": len(subjects)}
-            info = await jetstream.api(self._connection, f"STREAM.INFO.{self.stream}", request)
-            subjects += (page := info["state"].get("subjects") or ())
-            if not page or len(subjects) >= info["total"]:
-                return list(map(flow_of, subjects))
+        return list(map(flow_of, await self._subjects_in_use(f"later.{role}.*.*.*")))
 
     def of_flow(
         self, role: str, flow: Flow, *, after: int
@@ -249,6 +241,9 @@ class Queue:
                 return
             time = datetime.fromisoformat(message["time"]).timestamp()
             yield sequence, time, read_ticket(b64decode(message["data"]))
+
+    async def _subjects_in_use(self, where: str) -> Iterable[str]:
+        return await jetstream.count_by_subject(self._connection, self.stream, self._subject(where))
 
     def _subject(self, where: str) -> str:
         return self._subjects.stored("queue", where)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from datetime import datetime
 from itertools import count
 from typing import Any, TypeVar
 
@@ -38,14 +37,11 @@ class WorkStorage:
         self.node = node
         self.queue, self.table = Queue(node), TaskTable(node, self._expired)
         self.blobs = node.stores.get("blobs")
-        self.index, self.keyed = (
-            FinishedIndex(node, self.now),
-            KeyedStorage(node, self.queue, self.now),
-        )
+        self.index = FinishedIndex(node, self.now)
+        self.keyed = KeyedStorage(node, self.queue, self.now)
+        self._monotonic, self._wall = node.services.clock.monotonic, node.services.clock.wall
         self._keyed_opened = False
-        self._clock = ServerClock(
-            monotonic=self.node.services.clock.monotonic(), wall=self.node.services.clock.wall()
-        )
+        self._clock = ServerClock(monotonic=self._monotonic(), wall=self._wall())
         self._opened = False
         self._opening = asyncio.Lock()
         self.may_skip = False
@@ -58,10 +54,8 @@ class WorkStorage:
 
     def now(self) -> float:
         """The server's time, so that no decision compares the clocks of two agents."""
-        now = self.node.services.clock.monotonic()
-        if self._opened and self._clock.should_ask(
-            monotonic=now, wall=self.node.services.clock.wall()
-        ):
+        now = self._monotonic()
+        if self._opened and self._clock.should_ask(monotonic=now, wall=self._wall()):
             self.node.services.spawn(self._set_clock())
         return self._clock.read(now) + self.node.registry.view.tasks.skipped
 
@@ -125,16 +119,16 @@ class WorkStorage:
         """What records, large values and tickets take up. This also sets the clock."""
         used = 0
         for store in (self.table.store, self.blobs, self.queue):
-            asked = self.node.services.clock.monotonic()
+            asked = self._monotonic()
             info = await jetstream.api(self.node.connection, f"STREAM.INFO.{store.stream}")
-            told = datetime.fromisoformat(info["ts"]).timestamp()
-            self._clock.correct(told, asked=asked, answered=self.node.services.clock.monotonic())
+            told = jetstream.server_time(info)
+            self._clock.correct(told, asked=asked, answered=self._monotonic())
             used += info["state"]["bytes"]
         return used
 
     async def write(self, planned: Records, before: Records) -> Records:
         """Replace each record that is still as it was `before`. Returns what the ids then have."""
-        began = self.node.services.clock.monotonic()
+        began = self._monotonic()
         waiting = {
             id: record
             for id, record in planned.items()
@@ -151,9 +145,7 @@ class WorkStorage:
             )
         else:
             records = await self.table.change(planned, change)
-        if (
-            self.node.services.clock.monotonic() - began > SHORTEST_KEEP
-        ):  # the first tickets may have been given up on
+        if self._monotonic() - began > SHORTEST_KEEP:  # The first tickets may have been dropped.
             await self.queue.post(waiting, now=self.now())
         return records
 

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull, encode
 from covey.protocol.limits import MAX_KEY, MIB
+from covey.runtime.bus.jetstream import closed
 from covey.runtime.calls.ordering import needs_key
 from covey.runtime.core.job import current_job
 from covey.runtime.durable.errors import TaskIdInUse
 from covey.runtime.durable.expiry import Sweeper
-from covey.runtime.durable.pages import Records, closed
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import PAGE, TaskOptions, WorkRecord, alias, digest, place
 from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.membership.view import View

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from covey.protocol import BusError, CoveyError
-from covey.runtime.durable.pages import Records, closed
+from covey.runtime.bus.jetstream import closed
+from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.table import page_key

@@ -120,7 +120,8 @@ class EventLog:
     ) -> AsyncGenerator[Event, None]:
         """The events past revision `after` that are no older than the time `since`."""
         if since:
-            after = await self._last_before(since - 1e-5, after)  # Allow for rounding.
+            first = await self._store.revision_at(since - 1e-5)  # Allow for rounding.
+            after = max(after, first - 1)
         entries = (self._store.follow if follow else self._store.scan)(after=after)
         async with contextlib.aclosing(entries):
             async for entry in entries:
@@ -138,15 +139,3 @@ class EventLog:
     async def counts(self) -> dict[str, int]:
         """How many events of each kind are kept."""
         return await self._store.counts()
-
-    async def _last_before(self, time: float, low: int) -> int:
-        """The revision, `low` or above, after which events are no older than `time`."""
-        high = await self.latest()
-        while low < high:
-            middle = (low + high) // 2
-            entry = await self._store.first(after=middle)
-            if entry and entry.time < time:
-                low = entry.revision
-            else:
-                high = middle
-        return low

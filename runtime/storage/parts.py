@@ -6,7 +6,6 @@ never be pointed to again, and anyone may free them.
 """
 
 from collections import defaultdict
-from datetime import datetime
 
 from covey.protocol import BusError, CoveyError
 from covey.runtime.bus import jetstream
@@ -112,7 +111,7 @@ class Parts:
 
     async def _is_abandoned(self, key: str, write: str) -> bool:
         part = await self._reader.last(f"{self._parts}{key}.{write}.*")
-        now = datetime.fromisoformat((await self._reader.info())["ts"]).timestamp()
+        now = jetstream.server_time(await self._reader.info())
         return part is not None and part.time < now - _ABANDONED_AFTER
 
     async def _writes(self, pattern: str) -> dict[str, list[str]]:

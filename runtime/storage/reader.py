@@ -54,8 +54,8 @@ class Reader:
         async with self._requests:
             return await direct.ask_leader(self._connection, self._stream, **query)
 
-    async def info(self, **query: Any) -> dict[str, Any]:
-        return await jetstream.api(self._connection, f"STREAM.INFO.{self._stream}", query or None)
+    async def info(self) -> dict[str, Any]:
+        return await jetstream.api(self._connection, f"STREAM.INFO.{self._stream}")
 
     async def pages(
         self, subject: str, *, after: int = 0, size: int = MOST_MESSAGES
@@ -133,13 +133,7 @@ class Reader:
 
     async def subjects(self, subject: str) -> dict[str, int]:
         """How many messages the leader holds on each matching subject."""
-        found: dict[str, int] = {}
-        while True:
-            info = await self.info(subjects_filter=subject, offset=len(found))
-            before = len(found)
-            found |= info["state"].get("subjects") or {}
-            if len(found) == before or len(found) >= info["total"]:
-                return found
+        return await jetstream.count_by_subject(self._connection, self._stream, subject)
 
     async def written_since(self, marks: dict[str, int]) -> dict[str, int]:
         """The subjects that have a message past their mark, each with such a message's sequence."""

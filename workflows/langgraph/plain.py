@@ -11,8 +11,7 @@ from langgraph.types import Send
 from pydantic import BaseModel
 
 from covey.protocol.marks import well_formed
-
-_ROLES = {"human": "user", "ai": "assistant"}
+from covey.workflows.messages import CHAT_ROLES
 
 
 def plain_message(message: BaseMessage) -> dict[str, Any]:
@@ -21,7 +20,7 @@ def plain_message(message: BaseMessage) -> dict[str, Any]:
     if isinstance(message, BaseMessageChunk):
         kind = kind.removesuffix("MessageChunk").lower()
     fields = {key: value for key, value in vars(message).items() if value or key == "content"}
-    return {"role": _ROLES.get(kind, kind), **fields}
+    return {"role": CHAT_ROLES.get(kind, kind), **fields}
 
 
 def _simplify(value: Any) -> Any:
