@@ -6,8 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from covey.protocol import Member, decode
-from covey.protocol.cells import typed_cells
+from covey.protocol import Member
 from covey.protocol.members import TURN
 from covey.runtime.bus.jetstream import delivery_of
 from covey.runtime.bus.transport import BusMessage
@@ -67,7 +66,6 @@ class QueueConsumer:
         self._admitting: dict[str, tuple[asyncio.Future[WorkTurn | None], list[None]]] = {}
         self._pull_due = False
         self._pulls = Alarm(self._node.services, lambda now: self._pull())
-        self._node.commands.register("misfit", self._misfit)
 
     @property
     def in_hand(self) -> int:
@@ -146,18 +144,6 @@ class QueueConsumer:
 
     def drop_all(self) -> None:
         self._attempts.drop_all()
-
-    def _misfit(self, question: Any) -> tuple[int, str] | None:
-        """The first of some payloads that a method would refuse, and why."""
-        method, payloads, cells = question
-        kind = self._handlers[method].payload_type if method in self._handlers else None
-        for index, payload in enumerate(payloads if kind else ()):
-            try:
-                if payload:
-                    (typed_cells if cells else decode)(payload.encode(), kind)
-            except Exception as error:  # a model's own validators may raise anything
-                return index, str(error)
-        return None
 
     def _view_changed(self, view: View) -> None:
         for method in view.tasks.queues.get(self._me().role, ()):

@@ -1,4 +1,4 @@
-"""Finds the stored work that an agent's code could not take."""
+"""Finds the work, stored or about to be, that an agent's code could not take."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from covey.protocol import CallTimeout, ConfigError, encode
+from covey.protocol import CallTimeout, ConfigError, decode, encode
 from covey.protocol.cells import typed_cells
 from covey.protocol.signatures import Signature, json_schema
 from covey.runtime.client.fleet import Fleet
@@ -28,6 +28,19 @@ class Misfit(NamedTuple):
 
 # It is given the fleet and the role, and only reads.
 MisfitFinder = Callable[[Fleet, str], AsyncIterator[Misfit]]
+
+
+def first_misfit(handlers: Mapping[str, HandlerSpec], question: Any) -> tuple[int, str] | None:
+    """Answers `Tasks.misfit`: the first of some payloads that a method would refuse, and why."""
+    method, payloads, cells = question
+    kind = handlers[method].payload_type if method in handlers else None
+    for index, payload in enumerate(payloads if kind else ()):
+        try:
+            if payload:
+                (typed_cells if cells else decode)(payload.encode(), kind)
+        except Exception as error:  # A model's own validators may raise anything.
+            return index, str(error)
+    return None
 
 
 async def task_misfits(

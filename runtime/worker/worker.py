@@ -31,6 +31,7 @@ from covey.runtime.worker.context import Context
 from covey.runtime.worker.deadlock import DeadlockDetector
 from covey.runtime.worker.executor import GRACE, Executor
 from covey.runtime.worker.ingress import Ingress
+from covey.runtime.worker.misfits import first_misfit
 from covey.runtime.worker.orphans import OrphanReaper
 from covey.runtime.worker.responder import Responder
 
@@ -85,6 +86,7 @@ class Worker:
             self.fleet.tasks.storage, self.executor, handlers, lambda: self.member
         )
         self.fleet.work.host_with(self._consumer)
+        node.commands.register("misfit", partial(first_misfit, handlers))
         self._ingress = Ingress(self.fleet, node)
         self._orphans = OrphanReaper(node, self.responder)
         self._deadlocks = DeadlockDetector(node, self.executor, self.responder, self._actors)
