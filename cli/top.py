@@ -16,7 +16,7 @@ from rich.text import Text
 
 from covey.cli import schedules, terminal
 from covey.cli.common import connected, json_option, number_option, print_json, printable
-from covey.runtime import Event, Fleet
+from covey.runtime import Fleet, FleetEvent
 from covey.runtime.durable.status import QueueStatus
 from covey.runtime.membership.demand import RoleDemand
 from covey.runtime.observing.snapshot import EdgeStats, MemberStats, Snapshot, Snapshots
@@ -41,7 +41,11 @@ _STYLES = {
 @connected
 async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
     """Watch members, rates, queues and recent events, until Ctrl-C."""
-    snapshots, console, recent = Snapshots(fleet), terminal.console(), deque[Event](maxlen=_EVENTS)
+    snapshots, console, recent = (
+        Snapshots(fleet),
+        terminal.console(),
+        deque[FleetEvent](maxlen=_EVENTS),
+    )
 
     async def follow() -> None:
         after = max(await fleet.event_log.latest() - _EVENTS, 0)
@@ -66,7 +70,7 @@ async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
                 await asyncio.sleep(interval)
 
 
-def _draw(now: Snapshot, events: Sequence[Event], height: int = 1_000_000) -> RenderableType:
+def _draw(now: Snapshot, events: Sequence[FleetEvent], height: int = 1_000_000) -> RenderableType:
     """What needs attention comes first in each table, in case not all of it fits."""
     members = sorted(now.members, key=lambda member: _state(member) == "ready")
     queues = sorted(now.queues, key=lambda queue: (-queue.oldest_age, -queue.failed))

@@ -1,7 +1,7 @@
 """Agents that disagree reach one answer, by credibility-weighted votes and checked reasons."""
 
 from covey.consensus.ballots import Ballot, Normaliser, Question, SpoiledBallot, Vote
-from covey.consensus.decision import Change, Decision, Round
+from covey.consensus.decision import Decision, Round, VoteChange
 from covey.consensus.driver import decide
 from covey.consensus.explanation import explain
 from covey.consensus.reasons import CitedEvidence, Scorer, revise_by_reasons
@@ -23,7 +23,6 @@ from covey.consensus.voters import voter
 __all__ = [
     "AlreadyConfirmed",
     "Ballot",
-    "Change",
     "CitedEvidence",
     "Decision",
     "Normaliser",
@@ -36,6 +35,7 @@ __all__ = [
     "UnknownDecision",
     "UnknownTopic",
     "Vote",
+    "VoteChange",
     "confirm",
     "decide",
     "explain",

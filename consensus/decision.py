@@ -35,7 +35,7 @@ class Round(Struct, frozen=True):
         return {voter: ballot.choice for voter, ballot in self.ballots.items()}
 
 
-class Change(Struct, frozen=True):
+class VoteChange(Struct, frozen=True):
     """A voter's change of mind in round number `round`, from the ballot `before` to `after`."""
 
     round: int
@@ -82,9 +82,9 @@ class Decision(Struct, frozen=True, kw_only=True):
     truth: str | None = None
     usage: Usage = Usage()
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[VoteChange]:
         """Each change of mind, in order."""
         for number, (earlier, later) in enumerate(pairwise(self.rounds), 2):
             for voter, after in later.ballots.items():
                 if after.choice != (before := earlier.ballots[voter]).choice:
-                    yield Change(number, before, after)
+                    yield VoteChange(number, before, after)

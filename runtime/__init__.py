@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from covey.runtime.launcher.config import FleetConfig, RoleConfig
     from covey.runtime.launcher.launch import launch
     from covey.runtime.launcher.scaling_policy import ReplicaRange
-    from covey.runtime.storage.events import Event
+    from covey.runtime.storage.events import FleetEvent
     from covey.runtime.storage.store import Entry, Store
     from covey.runtime.worker.agent import Agent, relay
     from covey.runtime.worker.context import Context
@@ -40,7 +40,7 @@ _MODULES = {
     "BlockingFleet": "client.blocking",
     "Context": "worker.context",
     "Entry": "storage.store",
-    "Event": "storage.events",
+    "FleetEvent": "storage.events",
     "Fleet": "client.fleet",
     "FleetConfig": "launcher.config",
     "Gathered": "calls.gathered",
@@ -85,9 +85,9 @@ __all__ = [
     "BlockingFleet",
     "Context",
     "Entry",
-    "Event",
     "Fleet",
     "FleetConfig",
+    "FleetEvent",
     "Gathered",
     "MemberLost",
     "Metric",

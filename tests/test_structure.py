@@ -39,5 +39,5 @@ def test_a_class_name_is_used_once():
             if isinstance(node, ast.ClassDef):
                 homes[node.name].append(str(file.relative_to(ROOT)))
     repeated = {name: sorted(files) for name, files in homes.items() if len(files) > 1}
-    # Both classes of each of these names are public.
-    assert repeated.keys() == {"Change", "Event", "Store"}, repeated
+    # LangGraph's store keeps the name that LangGraph gives it, beside that of `Fleet.store`.
+    assert repeated.keys() == {"Store"}, repeated

@@ -17,7 +17,7 @@ from covey.bench.demo.analysis import Findings, Totals
 from covey.bench.harness import silent
 from covey.consensus import decide
 from covey.protocol import CoveyError, encode
-from covey.runtime import Event, Fleet, FleetConfig, RoleConfig, launch
+from covey.runtime import Fleet, FleetConfig, FleetEvent, RoleConfig, launch
 
 READERS = RoleConfig(run="covey.bench.demo.agents:reader", replicas=8, concurrency=4)
 _NEWS = {
@@ -113,5 +113,5 @@ class Story:
                 self.tell(last := line, "yellow")
 
 
-def _describe(event: Event) -> str:
+def _describe(event: FleetEvent) -> str:
     return _NEWS.get(event.kind, "").format_map(event.details)

@@ -17,7 +17,7 @@ from covey.protocol import Member
 from covey.protocol.members import Method
 from covey.runtime.membership.demand import sleeping_roles
 from covey.runtime.observing.snapshot import Snapshot, Snapshots
-from covey.runtime.storage.events import Event
+from covey.runtime.storage.events import FleetEvent
 
 endpoints = Endpoints()
 
@@ -63,7 +63,7 @@ class News(Struct):
     id: int
 
     @classmethod
-    def of(cls, event: Event) -> "News":
+    def of(cls, event: FleetEvent) -> "News":
         return cls(event.kind, event.time, str(event), event.details, event.revision)
 
 

@@ -40,7 +40,7 @@ from covey.runtime.membership.demand import until_served
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.scaling import READY_WITHIN, Report, ScalingClient
 from covey.runtime.membership.view import FleetSpec, View
-from covey.runtime.storage.events import Event, EventLog
+from covey.runtime.storage.events import EventLog, FleetEvent
 from covey.runtime.storage.store import Store
 from covey.topologies import Routes, Topology
 from covey.topologies.shapes import checked, topology_named
@@ -516,7 +516,7 @@ class Fleet:
         """Add an event of some `kind`, with any `details`, to the fleet's log of events."""
         self._node.events.emit(kind, **details)
 
-    def events(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+    def events(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[FleetEvent, None]:
         """The stored events past revision `after`, and with `follow` each new one."""
         return self._node.events.read(after=after, follow=follow)
 

@@ -18,7 +18,7 @@ from covey.runtime.storage.writes import InDoubt
 
 Records = dict[str, WorkRecord]
 # Gives a task's next record, or None to leave it. It may be called again, even on its own result.
-Change = Callable[[str, WorkRecord | None], WorkRecord | None]
+RecordChange = Callable[[str, WorkRecord | None], WorkRecord | None]
 
 _CACHE_BYTES = MIB
 # More requests at once would only wait at the server, and time out there.
@@ -37,7 +37,7 @@ class Page:
 @dataclass(slots=True)
 class _Edit:
     ids: list[str]
-    change: Change | None
+    change: RecordChange | None
     done: asyncio.Future[Records]
 
 
@@ -66,7 +66,7 @@ class RecordTable:
             return self._unexpired(page.records)
         return await self.read([id])
 
-    def change(self, ids: Iterable[str], change: Change | None) -> Awaitable[Records]:
+    def change(self, ids: Iterable[str], change: RecordChange | None) -> Awaitable[Records]:
         """Change each page atomically. Returns the records that these ids then have."""
         pages = defaultdict(list)
         for id in ids:
@@ -78,7 +78,9 @@ class RecordTable:
         """All that a page holds, expired or not."""
         return (await self._fetch(key)).records
 
-    def _ask(self, key: str, ids: list[str], change: Change | None) -> asyncio.Future[Records]:
+    def _ask(
+        self, key: str, ids: list[str], change: RecordChange | None
+    ) -> asyncio.Future[Records]:
         services = self._node.services
         services.check_loop()
         edit = _Edit(ids, change, services.loop.create_future())

@@ -19,7 +19,7 @@ from covey.runtime.observability import metrics, readings, storage
 from covey.runtime.observability.aggregator import MOST_SERIES, MetricsAggregator
 from covey.runtime.observability.queues import Queues
 from covey.runtime.observability.readings import ANY_LAUNCHER, Reading
-from covey.runtime.storage.events import Event
+from covey.runtime.storage.events import FleetEvent
 
 _COUNTED = {
     "suspect": metrics.SUSPICIONS,
@@ -202,7 +202,7 @@ class Monitor:
 
     def _count_event(self, message: BusMessage) -> None:
         with contextlib.suppress(CoveyError):
-            event: Event = decode(message.data, Event)
+            event: FleetEvent = decode(message.data, FleetEvent)
             member = self._node.registry.view.members.get(str(event.details.get("member")))
             count = event.details.get("calls") or event.details.get("tasks") or 1
             if member and event.kind in _COUNTED and isinstance(count, int):

@@ -39,7 +39,7 @@ _SENTENCES = {
 }
 
 
-class Event(msgspec.Struct, frozen=True):
+class FleetEvent(msgspec.Struct, frozen=True):
     """Something that happened to a fleet.
 
     Args:
@@ -66,8 +66,8 @@ class Event(msgspec.Struct, frozen=True):
         return template.format_map(self.details) + (f" ({', '.join(rest)})" if rest else "")
 
 
-def _event_in(entry: Entry) -> Event:
-    event = msgspec.json.decode(entry.value, type=Event)
+def _event_in(entry: Entry) -> FleetEvent:
+    event = msgspec.json.decode(entry.value, type=FleetEvent)
     return msgspec.structs.replace(event, time=entry.time, revision=entry.revision)
 
 
@@ -94,7 +94,7 @@ class EventLog:
     def emit(self, kind: str, /, **details: Any) -> None:
         """Record an event, now or when the bus is back. Nothing may depend on one arriving."""
         brief = {k: v[:_LONGEST_DETAIL] if isinstance(v, str) else v for k, v in details.items()}
-        event = Event(check_name(kind, "event"), self._source, brief)
+        event = FleetEvent(check_name(kind, "event"), self._source, brief)
         data, services = msgspec.json.encode(event), self._services
         services.check_process()
         if asyncio._get_running_loop() is services.loop:
@@ -117,7 +117,7 @@ class EventLog:
 
     async def read(
         self, *, after: int = 0, since: float = 0.0, follow: bool = False
-    ) -> AsyncGenerator[Event, None]:
+    ) -> AsyncGenerator[FleetEvent, None]:
         """The events past revision `after` that are no older than the time `since`."""
         if since:
             first = await self._store.revision_at(since - 1e-5)  # Allow for rounding.
@@ -129,7 +129,9 @@ class EventLog:
                     continue
                 yield _event_in(entry)
 
-    async def backwards(self, kind: str = "", *, before: int = 0) -> AsyncGenerator[Event, None]:
+    async def backwards(
+        self, kind: str = "", *, before: int = 0
+    ) -> AsyncGenerator[FleetEvent, None]:
         """The events of one kind or all, newest first, from below the revision `before`."""
         pattern = check_name(kind, "event") if kind else ">"
         async with contextlib.aclosing(self._store.backwards(pattern, before=before)) as entries:

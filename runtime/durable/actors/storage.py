@@ -27,7 +27,7 @@ _SLACK = 64 * 1024
 # Each backup that is under way has one of these keys, and writes it again and again.
 BACKUPS, _BACKUP_LASTS = "backup.*", 60.0
 
-Change = tuple[Splice, Splice]  # Of the state, and of the books.
+Difference = tuple[Splice, Splice]  # Of the state, and of the books.
 
 
 class ActorHead(Struct, array_like=True, gc=False):
@@ -38,13 +38,13 @@ class ActorHead(Struct, array_like=True, gc=False):
     state: bytes
     books: bytes
     part: str = ""
-    changes: tuple[Change, ...] = ()
+    changes: tuple[Difference, ...] = ()
     logged: int = 0  # The size of the parts since the snapshot.
 
 
 class _Part(Struct, array_like=True, gc=False):
     previous: str
-    changes: tuple[Change, ...]
+    changes: tuple[Difference, ...]
 
 
 class StoredActor(Struct, gc=False):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from covey.protocol import ConfigError, CoveyError, RemoteError, UnknownTarget
-from covey.runtime import Event, relay
+from covey.runtime import FleetEvent, relay
 from covey.runtime.bus.connection import NoResponders
 from covey.runtime.observability import tail as taps
 from covey.runtime.observability.inspection import inspect
@@ -217,5 +217,5 @@ async def test_events_since_a_time_are_found_without_reading_those_before(start_
 
 
 def test_an_event_of_any_shape_can_be_told():
-    assert str(Event("deployed", "me", {"version": "{x}"})) == "deployed (version={x})"
-    assert str(Event("dead", "me", {"member": "a-0"})) == "dead (member=a-0)"
+    assert str(FleetEvent("deployed", "me", {"version": "{x}"})) == "deployed (version={x})"
+    assert str(FleetEvent("dead", "me", {"member": "a-0"})) == "dead (member=a-0)"
