@@ -192,3 +192,9 @@ class CrashLimit(CoveyError):
 
 class Deadlock(CoveyError):
     """Agents wait on each other, and none has a free slot."""
+
+
+def check_limit(limit: int) -> None:
+    """For the size of a page or of a window."""
+    if limit < 1:
+        raise ConfigError(f"The limit is {limit}. Give 1 or more.")

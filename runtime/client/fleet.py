@@ -15,6 +15,7 @@ from covey.protocol import (
     Member,
     decoder,
 )
+from covey.protocol.errors import check_limit
 from covey.protocol.payloads import encode_for_bus
 from covey.protocol.signatures import Signature
 from covey.runtime.bus.connection import Connection, Unanswered
@@ -192,8 +193,8 @@ class Fleet:
         """
         if callable(target):
             target, method, payloads, returns = resolve(target, method, payloads, returns)
-        if limit is not None and limit < 1:
-            raise ConfigError(f"The limit is {limit}. Give 1 or more.")
+        if limit is not None:
+            check_limit(limit)
         read, caller = decoder(returns), self.caller
         results = in_order(
             several(payloads),

@@ -17,6 +17,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey.protocol import BusError, ConfigError, CoveyError, UnknownTarget, encode
+from covey.protocol.errors import check_limit
 from covey.protocol.members import TURN
 from covey.runtime.durable import records as changes
 from covey.runtime.durable.errors import UnknownTask
@@ -75,6 +76,7 @@ class Tasks:
         They come roughly oldest first or, with `latest`, latest change first. A task that changes
         between two pages may be on both or, with `latest`, move to the first.
         """
+        check_limit(limit)
         filter, (position, _, last) = Filter(**filters), cursor.partition("/")
         if filter.role is not None:
             self._check_role(filter.role)
@@ -94,6 +96,7 @@ class Tasks:
 
     async def newest(self, /, limit: int, **filters: Any) -> builtins.list[TaskStatus]:
         """The newest matching tasks first, chosen among at least the 2,000 that changed last."""
+        check_limit(limit)
         filter, table = Filter(**filters), self.storage.table
         if filter.role is not None:
             self._check_role(filter.role)

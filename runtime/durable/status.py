@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, cast, get_args
 
 from msgspec import Struct
@@ -102,10 +103,15 @@ class Filter:
         if self.state is not None and self.state not in STATES:
             raise ConfigError(f"No task is {self.state!r}. {suggest(self.state, STATES)}")
 
+    @cached_property
+    def _id_set(self) -> frozenset[str]:
+        return frozenset(self.ids or ())
+
     def admits(self, key: str, record: WorkRecord, view: View, *, now: float) -> bool:
-        age = now - record.submitted
+        id, age = record.id or key, now - record.submitted
         return (
-            (record.id or key).startswith(self.prefix or "")
+            id.startswith(self.prefix or "")
+            and (self.ids is None or id in self._id_set)
             and self.role in (None, record.role)
             and self.method in (None, record.method)
             and self.tenant in (None, record.options.tenant)

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from covey.protocol import ConfigError, Conflict, UnknownActor, UnknownTarget, decode
+from covey.protocol.errors import check_limit
 from covey.protocol.members import DELETE_ACTOR, TURN
 from covey.runtime.calls.ordering import check_key
 from covey.runtime.durable.actors.books import read_books, write_books
@@ -93,8 +94,7 @@ class Actors:
         """
         if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
             raise ConfigError(f"{cursor!r:.80} is not a cursor. Give the one a page came with.")
-        if limit < 1:
-            raise ConfigError(f"The limit is {limit}. Give 1 or more.")
+        check_limit(limit)
         found, last = dict[str, ActorSummary](), 0
         async with contextlib.aclosing(self._listed(role, prefix, int(cursor or 0))) as listed:
             async for revision, actor in listed:

@@ -76,6 +76,22 @@ async def test_pages_give_each_task_once(fleet, filters):
         await fleet.tasks.page(cursor="nonsense")
 
 
+async def test_every_listing_obeys_ids_and_refuses_an_empty_page(fleet):
+    await fleet.submit_many("w", "work", range(9), prefix="a", delay=1000)
+    await fleet.submit_many("w", "work", range(9), id=lambda n: f"b{n}x", delay=1000)
+    ids = ["a-3", "b5x"]
+    listings = [
+        [task async for task in fleet.tasks.list(ids=ids)],
+        (await fleet.tasks.page(ids=ids))[0],
+        (await fleet.tasks.page(ids=ids, latest=True))[0],
+        await fleet.tasks.newest(50, ids=ids),
+    ]
+    assert [sorted(task.id for task in listed) for listed in listings] == [ids] * 4
+    for listing in (fleet.tasks.page, fleet.tasks.newest):
+        with pytest.raises(ConfigError, match="The limit is 0"):
+            await listing(limit=0)
+
+
 async def test_a_clients_lease_is_lost_when_it_leaves(fleet, covey_server):
     async with connect(covey_server, fleet=fleet.name) as client:
         holder = client.leases.holder
