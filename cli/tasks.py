@@ -201,7 +201,8 @@ async def _in_bulk(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    if not (ids or everything or any(value is not None for value in filters.values())):
+    # Empty text, as from a shell variable that is not set, would match every task.
+    if not (ids or everything or any(value not in (None, "") for value in filters.values())):
         raise click.UsageError("Choose tasks by ID or with a filter such as --role, or give --all.")
     count = await act(ids=ids or None, dry_run=dry_run, **filters)
     if as_json:

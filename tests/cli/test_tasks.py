@@ -105,7 +105,8 @@ def test_mistakes_store_and_change_nothing(covey, runs, tmp_path):
     assert "total" in said and "name" in covey("submit clerk split {}", 1)
     (tmp_path / "twice.csv").write_text("name,total\na,1\nb,2\na,3\n")
     assert "line 4" in covey("submit clerk split --from twice.csv --id-column name", 1)
-    assert "--all" in covey("tasks cancel", 2)
+    for nothing in ("", "--prefix=", "--error=", "--tenant="):
+        assert "--all" in covey(f"tasks cancel {nothing}", 2)
     assert json.loads(covey("tasks list --json"))["tasks"] == []
 
 
