@@ -1,12 +1,11 @@
 """`covey actors`."""
 
-import time
-
 import click
 
 from covey.cli.common import (
     connected,
     json_option,
+    local_time,
     number_option,
     print_json,
     print_table,
@@ -36,7 +35,7 @@ async def list_(
     if as_json:
         print_json(page)
     else:
-        rows = [(actor.key, f"{actor.size:,}", _when(actor.changed)) for actor in page]
+        rows = [(actor.key, f"{actor.size:,}", local_time(actor.changed)) for actor in page]
         print_table(["KEY", "BYTES", "CHANGED"], rows)
     if cursor:
         click.echo(f"There are more. Add --cursor {cursor}, or raise --limit.", err=True)
@@ -55,7 +54,9 @@ async def show(fleet: Fleet, role: str, key: str, as_json: bool) -> None:
         return
     print_json(actor.state, indent=2)
     if actor.timers:
-        print_table(["TIMER", "DUE"], [(name, _when(due)) for name, due in actor.timers.items()])
+        print_table(
+            ["TIMER", "DUE"], [(name, local_time(due)) for name, due in actor.timers.items()]
+        )
     if actor.unsent:
         click.echo(f"Sends in its outbox: {actor.unsent:,}")
 
@@ -74,7 +75,3 @@ async def delete(fleet: Fleet, role: str, keys: tuple[str, ...]) -> None:
             missing.append(key)
     if missing:
         raise UnknownActor(role, missing[0])
-
-
-def _when(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))

@@ -1,6 +1,8 @@
 """What commands share: reaching a fleet, running a coroutine, and printing."""
 
 import functools
+import sys
+import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ import msgspec
 import uvloop
 
 from covey.cli import terminal
-from covey.protocol import ConfigError
+from covey.protocol import ConfigError, InvalidPayload, decode
 from covey.protocol.escaping import printable as printable
 from covey.protocol.escaping import printable_json
 from covey.protocol.writing import dump_foreign
@@ -80,6 +82,22 @@ def connected(command: AsyncCommand) -> Callable[..., None]:
             await command(client, **options)
 
     return run
+
+
+def read_payload(argument: str) -> Any:
+    try:
+        return decode(sys.stdin.buffer.read() if argument == "-" else argument.encode())
+    except InvalidPayload as error:
+        raise click.BadParameter(
+            f'{error}. Text needs quotes: \'"hello"\'. An object reads \'{{"key": "value"}}\', '
+            "and a file is given as `- < FILE`.",
+            param_hint="JSON",
+        ) from None
+
+
+def local_time(moment: float | None, format: str = "%Y-%m-%d %H:%M:%S") -> str:
+    """A Unix time in this machine's zone. It is empty if there is no time."""
+    return time.strftime(format, time.localtime(moment)) if moment else ""
 
 
 def print_json(value: Any, *, indent: int = -1) -> None:

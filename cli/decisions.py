@@ -1,11 +1,16 @@
 """`covey decisions`."""
 
-import time
-
 import click
 
 from covey import consensus
-from covey.cli.common import connected, json_option, number_option, print_json, print_table
+from covey.cli.common import (
+    connected,
+    json_option,
+    local_time,
+    number_option,
+    print_json,
+    print_table,
+)
 from covey.consensus.ballots import DEFAULT_TOPIC
 from covey.consensus.explanation import brief
 from covey.runtime import Fleet
@@ -32,7 +37,7 @@ async def list_(fleet: Fleet, topic: str | None, limit: int, as_json: bool) -> N
         [
             (
                 decision.id,
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(decision.time)),
+                local_time(decision.time, "%Y-%m-%d %H:%M"),
                 decision.question.topic,
                 brief(decision.question.text, 50),
                 brief(decision.answer or f"({decision.outcome})", 30),

@@ -1,8 +1,6 @@
 """Commands that start a fleet and look at it."""
 
-import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -14,10 +12,11 @@ from covey.cli.common import (
     number_option,
     print_json,
     print_table,
+    read_payload,
     topology_option,
     url_option,
 )
-from covey.protocol import InvalidPayload, RemoteError, decode
+from covey.protocol import RemoteError
 from covey.runtime import Fleet, RoleConfig
 from covey.runtime.launcher import launch, starter
 from covey.runtime.launcher.config import DEFAULT_CONCURRENCY
@@ -142,17 +141,6 @@ async def call(
     except RemoteError as error:
         click.echo(error.traceback, err=True, nl=False)
         raise
-
-
-def read_payload(argument: str) -> Any:
-    try:
-        return decode(sys.stdin.buffer.read() if argument == "-" else argument.encode())
-    except InvalidPayload as error:
-        raise click.BadParameter(
-            f'{error}. Text needs quotes: \'"hello"\'. An object reads \'{{"key": "value"}}\', '
-            "and a file is given as `- < FILE`.",
-            param_hint="JSON",
-        ) from None
 
 
 @click.command()

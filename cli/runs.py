@@ -6,8 +6,15 @@ from typing import Any
 import click
 import msgspec
 
-from covey.cli.common import connected, json_option, number_option, print_json, print_table
-from covey.cli.fleet import read_payload
+from covey.cli.common import (
+    connected,
+    json_option,
+    local_time,
+    number_option,
+    print_json,
+    print_table,
+    read_payload,
+)
 from covey.protocol import decode, encode, suggest
 from covey.protocol.escaping import printable
 from covey.runtime import Fleet
@@ -24,15 +31,6 @@ wait_option = click.option(
 @click.group()
 def runs() -> None:
     """Start, list, show, resume, signal or cancel workflow runs. Each is named by its thread."""
-
-
-def _when(moment: float | str | None) -> str:
-    at = (
-        datetime.fromisoformat(moment)
-        if isinstance(moment, str)
-        else datetime.fromtimestamp(moment or 0)
-    )
-    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def _echo(label: str, value: Any) -> None:
@@ -150,7 +148,7 @@ async def list_threads(
     print_table(
         ["thread", "role", "status", "step", "next", "updated"],
         [
-            (t.thread_id, t.role, t.status, t.step, ", ".join(t.next), _when(t.updated))
+            (t.thread_id, t.role, t.status, t.step, ", ".join(t.next), local_time(t.updated))
             for t in threads
         ],
     )
@@ -186,7 +184,7 @@ async def show(
         if value := getattr(summary, label):
             _echo(label, value)
     for wait in summary.waits:
-        until = f" until {_when(wait.until)}" if wait.until else ""
+        until = f" until {local_time(wait.until)}" if wait.until else ""
         _echo("waits", f"{wait.node}: {wait.kind} {wait.name}".rstrip() + until)
     _echo_pauses(summary.interrupts)
     _echo_step(found)
@@ -200,7 +198,7 @@ async def show(
                 past["step"],
                 past["source"],
                 ", ".join(past["nodes"]),
-                _when(past["time"]),
+                local_time(datetime.fromisoformat(past["time"]).timestamp()),
                 f"{past['duration'] * 1000:,.1f} ms",
             )
             for past in history

@@ -1,11 +1,10 @@
 """`covey schedules`."""
 
-import time
 from collections.abc import Sequence
 
 import click
 
-from covey.cli.common import connected, json_option, print_json, print_table
+from covey.cli.common import connected, json_option, local_time, print_json, print_table
 from covey.runtime import Fleet, ScheduleStatus
 
 COLUMNS = "SCHEDULE CALL WHEN NEXT LAST STARTED SKIPPED MISSED ERROR"
@@ -35,7 +34,7 @@ def row(schedule: ScheduleStatus) -> Sequence[str]:
 
 
 def _local(moment: float | None) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment)) if moment else "-"
+    return local_time(moment, "%Y-%m-%d %H:%M:%S %Z") or "-"
 
 
 @schedules.command("list")

@@ -8,8 +8,7 @@ import click
 from rich.progress import MofNCompleteColumn, Progress
 
 from covey.cli import terminal
-from covey.cli.common import Duration, connected, json_option, print_json, printable
-from covey.cli.fleet import read_payload
+from covey.cli.common import Duration, connected, json_option, print_json, printable, read_payload
 from covey.cli.task_files import TaskFile, field_names, results_file
 from covey.protocol.tables.notation import COMMA, DAY_FIRST, MONTH_FIRST, POINT
 from covey.runtime import Fleet

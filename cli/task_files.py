@@ -108,11 +108,8 @@ class TaskFile:
         digests = set[bytes]()
         while ids := list(itertools.islice(hinted, _LOOKED_UP_AT_ONCE)):
             await fleet.tasks.storage.open()
-            found = await fleet.tasks.storage.table.read(ids)
-            found |= await fleet.tasks.storage.table.read(
-                r.alias_of for r in found.values() if r.alias_of
-            )
-            digests.update(record.digest for record in found.values())
+            found = await fleet.tasks.storage.table.resolve(ids)
+            digests.update(record.digest for record in found.values() if record)
         return digests
 
     async def submit(

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Callable
-from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from covey.cli.common import (
     Duration,
     connected,
     json_option,
+    local_time,
     number_option,
     print_json,
     print_table,
@@ -110,7 +110,14 @@ async def list_tasks(fleet: Fleet, limit: int, cursor: str, as_json: bool, **fil
     print_table(
         ["TASK", "QUEUE", "STATE", "ATTEMPTS", "SUBMITTED", "ERROR"],
         [
-            (t.id, f"{t.role}.{t.method}", t.state, t.attempts, _clock(t.submitted), t.error[:100])
+            (
+                t.id,
+                f"{t.role}.{t.method}",
+                t.state,
+                t.attempts,
+                local_time(t.submitted),
+                t.error[:100],
+            )
             for t in found
         ],
     )
@@ -124,10 +131,6 @@ def _queue_row(queue: QueueStatus) -> tuple[object, ...]:
     counts = (f"{n:,}" for n in (queue.queued, queue.delayed, queue.running, queue.failed))
     oldest = f"{queue.oldest_age:,.0f} s" if queue.queued else ""
     return f"{queue.role}.{queue.method}", *counts, oldest, queue.workers, ", ".join(notes)
-
-
-def _clock(time: float | None) -> str:
-    return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}" if time else ""
 
 
 @tasks.command()
@@ -151,9 +154,9 @@ async def show(fleet: Fleet, id: str, as_json: bool) -> None:
         "state": f"running on {status.member}" if status.state == "running" else status.state,
         "priority": status.priority,
         "tenant": printable(status.tenant),
-        "submitted": _clock(status.submitted),
-        "due": _clock(status.due) if status.state == "delayed" else "",
-        "finished": _clock(status.finished),
+        "submitted": local_time(status.submitted),
+        "due": local_time(status.due) if status.state == "delayed" else "",
+        "finished": local_time(status.finished),
         name: "" if status.state == "cancelled" else encode(value).decode(),
     }
     for label, fact in {"task": id, **facts}.items():
@@ -163,7 +166,9 @@ async def show(fleet: Fleet, id: str, as_json: bool) -> None:
     for number, attempt in enumerate(status.history, ended - len(status.history) + 1):
         failure, took = attempt.failure, attempt.ended - attempt.started
         outcome = failure.traceback or f"{failure.type}: {failure.message}" if failure else "done"
-        heading = f"attempt {number} on {attempt.member}, {_clock(attempt.started)}, {took:.3f} s"
+        heading = (
+            f"attempt {number} on {attempt.member}, {local_time(attempt.started)}, {took:.3f} s"
+        )
         click.echo(f"\n{heading}\n{outcome.rstrip()}")
 
 

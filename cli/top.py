@@ -41,11 +41,8 @@ _STYLES = {
 @connected
 async def top(fleet: Fleet, interval: float, once: bool, as_json: bool) -> None:
     """Watch members, rates, queues and recent events, until Ctrl-C."""
-    snapshots, console, recent = (
-        Snapshots(fleet),
-        terminal.console(),
-        deque[FleetEvent](maxlen=_EVENTS),
-    )
+    snapshots, console = Snapshots(fleet), terminal.console()
+    recent = deque[FleetEvent](maxlen=_EVENTS)
 
     async def follow() -> None:
         after = max(await fleet.event_log.latest() - _EVENTS, 0)

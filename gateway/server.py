@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -21,6 +20,7 @@ from covey.gateway.connections import LimitedConnection
 from covey.gateway.settings import DEFAULT_PORT, LOOPBACK, Settings
 from covey.protocol import BusError, LaunchError
 from covey.runtime import Fleet
+from covey.runtime.core.open_files import allow_open_files
 
 TOKEN_VARIABLE = "COVEY_GATEWAY_TOKEN"
 _BACKLOG, _SPARE_FILES = 2048, 1024
@@ -128,7 +128,7 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def _listening(gateway: Gateway, host: str, port: int | None) -> AsyncIterator[str]:
     settings, stats = gateway.settings, gateway.fleet.stats
-    raise_file_limit(settings.max_connections)
+    allow_open_files(settings.max_connections + _SPARE_FILES)
     config = uvicorn.Config(
         gateway.app,
         http=type("Connection", (LimitedConnection,), {"settings": settings, "stats": stats}),
@@ -178,12 +178,3 @@ def _bind(host: str, port: int | None) -> socket.socket:
         raise LaunchError(
             f"The gateway cannot listen on {host}:{port}: {error.strerror}. Choose another address."
         ) from None
-
-
-def raise_file_limit(connections: int) -> None:
-    """Shells often allow 1,024 open files, or 256, and each connection is one."""
-    wanted, (soft, hard) = connections + _SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )

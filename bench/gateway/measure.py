@@ -21,13 +21,14 @@ from covey.bench.harness import (
     resident_mb,
     scratch_fleet,
 )
-from covey.gateway.server import TOKEN_VARIABLE, raise_file_limit
+from covey.gateway.server import TOKEN_VARIABLE
 from covey.protocol import encode
 from covey.runtime import Fleet, RoleConfig
+from covey.runtime.core.open_files import allow_open_files
 from covey.workflows import RunHandle, Runs
 
 _SERVED = "covey.bench.gateway.served"
-_CONNECTIONS = 128
+_CONNECTIONS, _SPARE_FILES = 128, 1024
 _TOKENS, _TOKEN_EVERY = 50, 0.01
 # Seconds between the tokens of each of the many streams.
 _CROWD_TOKEN_EVERY = 2.0
@@ -53,7 +54,7 @@ class _Setup:
 
 
 async def measure(*, rounds: int, seconds: float, streams: int) -> list[Row]:
-    raise_file_limit(streams)
+    allow_open_files(streams + _SPARE_FILES)
     async with _set_up() as setup:
         return [
             *await _calls(setup, rounds, seconds),

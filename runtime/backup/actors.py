@@ -83,7 +83,7 @@ async def _keep_orphans(fleet: Fleet, role: str, key: str) -> None:
     storage, keep = fleet.actors.storage, fleet.view.tasks.keep
     stored = await storage.read(role, key)
     books = read_books(stored.books)
-    found = await outbox.records_of(fleet.tasks, books.tasks)
+    found = await fleet.tasks.storage.table.resolve(books.tasks)
     if orphans := [id for id, record in found.items() if not record and books.tasks[id].submitted]:
         for id in orphans:
             answer = books.tasks.pop(id)

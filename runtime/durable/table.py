@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 
 from covey.protocol import Conflict, key_token
 from covey.runtime.bus import jetstream
@@ -35,6 +35,15 @@ class TaskTable(RecordTable):
         new = await self.store.try_create({key: encode_page(page) for key, page in pages.items()})
         others = [id for key, page in pages.items() if key not in new for id in page]
         return records | await self.change(others, lambda id, old: None if old else records[id])
+
+    async def resolve(self, ids: Collection[str]) -> dict[str, WorkRecord | None]:
+        """Each id's task, following any alias, or None if it has none."""
+        homes = await self.read(ids)
+        aliased = await self.read(home.alias_of for home in homes.values() if home.alias_of)
+        return {
+            id: aliased.get(home.alias_of) if (home := homes.get(id)) and home.alias_of else home
+            for id in ids
+        }
 
     async def tasks_on(self, key: str) -> Records:
         """A page's tasks, without its aliases and what has expired."""

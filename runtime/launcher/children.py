@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 import secrets
 import signal
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from covey.runtime.core.forks import close_in_forks
+from covey.runtime.core.open_files import allow_open_files
 
 _LONGEST_LINE = 64 * 1024
 _TAIL_LINES = 25
@@ -84,7 +84,7 @@ class ProcessGroup:
         self, process: Process, group: "GuardedGroup", on_line: Callable[[str], None]
     ) -> "Child":
         """Take charge of a process that was started in `group`."""
-        _allow_open_files(_SPARE_FILES + _FILES_FOR_EACH * len(self._children))
+        allow_open_files(_SPARE_FILES + _FILES_FOR_EACH * len(self._children))
         child = Child(process, group, on_line)
         self._children = [*(old for old in self._children if old.reaper.is_alive()), child]
         return child
@@ -94,15 +94,6 @@ class ProcessGroup:
             child.signal(signal.SIGKILL)
         for child in self._children:
             child.reaper.join(_REAPED_WITHIN)
-
-
-def _allow_open_files(count: int) -> None:
-    """The usual soft limit of 1,024 would not do for a few hundred children."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with contextlib.suppress(ValueError):
-            wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class GuardedGroup:

@@ -7,7 +7,6 @@ from covey.protocol import CoveyError
 from covey.runtime.core.services import log
 from covey.runtime.durable.actors.books import OutboxTask, TaskAnswer
 from covey.runtime.durable.client import Tasks
-from covey.runtime.durable.records import WorkRecord
 from covey.runtime.durable.submitting import SubmitBatch
 
 
@@ -31,16 +30,6 @@ async def deliver(tasks: Tasks, sends: dict[str, OutboxTask]) -> list[str]:
 async def finished(tasks: Tasks, answers: dict[str, TaskAnswer]) -> list[str]:
     """The ids of those tasks that will never be attempted again. A dead letter may be."""
     with contextlib.suppress(CoveyError):
-        found = await records_of(tasks, answers)
+        found = await tasks.storage.table.resolve(answers)
         return [id for id, one in found.items() if not one or one.state in ("done", "cancelled")]
     return []
-
-
-async def records_of(tasks: Tasks, answers: dict[str, TaskAnswer]) -> dict[str, WorkRecord | None]:
-    table = tasks.storage.table
-    homes = await table.read(answers)
-    aliased = await table.read(home.alias_of for home in homes.values() if home.alias_of)
-    return {
-        id: aliased.get(home.alias_of) if (home := homes.get(id)) and home.alias_of else home
-        for id in answers
-    }
