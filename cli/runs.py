@@ -198,7 +198,7 @@ async def show(
                 past["step"],
                 past["source"],
                 ", ".join(past["nodes"]),
-                local_time(datetime.fromisoformat(past["time"]).timestamp()),
+                local_time(past["time"] and datetime.fromisoformat(past["time"]).timestamp()),
                 f"{past['duration'] * 1000:,.1f} ms",
             )
             for past in history

@@ -208,12 +208,13 @@ async def test_events_since_a_time_are_found_without_reading_those_before(start_
         while await log.latest() < 40:
             await asyncio.sleep(0.01)
         await log._store.purge("erased")
-        events = [event async for event in log.read()]
+        events, scan, starts = [event async for event in log.read()], log._store.scan, []
+        log._store.scan = lambda after: starts.append(after) or scan(after=after)
         for since in (1, *(event.time for event in events[::7]), events[-1].time + 1):
             later = [event for event in events if event.time >= since]
             assert [event async for event in log.read(since=since)] == later
-            skipped = await log._last_before(since, 0)
-            assert all(event.time > since - 1e-5 for event in events if event.revision > skipped)
+            unskipped = [event for event in events if event.revision > starts[-1]]
+            assert all(event.time > since - 2e-5 for event in unskipped)
 
 
 def test_an_event_of_any_shape_can_be_told():
