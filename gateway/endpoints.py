@@ -30,6 +30,10 @@ def _unparsed(body: bytes) -> Raw:
 _READERS: dict[Any, Callable[[bytes], Any]] = {bytes: bytes, Raw: _unparsed}
 
 
+def _default_of(parameter: inspect.Parameter) -> Any:
+    return msgspec.field() if parameter.default is parameter.empty else parameter.default
+
+
 class HttpEndpoint:
     """A route. Its function takes the request, the path's parameters, `body` and the query."""
 
@@ -46,15 +50,18 @@ class HttpEndpoint:
         parameters = inspect.signature(function).parameters
         self.needs_body = bool(self.takes) and parameters["body"].default is inspect.Parameter.empty
         fields = [
-            (name, hints[name], parameter.default)
+            (name, hints[name], _default_of(parameter))
             for name, parameter in parameters.items()
             if parameter.kind is parameter.KEYWORD_ONLY
         ]
-        self.query = msgspec.defstruct(f"{self.name}_query", fields, forbid_unknown_fields=True)
+        self.query = msgspec.defstruct(
+            f"{self.name}_query", fields, kw_only=True, forbid_unknown_fields=True
+        )
+        self._needs_query = any(field.required for field in msgspec.structs.fields(self.query))
 
     def arguments(self, scope: Scope, body: bytes) -> dict[str, Any]:
         given: dict[str, Any] = {}
-        if query := scope["query_string"]:
+        if (query := scope["query_string"]) or self._needs_query:
             try:
                 pairs = dict(parse_qsl(query.decode("latin-1")))
                 given = msgspec.structs.asdict(msgspec.convert(pairs, self.query, strict=False))

@@ -64,6 +64,7 @@ def _operation(endpoint: HttpEndpoint, schemas: dict[Any, Json]) -> Json:
         for name in endpoint.path_names
     ] + [
         {"name": field.name, "in": "query", "schema": msgspec.json.schema(field.type)}
+        | ({"required": True} if field.required else {})
         for field in msgspec.structs.fields(endpoint.query)
     ]
     results = [schemas[kind] for kind in _results(endpoint)]

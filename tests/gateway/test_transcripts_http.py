@@ -23,3 +23,10 @@ async def test_a_threads_owner_gets_its_transcript_and_attachments(http):
     assert (await http.get("/v1/threads/t/attachments/*")).status_code == 404
     file["data"] = base64.b64encode(b"\0\1").decode()
     assert refusal(await http.post("/v1/ask/assistant", json=question))[1] == "InvalidPayload"
+
+
+async def test_conversations_are_not_listed_without_their_role(http):
+    for query in ("", "?limit=5"):
+        response = await http.get(f"/v1/conversations{query}")
+        assert refusal(response) == (422, "InvalidPayload") and "`role`" in response.text
+    assert (await http.get("/v1/conversations?role=assistant")).json() == []
