@@ -45,10 +45,8 @@ async def save(connection: Connection, fleet: str, path: Path) -> Manifest:
             tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder,
             contextlib.closing(StreamCopy(connection, Path(folder, "copy"))) as copy,
         ):
-            manifest, draft = (
-                await _copy_streams(connection, Subjects(fleet), copy),
-                Path(folder, "draft"),
-            )
+            manifest = await _copy_streams(connection, Subjects(fleet), copy)
+            draft = Path(folder, "draft")
             await asyncio.to_thread(_write, manifest, copy, draft)
             draft.replace(path)
     except (OSError, sqlite3.OperationalError) as error:

@@ -19,6 +19,7 @@ from covey.protocol.errors import check_limit
 from covey.protocol.payloads import encode_for_bus
 from covey.protocol.signatures import Signature
 from covey.runtime.bus.connection import Connection, Unanswered
+from covey.runtime.bus.jetstream import closed
 from covey.runtime.calls.call import OpenCall, StreamCall
 from covey.runtime.calls.caller import Caller
 from covey.runtime.calls.collectives import Collectives
@@ -532,7 +533,7 @@ class Fleet:
 
     def close(self, reason: CoveyError | None = None) -> None:
         """Fail whatever is still open with `reason`, and cancel its handlers."""
-        reason = reason or BusError("This fleet is closed. Use it inside its `with` block.")
+        reason = reason or closed()
         self.caller.close(reason)
         self.scatter.close(reason)
         self._node.links.flush()

@@ -106,10 +106,8 @@ class TaskFinder:
             until = await self._last_delivered(filter) if filter.state == "running" else 2**63
             async with aclosing(storage.queue.stored(where, after=after, until=until)) as tickets:
                 async for sequence, _, ticket in tickets:
-                    if not ticket.method.startswith(TURN) and filter.method in (
-                        None,
-                        ticket.method,
-                    ):
+                    is_wanted = filter.method in (None, ticket.method)
+                    if is_wanted and not ticket.method.startswith(TURN):
                         for key in sorted(set(map(page_key, ticket.turns))):
                             yield f"t{sequence}:{key}", key
         if filter.state not in _OPEN:

@@ -164,7 +164,7 @@ class Submitter:
 
     async def _write(self, batch: SubmitBatch) -> dict[str, CoveyError]:
         await self._storage.open_queue(batch.role, batch.method)
-        began = self._storage.node.services.clock.monotonic()
+        began = self._services.clock.monotonic()
         found = await self._find(batch) if batch.named else {}
         new = {id: payload for id, payload in batch.payloads.items() if id not in found}
         refused: dict[str, CoveyError] = {}
@@ -175,9 +175,7 @@ class Submitter:
                 batch.created |= new.keys() - found.keys()
         except StorageFull as error:
             refused = dict.fromkeys(new, error)
-        is_late = (
-            self._storage.node.services.clock.monotonic() - began > self._storage.settings.keep / 2
-        )
+        is_late = self._services.clock.monotonic() - began > self._storage.settings.keep / 2
         if is_late and not await self._renew(batch.keys, new):
             return await self._write(batch)
         for id, record in found.items():

@@ -18,10 +18,8 @@ from covey.runtime.observability.queues import Queues
 class DemandMeter:
     def __init__(self, tasks: Tasks) -> None:
         self._storage, self._node = tasks.storage, tasks.storage.node
-        self._queues, self._now = (
-            Queues(tasks, self._node.services),
-            self._node.services.clock.monotonic,
-        )
+        self._queues = Queues(tasks, self._node.services)
+        self._now = self._node.services.clock.monotonic
         self._callers: dict[str, tuple[float, dict[str, int]]] = {}
         self._earlier: dict[str, readings.Reading] = {}
 
