@@ -10,6 +10,7 @@ from covey.agents.planner.tools import RoleHandler, Tool, tools_of
 from covey.protocol import CallTimeout, ConfigError
 from covey.protocol.signatures import Signature
 from covey.runtime import Fleet
+from covey.runtime.membership.demand import sleeping_roles
 
 _DESCRIBE_WITHIN = 5.0
 
@@ -23,6 +24,7 @@ class Catalogue:
         self._versions: dict[str, set[str]] = {}
         self._described: Described = {}
         self._graph: ToolGraph | None = None
+        self._asleep: set[str] = set()  # A call would wake these roles, so their tools count.
 
     def add(self, tool: Tool) -> None:
         if tool.name in self._own:
@@ -53,10 +55,12 @@ class Catalogue:
     async def refresh(self, fleet: Fleet) -> None:
         """Ask each role that is new, or that runs new code, for its handlers."""
         roles = [role for role in fleet.view.roles if self._roles is None or role in self._roles]
+        self._asleep = await sleeping_roles(fleet.command, fleet.view)
         await asyncio.gather(*(self._learn(fleet, role) for role in roles))
 
     async def _learn(self, fleet: Fleet, role: str) -> None:
-        ready = [member for member in fleet.members(role) if member.state == "ready"]
+        members = fleet.view.roles.get(role, ())
+        ready = [member for member in members if member.state == "ready" or role in self._asleep]
         versions = {member.code_version for member in ready}
         if ready and versions != self._versions.get(role):
             streams = {name for m in ready for name, method in m.methods.items() if method.streams}
@@ -71,4 +75,5 @@ class Catalogue:
             for tool in self.graph.tools
             if isinstance(tool.work, RoleHandler)
             and not (fleet and is_available(fleet.view, tool.work))
+            and not (fleet and tool.work.role in self._asleep)
         }

@@ -14,9 +14,10 @@ from covey.agents import ModelAgent
 from covey.agents.planner import GoalUnreached, NoPlan, Planner, Split, Tool, search
 from covey.agents.planner.graph import ToolGraph
 from covey.protocol import ConfigError
-from covey.runtime import Agent
+from covey.runtime import Agent, FleetConfig, ReplicaRange, RoleConfig
 from covey.workflows import START, Command, InMemorySaver, StateGraph
 from covey.workflows.dag.types import fits
+from tests.support import eventually
 
 Url = NewType("Url", str)
 
@@ -312,3 +313,12 @@ async def test_what_would_make_a_plan_ambiguous_is_refused(tools):
             Planner(*wrong)
     with pytest.raises(ConfigError, match="Two of the values"):
         await Planner(*tools).run([Text("a"), Text("b")], Count)
+
+
+async def test_a_role_that_is_asleep_is_planned_with_and_woken(start_fleet):
+    role = RoleConfig(
+        run="tests.agents.sleeper:sleeper", replicas=ReplicaRange(max=1, cooldown=0.2)
+    )
+    async with start_fleet(FleetConfig(agents={"sleeper": role})) as fleet:
+        await eventually(lambda: not fleet.members("sleeper"))
+        assert (await Planner().run(["hi"], bytes, fleet=fleet)).value == b"hi"
