@@ -79,7 +79,7 @@ class Flows:
         self._storage, self._node, self._services = storage, storage.node, storage.node.services
         self._attempts, self._handlers, self._me, self._host = attempts, handlers, me, host
         self._limits = TenantLimits(storage, me)
-        self._readings: dict[Flow, _FlowReader] = {}
+        self._readers: dict[Flow, _FlowReader] = {}
         self._view, self._stale = self._node.registry.view, asyncio.Event()
         self._releases = 0
         self.waiting = FairQueue()
@@ -88,7 +88,7 @@ class Flows:
     @property
     def in_use(self) -> bool:
         """Whether the role has had work with a priority or a tenant in the last few seconds."""
-        return bool(self._readings)
+        return bool(self._readers)
 
     async def start(self) -> None:
         node = self._node
@@ -109,20 +109,20 @@ class Flows:
         shares = Counter(self.waiting.pick() for _ in range(min(slots, _MOST_AT_ONCE)))
         for flow, count in shares.items():
             if not flow.is_plain:
-                reading = self._readings[flow]
-                reading.granted += count
+                reader = self._readers[flow]
+                reader.granted += count
                 self.reserved += count
-                if not reading.serving:
-                    reading.serving = True
-                    self._host.track(self._serve(flow, reading))
+                if not reader.serving:
+                    reader.serving = True
+                    self._host.track(self._serve(flow, reader))
         return {flow: count for flow, count in shares.items() if flow.is_plain}
 
     async def _list(self) -> None:
         await persistently(self._storage.open)
         listed = await persistently(self._storage.queue.flows, self._me().role)
-        for flow, reading in list(self._readings.items()):
-            if not (reading.unread or reading.front or reading.parked or reading.serving):
-                del self._readings[flow]
+        for flow, reader in list(self._readers.items()):
+            if not (reader.unread or reader.front or reader.parked or reader.serving):
+                del self._readers[flow]
         for flow in listed:
             self._has_more(flow)
 
@@ -131,47 +131,47 @@ class Flows:
 
     def _has_more(self, flow: Flow) -> None:
         if flow.method in self._handlers:
-            self._readings.setdefault(flow, _FlowReader()).unread = True
+            self._readers.setdefault(flow, _FlowReader()).unread = True
             self._update(flow)
 
     def _update(self, flow: Flow) -> None:
-        reading = self._readings.get(flow)
-        if reading and (reading.unread or reading.front) and not reading.held_back:
+        reader = self._readers.get(flow)
+        if reader and (reader.unread or reader.front) and not reader.held_back:
             self.waiting.add(flow)
         else:
             self.waiting.discard(flow)
         self._host.pull_soon()
 
     def _reconnected(self) -> None:
-        for reading in self._readings.values():
-            reading.after = 0  # The server may have come back with fewer tickets.
+        for reader in self._readers.values():
+            reader.after = 0  # The server may have come back with fewer tickets.
         self._stale.set()
 
     def _view_changed(self, view: View) -> None:
         before, self._view = self._view, view
         if any(before.members[id].role == self._me().role for id in view.lost_since(before)):
-            for flow, reading in self._readings.items():
-                for filed, _ in list(reading.parked.values()):
+            for flow, reader in self._readers.items():
+                for filed, _ in list(reader.parked.values()):
                     self._look_in(0, flow, filed)
 
-    async def _serve(self, flow: Flow, reading: _FlowReader) -> None:
+    async def _serve(self, flow: Flow, reader: _FlowReader) -> None:
         storage = self._storage
         try:
             await persistently(storage.open_keyed if flow.lane.startswith(TURN) else storage.open)
-            while reading.granted and (reading.unread or reading.front) and not reading.held_back:
+            while reader.granted and (reader.unread or reader.front) and not reader.held_back:
                 if not self._attempts.is_open():
                     break
                 if (room := self._host.memory_for(flow.method)) > 0:
-                    await self._take(flow, reading, min(reading.granted, room))
+                    await self._take(flow, reader, min(reader.granted, room))
                 else:
                     self._hold_back(flow, _TRY_EVERY)
         finally:
-            self.reserved -= reading.granted
-            reading.granted, reading.serving = 0, False
+            self.reserved -= reader.granted
+            reader.granted, reader.serving = 0, False
             self._update(flow)
 
-    async def _take(self, flow: Flow, reading: _FlowReader, slots: int) -> None:
-        seen, chosen = await self._find(flow, reading, slots)
+    async def _take(self, flow: Flow, reader: _FlowReader, slots: int) -> None:
+        seen, chosen = await self._find(flow, reader, slots)
         reservations: list[str] = []
         if chosen and self._limits.applies_to(flow.tenant):
             releases = self._releases
@@ -190,23 +190,23 @@ class Flows:
             for job in held:
                 job.uncounted = partial(self._uncounted, flow, held, job)
             await self._attempts.start(jobs)
-            reading.granted -= len(jobs)
+            reader.granted -= len(jobs)
             self.reserved -= len(jobs)
             tickets = [filed for filed, _ in seen]
             self._host.track(self._see_through(flow, tickets, jobs, held))
         await self._limits.release(flow.tenant, reservations[len(jobs) :], used=False)
 
     async def _find(
-        self, flow: Flow, reading: _FlowReader, slots: int
+        self, flow: Flow, reader: _FlowReader, slots: int
     ) -> tuple[list[tuple[_Filed, Records]], Records]:
         """The flow's first work that is ready, and the tickets that name it."""
         storage, concurrency = self._storage, self._attempts.executor.concurrency
         seen, chosen, passed = list[tuple[_Filed, Records]](), Records(), set[int]()
         while len(chosen) < slots:
-            if unseen := reading.front.keys() - passed:
-                filed = reading.front[min(unseen)]
-            elif reading.unread:
-                await persistently(self._read_on, flow, reading)
+            if unseen := reader.front.keys() - passed:
+                filed = reader.front[min(unseen)]
+            elif reader.unread:
+                await persistently(self._read_on, flow, reader)
                 continue
             else:
                 break
@@ -225,18 +225,18 @@ class Flows:
                     self._services.spawn(persistently(storage.index.add, records))
         return seen, chosen
 
-    async def _read_on(self, flow: Flow, reading: _FlowReader) -> None:
-        reading.unread = False  # A notice that comes during the read sets it again.
-        tickets = self._storage.queue.of_flow(self._me().role, flow, after=reading.after)
+    async def _read_on(self, flow: Flow, reader: _FlowReader) -> None:
+        reader.unread = False  # A notice that comes during the read sets it again.
+        tickets = self._storage.queue.of_flow(self._me().role, flow, after=reader.after)
         try:
             async with contextlib.aclosing(tickets):
                 found = await anext(tickets, None)
         except BaseException:
-            reading.unread = True
+            reader.unread = True
             raise
         if found:
-            reading.after, reading.unread = found[0], True
-            reading.front[found[0]] = _Filed(*found)
+            reader.after, reader.unread = found[0], True
+            reader.front[found[0]] = _Filed(*found)
 
     @contextlib.asynccontextmanager
     async def _uncounted(
@@ -291,23 +291,23 @@ class Flows:
 
     def _look_in(self, wait: float | None, flow: Flow, filed: _Filed) -> None:
         """Look at a ticket again after `wait`, or with None forget it."""
-        reading = self._readings.setdefault(flow, _FlowReader())
-        reading.front.pop(filed.sequence, None)
-        if parked := reading.parked.pop(filed.sequence, None):
+        reader = self._readers.setdefault(flow, _FlowReader())
+        reader.front.pop(filed.sequence, None)
+        if parked := reader.parked.pop(filed.sequence, None):
             parked[1].cancel()
         if wait:
             timer = self._services.later(wait, lambda: self._look_in(0, flow, filed))
-            reading.parked[filed.sequence] = filed, timer
+            reader.parked[filed.sequence] = filed, timer
         elif wait is not None:
-            reading.front[filed.sequence] = filed
+            reader.front[filed.sequence] = filed
         self._update(flow)
 
     def _hold_back(self, flow: Flow, seconds: float) -> None:
-        self._readings[flow].held_back = self._services.later(seconds, lambda: self._let_go(flow))
+        self._readers[flow].held_back = self._services.later(seconds, lambda: self._let_go(flow))
         self._update(flow)
 
     def _let_go(self, flow: Flow) -> None:
-        if (reading := self._readings.get(flow)) and reading.held_back:
-            reading.held_back.cancel()
-            reading.held_back = None
+        if (reader := self._readers.get(flow)) and reader.held_back:
+            reader.held_back.cancel()
+            reader.held_back = None
             self._update(flow)
