@@ -25,6 +25,7 @@ from covey.runtime.storage.store import Entry
 _ABANDON_AFTER = 120.0
 # This key names the run of the server whose leftovers were last cleared away.
 _TIDIED = "tidied"
+_TIDIED_AT_ONCE = 128
 _REPOST_AFTER = 1.0
 _MOVES_WITHIN = 5.0
 READ_AT_ONCE = 1024
@@ -177,34 +178,40 @@ class KeyedStorage:
     async def tidy(self) -> None:
         """Once for each start of the server, clear away what its crash may have brought back.
 
-        That is index entries which had been replaced, and leased records of work that was erased.
+        That is index entries which had been replaced, and earlier records of work that was erased.
         """
+        tidied = await self.store.get(_TIDIED)
         server = self._node.connection.server_info.get("server_id", "").encode()
-        if (tidied := await self.store.get(_TIDIED)) and tidied.value == server:
+        if tidied and tidied.value == server:
             return
         if tidied:
-            old, batch = self._now() - self._node.registry.view.tasks.skipped, list[Entry]()
+            old = self._now() - self._node.registry.view.tasks.skipped  # as entries are stamped
             await asyncio.sleep(_ABANDON_AFTER)
-            async with aclosing(self.store.scan("index.>")) as entries:
-                async for entry in entries:
-                    if entry.time > old:
-                        break
-                    batch.append(entry)
-                    if len(batch) >= READ_AT_ONCE:
-                        await self._tidy(batch)
-                        batch = []
-            await self._tidy(batch)
+            for pattern, mend in ("record.>", self._tidy_record), ("index.>", self._tidy_entry):
+                batch: list[Entry] = []
+                async with aclosing(self.store.scan(pattern)) as entries:
+                    async for entry in entries:
+                        if entry.time > old:
+                            break
+                        batch.append(entry)
+                        if len(batch) >= _TIDIED_AT_ONCE:
+                            await asyncio.gather(*map(mend, batch))
+                            batch = []
+                await asyncio.gather(*map(mend, batch))
         await self.store.put(_TIDIED, server)
 
-    async def _tidy(self, entries: Sequence[Entry]) -> None:
-        ids = [read_index_value(entry.value).id for entry in entries]
-        records = await self.table.read(dict.fromkeys(ids))
-        for entry, id in zip(entries, ids, strict=True):
-            if not (record := records.get(id)) or record.listed != entry.key:
-                # Unlike a tombstone, this holds through the next crash.
-                await self.store.delete(entry.key, entry.revision, size=len(entry.value))
-            elif record.claim:
+    async def _tidy_record(self, page: Entry) -> None:
+        for id, record in decode_page(page.value).items():
+            if record.claim:
                 await self.check_holder(id, record.claim)
+            elif 0 < record.alarm < self._now():  # Its ticket may have been used before the crash.
+                await self._queue.post({}, now=self._now(), alarms={id: record})
+
+    async def _tidy_entry(self, entry: Entry) -> None:
+        id = read_index_value(entry.value).id
+        if not (record := (await self.table.read([id])).get(id)) or record.listed != entry.key:
+            # Unlike a tombstone, this holds through the next crash.
+            await self.store.delete(entry.key, entry.revision, size=len(entry.value))
 
     async def reissue(self) -> None:
         """Restore each record's index entry, and the tickets of open work and of alarms."""
