@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NewType
 
 from msgspec import Raw
 
@@ -19,6 +19,8 @@ from covey.runtime.membership.node import Node
 
 _MERGE_BYTES = 16 * MIB
 _MERGE_TIME = 30.0
+# Read as `Raw` itself, a result is for outsiders, and loses its time zones and its arrays' marks.
+_Merged = NewType("_Merged", Raw)
 
 
 class Collectives:
@@ -70,7 +72,7 @@ class Collectives:
             patience = max(origin.deadline - monotonic(), _MERGE_TIME)
             merged = [
                 await self._call(
-                    members[0].role, REDUCER + reduce, batch, returns=Raw, timeout=patience
+                    members[0].role, REDUCER + reduce, batch, returns=_Merged, timeout=patience
                 )
                 for batch in batches(merged, _MERGE_BYTES)
             ]

@@ -4,7 +4,9 @@ import asyncio
 import base64
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Any, TypedDict
+from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy as np
@@ -145,3 +147,23 @@ async def test_buffers_travel_through_every_interface(start_fleet, topology):
         sent = [Scan(str(n), LONG if n % 20 == 19 else b"") for n in range(60)]
         calls = (fleet.call("scans-2", "echo", one, returns=Scan) for one in sent)
         assert await asyncio.gather(*calls) == sent
+
+
+@pytest.mark.parametrize("topology", ["mesh", "star"])
+async def test_a_reduced_gather_keeps_arrays_and_time_zones(start_fleet, topology):
+    agent, noon = Agent("a"), datetime(2026, 7, 1, 12, tzinfo=ZoneInfo("Europe/Berlin"))
+    agent.handler(lambda: GRID, name="grid")
+    agent.handler(lambda: noon, name="when")
+
+    @agent.reducer
+    async def add(one, other):
+        return one + other
+
+    @agent.reducer
+    async def latest(one: datetime, other: datetime):
+        return max(one, other)
+
+    async with start_fleet(agent, replicas=3, topology=topology) as fleet:
+        when = await fleet.gather("a", "when", reduce="latest", returns=datetime)
+        assert when.value == noon and when.value.tzinfo == noon.tzinfo
+        assert same((await fleet.gather("a", "grid", reduce="add")).value, GRID * 3)
