@@ -23,7 +23,6 @@ from covey.protocol import (
     CoveyError,
     Envelope,
     Failure,
-    InvalidName,
     InvalidPayload,
     Member,
     Method,
@@ -31,7 +30,7 @@ from covey.protocol import (
     encode,
 )
 from covey.protocol.envelope import Action
-from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
+from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.members import DELETE_ACTOR
 from covey.protocol.payloads import NULL, encode_for_bus
 from covey.runtime.calls import balance
@@ -98,11 +97,9 @@ class Caller:
         id, now = next(self._node.ids), self._now()
         request = Envelope(self._me, target, "request", Raw(payload), 0, id, method)
         if idempotency_key:
-            request.idempotency_key = _checked_key(idempotency_key)
+            request.idempotency_key = check_key(idempotency_key)
         if key is not None:
-            request.key = (
-                check_key(key) if queue.to_actors or not queue.peers else _checked_key(key)
-            )
+            request.key = check_key(key)
         elif queue.to_actors:
             raise needs_key(target, method)
         if kind is StreamCall:
@@ -471,10 +468,3 @@ class Caller:
 
 def _fit_for(call: OpenCall, peers: list[Peer]) -> list[Peer]:
     return [peer for peer in peers if peer.member.code_version not in call.unfit]
-
-
-def _checked_key(key: str) -> str:
-    if not isinstance(key, str) or len(key) > MAX_KEY:
-        raise InvalidName(f"{key!r:.80} is not a key. Give text of up to {MAX_KEY} characters.")
-    encode(key)
-    return key

@@ -167,6 +167,14 @@ async def test_a_key_pins_calls_to_one_replica_for_every_caller(start_fleet):
         assert len(set(homes.values())) == 3
 
 
+@pytest.mark.parametrize("option", ["key", "idempotency_key"])
+async def test_a_key_that_is_not_unicode_fails_only_its_own_call(start_fleet, option):
+    async with start_fleet(probe) as fleet:
+        with pytest.raises(InvalidName, match="half a character"):
+            await fleet.call("probe", "who", **{option: "caf\udce9.txt"})
+        assert await fleet.call("probe", "who", **{option: "café.txt"}) == "probe-0"
+
+
 @pytest.mark.parametrize("how", ["timeout", "cancel", "close"])
 async def test_giving_up_reaches_nested_handlers(start_fleet, journal, how):
     order = ["probe-1", Work(journal.path, until="/never")]
