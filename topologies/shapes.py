@@ -251,7 +251,12 @@ KINDS: dict[str, type[Topology]] = {
 
 
 def topology_named(topology: str | Topology) -> Topology:
+    """Refuses one that could not be read back, since no process could then join its fleet."""
     if isinstance(topology, Topology):
+        try:
+            json.decode(json.encode(topology), type=Topology)
+        except (TypeError, ValidationError) as error:
+            raise ConfigError(f"The topology is not valid: {error}. Correct the value.") from None
         return topology
     name, plain = str(topology).lower(), [kind for kind in KINDS if kind != "custom"]
     if name not in plain:
@@ -260,11 +265,7 @@ def topology_named(topology: str | Topology) -> Topology:
 
 
 def checked(topology: Topology, known: Collection[str]) -> Topology:
-    """Refuse what members could not read back, and names that are not `known`."""
-    try:
-        json.decode(json.encode(topology), type=Topology)
-    except (TypeError, ValidationError) as error:
-        raise ConfigError(f"The topology is not valid: {error}. Correct the value.") from None
+    """Refuse names that are not `known`."""
     for name in topology.names():
         if name not in known:
             raise ConfigError(f"{name!r} is neither a role nor a member. {suggest(name, known)}")

@@ -288,6 +288,12 @@ class FleetFile(SettingsFile):
         if isinstance(module := table.get("preload"), str):
             raise self.error((*place, "preload"), f'This is a list. Write ["{module}"].')
         config = self._convert(table, RoleConfig, place)
+        for setting in ("options", "replica_options"):
+            try:  # TOML has `inf` and `nan`, which would reach a replica as None.
+                encode(getattr(config, setting))
+            except InvalidPayload as error:
+                problem = str(error).partition(". ")[0].replace("The payload", "This", 1)
+                raise self.error((*place, setting), f"{problem}. Correct the value.") from None
         most = config.bounds[1]
         if isinstance(config.weight, list) and 1 < len(config.weight) < most:
             found = f"There are {len(config.weight)} weights for {most} replicas."

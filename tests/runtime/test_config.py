@@ -90,6 +90,8 @@ def test_a_topology_table_chooses_the_hub_and_relays(write):
         ("```toml\n" + AGENT, "line 1.*grave accent"),
         (AGENT + "weight = [1, -2]", "line 4, agents.reader.weight"),
         (AGENT.replace("2", "3") + "weight = [1, 2]", "line 4, .*2 weights for 3 replicas"),
+        (AGENT + "options.limit = inf", "line 4, agents.reader.options: .*holds inf"),
+        (AGENT + "replica_options = [{a = nan}]", "line 4, .*replica_options: .*holds nan"),
         (AGENT + 'model = "gpt"', "line 4, .*go in `options`"),
         ('hub = "reader"\n' + AGENT, r"line 1, hub: .*under \[topology\].* star or hier"),
         ('[topology]\nkind = "star"\nfan_out = 2\n' + AGENT, "line 3, .*`kind` is hierarchical"),
@@ -156,6 +158,7 @@ def test_a_factory_gets_its_options_on_a_private_server_that_needs_its_token(wri
     [
         ({"topology": "starr"}, "Did you mean 'star'"),
         ({"topology": Star}, "is not a topology"),
+        ({"topology": Hierarchical(fan_out=0)}, "topology is not valid.*fan_out"),
         ({"drain_timeout": "soon"}, "drain_timeout"),
         ({"agents": {"reader": RoleConfig(run="readers:reader", replicas=-1)}}, "replicas"),
         ({"agents": {"reader": RoleConfig(run="readers.py")}}, "not module:attribute"),
