@@ -50,11 +50,19 @@ def print_line(source: str, line: str) -> None:
     """Print a line of a launcher's output. As JSON, every line is an object, whoever wrote it."""
     if _setting("FORMAT") == "text":
         line = printable(f"{source} | {line}")
-    elif line.startswith(_JSON_START):
+    elif _is_record(line):
         line = printable_json(line)
     else:
         line = json.dumps({"time": _stamp(datetime.now(UTC)), "agent": source, "message": line})
     sys.stderr.write(line + "\n")
+
+
+def _is_record(line: str) -> bool:
+    """A very long line comes in pieces, and the first of them only begins like a record."""
+    try:
+        return line.startswith(_JSON_START) and bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _escape_record(record: logging.LogRecord) -> bool:

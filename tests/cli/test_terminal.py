@@ -109,10 +109,17 @@ with terminal.data_output("-") as output:
 @pytest.mark.parametrize("format", ["text", "json"])
 def test_a_launchers_lines_are_escaped(format, monkeypatch, capsys):
     monkeypatch.setenv("COVEY_LOG_FORMAT", format)
-    for line in (HOSTILE, f'{{"time": "{HOSTILE}"}}'):
+    record = json.dumps({"time": HOSTILE}, ensure_ascii=False)
+    for line in (HOSTILE, f'{{"time": "{HOSTILE}"}}', record):
         print_line("w-0", line)
     output = capsys.readouterr().err
-    assert is_safe(output) and output.count("title") == 2
+    assert is_safe(output) and output.count("title") == 3
+
+
+def test_a_json_record_that_was_cut_for_its_length_is_still_json(monkeypatch, capsys):
+    monkeypatch.setenv("COVEY_LOG_FORMAT", "json")
+    print_line("w-0", cut := '{"time": "noon", "message": "a long')
+    assert json.loads(capsys.readouterr().err)["message"] == cut
 
 
 def test_coveys_log_records_are_escaped_in_a_users_program(caplog):
