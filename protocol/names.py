@@ -35,6 +35,18 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
+def check_unicode(text: str, what: str) -> str:
+    """Refuse a lone surrogate, as in a file's name that is not UTF-8. Only payloads carry one."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidName(
+                f"{text!a:.80} is not {what}: it holds half a character. Give valid Unicode."
+            ) from None
+    return text
+
+
 def key_token(text: str) -> str:
     """Turn any text into one token of a NATS subject.
 

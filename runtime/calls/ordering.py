@@ -5,17 +5,13 @@ import itertools
 from covey.protocol import ConfigError, InvalidName
 from covey.protocol.envelope import Place
 from covey.protocol.limits import MAX_KEY
+from covey.protocol.names import check_unicode
 
 
 def check_key(key: str) -> str:
     if not isinstance(key, str) or len(key) > MAX_KEY:
         raise InvalidName(f"{key!r:.80} is not a key. Give text of up to {MAX_KEY} characters.")
-    if not key.isascii():
-        try:
-            key.encode()
-        except UnicodeEncodeError:
-            raise InvalidName(f"{key!a:.80} is not a key: it holds half a character.") from None
-    return key
+    return key if key.isascii() else check_unicode(key, "a key")
 
 
 def needs_key(role: str, method: str) -> ConfigError:

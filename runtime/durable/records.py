@@ -23,11 +23,11 @@ from covey.protocol import (
     Failure,
     InvalidPayload,
     OutcomeUnknown,
-    encode,
 )
 from covey.protocol.limits import DEFAULT_TIMEOUT, MAX_KEY
 from covey.protocol.marks import without_zones
 from covey.protocol.members import TURN
+from covey.protocol.names import check_unicode
 from covey.runtime.calls.ordering import check_key
 from covey.runtime.core.durations import backoff
 from covey.runtime.core.job import MOST_CRASHES, SUSPECT_CRASHES
@@ -87,7 +87,7 @@ class TaskOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
                 "1,000, `tenant` is text of up to 256 characters, and `key` of up to 1,024."
             ) from None
         if options.tenant:
-            encode(options.tenant)  # This refuses text that cannot be stored.
+            check_unicode(options.tenant, "a tenant")
         if options.key:
             check_key(options.key)
         return options

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull, encode
+from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull
 from covey.protocol.limits import MAX_KEY, MIB
+from covey.protocol.names import check_unicode
 from covey.runtime.bus.jetstream import closed
 from covey.runtime.calls.ordering import needs_key
 from covey.runtime.core.job import current_job
@@ -53,8 +54,7 @@ class SubmitBatch:
 def check_id(id: str) -> str:
     if not isinstance(id, str) or not 0 < len(id) <= MAX_KEY:
         raise InvalidName(f"{id!r:.80} is not a task's id. Give text of 1 to {MAX_KEY} characters.")
-    encode(id)
-    return id
+    return check_unicode(id, "a task's id")
 
 
 def check_target(view: View, role: str, method: str, options: TaskOptions) -> None:

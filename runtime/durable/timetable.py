@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from covey.protocol import ConfigError, CoveyError, check_name, encode, suggest
 from covey.protocol.limits import MAX_KEY
+from covey.protocol.names import check_unicode
 from covey.runtime.core.durations import parse_duration
 from covey.runtime.durable.records import LONGEST_WAIT
 
@@ -132,6 +133,7 @@ class ScheduleSpec(Struct, frozen=True):
             raise InvalidSchedule("overlap", problem)
         if config.key is not None and not (type(config.key) is str and len(config.key) <= MAX_KEY):
             raise InvalidSchedule("key", f"Give `key` as text of up to {MAX_KEY} characters.")
+        check_unicode(config.key or "", "a key")
         if len(payload := encode(config.payload, whole=True)) > _LARGEST_PAYLOAD:
             problem = (
                 f"The payload has {len(payload):,} bytes, and the limit is {_LARGEST_PAYLOAD:,}."

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from covey.protocol import InvalidName
 from covey.runtime import Agent
 from covey.runtime.launcher.embedded import embedded
 from covey.workflows import (
@@ -315,3 +316,19 @@ async def test_waiters_make_no_consumers(start_fleet):
         assert (await log.ensure())["state"]["consumer_count"] == 0
         gate.set()
         assert {result.status for result in await asyncio.gather(*waiters)} == {"done"}
+
+
+@pytest.mark.parametrize("option", ["thread_id", "run_id", "owner", "direct"])
+async def test_a_name_that_is_not_unicode_fails_only_its_own_run(start_fleet, option):
+    builder = chain(a=lambda _: {"log": ["a"]})
+    async with start_fleet(serve(builder)) as fleet:
+        runs, graph = Runs(fleet), builder.compile(checkpointer=JetStreamSaver(fleet))
+
+        async def run(name):
+            if option == "direct":
+                return await graph.ainvoke({"log": []}, thread(name))
+            return (await runs.wait(await runs.start("g", {"log": []}, **{option: name}))).values
+
+        with pytest.raises(InvalidName, match="half a character"):
+            await run("caf\udce9.txt")
+        assert (await run("café.txt"))["log"] == ["a"]

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from covey.protocol import decode, encode
+from covey.protocol.names import check_unicode
 from covey.runtime.durable.keyed import Address
 from covey.runtime.durable.records import Priority, Tenant
 from covey.workflows.engine import session
@@ -79,6 +80,8 @@ async def accept(
     `opening` gives the records that begin the run, which on an idle thread share that append.
     """
     run = handle_of(request, default_id)
+    check_unicode(run.thread_id, "a thread's id")
+    check_unicode(request.owner, "an owner")
     journal = Journal(saver, run.thread_id, run.run_id, saver.new_token())
     given = from_json(request.input, lambda plain: plain)
     is_new = session.is_input(given) and not (request.thread_id or request.run_id)

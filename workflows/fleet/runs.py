@@ -11,6 +11,7 @@ from msgspec import Struct
 from covey.protocol import (
     BusError,
     ConfigError,
+    InvalidName,
     RemoteError,
     StorageFull,
     decode,
@@ -398,6 +399,7 @@ class BlockingRuns(Blocking[Runs]):
 _REFUSALS = (
     StorageFull,
     InvalidGraph,
+    InvalidName,
     errors.InvalidUpdateError,
     errors.InvalidValue,
     errors.ThreadTaken,

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from covey.protocol import CoveyError, key_token
+from covey.protocol.names import check_unicode
 from covey.runtime import BlockingFleet, Fleet, Store
 from covey.runtime.durable.keyed import Address, State
 from covey.runtime.durable.leases import Holder
@@ -98,6 +99,8 @@ class JetStreamSaver(Saver):
         return self._store
 
     async def append(self, thread_id: str, data: bytes, expect: int | None) -> int:
+        if not expect:
+            check_unicode(thread_id, "a thread's id")
         log = self._store or await self.log()
         return await log.put(key_token(thread_id), data, expect=expect)
 

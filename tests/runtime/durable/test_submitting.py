@@ -264,6 +264,13 @@ async def test_each_option_works_at_its_limit_and_is_refused_past_it(fleet, opti
     assert await task.cancel() if option == "delay" else await task.result() == 7
 
 
+@pytest.mark.parametrize("option", ["id", "tenant"])
+async def test_a_name_that_is_not_unicode_fails_only_its_own_task(fleet, option):
+    with pytest.raises(InvalidName, match="half a character"):
+        await fleet.submit("clerk", "echo", **{option: "caf\udce9.txt"})
+    assert await (await fleet.submit("clerk", "echo", 7, **{option: "café.txt"})).result() == 7
+
+
 async def test_a_long_history_keeps_its_last_attempts(fleet):
     task = await fleet.submit("clerk", "flaky", KEPT_ATTEMPTS, retries=KEPT_ATTEMPTS, backoff=0)
     assert await task.result() == KEPT_ATTEMPTS + 1
