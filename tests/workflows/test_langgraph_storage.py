@@ -19,6 +19,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
+from langgraph.store.base import SearchItem
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel, PrivateAttr
@@ -180,6 +181,13 @@ def test_values_come_back_as_they_were_and_no_constructor_runs():
     built.clear()
     back = SafeSerializer().loads_typed(SafeSerializer().dumps_typed(value))
     assert back == value and back[0].arg.noted.pair.right is Colour.RED and not built
+
+
+def test_the_result_of_a_search_comes_back_as_one():
+    now = datetime.now(UTC)
+    found = SearchItem(("users",), "k", {"likes": "tea"}, now, now, score=0.5)
+    [back] = SafeSerializer().loads_typed(SafeSerializer().dumps_typed([found]))
+    assert (type(back), back.value, back.score) == (SearchItem, found.value, 0.5)
 
 
 @pytest.mark.parametrize("name", ["builtins:print", "this:s", "io:StringIO"])

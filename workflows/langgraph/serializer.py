@@ -34,7 +34,11 @@ _OPTIONS = (
 )
 # Dates, paths, arrays and the like are left to LangGraph, which holds them to a fixed list.
 _leaves = JsonPlusSerializer(
-    allowed_msgpack_modules=[("pydantic.types", "SecretStr"), ("pydantic.types", "SecretBytes")]
+    allowed_msgpack_modules=[
+        ("pydantic.types", "SecretStr"),
+        ("pydantic.types", "SecretBytes"),
+        ("langgraph.store.base", "SearchItem"),
+    ]
 )
 # A class that was defined inside a function can be found only here.
 _written: WeakValueDictionary[str, type] = WeakValueDictionary()
