@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
@@ -15,7 +16,7 @@ from langchain_core.language_models.fake_chat_models import (
     FakeMessagesListChatModel,
     GenericFakeChatModel,
 )
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.config import get_store, get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
@@ -25,6 +26,7 @@ from langgraph.types import Send, interrupt
 from covey.agents import Supervisor
 from covey.agents.chat import Ask, Reply, TextWritten, ToolCalled, ToolReturned, converse
 from covey.agents.chat.transcripts import transcript
+from covey.protocol import StorageFull
 from covey.runtime import FleetConfig, RoleConfig
 from covey.workflows import Command, InvalidGraph, RunCancelled, RunFailed, Runs
 from covey.workflows.langgraph import Checkpointer, Store, host
@@ -241,6 +243,49 @@ async def test_parallel_pauses_are_answered_one_at_a_time_and_input_waits_behind
         assert (half.status, half.interrupts) == ("paused", [one])
         assert (await answer(runs, "a")).values == {"log": ["a", "b"]}
         assert (await runs.wait(behind)).values == {"log": ["a", "b", "next"]}
+
+
+async def test_a_pause_shows_the_question_that_an_edit_has_changed(start_fleet):
+    graph = line(pay=lambda state: {"log": [interrupt(f"Pay {sum(state['log'])}?")]}).compile()
+    async with start_fleet(host(graph, "g")) as fleet:
+        runs = Runs(fleet)
+        await run(runs, "g", {"log": [5]})
+        edited = await run(runs, "g", Command(update={"log": [900]}))
+        assert [pause.value for pause in edited.interrupts] == ["Pay 905?"]
+        assert (await answer(runs, "yes")).values == {"log": [5, 900, "yes"]}
+
+
+async def test_a_messages_text_and_a_tools_array_can_be_part_of_the_state(start_fleet):
+    def note(_):
+        get_stream_writer()(np.float64(0.5))
+        table = ToolMessage("3 rows", tool_call_id="c", artifact=np.arange(3))
+        return {"log": [AIMessage("Hello").text, table]}
+
+    async with start_fleet(host(line(note=note).compile(), "g")) as fleet:
+        text, table = (await run(Runs(fleet), "g", {"log": []})).values["log"]
+        [score] = await collect(Runs(fleet).events("t", kinds=["custom"]))
+    assert (text, table["artifact"], score.data) == ("Hello", "array([0, 1, 2])", 0.5)
+
+
+async def test_a_graph_without_messages_is_given_input_that_looks_like_a_question(start_fleet):
+    @entrypoint()
+    def echo(given):
+        return given
+
+    async with start_fleet(host(echo, "g")) as fleet:
+        given = {"ask": {"text": "Why?"}}
+        assert (await run(Runs(fleet), "g", given)).values == given
+
+
+async def test_past_the_budget_for_threads_input_is_refused_and_answers_go_on(start_fleet):
+    graph = line(ask=lambda _: {"log": [interrupt("Go on?")]}).compile()
+    async with start_fleet(host(graph, "g")) as fleet:
+        runs = Runs(fleet)
+        await run(runs, "g", {"log": ["x" * 5000]})
+        await fleet.tasks.configure(budgets={"threads": 1000})
+        with pytest.raises(StorageFull, match="threads"):
+            await runs.start("g", {"log": []})
+        assert (await answer(runs, "yes")).status == "done"
 
 
 async def test_a_thread_whose_node_is_gone_stops_a_roll_and_keeps_its_pause(start_fleet):

@@ -181,7 +181,8 @@ class HostedRun:
     async def _drive(self) -> None:
         journal, adopted = self._journal, self._journal.queued_run.begun
         given, config = from_json(decode(self._request.input), lambda plain: plain), self._config()
-        if is_asked := is_question(given) and "ask" not in self._graph.channels:
+        channels = self._graph.channels
+        if is_asked := is_question(given) and "messages" in channels and "ask" not in channels:
             message = await message_for(given, self._saver._threads.fleet, journal.thread_id)
             given = {"messages": [*await self._closing_results(), message]}
         parent = 0

@@ -130,13 +130,14 @@ class Mirror:
         id, tasks = state.config["configurable"]["checkpoint_id"], state.tasks
         places = [(task.id, task.name) for task in tasks]
         records = self.step(id, state.metadata or {}, state.values, places, held=not asks)
-        known = {pause.id for pause in self._journal.thread.pauses}
+        # A question keeps its id when an edit of the state changes its words.
+        known = {(pause.id, pause.value) for pause in self._journal.thread.pauses}
         if mirrored_by(self._top) != id:
             known = set()
         for index, task in enumerate(tasks):
             for question in task.interrupts if task.name in state.next else ():
-                if question.id not in known:
-                    value, choices = to_json(question.value), _choices(question.response_schema)
+                value, choices = to_json(question.value), _choices(question.response_schema)
+                if (question.id, value) not in known:
                     records.append(Paused(TOP, index, task.name, question.id, value, choices))
         return records
 

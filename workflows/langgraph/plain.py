@@ -19,8 +19,13 @@ def plain_message(message: BaseMessage) -> dict[str, Any]:
     kind = message.type
     if isinstance(message, BaseMessageChunk):
         kind = kind.removesuffix("MessageChunk").lower()
-    fields = {key: value for key, value in vars(message).items() if value or key == "content"}
+    fields = {k: v for k, v in vars(message).items() if k == "content" or not _is_empty(v)}
     return {"role": CHAT_ROLES.get(kind, kind), **fields}
+
+
+def _is_empty(value: Any) -> bool:
+    """A tool's artifact may be an array, which has no truth value."""
+    return isinstance(value, str | list | dict | None) and not value
 
 
 def _simplify(value: Any) -> Any:
@@ -30,6 +35,11 @@ def _simplify(value: Any) -> Any:
         return value.model_dump()
     if isinstance(value, Send):
         return {"node": value.node, "arg": value.arg}
+    # msgspec refuses subclasses of these, such as the `text` of a LangChain message.
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     return repr(value)
 
 
