@@ -17,7 +17,7 @@ from covey.workflows.log.records import Recovering, ResultRecord, Sent, StoredFa
 from covey.workflows.log.thread import Frame
 
 _NO_FRAME = Frame()
-_TYPE_GUARD = UserCodeGuard("The validator of a stored type")
+TYPE_GUARD = UserCodeGuard("The validator of a stored type")
 
 
 class Recorder:
@@ -144,7 +144,7 @@ class Recorder:
     def read(self, codec: Codec, data: bytes | bytearray) -> Any:
         """Load what the thread holds. If that no longer fits its type, the graph has changed."""
         try:
-            with _TYPE_GUARD:
+            with TYPE_GUARD:
                 return codec.load(data, lenient=self.journal.thread.top.lenient)
         except InvalidValue as error:
             raise self._mismatch(f"{error}.") from None

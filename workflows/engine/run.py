@@ -21,6 +21,7 @@ from covey.workflows.control import (
 )
 from covey.workflows.copies import detached, lazy_copy, lazy_fields
 from covey.workflows.engine.options import RunOptions
+from covey.workflows.engine.recorder import TYPE_GUARD
 from covey.workflows.engine.runtime import Runtime
 from covey.workflows.engine.scope import RunScope
 from covey.workflows.errors import (
@@ -30,7 +31,7 @@ from covey.workflows.errors import (
     HandOver,
     InvalidUpdateError,
 )
-from covey.workflows.faults import UserCodeGuard, add_note
+from covey.workflows.faults import add_note
 from covey.workflows.graph.nodes import GraphNode
 from covey.workflows.graph.plan import Blueprint, Outcome, ParentCommand, Waiting, names_of
 from covey.workflows.graph.schema import ROOT, Schema, Values
@@ -46,8 +47,6 @@ _STEPS_PER_YIELD = 32
 _GROUPS_PER_STEP = 32
 # A failure counts before a hand-over, and a run pauses only once all else has been done.
 _RANKS: dict[type, int] = {HandOver: 1, GraphInterrupt: 2}
-
-_TYPE_GUARD = UserCodeGuard("The validator of a stored type")
 
 
 class Run(RunScope):
@@ -134,7 +133,7 @@ class Run(RunScope):
             # Its result and the checkpoint are stored together, in one append.
             outcomes = [await self._perform(0, alone=True)]
             if recorder:
-                with _TYPE_GUARD:
+                with TYPE_GUARD:
                     results.append(recorder.result(0, outcomes[0], pending=False))
         else:
             await on(self.loop, self._perform_together())
@@ -190,7 +189,7 @@ class Run(RunScope):
         self.held = self.held and bool(self.tasks)
         if not (recorder := self.recorder):
             return None
-        with _TYPE_GUARD:
+        with TYPE_GUARD:
             changes = recorder.changes(self.state, whole=bool(self.forked_from))
             due = recorder.pack_tasks(self.tasks)
         return StepRecord(
@@ -237,7 +236,7 @@ class Run(RunScope):
                         raise HandOver
                     outcome = await self._perform(index, alone=False)
                     if recorder := self.recorder:
-                        with _TYPE_GUARD:
+                        with TYPE_GUARD:
                             unstored.append(recorder.result(index, outcome, pending=True))
                         if len(unstored) >= group_size:
                             await store()
