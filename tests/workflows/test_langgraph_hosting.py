@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from langchain_core.language_models.fake_chat_models import (
     GenericFakeChatModel,
 )
 from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.channels import UntrackedValue
 from langgraph.config import get_store, get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
@@ -193,6 +195,36 @@ async def test_new_text_closes_the_tool_calls_that_a_run_left_open(start_fleet, 
         _, _, seen, bought, asked, _ = (await Runs(fleet).state("t")).values["messages"]
     assert (seen["content"], asked["content"]) == ("seen", "Never mind")
     assert (bought["tool_call_id"], bought["status"]) == ("buy", "error")
+
+
+async def test_a_chat_goes_on_after_a_node_wrote_what_its_reducer_refused(start_fleet):
+    def say(state):
+        return {"messages": [42 if len(state["messages"]) == 1 else ("ai", "Fine.")]}
+
+    graph = StateGraph(MessagesState).add_node(say).add_edge(START, "say")
+    async with start_fleet(host(graph.compile(), "g")) as fleet:
+        with pytest.raises(RunFailed, match="Unsupported message"):
+            await collect(converse(fleet, "g", Ask("Hi", "t")))
+        assert (await collect(converse(fleet, "g", Ask("Again", "t"))))[-1].reply.text == "Fine."
+
+
+class Keyed(Log):
+    key: Annotated[str, UntrackedValue]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_untracked_value_reaches_the_next_node_and_is_not_stored(start_fleet, is_nested):
+    graph = StateGraph(Keyed).add_edge(START, "login").add_edge("login", "use")
+    graph.add_node("login", lambda _: {"key": "open sesame", "log": ["in"]})
+    graph.add_node("use", lambda state: {"log": [len(state["key"])]})
+    graph = line(inner=graph.compile()) if is_nested else graph
+    async with start_fleet(host(graph.compile(), "g")) as fleet:
+        runs = Runs(fleet)
+        assert (await run(runs, "g", {"log": []})).values == {"log": ["in", 11]}
+        first, *_ = await collect(runs.events("t", kinds=["updates"]))
+        assert first.data == {"log": ["in"]}
+        stored = await collect((await runs.saver.log()).scan())
+    assert not any(b"sesame" in entry.value for entry in stored)
 
 
 @pytest.mark.parametrize("given", [None, {"log": ["new"]}, Command(update={"log": ["edit"]})])

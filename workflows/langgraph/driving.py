@@ -11,7 +11,6 @@ from langchain_core.runnables import RunnableConfig
 from langgraph import types
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
 from langgraph.errors import GraphDrained, is_invalid_resume
-from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from msgspec.structs import replace
 
@@ -37,15 +36,13 @@ from covey.workflows.langgraph.approvals import fitted
 from covey.workflows.langgraph.chain import TaskWrite
 from covey.workflows.langgraph.chain_log import ChainLog, Fence, NewLink
 from covey.workflows.langgraph.checkpointer import Checkpointer
-from covey.workflows.langgraph.mirror import Mirror, mirrored_by
+from covey.workflows.langgraph.mirror import AnyGraph, Mirror, mirrored_by
 from covey.workflows.langgraph.plain import plain_message, to_json
 from covey.workflows.log.history import frames
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.plain import plain, stored_names
 from covey.workflows.log.records import TOP, Answered, Began, Memo, Record, Replaced
 from covey.workflows.remote import from_json
-
-AnyGraph = Pregel[Any, Any, Any, Any]
 
 _MODES: list[types.StreamMode] = ["checkpoints", "updates", "messages", "custom"]
 _NO_TASK = "00000000-0000-0000-0000-000000000000"  # the writer of a Command's update
@@ -159,7 +156,7 @@ class HostedRun:
         self._turn, self._journal, self._request = turn, journal, journal.queued_run.request
         self._settings: RequestSettings = decode(self._request.settings, RequestSettings)
         metadata = self._settings.config.get("metadata")
-        self._mirror = Mirror(journal, graph.stream_channels_asis, metadata)
+        self._mirror = Mirror(journal, graph, metadata)
         self._saver = _RunsCheckpointer(shared, journal, self._mirror, turn.token)
         self._graph = copy.copy(graph)
         self._graph.checkpointer = self._saver
@@ -229,11 +226,17 @@ class HostedRun:
 
     async def _closing_results(self) -> list[Any]:
         """Results for the tool calls that a paused, failed or cancelled run left open."""
-        if not self._journal.thread.top.checkpoint.next:
+        is_unfinished = self._journal.thread.top.checkpoint.next
+        if not (is_unfinished and (saved := await self._saver.aget_tuple(self._latest))):
             return []
-        # Only the latest state has the writes of an unfinished step, and new input drops them.
-        latest = await self._graph.aget_state(self._latest)
-        stored = await self._graph.aget_state(latest.config)
+        stored = await self._graph.aget_state(saved.config)
+        try:
+            # Only the latest state has the writes of an unfinished step, and new input drops them.
+            latest = await self._graph.aget_state(self._latest)
+        except BusError:
+            raise
+        except Exception:  # A reducer refuses those writes, which is why the step failed.
+            latest = stored
         return closing_results(stored.values.get("messages", ()), latest.values.get("messages", ()))
 
     async def _checkpoint(self, id: str) -> tuple[int, str]:
@@ -357,7 +360,7 @@ class HostedRun:
                 self._interrupted |= not path
                 continue
             if path:
-                self._journal.note(self._mirror.emitted(path, node, "updates", update))
+                self._journal.note(self._mirror.subgraph_update(path, node, update))
             elif node not in self._graph.nodes:
                 self._journal.note(Memo(TOP, f"/{node}", b"null"))
             if self._narrator and isinstance(update, dict) and "messages" in update:

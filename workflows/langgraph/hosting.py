@@ -21,7 +21,8 @@ from covey.workflows.fleet.serving import RunServer, serve
 from covey.workflows.graph.drawing import Drawing, DrawnEdge
 from covey.workflows.graph.schema import ROOT
 from covey.workflows.langgraph.checkpointer import Checkpointer
-from covey.workflows.langgraph.driving import AnyGraph, HostedRun, check_due_nodes
+from covey.workflows.langgraph.driving import HostedRun, check_due_nodes
+from covey.workflows.langgraph.mirror import AnyGraph
 from covey.workflows.langgraph.store import Store
 from covey.workflows.log.journal import Journal
 

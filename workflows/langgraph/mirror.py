@@ -5,9 +5,12 @@ events, listings and the console.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
+from langgraph.channels import UntrackedValue
+from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from covey.protocol.splice import Splice, splice
@@ -18,6 +21,8 @@ from covey.workflows.log.plain import stored_names
 from covey.workflows.log.records import TOP, Emitted, Paused, Record, ResultRecord, StepRecord
 from covey.workflows.log.thread import Frame
 
+AnyGraph = Pregel[Any, Any, Any, Any]
+
 # A step's `waiting` names the checkpoint of LangGraph's that it mirrors, under this key.
 _MIRRORS = "langgraph"
 _NOT_RESULTS = frozenset(["__error__", "__interrupt__", "__resume__", "__error_source_node__"])
@@ -27,12 +32,27 @@ def mirrored_by(frame: Frame) -> str:
     return "".join(frame.checkpoint.waiting.get(_MIRRORS, ()))
 
 
-class Mirror:
-    """`channels` are those that make up the state, or the one that is the whole of it."""
+def _untracked_in(graph: object) -> set[str]:
+    """The channels that a graph asks never to be stored. A remote subgraph shows none."""
+    channels = graph.channels if isinstance(graph, Pregel) else {}
+    return {name for name, channel in channels.items() if isinstance(channel, UntrackedValue)}
 
-    def __init__(self, journal: Journal, channels: str | Collection[str], metadata: Any) -> None:
+
+def _without(names: Collection[str], update: Any) -> Any:
+    if names and isinstance(update, list):
+        return [_without(names, each) for each in update]
+    if names and isinstance(update, dict):
+        return {key: value for key, value in update.items() if key not in names}
+    return update
+
+
+class Mirror:
+    def __init__(self, journal: Journal, graph: AnyGraph, metadata: Any) -> None:
         self._metadata = to_json(metadata) if metadata else b""
-        self._journal, self._channels = journal, channels
+        self._journal, self._graph, self._untracked = journal, graph, _untracked_in(graph)
+        # The channels that make up the state, or the one that is the whole of it.
+        shown = graph.stream_channels_asis
+        self._channels = shown if isinstance(shown, str) else set(shown) - self._untracked
         self._attempt = journal.queued_run.adoptions + 1
         self._tasks: dict[str, tuple[int, str]] = {}
         self._began = perf_counter()
@@ -54,6 +74,7 @@ class Mirror:
         stored, changed, self._changed = self._top.values, self._changed, set()
         if isinstance(self._channels, str):
             values, changed = {ROOT: values}, None
+        values = _without(self._untracked, values)
         changes = {key: Splice(b"") for key in stored if key not in values}
         for key, value in values.items():
             may_differ = changed is None or key in changed or key not in stored
@@ -122,6 +143,14 @@ class Mirror:
 
     def emitted(self, path: Sequence[str], node: str, mode: str, data: Any) -> Emitted:
         return Emitted("|".join([TOP, *path]), node, self._attempt, mode, to_json(data))
+
+    def subgraph_update(self, path: Sequence[str], node: str, update: Any) -> Emitted:
+        return self.emitted(path, node, "updates", _without(self._untracked_below, update))
+
+    @cached_property
+    def _untracked_below(self) -> set[str]:
+        subgraphs = self._graph.get_subgraphs(recurse=True)
+        return self._untracked.union(*(_untracked_in(graph) for _, graph in subgraphs))
 
     def pause(self, state: StateSnapshot) -> list[Record]:
         """The records that leave the thread with the questions of `state`, or at its breakpoint."""
