@@ -124,8 +124,7 @@ async def state_of(
     load_latest: Load,
     subgraphs: bool = False,
 ) -> StateSnapshot:
-    journal = Journal(saver, thread_id)
-    await journal.refresh()
+    journal = await Journal.read(saver, thread_id)
     thread = journal.thread
     if checkpoint_id in (None, str(thread.top.checkpoint.id)):
         return _snapshot(thread_id, thread.top, load_latest, thread, subgraphs)

@@ -57,8 +57,7 @@ async def thread_misfits(
     saver = JetStreamSaver(fleet)
 
     async def problem_of(thread_id: str) -> str:
-        journal = Journal(saver, thread_id)
-        await journal.refresh()
+        journal = await Journal.read(saver, thread_id)
         try:
             check(journal)
         except GraphMismatch as mismatch:

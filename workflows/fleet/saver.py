@@ -153,8 +153,7 @@ class JetStreamSaver(Saver):
 
     async def standing(self, thread_id: str) -> ThreadStanding | None:
         """What the record and index entry of `thread_id` should say. None if it is unknown."""
-        journal = Journal(self, thread_id)
-        await journal.refresh()
+        journal = await Journal.read(self, thread_id)
         if not (journal.thread.salt and (last := await self.last(thread_id))):
             return None
         return standing_of(thread_id, journal.thread, changed=self.time_of(last))

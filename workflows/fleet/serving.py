@@ -105,8 +105,7 @@ class RunServer(ABC):
         first = handle_of(request, work_id(ctx))
         if ctx.attempt == 1:
             return replace(request, run_id=first.run_id)
-        journal = Journal(self.saver, first.thread_id)
-        await journal.refresh()
+        journal = await Journal.read(self.saver, first.thread_id)
         thread, prefix = journal.thread, f"{first.run_id}-retry-"
         known = [*thread.finished, *thread.queue]
         own = [run for run in known if run == first.run_id or run.startswith(prefix)]

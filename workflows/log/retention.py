@@ -15,8 +15,7 @@ LONGEST_SWEEP_GAP = 600.0
 
 async def delete(saver: LogStorage, thread_id: str) -> None:
     """A run under way on the thread is stopped."""
-    journal = Journal(saver, thread_id)
-    await journal.refresh()
+    journal = await Journal.read(saver, thread_id)
     if journal.revision:
         before = copy(journal.thread)
         # The mark comes first, so a run that arrives meanwhile builds on nothing that is erased.
@@ -48,8 +47,7 @@ async def expire(saver: LogStorage, *, now: float) -> list[str]:
     """Delete each thread that has been idle for its own `ttl`, unless it is paused."""
     expired = []
     async for thread_id in saver.expiring():
-        journal = Journal(saver, thread_id)
-        await journal.refresh()
+        journal = await Journal.read(saver, thread_id)
         thread = journal.thread
         may_expire = thread.ttl and thread.status not in ("running", "waiting", "paused")
         if may_expire and await expire_if_idle(journal, thread.ttl or 0, now=now) is None:
