@@ -170,7 +170,9 @@ async def on(loop: AbstractEventLoop | None, work: Coroutine[Any, Any, T]) -> T:
 
 
 @types.coroutine
-def within(context: contextvars.Context, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+def in_context(
+    context: contextvars.Context, work: Coroutine[Any, Any, T]
+) -> Generator[Any, Any, T]:
     """Await `work` in a context of its own, as a task would, without a turn of the loop."""
     step: Any = work.send
     argument: Any = None

@@ -13,6 +13,7 @@ from covey.protocol import Envelope, Failure, Member, encode
 from covey.protocol.members import TURN
 from covey.runtime.core.job import SUSPECT_CRASHES, HandlerSpec, JobRunner
 from covey.runtime.core.timers import Alarm
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable import records as changes
 from covey.runtime.durable.keyed_records import rested
 from covey.runtime.durable.keyed_storage import FREE_UNLESS_HELD
@@ -20,7 +21,7 @@ from covey.runtime.durable.metrics import DEAD_LETTERS, RETRIES
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.records import Blob, Lease, WorkRecord
 from covey.runtime.durable.running import TaskJob
-from covey.runtime.durable.storage import WorkStorage, persistently
+from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.turns import WorkTurn
 
 _CHECK_EVERY = 5.0

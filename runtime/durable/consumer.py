@@ -12,6 +12,7 @@ from covey.runtime.bus.jetstream import delivery_of
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.job import MOST_PASSIVE, HandlerSpec, JobRunner
 from covey.runtime.core.timers import Alarm
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable.attempts import Attempts
 from covey.runtime.durable.fairness import Flow
 from covey.runtime.durable.flows import Flows
@@ -19,7 +20,7 @@ from covey.runtime.durable.keyed_records import Address, blank
 from covey.runtime.durable.maintenance import Maintenance
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.queue import PULL_FOR, read_ticket
-from covey.runtime.durable.storage import WorkStorage, persistently
+from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.tickets import FIRST, Ticket
 from covey.runtime.durable.turns import WorkTurn
 from covey.runtime.membership.view import View

@@ -18,13 +18,14 @@ from covey.protocol.members import TURN
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.durations import backoff
 from covey.runtime.core.job import HandlerSpec
+from covey.runtime.core.waiting import is_set_within, persistently
 from covey.runtime.durable.attempts import Attempts
 from covey.runtime.durable.fairness import FairQueue, Flow
 from covey.runtime.durable.metrics import THROTTLED
 from covey.runtime.durable.pages import Records
 from covey.runtime.durable.queue import flow_of
 from covey.runtime.durable.running import TaskJob
-from covey.runtime.durable.storage import WorkStorage, persistently, within
+from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.tenant_limits import TenantLimits
 from covey.runtime.durable.tickets import FIRST, Ticket
 from covey.runtime.membership.view import View
@@ -100,7 +101,7 @@ class Flows:
 
     async def run(self) -> None:
         while True:
-            await within(_RELIST_EVERY, self._stale)
+            await is_set_within(_RELIST_EVERY, self._stale)
             self._stale.clear()
             await self._list()
 

@@ -13,9 +13,10 @@ import anyio
 from covey.protocol import BusError
 from covey.protocol.members import TURN
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.waiting import is_set_within, persistently
 from covey.runtime.durable.audit import Auditor
 from covey.runtime.durable.expiry import Sweeper
-from covey.runtime.durable.storage import WorkStorage, persistently, within
+from covey.runtime.durable.storage import WorkStorage
 from covey.runtime.durable.tickets import FIRST
 from covey.runtime.membership.view import View
 
@@ -88,7 +89,7 @@ class Maintenance:
         while await self._lost.wait():
             self._lost.clear()
             for pause in _RECALL_PAUSES[-1 if self._rank() else 0 :]:
-                if await within(pause, self._lost):
+                if await is_set_within(pause, self._lost):
                     break
                 for method in self._storage.settings.queues.get(self._role, ()):
                     if method.startswith(TURN):
@@ -129,7 +130,7 @@ class Maintenance:
                         movers.start_soon(move, bucket)
                     else:
                         pause = min(pause, bucket / 1000 - now)
-                await within(pause, self._bucketed)
+                await is_set_within(pause, self._bucketed)
 
     async def _sweep(self) -> None:
         sweeper, (soonest, latest) = Sweeper(self._storage), _SWEEP_EVERY
@@ -138,7 +139,7 @@ class Maintenance:
             pause = self._storage.settings.keep
             if self._is_sweeper():
                 pause = await persistently(sweeper.sweep) - self._storage.now()
-            await within(min(max(pause, soonest), latest), self._configured)
+            await is_set_within(min(max(pause, soonest), latest), self._configured)
 
     async def _tidy(self) -> None:
         while True:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from covey.protocol import BusError, CoveyError, StorageFull
 from covey.runtime.core.services import log
+from covey.runtime.core.waiting import is_set_within, persistently
 from covey.runtime.durable import schedule_records as changes
 from covey.runtime.durable.client import Tasks
 from covey.runtime.durable.errors import TaskIdInUse, UnknownTask
@@ -15,7 +16,6 @@ from covey.runtime.durable.metrics import TICK_LATENESS, TICKS
 from covey.runtime.durable.schedule_records import ScheduleRecord, task_id
 from covey.runtime.durable.schedule_storage import KIND, ROLE, ScheduleStorage
 from covey.runtime.durable.schedules import Submit, submit_for
-from covey.runtime.durable.storage import persistently, within
 
 # In case an alarm, or the notice of one, has been lost.
 _AUDIT_EVERY = 30.0
@@ -42,7 +42,7 @@ class Scheduler:
             except CoveyError as error:  # A full server must not take the launcher down.
                 log.warning("Schedules are held up: %s", error)
                 pause = _RETRY_AFTER
-            await within(pause, changed)
+            await is_set_within(pause, changed)
 
     async def _ring(self) -> float:
         """Deal with the alarms that are due, and return the seconds until the next."""

@@ -2,17 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from itertools import count
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from covey.protocol import BusError
 from covey.protocol.members import TURN
 from covey.runtime.bus import jetstream
-from covey.runtime.core.durations import backoff
-from covey.runtime.core.services import log
 from covey.runtime.durable.clock import ServerClock
 from covey.runtime.durable.index import FinishedIndex
 from covey.runtime.durable.keyed_storage import KeyedStorage
@@ -22,8 +18,6 @@ from covey.runtime.durable.records import Blob, WorkRecord
 from covey.runtime.durable.table import TaskTable, page_key
 from covey.runtime.membership.node import Node
 from covey.runtime.membership.view import TaskSettings
-
-T = TypeVar("T")
 
 # Larger values are kept apart, since a page is written whole at every change.
 _LARGEST_INLINE = 2048
@@ -176,22 +170,3 @@ class WorkStorage:
 
     def _forget_streams(self) -> None:
         self._opened = self._keyed_opened = False  # the server may have come back empty
-
-
-async def within(seconds: float, event: asyncio.Event) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()
-
-
-async def persistently(work: Callable[..., Awaitable[T]], *args: Any) -> T:
-    """Repeat `work` through any outage."""
-    for failures in count(1):
-        try:
-            return await work(*args)
-        except BusError as error:
-            if failures == 1:
-                log.warning("Tasks are held up: %s", error)
-            await asyncio.sleep(backoff(failures, first=0.1, longest=5))
-    raise AssertionError

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from covey.protocol import Member
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable.leases import Leases
 from covey.runtime.durable.limiter import Limiter, Shared
 from covey.runtime.durable.rate_window import Reservation
 from covey.runtime.durable.records import Lease
-from covey.runtime.durable.storage import WorkStorage, persistently
+from covey.runtime.durable.storage import WorkStorage
 
 
 class _Caps(NamedTuple):

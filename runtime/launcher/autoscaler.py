@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from covey.protocol import CoveyError
 from covey.runtime.bus.transport import BusMessage
+from covey.runtime.core.waiting import is_set_within
 from covey.runtime.durable.client import Tasks
-from covey.runtime.durable.storage import within
 from covey.runtime.launcher.config import FleetConfig
 from covey.runtime.launcher.demand import DemandMeter
 from covey.runtime.launcher.replica import ReplicaHost
@@ -77,7 +77,7 @@ class Autoscaler:
                     self._demand = await self._meter.measure(self._ranges())
                     for role, demand in self._demand.items():
                         self._adjust(role, demand)
-            await within(_MEASURE_EVERY, self._urgent)
+            await is_set_within(_MEASURE_EVERY, self._urgent)
 
     def _ranges(self) -> dict[str, ReplicaRange]:
         counts = {role: settings.replicas for role, settings in self._config.agents.items()}

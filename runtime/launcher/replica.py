@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from covey.protocol import BusError, LaunchError, Member
 from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.durations import backoff
+from covey.runtime.core.waiting import is_set_within
 from covey.runtime.launcher.children import Child, ProcessGroup, describe_exit
 from covey.runtime.launcher.config import RoleConfig
 from covey.runtime.launcher.process import Assignment
@@ -99,8 +100,7 @@ class Replica:
         self.retire()
         if self.child:
             await self.child.stop(within)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._finished.wait(), _RECORD_WITHIN)
+        await is_set_within(_RECORD_WITHIN, self._finished)
         self._cancel()
         self._close_ticks()
 
@@ -132,8 +132,7 @@ class Replica:
             crashes = 1 if self._monotonic() - began > _STABLE_AFTER else crashes + 1
             pause = backoff(crashes, first=0.1, longest=15)
             self._host.say(self.id or self.role, f"{cause}; restarting in {pause:g} s")
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._leaving.wait(), pause)
+            if await is_set_within(pause, self._leaving):
                 # It was retired while it was down, so it now counts as stopped and not as dead.
                 await self._record_exit(cause)
 

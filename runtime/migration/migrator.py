@@ -53,10 +53,10 @@ async def _migrate_once(node: Node, report: Report) -> None:
 
     # The fence would stop a running fleet, so the first look comes before it. The second finds
     # any member that joined in between.
-    lost = registry.view.alive
-    await _refuse_survivors(node, lost)
+    asked = registry.view.alive
+    await _refuse_survivors(node, asked)
     await advance(migrator=node.me)
-    await _refuse_survivors(node, [m for m in registry.view.alive if m not in lost])
+    await _refuse_survivors(node, [m for m in registry.view.alive if m not in asked])
     die = partial(lifecycle.apply, event="die", cause="it was gone when the fleet was upgraded")
     await asyncio.gather(*(registry.update(member.id, die) for member in registry.view.alive))
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from covey.protocol import ConfigError, CoveyError, UnknownTarget
 from covey.runtime.bus.connection import Unanswered
-from covey.runtime.core.bridge import within
+from covey.runtime.core.bridge import in_context
 from covey.runtime.core.job import Job
 from covey.runtime.membership.view import View
 from covey.runtime.observability.readings import SendCommand
@@ -114,8 +114,10 @@ def _awaited(awaitable: Any) -> Iterator[FrameType]:
         # What `async for` awaits has no attribute for its generator, so the collector is asked.
         if type(awaitable).__name__ == "async_generator_asend":
             awaitable = gc.get_referents(awaitable)[0]
-        # `within` steps its coroutine by hand, so only its local variable leads on.
-        if getattr(awaitable, "gi_code", None) is within.__code__ and (own := awaitable.gi_frame):
+        # `in_context` steps its coroutine by hand, so only its local variable leads on.
+        if getattr(awaitable, "gi_code", None) is in_context.__code__ and (
+            own := awaitable.gi_frame
+        ):
             awaitable = own.f_locals["work"]
         prefix = "ag" if hasattr(awaitable, "ag_frame") else "cr"
         if (frame := getattr(awaitable, f"{prefix}_frame", None)) is None:

@@ -17,10 +17,10 @@ from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.debugging import debugger
 from covey.runtime.core.job import Job
 from covey.runtime.core.services import log
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable.actors.host import ActorHost
 from covey.runtime.durable.actors.surroundings import Surroundings
 from covey.runtime.durable.consumer import QueueConsumer
-from covey.runtime.durable.storage import persistently
 from covey.runtime.membership import lifecycle
 from covey.runtime.membership.detector import STALL_LIMIT
 from covey.runtime.membership.heartbeat import Heartbeat

@@ -24,7 +24,7 @@ from typing import (
 )
 
 from covey.protocol.signatures import json_schema
-from covey.runtime.core.bridge import on, refuse_to_block, running_loop, within
+from covey.runtime.core.bridge import in_context, on, refuse_to_block, running_loop
 from covey.workflows.codec import Codec
 from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
 from covey.workflows.copies import detached
@@ -254,9 +254,9 @@ class Runtime(Generic[Context]):
                 await slot.retake()
             if action.timeout is None and action.is_async and (on_a_loop or action.in_place):
                 if not on_a_loop:  # a subgraph, which guards its own nodes
-                    return await within(context, action.function(*args, **kwargs))
+                    return await in_context(context, action.function(*args, **kwargs))
                 with action.guard:
-                    return await within(context, action.function(*args, **kwargs))
+                    return await in_context(context, action.function(*args, **kwargs))
             if (
                 action.timeout is None
                 and not action.is_async
@@ -265,11 +265,11 @@ class Runtime(Generic[Context]):
                 result = context.run(_call_guarded, action, args, kwargs)
                 if type(result) is not CoroutineType:
                     return result
-                return await within(context, on(self.run.loop, _await_guarded(action, result)))
+                return await in_context(context, on(self.run.loop, _await_guarded(action, result)))
             work = self._call_in_time(action, args, kwargs)
             if on_a_loop and action.timeout is None:
-                return await within(context, work)
-            return await within(context, on(self.run.loop, work))
+                return await in_context(context, work)
+            return await in_context(context, on(self.run.loop, work))
         except (asyncio.CancelledError, NodeTimeoutError, KeyboardInterrupt):
             self.closed = True
             raise

@@ -16,6 +16,7 @@ from covey.runtime.calls.ordering import needs_key
 from covey.runtime.core.durations import backoff
 from covey.runtime.core.job import MOST_PASSIVE, Job
 from covey.runtime.core.timers import Alarm
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable import records
 from covey.runtime.durable.actors import metrics
 from covey.runtime.durable.actors.loaded import LoadedActor
@@ -25,7 +26,6 @@ from covey.runtime.durable.actors.turn import ActorTurn
 from covey.runtime.durable.keyed_records import ACTORS, Address, Rest, blank, rested
 from covey.runtime.durable.records import Lease, WorkRecord
 from covey.runtime.durable.running import TaskJob
-from covey.runtime.durable.storage import persistently
 from covey.runtime.durable.turns import WorkTurn
 
 # An actor that has had no call or task for this long is evicted, as are the idlest of too many.

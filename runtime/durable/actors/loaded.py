@@ -6,6 +6,7 @@ import math
 
 from covey.protocol import BusError, Conflict, CoveyError, Failure, LimitExceeded, StorageFull
 from covey.runtime.core.job import SUSPECT_CRASHES
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable.actors import metrics, outbox
 from covey.runtime.durable.actors.books import OutboxTask, read_books, write_books
 from covey.runtime.durable.actors.storage import StoredActor, head_key
@@ -13,7 +14,6 @@ from covey.runtime.durable.actors.surroundings import Surroundings
 from covey.runtime.durable.actors.turns import TurnQueue
 from covey.runtime.durable.keyed_records import Rest
 from covey.runtime.durable.records import WorkRecord
-from covey.runtime.durable.storage import persistently
 
 # A resting actor is loaded this long before a timer is due, so that loading does not make it late.
 _PRELOAD = 1.0

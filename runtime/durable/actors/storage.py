@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from covey.protocol import BusError, Conflict, CoveyError, key_token
 from covey.protocol.splice import Splice, splice
+from covey.runtime.core.waiting import is_set_within
 from covey.runtime.durable.keyed_records import ACTORS, Address, spell, spell_prefix
-from covey.runtime.durable.storage import within
 from covey.runtime.membership.node import Node
 from covey.runtime.storage.store import Entry, Store
 
@@ -189,7 +189,7 @@ async def backing_up(store: Store, id: str) -> AsyncIterator[None]:
     key, over = BACKUPS.replace("*", id), asyncio.Event()
 
     async def renew() -> None:
-        while not await within(_BACKUP_LASTS / 6, over):
+        while not await is_set_within(_BACKUP_LASTS / 6, over):
             await store.put(key, b"")
 
     await store.put(key, b"")

@@ -11,6 +11,7 @@ from covey.protocol.guard import failure_of
 from covey.protocol.limits import DEFAULT_TIMEOUT
 from covey.protocol.members import DELETE_ACTOR
 from covey.runtime.core.job import SUSPECT_CRASHES, Job
+from covey.runtime.core.waiting import persistently
 from covey.runtime.durable.actors.books import (
     ActorTimer,
     Books,
@@ -25,7 +26,6 @@ from covey.runtime.durable.actors.surroundings import SEND, TIMER, Surroundings
 from covey.runtime.durable.actors.turn import ActorTurn
 from covey.runtime.durable.records import TaskOptions
 from covey.runtime.durable.running import TaskJob
-from covey.runtime.durable.storage import persistently
 
 _NOT_READ: Any = object()
 _CHUNKS_LOST = Failure(
