@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from covey.protocol import BusError, Conflict, CoveyError, LimitExceeded, StorageFull, Subjects
@@ -27,6 +28,7 @@ from covey.runtime.storage.entries import (
     check_pattern,
 )
 from covey.runtime.storage.parts import Parts
+from covey.runtime.storage.purges import LastingPurges
 from covey.runtime.storage.reader import Reader
 from covey.runtime.storage.watches import Watches
 from covey.runtime.storage.writer import Writer
@@ -68,7 +70,9 @@ class Store:
         self._writer = Writer(connection, Repeater(connection, reader, f"{prefix}void"))
         self._parts = Parts(connection, self.stream, reader, prefix)
         self._watches = Watches(connection, subjects, name, reader)
-
+        self._purges = LastingPurges(
+            connection, self.stream, f"{prefix}purged", reader, self._writer
+        )
         self._discards = Discards(connection, self._writer, self._parts, self._values, self._purge)
         connection.before_close(self._finish)
 
@@ -93,6 +97,8 @@ class Store:
             verb = f"STREAM.UPDATE.{self.stream}"
             info = await jetstream.api(connection, verb, info["config"] | missing)
         self.history = info["config"]["max_msgs_per_subject"] != 1
+        if self.history:
+            await self._purges.repeat()
         return info
 
     async def get(self, key: str) -> Entry | None:
@@ -403,7 +409,8 @@ class Store:
 
     async def _purge(self, pattern: str, before: int | None) -> None:
         large = await self._parts.of(check_pattern(pattern), before=before)
-        if await jetstream.purge(self._connection, self.stream, self._values + pattern, before):
+        plainly = partial(jetstream.purge, self._connection, self.stream)
+        if await (self._purges.purge if self.history else plainly)(self._values + pattern, before):
             self._watches.announce_erasure(pattern)
         for key, write in large:
             await self._parts.free(key, write)

@@ -6,13 +6,14 @@ import signal
 
 import pytest
 
+from covey.runtime import connect
 from covey.runtime.bus import jetstream
 from covey.runtime.durable import keyed_storage
 from covey.runtime.durable.keyed_records import Address
 from covey.runtime.launcher.server import private_server
-from covey.runtime.storage import discards
+from covey.runtime.storage import discards, purges
 from covey.runtime.testing import FleetStarter
-from tests.support import eventually
+from tests.support import eventually, node_behind
 
 
 @pytest.fixture
@@ -48,6 +49,53 @@ async def test_nothing_that_a_user_erased_comes_back(killable):
     assert (await stores[1].ensure())["state"]["messages"] == 0
     await kill()
     assert [await keys(store) for store in stores] == before
+
+
+@pytest.mark.parametrize("by_newcomer", [False, True])
+async def test_a_purge_that_empties_one_of_the_servers_files_holds(
+    killable, by_newcomer, monkeypatch
+):
+    monkeypatch.setattr(purges, "NEEDED_FOR", 0)
+    fleet, kill = killable
+    log = await fleet.store("log", history=True)
+
+    async def fill(key, megabytes):
+        for _ in range(2 * megabytes):
+            await log.put(key, b"x" * 500_000)
+
+    # The second file is kept for its record of this purge, even once the next has emptied it.
+    await log.put("kept", b"")
+    await log.put("first", b"")
+    await fill("kept", 8)
+    await fill("second", 3)
+    await log.purge("first")
+    await fill("second", 10)
+    for _ in range(3):  # These drop the note that would keep the file from being empty.
+        await log.put("other", b"")
+        await log.purge("other")
+    await log.purge("second")
+    await log.put("second", b"later")
+    if by_newcomer:
+        log._purges._repeated_on = None  # so that this process leaves it to another
+    await kill()
+    expected = {"kept": 17, "second": 1}
+    if by_newcomer:
+        async with connect(node_behind(fleet).connection.access, fleet=fleet.name) as other:
+            assert await (await other.store("log", history=True)).counts() == expected
+
+    async def is_as_before():
+        return await log.counts() == expected
+
+    await eventually(is_as_before)
+
+
+async def test_the_notes_of_purges_do_not_pile_up(killable, monkeypatch):
+    monkeypatch.setattr(purges, "NEEDED_FOR", 0)
+    log = await killable[0].store("log", history=True)
+    for _ in range(10):
+        await log.put("key", b"")
+        await log.purge("key")
+    assert (await log.ensure())["state"]["messages"] <= 2
 
 
 async def test_index_entries_that_a_crash_brings_back_are_erased_for_good(killable, monkeypatch):

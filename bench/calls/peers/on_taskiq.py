@@ -26,6 +26,11 @@ async def start(addresses: str) -> tuple[Any, Any]:
         broker = broker.with_result_backend(NATSObjectStoreResultBackend(url))
     echo = broker.register_task(perform, "echo")
     await broker.startup()
+    if not redis:
+        # Each look at a result leaves a consumer behind, and NATS allows 1,000 by default.
+        results = broker.result_backend
+        config = (await results.nats_jetstream.stream_info(f"OBJ_{results.bucket_name}")).config
+        await results.nats_jetstream.update_stream(config.evolve(max_consumers=1_000_000))
     return broker, echo
 
 
