@@ -176,7 +176,10 @@ class KeyedStorage:
         yield {id: record for _, id, record in await self.verified(batch)}
 
     async def tidy(self) -> None:
-        """Once for each start of the server, erase the index entries that came back."""
+        """Once for each start of the server, clear away what its crash may have brought back.
+
+        That is index entries which had been replaced, and earlier records of work that was erased.
+        """
         tidied = await self.store.get(_TIDIED)
         server = self._node.connection.server_info.get("server_id", "").encode()
         if tidied and tidied.value == server:
@@ -184,17 +187,27 @@ class KeyedStorage:
         if tidied:
             old = self._now() - self._node.registry.view.tasks.skipped  # as entries are stamped
             await asyncio.sleep(_ABANDON_AFTER)
-            batch: list[Entry] = []
-            async with aclosing(self.store.scan("index.>")) as entries:
-                async for entry in entries:
-                    if entry.time > old:
-                        break
-                    batch.append(entry)
-                    if len(batch) >= _TIDIED_AT_ONCE:
-                        await asyncio.gather(*map(self._tidy_entry, batch))
-                        batch = []
-            await asyncio.gather(*map(self._tidy_entry, batch))
+            for pattern, mend in ("record.>", self._tidy_record), ("index.>", self._tidy_entry):
+                batch: list[Entry] = []
+                async with aclosing(self.store.scan(pattern)) as entries:
+                    async for entry in entries:
+                        if entry.time > old:
+                            break
+                        batch.append(entry)
+                        if len(batch) >= _TIDIED_AT_ONCE:
+                            await asyncio.gather(*map(mend, batch))
+                            batch = []
+                await asyncio.gather(*map(mend, batch))
         await self.store.put(_TIDIED, server)
+
+    async def _tidy_record(self, page: Entry) -> None:
+        if self._node.connection.replicated:
+            return  # Purges are not repeated there, so a turn might find a part of an erased log.
+        for id, record in decode_page(page.value).items():
+            if record.claim:
+                await self.check_holder(id, record.claim)
+            elif 0 < record.alarm < self._now():  # Its ticket may have been used before the crash.
+                await self._queue.post({}, now=self._now(), alarms={id: record})
 
     async def _tidy_entry(self, entry: Entry) -> None:
         id = read_index_value(entry.value).id

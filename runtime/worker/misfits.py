@@ -15,7 +15,9 @@ from covey.runtime.client.fleet import Fleet
 from covey.runtime.core.job import HandlerSpec
 from covey.runtime.durable.actors.books import read_books
 from covey.runtime.durable.actors.turn import StateCodec
+from covey.runtime.durable.finding import TaskFinder
 from covey.runtime.durable.records import Blob, WorkRecord
+from covey.runtime.durable.status import Filter
 
 _DESCRIBE_WITHIN = 5.0
 
@@ -52,11 +54,8 @@ async def task_misfits(
     storage, running = fleet.tasks.storage, await _running_signatures(fleet, role)
     checks = {name: _PayloadCheck(h, running.get(name)) for name, h in handlers.items()}
     await storage.open()
-    seen = set()  # A page that changes meanwhile comes again.
-    async for page, records in storage.table.scan():
-        if page.key in seen:
-            continue
-        seen.add(page.key)
+    # Tickets lead to the pages of all unfinished tasks, whatever their state.
+    async for _, records in TaskFinder(storage).candidates(Filter(role=role, state="queued")):
         tasks = {key: r for key, r in records.items() if r.role == role and not r.finished}
         large = {key: r.payload for key, r in tasks.items() if isinstance(r.payload, Blob)}
         loaded = dict(

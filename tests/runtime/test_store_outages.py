@@ -5,6 +5,7 @@ import contextlib
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from covey.runtime import connect
 from covey.runtime.bus import jetstream
@@ -125,6 +126,24 @@ async def test_index_entries_that_a_crash_brings_back_are_erased_for_good(killab
     assert await entries() == 1
     await kill()
     assert await entries() == 1 and await fleet.work.tally("runs", "done") == 1
+
+
+async def test_a_record_that_a_crash_brings_back_has_its_alarm_again(killable, monkeypatch):
+    monkeypatch.setattr(keyed_storage, "_ABANDON_AFTER", 0)
+    (fleet, kill), address = killable, Address("runs", "thread", "")
+
+    async def due():
+        return [found.key async for found in fleet.work.due("runs")]
+
+    await fleet.work.open()
+    await fleet.tasks.storage.keyed.tidy()
+    await fleet.work.note(Address("runs", "older", ""), "done", None)
+    await fleet.work.note(address, "done", fleet.work.now() + 0.05)
+    await eventually(due)
+    await fleet.tasks.storage.keyed.update(address.id, lambda old: replace(old, state="erased"))
+    await kill()
+    await fleet.tasks.storage.keyed.tidy()
+    assert await eventually(due) == ["thread"]
 
 
 async def test_an_event_during_an_outage_is_stored_after_it(tmp_path):
