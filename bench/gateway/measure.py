@@ -55,7 +55,7 @@ class _Setup:
 
 async def measure(*, rounds: int, seconds: float, streams: int) -> list[Row]:
     allow_open_files(streams + _SPARE_FILES)
-    async with _set_up() as setup:
+    async with _set_up(streams) as setup:
         return [
             *await _calls(setup, rounds, seconds),
             *await _tokens(setup, rounds, "alone"),
@@ -64,8 +64,9 @@ async def measure(*, rounds: int, seconds: float, streams: int) -> list[Row]:
 
 
 @contextlib.asynccontextmanager
-async def _set_up() -> AsyncIterator[_Setup]:
-    roles = {r: RoleConfig(run=f"{_SERVED}:{r}", concurrency=256) for r in ("mirror", "speaker")}
+async def _set_up(streams: int) -> AsyncIterator[_Setup]:
+    slots = {"mirror": 256, "speaker": streams + 1}  # Each stream's run holds a slot throughout.
+    roles = {r: RoleConfig(run=f"{_SERVED}:{r}", concurrency=n) for r, n in slots.items()}
     token = secrets.token_hex(16)
     async with scratch_fleet(roles, metrics=False) as fleet:
         environment = {"COVEY_URL": fleet.url, "COVEY_FLEET": fleet.name, TOKEN_VARIABLE: token}
