@@ -21,7 +21,7 @@ from covey.runtime.storage.writes import DEDUPLICATED_ID, TTL, Write
 # The server compacts every two minutes. A process drops the notes from before one of this age.
 NEEDED_FOR = 300.0
 # Those that nobody drops must outlast the server's time away.
-_LIFETIME = "168h"
+_LIFETIME = f"{7 * 86_400}s"
 
 
 class _PurgeNote(Struct, array_like=True):
