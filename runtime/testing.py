@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from covey.protocol import Subjects
+from covey.runtime.bus import jetstream
 from covey.runtime.bus.access import Access
+from covey.runtime.bus.connection import Connection
 from covey.runtime.client.blocking import Opening
 from covey.runtime.client.fleet import Fleet
 from covey.runtime.client.home import Home
@@ -34,6 +37,7 @@ class FleetStarter:
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        self._named_here: list[str] = []
 
     def __call__(
         self,
@@ -52,7 +56,8 @@ class FleetStarter:
             topology: A topology or its name. The default is the file's, or else a mesh.
             name: The fleet's name.
         """
-        name = name or f"test-{secrets.token_hex(4)}"
+        if not name:
+            self._named_here.append(name := f"test-{secrets.token_hex(4)}")
         if agents and not isinstance(first := agents[0], Agent):
             folder = None
             if not isinstance(first, FleetConfig):
@@ -66,6 +71,14 @@ class FleetStarter:
         members = [agent for role, agent in roles.items() for _ in range(counts.get(role, 1))]
         spec = FleetSpec(topology_named(topology or "mesh"), tuple(roles))
         return Opening(_for_a_test(self._embed(members, concurrency, spec, name)))
+
+    async def _erase(self) -> None:
+        """Each fleet reserves room on the server, which a long test run would use up."""
+        if self._named_here:
+            async with Connection.opened(self._access, "tests") as connection:
+                for name in self._named_here:
+                    for stream in await jetstream.fleet_streams(connection, Subjects(name)):
+                        await jetstream.delete_stream(connection, stream)
 
     @contextlib.asynccontextmanager
     async def _embed(
@@ -113,6 +126,11 @@ def covey_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Access]:
 
 
 @pytest.fixture
-def start_fleet(covey_server: Access) -> FleetStarter:
-    """`with start_fleet(reader, replicas=2) as fleet`, or `async with`."""
-    return FleetStarter(covey_server)
+def start_fleet(covey_server: Access) -> Iterator[FleetStarter]:
+    """`with start_fleet(reader, replicas=2) as fleet`, or `async with`.
+
+    A fleet's data is erased after the test, unless the test gave the fleet its name.
+    """
+    yield (starter := FleetStarter(covey_server))
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(starter._erase())
