@@ -5,7 +5,7 @@ import sys
 import msgspec
 import uvloop
 
-from covey.bench.chaos.settings import FLEET, WORKER, WORKERS, ProcessSettings
+from covey.bench.chaos.settings import FLEET, WORKER, WORKERS, ProcessSettings, Tampering
 from covey.runtime import FleetConfig, RoleConfig, connect
 from covey.runtime.launcher.foreground import until_signalled
 from covey.runtime.launcher.launch import up
@@ -13,9 +13,7 @@ from covey.runtime.launcher.launch import up
 
 async def _client(settings: ProcessSettings) -> None:
     from covey.bench.chaos.client import ChaosClient
-    from covey.bench.chaos.tampering import tamper
 
-    tamper(settings.tampering)
     async with connect(settings.access, fleet=FLEET) as fleet:
         await ChaosClient(settings, fleet).run()
 
@@ -40,4 +38,8 @@ async def _launcher(settings: ProcessSettings) -> None:
 
 if __name__ == "__main__":
     given = msgspec.json.decode(sys.stdin.buffer.read(), type=ProcessSettings)
+    if given.tampering != Tampering():
+        from covey.bench.chaos.tampering import tamper
+
+        tamper(given.tampering)
     uvloop.run((_client if given.name.startswith("client") else _launcher)(given))
