@@ -38,6 +38,7 @@ class Watcher:
     ) -> None:
         self._connection, self._subjects, self._me = connection, subjects, me
         self._registry, self._behind = registry, behind
+        self._store = view_store(connection, subjects)
         self._events = EventLog(connection, subjects, me)
         self._now = connection.services.clock.monotonic
         self._detector = Detector()
@@ -176,7 +177,7 @@ class Watcher:
             return
         # One try only: after an outage this verdict would be stale.
         with contextlib.suppress(Conflict, BusError):
-            await view_store(self._connection, self._subjects).put(
+            await self._store.put(
                 member_key(member.id),
                 msgspec.json.encode(record),
                 expect=view.revisions[member.id],
