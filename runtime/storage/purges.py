@@ -7,6 +7,7 @@ each purge is noted first, and the notes are carried out again after the server 
 
 import asyncio
 import contextlib
+from collections import deque
 
 import msgspec
 from msgspec import Struct
@@ -14,12 +15,14 @@ from msgspec import Struct
 from covey.protocol import BusError, StorageFull
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection
+from covey.runtime.bus.direct import StoredMessage
 from covey.runtime.storage.reader import Reader
 from covey.runtime.storage.writer import Writer
 from covey.runtime.storage.writes import DEDUPLICATED_ID, TTL, Write
 
 # The server compacts every two minutes. A process drops the notes from before one of this age.
 NEEDED_FOR = 300.0
+_DROPS_IN_THAT_TIME = 10
 # Those that nobody drops must outlast the server's time away.
 _LIFETIME = f"{7 * 86_400}s"
 
@@ -44,7 +47,7 @@ class LastingPurges:
         self._ids = connection.services.system.ids()
         self._repeated_on: str | None = None
         self._repeating = asyncio.Lock()
-        self._oldest: tuple[float, int] | None = None  # When this process wrote a note, and where.
+        self._marks = deque[tuple[float, int]]()  # When this process wrote some notes, and where.
         connection.on_reconnect(self._reconnected)
 
     async def purge(self, subject: str, before: int | None) -> int:
@@ -83,10 +86,15 @@ class LastingPurges:
     async def _repeat_all(self) -> None:
         async with contextlib.aclosing(self._reader.pages(self._notes)) as pages:
             async for page in pages:
-                for message in page:
-                    if (note := _read_note(message.data)).subject:
-                        before = min(note.before or message.sequence, message.sequence)
-                        await jetstream.purge(self._connection, self._stream, note.subject, before)
+                await asyncio.gather(*map(self._repeat_if_undone, page))
+
+    async def _repeat_if_undone(self, message: StoredMessage) -> None:
+        """Few purges are undone, and a read costs the server far less than a purge."""
+        note = _read_note(message.data)
+        before = min(note.before or message.sequence, message.sequence)
+        first = await self._reader.next(note.subject, after=0) if note.subject else None
+        if first and first.sequence < before:
+            await jetstream.purge(self._connection, self._stream, note.subject, before)
 
     def _note(self, note: _PurgeNote) -> asyncio.Future[int]:
         done: asyncio.Future[int] = self._connection.services.loop.create_future()
@@ -97,8 +105,10 @@ class LastingPurges:
         return done
 
     async def _drop_old_notes(self, noted: int) -> None:
-        now = self._connection.now()
-        since, before = self._oldest = self._oldest or (now, noted)
-        if now > since + NEEDED_FOR:
-            self._oldest = now, noted
+        now, marks, before = self._connection.now(), self._marks, 0
+        while marks and now > marks[0][0] + NEEDED_FOR:
+            before = marks.popleft()[1]
+        if not marks or now > marks[-1][0] + NEEDED_FOR / _DROPS_IN_THAT_TIME:
+            marks.append((now, noted))
+        if before:
             await jetstream.purge(self._connection, self._stream, self._notes, before)

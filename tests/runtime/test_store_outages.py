@@ -90,6 +90,23 @@ async def test_a_purge_that_empties_one_of_the_servers_files_holds(
     await eventually(is_as_before)
 
 
+async def test_purges_that_held_through_a_crash_are_not_repeated(killable, monkeypatch):
+    fleet, kill = killable
+    log, repeated = await fleet.store("log", history=True), []
+    for number in range(50):
+        old = await log.put(f"key{number}", b"old")
+        await log.put(f"key{number}", b"new")
+        await log.purge(f"key{number}", before=old + 1)
+
+    async def note(connection, stream, subject, before):
+        repeated.append(subject)
+
+    monkeypatch.setattr(purges.jetstream, "purge", note)
+    await kill()
+    await log.ensure()
+    assert (await log.count(), repeated) == (50, [])
+
+
 async def test_the_notes_of_purges_do_not_pile_up(killable, monkeypatch):
     monkeypatch.setattr(purges, "NEEDED_FOR", 0)
     log = await killable[0].store("log", history=True)
