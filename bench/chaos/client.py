@@ -52,7 +52,7 @@ _LOOPS = {
     "fact": (MEMORY, 1, 0.2),
 }
 # One batch in this many has a priority, and one in that many has a tenant.
-_PRIORITY_EVERY, _TENANT_EVERY = 43, 29
+_PRIORITY_EVERY, _TENANT_EVERY = 7, 5
 
 
 class ChaosClient:
