@@ -17,6 +17,7 @@ MEMORY = 250.0
 MAX_VOTERS = 4096
 MAX_LABELS = 16
 _SPLITS_KEPT = 128
+_DECIDERS = 32
 # A model may fall this far behind the best, in log-likelihood, and so can still come back.
 _LARGEST_LAG = 8.0
 LARGE_PANEL, _LEAN_PER_VOTER = 7, 1 / 3
@@ -111,6 +112,14 @@ class Credibility(Struct):
     labels: dict[str, int] = {}
     base_rates: dict[int, float] = {}
     models: list[Regression] = field(default_factory=_models)
+    # The last decision of each process that has decided lately, the latest last.
+    deciders: dict[str, str] = {}
+
+    def admit(self, decider: str, decision: str) -> bool:
+        """Note that a decision is being learned from. False if it has been already."""
+        is_new = self.deciders.pop(decider, None) != decision
+        self.deciders = dict([*self.deciders.items(), (decider, decision)][-_DECIDERS:])
+        return is_new
 
     def numbered(self, options: Sequence[str]) -> dict[str, int]:
         """Labels' numbers, with `options` added. Empty if there are none, or no room for them."""

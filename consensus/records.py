@@ -181,7 +181,7 @@ async def _mark(fleet: Fleet, topic: str, confirmation: Confirmation) -> None:
         return encode(replace(decision, truth=confirmation.truth))
 
     store = await _decisions(fleet)
-    if revision := await store.update(_key(topic, confirmation.decision), mark):
+    if revision := await store.update(_key(topic, confirmation.decision), mark, idempotent=True):
         await _sweep(store, revision)
 
 
@@ -241,6 +241,8 @@ async def keep(fleet: Fleet, decision: Decision, unaided_leaders: Sequence[str])
     topic, store = decision.question.topic, await _decisions(fleet)
 
     def learn(panel: Panel) -> bool:
+        if not panel.credibility.admit(fleet.id, decision.id):
+            return False
         panel.learn_from_agreement(decision.rounds[0].choices, unaided_leaders)
         return True
 
@@ -254,7 +256,10 @@ async def keep(fleet: Fleet, decision: Decision, unaided_leaders: Sequence[str])
 
 
 async def _learn(fleet: Fleet, decision: Decision, learn: Callable[[Panel], bool]) -> bool:
-    """Update the topic's credibility unless `learn` returns False. Return whether it was."""
+    """Update the topic's credibility unless `learn` returns False. Return whether it was.
+
+    `learn` may be shown a record that has learned this already.
+    """
     topic, options = decision.question.topic, decision.question.options
     stated = decision.stated_weights
 
@@ -265,7 +270,8 @@ async def _learn(fleet: Fleet, decision: Decision, learn: Callable[[Panel], bool
         metrics.show_credibility(fleet, topic, Panel(known, stated, options).weights)
         return encode(known)
 
-    return bool(await (await _credibilities(fleet)).update(key_token(topic), change))
+    store = await _credibilities(fleet)
+    return bool(await store.update(key_token(topic), change, idempotent=True))
 
 
 def _topic_lock(fleet: Fleet, topic: str) -> asyncio.Lock:

@@ -13,9 +13,27 @@ import nats
 import psutil
 import pytest
 
-from covey.runtime import FleetConfig, RoleConfig
+from covey.runtime import FleetConfig, RoleConfig, Store
+from covey.runtime.storage.writes import InDoubt
 
 FAULTS = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
+
+
+def doubt_updates(monkeypatch, *, stored):
+    """End every other conditional write as a restart of the server can: with no known outcome."""
+    put, doubted = Store.put, set()
+
+    async def doubting(store, key, value, **options):
+        if options.get("expect") is None:
+            return await put(store, key, value, **options)
+        doubted.symmetric_difference_update({(store.name, key)})
+        if (store.name, key) not in doubted:
+            return await put(store, key, value, **options)
+        if stored:
+            await put(store, key, value, **options)
+        raise InDoubt("The connection was lost.")
+
+    monkeypatch.setattr(Store, "put", doubting)
 
 
 async def eventually(condition, within=30):

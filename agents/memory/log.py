@@ -200,7 +200,7 @@ class SharedMemory:
             newer = not entry or msgpack.decode(entry.value, type=_Base).revision < base.revision
             return msgpack.encode(base) if newer else None
 
-        await self._store.update("base", if_newer)
+        await self._store.update("base", if_newer, idempotent=True)
         await self._store.trim(before=mark)
         if (await self.latest()).graph is not graph:
             await self.save(scrub=True)  # a purge overtook this snapshot, which may hold its data

@@ -61,6 +61,7 @@ class Limiter:
                 self._lost.intersection_update(window.leases)
                 for lost in {*self._lost, *window.overdue(now=self._earliest)}:
                     window.end(lost, self._limits, now=self._latest)
+            window.leases.pop(id, None)  # An earlier try may have been stored.
             paused = window.paused_for(scope, now=self._earliest)
             if wait := window.wait(self._limits, now=self._earliest):
                 self._check_holders(window)
@@ -168,4 +169,4 @@ class Limiter:
             change(window)
             return None if (data := encode(window)) == found else data
 
-        await store.update(key or self._shared.key, changed)
+        await store.update(key or self._shared.key, changed, idempotent=True)

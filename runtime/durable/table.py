@@ -165,6 +165,6 @@ class TaskTable(RecordTable):
             def raised(old: Entry | None) -> bytes:
                 return b"%d" % max(before, int(old.value) if old else 0)
 
-            await self.store.update(FLOOR, raised)
+            await self.store.update(FLOOR, raised, idempotent=True)
         if floor := await self.store.get(FLOOR):
             await self.store.trim(before=int(floor.value))

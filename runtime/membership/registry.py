@@ -14,7 +14,6 @@ from covey.runtime.bus.transport import BusMessage
 from covey.runtime.core.listeners import Listeners
 from covey.runtime.membership.view import FleetSpec, TaskSettings, View
 from covey.runtime.storage.store import Entry, Store
-from covey.runtime.storage.writes import InDoubt
 
 # The version of all that a fleet stores. The view's entries carry it, and every process reads the
 # view first, so that an earlier release fails before it writes.
@@ -128,7 +127,7 @@ class Registry:
         def rewrite(entry: Entry | None) -> bytes:
             return msgspec.json.encode(change(_read_spec(entry.value) if entry else None))
 
-        await self.see(await self._store.update(_SPEC, rewrite))
+        await self.see(await self._store.update(_SPEC, rewrite, idempotent=True))
 
     async def update_tasks(self, change: Callable[[TaskSettings], TaskSettings]) -> None:
         """`change` must be safe to apply twice, as it is if the first write's fate is unknown."""
@@ -136,9 +135,7 @@ class Registry:
         def rewrite(entry: Entry | None) -> bytes:
             return msgspec.json.encode(change(_read_tasks(entry.value if entry else b"{}")))
 
-        while True:
-            with contextlib.suppress(InDoubt):
-                return await self.see(await self._store.update(_TASKS, rewrite))
+        await self.see(await self._store.update(_TASKS, rewrite, idempotent=True))
 
     async def put_stamp(self, stamp: Stamp) -> Stamp:
         """Replace the stamp that has `stamp.revision`, or raise Conflict. Gives what is stored."""

@@ -32,7 +32,7 @@ from covey.runtime.storage.purges import LastingPurges
 from covey.runtime.storage.reader import Reader
 from covey.runtime.storage.watches import Watches
 from covey.runtime.storage.writer import Writer
-from covey.runtime.storage.writes import DEDUPLICATED_ID, EXPECT, PLAIN_ID, Repeater, Write
+from covey.runtime.storage.writes import DEDUPLICATED_ID, EXPECT, PLAIN_ID, InDoubt, Repeater, Write
 
 __all__ = ["Entry", "NewerFormat", "Store"]
 
@@ -311,13 +311,20 @@ class Store:
         """Write a small value to `key`, with no promise that it is stored."""
         self._connection.publish(self._values + check_key(key), value, "", {FORMAT: self._format})
 
-    async def update(self, key: str, change: Callable[[Entry | None], bytes | None]) -> int | None:
-        """Write `change(current)` to `key` atomically, unless None. Returns the revision."""
+    async def update(
+        self, key: str, change: Callable[[Entry | None], bytes | None], *, idempotent: bool = False
+    ) -> int | None:
+        """Write `change(current)` to `key` atomically, unless None. Returns the revision.
+
+        An `idempotent` change is safe to apply twice, so it is repeated if a restart of the server
+        hides whether it was stored. Any other raises `BusError` then.
+        """
+        repeated = (Conflict, InDoubt) if idempotent else (Conflict,)
         while True:
             current = await self.get(key)
             if (value := change(current)) is None:
                 return None
-            with contextlib.suppress(Conflict):
+            with contextlib.suppress(*repeated):
                 return await self.put(key, value, expect=current.revision if current else 0)
 
     def discard(self, key: str, *, expect: int | None = None) -> None:

@@ -15,7 +15,7 @@ from covey.runtime import FleetConfig, RoleConfig
 from covey.runtime.durable.rate_window import LONGEST_REQUEST, RateWindow, Reservation
 from tests.agents.provider import Error
 from tests.agents.talking import ask
-from tests.support import eventually
+from tests.support import doubt_updates, eventually
 
 moments = st.floats(0, 3)
 
@@ -168,3 +168,17 @@ async def test_a_client_keeps_its_turn_while_it_lives_and_loses_it_when_killed(
             client.kill()
             await client.wait()
         await asyncio.wait_for(waiting, 20)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_a_write_in_doubt_neither_fails_a_request_nor_keeps_its_turn(
+    start_fleet, provider, monkeypatch, stored
+):
+    async with start_fleet(ModelAgent("helper", **provider.options)) as fleet:
+        limiter, turns = RateLimiter("provider", Limits(concurrency=1), fleet), 0
+        with monkeypatch.context() as patch:
+            doubt_updates(patch, stored=stored)
+            for _ in range(2):
+                async with asyncio.timeout(20), limiter.admission("model", 0, lambda _: None):
+                    turns += 1
+        assert turns == 2

@@ -24,7 +24,7 @@ from covey.protocol import ConfigError, LimitExceeded, UnknownMethod, UnknownTar
 from covey.runtime import Agent, FleetConfig, RoleConfig, Store, connect, launch, relay
 from covey.topologies import Hierarchical, Star
 from tests.consensus.voters import DAYS, FORGERY, PROOF, QUESTION, follow_script, make_judge, script
-from tests.support import observed
+from tests.support import doubt_updates, observed
 
 
 def ask(fleet, *lines, voters="judge", options=DAYS, **settings):
@@ -143,6 +143,17 @@ async def test_concurrent_decisions_and_confirmations_are_each_learned_once(star
         made = await asyncio.gather(*(ask(c, "Monday", "Monday", "Monday") for c in clients))
         await asyncio.gather(*(confirm(c, d.id, "Monday") for d in made for c in (fleet, other)))
         assert [row.evidence for row in await standings(fleet)] == pytest.approx([20 * 1.1] * 3)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_a_write_in_doubt_fails_no_vote_and_is_learned_once(start_fleet, monkeypatch, stored):
+    async with start_fleet(make_judge(), replicas=3) as fleet:
+        with monkeypatch.context() as patch:
+            doubt_updates(patch, stored=stored)
+            for _ in range(2):
+                decision = await ask(fleet, "Monday", "Monday", "Monday")
+            assert (await confirm(fleet, decision.id, "Monday")).truth == "Monday"
+        assert [row.evidence for row in await standings(fleet)] == pytest.approx([1.2] * 3)
 
 
 @pytest.mark.parametrize("fatal_write", [1, 2])

@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from covey.protocol import ConfigError, Conflict, InvalidName, key_token
+from covey.protocol import BusError, ConfigError, Conflict, InvalidName, key_token
 from covey.runtime import Store
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Unanswered
 from covey.runtime.storage.entries import NewerFormat
 from covey.runtime.storage.parts import DamagedValue
 from covey.runtime.storage.watches import MOST_SUBSCRIPTIONS
-from tests.support import node_behind
+from tests.support import doubt_updates, node_behind
 
 
 @pytest.fixture
@@ -42,6 +42,17 @@ async def test_concurrent_updates_lose_nothing(fleet):
     append = lambda entry: (entry.value if entry else b"") + b"x"  # noqa: E731
     await asyncio.gather(*(store.update("key", append) for _ in range(15)))
     assert (await store.get("key")).value == b"x" * 15
+
+
+async def test_an_update_in_doubt_is_repeated_only_if_it_is_idempotent(fleet, monkeypatch):
+    store = await fleet.store("s")
+    append = lambda entry: (entry.value if entry else b"") + b"x"  # noqa: E731
+    with monkeypatch.context() as patch:
+        doubt_updates(patch, stored=True)
+        with pytest.raises(BusError):
+            await store.update("once", append)
+        await store.update("twice", append, idempotent=True)
+    assert [(await store.get(key)).value for key in ("once", "twice")] == [b"x", b"xx"]
 
 
 async def test_a_log_is_read_in_order_from_any_revision(fleet):

@@ -32,6 +32,7 @@ from covey import runtime
 from covey.protocol import ConfigError, Conflict, CoveyError, check_name, key_token
 from covey.runtime import BlockingFleet, Entry, Fleet
 from covey.runtime.core.bridge import on, wait
+from covey.runtime.storage.writes import InDoubt
 from covey.workflows.fleet.saver import JetStreamSaver
 from covey.workflows.langgraph.matching import fits, is_under
 from covey.workflows.langgraph.serializer import SafeSerializer
@@ -182,7 +183,7 @@ class Store(BaseStore):
 
     async def _renew(self, store: runtime.Store, found: _Found) -> None:
         if found.item.ttl is not None:
-            with suppress(Conflict):  # Whoever wrote meanwhile has renewed it.
+            with suppress(Conflict, InDoubt):  # Whoever wrote meanwhile has renewed it.
                 await store.put(found.entry.key, found.entry.value, expect=found.entry.revision)
 
     async def _get(self, store: runtime.Store, op: GetOp) -> Item | None:
