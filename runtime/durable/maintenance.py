@@ -88,17 +88,21 @@ class Maintenance:
         recovered = defaultdict[str, set[str]](set)
         while await self._lost.wait():
             self._lost.clear()
-            for pause in _RECALL_PAUSES[-1 if self._rank() else 0 :]:
-                if await is_set_within(pause, self._lost):
-                    break
+            # Side by side, since finding a lost replica's actors and runs can take seconds.
+            async with anyio.create_task_group() as group:
                 for method in self._storage.settings.queues.get(self._role, ()):
-                    if method.startswith(TURN):
-                        # One more look is enough, for a lease that was still being written.
-                        if pause in (_RECALL_PAUSES[0], _RECALL_PAUSES[-1]):
-                            await persistently(self._recover, method, recovered[method])
-                        continue
-                    for lane in (method + FIRST, method):
-                        await persistently(self._storage.queue.recall, self._role, lane)
+                    group.start_soon(self._recall_method, method, recovered[method])
+
+    async def _recall_method(self, method: str, recovered: set[str]) -> None:
+        for pause in _RECALL_PAUSES[-1 if self._rank() else 0 :]:
+            if await is_set_within(pause, self._lost):
+                return
+            if not method.startswith(TURN):
+                for lane in (method + FIRST, method):
+                    await persistently(self._storage.queue.recall, self._role, lane)
+            # One more look is enough, for a lease that was still being written.
+            elif pause in (_RECALL_PAUSES[0], _RECALL_PAUSES[-1]):
+                await persistently(self._recover, method, recovered)
 
     async def _recover(self, method: str, recovered: set[str]) -> None:
         await self._storage.open_keyed()

@@ -14,9 +14,11 @@ from covey.protocol import CrashLimit, OutcomeUnknown, StorageFull
 from covey.protocol.limits import MIB
 from covey.runtime import launch
 from covey.runtime.durable import expiry, tickets
+from covey.runtime.durable.keyed_storage import KeyedStorage
 from covey.runtime.launcher.server import private_server
 from covey.runtime.testing import FleetStarter
-from tests.probe import Work, probe
+from covey.workflows import START, Runs, StateGraph
+from tests.probe import Work, probe, work
 from tests.support import FAULTS, eventually, incarnations, member, probes, replaced
 
 # Sooner than a parked ticket comes back by itself, so the death itself must have recalled it.
@@ -40,6 +42,30 @@ async def test_a_task_moves_off_a_lost_agent_whose_late_result_is_refused(
         await replaced(fleet, victim)
         assert result == await task.result() == {"member": second["member"], "attempt": 2}
         assert [attempt.crashed for attempt in (await task.status()).history] == [True, False]
+
+
+async def test_a_slow_search_for_lost_runs_holds_up_no_lost_task(
+    start_fleet, journal, held, release, monkeypatch
+):
+    async def search_for_ever(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(KeyedStorage, "recover", search_for_ever)
+    graph = StateGraph(dict).add_node("idle", lambda state: {}).add_edge(START, "idle")
+    heir = graph.compile().as_agent("probe")
+    heir.handler(work)
+    async with start_fleet(probes(1)) as fleet:
+        task = await fleet.submit("probe", "work", held)
+        [first] = await journal.wait("start")
+        async with start_fleet(heir, name=fleet.name):
+            runs = Runs(fleet)
+            await runs.wait(await runs.start("probe", {}))
+            os.kill(first["pid"], signal.SIGSTOP)
+            _, second = await asyncio.wait_for(journal.wait("start", 2), PROMPTLY)
+            assert second["pid"] == os.getpid()
+            os.kill(first["pid"], signal.SIGCONT)
+            release()
+            assert (await task.result())["attempt"] == 2
 
 
 async def test_a_task_delivered_to_a_frozen_agent_runs_elsewhere_uncounted(start_fleet):
