@@ -85,7 +85,9 @@ class EventLog:
     async def measure_room(self) -> int:
         """What the server can store besides this log, the one stream that reserves room."""
         await self.ensure()
-        return await measure_room(self._connection, self._store.stream, _MOST_BYTES)
+        return await measure_room(
+            self._connection, self._store.stream, self._subjects.stream("view")
+        )
 
     def subject(self, kind: str) -> str:
         """Where events of a kind pass on their way to the store."""

@@ -11,15 +11,16 @@ from covey.agents.memory import Change, SharedMemory
 from covey.consensus import decide
 from covey.protocol import ConfigError, StorageFull
 from covey.protocol.limits import MIB
-from covey.runtime import Agent, FleetConfig, RoleConfig, launch
+from covey.runtime import Agent, FleetConfig, RoleConfig, connect, launch
 from covey.runtime.bus import jetstream
 from covey.runtime.launcher.server import private_server
 from covey.runtime.membership.view import TaskSettings
 from covey.runtime.observability import storage
 from covey.runtime.observing.doctor import judge_room
-from covey.runtime.storage.budgets import KINDS, StorageUsage, kind_of
+from covey.runtime.storage.budgets import KINDS, StorageUsage, describe, kind_of
 from covey.runtime.storage.stores import own_name, users_name
 from covey.workflows import START, Runs, StateGraph, Vertex, run_vertices_on, vertex_agent
+from tests.support import node_behind
 
 worker = Agent("worker")
 worker.handler(lambda text: text, name="echo")
@@ -113,6 +114,23 @@ async def test_writes_with_room_to_spare_share_a_measurement(start_fleet, monkey
         for _ in range(1000):
             await fleet.budgets.admit("stores", 1)
     assert 1 <= verbs.count("STREAM.LIST") <= 4
+
+
+async def test_clients_that_measure_the_room_at_once_agree_and_reserve_nothing(tmp_path):
+    async with small_fleet(tmp_path, worker=1) as fleet, contextlib.AsyncExitStack() as exits:
+        node = node_behind(fleet)
+        access = node.connection.access
+        clients = [
+            await exits.enter_async_context(connect(access, fleet=fleet.name)) for _ in range(3)
+        ]
+        alone = await node.events.measure_room()
+        assert 12 * MIB <= alone <= 16 * MIB
+        before = await describe(node.connection, node.subjects)
+        for _ in range(10):
+            rooms = (node_behind(client).events.measure_room() for client in clients)
+            assert await asyncio.gather(*rooms) == [alone] * 3
+        after = await describe(node.connection, node.subjects)
+        assert after["events"]["config"] == before["events"]["config"]
 
 
 async def test_a_server_that_threads_have_filled_still_fails_over_and_deletes(tmp_path):

@@ -1,6 +1,8 @@
 """A fleet on a real three-node cluster. An election takes NATS 4 to 9 s."""
 
 import asyncio
+import shutil
+import tempfile
 
 import pytest
 from msgspec.structs import replace
@@ -47,6 +49,17 @@ async def test_streams_have_three_copies_or_as_many_as_their_fleet_was_given(clu
             assert await copies(client) == {1}
         async with FleetStarter(cluster.access)(probes(0, stream_replicas=3), name=lean.name):
             assert await copies(lean) == {3}
+
+
+async def test_fleets_that_measure_a_clusters_room_at_once_agree(cluster):
+    start = FleetStarter(cluster.access)
+    async with start(echo, name="one") as one, start(echo, name="other") as other:
+        logs = [node_behind(fleet).events for fleet in (one, other)]
+        rooms = {await logs[0].measure_room()}
+        for _ in range(5):
+            rooms.update(await asyncio.gather(*(log.measure_room() for log in logs)))
+        [room] = rooms
+        assert room <= shutil.disk_usage(tempfile.gettempdir()).total
 
 
 async def test_a_new_stream_can_be_used_at_once_though_the_clusters_leader_lags(
