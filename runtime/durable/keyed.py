@@ -189,21 +189,42 @@ class KeyedWork:
             )
         await self.open()
         pattern = index_pattern(kind, role=role, state=state, owner=owner, prefix=prefix)
-        before, wanted, found = int(cursor or 0), limit, dict[str, Listed]()
+        before, wanted, top, found = int(cursor or 0), limit, 0, dict[str, Listed]()
         while len(found) < limit:
             entries = await self._keyed.store.newest(pattern, before=before, limit=wanted)
+            top = top or (entries[0].revision if entries else 0)
             values = ((entry, read_index_value(entry.value)) for entry in entries)
             matches = [e for e, value in values if value.id.startswith(f"{kind}/{prefix}")]
             for entry, id, record in await self._keyed.verified(matches, moving=state == "running"):
-                shown = record.state if record.finished else "running"
-                changed = self._storage.settings.time_of(entry.time)
-                found.setdefault(id, Listed(address_of(id, record), shown, changed))
+                found.setdefault(id, self._listed(entry, id, record))
                 if len(found) == limit:
                     return list(found.values()), str(entry.revision)
             if len(entries) < wanted:
                 break
             before, wanted = entries[-1].revision, min(2 * wanted, 1024)
-        return list(found.values()), ""
+        if cursor:
+            return list(found.values()), ""
+        # Work that changed state during the read has a new entry, above where the read began.
+        moved = [
+            item
+            for item in await self._listed_since(pattern, top)
+            if item.address.id not in found
+            and item.address.key.startswith(prefix)
+            and state in ("", item.state)
+        ]
+        return [*moved[: limit - len(found)], *found.values()], ""
+
+    async def _listed_since(self, pattern: str, revision: int) -> list[Listed]:
+        """The work with an entry past `revision`, latest first, as its record now has it."""
+        scan = self._keyed.store.scan(pattern, after=revision)
+        entries = {read_index_value(entry.value).id: entry async for entry in scan}
+        records = await self._keyed.table.read(entries)
+        listed = (self._listed(entries[id], id, r) for id, r in records.items() if r.listed)
+        return sorted(listed, key=lambda item: item.changed, reverse=True)
+
+    def _listed(self, entry: Entry, id: str, record: WorkRecord) -> Listed:
+        shown = record.state if record.finished else "running"
+        return Listed(address_of(id, record), shown, self._storage.settings.time_of(entry.time))
 
     async def tally(self, kind: str, state: str, *, role: str = "", owner: str = "") -> int:
         """How much work is in a state. The latest 200 entries are checked against records."""

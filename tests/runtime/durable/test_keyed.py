@@ -129,6 +129,22 @@ async def test_pages_are_filtered_and_follow_each_other(start_fleet, mail):
         assert len(found) == len(set(found)) == 27
 
 
+async def test_work_that_changes_state_while_it_is_listed_is_not_left_out(start_fleet, mail):
+    async with start_fleet(mail.agent) as fleet:
+        for key in "abc":
+            await mail.send(fleet, key, 0)
+
+        async def write():
+            for letter in range(40):
+                await mail.send(fleet, "b", letter)
+                await all_done(fleet, 3)
+
+        writing = asyncio.ensure_future(write())
+        while not writing.done():
+            assert await keys(fleet) == ["a", "b", "c"]
+        await writing
+
+
 async def test_an_alarm_brings_a_turn_that_can_erase_the_work(start_fleet, mail):
     async with start_fleet(mail.agent) as fleet:
         await fleet.work.open()
