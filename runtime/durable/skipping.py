@@ -71,6 +71,28 @@ async def _jump(tasks: Tasks, seconds: float) -> None:
 
 
 async def _is_busy(tasks: Tasks) -> bool:
+    """One look can miss work that passes from a place not yet read to one that has been."""
+    for _ in range(2):
+        if await _has_sends(tasks) or await _has_work(tasks):
+            return True
+    return False
+
+
+async def _has_sends(tasks: Tasks) -> bool:
+    """An actor's call is answered before its sends have become tasks."""
+    node = tasks.storage.node
+
+    async def ask(member: str) -> bool:
+        with contextlib.suppress(CoveyError):
+            return bool(await node.command(member, "is_sending"))
+        return False
+
+    alive = node.registry.view.alive
+    hosts = (each.id for each in alive if any(method.actor for method in each.methods.values()))
+    return any(await asyncio.gather(*map(ask, hosts)))
+
+
+async def _has_work(tasks: Tasks) -> bool:
     served = (queue for queue in await tasks.queues() if queue.workers and not queue.paused)
     return any(queue.queued or queue.running for queue in served)
 

@@ -49,6 +49,7 @@ class ActorHost:
         self._in_line: dict[Job, asyncio.Task[None]] = {}
         self._looks = Alarm(around.services, self._look)
         self._node.commands.register("release_actor", self._release)
+        self._node.commands.register("is_sending", self._is_sending)
         self._node.registry.on_change(lambda view: self._looks.set(0))
 
     @property
@@ -256,6 +257,9 @@ class ActorHost:
         if (actor := self.actors.get(key)) and actor.stored:
             actor.wanted = True
             actor.wake()
+
+    def _is_sending(self, _: None) -> bool:
+        return any(actor.is_sending for actor in self.actors.values())
 
     def _look(self, monotonic: float) -> None:
         around, actors = self._around, list(self.actors.values())

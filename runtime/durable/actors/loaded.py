@@ -47,6 +47,10 @@ class LoadedActor:
         self._settling: asyncio.Task[None] | None = None
         self._settled_at = -math.inf
 
+    @property
+    def is_sending(self) -> bool:
+        return bool(self.stored and self.turns.books.outbox)
+
     def wake(self) -> None:
         if (news := self._news) and not news.done():
             news.set_result(None)

@@ -14,7 +14,7 @@ from covey.protocol import (
     UnknownActor,
 )
 from covey.runtime import Agent, Context
-from covey.runtime.durable.actors import host
+from covey.runtime.durable.actors import host, outbox
 from covey.runtime.worker.misfits import actor_misfits
 from tests.support import eventually
 
@@ -163,6 +163,18 @@ async def test_timers_fire_once_and_can_be_moved_and_cancelled(fleet, monkeypatc
     await has(fleet, ["first", "rang"])
     assert await read(fleet, "no") == []
     assert (await fleet.actors.get("support", "k")).timers == {}
+
+
+async def test_a_skip_waits_for_sends_that_are_not_yet_tasks(fleet, desk, monkeypatch):
+    async def slow(*arguments):
+        await asyncio.sleep(0.3)
+        return await deliver(*arguments)
+
+    deliver = outbox.deliver
+    monkeypatch.setattr(outbox, "deliver", slow)
+    await say(fleet, "mail me")
+    await fleet.skip(60)
+    assert desk.mailed == ["mail me"]
 
 
 async def test_a_timer_that_raises_is_retried_and_then_is_a_dead_letter(fleet, desk):
