@@ -18,6 +18,7 @@ from covey.bench.lab.workloads import WORKLOADS
 from covey.cli.main import main
 from covey.protocol import ConfigError
 from covey.runtime import FleetConfig, RoleConfig, relay
+from covey.runtime.membership.detector import BEAT_EVERY, LATE_AFTER, STOPPED_FOR
 
 PLUGGED = "tests.bench.lab.plugged"
 
@@ -80,7 +81,8 @@ async def test_the_answer_is_still_right_when_the_hub_is_killed_or_a_leaf_frozen
     assert set(killed.processes) == {"client", "agent-1", "agent-2"}
     assert set(frozen.processes) == {"client", "agent-0", "agent-1"}
     assert killed.recovery is not None
-    assert frozen.wall > 0.5  # nobody is given up for dead sooner
+    # Nobody is given up for dead sooner, even if the freeze came just before a beat.
+    assert frozen.wall > LATE_AFTER + STOPPED_FOR - BEAT_EVERY
 
 
 @pytest.mark.long
