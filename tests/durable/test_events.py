@@ -143,14 +143,19 @@ async def test_a_full_store_refuses_new_work_while_results_and_deletes_go_on(sta
     def bulky(it, name, **options):
         return it.new_job(name, padding=secrets.token_hex(200_000), **options)
 
+    async def has_failed(it, job):
+        with pytest.raises(it.kind.failure):
+            await it.kind.result(job)
+
     async def fill(it):
         """Work that fails stays stored, with its input."""
         failed[it] = []
         with pytest.raises(StorageFull):
             for number in range(200):
                 await it.kind.start(job := bulky(it, f"filler{number:03}", fate="fails"))
-                with pytest.raises(it.kind.failure):
-                    await it.kind.result(job)
+                # An actor's job goes on by a send, which waits if others take the last room.
+                if it.kind.role != "actor":
+                    await has_failed(it, job)
                 failed[it].append(job)
 
     async def make_room(it):
@@ -166,6 +171,8 @@ async def test_a_full_store_refuses_new_work_while_results_and_deletes_go_on(sta
             except StorageFull:
                 return None
 
+        for filler in failed[it] if it.kind.role == "actor" else ():
+            await has_failed(it, filler)
         job = bulky(it, "afterwards")
         assert await eventually(is_done) == os.getpid()
 
