@@ -2,6 +2,7 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, NewType, TypedDict
@@ -70,6 +71,16 @@ def test_data_edges_feed_inputs_and_a_list_gathers_them():
 def test_a_data_edge_is_type_checked_when_it_is_added():
     with pytest.raises(InvalidGraph, match="'count' gives int, but 'url' of 'fetch' takes str"):
         dag_of(fetch=fetch, count=count).add_data_edge("count", "fetch")
+
+
+def test_a_refused_task_does_not_lend_its_signature_to_a_later_function():
+    dag = Dag()
+    # Python gives a new function the address of one that was just freed, though not every time.
+    for number in range(20):
+        with suppress(InvalidGraph):
+            dag.add_task("refused", lambda old: old, arguments={"unknown": 0})
+        dag.add_task(str(number), lambda new: new, arguments={"new": number})
+    assert dag.compile().invoke({}) == {str(number): number for number in range(20)}
 
 
 def test_a_missing_or_unknown_input_is_named_before_any_task_runs():

@@ -215,6 +215,17 @@ def test_configuration_and_context_reach_nodes_and_stay_out_of_the_state():
     assert graph.get_state(thread()).values == {"log": ["small", "ada"]}
 
 
+def test_metadata_may_be_none():
+    graph = chain(a=lambda _, config: {"log": [config["metadata"]["langgraph_node"]]}).compile()
+    assert graph.invoke({}, {"metadata": None}) == {"log": ["a"]}
+
+
+def test_a_router_that_returns_an_update_is_told_of_its_paths():
+    graph = chain(a=note("a")).add_conditional_edges("a", note("b"), [END]).compile()
+    with pytest.raises(InvalidUpdateError, match="not among its paths"):
+        graph.invoke({})
+
+
 def test_the_recursion_limit_stops_a_loop_and_keeps_its_steps():
     graph = chain(a=note("a")).add_edge("a", "a").compile(InMemorySaver())
     with pytest.raises(GraphRecursionError, match="limit of 5 steps"):

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from covey.workflows import (
+    END,
     START,
     Command,
     GraphMismatch,
@@ -94,6 +95,37 @@ async def test_durable_calls_are_made_once_however_often_their_node_reruns(saver
 def test_a_durable_call_that_nobody_waits_for_still_fails_its_node():
     with pytest.raises(ZeroDivisionError):
         chain(a=lambda _: task(lambda: 1 / 0)() and None).compile().invoke({})
+
+
+def test_a_durable_call_that_nobody_waits_for_still_fails_its_router():
+    def router(state):
+        task(lambda: 1 / 0)()
+        return END
+
+    with pytest.raises(ZeroDivisionError):
+        chain(a=note("a")).add_conditional_edges("a", router).compile().invoke({})
+
+
+async def test_a_cancel_reaches_the_durable_calls_that_a_node_left_running():
+    began, ended = asyncio.Event(), asyncio.Event()
+
+    @task
+    async def endless():
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    async def leave(state):
+        endless()
+
+    run = asyncio.create_task(chain(a=leave).compile().ainvoke({}))
+    await began.wait()
+    run.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await run
+    await asyncio.wait_for(ended.wait(), 5)
 
 
 def test_durable_calls_and_subgraphs_work_from_blocking_code():

@@ -25,6 +25,7 @@ class Dag:
     def __init__(self) -> None:
         self._definitions: dict[str, Definition] = {}
         self._order = TopologicalOrder()
+        # By the function's id, which is unique only because a definition keeps it alive.
         self._signatures: dict[int, NodeSignature] = {}
 
     def add_task(
@@ -57,7 +58,6 @@ class Dag:
         if isinstance(function, Remote):
             function = function.as_task()
         action = Action(name, function, retry_policy, timeout, self._signatures.get(id(function)))
-        self._signatures[id(function)] = action.signature
         parameters = action.signature.types
         action.extras = {extra: extra for extra in _EXTRAS if extra in parameters}
         if action.extras:
@@ -65,6 +65,7 @@ class Dag:
         for unknown in (arguments or {}).keys() - parameters.keys():
             raise InvalidGraph(f"{name!r} takes no {unknown!r}. {suggest(unknown, parameters)}")
         self._definitions[name] = Definition(action, kind, parameters, dict(arguments or {}))
+        self._signatures[id(function)] = action.signature
         self._order.add(name)
         return self
 

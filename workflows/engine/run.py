@@ -334,6 +334,7 @@ class Run(RunScope):
     ) -> None:
         for branch in node.branches:
             chosen = await runtime.call(branch.router, branch.schema.view(values))
+            runtime.raise_unseen()
             outcome.goto += self.graph.targets(node.name, chosen, branch)
 
     def _publish_messages(self, outcome: Outcome, runtime: Runtime[Any]) -> None:

@@ -94,7 +94,7 @@ class Runtime(Generic[Context]):
         """The run's config, with the node's name, step and metadata under "metadata"."""
         place = {"langgraph_node": self.node, "langgraph_step": self.run.step + 1}
         config, node = self.run.config, self.run.graph.nodes[self.node]
-        metadata = {**config.get("metadata", {}), **node.metadata, **place}
+        metadata = {**(config.get("metadata") or {}), **node.metadata, **place}
         return {"configurable": {}, **config, "metadata": metadata}
 
     @property
@@ -306,10 +306,10 @@ class Runtime(Generic[Context]):
     async def _finish_started(self, started: "list[TaskFuture[Any]]") -> None:
         """No durable call outlives its node. They finish, so that their results are kept."""
         unfinished = [asyncio.wrap_future(call.future) for call in started if not call.done()]
-        ending = asyncio.gather(*unfinished, return_exceptions=True)
         if self.closed:
-            ending.cancel()
-        await asyncio.wait([ending])
+            for future in unfinished:
+                future.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
 
     def raise_unseen(self) -> None:
         """Raise the error of any durable call whose result was never asked for."""

@@ -83,13 +83,14 @@ class Blueprint:
                 name, target = target.node, Send(target.node, detached(target.arg))
             elif branch is None or branch.ends is None:
                 name = target
-            elif target in branch.ends:
-                name = target = branch.ends[target]
             else:
-                raise InvalidUpdateError(
-                    f"The router after {source!r} returned {target!r:.80}, which is not among its "
-                    f"paths. {suggest(str(target), map(str, branch.ends))}"
-                )
+                try:
+                    name = target = branch.ends[target]
+                except (KeyError, TypeError):
+                    raise InvalidUpdateError(
+                        f"The router after {source!r} returned {target!r:.80}, which is not among "
+                        f"its paths. {suggest(str(target), map(str, branch.ends))}"
+                    ) from None
             if target == END:
                 continue
             if not isinstance(name, str) or name not in self.nodes or name == START:
