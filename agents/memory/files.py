@@ -21,7 +21,8 @@ from covey.agents.memory.facts import (
     Relation,
     fold,
 )
-from covey.agents.memory.graph import FactGraph, GraphView
+from covey.agents.memory.graph import FactGraph
+from covey.agents.memory.view import GraphView
 from covey.protocol.tables.files import Row, TableError, judged, read_rows
 
 COLUMNS = (

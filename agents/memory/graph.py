@@ -1,9 +1,7 @@
 """The graph with all its history, and the index that search walks. No I/O and no clock.
 
-Edges are rows in append-only columns. Edge `e` has two halves: `2e` leaves its subject and
-`2e + 1` leaves its object, so `half ^ 1` is the way back. A half's *kind* is its relation, layer
-and direction. Each node lists the halves that leave it, by kind and then by falling gain (the
-edge's weight times the importance of the node it reaches). So the best edges of any relation are
+Each node lists the halves that leave it (see `tables`), by kind and then by falling gain: the
+edge's weight times the importance of the node it reaches. So the best edges of any relation are
 found by bisection, however many edges the node has. Each node also keeps a one-byte bound on the
 gain of each kind, which lets a search look a step ahead without going there.
 """
@@ -11,13 +9,10 @@ gain of each kind, which lets a search look a step ahead without going there.
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -34,67 +29,22 @@ from covey.agents.memory.facts import (
     Relation,
     fold,
 )
+from covey.agents.memory.tables import (
+    FOREVER,
+    Floats,
+    Halves,
+    PastEntity,
+    Tables,
+    from_ticks,
+    to_ticks,
+)
 
-if TYPE_CHECKING:
-    Ints: TypeAlias = array[int]
-    Floats: TypeAlias = array[float]
-else:  # snapshots read these annotations, and Python 3.11 cannot subscript an array
-    Ints = Floats = array
-Halves: TypeAlias = Ints
-
-FOREVER = 2**62
 # An edge shows its newest passages. Its history and exports have them all.
 MAX_PASSAGES = 8
 # Bounds kept for each node. Kinds share them beyond this many, which only makes them looser.
 SLOTS = 64
 # A gain is below `level / LEVELS`. Level 0 means that there is no such half.
 LEVELS = 254
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_TICK = timedelta(microseconds=1)
-
-
-def to_ticks(moment: datetime) -> int:
-    return (moment.astimezone(UTC) - _EPOCH) // _TICK
-
-
-def from_ticks(ticks: int) -> datetime:
-    return _EPOCH + ticks * _TICK
-
-
-class ReplacedFact(Struct, array_like=True, gc=False):
-    """What an entity was until `until`."""
-
-    until: int
-    entity: Entity
-
-
-@dataclass
-class Tables:
-    """Everything a graph knows. The rest of `FactGraph` is derived from this."""
-
-    time: int = 0
-    relations: dict[str, Relation] = field(default_factory=dict)
-    # Relation and layer. Kind `k` is `types[k >> 1]`, walked backwards if `k` is odd.
-    types: list[tuple[str, str]] = field(default_factory=list)
-    replaced: list[ReplacedFact] = field(default_factory=list)
-    # By node.
-    names: list[str] = field(default_factory=list)
-    layers: list[str] = field(default_factory=list)
-    importance: Floats = field(default_factory=lambda: array("d"))
-    aliases: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    descriptions: dict[int, str] = field(default_factory=dict)
-    # By half.
-    origins: Ints = field(default_factory=lambda: array("i"))
-    kinds: Ints = field(default_factory=lambda: array("i"))
-    # By edge.
-    weights: Floats = field(default_factory=lambda: array("d"))
-    since: Ints = field(default_factory=lambda: array("q"))
-    until: Ints = field(default_factory=lambda: array("q"))
-    passages: list[tuple[Passage, ...]] = field(default_factory=list)
-    # When each of an edge's last passages came, for those that came after the edge.
-    restated: dict[int, list[int]] = field(default_factory=dict)
-    # By folded question.
-    lessons: dict[str, Lesson] = field(default_factory=dict)
 
 
 class FactGraph:
@@ -309,7 +259,7 @@ class FactGraph:
                 self._unsorted.add(tables.origins[half ^ 1])
                 self._raise_level(half ^ 1)
         if before is not None and before != self.entity(node):
-            tables.replaced.append(ReplacedFact(tables.time, before))
+            tables.replaced.append(PastEntity(tables.time, before))
 
     def _declare(self, relation: Relation) -> int:
         tables = self.tables
@@ -421,44 +371,3 @@ class FactGraph:
 def _add_weights(total: dict[str, float], weights: dict[str, float]) -> None:
     for feature, weight in weights.items():
         total[feature] = total.get(feature, 0) + weight
-
-
-class GraphView:
-    """A graph as it stood at one moment, or as it stands. Valid until the graph next changes."""
-
-    def __init__(self, graph: FactGraph, at: datetime | None = None) -> None:
-        self.graph = graph
-        tables = graph.tables
-        self.time = tables.time if at is None else min(to_ticks(at), tables.time)
-        self.importance, self.layers = tables.importance, tables.layers
-        self._past: dict[int, Halves] = {}
-        # What each entity that has changed since was then.
-        self._entities: dict[int, Entity] = {}
-        changed = bisect_right(tables.replaced, self.time, key=lambda replaced: replaced.until)
-        if changed < len(tables.replaced):
-            self.importance, self.layers = self.importance[:], self.layers[:]
-        for replaced in reversed(tables.replaced[changed:]):
-            entity = replaced.entity
-            assert entity.importance is not None and entity.layer is not None
-            node = graph.nodes[fold(entity.name)]
-            self._entities[node] = entity
-            self.importance[node], self.layers[node] = entity.importance, entity.layer
-
-    def entity(self, node: int) -> Entity:
-        return self._entities.get(node) or self.graph.entity(node)
-
-    def leaving(self, node: int) -> Halves:
-        if self.time == self.graph.tables.time:
-            return self.graph.leaving(node)
-        if node not in self._past:
-            halves = self.graph.ever_leaving(node)
-            self._past[node] = self.graph.ordered(halves[self._held(halves >> 1)], self.importance)
-        return self._past[node]
-
-    def edges(self) -> NDArray[np.intp]:
-        return np.flatnonzero(self._held(slice(None)))
-
-    def _held(self, edges: NDArray[np.integer] | slice) -> NDArray[np.bool_]:
-        tables = self.graph.tables
-        since, until = np.asarray(tables.since)[edges], np.asarray(tables.until)[edges]
-        return (since <= self.time) & (self.time < until)

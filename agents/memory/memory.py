@@ -23,11 +23,12 @@ from covey.agents.memory.facts import (
     fold,
     label,
 )
-from covey.agents.memory.graph import FactGraph, GraphView
+from covey.agents.memory.graph import FactGraph
 from covey.agents.memory.learning import learn
 from covey.agents.memory.linking import Linker
 from covey.agents.memory.query import Answer, Interpretation, Query
 from covey.agents.memory.search import SearchRules
+from covey.agents.memory.view import GraphView
 from covey.agents.memory.vocabulary import Vocabulary
 from covey.protocol import suggest
 

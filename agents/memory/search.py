@@ -18,8 +18,10 @@ import numpy as np
 
 from covey.agents.memory.errors import InvalidQuery
 from covey.agents.memory.facts import label
-from covey.agents.memory.graph import LEVELS, SLOTS, GraphView, Halves
+from covey.agents.memory.graph import LEVELS, SLOTS
 from covey.agents.memory.query import Path, Pruned, Query, Reason
+from covey.agents.memory.tables import Halves
+from covey.agents.memory.view import GraphView
 from covey.protocol import suggest
 
 # Steps tried before a search gives up. Only a `via` with few matches behind hubs gets near it.

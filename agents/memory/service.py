@@ -30,11 +30,11 @@ from covey.agents.memory.facts import (
     statement,
 )
 from covey.agents.memory.files import export_rows
-from covey.agents.memory.graph import GraphView
 from covey.agents.memory.log import SharedMemory
 from covey.agents.memory.memory import Memory
 from covey.agents.memory.query import MAX_HOPS, MAX_LIMIT, Answer, Interpretation, Path, Query
 from covey.agents.memory.recording import Work, fleet_change, with_origin
+from covey.agents.memory.view import GraphView
 from covey.runtime import Agent, Context
 from covey.runtime.core.counters import Stats
 

@@ -19,7 +19,8 @@ from covey.agents.memory.facts import (
     statement,
     tokens,
 )
-from covey.agents.memory.graph import FactGraph, Tables
+from covey.agents.memory.graph import FactGraph
+from covey.agents.memory.tables import Tables
 from covey.protocol import CoveyError
 
 # Format 2 adds lessons and passages' times, and takes straight and curly apostrophes for the same.
