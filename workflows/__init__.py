@@ -24,10 +24,9 @@ from covey.workflows.engine.runtime import (
     get_runtime,
     get_stream_writer,
     in_run,
-    interrupt,
-    task,
 )
-from covey.workflows.engine.waits import sleep, wait_for
+from covey.workflows.engine.tasks import task
+from covey.workflows.engine.waits import interrupt, sleep, wait_for
 from covey.workflows.errors import (
     ConflictingWrites,
     CycleError,

@@ -15,7 +15,7 @@ from covey.workflows import (
     interrupt,
     task,
 )
-from covey.workflows.engine import session
+from covey.workflows.engine import holding
 from tests.workflows.graphs import Note, ask, chain, note, side_by_side, thread
 
 
@@ -145,7 +145,7 @@ async def test_a_reader_may_resume_at_a_pause_from_inside_its_loop(saver):
 
 
 async def test_a_reader_who_would_wait_for_its_own_run_is_told_so(saver, monkeypatch):
-    monkeypatch.setattr(session, "_READER_POLLS", 5)
+    monkeypatch.setattr(holding, "_READER_POLLS", 5)
     graph = chain(a=note("a"), b=note("b")).compile(saver)
 
     def read():

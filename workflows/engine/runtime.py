@@ -1,58 +1,35 @@
-"""What a running node can do besides return: pause, stream, and make durable calls."""
+"""One attempt at a node: what it may know and do, and how the code inside it finds it."""
 
 import asyncio
-import concurrent.futures
 import hashlib
-import logging
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar, copy_context
-from enum import EnumType
-from functools import partial, wraps
+from functools import partial
 from itertools import count
 from types import CoroutineType
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    Literal,
-    ParamSpec,
-    TypeVar,
-    get_args,
-    get_origin,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from covey.protocol.signatures import json_schema
-from covey.runtime.core.bridge import in_context, on, refuse_to_block, running_loop
+from covey.runtime.core.bridge import in_context, on, running_loop
 from covey.workflows.codec import Codec
-from covey.workflows.control import Interrupt, NodeError, RunnableConfig, StreamWriter
+from covey.workflows.control import NodeError, RunnableConfig, StreamWriter
 from covey.workflows.copies import detached
+from covey.workflows.engine.calling import await_guarded, call_guarded, call_in_time
 from covey.workflows.engine.deadlines import Deadline, Duration
-from covey.workflows.engine.questions import fingerprint, is_known_by_place
+from covey.workflows.engine.futures import StartedCalls, TaskFuture
+from covey.workflows.engine.questions import ask
 from covey.workflows.engine.scope import RunScope
 from covey.workflows.engine.workers import Workers
-from covey.workflows.errors import (
-    GraphInterrupt,
-    InvalidAnswer,
-    InvalidGraph,
-    InvalidValue,
-    NodeTimeoutError,
-    PauseTimeout,
-    WorkflowError,
-)
-from covey.workflows.graph.nodes import Action, Retry, Timeout, name_of
-from covey.workflows.log.records import Memo, Paused, Waited, WaitKind
+from covey.workflows.errors import GraphInterrupt, InvalidGraph, NodeTimeoutError, WorkflowError
+from covey.workflows.graph.nodes import Action
+from covey.workflows.log.records import Memo, Waited, WaitKind
 from covey.workflows.log.thread import call_name
 
 if TYPE_CHECKING:
     from covey.runtime import BlockingFleet, Fleet
 
-T = TypeVar("T")
-P = ParamSpec("P")
 Context = TypeVar("Context")
 
-_QUESTION = Codec("The value given to interrupt()")
 # A served run sits out a back-off of up to this many seconds in memory, and rests through others.
 _SHORT_BACK_OFF = 5.0
 
@@ -75,10 +52,10 @@ class Runtime(Generic[Context]):
     error: NodeError | None = None
     closed = False
     added: list[Any] | None = None  # in a DAG's task: the tasks it has spawned
-    _call = ""
+    _call = ""  # in a durable call: the keys of the calls that lead to it from the node
     _caller: "Runtime[Any] | None" = None
     _counts: dict[str, int] | None = None
-    _started: "list[TaskFuture[Any]] | None" = None
+    _started: StartedCalls | None = None
     _workers: Workers | None = None
 
     def __init__(self, run: RunScope, node: str, index: int) -> None:
@@ -172,35 +149,7 @@ class Runtime(Generic[Context]):
 
     def interrupt(self, value: Any, response_schema: Any, timeout: Duration | None = None) -> Any:
         """Return the answer to `value` as a `response_schema`, or pause for up to `timeout`."""
-        deadline = None if timeout is None else Deadline.of(timeout)
-        id = place = self.key_for("<pause>")
-        choices, record = _choices(response_schema), None
-        unwind: BaseException = GraphInterrupt()
-        if recorder := self.run.recorder:
-            stored, question = recorder.stored, _QUESTION.encode(value)
-            # The id comes from what is asked, so an answer can reach no other question.
-            id = self.key_for(f"<pause>={fingerprint(value)}")
-            if is_known_by_place(stored, place, question):
-                id = place
-            if id in stored.timed_out:
-                raise PauseTimeout(f"The question of {self.node!r} was not answered in time.")
-            if (answer := stored.answers.get(id)) is not None:
-                try:
-                    return Codec("The answer", response_schema or Any).load(answer)
-                except InvalidValue as error:
-                    unwind = InvalidAnswer(f"{error}.", [id])
-            elif stored.places.get(place, place) in stored.answers:
-                logging.getLogger("covey").warning(
-                    "%r now asks another question than the one that was answered, so it pauses "
-                    "again. If the question varies between attempts, build it in a @task.",
-                    self.node,
-                )
-            listed = _QUESTION.encode(choices)
-            record = Paused(self.run.frame, self.index, self.node, id, question, listed, place)
-            if response_schema is not None and choices is None:
-                record.schema = _QUESTION.encode(json_schema(response_schema))
-        self.run.pause(self, Interrupt(detached(value), id, choices), record, deadline)
-        raise unwind
+        return ask(self, value, response_schema, timeout)
 
     def wait(self, id: str, kind: WaitKind, name: str, deadline: Deadline | None) -> bytes | None:
         """Return what ended the wait `id`: the signal `name`, or None for its `deadline`.
@@ -252,6 +201,7 @@ class Runtime(Generic[Context]):
         try:
             if slot and slot.enter(self, current.get()):
                 await slot.retake()
+            # The first two cases call the function right here, which saves a switch of threads.
             if action.timeout is None and action.is_async and (on_a_loop or action.in_place):
                 if not on_a_loop:  # a subgraph, which guards its own nodes
                     return await in_context(context, action.function(*args, **kwargs))
@@ -262,11 +212,11 @@ class Runtime(Generic[Context]):
                 and not action.is_async
                 and (action.in_place or not (on_a_loop or self.run.streams_live))
             ):
-                result = context.run(_call_guarded, action, args, kwargs)
+                result = context.run(call_guarded, action, args, kwargs)
                 if type(result) is not CoroutineType:
                     return result
-                return await in_context(context, on(self.run.loop, _await_guarded(action, result)))
-            work = self._call_in_time(action, args, kwargs)
+                return await in_context(context, on(self.run.loop, await_guarded(action, result)))
+            work = call_in_time(action, args, kwargs, self._workers or self.run.workers)
             if on_a_loop and action.timeout is None:
                 return await in_context(context, work)
             return await in_context(context, on(self.run.loop, work))
@@ -276,7 +226,7 @@ class Runtime(Generic[Context]):
         finally:
             try:
                 if self._started:
-                    await on(self.run.loop, self._finish_started(self._started))
+                    await on(self.run.loop, self._started.finish(cancel=self.closed))
             finally:
                 if slot:
                     slot.leave(self)
@@ -286,36 +236,10 @@ class Runtime(Generic[Context]):
             return self
         return self.stream_writer if name == "writer" else getattr(self, name)
 
-    async def _invoke(self, action: Action, args: Any, kwargs: Any) -> Any:
-        call = partial(_call_guarded, action, args, kwargs)
-        result = call() if action.is_async else await (self._workers or self.run.workers).call(call)
-        # A plain function gives a coroutine when it is a decorator around an async one.
-        return await _await_guarded(action, result) if type(result) is CoroutineType else result
-
-    async def _call_in_time(self, action: Action, args: Any, kwargs: Any) -> Any:
-        if action.timeout is None:
-            return await self._invoke(action, args, kwargs)
-        try:
-            async with asyncio.timeout(action.timeout) as limit:
-                return await self._invoke(action, args, kwargs)
-        except TimeoutError:
-            if action.timeout and limit.expired():
-                raise NodeTimeoutError(action.name, action.timeout) from None
-            raise
-
-    async def _finish_started(self, started: "list[TaskFuture[Any]]") -> None:
-        """No durable call outlives its node. They finish, so that their results are kept."""
-        unfinished = [asyncio.wrap_future(call.future) for call in started if not call.done()]
-        if self.closed:
-            for future in unfinished:
-                future.cancel()
-        await asyncio.gather(*unfinished, return_exceptions=True)
-
     def raise_unseen(self) -> None:
         """Raise the error of any durable call whose result was never asked for."""
-        for call in self._started or ():
-            if not call.seen:
-                call.result()
+        if self._started:
+            self._started.raise_unseen()
 
     def recall(self, key: str) -> bytes | None:
         """What an earlier attempt at this node stored under `key`."""
@@ -357,69 +281,29 @@ class Runtime(Generic[Context]):
                     raise
         raise AssertionError
 
-    async def _durably(self, key: str, action: Action, codec: Codec, args: Any, kwargs: Any) -> Any:
+    async def _durably(
+        self, key: str, action: Action, codec: Codec, workers: Workers, args: Any, kwargs: Any
+    ) -> Any:
+        if not (recorder := self.run.recorder):
+            value, _ = await self.call_within(key, action, workers, lambda: (args, kwargs))
+            return value
         if stored := self.recall(key):
-            return self.run.recorder.read(codec, stored)  # type: ignore[union-attr]
+            return recorder.read(codec, stored)
         # A replayed call cannot change its arguments, so the first call gets copies to match.
-        arguments = (
-            partial(detached, (args, kwargs)) if self.run.recorder else lambda: (args, kwargs)
-        )
-        value, _ = await self.call_within(key, action, self._task_workers, arguments)
-        if self.run.recorder:
-            with action.guard:
-                data, value = codec.dump(value)
-            await self.remember(key, data)
-        return detached(value) if self.run.recorder else value
+        value, _ = await self.call_within(key, action, workers, partial(detached, (args, kwargs)))
+        with action.guard:
+            data, value = codec.dump(value)
+        await self.remember(key, data)
+        return detached(value)
 
     def start(
         self, key: str | None, action: Action, codec: Codec, args: Any, kwargs: Any
-    ) -> "TaskFuture[Any]":
+    ) -> TaskFuture[Any]:
         """Start `action` durably with `args` and `kwargs`. `codec` stores its result by `key`."""
         counted = self._next(action.name if key is None else f"{action.name}={key}")
-        if self._started is None:
-            self._started, self._task_workers = [], Workers(self.run.max_concurrency)
-        work = self._durably(counted, action, codec, args, kwargs)
-        self._started.append(TaskFuture(work, self.run.loop))
-        return self._started[-1]
-
-
-def _choices(kind: Any) -> list[Any] | None:
-    if kind is bool:
-        return [True, False]
-    if isinstance(kind, EnumType):
-        return [member.value for member in list[Any](kind)]
-    return list(get_args(kind)) if get_origin(kind) is Literal else None
-
-
-def _call_guarded(action: Action, args: Any, kwargs: Any) -> Any:
-    with action.guard:
-        return action.function(*args, **kwargs)
-
-
-async def _await_guarded(action: Action, work: Awaitable[Any]) -> Any:
-    with action.guard:
-        return await work
-
-
-class TaskFuture(Generic[T]):
-    """A durable call under way. Await it, or from a plain function ask for its `result()`."""
-
-    def __init__(self, work: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self.seen = loop, False
-        self.future: concurrent.futures.Future[T] = asyncio.run_coroutine_threadsafe(work, loop)
-
-    def done(self) -> bool:
-        return self.future.done()
-
-    def result(self, timeout: float | None = None) -> T:
-        self.seen = True
-        if not self.done():
-            refuse_to_block(self._loop)
-        return self.future.result(timeout)
-
-    def __await__(self) -> Generator[Any, None, T]:
-        self.seen = True
-        return asyncio.wrap_future(self.future).__await__()
+        if (started := self._started) is None:
+            started = self._started = StartedCalls(self.run.loop, self.run.max_concurrency)
+        return started.add(self._durably(counted, action, codec, started.workers, args, kwargs))
 
 
 def get_runtime(context_schema: Any = None) -> Runtime[Any]:
@@ -462,69 +346,3 @@ def get_stream_writer() -> StreamWriter:
         WorkflowError: The caller is not inside a node.
     """
     return get_runtime().stream_writer
-
-
-def interrupt(value: Any, *, response_schema: Any = None, timeout: Duration | None = None) -> Any:
-    """Pause the run. Once it is answered, the node runs again and this call returns the answer.
-
-    Args:
-        value: The question, which the run's caller sees.
-        response_schema: The type that the answer must have.
-        timeout: Seconds, a timedelta or an aware datetime. The first call fixes the deadline.
-
-    Raises:
-        PauseTimeout: No answer came in time.
-        InvalidAnswer: The answer does not fit `response_schema`. The pause stays open.
-        WorkflowError: The caller is not inside a node.
-    """
-    return get_runtime().interrupt(value, response_schema, timeout)
-
-
-class Durable(Generic[P, T]):
-    """A function whose calls, inside a node, are each checkpointed. See `task`."""
-
-    def __init__(self, action: Action, returns: Any, key: Callable[..., str] | None) -> None:
-        self._action, self._key = action, key
-        self._codec = Codec(f"The result of {action.name!r}", returns or action.returns)
-        action.extras = {}  # No `config` or `runtime` argument is injected into a task.
-        wraps(action.function, updated=())(self)
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
-        key = self._key(*args, **kwargs) if self._key else None
-        return get_runtime().start(key, self._action, self._codec, args, kwargs)
-
-
-@overload
-def task(function: Callable[P, Awaitable[T]], /, **options: Any) -> Durable[P, T]: ...
-@overload
-def task(function: Callable[P, T], /, **options: Any) -> Durable[P, T]: ...
-@overload
-def task(**options: Any) -> Callable[[Callable[P, Any]], Durable[P, Any]]: ...
-def task(  # type: ignore[misc]
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    name: str | None = None,
-    key: Callable[..., str] | None = None,
-    returns: Any = None,
-    retry_policy: Retry = None,
-    timeout: Timeout = None,
-) -> Any:
-    """Make a function durable: when its node runs again, finished calls return stored results.
-
-    A call returns a future, and raises WorkflowError outside a node.
-
-    Args:
-        function: The function, plain or async.
-        name: The name by which calls are matched, with their order. The default is the function's.
-        key: A function of the arguments that identifies a call, for when the order can vary.
-        returns: The type of the stored result. The default is the return annotation.
-        retry_policy: One policy or several. The first that covers an error applies.
-        timeout: The limit on each attempt, in seconds or as a timedelta.
-    """
-
-    def decorate(function: Callable[..., Any]) -> Durable[Any, Any]:
-        action = Action(name or name_of(function), function, retry_policy, timeout)
-        return Durable(action, returns, key)
-
-    return decorate if function is None else decorate(function)

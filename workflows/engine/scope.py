@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from covey.protocol import encode
 from covey.runtime.core.bridge import background_loop, on
-from covey.workflows.control import (
-    Interrupt,
-)
+from covey.workflows.control import Interrupt
 from covey.workflows.engine.deadlines import Deadline
 from covey.workflows.engine.options import RunOptions
 from covey.workflows.engine.recorder import Recorder
@@ -37,6 +35,7 @@ class NodeAttempt(Protocol):
     closed: bool
 
     def check_open(self) -> None: ...
+    def key_for(self, name: str) -> str: ...
     def retry_key(self) -> str: ...
     def subgraph_frame(self) -> str: ...
     def is_resumable(self) -> bool: ...

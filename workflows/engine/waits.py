@@ -1,4 +1,4 @@
-"""Sleeps and waits for signals: the calls that nodes make, and how a run sits them out.
+"""Pauses, sleeps and waits for signals: the calls that nodes make, and how a run sits them out.
 
 A wait unwinds its node, as a pause does, but the run stays open. Once it is over, the node runs
 again and the call returns.
@@ -16,6 +16,22 @@ from covey.workflows.errors import HandOver, InvalidGraph, PauseTimeout, RunCanc
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Suspended, Woke
 from covey.workflows.log.signals import SIGNAL, check_name
+
+
+def interrupt(value: Any, *, response_schema: Any = None, timeout: Duration | None = None) -> Any:
+    """Pause the run. Once it is answered, the node runs again and this call returns the answer.
+
+    Args:
+        value: The question, which the run's caller sees.
+        response_schema: The type that the answer must have.
+        timeout: Seconds, a timedelta or an aware datetime. The first call fixes the deadline.
+
+    Raises:
+        PauseTimeout: No answer came in time.
+        InvalidAnswer: The answer does not fit `response_schema`. The pause stays open.
+        WorkflowError: The caller is not inside a node.
+    """
+    return get_runtime().interrupt(value, response_schema, timeout)
 
 
 def sleep(duration: Duration) -> None:
@@ -81,7 +97,7 @@ async def sit_out(run: RunScope) -> bool:
 
 
 async def wake(run: RunScope, journal: Journal) -> None:
-    now = await on(journal.saver.loop, journal.saver.now())
+    now = await run.now()
     await run.commit(Woke(journal.run), *journal.thread.overdue(now))
 
 

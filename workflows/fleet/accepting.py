@@ -10,7 +10,8 @@ from covey.protocol import decode, encode
 from covey.protocol.names import check_unicode
 from covey.runtime.durable.keyed import Address
 from covey.runtime.durable.records import Priority, Tenant
-from covey.workflows.engine import session
+from covey.workflows.engine import inputs
+from covey.workflows.engine.holding import admitting
 from covey.workflows.fleet.answers import check_unanswered, pauses_named
 from covey.workflows.fleet.saver import KIND, JetStreamSaver
 from covey.workflows.log import turns
@@ -84,8 +85,8 @@ async def accept(
     check_unicode(request.owner, "an owner")
     journal = Journal(saver, run.thread_id, run.run_id, saver.new_token())
     given = from_json(request.input, lambda plain: plain)
-    is_new = session.is_input(given) and not (request.thread_id or request.run_id)
-    async with session.admitting(journal, is_new=is_new) as thread:
+    is_new = inputs.is_input(given) and not (request.thread_id or request.run_id)
+    async with admitting(journal, is_new=is_new) as thread:
         turns.check_access(journal, role, request.owner)
         address = Address(KIND, run.thread_id, role, thread.owner if thread.salt else request.owner)
         address = replace(address, priority=request.priority, tenant=request.tenant)
@@ -123,7 +124,7 @@ async def accept(
 async def _bound(given: Any, journal: Journal) -> Any:
     """The request with each answer bound to its pause, unless one of those has an answer."""
     await check_unanswered(journal, given)
-    bound = session.bind_answer(given, journal)
+    bound = inputs.bind_answer(given, journal)
     await check_unanswered(journal, bound)
     return bound
 
@@ -138,7 +139,7 @@ async def resume_when_due(journal: Journal) -> None:
 def _record(
     journal: Journal, role: str, request: RunRequest, given: Any, role_ttl: float | None
 ) -> Requested:
-    thread, resumes = journal.thread, not session.is_input(given)
+    thread, resumes = journal.thread, not inputs.is_input(given)
     # Whoever answers a pause need not know what the run was started with.
     if resumes and thread.settings and not (request.config or request.context is not None):
         settings = _inherited(thread.settings)

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 from covey.protocol import decode, encode
 from covey.workflows.control import Command
-from covey.workflows.engine.session import PAUSE_ID
+from covey.workflows.engine.inputs import PAUSE_ID
 from covey.workflows.errors import InvalidAnswer
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Answered, unpack

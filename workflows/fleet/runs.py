@@ -25,8 +25,8 @@ from covey.runtime.core.durations import backoff
 from covey.runtime.durable.records import TaskOptions
 from covey.workflows import errors, snapshots
 from covey.workflows.control import Command, Interrupt
+from covey.workflows.engine.inputs import PAUSE_ID
 from covey.workflows.engine.runtime import only_waiting
-from covey.workflows.engine.session import PAUSE_ID
 from covey.workflows.errors import InvalidGraph, RunCancelled, RunFailed, UnknownThread
 from covey.workflows.fleet import events
 from covey.workflows.fleet.accepting import RunHandle, RunRequest, accept

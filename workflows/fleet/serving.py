@@ -20,7 +20,8 @@ from covey.runtime.durable.keyed import Address, Rest, WorkTurn
 from covey.runtime.durable.running import TaskJob
 from covey.runtime.durable.turns import TIME_SLICE
 from covey.workflows.control import START
-from covey.workflows.engine import session
+from covey.workflows.engine import inputs, session
+from covey.workflows.engine.holding import holding
 from covey.workflows.engine.options import RunOptions, merged
 from covey.workflows.engine.slot import Slot
 from covey.workflows.errors import (
@@ -212,7 +213,7 @@ class RunServer(ABC):
                 # The earlier driver may be alive, so it is fenced off before any node runs.
                 if takeover:
                     await journal.write([])
-                async with session.holding(journal, driver):
+                async with holding(journal, driver):
                     await self._advance(turn, journal, slot)
         except (HandOver, Superseded):
             await journal.drain()
@@ -272,7 +273,7 @@ class GraphServer(RunServer):
 
     async def start(self, request: RunRequest, default_id: str) -> RunHandle:
         graph, given = self.compiled.graph, self._input(request.input)
-        if session.is_input(given):
+        if inputs.is_input(given):
             graph.outcome(START, graph.input.receive(given), graph.input)
         thread_id = handle_of(request, default_id).thread_id
         options = self._options(thread_id, RequestSettings(request.config, request.context))

@@ -26,11 +26,7 @@ from covey.protocol import (
 )
 from covey.runtime import Context, Fleet, Store
 from covey.runtime.durable.keyed import Rest, WorkTurn
-from covey.workflows.errors import (
-    InvalidGraph,
-    Superseded,
-    WorkflowError,
-)
+from covey.workflows.errors import InvalidGraph, Superseded, WorkflowError
 from covey.workflows.fleet.vertex_partitions import (
     PartitionReport,
     SuperstepRequest,

@@ -12,11 +12,7 @@ from msgspec import Struct
 from covey.protocol import suggest
 from covey.protocol.losses import first_loss
 from covey.runtime import Fleet, Store
-from covey.workflows.errors import (
-    InvalidGraph,
-    InvalidValue,
-    Superseded,
-)
+from covey.workflows.errors import InvalidGraph, InvalidValue, Superseded
 from covey.workflows.vertex.program import (
     Adjacency,
     Id,

@@ -32,13 +32,7 @@ from covey.workflows.fleet.vertex_partitions import (
     vertex_store,
 )
 from covey.workflows.vertex.local import MAX_SUPERSTEPS
-from covey.workflows.vertex.program import (
-    Edges,
-    Id,
-    Program,
-    adjacency_of,
-    declared_types,
-)
+from covey.workflows.vertex.program import Edges, Id, Program, adjacency_of, declared_types
 
 _INPUT_PART = 16 * MIB
 

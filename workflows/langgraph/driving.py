@@ -20,7 +20,7 @@ from covey.protocol.tracebacks import message_of
 from covey.runtime.core.durations import backoff
 from covey.runtime.durable.keyed import WorkTurn
 from covey.workflows.control import INTERRUPT, Command, Send
-from covey.workflows.engine import session
+from covey.workflows.engine import inputs
 from covey.workflows.errors import (
     GraphMismatch,
     HandOver,
@@ -185,7 +185,7 @@ class HostedRun:
         parent = 0
         if (wanted := config["configurable"].get("checkpoint_id")) is not None:
             parent, config["configurable"]["checkpoint_id"] = await self._checkpoint(str(wanted))
-        elif not session.is_input(given):
+        elif not inputs.is_input(given):
             check_due_nodes(self._graph, journal)
         if not adopted:
             given = await self._begin(given, is_asked)
@@ -257,8 +257,8 @@ class HostedRun:
         journal, thread = self._journal, self._journal.thread
         if thread.checkpoints and not mirrored_by(thread.top):
             raise GraphMismatch(journal.thread_id, "it was begun by one of covey's own graphs.")
-        session.check_pause_was_seen(journal, given)
-        is_input, given = session.is_input(given), session.bind_answer(given, journal)
+        inputs.check_pause_was_seen(journal, given)
+        is_input, given = inputs.is_input(given), inputs.bind_answer(given, journal)
         chats = is_asked or (not is_input and _CHATS in thread.fields)
         records: list[Record] = [Began(journal.run, [_CHATS] if chats else [])]
         if is_input and thread.is_paused:
