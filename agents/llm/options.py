@@ -118,7 +118,7 @@ def _tidied(given: Any, kind: type[Struct]) -> Any:
             value = _tidied(value, Limits if field == "limits" else Price)
         elif field in _COLLECTIONS and isinstance(value, Mapping):
             value = {name: _tidied(item, _COLLECTIONS[field]) for name, item in value.items()}
-        elif field in _COLLECTIONS and isinstance(value, list):
+        elif field in _COLLECTIONS and isinstance(value, list | tuple):
             value = [_tidied(item, _COLLECTIONS[field]) for item in value]
         table[field] = value
     return table

@@ -173,6 +173,7 @@ async def test_a_providers_usual_key_is_not_sent_to_another_address(provider, mo
     [
         ({"modle": "x"}, "Did you mean 'model'"),
         ({"model": "x", "api_key": KEY}, "api_key_env"),
+        ({"model": "x", "fallbacks": ({"model": "y", "base_ulr": "z"},)}, "mean 'base_url'"),
         ({"model": "x", "limits": {"request": 1}}, "Did you mean 'requests'"),
         ({"model": "x", "limits": {"requests": 0}}, "limits.requests"),
         ({"model": "x", "tools": ["json:nothing"]}, "cannot be a tool"),
