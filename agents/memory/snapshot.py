@@ -44,7 +44,8 @@ def load(data: bytes) -> FactGraph:
             )
         graph = FactGraph(msgspec.msgpack.decode(body, type=Tables, dec_hook=_decode_column))
         return graph if len(graph.nodes) == len(graph.tables.names) else _merged(graph)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, LookupError, ValueError) as error:
+        # Damaged columns may still decode, and fail only when they are indexed.
         raise UnreadableSnapshot(f"This is not a whole snapshot of a memory: {error}.") from error
 
 
@@ -60,10 +61,12 @@ def without(graph: FactGraph, purge: Purge) -> FactGraph:
     matches = [*purge.facts]
     matches += [match for name in purge.entities for match in (Match(name), Match(object=name))]
     erased = sorted({edge for match in matches for edge in graph.matching(match)})
+    # The nodes that record where the erased facts came from.
     records = [
         statement(names[origins[e, 0]], tables.types[kinds[e, 0] >> 1][0], names[origins[e, 1]])
         for e in erased
     ]
+    # These two masks say what stays.
     nodes = np.ones(len(names), bool)
     nodes[[graph.nodes[n] for n in map(fold, [*purge.entities, *records]) if n in graph.nodes]] = 0
     edges = nodes[origins].all(axis=1)

@@ -254,6 +254,14 @@ def test_bad_input_is_refused_with_its_cause(make, error, message):
         make()
 
 
+def test_a_snapshot_whose_columns_disagree_is_unreadable():
+    memory = Memory()
+    memory.add(Fact("Ada", "knows", "Bob"))
+    memory.graph.tables.origins[1] = 99
+    with pytest.raises(UnreadableSnapshot, match="whole"):
+        Memory.load(memory.dump())
+
+
 def test_a_past_moment_shows_no_later_passage_even_after_a_purge_and_a_dump():
     memory = Memory()
     memory.add(Fact("Eve", "knows", "Bob", passage="secret"))
