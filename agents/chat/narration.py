@@ -70,7 +70,7 @@ def closing_results(stored: Sequence[Any], finished: Sequence[Any]) -> list[Any]
 
 def _block(file: Attachment) -> dict[str, Any]:
     """One of LangChain's standard content blocks."""
-    if file.media_type.startswith("text/"):
+    if file.is_text:
         return {"type": "text", "text": f"{file.name}:\n{file.data.decode()}"}
     data = {"base64": b64encode(file.data).decode(), "mime_type": file.media_type}
     if file.media_type.startswith("image/"):

@@ -86,10 +86,10 @@ class PromptHistory:
     def close(self, own: Sequence[ModelMessage], stopped: str) -> list[ModelMessage]:
         """The question's messages, with no call left open and a word on why it `stopped`."""
         taken = self._taken
-        own = [*own[:taken], *_paired(own[taken:])]
-        if stopped and own and isinstance(own[-1], ModelRequest):
-            own.append(ModelResponse([TextPart(f"[Stopped before an answer. {stopped}]")]))
-        return list(own)
+        closed = [*own[:taken], *_paired(own[taken:])]
+        if stopped and closed and isinstance(closed[-1], ModelRequest):
+            closed.append(ModelResponse([TextPart(f"[Stopped before an answer. {stopped}]")]))
+        return closed
 
     def save(self) -> Stored:
         """End the question, and give what the thread is to store."""

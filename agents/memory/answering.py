@@ -3,18 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from covey.agents.memory.chains import Chains
+from covey.agents.memory.chains import Chains, relation_of
 from covey.agents.memory.english import is_about
 from covey.agents.memory.facts import words
 from covey.agents.memory.query import Answer, Interpretation
 from covey.agents.memory.questions import NO_ANSWER, QuestionReader
-from covey.agents.memory.search import SearchRules, Trail, Walk
+from covey.agents.memory.search import MAX_STEPS, SearchRules, Trail, Walk
 from covey.agents.memory.vocabulary import Vocabulary
 from covey.agents.memory.wording import parse
 
 # How many entities a chain is followed from, to read a question and to learn from one.
 READING_WIDTH, LEARNING_WIDTH = 24, 200
+# How many rival readings are shown, the paths shown for each, and the steps tried to find them.
 OTHER_READINGS, OTHER_PATHS, OTHER_STEPS = 3, 3, 500
+# A rival reading below this confidence is not shown.
 MIN_CONFIDENCE = 0.01
 MAX_RELATIONS = 50
 
@@ -74,7 +76,7 @@ class ParsedQuestion:
         ends = [names[node] for node in self._chains.ends(chain)[:8].tolist()]
         if "where" in asked:
             return any(char.isalpha() for name in ends for char in name)
-        is_timed = any(is_about(word, "date") for word in chain[-1].lstrip("<>").split("_"))
+        is_timed = any(is_about(word, "date") for word in relation_of(chain[-1]).split("_"))
         return is_timed or any(char.isdigit() for name in ends for char in name)
 
 
@@ -105,17 +107,17 @@ def unanswered(answer: Answer, rules: SearchRules, start: int) -> Answer:
 
 def describe(via: Sequence[str]) -> str:
     """A chain in words: "advised by, then wrote (backwards)"."""
-    steps = (words(step.lstrip("<>")) + " (backwards)" * step.startswith("<") for step in via)
+    steps = (words(relation_of(step)) + " (backwards)" * step.startswith("<") for step in via)
     return ", then ".join(steps)
 
 
 def _walks(
-    rules: SearchRules, start: int, via: Sequence[str], revisit: bool, *max_steps: int
+    rules: SearchRules, start: int, via: Sequence[str], revisit: bool, max_steps: int = MAX_STEPS
 ) -> list[Walk]:
     """Paths that pass an entity twice come last, since the asker usually knows of those."""
     chain = [rules.named(step) for step in via]
     passes = (False, True) if revisit else (False,)
-    return [Walk(rules, start, chain, *max_steps, revisit=again) for again in passes]
+    return [Walk(rules, start, chain, max_steps, revisit=again) for again in passes]
 
 
 def _distinct(walks: list[Walk]) -> Iterator[Trail]:

@@ -15,6 +15,7 @@ Vectors = NDArray[np.float32]
 Embedder = Callable[[Sequence[str]], Vectors]
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+_CACHED_TEXTS = 8_192
 
 STOP_WORDS = frozenset(
     re.findall(
@@ -90,12 +91,12 @@ class SentenceModel:
 class Cached:
     """Remembers the vectors of recent texts. A text's vector never changes, so none goes stale."""
 
-    def __init__(self, embed: Embedder, size: int = 8_192) -> None:
-        self._embed, self._size = embed, size
+    def __init__(self, embed: Embedder) -> None:
+        self._embed = embed
         self._vectors: dict[str, Vectors] = {}
 
     def __call__(self, texts: Sequence[str]) -> Vectors:
-        if len(self._vectors) > self._size:
+        if len(self._vectors) > _CACHED_TEXTS:
             self._vectors.clear()
         if missing := sorted(set(texts) - self._vectors.keys(), key=len):
             self._vectors.update(zip(missing, self._embed(missing), strict=True))

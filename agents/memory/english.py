@@ -143,10 +143,10 @@ def is_doer(word: str) -> bool:
 
 # A sense is a line of the thesaurus, an end of its relation (0 or 1) and a group (0 is the widest).
 Sense = tuple[int, int, int]
-SENSES: dict[str, list[Sense]] = {}
-SYNONYMS: dict[str, list[Sense]] = {}
-NAMING: dict[str, list[Sense]] = {}
-SYMMETRIC: set[int] = set()
+SENSES: dict[str, list[Sense]] = {}  # by lemma
+SYNONYMS: dict[str, list[Sense]] = {}  # by the word as it is spelt, for embedding
+NAMING: dict[str, list[Sense]] = {}  # by lemma, without the senses marked "?"
+SYMMETRIC: set[int] = set()  # line numbers
 for _number, _line in enumerate(_THESAURUS.strip().splitlines()):
     if _line.startswith("="):
         SYMMETRIC.add(_number)

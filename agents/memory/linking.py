@@ -168,12 +168,13 @@ def _goes_on(question: str, low: int, high: int) -> bool:
 
 def _possible_names(question: str) -> list[str]:
     """The runs of words in a question that may be a name, those with capitals first."""
-    words = [
+    # A bar stands for each token that cannot be part of a name.
+    plain = [
         t[0] if t[0][0].isalnum() and fold(t[0]) not in STOP_WORDS else "|"
         for t in tokens(question)
     ]
-    proper = ["|" if word.islower() else word for word in words]
-    for kept in (proper, words):
+    proper = ["|" if word.islower() else word for word in plain]
+    for kept in (proper, plain):
         if runs := [run.strip() for run in " ".join(kept).split("|") if run.strip()]:
             return sorted(runs, key=len, reverse=True)
     return []

@@ -213,9 +213,9 @@ class Memory:
                 lesson = Lesson(text, graph.tables.names[start], names, [*chain], weights)
                 earlier = graph.tables.lessons.get(fold(text))
                 is_repeat = earlier and (earlier.answers, earlier.via) == (names, lesson.via)
-                if is_repeat and question.answer(graph.learned).chains[:1] == [lesson.via]:
-                    return Interpretation(lesson.via, answering.describe(chain), 1.0), None
-                return Interpretation(lesson.via, answering.describe(chain), 1.0), lesson
+                is_known = is_repeat and question.answer(graph.learned).chains[:1] == [lesson.via]
+                reading = Interpretation(lesson.via, answering.describe(chain), 1.0)
+                return reading, None if is_known else lesson
         raise InvalidQuery(
             f"No chain of up to {rules.query.hops} facts leads from {mentions[0].text!r} to "
             f"{confirmation.answers[0]!r}, so nothing was learned. Add the facts first."
@@ -230,6 +230,7 @@ class Memory:
         )
 
     def _words(self) -> Vocabulary:
+        """The vocabulary, rebuilt only if a relation was added or declared anew."""
         tables = self.graph.tables
         declared = {relation.name: relation for relation in self._vocabulary.relations}
         names = dict.fromkeys(name for name, _ in tables.types)

@@ -21,12 +21,23 @@ from covey.agents.memory.wording import Cue, Wording
 NO_ANSWER = -1.5
 # The least likeness at which a cue can be a step.
 FLOOR = 0.35
-STEP, UNLIKE, OUT_OF_ORDER, UNSAID = 0.05, 0.8, 0.3, 1.6
-WRONG_WAY, ODD_WAY, BACKWARDS = 1.6, 0.3, 0.02
-LEFT_OVER, NOT_SHARED, TURNS_BACK = 1.6, 0.7, 0.15
+
+# What a reading loses for:
+STEP = 0.05  # each step
+UNLIKE = 0.8  # a cue that is not like its relation, in proportion
+PARTLY_NAMED = 0.1  # a relation whose name the question gives only in part
+OUT_OF_ORDER = 0.3  # a cue that comes before that of an earlier step
+UNSAID = 1.6  # a step that has no cue
+WRONG_WAY = 1.6  # a step against a direction that the wording makes certain
+ODD_WAY = 0.3  # a step against a direction that the wording only suggests
+BACKWARDS = 0.02  # a step from object to subject, which breaks ties
+LEFT_OVER = 1.6  # a cue that is no step
+NOT_SHARED = 0.7  # never coming back along a relation, though the question says "same"
+TURNS_BACK = 0.15  # coming back along a relation, though the question does not ask for others
 # What it costs to make a step of a word that seldom is one.
 RELUCTANCE = {"type": 0.3, "modifier": 0.2, "vague": 0.2, "asked": 0.1}
-PARTLY_NAMED = 0.1
+
+# A lead of this much in score makes a reading e times as likely as its rival.
 TEMPERATURE = 0.2
 BEAM = 16
 _UNRELATED = Likeness(0)

@@ -10,6 +10,8 @@ from covey.agents.memory.english import FUNCTION_WORDS, PREPOSITIONS, is_doer, l
 from covey.agents.memory.facts import Relation, fold, words
 from covey.agents.memory.wording import Cue
 
+# The quality of a match, where the same word has 1: a synonym, a word for the relation's other end,
+# a part of a compound word, and a word that is only implied, as "where" is by "born in".
 SYNONYM, CONVERSE, COMPOUND, IMPLIED = 0.9, 0.8, 0.75, 0.6
 # Similarities of meaning from UNLIKE to ALIKE are mapped onto the qualities from 0 to SYNONYM.
 UNLIKE, ALIKE = 0.36, 0.8

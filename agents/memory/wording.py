@@ -25,9 +25,9 @@ from covey.agents.memory.facts import fold, tokens
 ENTITY = "\0"
 MAX_CUES = 12
 _VAGUE = frozenset(map(lemma, english.VAGUE))
-_KIN = {"parent": "parent", "father": "parent", "dad": "parent", "mother": "parent"}
-_KIN |= {"pa": "parent", "ma": "parent"}
-_KIN |= {"mom": "parent", "mum": "parent", "child": "child", "son": "child", "daughter": "child"}
+# The step that "grand" adds before each of these words: a grandson is a child's son.
+_KIN = dict.fromkeys(("parent", "father", "dad", "pa", "mother", "mom", "mum", "ma"), "parent")
+_KIN |= dict.fromkeys(("child", "son", "daughter"), "child")
 _PHRASES = (
     (r"^what (?:do|does|did) (.*\0.*) do$", r"what is \1 's occupation"),
     (r"^what (.*\0.* die) (?:from|of)$", r"why \1"),
