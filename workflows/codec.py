@@ -12,10 +12,8 @@ from covey.protocol import InvalidPayload, LimitExceeded, decode, encode
 from covey.protocol.losses import first_dropped, first_loss
 from covey.protocol.marks import with_zones
 from covey.protocol.payloads import stored_decoder
-from covey.protocol.values import attributes_of, types_in
+from covey.protocol.values import types_in
 from covey.workflows.errors import InvalidValue
-
-__all__ = ["Codec", "attributes_of"]
 
 _KEEP_ALL = (Any, str, int, bool, None, type(None), list, dict)
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from covey.protocol import suggest
+from covey.protocol.values import attributes_of
 from covey.runtime.core.bridge import (
     background_loop,
     block,
@@ -25,12 +26,11 @@ from covey.runtime.core.bridge import (
     running_loop,
 )
 from covey.workflows import snapshots
-from covey.workflows.codec import attributes_of
 from covey.workflows.control import RunnableConfig, Send
 from covey.workflows.engine import session
 from covey.workflows.engine.options import RunOptions, configurable, merged
 from covey.workflows.engine.run import Run
-from covey.workflows.engine.runtime import current
+from covey.workflows.engine.runtime import Runtime, current
 from covey.workflows.engine.streams import AsyncRunStream, RunStream
 from covey.workflows.engine.workers import DEFAULT_THREADS
 from covey.workflows.errors import GraphInterrupt, InvalidGraph
@@ -314,7 +314,7 @@ class CompiledStateGraph:
             InvalidUpdateError: The update does not fit the state.
         """
         saver, thread_id = self._thread(config)
-        if self._is_inside(saver, thread_id):
+        if _is_inside(saver, thread_id):
             raise InvalidGraph("A node cannot edit its own thread. Return the update instead.")
         options = self.options(config, {})
         stored = await session.update_state(self.graph, options, saver, thread_id, values, as_node)
@@ -355,6 +355,7 @@ class CompiledStateGraph:
                 return output
             return {key: value for key, value in output.items() if key in fields}
 
+        # `Action` reads `in_place`, and the check before a roll reads `blueprint`.
         vars(subgraph).update(in_place=True, blueprint=self.graph)
         return subgraph
 
@@ -390,15 +391,11 @@ class CompiledStateGraph:
         stream: RunStream | None,
         settings: RunSettings,
     ) -> Any:
-        parent, saver = current.get(), self.checkpointer
+        parent, saver = _calling_node(), self.checkpointer
         config = merged(self.config, config) if self.config else config
         thread_id = configurable(config, "thread_id")
         # Inside a node it is a subgraph, unless it has a checkpointer and thread of its own.
-        if (
-            parent
-            and not parent.closed
-            and (saver is None or thread_id is None or self._is_inside(saver, thread_id))
-        ):
+        if parent and (saver is None or thread_id is None or _is_inside(saver, thread_id)):
             settings = {"context": parent.context, **settings}
             options = self.options(merged(parent.run.config, config), settings, stream)
             work = session.reported(session.run_without_thread, self.graph, options, parent, given)
@@ -421,18 +418,9 @@ class CompiledStateGraph:
             )
         return self.checkpointer, thread_id
 
-    @staticmethod
-    def _is_inside(saver: Saver, thread_id: str) -> bool:
-        parent = current.get()
-        if not (parent and not parent.closed and parent.run.recorder):
-            return False
-        journal = parent.run.recorder.journal
-        return journal.thread_id == thread_id and (journal.saver is saver or bool(saver.loop))
-
     def _outer_loop(self) -> asyncio.AbstractEventLoop | None:
         """A subgraph's steps are stored from its parent's loop, beside the parent's own."""
-        parent = current.get()
-        if parent and not parent.closed and parent.run.recorder:
+        if (parent := _calling_node()) and parent.run.recorder:
             return parent.run.loop
         return self._saver_loop()
 
@@ -441,6 +429,8 @@ class CompiledStateGraph:
         return self.checkpointer.loop if self.checkpointer and running_loop() else None
 
     def _loader(self, saver: Saver, thread_id: str, latest: bool) -> snapshots.Load:
+        """The `latest` state also shows the writes of the tasks that have finished in its step."""
+
         def load(frame: Frame) -> Any:
             journal = Journal(saver, thread_id)
             journal.thread.top.lenient = frame.lenient
@@ -452,3 +442,17 @@ class CompiledStateGraph:
             return run.state.values.get(ROOT, run.state.values)
 
         return load
+
+
+def _calling_node() -> Runtime[Any] | None:
+    """Code that outlives its node still has the node's context, but is no longer inside it."""
+    node = current.get()
+    return node if node and not node.closed else None
+
+
+def _is_inside(saver: Saver, thread_id: str) -> bool:
+    """Whether the caller is a node of this thread's run. Savers on a fleet share their threads."""
+    if not ((parent := _calling_node()) and parent.run.recorder):
+        return False
+    journal = parent.run.recorder.journal
+    return journal.thread_id == thread_id and (journal.saver is saver or bool(saver.loop))

@@ -44,6 +44,7 @@ from covey.workflows.log.thread import Frame
 
 # Steps that never wait would otherwise keep the event loop to themselves.
 _STEPS_PER_YIELD = 32
+# A wide step stores its results in about this many appends, unless it is on a fleet.
 _GROUPS_PER_STEP = 32
 # A failure counts before a hand-over, and a run pauses only once all else has been done.
 _RANKS: dict[type, int] = {HandOver: 1, GraphInterrupt: 2}
@@ -126,6 +127,7 @@ class Run(RunScope):
         raise GraphRecursionError(self.options.recursion_limit, names_of(self.tasks))
 
     async def take_step(self) -> None:
+        """Run the tasks that are due, plan the next step, and store the checkpoint."""
         began, recorder = perf_counter(), self.recorder
         results: list[Record] = []
         alone = len(self.tasks) == 1 and not self.finished

@@ -111,6 +111,7 @@ class RunScope:
         return bool(self.recorder and self.recorder.journal.broken)
 
     async def wait_to_retry(self, action: Action, error: Exception, failed: NodeAttempt) -> bool:
+        """Returns whether to try again, after waiting for the back-off or storing its end."""
         delay = action.retry_delay(error, failed.attempt)
         if delay is None or self._cannot_store:
             return False
@@ -127,7 +128,7 @@ class RunScope:
         return await on(saver.loop, saver.now())
 
     def has_passed(self, id: str, deadline: Deadline) -> bool:
-        """For a run with no thread. If it has not, the run will wake by then."""
+        """Whether a run with no thread is past `deadline`. If not, it is set to wake by then."""
         if self.parent:
             return self.parent.run.has_passed(id, deadline)
         if not self._deadlines or self._deadlines[0] != self.epoch:
@@ -165,6 +166,7 @@ class RunScope:
             await self.commit(record)
 
     def commit(self, *records: Record) -> Awaitable[None]:
+        """Store `records`, unless this is a subgraph of an attempt that is over."""
         assert self.recorder
         outer = self.parent
         while outer:
@@ -183,6 +185,7 @@ class RunScope:
             run = run.parent.run
 
     def publish(self, mode: str, data: Any, runtime: NodeAttempt) -> None:
+        """Emit a node's own event, which on a fleet is also stored with the thread."""
         if runtime.closed:
             return
         if self._on_a_fleet and self.recorder:

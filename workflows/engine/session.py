@@ -109,7 +109,7 @@ async def _accept(run: Run, journal: Journal, given: Any) -> None:
 async def _advance(run: Run, *, resumed: bool) -> Any:
     try:
         run.announce_values()
-        # Taking in the input counts as a step.
+        # Taking in the input counts as a step, and a resumed run has no input.
         steps = run.options.recursion_limit + resumed
         while True:
             try:

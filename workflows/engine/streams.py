@@ -30,7 +30,7 @@ class RunStream:
         self.thread: object = None  # the workflow thread that its run holds
         # A token for the event that the reader is handling. It is None once it asks for the next.
         self.delivery: object = None
-        self._last: list[Any] | None = None
+        self._last: list[Any] | None = None  # the events that `defer_final_events` holds back
 
     @contextmanager
     def occupying(self, thread: object) -> Iterator[None]:
@@ -70,11 +70,14 @@ class RunStream:
     async def caught_up(self) -> None:
         """Wait for the reader between steps, which applies backpressure to the run."""
         await breath
+        # With no loop, the reader itself drives the run, and has just emptied the queue.
         while running_loop() and not self.events.empty():
             await asyncio.sleep(0.001)
 
 
 class AsyncRunStream(RunStream):
+    """An async reader's stream. `read` runs the graph in a task, and yields its events."""
+
     def __init__(self, mode: str | Sequence[str], subgraphs: bool) -> None:
         super().__init__(mode, subgraphs)
         self._unread: deque[Any] = deque()

@@ -15,7 +15,7 @@ from covey.workflows.fleet.saver import KIND, JetStreamSaver
 from covey.workflows.graph.plan import Blueprint
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import TOP
-from covey.workflows.log.thread import call_name
+from covey.workflows.log.thread import UNFINISHED, call_name
 
 _AT_ONCE = 256
 
@@ -64,7 +64,7 @@ async def thread_misfits(
             return mismatch.problem
         return ""
 
-    for state in ("running", "waiting", "paused"):
+    for state in UNFINISHED:
         cursor = ""
         while True:
             page, cursor = await fleet.work.page(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from covey.protocol import CoveyError, key_token
@@ -16,7 +16,7 @@ from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import ROLE_TTL, Record
 from covey.workflows.log.savers import Saver
 from covey.workflows.log.storage import Driver, LogEntry, driver_token
-from covey.workflows.log.thread import QueuedRun, Thread
+from covey.workflows.log.thread import UNFINISHED, QueuedRun, Thread
 
 KIND = "runs"  # of keyed work, whose key is a thread's id
 # This key, beneath a thread's own, says that all beneath it is the thread's and is erased with it.
@@ -37,7 +37,7 @@ class ThreadStanding(NamedTuple):
 def standing_of(thread_id: str, thread: Thread, *, changed: float) -> ThreadStanding:
     """`changed` is the server's time at the thread's last entry."""
     status, head = thread.status, thread.head
-    expires = thread.ttl is not None and status not in ("running", "waiting", "paused")
+    expires = thread.ttl is not None and status not in UNFINISHED
     # For the role's ttl the alarm is due at once, and the replica that gets it sets the real one.
     alarm = changed + (thread.ttl or ROLE_TTL) if expires else thread.alarm(changed)
     is_open = head is not None and any(queued.request.role for queued in thread.queue.values())
@@ -180,20 +180,26 @@ class JetStreamSaver(Saver):
 
     async def until_changed(self, thread_id: str, revision: int, deadline: float | None) -> None:
         skips = self.fleet.view.tasks.skips
-        written = asyncio.ensure_future(self._until_written(thread_id, revision))
-        skipped = asyncio.ensure_future(self.fleet.until(lambda view: view.tasks.skips != skips))
+        skipped = self.fleet.until(lambda view: view.tasks.skips != skips)
         left = _LOOK_AGAIN_AFTER if deadline is None else deadline - self.fleet.work.now()
+        await self._until_written_or(skipped, thread_id, revision, min(left, _LOOK_AGAIN_AFTER))
+
+    async def _until_written_or(
+        self, event: Awaitable[Any], thread_id: str, revision: int, timeout: float | None = None
+    ) -> bool:
+        """Wait for an entry past `revision`, for `event` or for `timeout`. Say if `event` came."""
+        written = asyncio.ensure_future(self._until_written(thread_id, revision))
+        other = asyncio.ensure_future(event)
         try:
             done, _ = await asyncio.wait(
-                [written, skipped],
-                timeout=min(left, _LOOK_AGAIN_AFTER),
-                return_when=asyncio.FIRST_COMPLETED,
+                [written, other], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
             )
             for task in done:
                 task.result()
+            return other in done
         finally:
             written.cancel()
-            skipped.cancel()
+            other.cancel()
 
     async def _until_written(self, thread_id: str, revision: int) -> None:
         with contextlib.suppress(UnknownThread):
@@ -230,16 +236,8 @@ class JetStreamSaver(Saver):
         if holder is None:  # A served run is never lost, since its role's replicas adopt it.
             await self._until_written(thread_id, revision)
             return False
-        written = asyncio.ensure_future(self._until_written(thread_id, revision))
-        lost = asyncio.ensure_future(self.fleet.leases.until_lost(holder))
-        try:
-            done, _ = await asyncio.wait([written, lost], return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-            return lost in done
-        finally:
-            written.cancel()
-            lost.cancel()
+        lost = self.fleet.leases.until_lost(holder)
+        return await self._until_written_or(lost, thread_id, revision)
 
 
 def _holder_of(queued_run: QueuedRun) -> Holder:

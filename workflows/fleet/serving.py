@@ -50,7 +50,7 @@ from covey.workflows.log import retention, turns
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import ROLE_TTL, Record
 from covey.workflows.log.storage import driver_token
-from covey.workflows.log.thread import QueuedRun
+from covey.workflows.log.thread import UNFINISHED, QueuedRun
 from covey.workflows.remote import from_json
 
 # A turn that waits for a direct run looks up this often, in seconds, in case a drain has begun.
@@ -174,7 +174,7 @@ class RunServer(ABC):
     def _ttl_of(self, journal: Journal) -> float | None:
         """None if the thread cannot expire as it stands."""
         thread = journal.thread
-        if thread.status in ("running", "waiting", "paused"):
+        if thread.status in UNFINISHED:
             return None
         return self.saver.ttl if thread.ttl == ROLE_TTL else thread.ttl
 

@@ -180,8 +180,9 @@ class _VertexDriver:
         return None
 
     def _suspect_key(self, progress: JobCheckpoint) -> str:
-        is_suspect = progress.rollbacks >= _SUSPECT_ROLLBACKS
-        return f"{self.job}.computing.{progress.states}-{progress.rollbacks}" * is_suspect
+        if progress.rollbacks < _SUSPECT_ROLLBACKS:
+            return ""
+        return f"{self.job}.computing.{progress.states}-{progress.rollbacks}"
 
     async def _is_to_blame(self, progress: JobCheckpoint) -> bool:
         key = self._suspect_key(progress)

@@ -11,7 +11,8 @@ import msgspec
 from covey.protocol import decode, encode, suggest
 from covey.protocol.annotations import hints_of
 from covey.protocol.tracebacks import message_of
-from covey.workflows.codec import Codec, attributes_of
+from covey.protocol.values import attributes_of
+from covey.workflows.codec import Codec
 from covey.workflows.control import EDIT, START
 from covey.workflows.copies import detached, lazy_copy, lazy_fields
 from covey.workflows.errors import InvalidGraph, InvalidUpdateError
@@ -33,6 +34,7 @@ _CONCRETE: dict[Any, type] = {
     abc.Mapping: dict,
     abc.MutableMapping: dict,
 }
+# These factories always make the same value, so it need not be drawn once and kept.
 _EMPTY = (list, dict, set, tuple, frozenset, str)
 
 
@@ -107,7 +109,7 @@ def _declared_fields(kind: Any) -> dict[str, bool] | None:
         return dict.fromkeys(kind.__annotations__, False)
     if dataclasses.is_dataclass(kind):
         return {
-            field.name: field.default is field.default_factory
+            field.name: field.default is field.default_factory is dataclasses.MISSING
             for field in dataclasses.fields(kind)
             if field.init
         }

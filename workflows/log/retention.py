@@ -9,6 +9,7 @@ from covey.protocol import CoveyError
 from covey.workflows.log.journal import Journal
 from covey.workflows.log.records import Deleted
 from covey.workflows.log.storage import LogStorage
+from covey.workflows.log.thread import UNFINISHED
 
 LONGEST_SWEEP_GAP = 600.0
 
@@ -48,9 +49,8 @@ async def expire(saver: LogStorage, *, now: float) -> list[str]:
     expired = []
     async for thread_id in saver.expiring():
         journal = await Journal.read(saver, thread_id)
-        thread = journal.thread
-        may_expire = thread.ttl and thread.status not in ("running", "waiting", "paused")
-        if may_expire and await expire_if_idle(journal, thread.ttl or 0, now=now) is None:
+        ttl = None if journal.thread.status in UNFINISHED else journal.thread.ttl
+        if ttl and await expire_if_idle(journal, ttl, now=now) is None:
             expired.append(thread_id)
         await saver.relist(thread_id, journal.thread)
     return expired

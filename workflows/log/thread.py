@@ -41,6 +41,8 @@ from covey.workflows.log.records import (
 )
 
 Status = Literal["empty", "running", "waiting"] | Ending
+# A thread with one of these has work left, so it never expires.
+UNFINISHED = ("running", "waiting", "paused")
 
 # A request that is sent twice is recognised while its run is among this many latest.
 REMEMBERED_RUNS = 100
