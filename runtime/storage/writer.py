@@ -9,6 +9,7 @@ import asyncio
 from functools import partial
 
 from covey.protocol import Conflict, CoveyError
+from covey.protocol.guard import release
 from covey.runtime.bus import jetstream
 from covey.runtime.bus.connection import Connection, NoResponders, Unanswered
 from covey.runtime.bus.transport import BusMessage
@@ -35,6 +36,12 @@ def next_group(queue: list[Write]) -> int:
         subjects.add(write.subject)
         size += len(write.data)
     return len(queue)
+
+
+def _refuse(write: Write, error: CoveyError) -> None:
+    if not write.done.done():
+        release(error)  # Its frames hold the write, so the value would wait for a collection.
+        write.done.set_exception(error)
 
 
 class Writer:
@@ -160,16 +167,15 @@ class Writer:
         for write in group:
             if unanswered or (write.doubted and isinstance(error, Conflict)):
                 self._repeat(write)
-            elif not write.done.done():
-                write.done.set_exception(error)
+            else:
+                _refuse(write, error)
 
     def _repeat(self, write: Write) -> None:
         async def repeat() -> None:
             try:
                 revision = await self._repeater.repeat(write)
             except CoveyError as error:
-                if not write.done.done():
-                    write.done.set_exception(error)
+                _refuse(write, error)
             else:
                 if not write.done.done():
                     write.done.set_result(revision)

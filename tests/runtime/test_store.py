@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import os
 
 import pytest
@@ -11,6 +12,7 @@ from covey.runtime.bus.connection import Unanswered
 from covey.runtime.storage.entries import NewerFormat
 from covey.runtime.storage.parts import DamagedValue
 from covey.runtime.storage.watches import MOST_SUBSCRIPTIONS
+from covey.runtime.storage.writes import Write
 from tests.support import doubt_updates, node_behind
 
 
@@ -35,6 +37,18 @@ async def test_one_of_many_racing_writers_wins(fleet):
     outcomes = await asyncio.gather(*puts, return_exceptions=True)
     assert sum(isinstance(outcome, Conflict) for outcome in outcomes) == 19
     assert await store.get("other") is None
+
+
+async def test_a_refused_write_is_freed_without_a_collection(fleet):
+    store = await fleet.store("s")
+    gc.disable()
+    try:
+        with contextlib.suppress(Conflict):
+            await store.put("key", b"refused", expect=7)
+        assert await store.get("key") is None
+        assert not [w for w in gc.get_objects() if type(w) is Write and w.data == b"refused"]
+    finally:
+        gc.enable()
 
 
 async def test_concurrent_updates_lose_nothing(fleet):
