@@ -10,7 +10,7 @@ from covey.protocol.limits import MIB
 # From NATS 2.15, a stream that names no cap takes only 1,000 consumers.
 MOST_CONSUMERS = 1_000_000
 # A fleet that uses every feature has about this many streams.
-FLEET_STREAMS = 10
+FLEET_STREAMS = 16
 # A required `max_bytes` is reserved at once, so each stream takes only a share of the account.
 _SHARES = 16
 _SHARE_OF_UNLIMITED = 256 * MIB
