@@ -15,7 +15,7 @@ OPERATE = "operate"
 """The scope of an operator, who may use every role, thread, task and route."""
 
 TENANTS = "tenants"
-"""The scope of a principal that serves several tenants, and may say whose work is whose."""
+"""The scope of a principal that serves several tenants, and says whose work goes first."""
 
 SHORTEST_TOKEN = 16
 
@@ -33,7 +33,7 @@ class Principal:
         name: A name that no other principal has. It marks the threads and tasks that this one owns.
         allow: The roles and "role.method" names that it may use, or "*" for all of them.
         scopes: `OPERATE` opens every role, everyone's threads and tasks, and the operator routes.
-            `TENANTS` lets it name tenants of its own. Otherwise it is one tenant.
+            `TENANTS` lets it name tenants of its own and give priorities above 0.
 
     Raises:
         ConfigError: The name is empty, or `allow` or `scopes` is a single string.
@@ -82,6 +82,14 @@ class Principal:
                 f"{self.name} is one tenant. Leave out `tenant`, or ask for the scope {TENANTS!r}."
             )
         return prefix + name
+
+    def check_priority(self, priority: int | None) -> None:
+        """Raise `Forbidden` if `priority` would put it ahead of others without `TENANTS`."""
+        if priority and priority > 0 and not (self.operates or TENANTS in self.scopes):
+            raise Forbidden(
+                f"{self.name} may not go ahead of other tenants. Give a `priority` of 0 or less, "
+                f"or ask for the scope {TENANTS!r}."
+            )
 
     def check_operates(self, action: str) -> None:
         """Raise `Forbidden`, with a message that names `action`, unless it is an operator."""

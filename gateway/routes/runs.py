@@ -115,6 +115,7 @@ def run_stream(request: HttpRequest, role: str, run: RunHandle, after: int = 0) 
 async def start_run(request: HttpRequest, body: Start) -> RunHandle:
     """Start a run of a role's graph. It carries on if you, or this gateway, go away."""
     request.principal.check(body.role, "start")
+    request.principal.check_priority(body.priority)
     # A Command could jump over a node that asks for approval.
     is_command = isinstance(body.input, dict) and "__covey__" in body.input
     if is_command or body.config or body.context is not None:

@@ -84,6 +84,7 @@ def _redacted(status: TaskStatus) -> TaskStatus:
 async def submit_task(request: HttpRequest, body: Submission) -> Submitted:
     """Store a task, which then gets done whoever dies. Use the id that this gives."""
     check_handler(request.fleet, request.principal, body.role, body.method)
+    request.principal.check_priority(body.priority)
     prefix = own_prefix(request)
     task = await request.fleet.submit(
         body.role,

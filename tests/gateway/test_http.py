@@ -174,6 +174,8 @@ async def test_a_principal_cannot_escape_its_caps_by_naming_no_tenant_or_another
     assert [await tenant_of(name) for name in ("bob", "ada", "operator")] == ["~bob~", "~ada~", ""]
     assert await tenant_of("bob", tenant="") == "~bob~"
     assert await tenant_of("bob", tenant="other") == (403, "Forbidden")
+    assert await tenant_of("bob", priority=1) == (403, "Forbidden")
+    assert await tenant_of("bob", priority=-1) == "~bob~"
 
 
 async def test_a_dead_letter_is_listed_without_its_traceback_and_retried(http, signs):

@@ -167,8 +167,9 @@ async def test_a_run_or_a_chat_that_names_no_tenant_is_its_principal_s(fleet, ht
         for role in ("orders", "assistant"):
             tickets = fleet.tasks.storage.queue.stored(f"*.{role}.>")
             assert [ticket.tenant async for _, _, ticket in tickets] == ["~bob~"]
-    named = await http.post("/v1/runs", json=body | {"tenant": "other"}, headers=BOB)
-    assert refusal(named) == (403, "Forbidden")
+    for ahead in ({"tenant": "other"}, {"priority": 1}):
+        refused = await http.post("/v1/runs", json=body | ahead, headers=BOB)
+        assert refusal(refused) == (403, "Forbidden")
 
 
 async def test_a_run_has_its_priority_and_a_tenant_of_its_principal_s_own(fleet, http):
