@@ -31,6 +31,16 @@ class Mentioned:
     around: tuple[str, str]
 
 
+def text_around(name: str, question: str) -> tuple[str, str]:
+    """The text before and after a name. A whole word is preferred to a part of a longer one."""
+    name, question = fold(name), fold(question)
+    whole = re.search(rf"(?<!\w){re.escape(name)}(?!\w)", question)
+    if whole:
+        return question[: whole.start()], question[whole.end() :]
+    before, _, after = question.partition(name)
+    return before, after
+
+
 class Linker:
     """Links names to a graph's entities, and to those that a change is about to declare."""
 

@@ -25,7 +25,7 @@ from covey.agents.memory.facts import (
 )
 from covey.agents.memory.graph import FactGraph
 from covey.agents.memory.learning import learn
-from covey.agents.memory.linking import Linker
+from covey.agents.memory.linking import Linker, text_around
 from covey.agents.memory.query import Answer, Interpretation, Query
 from covey.agents.memory.search import SearchRules
 from covey.agents.memory.view import GraphView
@@ -160,8 +160,7 @@ class Memory:
             rules = SearchRules(view, query, layers or {view.layers[start]})
             if not query.question:
                 return answering.search(rules, start)
-            before, _, after = fold(query.question).partition(fold(query.start))
-            return self._answer((before, after), start, rules)
+            return self._answer(text_around(query.start, query.question), start, rules)
         rules, answers = SearchRules(view, query, layers or {KNOWLEDGE}), []
         linker, question = self._linker(), query.question or ""
         for mention in linker.mentions(question, rules.layers):

@@ -67,7 +67,7 @@ def parse(before: str, after: str, is_known: Callable[[str], bool]) -> Wording:
     words = [*_words(before, is_known), ENTITY, *_words(after, is_known)]
     sentence = _Sentence(_plainly(words))
     cues = [sentence.cue(position) for position in sentence.outwards()]
-    if cues and cues[0].part == "noun" and words[words.index(ENTITY) - 1] == "in":
+    if cues and cues[0].part == "noun" and words[: words.index(ENTITY)][-1:] == ["in"]:
         cues.insert(0, Cue("location", "vague", -1, False))  # "the firms in Oslo"
     shares = not english.SHARING.isdisjoint(words) or "also" in words
     excludes = shares or not english.OTHERS.isdisjoint(words)

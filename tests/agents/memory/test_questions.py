@@ -230,3 +230,9 @@ def test_a_noun_points_to_its_own_end_of_a_verb(relation, noun, expected):
     memory.add(Fact("Up", relation, "Mid"), Fact("Mid", relation, "Down"))
     for question in (f"Who is Mid's {noun}?", f"Who are the {noun}s of Mid?"):
         assert names(memory.ask(question.replace("bosss", "bosses"))) == [expected]
+
+
+def test_a_given_start_is_not_found_inside_another_word():
+    memory = Memory()
+    memory.add(Fact("Al", "rival", "Bo"), Fact("Al", "spouse", "Cy"))
+    assert names(memory.ask("Who is the rival of Al?", start="Al")) == ["Bo"]
