@@ -17,6 +17,7 @@ from covey.workflows import (
     run_vertices_on,
     vertex_agent,
 )
+from covey.workflows.vertex.program import declared_types
 from examples.vertex_programs.programs import PageRank, ShortestPaths
 from tests.support import eventually
 from tests.workflows import served
@@ -60,6 +61,19 @@ class Diary(Vertex[list[tuple[int, list[str]]], str]):
         if self.id in ("a", "b") or messages:
             self.send_to_neighbours(self.id)
         self.vote_to_halt()
+
+
+def test_a_programs_types_are_found_behind_a_mixin():
+    class Noisy:
+        pass
+
+    class Mixed(Noisy, Vertex[int, str]):
+        pass
+
+    class Derived(Noisy, PageRank):
+        pass
+
+    assert (declared_types(Mixed), declared_types(Derived)) == ((int, str), (float, float))
 
 
 EDGES = [("a", "c"), ("b", "c"), ("c", "d")]

@@ -1,7 +1,7 @@
 """A vertex program, and one partition of the graph that it runs on. No I/O."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
 from zlib import crc32
 
 from msgspec import Struct
@@ -91,7 +91,8 @@ Program = type[Vertex[Any, Any]]
 
 def declared_types(program: Program) -> tuple[Any, Any]:
     """The types of its values and messages, as in `class Rank(Vertex[float, float])`."""
-    given = get_args(getattr(program, "__orig_bases__", [None])[0])
+    bases = (base for kind in program.__mro__ for base in vars(kind).get("__orig_bases__", ()))
+    given = next((get_args(b) for b in bases if issubclass(get_origin(b) or object, Vertex)), ())
     value, message = given if len(given) == 2 else (Any, Any)
     return tuple(Any if isinstance(kind, TypeVar) else kind for kind in (value, message))  # type: ignore[return-value]
 
