@@ -133,3 +133,9 @@ def test_a_runnable_that_needs_langgraph_is_refused_with_a_pointer_to_host():
     ):
         with pytest.raises(InvalidGraph, match=r"langgraph\.host"):
             StateGraph(MessagesState).add_node("tools", node)
+
+
+def test_a_calls_thread_wins_over_the_graphs_own_however_it_is_given():
+    graph = line(workflows, talk=lambda _: {}).compile(checkpointer=InMemorySaver())
+    graph.with_config(thread("default")).invoke({"messages": ["hi"]}, {"thread_id": "mine"})
+    assert [bool(graph.get_state(thread(id)).values) for id in ("mine", "default")] == [True, False]

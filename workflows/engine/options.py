@@ -53,5 +53,8 @@ def merged(outer: RunnableConfig, inner: RunnableConfig | None) -> RunnableConfi
         return outer
     if not isinstance(outer.get("configurable", {}), dict):
         raise InvalidGraph("`configurable` is not a dict. Give one, of names and values.")
-    settings = {**outer.get("configurable", {}), **inner.get("configurable", {})}
+    settings = dict(outer.get("configurable", {}))
+    for id in inner.keys() & {"thread_id", "checkpoint_id"}:  # given beside "configurable"
+        settings.pop(id, None)
+    settings.update(inner.get("configurable", {}))
     return {**outer, **inner, "configurable": settings}

@@ -221,7 +221,7 @@ class HostedRun:
             given["checkpoint_id"] = config.pop("checkpoint_id")
         reserved = ("__", "checkpoint_ns", "checkpoint_map")
         config["configurable"] = {k: v for k, v in given.items() if not k.startswith(reserved)}
-        config["metadata"] = {**config.get("metadata", {}), "run_id": self._journal.run}
+        config["metadata"] = {**(config.get("metadata") or {}), "run_id": self._journal.run}
         return config
 
     async def _closing_results(self) -> list[Any]:
