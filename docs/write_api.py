@@ -18,6 +18,16 @@ PUBLIC = {
     package: names.split()
     for package, names in tomllib.loads((ROOT / "tests/public_names.toml").read_text()).items()
 }
+# Methods that other parts of covey call. Listing them would promise them to users' programs.
+_SAVER = """append last read purge expiring relist relist_later admission until_changed now time_of
+    process count new_token driving stop is_lost"""
+INTERNAL = {
+    "Fleet": "connection commands event_log deliver",
+    "InMemorySaver": _SAVER,
+    "JetStreamSaver": f"{_SAVER} log follow standing",
+    "Runtime": """check_open key_for subgraph_frame is_resumable interrupt wait retry_key
+        finish_back_off call raise_unseen recall remember call_within start""",
+}
 NOTICE = "<!-- Written by `make reference`. -->"
 SECTION = re.compile(
     r"^(Args|Attributes|Returns|Yields|Raises):\n((?: +.*\n|\n(?= ))+)", re.MULTILINE
@@ -158,7 +168,8 @@ def page(package: str) -> Iterator[str]:
         item = find(package, name)
         yield entry(f"## `{name}`", item)
         for method in methods(item):
-            yield entry(f"### `{name}.{method.name}`", method)
+            if method.name not in INTERNAL.get(name, "").split():
+                yield entry(f"### `{name}.{method.name}`", method)
         # A blocking method is made from an async one by a call, such as `call = wrap(Fleet.call)`.
         for member in members(item).values():
             made = member.is_attribute and re.match(r"\w+\(([A-Z]\w*\.\w+)\)$", str(member.value))

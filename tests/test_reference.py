@@ -32,6 +32,12 @@ def test_each_public_name_and_method_has_a_docstring_that_names_its_arguments(pa
     assert list(gaps(package)) == []
 
 
+def test_the_methods_that_are_left_out_exist():
+    owners = {name: package for package, names in api.PUBLIC.items() for name in names}
+    for name, hidden in api.INTERNAL.items():
+        assert set(hidden.split()) <= api.members(api.find(owners[name], name)).keys()
+
+
 def test_an_override_inherits_its_docstring():
     shape, star = (api.source()[f"topologies.shapes.{name}"] for name in ("Shape", "Star"))
     assert api.docstring(api.members(star)["names"]) == shape["names"].docstring.value
