@@ -48,7 +48,7 @@ $(NODE_CLIENT):
 	npm install --silent --ignore-scripts --prefix .tools/nats-js @nats-io/transport-node@3.4.0
 
 test-long: chromium | $(UV)
-	$(RUN) pytest -q -m long
+	$(RUN) pytest -q -m long -n 2 --dist worksteal
 
 # A real model on llama.cpp. The first run needs micromamba, and caches about 1 GB.
 test-model: | $(UV)

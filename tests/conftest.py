@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,12 @@ from tests.support import Journal
 
 settings.register_profile("covey", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("covey")
+
+
+def pytest_collection_finish():
+    """As in an agent's process. Otherwise a full collection stalls in-process fleets for 1 s."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture

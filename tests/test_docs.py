@@ -14,7 +14,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
-RUNNABLE = [page for page in PAGES if "```python\n" in page.read_text()]
+RUNNABLE = [
+    pytest.param(page, marks=() if page.parent == ROOT else pytest.mark.long)
+    for page in PAGES
+    if "```python\n" in page.read_text()
+]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

@@ -7,6 +7,7 @@ from covey.bench.calls.cold_start import cold_start
 from covey.bench.calls.contenders import BARE
 
 
+@pytest.mark.long
 async def test_the_rpc_benchmark_sets_covey_beside_bare_nats():
     results = await rpc.measure([BARE], rounds=1, seconds=0.01)
     assert [r["name"] for r in results] == ["covey, mesh", "covey, through a hub", BARE]

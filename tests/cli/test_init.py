@@ -3,12 +3,14 @@
 import subprocess
 import sys
 
+import pytest
 from click.testing import CliRunner
 
 from covey.cli.fleet import init
 from covey.runtime.launcher.starting_points import STARTING_POINTS
 
 
+@pytest.mark.long
 def test_each_starting_point_passes_its_test(tmp_path):
     for kind in STARTING_POINTS:
         assert CliRunner().invoke(init, [str(tmp_path / kind), "--kind", kind]).exit_code == 0

@@ -74,6 +74,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+@pytest.mark.long
 def test_the_simulation_finds(plant):
     faults, kinds, broken = BUGS[plant]
 
