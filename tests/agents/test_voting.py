@@ -20,7 +20,7 @@ async def test_a_model_votes_and_revises_after_reading_its_neighbours_reasons(
 
     provider.script = script
     judge, witness = (
-        ModelAgent("judge", **provider.options),
+        ModelAgent("judge", price={"input": 1000, "output": 2000}, **provider.options),
         fixed("witness", "left", "The sign says so."),
     )
     async with start_fleet(judge, witness) as fleet:
@@ -31,6 +31,7 @@ async def test_a_model_votes_and_revises_after_reading_its_neighbours_reasons(
     assert provider.requests[0].schema["properties"]["choice"]["enum"] == ["left", "right"]
     assert [list(round.usage) for round in decision.rounds] == [["judge-0"]] * 2
     assert decision.usage.requests == len(provider.requests) == 2 and decision.usage.tokens > 0
+    assert decision.usage.cost == 0.04
 
 
 async def test_a_vote_off_the_list_is_corrected_and_a_failure_is_an_absence(start_fleet, provider):

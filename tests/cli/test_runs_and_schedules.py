@@ -74,6 +74,28 @@ def test_a_signal_is_sent_once_for_each_key(covey, fleet):
     assert "no thread" in covey("runs signal nobody paid", status=1)
 
 
+def test_a_waiting_run_shows_what_it_waits_for(covey, fleet):
+    start(covey, "unpaid")
+    fleet.skip(0)
+    assert "waits   take: signal paid\n" in covey("runs show unpaid")
+
+
+def test_top_shows_waiting_runs_tenants_and_schedules(covey, fleet):
+    start(covey, "unpaid")
+    fleet.skip(0)
+    covey("pause reports")
+    for tenant in ("big", "big", "small"):
+        fleet.submit("reports", "build", "eu", tenant=tenant)
+    fleet.schedules.set("daily", "reports.build", "eu", every="1d")
+    rows = {line.split()[0]: line.split() for line in covey("top").splitlines() if line.strip()}
+    (orders,) = (name for name in rows if name.startswith("orders."))
+    runs, tasks = (
+        dict(zip(rows["QUEUE"], rows[name], strict=True)) for name in (orders, "reports.build")
+    )
+    assert (runs["WAITING"], tasks["QUEUED"], tasks["TENANTS"]) == ("1", "3", "2")
+    assert rows["daily"][1] == "reports.build"
+
+
 def test_schedules_are_listed_paused_triggered_and_deleted(covey, fleet):
     assert "There is no schedule" in covey("schedules")
     fleet.schedules.set("daily", "reports.build", "eu", every="1d")

@@ -9,10 +9,12 @@ import pytest
 from covey.agents import memory
 from covey.agents.memory.service import Options
 from covey.cli.runs import show
+from covey.consensus import decide
 from covey.gateway.routes.markdown import MarkdownElement, parse
 from covey.protocol import RemoteError, decode, encode
 from covey.workflows import Command, InvalidAnswer, RunFailed, Runs
 from covey.workflows.fleet.accepting import RunRequest, accept
+from tests.consensus.voters import DAYS, make_judge, script
 from tests.gateway import desk, office
 from tests.gateway.visitors import bearer, refusal, visiting
 from tests.support import eventually
@@ -138,6 +140,25 @@ async def test_tasks_and_events_are_paged_and_filtered(fleet, http):
     events = await walk(http, "/v1/event-log?kinds=rare,noise&limit=7")
     assert [event["details"]["number"] for event in events] == [*range(39, -1, -1)]
     assert len(await walk(http, "/v1/event-log?text=RARE")) == 1
+
+
+async def test_decisions_are_paged_filtered_and_counted(start_fleet):
+    async with start_fleet(make_judge()) as fleet, visiting(fleet) as http:
+        ids, context = [], script("Monday")
+        for n in range(5):
+            made = await decide(
+                fleet, "judge", f"Day{n}?", DAYS, context=context, topic=f"t{n % 2}"
+            )
+            ids.append(made.id)
+        for query, expected in {
+            "": ids[::-1],
+            "&topic=t0": ids[::-2],
+            "&text=DAY3": [ids[3]],
+            f"&text={ids[1]}": [ids[1]],
+        }.items():
+            assert [d["id"] for d in await walk(http, f"/v1/decisions?limit=2{query}")] == expected
+        for query, count in {"": 5, "?topic=t1": 2}.items():
+            assert (await http.get(f"/v1/decision-count{query}", headers=OPERATOR)).json() == count
 
 
 async def test_names_that_come_close_are_a_field_of_the_error(start_fleet):

@@ -30,3 +30,18 @@ async def test_conversations_are_not_listed_without_their_role(http):
         response = await http.get(f"/v1/conversations{query}")
         assert refusal(response) == (422, "InvalidPayload") and "`role`" in response.text
     assert (await http.get("/v1/conversations?role=assistant")).json() == []
+
+
+async def test_conversations_are_paged_searched_and_private(http):
+    async def titles(headers=None, **query):
+        query["role"] = "assistant"
+        response = await http.get("/v1/conversations", params=query, headers=headers)
+        return [each["title"] for each in response.json()], response.headers.get("next-cursor")
+
+    for thread in ("a1", "a2", "b1"):
+        await http.post("/v1/ask/assistant", json={"text": f"On {thread}", "thread": thread})
+    first, cursor = await titles(limit=2)
+    rest, _ = await titles(limit=2, cursor=cursor)
+    assert (len(first), sorted(first + rest)) == (2, ["On a1", "On a2", "On b1"])
+    assert (await titles(prefix="b"))[0] == ["On b1"]
+    assert (await titles(bearer("bob")))[0] == []

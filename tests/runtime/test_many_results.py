@@ -11,6 +11,7 @@ from covey.runtime import Context
 from covey.runtime.calls.call import STREAM_CHUNKS
 from tests.probe import Work, probe
 from tests.runtime.handlers import agent_with, collect
+from tests.runtime.unruly import FAULTS
 
 
 async def test_a_stream_runs_only_a_little_ahead_of_its_reader(start_fleet):
@@ -123,3 +124,21 @@ async def test_gather_names_who_did_not_answer(start_fleet, topology, reduce):
     }
     assert gathered.contributors == ("a-0", "a-2", "a-3", "a-4", "a-6")
     assert (gathered.value if reduce else sum(gathered.answers.values())) == 5
+
+
+@pytest.mark.parametrize("topology", ["mesh", "star"])
+async def test_any_fault_in_a_reducer_fails_only_its_gather(start_fleet, topology):
+    async def echo(kind: str):
+        return kind
+
+    def merge(kind, _):
+        raise FAULTS[kind]
+
+    agent = agent_with(echo=echo)
+    agent.reducer(merge)
+    async with start_fleet(agent, replicas=3, topology=topology) as fleet:
+        for kind in FAULTS:
+            with pytest.raises(RemoteError) as raised:
+                await fleet.gather("a", "echo", kind, reduce="merge", timeout=10)
+            assert raised.value.type_name == kind
+        assert len((await fleet.gather("a", "echo", "well")).contributors) == 3

@@ -277,6 +277,26 @@ async def test_parallel_pauses_are_answered_one_at_a_time_and_input_waits_behind
         assert (await runs.wait(behind)).values == {"log": ["a", "b", "next"]}
 
 
+async def test_a_hosted_run_holds_a_slot(start_fleet, journal, release, tmp_path):
+    async def hold(_):
+        journal.write("start")
+        await eventually((tmp_path / "release").exists)
+        return {"log": ["held"]}
+
+    async with start_fleet(host(line(hold=hold).compile(), "g"), concurrency=2) as fleet:
+        runs = Runs(fleet)
+        started = [await runs.start("g", {"log": []}) for _ in range(5)]
+        await journal.wait("start", 2)
+
+        async def the_rest_are_queued():
+            return [(q.running, q.queued) for q in await fleet.tasks.queues()] == [(2, 3)]
+
+        await eventually(the_rest_are_queued)
+        assert len(journal.read("start")) == 2
+        release()
+        assert [(await runs.wait(each)).status for each in started] == ["done"] * 5
+
+
 async def test_a_pause_shows_the_question_that_an_edit_has_changed(start_fleet):
     graph = line(pay=lambda state: {"log": [interrupt(f"Pay {sum(state['log'])}?")]}).compile()
     async with start_fleet(host(graph, "g")) as fleet:

@@ -7,9 +7,10 @@ import random
 import pytest
 from click.testing import CliRunner
 
+from covey.agents import ModelAgent
 from covey.bench.lab.debate import questions, runner
 from covey.bench.lab.debate.agent import ScriptCue, scripted
-from covey.bench.lab.debate.asking import Asker, Said
+from covey.bench.lab.debate.asking import Asker, FleetAsker, Request, Said
 from covey.bench.lab.debate.holding import hold
 from covey.bench.lab.debate.prompts import read_answer
 from covey.bench.lab.debate.questions import Exercise
@@ -22,6 +23,7 @@ from covey.cli.main import main
 from covey.consensus import Question
 from covey.protocol import CoveyError
 from covey.protocol.usage import Usage
+from tests.agents.provider import Provider
 
 CITY = Exercise("1", Question("Capital?", ("Paris", "Rome", "Oslo")), "Paris", "Rome")
 SUM = Exercise("2", Question("Total?"), "1200", "1201")
@@ -59,6 +61,16 @@ def test_questions_are_read_as_people_save_them(tmp_path):
     file.write_text("question,answer,options\nCapital?,Oslo,Rome|Paris\n")
     with pytest.raises(CoveyError, match="line 2: 'Oslo' is not an option"):
         questions.load(file)
+
+
+def test_questions_are_read_from_json_lines(tmp_path):
+    rows = [
+        {"question": "Capital?", "answer": "Paris", "options": ["Rome", "Paris"]},
+        {"question": "Total?", "answer": 1200},
+    ]
+    (file := tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = [(p.question.options, p.answer) for p in questions.load(file)]
+    assert found == [(("Rome", "Paris"), "Paris"), ((), "1200")]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +119,35 @@ async def test_faulty_voters_sit_where_they_are_put():
     assert hub.verdicts["single"].correct
     leaf = await debate("star", 2, 1, "silent", "leaf")
     assert (leaf.faulty, leaf.transcript[1][0].heard) == (["agent-3"], ["agent-1", "agent-2"])
+
+
+async def test_a_model_is_sent_the_studys_prompts_and_its_reply_is_priced(start_fleet):
+    prompts = {"first": "Ponder: $question", "mislead": "Defend $wrong: $question"}
+    async with Provider() as provider:
+        provider.script = ["Answer: 1,200", "Trust me."]
+        voter = {**provider.options, "price": {"input": 1000, "output": 2000}}
+        study = design(None, {"voter": [voter], "prompts": prompts})
+        async with start_fleet(ModelAgent("agent", **voter)) as fleet:
+            asker = FleetAsker(study, RunJournal(), fleet)
+            honest = await asker.ask(Request("agent-0", SUM))
+            misled = await asker.ask(Request("agent-0", SUM, misleading=True))
+    assert [r.question for r in provider.requests] == ["Ponder: Total?", "Defend 1201: Total?"]
+    assert (honest.choice, misled.choice, honest.usage) == ("1200", "1201", Usage(1, 10, 5, 0.02))
+
+
+async def test_the_seed_decides_every_reply():
+    class Guessing(Asker):
+        async def _reply(self, voter, request, prompt, seed):
+            return Said(scripted(0.5, ScriptCue(request.problem, request.review, seed)).choice)
+
+    async def held(seed):
+        study, members = Study(seed=seed), numbered(8)
+        routes = routes_of(lay_out("ring", members), members)
+        condition = Condition(8, "ring", 3, 2, "random", "random")
+        return await hold(study, condition, routes, members, CITY, Guessing(study, RunJournal()))
+
+    first, again, other = [await held(seed) for seed in (1, 1, 2)]
+    assert first == again and first.samples != other.samples and len(first.faulty) == 2
 
 
 def test_intervals_cover_the_truth():

@@ -14,7 +14,7 @@ from covey.protocol import (
     UnknownActor,
 )
 from covey.runtime import Agent, Context
-from covey.runtime.durable.actors import host, outbox
+from covey.runtime.durable.actors import host, metrics, outbox
 from covey.runtime.worker.misfits import actor_misfits
 from tests.support import eventually
 
@@ -189,6 +189,19 @@ async def test_a_timer_that_raises_is_retried_and_then_is_a_dead_letter(fleet, d
     await fleet.tasks.retry(ids=[dead.id])
     await has(fleet, ["oh!"])
     assert (await fleet.actors.get("support", "k")).timers == {}
+
+
+async def test_loads_turns_sends_and_timers_are_counted(start_fleet, desk):
+    tables = []
+    desk.support.on_start(lambda ctx: tables.append(ctx.fleet.stats.table))
+    async with start_fleet(desk.support, desk.mailer) as fleet:
+        await say(fleet, "mail me")
+        await fleet.call("support", "remind", ("rang", 0), key="k")
+        await has(fleet, ["mail me", "rang"])
+        (table,) = tables
+        await eventually(lambda: (table[metrics.TURNS][()], table[metrics.SENDS][()]) == ([3], [1]))
+    assert table[metrics.LOADS][()] == [1]
+    assert sum(table[metrics.LATENESS][()][:-1]) == 1
 
 
 async def test_a_cycle_of_keys_is_a_deadlock(fleet):

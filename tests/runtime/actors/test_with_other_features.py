@@ -1,4 +1,4 @@
-"""Actors together with tenants' caps, plain roles, a roll and a crash of the server."""
+"""Actors together with tenants' caps, plain roles, a hub, a roll and a crash of the server."""
 
 import asyncio
 import itertools
@@ -7,14 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 from covey.protocol import ConfigError
-from covey.runtime import Agent, Context, RoleConfig
+from covey.runtime import Agent, Context, RoleConfig, relay
 from covey.runtime.calls.balance import pinned
 from covey.runtime.durable.actors import host
 from covey.runtime.durable.actors.storage import address_for
 from covey.runtime.durable.keyed_storage import record_key
 from covey.runtime.durable.pages import encode_page
 from covey.runtime.launcher.config import FleetConfig
-from tests.support import eventually
+from covey.topologies import Star
+from tests.support import eventually, observed
 
 notes, plain = Agent("notes", actor=list[str]), Agent("plain")
 
@@ -59,6 +60,17 @@ async def test_a_task_with_a_key_is_refused_by_a_role_without_actors(start_fleet
             await fleet.schedules.set("often", "plain.echo", "hello", every="1h", key="k")
         with pytest.raises(Exception, match="has no actors"):
             await fleet.call("notes", "forward", key="k")
+
+
+async def test_calls_to_actors_take_the_topologys_edges(start_fleet):
+    topology, keys = Star(hub="relay"), "abcdefgh"
+    async with start_fleet(notes, relay, replicas={"notes": 2}, topology=topology) as fleet:
+        async with observed(fleet) as seen:
+            for key in keys:
+                assert await fleet.call("notes", "add", key, key=key) == [key]
+        owners = {pinned(fleet.members("notes"), key).id for key in keys}
+    edges = {frozenset((sender, receiver)) for sender, receiver, _ in seen}
+    assert edges == {frozenset(("relay-0", end)) for end in (fleet.id, *owners)}
 
 
 async def test_a_lease_that_a_server_crash_brings_back_blocks_no_call(start_fleet, monkeypatch):

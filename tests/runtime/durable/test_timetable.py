@@ -67,6 +67,21 @@ def test_after_a_long_outage_a_schedule_catches_up_as_it_says(catch_up, started)
     assert (record.missed, record.next) == (5000 - started, 5001 * HOUR)
 
 
+@pytest.mark.parametrize(
+    ("settings", "started"), [({}, 0), ({"overlap": "skip"}, 0), ({"overlap": "allow"}, 1)]
+)
+def test_a_tick_starts_beside_an_unfinished_task_only_if_overlap_is_allowed(settings, started):
+    record = changes.declared(None, spec(every="1h", **settings), (), now=0)
+    record = changes.ticked(record, busy=True, now=HOUR)
+    assert (len(record.pending), record.skipped) == (started, 1 - started)
+
+
+def test_by_default_only_the_latest_tick_of_an_outage_is_started():
+    record = changes.declared(None, spec(every="1h"), (), now=0)
+    record = changes.ticked(record, busy=False, now=5 * HOUR + HOUR // 2)
+    assert (record.pending, record.missed) == ((5 * HOUR,), 4)
+
+
 def read(tmp_path, lines):
     (tmp_path / "fleet.toml").write_text(f'[agents.reports]\nrun = "a:b"\n{lines}\n')
     return FleetFile(tmp_path).read()
