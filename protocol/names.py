@@ -62,7 +62,7 @@ def member_id(role: str, index: int) -> str:
     return f"{role}-{index}"
 
 
-@lru_cache(maxsize=16_384)  # every node sorts the members at every change
+@lru_cache(maxsize=16_384)  # a caller sorts the members at every change
 def natural_order(member: str) -> tuple[str, int, str]:
     """A sort key that puts reader-2 before reader-10."""
     role, _, index = member.rpartition("-")

@@ -49,13 +49,10 @@ class Detector:
             del self._late[member]
         return late
 
-    def next_lateness(self) -> float:
-        return min(self._late.values(), default=float("inf"))
-
     def still_late(self, member: str, *, now: float) -> bool:
         return member in self._due and member not in self._late and now >= self._excused_until
 
-    def reconnected(self, *, now: float) -> None:
+    def outage_seen(self, *, now: float) -> None:
         self._excused_until = now + GRACE_AFTER_OUTAGE
 
     def suspects(self, *, now: float) -> list[str]:
@@ -66,8 +63,10 @@ class Detector:
     def long_silent(self, member: str, *, now: float) -> bool:
         return now - self._due.get(member, now) > STARVED_PATIENCE
 
-    def next_suspicion(self) -> float:
-        return max(min(self._due.values(), default=float("inf")), self._excused_until)
+    def next_change(self, *, now: float) -> float:
+        """When a beat next becomes late, or a member a suspect. Present suspects do not count."""
+        due = (max(at, self._excused_until) for at in self._due.values())
+        return min((at for at in (*due, *self._late.values()) if at > now), default=float("inf"))
 
     def may_blame(self, *, probing_since: float, now: float) -> bool:
         on_time = now - probing_since < PROBES * PROBE_EVERY + LATE

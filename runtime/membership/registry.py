@@ -196,7 +196,8 @@ class Registry:
     async def _poll(self) -> None:
         """Heartbeats reveal a lost notice only to a process that has a live member to listen to."""
         while True:
-            await asyncio.sleep(max(_POLL_EVERY, len(self.view.alive) / _MOST_POLLS_A_SECOND))
+            alive = sum(member.alive for member in self.view.members.values())
+            await asyncio.sleep(max(_POLL_EVERY, alive / _MOST_POLLS_A_SECOND))
             with contextlib.suppress(BusError):
                 if latest := await self._store.get(">"):
                     self.catch_up(latest.revision)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 from msgspec import Struct
 
@@ -146,10 +147,11 @@ class View:
 
     def watched_by(self, watcher: str) -> list[Member]:
         """The next members around a ring, so each has the same few watchers at any size."""
-        ring = self.alive
-        place = next((index for index, m in enumerate(ring) if m.id == watcher), None)
-        others = ring if place is None else ring[place + 1 :] + ring[:place]
-        return others[:WATCHERS]
+        ring = sorted(self.members)  # Every member asks at every change, and `alive` costs more.
+        me = self.members.get(watcher)
+        place = ring.index(watcher) if me and me.alive else 0
+        others = (self.members[id] for id in ring[place:] + ring[:place] if id != watcher)
+        return list(islice((member for member in others if member.alive), WATCHERS))
 
 
 def _as_name(given: object, what: str) -> str:

@@ -46,7 +46,7 @@ class Watcher:
         self._subscriptions: dict[str, Subscription] = {}
         self._probing: set[str] = set()
         self._swept_at = -math.inf
-        connection.on_reconnect(lambda: self._detector.reconnected(now=self._now()))
+        connection.on_reconnect(lambda: self._detector.outage_seen(now=self._now()))
 
     async def run(self) -> None:
         while True:
@@ -63,8 +63,7 @@ class Watcher:
                     self._connection.services.spawn(self._check_stopped(self._view.members[id]))
                 for suspect in sorted(set(self._detector.suspects(now=now)) - self._probing):
                     self._investigate(self._view.members[suspect], b"")
-            due = min(self._detector.next_suspicion(), self._detector.next_lateness())
-            wake = max(due, now + 0.02)
+            wake = max(self._detector.next_change(now=now), now + 0.02)
             await asyncio.sleep(min(wake, end) - now)
             if wake >= end:
                 return
@@ -140,9 +139,11 @@ class Watcher:
                 self._events.emit("suspect", member=member.id)
                 if not answers and not excused():
                     self._sweep()
-        reachable = await self._connection.round_trip(timeout=1)
+        if not await self._connection.round_trip(timeout=1):
+            # The server is stalled. If every watcher went on probing, it might never catch up.
+            self._detector.outage_seen(now=self._now())
         on_time = self._detector.may_blame(probing_since=began, now=self._now())
-        if reachable and on_time and silent() and not excused():
+        if on_time and silent() and not excused():
             await self._declare_dead(member)
 
     def _may_be_starved(self, member: Member) -> bool:

@@ -35,8 +35,17 @@ def test_an_hour_of_beats_raises_no_suspicion_and_silence_does():
     for beat in range(7200):
         assert not detector.suspects(now=beat * BEAT_EVERY)
         detector.heard("a", now=beat * BEAT_EVERY)
-    assert detector.suspects(now=detector.next_suspicion()) == ["a"]
-    assert detector.next_suspicion() == 7199 * BEAT_EVERY + SUSPECT_AFTER
+    late = detector.next_change(now=7199 * BEAT_EVERY)
+    assert detector.next_change(now=late) == 7199 * BEAT_EVERY + SUSPECT_AFTER
+    assert detector.suspects(now=detector.next_change(now=late)) == ["a"]
+
+
+def test_a_watcher_has_no_reason_to_wake_for_a_member_that_is_already_a_suspect():
+    detector = Detector()
+    detector.watch(["a"], now=0)
+    assert detector.next_change(now=SUSPECT_AFTER) == float("inf")
+    detector.outage_seen(now=10)
+    assert detector.next_change(now=10) == 10 + GRACE_AFTER_OUTAGE
 
 
 def test_a_watcher_that_was_late_or_disconnected_blames_nobody():
@@ -44,7 +53,7 @@ def test_a_watcher_that_was_late_or_disconnected_blames_nobody():
     detector.watch(["a"], now=0)
     assert detector.may_blame(probing_since=10, now=10.4)
     assert not detector.may_blame(probing_since=10, now=11)
-    detector.reconnected(now=20)
+    detector.outage_seen(now=20)
     assert not detector.suspects(now=21) and not detector.may_blame(probing_since=20.6, now=21)
     assert detector.suspects(now=20 + GRACE_AFTER_OUTAGE) == ["a"]
 
@@ -54,7 +63,7 @@ def test_a_late_beat_is_reported_once_and_a_beat_takes_it_back():
     detector.watch(["a"], now=0)
     detector.heard("a", now=0)
     assert not detector.newly_late(now=BEAT_EVERY)
-    late = detector.next_lateness()
+    late = detector.next_change(now=BEAT_EVERY)
     assert detector.newly_late(now=late) == ["a"] and not detector.newly_late(now=late)
     assert detector.still_late("a", now=late) and not detector.suspects(now=late)
     detector.heard("a", now=late)
