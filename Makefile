@@ -5,7 +5,7 @@ RUN := $(UV) run --quiet
 # Tests start hundreds of processes, each of which would otherwise compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-browser test-node chromium test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks bench-durable soak simulate
+.PHONY: demo test test-oldest test-browser test-node chromium test-heavy test-long test-model proof dashboards lint format wheel-check schema reference bench-peers bench-tasks bench-durable soak simulate
 
 demo: | $(UV)
 	$(UV) run --quiet --no-dev covey demo
@@ -47,8 +47,11 @@ test-node: $(NODE_CLIENT) | $(UV)
 $(NODE_CLIENT):
 	npm install --silent --ignore-scripts --prefix .tools/nats-js @nats-io/transport-node@3.4.0
 
+test-heavy: | $(UV)
+	$(RUN) pytest -q -m heavy -n 3 --dist worksteal
+
 test-long: chromium | $(UV)
-	$(RUN) pytest -q -m long -n 2 --dist worksteal
+	$(RUN) pytest -q -m long
 
 # A real model on llama.cpp. The first run needs micromamba, and caches about 1 GB.
 test-model: | $(UV)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 RUNNABLE = [
-    pytest.param(page, marks=() if page.parent == ROOT else pytest.mark.long)
+    pytest.param(page, marks=() if page.parent == ROOT else pytest.mark.heavy)
     for page in PAGES
     if "```python\n" in page.read_text()
 ]

@@ -76,7 +76,7 @@ async def service(shell):  # noqa: F811
     return service
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 async def test_a_refusal_is_remembered_and_learned_from_across_a_kill_and_a_restart(service):
     service.type(*FIRST[1:])  # sent twice, reviewed once
     assert len(json.loads(service.type("covey decisions list --json"))) == 2

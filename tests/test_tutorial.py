@@ -69,7 +69,7 @@ class Terminals:
             assert self.launcher.wait(45) == 0
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 def test_the_tutorial_leads_to_a_fleet_that_survives_a_kill(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for name in ("COVEY_URL", "COVEY_FLEET"):

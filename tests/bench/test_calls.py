@@ -7,7 +7,7 @@ from covey.bench.calls.cold_start import cold_start
 from covey.bench.calls.contenders import BARE
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 async def test_the_rpc_benchmark_sets_covey_beside_bare_nats():
     results = await rpc.measure([BARE], rounds=1, seconds=0.01)
     assert [r["name"] for r in results] == ["covey, mesh", "covey, through a hub", BARE]
@@ -26,7 +26,7 @@ async def test_every_fault_is_recovered_from():
     assert [type(row["seconds_until_restart"][0]) for row in rows] == [float] * 7
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 async def test_work_moves_off_an_agent_that_is_cut_off():
     if not cut_off.is_possible():
         pytest.skip("needs network namespaces")

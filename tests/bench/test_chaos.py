@@ -68,7 +68,7 @@ def test_tampering_replaces_names_that_the_runtime_still_has(tampering, monkeypa
             made.stop()
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 async def test_the_checker_fails_a_runtime_that_drops_what_it_accepts():
     scenario = Scenario(
         tasks=200, faults=0, seconds=0.1, roles=(WORKER, MEMORY), tampering=Tampering(("storing",))

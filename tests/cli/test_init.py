@@ -10,7 +10,7 @@ from covey.cli.fleet import init
 from covey.runtime.launcher.starting_points import STARTING_POINTS
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 def test_each_starting_point_passes_its_test(tmp_path):
     for kind in STARTING_POINTS:
         assert CliRunner().invoke(init, [str(tmp_path / kind), "--kind", kind]).exit_code == 0

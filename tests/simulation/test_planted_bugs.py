@@ -74,7 +74,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
-@pytest.mark.long
+@pytest.mark.heavy
 def test_the_simulation_finds(plant):
     faults, kinds, broken = BUGS[plant]
 

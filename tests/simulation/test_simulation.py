@@ -16,7 +16,7 @@ def test_every_guarantee_holds(seed):
     assert not outcome.violations, f"Replay it with `python -m tests.simulation --replay {seed}`."
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 def test_a_seed_gives_the_same_trace_twice_and_in_another_process():
     first, other, again = simulate(4), simulate(7), simulate(4)
     assert first.trace == again.trace

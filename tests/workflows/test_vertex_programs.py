@@ -133,7 +133,7 @@ async def test_a_named_job_goes_on_from_its_checkpoint_and_then_leaves_nothing(s
         assert await collect((await fleet.stores.open("vertices")).scan()) == []
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 async def test_a_hundred_thousand_edges_agree_with_networkx_though_an_agent_is_killed(
     start_fleet, tmp_path, monkeypatch
 ):

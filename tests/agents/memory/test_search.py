@@ -163,7 +163,7 @@ def test_explain_counts_what_each_rule_removed():
     }
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 def test_a_hub_of_100000_edges_costs_no_more_steps_than_the_paths_asked_for(monkeypatch):
     memory = Memory()
     memory.add(*(Fact(f"n{n}", "in", "hub", 0.5) for n in range(99_999)), Fact("hub", "is", "big"))

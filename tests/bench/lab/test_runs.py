@@ -35,7 +35,7 @@ def figures(results, **axes):
     return summarise(cell, results.cores)
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 async def test_every_workload_is_right_on_every_topology_and_fits_its_closed_form():
     topologies = ["star", "mesh", "hierarchical:2", "groups:2", "ring"]
     results = await run(workload=list(WORKLOADS), topology=topologies, size=[3, 5])
@@ -114,7 +114,7 @@ async def test_a_fleet_that_does_other_work_is_left_alone(start_fleet, covey_ser
         assert fleet.topology.kind == "star"
 
 
-@pytest.mark.long
+@pytest.mark.heavy
 def test_a_run_resumes_and_a_workload_may_return_a_score(tmp_path):
     command = ["bench", "topology", "--workload", f"{PLUGGED}:Scored", "--topology", "mesh,chain"]
     command += ["--size", "2", "--payload", "1,2", "--repeats", "2", "--duration", "0"]
