@@ -89,7 +89,7 @@ class Caller:
         """Start a call. Whoever awaits its future must `drop` it if that wait is cancelled."""
         self._check_loop()
         if self._closed:
-            raise self._closed
+            raise self._closed.with_traceback(None)  # or each refusal would lengthen it
         try:
             queue = self._queues[target, method]
         except (KeyError, TypeError):

@@ -96,7 +96,7 @@ class Scatter:
         """Return once each member has answered or is lost, or the time is up."""
         self._node.services.check_loop()
         if self._closed:
-            raise self._closed
+            raise self._closed.with_traceback(None)  # or each refusal would lengthen it
         origin = self._origins[request.correlation_id] = Origin(
             request, members, timeout, self._now()
         )

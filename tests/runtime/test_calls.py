@@ -287,3 +287,17 @@ async def test_the_blocking_client_works_inside_a_running_loop_as_in_a_notebook(
 def test_a_signature_that_cannot_be_served_says_what_to_do():
     with pytest.raises(ConfigError, match="Put the values in one dataclass"):
         agent_with(add=lambda a, b: a + b).check()
+
+
+@pytest.mark.parametrize("how", ["call", "gather"])
+async def test_a_closed_fleets_refusal_does_not_grow_with_each_use(start_fleet, how):
+    agent = Agent("a")
+    agent.handler(lambda: 1, name="one")
+    async with start_fleet(agent) as fleet:
+        pass
+    depths = set()
+    for _ in range(3):
+        with pytest.raises(BusError, match="closed") as refusal:
+            await getattr(fleet, how)("a", "one")
+        depths.add(len(refusal.traceback))
+    assert len(depths) == 1
