@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from covey.protocol import ConfigError, CoveyError, InvalidName, StorageFull
+from covey.protocol import ConfigError, CoveyError, InvalidName, Method, StorageFull
 from covey.protocol.limits import MAX_KEY, MIB
+from covey.protocol.members import REDUCER, TOPIC, TURN
 from covey.protocol.names import check_unicode
 from covey.runtime.bus.jetstream import closed
 from covey.runtime.calls.ordering import needs_key
@@ -57,20 +58,28 @@ def check_id(id: str) -> str:
     return check_unicode(id, "a task's id")
 
 
-def check_target(view: View, role: str, method: str, options: TaskOptions) -> None:
+def _as_offered(view: View, role: str, method: str) -> list[Method]:
+    """The handler, as each replica that is ready describes it."""
     workers = view.workers(role, method)
+    if method.startswith((TOPIC, REDUCER, TURN)):
+        raise ConfigError(f"{method!r} is not a handler, so it cannot be a task. Name a handler.")
+    return [member.methods[method] for member in workers]
+
+
+def check_target(view: View, role: str, method: str, options: TaskOptions) -> None:
+    offered = _as_offered(view, role, method)
     if role not in view.roles:
         raise ConfigError(f"{role} is one member, and a task goes to a role. Name its role.")
-    if workers and all(member.methods[method].streams for member in workers):
+    if offered and all(handler.streams for handler in offered):
         raise ConfigError(f"{role}.{method} yields chunks. Use `stream`.")
-    if options.key is None and workers and all(m.methods[method].actor for m in workers):
+    if options.key is None and offered and all(handler.actor for handler in offered):
         raise needs_key(role, method)
 
 
 def check_keyed(view: View, role: str, method: str, key: str | None) -> None:
     """Refuse a key that would do nothing. Work that was already accepted is not checked again."""
-    workers = view.workers(role, method) if key is not None else ()
-    if workers and not any(member.methods[method].actor for member in workers):
+    offered = _as_offered(view, role, method) if key is not None else ()
+    if offered and not any(handler.actor for handler in offered):
         raise ConfigError(
             f"{role} has no actors, so any replica may take its tasks. Leave out `key`, use "
             f"`call` to reach one replica by key, or start it with `Agent({role!r}, actor=...)`."

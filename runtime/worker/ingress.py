@@ -1,6 +1,7 @@
 """Where any NATS client enters a fleet: an agent makes the call for it, failover included."""
 
 import asyncio
+import logging
 from contextlib import aclosing
 from typing import Any, cast
 
@@ -131,6 +132,9 @@ class Ingress:
             )
             self._reply(inbox, request, "error", encode(failure), sent)
         except CoveyError as error:
+            self._reply(inbox, request, "error", encode(Failure.of(error)), sent)
+        except Exception as error:  # No request from outside may end this agent.
+            logging.getLogger("covey").exception("A request at the door could not be served.")
             self._reply(inbox, request, "error", encode(Failure.of(error)), sent)
 
     async def _submit(self, request: Envelope, line: bytes) -> bytes:

@@ -20,7 +20,7 @@ from covey.protocol import (
     UnknownTarget,
 )
 from covey.protocol.limits import MAX_KEY, MAX_PAYLOAD, MIB
-from covey.runtime import TaskCancelled, TaskIdInUse, UnknownTask, connect
+from covey.runtime import Agent, TaskCancelled, TaskIdInUse, UnknownTask, connect
 from covey.runtime.durable import expiry
 from covey.runtime.durable.audit import Auditor
 from covey.runtime.durable.maintenance import Maintenance
@@ -314,3 +314,14 @@ async def test_mistakes_are_refused_at_once(fleet, target, method, options, erro
     with pytest.raises(error):
         await fleet.submit(target, method, **options)
     assert await fleet.tasks.queues() == []
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_only_a_handler_can_be_a_task(start_fleet, key):
+    agent = Agent("a")
+    agent.on("news")(lambda payload: None)
+    agent.reducer(lambda a, b: a + b, name="add")
+    async with start_fleet(agent) as fleet:
+        for method in ("on:news", "reduce:add", "turn:x"):
+            with pytest.raises(ConfigError, match="not a handler"):
+                await fleet.submit("a", method, key=key)
