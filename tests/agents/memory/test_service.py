@@ -157,7 +157,7 @@ async def test_a_purge_whose_maker_was_lost_is_finished_by_the_next_replica(
 
 
 @pytest.mark.long
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(420)
 async def test_on_a_cluster_writes_outlive_the_leader_and_a_purge_clears_every_node():
     async with scratch_cluster(sync=False) as cluster:
         folders = [server._home.path for server in cluster.servers]
@@ -175,7 +175,10 @@ async def test_on_a_cluster_writes_outlive_the_leader_and_a_purge_clears_every_n
             await cluster.leader(stream)
             assert all(files_with(b"Quinsy", folder) for folder in folders)
             assert await fleet.call("memory", "purge", Purge(["Quinsy"])) == 60
-            await eventually(lambda: not files_with(b"Quinsy", *folders))
+            # The replication log keeps a copy until NATS compacts it, which it does on a timer.
+            replicated = lambda file: "/$SYS/" in file  # noqa: E731
+            await eventually(lambda: all(map(replicated, files_with(b"Quinsy", *folders))))
+            await eventually(lambda: not files_with(b"Quinsy", *folders), within=240)
             assert (await (await SharedMemory.open(fleet)).latest()).history(Match("Ada"))[59]
 
 
