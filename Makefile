@@ -20,7 +20,7 @@ OLDEST_NATS := 2.14.0
 OLDEST_SERVER := .tools/nats-$(OLDEST_NATS)/bin/nats-server
 
 test-oldest: $(OLDEST_SERVER) | $(UV)
-	COVEY_NATS_SERVER="$(CURDIR)/$<" $(RUN) pytest -q -n 4 --dist worksteal \
+	COVEY_NATS_SERVER="$(CURDIR)/$<" $(RUN) pytest -q -n 4 --dist worksteal -m 'not long' \
 		$(wildcard tests/runtime/*store* tests/runtime/*backup*) tests/runtime/durable \
 		tests/runtime/test_limits.py tests/stored
 

@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 
+import pytest
+
 from covey.agents.chat import HandedOff, ToolCalled
 from covey.runtime import FleetConfig, RoleConfig
 from tests.agents import shop
@@ -40,6 +42,7 @@ async def test_a_kill_between_and_during_tool_calls_repeats_no_refund(
     assert [c.attempt for c in of(ToolCalled, events) if c.name == "restock"][-1] == 2
 
 
+@pytest.mark.heavy
 async def test_a_killed_supervisor_goes_on_and_its_worker_does_not_start_again(
     start_fleet, provider, journal
 ):

@@ -61,6 +61,7 @@ async def test_roles_are_tools_and_their_work_shows_under_their_own_name(start_f
     assert reply.usage == {"helper": Usage(3, 30, 15), "expert": Usage(1, 10, 5)}
 
 
+@pytest.mark.heavy
 async def test_an_mcp_server_gives_tools_and_gets_its_credential_and_a_key(
     start_fleet, provider, monkeypatch
 ):

@@ -33,6 +33,7 @@ ON_PROCESSES = {
 }
 
 
+@pytest.mark.heavy
 async def test_no_fault_on_one_server_breaks_a_guarantee():
     outcome = await run_scenario(SHORT)
     assert outcome.verdict.violations == {} and outcome.verdict.tallies["task"].given == 1000

@@ -20,6 +20,7 @@ agent.handler(lambda: words.GREETING + os.environ.get("END", ""), name="greet")
 FLEET = '[agents.other]\nrun = "covey.runtime:relay"\n[agents.greeter]\nrun = "greeter:agent"\n'
 
 
+@pytest.mark.heavy
 async def test_reload_rolls_the_role_that_changed_and_outlasts_broken_code(shell):  # noqa: F811
     for name, text in (
         ("greeter.py", GREETER),

@@ -70,6 +70,7 @@ async def test_a_starved_launcher_gets_no_stalled_agent_blamed_and_hides_no_froz
         await eventually(lambda: member(fleet, "probe-1").state == "dead")
 
 
+@pytest.mark.heavy
 async def test_the_starter_runs_and_can_be_looked_at_and_called(shell):
     first_call = shell.run("init").stdout.splitlines()[-1]
     assert "would be overwritten" in shell.run("init").stderr
@@ -130,6 +131,7 @@ async def test_joiners_take_the_topology_and_their_work_moves_when_their_launche
         assert len(await calls) == 6
 
 
+@pytest.mark.heavy
 def test_the_demo_analyses_a_folder_through_a_kill_and_a_freeze(shell):
     for number in range(60):
         (shell.folder / f"{number}.txt").write_text(

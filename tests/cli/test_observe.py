@@ -15,6 +15,7 @@ from tests.probe import Work
 from tests.support import eventually, member
 
 
+@pytest.mark.heavy
 async def test_an_operator_sees_what_is_stuck_and_what_happened(shell, journal):  # noqa: F811
     async def run(*arguments):
         done = await asyncio.to_thread(shell.run, *arguments)

@@ -11,6 +11,7 @@ from tests.gateway.visitors import bearer, client, listening, refusal
 FLEET = '[agents.desk]\nrun = "tests.gateway.desk:desk"\n'
 
 
+@pytest.mark.heavy
 async def test_up_prints_a_link_and_a_second_gateway_takes_an_authenticator(shell):  # noqa: F811
     (shell.folder / "fleet.toml").write_text(FLEET)
     up = await shell.start("up", "--console")

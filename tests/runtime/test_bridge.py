@@ -127,6 +127,7 @@ TYPED += "async def awaiting(fleet: Fleet) -> None:" + CALLS
 TYPED += "def blocking(fleet: BlockingFleet) -> None:" + re.sub("await |async ", "", CALLS)
 
 
+@pytest.mark.heavy
 def test_both_styles_keep_their_types(pytestconfig, tmp_path):
     (program := tmp_path / "both_styles.py").write_text(TYPED)
     # The project's own settings and cache make this quick. They also report an unneeded ignore.

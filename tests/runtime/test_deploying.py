@@ -108,6 +108,7 @@ async def test_changed_code_and_settings_roll_out_under_load_with_no_failed_call
     assert set(answers) == {"hello", "hi"}
 
 
+@pytest.mark.heavy
 async def test_an_unready_replica_halts_the_roll_and_the_rest_go_on_serving(start_fleet, deploy):
     async with start_fleet(deploy()) as fleet, load(fleet):
         before = fleet.members()

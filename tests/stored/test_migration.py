@@ -179,6 +179,7 @@ for life in range(1, 200):
 """
 
 
+@pytest.mark.heavy
 async def test_it_can_be_killed_again_and_again(file, old):
     """Each life is a real process, which is killed after a few more writes than the last."""
     process = await asyncio.create_subprocess_exec(
@@ -219,6 +220,7 @@ async def test_a_damaged_thread_and_a_programs_own_values_hold_nothing_up_and_st
         assert {thread.address.key for thread in failed} == {"failed", "kept"}
 
 
+@pytest.mark.heavy
 async def test_of_several_launchers_on_a_cluster_one_migrates_and_the_rest_wait(file):
     said = []
     async with scratch_cluster(sync=False) as cluster, contextlib.AsyncExitStack() as exits:

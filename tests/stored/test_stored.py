@@ -36,6 +36,7 @@ async def test_a_saved_store_opens_whole(release, tmp_path):
     await opens_whole(release, tmp_path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("release", ["0.1", "0.2"])
 async def test_a_saved_backup_opens_whole(release, tmp_path):
     async with private_server(tmp_path) as server:

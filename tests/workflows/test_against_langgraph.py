@@ -4,6 +4,7 @@ import operator
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.runnables import RunnableLambda
@@ -116,6 +117,7 @@ def observe(library, compiled, given):
     return states, (snapshot.values, sorted(snapshot.next), asked)
 
 
+@pytest.mark.heavy
 @settings(max_examples=120)
 @given(designs(pauses=False), st.lists(st.integers(0, 9), min_size=1, max_size=2))
 def test_generated_graphs_pass_through_the_same_states(design, inputs):
@@ -129,6 +131,7 @@ def test_generated_graphs_pass_through_the_same_states(design, inputs):
     assert list(transcript(workflows)) == list(transcript(LANGGRAPH))
 
 
+@pytest.mark.heavy
 @settings(max_examples=60)
 @given(designs(pauses=True))
 def test_generated_graphs_pause_and_resume_alike(design):
